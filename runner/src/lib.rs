@@ -1,0 +1,57 @@
+//! Runs one confined Linux process per call, and says exactly how it ended.
+//!
+//! A [`Spec`] says what a program may see and use, a [`Call`] names the program, and an
+//! [`Outcome`] comes back. This crate knows processes, not skills or JSON.
+//!
+//! ```text
+//! supervisor   your program: Runner, Pool, Slot
+//! └ spawner    small and single-threaded, so that no child inherits your threads or memory
+//!   └ keeper   one per slot: user, network, UTS and cgroup namespaces, and the read-only mounts
+//!     └ init   one per call: PID, mount and IPC namespaces, scratch space and the watchdog
+//!       └ the program: no capabilities, Landlock, seccomp, rlimits
+//! ```
+//!
+//! Every helper exits when the supervisor's end of its socket closes, and the kernel ends a PID
+//! namespace with its init. So nothing outlives the supervisor, however it dies.
+
+#[cfg(not(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("the runner supports Linux on x86-64 and aarch64");
+
+mod error;
+mod exchange;
+mod identity;
+mod init;
+mod keeper;
+mod landlock;
+mod launch;
+mod outcome;
+mod pool;
+mod program;
+mod rlimits;
+mod scratch;
+mod seccomp;
+mod slot;
+mod spawner;
+mod spec;
+#[allow(unsafe_code)]
+mod sys;
+mod view;
+mod watch;
+mod wire;
+
+pub use error::{Error, Fault};
+pub use exchange::{Capture, Captured};
+pub use identity::SKILL_ID;
+pub use landlock::landlock_abi;
+pub use outcome::{Ending, Isolation, Outcome, Resource, Usage};
+pub use pool::Pool;
+pub use program::Unstartable;
+pub use scratch::Scratch;
+pub use seccomp::{Action, Syscalls};
+pub use slot::{Finished, Pipes, Running, Slot};
+pub use spawner::Runner;
+pub use spec::{Call, Limits, Spec, Stream};
+pub use view::{Access, Node, Owner, View};

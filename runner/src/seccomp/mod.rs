@@ -1,0 +1,133 @@
+//! The system call filter: a policy's lists become one decision tree, and the tree becomes BPF.
+//!
+//! The kernel runs the BPF. For the answers that need init, init walks the same tree over the
+//! notification, so the two cannot disagree.
+
+mod arguments;
+mod bpf;
+mod table;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use arguments::Setting;
+use table::Arch;
+pub use tree::{Answer, Event};
+use tree::{Tree, Word};
+
+/// What a policy says of one system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    /// It runs, unless its arguments are dangerous.
+    Allow,
+    /// It gets `ENOSYS`, as on a kernel without it. For calls that runtimes probe.
+    Absent,
+    /// It gets `EPERM`, and is named in the outcome. This is what an unlisted call gets.
+    Deny,
+    /// It ends the call.
+    Kill,
+}
+
+/// An action for each system call, by name, for all supported architectures at once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Syscalls(BTreeMap<String, Action>);
+
+impl Syscalls {
+    /// The calls that the runner makes between loading the filter and starting the program.
+    /// Whatever the lists say, a policy without these starts nothing.
+    pub const ESSENTIAL: &[&str] = &[
+        "brk",
+        "chdir",
+        "close",
+        "exit",
+        "exit_group",
+        "fcntl",
+        "madvise",
+        "mmap",
+        "mprotect",
+        "mremap",
+        "munmap",
+        "openat",
+        "prlimit64",
+        "recvmsg",
+        "rt_sigprocmask",
+        "write",
+    ];
+
+    /// Whether any supported architecture has a call of this name.
+    pub fn is_known(name: &str) -> bool {
+        Arch::ALL.iter().any(|arch| arch.number(name).is_some())
+    }
+
+    /// Every known name, some more than once.
+    pub fn known() -> impl Iterator<Item = &'static str> {
+        Arch::ALL
+            .into_iter()
+            .flat_map(|arch| arch.calls().map(|(_, name)| name))
+    }
+
+    /// Sets the action for a call. A name that this architecture lacks has no effect on it.
+    pub fn set(&mut self, name: &str, action: Action) {
+        self.0.insert(name.to_owned(), action);
+    }
+
+    /// The action for a call.
+    pub fn get(&self, name: &str) -> Action {
+        self.0.get(name).copied().unwrap_or(Action::Deny)
+    }
+
+    /// The first essential call that is not allowed, if any.
+    pub fn missing_essential(&self) -> Option<&'static str> {
+        let mut essential = Self::ESSENTIAL.iter().copied();
+        essential.find(|name| self.get(name) != Action::Allow)
+    }
+}
+
+/// A policy, compiled for one slot.
+pub struct Filter {
+    tree: Tree,
+    pub program: Vec<libc::sock_filter>,
+    /// What lets the first `execve` through when the policy allows no other.
+    pub exec_token: u64,
+}
+
+impl Filter {
+    pub fn new(syscalls: &Syscalls, setting: &Setting) -> Self {
+        Self::for_arch(Arch::NATIVE, syscalls, setting)
+    }
+
+    fn for_arch(arch: Arch, syscalls: &Syscalls, setting: &Setting) -> Self {
+        let calls = arch.calls();
+        let calls = calls.map(|(number, name)| (number, arguments::rule(name, syscalls, setting)));
+        // A call newer than our table gets what libc expects of a kernel that lacks it.
+        let unknown = Answer::Deny(libc::ENOSYS);
+        let mut by_number = Tree::one_of(Word::Number, calls, unknown);
+        if let Some(first) = arch.foreign_numbers() {
+            by_number = Tree::at_least(Word::Number, first, Answer::Kill, by_number);
+        }
+        let tree = Tree::one_of(Word::Arch, [(arch.audit_id(), by_number)], Answer::Kill);
+        Self {
+            program: bpf::compile(&tree),
+            tree,
+            exec_token: setting.exec_token,
+        }
+    }
+
+    pub fn answer(&self, call: &libc::seccomp_data) -> Answer {
+        self.tree.answer(call)
+    }
+}
+
+/// The name under which a call is reported.
+pub fn name(call: &libc::seccomp_data) -> String {
+    let (arch, number) = (Arch::NATIVE, call.nr as u32);
+    if call.arch != arch.audit_id() || arch.foreign_numbers().is_some_and(|first| number >= first) {
+        return format!("foreign ABI call {number}");
+    }
+    let name = arch.calls().find(|&(known, _)| known == number);
+    name.map_or_else(|| format!("call {number}"), |(_, name)| name.to_owned())
+}

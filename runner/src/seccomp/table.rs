@@ -1,0 +1,59 @@
+//! System call names and numbers, for each supported architecture.
+
+use syscalls::{aarch64, x86_64};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arch {
+    X86_64,
+    Aarch64,
+}
+
+impl Arch {
+    pub const ALL: [Self; 2] = [Self::X86_64, Self::Aarch64];
+    pub const NATIVE: Self = if cfg!(target_arch = "x86_64") {
+        Self::X86_64
+    } else {
+        Self::Aarch64
+    };
+
+    /// The kernel's `AUDIT_ARCH_*`: the ELF machine, marked 64-bit and little-endian.
+    pub fn audit_id(self) -> u32 {
+        let machine = match self {
+            Self::X86_64 => libc::EM_X86_64,
+            Self::Aarch64 => libc::EM_AARCH64,
+        };
+        0xc000_0000 | u32::from(machine)
+    }
+
+    /// The first number of another ABI that has the same audit id: x32.
+    pub fn foreign_numbers(self) -> Option<u32> {
+        (self == Self::X86_64).then_some(0x4000_0000)
+    }
+
+    /// Every call, by rising number.
+    pub fn calls(self) -> impl Iterator<Item = (u32, &'static str)> {
+        (0..1024).filter_map(move |number| Some((number, self.name(number)?)))
+    }
+
+    pub fn number(self, name: &str) -> Option<u32> {
+        let number = match self {
+            Self::X86_64 => name.parse::<x86_64::Sysno>().ok()?.id(),
+            Self::Aarch64 if name == "newfstatat" => aarch64::Sysno::fstatat.id(),
+            Self::Aarch64 => name.parse::<aarch64::Sysno>().ok()?.id(),
+        } as u32;
+        (self.name(number) == Some(name)).then_some(number)
+    }
+
+    fn name(self, number: u32) -> Option<&'static str> {
+        match self {
+            Self::X86_64 => Some(x86_64::Sysno::new(number as usize)?.name()),
+            // The crate's table comes from a header that 32-bit machines share. It has their
+            // `*_time64` calls, and the header's own name for one call.
+            Self::Aarch64 if (403..=423).contains(&number) => None,
+            Self::Aarch64 => match aarch64::Sysno::new(number as usize)? {
+                aarch64::Sysno::fstatat => Some("newfstatat"),
+                call => Some(call.name()),
+            },
+        }
+    }
+}

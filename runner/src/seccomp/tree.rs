@@ -1,0 +1,148 @@
+//! A decision tree over one system call's architecture, number and arguments.
+
+/// What happens to a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Allow,
+    /// The kernel returns this errno, and nobody is told.
+    Fail(i32),
+    /// Init returns this errno, and names the call in the outcome.
+    Deny(i32),
+    /// Init ends the whole call.
+    Kill,
+    /// Init takes note, and lets it run.
+    Note(Event),
+}
+
+/// A permitted call that init wants to know of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// An `mmap` that is shared and anonymous, or large.
+    Mapping,
+    /// A socket in the slot's network namespace.
+    Network,
+    /// The signal that the kernel uses for an oversized file, sent by the program itself.
+    FileSizeSignal,
+}
+
+/// A 32-bit word of `struct seccomp_data`, which is all that BPF can load at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    Number,
+    Arch,
+    /// The low half of an argument. Of an `int`, the kernel looks at no more.
+    Low(usize),
+    High(usize),
+}
+
+impl Word {
+    /// Both supported machines are little-endian.
+    pub fn offset(self) -> u32 {
+        match self {
+            Self::Number => 0,
+            Self::Arch => 4,
+            Self::Low(index) => 16 + 8 * index as u32,
+            Self::High(index) => 20 + 8 * index as u32,
+        }
+    }
+
+    fn of(self, call: &libc::seccomp_data) -> u32 {
+        match self {
+            Self::Number => call.nr as u32,
+            Self::Arch => call.arch,
+            Self::Low(index) => call.args[index] as u32,
+            Self::High(index) => (call.args[index] >> 32) as u32,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Tree {
+    Leaf(Answer),
+    /// Chooses by `word & mask`. Each range runs from its value up to the next one's. The first
+    /// starts at zero, there are at least two, and neighbours differ.
+    Switch {
+        word: Word,
+        mask: u32,
+        ranges: Vec<(u32, Tree)>,
+    },
+}
+
+impl From<Answer> for Tree {
+    fn from(answer: Answer) -> Self {
+        Self::Leaf(answer)
+    }
+}
+
+impl Tree {
+    /// Chooses the case whose value `word` equals.
+    pub fn one_of<T: Into<Self>>(
+        word: Word,
+        cases: impl IntoIterator<Item = (u32, T)>,
+        otherwise: impl Into<Self>,
+    ) -> Self {
+        Self::masked(word, u32::MAX, cases, otherwise)
+    }
+
+    /// Chooses the case whose value `word & mask` equals.
+    pub fn masked<T: Into<Self>>(
+        word: Word,
+        mask: u32,
+        cases: impl IntoIterator<Item = (u32, T)>,
+        otherwise: impl Into<Self>,
+    ) -> Self {
+        let otherwise = otherwise.into();
+        let mut cases: Vec<_> = cases.into_iter().collect();
+        cases.sort_by_key(|(value, _)| *value);
+        let mut ranges = vec![(0, otherwise.clone())];
+        for (value, then) in cases {
+            ranges.pop_if(|(start, _)| *start == value);
+            ranges.push((value, then.into()));
+            ranges.extend(value.checked_add(1).map(|next| (next, otherwise.clone())));
+        }
+        Self::switch(word, mask, ranges)
+    }
+
+    /// Chooses `then` if `word` has any of `bits` set.
+    pub fn any_bit(
+        word: Word,
+        bits: u32,
+        then: impl Into<Self>,
+        otherwise: impl Into<Self>,
+    ) -> Self {
+        Self::switch(word, bits, vec![(0, otherwise.into()), (1, then.into())])
+    }
+
+    /// Chooses `then` if `word` is `least` or more. `least` is not zero.
+    pub fn at_least(
+        word: Word,
+        least: u32,
+        then: impl Into<Self>,
+        otherwise: impl Into<Self>,
+    ) -> Self {
+        Self::switch(
+            word,
+            u32::MAX,
+            vec![(0, otherwise.into()), (least, then.into())],
+        )
+    }
+
+    fn switch(word: Word, mask: u32, mut ranges: Vec<(u32, Self)>) -> Self {
+        ranges.dedup_by(|(_, later), (_, earlier)| later == earlier);
+        match ranges.len() {
+            1 => ranges.remove(0).1,
+            _ => Self::Switch { word, mask, ranges },
+        }
+    }
+
+    pub fn answer(&self, call: &libc::seccomp_data) -> Answer {
+        match self {
+            Self::Leaf(answer) => *answer,
+            Self::Switch { word, mask, ranges } => {
+                let value = word.of(call) & mask;
+                let after = ranges.partition_point(|(start, _)| *start <= value);
+                ranges[after - 1].1.answer(call)
+            }
+        }
+    }
+}

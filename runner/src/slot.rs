@@ -1,0 +1,217 @@
+//! The supervisor's end of a slot. The types mark the stage: a `Slot`, then `Running`, then
+//! `Finished`. Dropping any of them ends what it stands for.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::net::{Shutdown, shutdown};
+use rustix::process::{Signal, pidfd_send_signal};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::error::{Error, Fault, Step};
+use crate::wire::{self, Delivery, Inbox, Report};
+use crate::{Call, Ending, Outcome, Runner, Scratch, Spec, Stream, Unstartable};
+
+/// Building takes a few milliseconds, unless a granted path is on a file server that has gone.
+const BUILD_WAIT: Duration = Duration::from_secs(30);
+/// Init enforces the timeout and answers a stop. This long after either, the slot is killed.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// A sandbox for one [`Spec`], which serves one call at a time and carries nothing between calls.
+pub struct Slot {
+    /// Registered with a reactor only during a call, as the next may come from another runtime.
+    socket: OwnedFd,
+    stdio: [Stream; 3],
+    /// Declared after the socket, because the runner waits for slots to close when it is dropped.
+    runner: Runner,
+}
+
+/// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`].
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Pipes {
+    pub stdin: Option<OwnedFd>,
+    pub stdout: Option<OwnedFd>,
+    pub stderr: Option<OwnedFd>,
+}
+
+/// A call that has been sent.
+pub struct Running {
+    socket: UnixStream,
+    inbox: Inbox,
+    keeper: OwnedFd,
+    scratch: Scratch,
+    timeout: Option<Duration>,
+    reuse: bool,
+    stdio: [Stream; 3],
+    runner: Runner,
+}
+
+/// A call that has ended.
+pub struct Finished {
+    /// How it ended.
+    pub outcome: Outcome,
+    /// What it left.
+    pub scratch: Scratch,
+    /// The slot, if it can serve another call.
+    pub slot: Option<Slot>,
+}
+
+impl Slot {
+    pub(crate) fn new(runner: Runner, socket: OwnedFd, spec: &Spec) -> io::Result<Self> {
+        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let ours = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]
+            .into_iter()
+            .zip(spec.stdio);
+        let terminals: Vec<_> = ours
+            .filter_map(|(fd, stream)| (stream == Stream::Terminal).then_some(fd))
+            .collect();
+        if !terminals.iter().all(io::IsTerminal::is_terminal) {
+            return Err(io::Error::from_raw_os_error(libc::ENOTTY));
+        }
+        if let Some(name) = spec.syscalls.missing_essential() {
+            return Err(io::Error::other(format!(
+                "no program can start without {name}"
+            )));
+        }
+        unless_closed(wire::send(&socket, spec, &terminals))?;
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(Self {
+            socket,
+            stdio: spec.stdio,
+            runner,
+        })
+    }
+
+    /// Waits until the sandbox stands, and sends the call. If this fails, no program has run.
+    pub async fn start(self, call: &Call) -> Result<(Running, Pipes), Error> {
+        let Self {
+            runner,
+            socket,
+            stdio,
+        } = self;
+        let socket = UnixStream::from_std(socket.into()).map_err(lost)?;
+        let mut inbox = Inbox::default();
+        let ready = timeout(BUILD_WAIT, inbox.receive(&socket)).await;
+        let mut fds = match ready.map_err(lost)?.map_err(lost)? {
+            (Report::Ready, fds) => fds.into_iter(),
+            (Report::Failed(error), _) => return Err(error),
+            (Report::Ended(_), _) => return Err(lost(io::ErrorKind::InvalidData)),
+        };
+        // The kernel drops descriptors for which this process has no room.
+        let mut next = || {
+            fds.next()
+                .ok_or_else(|| lost(io::Error::from_raw_os_error(libc::EMFILE)))
+        };
+        let (keeper, scratch) = (next()?, Scratch(next()?));
+        let [stdin, stdout, stderr] =
+            stdio.map(|stream| (stream == Stream::Pipe).then(&mut next).transpose());
+        let pipes = Pipes {
+            stdin: stdin?,
+            stdout: stdout?,
+            stderr: stderr?,
+        };
+
+        match wire::send_async(&socket, call).await {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
+                return Err(Error::Program(Unstartable::Other(error.to_string())));
+            }
+            Err(error) => match inbox.receive(&socket).await {
+                Ok((Report::Failed(reason), _)) => return Err(reason),
+                _ => return Err(lost(error)),
+            },
+        }
+        let (timeout, reuse) = (call.timeout, call.reuse);
+        Ok((
+            Running {
+                socket,
+                inbox,
+                keeper,
+                scratch,
+                timeout,
+                reuse,
+                stdio,
+                runner,
+            },
+            pipes,
+        ))
+    }
+}
+
+impl Running {
+    /// Waits for the call's end. If `stop` completes first, the call is ended for that reason.
+    ///
+    /// After [`Error::Internal`] the program may have run; after the other errors it has not.
+    pub async fn wait(mut self, stop: impl Future<Output = Ending>) -> Result<Finished, Error> {
+        let overdue = self
+            .timeout
+            .and_then(|timeout| Instant::now().checked_add(timeout.checked_add(GRACE)?));
+        let mut stopped = None;
+        let report = tokio::select! {
+            biased;
+            report = self.report(overdue) => report,
+            reason = stop => {
+                stopped = Some(reason);
+                shutdown(&self.socket, Shutdown::Write).step("stop a call").map_err(Error::Internal)?;
+                self.report(Some(Instant::now() + GRACE)).await
+            }
+        };
+        let mut outcome = match report.map_err(lost)? {
+            (Report::Ended(outcome), _) => outcome,
+            (Report::Failed(error), _) => return Err(error),
+            (Report::Ready, _) => return Err(lost(io::ErrorKind::InvalidData)),
+        };
+        let Self {
+            runner,
+            socket,
+            stdio,
+            scratch,
+            reuse,
+            ..
+        } = self;
+        let slot = Slot {
+            socket: socket.into_std().map_err(lost)?.into(),
+            stdio,
+            runner,
+        };
+        let slot = (reuse && stopped.is_none()).then_some(slot);
+        if let (Ending::Cancelled, Some(reason)) = (&outcome.ending, stopped) {
+            outcome.ending = reason;
+        }
+        Ok(Finished {
+            outcome,
+            scratch,
+            slot,
+        })
+    }
+
+    async fn report(&mut self, overdue: Option<Instant>) -> io::Result<Delivery<Report>> {
+        tokio::select! {
+            biased;
+            report = self.inbox.receive(&self.socket) => report,
+            () = sleep_until(overdue.unwrap_or_else(Instant::now)), if overdue.is_some() => {
+                pidfd_send_signal(&self.keeper, Signal::KILL)?;
+                Err(io::ErrorKind::TimedOut.into())
+            }
+        }
+    }
+}
+
+/// A keeper that fails early closes its socket, and its reason waits there for the first call.
+fn unless_closed(sent: io::Result<()>) -> io::Result<()> {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset};
+    sent.or_else(|error| match error.kind() {
+        BrokenPipe | ConnectionReset => Ok(()),
+        _ => Err(error),
+    })
+}
+
+fn lost(error: impl Into<io::Error>) -> Error {
+    Error::Internal(Fault::new(
+        "hear from the sandbox's helper processes",
+        error,
+    ))
+}

@@ -1,0 +1,80 @@
+//! Single calls on mounts, Landlock, the network and other processes.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rustix::mount::MountAttrFlags;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use super::check;
+
+/// What [`set_mount_attributes`] changes.
+pub struct MountAttributes<'a> {
+    pub set: MountAttrFlags,
+    /// A user namespace whose id maps translate the files' owners.
+    pub id_map: Option<BorrowedFd<'a>>,
+    /// Whether the mounts below change too.
+    pub recursive: bool,
+}
+
+/// Sets a mount's attributes and makes it private, so that nothing mounted on it later shows up in
+/// the namespace that it was cloned from, nor the other way round.
+pub fn set_mount_attributes(mount: BorrowedFd, attributes: MountAttributes) -> io::Result<()> {
+    let MountAttributes {
+        set,
+        id_map,
+        recursive,
+    } = attributes;
+    let request = libc::mount_attr {
+        attr_set: u64::from(set.bits()) | id_map.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: id_map.map_or(0, |fd| fd.as_raw_fd() as u64),
+    };
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let (fd, size) = (mount.as_raw_fd(), size_of_val(&request));
+    // SAFETY: the kernel reads the empty path and `size` bytes of `request`, and writes nothing.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            fd,
+            c"".as_ptr(),
+            flags,
+            &request,
+            size,
+        )
+    })
+    .map(drop)
+}
+
+/// The kernel's Landlock ABI version. The `landlock` crate keeps its own query private.
+pub fn landlock_version() -> io::Result<u32> {
+    const LANDLOCK_CREATE_RULESET_VERSION: u32 = 1;
+    let call = libc::SYS_landlock_create_ruleset;
+    // SAFETY: with this flag the kernel takes no memory and makes no descriptor.
+    let version = unsafe { libc::syscall(call, 0usize, 0usize, LANDLOCK_CREATE_RULESET_VERSION) };
+    Ok(check(version)? as u32)
+}
+
+/// Brings up this network namespace's loopback interface.
+pub fn raise_loopback() -> io::Result<()> {
+    let socket = socket_with(
+        AddressFamily::INET,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    // SAFETY: `ifreq` holds only integers and a raw pointer, for which zero is a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_RUNNING) as _;
+    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, whose name the zeros above terminate.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
+}
+
+/// Whether two processes share one address space, as after `vfork`. False if the kernel cannot say.
+pub fn same_memory(one: i32, other: i32) -> bool {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: with KCMP_VM the call compares two kernel objects, and touches none of our memory.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
+}

@@ -1,0 +1,64 @@
+//! Loading a seccomp filter, and talking to its listener.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use super::check;
+
+/// Loads `program` into this thread, and returns the listener for its notifications.
+pub fn load_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+    let program = libc::sock_fprog {
+        len: u16::try_from(program.len()).map_err(io::Error::other)?,
+        filter: program.as_ptr().cast_mut(),
+    };
+    let load = |flags: libc::c_ulong| {
+        let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, flags);
+        // SAFETY: the kernel copies `len` instructions from `filter`, and never writes to them.
+        check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })
+    };
+    // Since Linux 5.19 a signal need not interrupt a call that the listener is looking at.
+    let listen = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    let listener = match load(listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => load(listen)?,
+        listener => listener?,
+    };
+    // SAFETY: with NEW_LISTENER the call returns a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
+}
+
+/// A system call that waits for the listener's reply.
+pub type Notification = libc::seccomp_notif;
+
+/// Takes the next waiting call. `NotFound` means that its thread has given up or died.
+pub fn receive_notification(listener: BorrowedFd) -> io::Result<Notification> {
+    // SAFETY: the struct holds only integers, and the kernel insists that they start as zero.
+    let mut notification: Notification = unsafe { std::mem::zeroed() };
+    let (fd, request) = (listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV);
+    // SAFETY: the request's number encodes this struct's size, so the kernel writes no more.
+    check(unsafe { libc::ioctl(fd, request as _, &mut notification) })?;
+    Ok(notification)
+}
+
+/// What becomes of a waiting call.
+pub enum Reply {
+    /// It runs. Only ever decide this on its registers: memory may change meanwhile.
+    Continue,
+    /// It returns this errno.
+    Fail(i32),
+}
+
+pub fn reply(listener: BorrowedFd, to: &Notification, reply: Reply) -> io::Result<()> {
+    let (error, flags) = match reply {
+        Reply::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+        Reply::Fail(errno) => (-errno, 0),
+    };
+    let response = libc::seccomp_notif_resp {
+        id: to.id,
+        val: 0,
+        error,
+        flags,
+    };
+    let (fd, request) = (listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND);
+    // SAFETY: the request's number encodes this struct's size, so the kernel reads no more.
+    check(unsafe { libc::ioctl(fd, request as _, &response) }).map(drop)
+}

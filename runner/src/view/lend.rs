@@ -1,0 +1,133 @@
+//! Lets a program that root started, and that is not root, use a folder that only its owner can.
+//!
+//! An idmapped mount shows the owner's files as the program's. Where the file system has none, the
+//! program's own folder is copied.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{
+    AtFlags, Dir, FileType, Mode, OFlags, mkdirat, openat, readlinkat, statat, symlinkat,
+};
+use rustix::mount::MountAttrFlags;
+
+use super::stage::clone_tree;
+use super::{Owner, locate, new_tmpfs};
+use crate::identity::nobody_namespace;
+use crate::sys::{MountAttributes, set_mount_attributes};
+
+/// The most that a copy may hold, and how deep it may go. The folder is hostile.
+const COPY_BOUNDS: [(&str, &str); 2] = [("size", "256m"), ("nr_inodes", "65536")];
+const COPY_DEPTH: usize = 64;
+
+/// A mount of `source` that the program can use as its owner could, or `None` if there is no way.
+pub fn lend(source: &Path, set: MountAttrFlags, owner: Owner) -> io::Result<Option<OwnedFd>> {
+    let handle = locate(source)?;
+    // Root in a container may have no right to mount outside a user namespace of its own.
+    let Ok(tree) = clone_tree(&handle, set) else {
+        return Ok(None);
+    };
+    let status = rustix::fs::fstat(&handle)?;
+    let mapped = nobody_namespace(status.st_uid, status.st_gid).and_then(|map| {
+        let id_map = Some(map.as_fd());
+        set_mount_attributes(
+            tree.as_fd(),
+            MountAttributes {
+                set,
+                id_map,
+                recursive: true,
+            },
+        )
+    });
+    match mapped {
+        Err(_) if owner == Owner::Program => copy(handle.as_fd(), set).map(Some),
+        _ => Ok(Some(tree)),
+    }
+}
+
+fn copy(source: BorrowedFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
+    let copy = new_tmpfs(&COPY_BOUNDS)?;
+    copy_folder(open_folder(source, c".")?, copy.as_fd(), COPY_DEPTH)?;
+    set_mount_attributes(
+        copy.as_fd(),
+        MountAttributes {
+            set,
+            id_map: None,
+            recursive: false,
+        },
+    )?;
+    Ok(copy)
+}
+
+/// Works by descriptor and follows no symlink, so that root reads nothing outside the folder.
+/// Everything in the copy is readable by all: no other user can reach it.
+fn copy_folder(from: OwnedFd, to: BorrowedFd, depth: usize) -> io::Result<()> {
+    let depth = depth.checked_sub(1).ok_or(rustix::io::Errno::NAMETOOLONG)?;
+    for entry in Dir::read_from(&from)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        if name == c"." || name == c".." {
+            continue;
+        }
+        let mode = statat(&from, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
+        match FileType::from_raw_mode(mode) {
+            FileType::Directory => {
+                mkdirat(to, name, Mode::from(0o755))?;
+                let inner = open_folder(to, name)?;
+                copy_folder(open_folder(from.as_fd(), name)?, inner.as_fd(), depth)?;
+            }
+            FileType::RegularFile => {
+                let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+                let mut original = File::from(openat(&from, name, flags, Mode::empty())?);
+                let mode = Mode::from(if mode & 0o100 == 0 { 0o644 } else { 0o755 });
+                let new = openat(to, name, flags | OFlags::WRONLY | OFlags::CREATE, mode)?;
+                io::copy(&mut original, &mut File::from(new))?;
+            }
+            FileType::Symlink => symlinkat(readlinkat(&from, name, Vec::new())?, to, name)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn open_folder(parent: BorrowedFd, name: &std::ffi::CStr) -> io::Result<OwnedFd> {
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(openat(parent, name, flags, Mode::empty())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_copy_is_readable_keeps_execute_bits_and_follows_no_link() {
+        let [from, to, outside] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+        fs::write(outside.path().join("secret"), "secret").unwrap();
+        symlink(outside.path(), from.path().join("link")).unwrap();
+        fs::create_dir(from.path().join("bin")).unwrap();
+        let script = from.path().join("bin/run");
+        fs::write(&script, "echo").unwrap();
+        fs::set_permissions(&script, fs::Permissions::from_mode(0o4700)).unwrap();
+
+        let open = |folder: &tempfile::TempDir| OwnedFd::from(File::open(folder).unwrap());
+        copy_folder(open(&from), open(&to).as_fd(), 2).unwrap();
+
+        let copied = to.path().join("bin/run");
+        assert_eq!(fs::read(&copied).unwrap(), b"echo");
+        assert_eq!(
+            copied.metadata().unwrap().permissions().mode() & 0o7700,
+            0o700
+        );
+        assert_eq!(
+            fs::read_link(to.path().join("link")).unwrap(),
+            outside.path()
+        );
+        let shallow = tempfile::tempdir().unwrap();
+        assert!(copy_folder(open(&from), open(&shallow).as_fd(), 1).is_err());
+    }
+}

@@ -1,0 +1,209 @@
+//! The files that a program sees.
+//!
+//! A call's root is its scratch space: one fresh tmpfs. The keeper mounts everything else once, in
+//! a staging namespace (`stage`), and each init moves its own copy of those mounts in (`root`).
+
+mod lend;
+pub(crate) mod root;
+pub(crate) mod stage;
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
+use serde::{Deserialize, Serialize};
+
+/// What is at each absolute path inside the sandbox. `/proc` is always there; nothing else is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<(OsString, Node)>", into = "Vec<(OsString, Node)>")]
+pub struct View(BTreeMap<PathBuf, Node>);
+
+/// One thing in a [`View`]. Inside a `Bind`, only another `Bind` or a `Shelf` has any effect, and
+/// only over something that exists: nothing is ever created in a host folder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Node {
+    /// A host file or folder.
+    Bind {
+        /// Its canonical path. A symlink that appears in it later is refused.
+        source: OsString,
+        /// What the program may do with it.
+        access: Access,
+        /// Whose it is.
+        owner: Owner,
+    },
+    /// A read-only folder that holds only the nodes below it. With none, it hides what it covers.
+    Shelf,
+    /// A private, empty, writable folder.
+    Scratch,
+    /// A private set of pseudo-terminals, for `/dev/pts`.
+    Terminals,
+    /// A symlink to this target.
+    Link(OsString),
+    /// A file with this content.
+    Text(String),
+}
+
+/// What a program may do with a host path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    /// Read and execute.
+    Read,
+    /// Also create, change and remove.
+    Write,
+    /// Open this device for reading.
+    ReadDevice,
+    /// Open this device for reading and writing.
+    Device,
+}
+
+/// Whose a host path is. When root runs the supervisor, the program is not root, and this decides
+/// what it can open there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Owner {
+    /// The system's. The program is a stranger to it.
+    System,
+    /// The program's own folder. It reads it as the owner would, from a copy if need be.
+    Program,
+    /// The operator's, and granted. The program stands in for its owner where the file system
+    /// allows that, and is a stranger elsewhere.
+    Operator,
+}
+
+impl View {
+    /// Puts `node` at `path`, in place of what was there.
+    ///
+    /// # Panics
+    /// If `path` is not absolute, is the root, or holds `..`.
+    pub fn insert(&mut self, path: impl Into<PathBuf>, node: Node) {
+        let path = path.into();
+        let plain = path.components().all(|part| part != Component::ParentDir);
+        assert!(
+            path.is_absolute() && path.parent().is_some() && plain,
+            "{path:?}"
+        );
+        self.0.insert(path, node);
+    }
+
+    /// Each path with its node, folders before what is in them.
+    pub fn iter(&self) -> impl Iterator<Item = (&Path, &Node)> {
+        self.0.iter().map(|(path, node)| (path.as_path(), node))
+    }
+
+    /// The nearest mount that `path` lies strictly inside. With none, it lies in scratch space.
+    pub fn enclosing(&self, path: &Path) -> Option<&Node> {
+        let mut above = path.ancestors().skip(1).filter_map(|path| self.0.get(path));
+        above.find(|node| node.is_mount())
+    }
+
+    /// Whether the operator granted any host path.
+    pub(crate) fn has_grants(&self) -> bool {
+        let granted = |node: &Node| {
+            matches!(
+                node,
+                Node::Bind {
+                    owner: Owner::Operator,
+                    ..
+                }
+            )
+        };
+        self.0.values().any(granted)
+    }
+}
+
+impl Node {
+    fn is_mount(&self) -> bool {
+        matches!(self, Self::Bind { .. } | Self::Shelf | Self::Terminals)
+    }
+}
+
+// Serde writes a path as text, which not every path is. An `OsString` goes as bytes.
+impl From<View> for Vec<(OsString, Node)> {
+    fn from(view: View) -> Self {
+        view.0
+            .into_iter()
+            .map(|(path, node)| (path.into(), node))
+            .collect()
+    }
+}
+
+impl From<Vec<(OsString, Node)>> for View {
+    fn from(nodes: Vec<(OsString, Node)>) -> Self {
+        Self(
+            nodes
+                .into_iter()
+                .map(|(path, node)| (path.into(), node))
+                .collect(),
+        )
+    }
+}
+
+/// A new file system, not yet attached anywhere.
+pub(crate) fn new_mount(
+    kind: &CStr,
+    options: &[(&str, &str)],
+    attributes: MountAttrFlags,
+) -> io::Result<OwnedFd> {
+    let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in options {
+        mount::fsconfig_set_string(&context, *key, *value)?;
+    }
+    mount::fsconfig_create(&context)?;
+    let attributes = attributes | MountAttrFlags::MOUNT_ATTR_NOSUID;
+    Ok(mount::fsmount(
+        &context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        attributes,
+    )?)
+}
+
+fn new_tmpfs(options: &[(&str, &str)]) -> io::Result<OwnedFd> {
+    let options = [options, &[("mode", "755")]].concat();
+    new_mount(c"tmpfs", &options, MountAttrFlags::MOUNT_ATTR_NODEV)
+}
+
+/// Attaches `mount` at `path`.
+fn attach(mount: impl AsFd, path: &Path) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(mount::move_mount(mount, "", locate(path)?, "", flags)?)
+}
+
+/// A handle on `path`, reached through no symlink. Host folders can change under us, and a
+/// program's own folder is hostile.
+pub(crate) fn locate(path: &Path) -> io::Result<OwnedFd> {
+    let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+    Ok(rustix::fs::openat2(
+        rustix::fs::CWD,
+        path,
+        flags,
+        Mode::empty(),
+        resolve,
+    )?)
+}
+
+/// Makes `node` at `path`, or for a mount, the empty file or folder that it will cover.
+fn create(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
+    let attempt = || match node {
+        Node::Link(target) => std::os::unix::fs::symlink(target, path),
+        Node::Text(text) => std::fs::write(path, text),
+        _ if is_folder => std::fs::create_dir(path),
+        _ => std::fs::write(path, ""),
+    };
+    match (attempt(), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+            std::fs::create_dir_all(parent)?;
+            attempt()
+        }
+        (result, _) => result,
+    }
+}
+
+/// `path`, which is absolute, as seen from the folder `base`.
+fn under(base: &str, path: &Path) -> PathBuf {
+    let mut joined = OsString::from(base);
+    joined.push(path);
+    joined.into()
+}

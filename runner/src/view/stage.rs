@@ -1,0 +1,226 @@
+//! The keeper's mount namespace: every mount of a view, ready to be copied, and little else.
+//! Copying a namespace costs time for each mount in it, so the host's own are dropped.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use rustix::fs::{FileType, StatVfsMountFlags};
+use rustix::mount::{self, MountAttrFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
+
+use super::{Access, Node, Owner, View, attach, create, lend, locate, new_mount, new_tmpfs, under};
+use crate::error::{Error, Fault, Step};
+use crate::sys::{MountAttributes, set_mount_attributes};
+
+/// Where the view's mounts wait, each under its own path.
+pub(super) const WAITING: &str = "/view";
+/// A read-only empty file, to hide others with.
+pub(super) const EMPTY_FILE: &str = "/empty";
+/// Bounds what one slot takes from the host's pool of pseudo-terminals.
+const MAX_TERMINALS: &str = "64";
+
+/// Detached clones of a view's host paths, by their path in the view.
+#[derive(Default)]
+pub struct Sources(Vec<(PathBuf, OwnedFd)>);
+
+impl Sources {
+    /// Clones the paths that root lends to the program. This needs the host's privileges, so it
+    /// comes before the user namespace.
+    pub fn lend(&mut self, view: &View) -> Result<(), Error> {
+        for (path, node) in view.iter() {
+            if let Node::Bind {
+                source,
+                access,
+                owner,
+            } = node
+                && *owner != Owner::System
+            {
+                let source = Path::new(source);
+                let lent = lend::lend(source, attributes(*access), *owner);
+                let lent = lent.step(format_args!("open {}", source.display()));
+                self.0
+                    .extend(lent.map_err(Error::view)?.map(|tree| (path.into(), tree)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Clones the rest, which takes a mount namespace of one's own.
+    pub fn complete(&mut self, view: &View) -> Result<(), Error> {
+        for (path, node) in view.iter() {
+            if let Node::Bind { source, access, .. } = node
+                && !self.0.iter().any(|(known, _)| known == path)
+            {
+                let source = Path::new(source);
+                let handle = locate(source).step(format_args!("open {}", source.display()));
+                let tree = clone_tree(handle.map_err(Error::view)?, attributes(*access));
+                let tree = tree.step(format_args!("bind {}", source.display()));
+                self.0.push((path.into(), tree.map_err(Error::isolation)?));
+            }
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, path: &Path) -> io::Result<OwnedFd> {
+        let index = self.0.iter().position(|(known, _)| known == path);
+        Ok(self.0.swap_remove(index.ok_or(io::ErrorKind::NotFound)?).1)
+    }
+}
+
+/// Stops mounts from travelling between this new namespace and the host's.
+pub fn make_private() -> Result<(), Fault> {
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    mount::mount_change("/", private).step("make the mount namespace private")
+}
+
+/// A staged view.
+pub struct Stage {
+    /// The nodes that lie directly in scratch space, and whether each is a folder.
+    pub(super) outermost: Vec<(PathBuf, Node, bool)>,
+    /// What a new `/proc` must be mounted with.
+    pub proc_attributes: MountAttrFlags,
+}
+
+impl Stage {
+    /// Replaces this mount namespace's content with `view`'s mounts.
+    pub fn build(view: &View, mut sources: Sources) -> Result<Self, Error> {
+        let proc_attributes = proc_attributes()
+            .step("inspect /proc")
+            .map_err(Error::isolation)?;
+        let root = leave_host().map_err(Error::isolation)?;
+        fs::write(EMPTY_FILE, "")
+            .step("fill the new root")
+            .map_err(Error::isolation)?;
+        let (mut outermost, mut shelves) = (Vec::new(), vec![root]);
+        for (path, node) in view.iter() {
+            let placed = place(view, path, node, &mut sources);
+            let placed = placed.step(format_args!("place {} in the sandbox", path.display()));
+            let (mount, is_folder) = placed.map_err(Error::view)?;
+            if *node == Node::Shelf {
+                shelves.extend(mount);
+            }
+            if view.enclosing(path).is_none() {
+                outermost.push((path.to_owned(), node.clone(), is_folder));
+            }
+        }
+        for shelf in shelves {
+            let set = MountAttrFlags::MOUNT_ATTR_RDONLY;
+            let read_only = MountAttributes {
+                set,
+                id_map: None,
+                recursive: false,
+            };
+            let sealed = set_mount_attributes(shelf.as_fd(), read_only);
+            sealed
+                .step("make a folder read-only")
+                .map_err(Error::isolation)?;
+        }
+        Ok(Self {
+            outermost,
+            proc_attributes,
+        })
+    }
+}
+
+/// Swaps the root for an empty tmpfs. The host's `/proc` comes along, out of any program's reach,
+/// because the kernel mounts a new one only where an old one is in full view.
+fn leave_host() -> Result<OwnedFd, Fault> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let proc = mount::open_tree(
+        rustix::fs::CWD,
+        "/proc",
+        flags | OpenTreeFlags::AT_RECURSIVE,
+    );
+    let proc = proc.step("bind /proc")?;
+    let root = new_tmpfs(&[]).step("mount a tmpfs")?;
+    attach(&root, Path::new("/proc")).step("attach a tmpfs")?;
+    rustix::process::fchdir(&root).step("enter the new root")?;
+    fs::create_dir("proc").step("fill the new root")?;
+    attach(&proc, Path::new("proc")).step("attach /proc")?;
+    rustix::process::pivot_root(".", ".").step("pivot to the new root")?;
+    mount::unmount(".", UnmountFlags::DETACH).step("drop the host's mounts")?;
+    Ok(root)
+}
+
+/// Stages one node. Returns its mount, if it is one, and whether it is a folder.
+fn place(
+    view: &View,
+    path: &Path,
+    node: &Node,
+    sources: &mut Sources,
+) -> io::Result<(Option<OwnedFd>, bool)> {
+    let mount = match node {
+        Node::Bind { .. } => Some(sources.take(path)?),
+        Node::Shelf => Some(new_tmpfs(&[])?),
+        Node::Terminals => {
+            let options = [("ptmxmode", "666"), ("max", MAX_TERMINALS)];
+            Some(new_mount(
+                c"devpts",
+                &options,
+                MountAttrFlags::MOUNT_ATTR_NOEXEC,
+            )?)
+        }
+        Node::Scratch | Node::Link(_) | Node::Text(_) => None,
+    };
+    let is_folder = match &mount {
+        Some(mount) => FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir(),
+        None => *node == Node::Scratch,
+    };
+    let staged = under(WAITING, path);
+    match view.enclosing(path) {
+        Some(Node::Shelf) => create(&staged, node, is_folder)?,
+        None if mount.is_some() => create(&staged, node, is_folder)?,
+        _ => {}
+    }
+    if let Some(mount) = &mount {
+        attach(mount, &staged)?;
+    }
+    Ok((mount, is_folder))
+}
+
+/// A detached copy of `source` and the mounts below it.
+pub(super) fn clone_tree(source: impl AsFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let flags = flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH;
+    let tree = mount::open_tree(source, "", flags)?;
+    set_mount_attributes(
+        tree.as_fd(),
+        MountAttributes {
+            set,
+            id_map: None,
+            recursive: true,
+        },
+    )?;
+    Ok(tree)
+}
+
+/// A read-only mount still lets a device be written, and keeps its mode and times from changing.
+fn attributes(access: Access) -> MountAttrFlags {
+    use MountAttrFlags as Flag;
+    Flag::MOUNT_ATTR_NOSUID
+        | match access {
+            Access::Read => Flag::MOUNT_ATTR_RDONLY | Flag::MOUNT_ATTR_NODEV,
+            Access::Write => Flag::MOUNT_ATTR_NODEV,
+            Access::ReadDevice | Access::Device => {
+                Flag::MOUNT_ATTR_RDONLY | Flag::MOUNT_ATTR_NOEXEC
+            }
+        }
+}
+
+/// Read-only, or a program could lower its `oom_score_adj` again. In a user namespace, the kernel
+/// also wants the access-time flags of the host's `/proc`.
+fn proc_attributes() -> io::Result<MountAttrFlags> {
+    use MountAttrFlags as Flag;
+    let host = rustix::fs::statvfs("/proc")?.f_flag;
+    let mut flags = Flag::MOUNT_ATTR_RDONLY | Flag::MOUNT_ATTR_NODEV | Flag::MOUNT_ATTR_NOEXEC;
+    if host.contains(StatVfsMountFlags::NOATIME) {
+        flags |= Flag::MOUNT_ATTR_NOATIME;
+    } else if host.bits() & libc::ST_RELATIME == 0 {
+        flags |= Flag::MOUNT_ATTR_STRICTATIME;
+    }
+    flags.set(
+        Flag::MOUNT_ATTR_NODIRATIME,
+        host.contains(StatVfsMountFlags::NODIRATIME),
+    );
+    Ok(flags)
+}

@@ -1,0 +1,130 @@
+//! What a whole tree really holds, without a cgroup: anonymous pages, swap, page tables, shared
+//! anonymous mappings and scratch files. Pages of host files do not count, as the kernel can drop
+//! them at any time.
+
+use std::collections::{BTreeSet, HashSet};
+
+use super::procfs::{Process, Procfs};
+use crate::{Limits, rlimits};
+
+/// The most shared mappings whose sizes are kept. Further ones are charged at the smallest kept.
+const KEPT_SIZES: usize = 4096;
+
+/// The size from which init wants to hear of any mapping. The floor is above anything that the
+/// runner itself maps under the filter.
+pub fn large_mapping(limits: &Limits) -> u32 {
+    (limits.memory / 4).clamp(8 << 20, 1 << 30) as u32
+}
+
+pub struct Memory {
+    limit: u64,
+    backstop: u64,
+    /// The most that any look has found.
+    sampled_peak: u64,
+    /// The kernel's high-water mark for any one process. It misses no spike, but includes files.
+    resident_peak: u64,
+    /// The most pages of files that one process was seen with.
+    files_seen: u64,
+    /// The large files that were mapped, and so could have been resident between two looks.
+    files_mapped: BTreeSet<u64>,
+    /// The sizes of the shared anonymous mappings ever made, largest first.
+    shared_sizes: Vec<u64>,
+    /// The largest allocation that the backstop was sure to refuse.
+    pub refused: Option<u64>,
+}
+
+impl Memory {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            limit: limits.memory,
+            backstop: rlimits::data(limits),
+            sampled_peak: 0,
+            resident_peak: 0,
+            files_seen: 0,
+            files_mapped: BTreeSet::new(),
+            shared_sizes: Vec::new(),
+            refused: None,
+        }
+    }
+
+    pub fn peak(&self) -> u64 {
+        let mapped = self
+            .files_mapped
+            .iter()
+            .fold(0, |sum: u64, size| sum.saturating_add(*size));
+        let spike = self
+            .resident_peak
+            .saturating_sub(self.files_seen.max(mapped));
+        self.sampled_peak.max(spike)
+    }
+
+    pub fn note_held(&mut self, bytes: u64) {
+        self.sampled_peak = self.sampled_peak.max(bytes);
+    }
+
+    pub fn note_resident_peak(&mut self, bytes: u64) {
+        self.resident_peak = self.resident_peak.max(bytes);
+    }
+
+    /// Takes note of an `mmap` that is about to run.
+    pub fn note_mapping(&mut self, size: u64, protection: i32, flags: i32) {
+        if flags & libc::MAP_ANONYMOUS == 0 {
+            if self.files_mapped.len() < KEPT_SIZES {
+                self.files_mapped.insert(size);
+            }
+        } else if flags & libc::MAP_SHARED != 0 {
+            let place = self.shared_sizes.partition_point(|larger| *larger > size);
+            self.shared_sizes.insert(place, size);
+            self.shared_sizes.truncate(KEPT_SIZES);
+        } else if protection & libc::PROT_WRITE != 0 && size > self.backstop {
+            self.refused = self.refused.max(Some(size));
+        }
+    }
+
+    /// Measures `processes`, with `scratch` bytes in files, and returns what they hold now.
+    pub fn sample(&mut self, procfs: &Procfs, processes: &[Process], scratch: u64) -> u64 {
+        for process in processes {
+            self.files_seen = self.files_seen.max(process.memory.files);
+            self.note_resident_peak(process.memory.resident_peak);
+        }
+        let common = scratch.saturating_add(self.shared(procfs, processes));
+        let sum = |own: &dyn Fn(&Process) -> u64| {
+            processes.iter().map(own).fold(common, u64::saturating_add)
+        };
+        let mut held = sum(&|process| process.memory.anonymous + process.memory.other);
+        // That counts pages twice which a fork shares. The exact figure is slow to get, so it is
+        // fetched only when it could be a new peak.
+        if processes.len() > 1 && held > self.sampled_peak {
+            let exact = || sum(&|process| procfs.proportional(process) + process.memory.other);
+            held = exact();
+            // A process that exits during the sum leaves its share to be counted again in the next.
+            if held > self.limit {
+                held = held.min(exact());
+            }
+        }
+        self.note_held(held);
+        held
+    }
+
+    /// A shared anonymous mapping keeps all its pages for as long as any part of it is mapped, and
+    /// no figure in /proc shows them once they are unmapped. So each one that is alive counts in
+    /// full. Which request made it is not known, and the largest are assumed.
+    fn shared(&self, procfs: &Procfs, processes: &[Process]) -> u64 {
+        let Some(&smallest) = self.shared_sizes.last() else {
+            return 0;
+        };
+        let inodes: Option<Vec<_>> = processes
+            .iter()
+            .map(|process| procfs.shared_mappings(process))
+            .collect();
+        let distinct =
+            |inodes: Vec<Vec<u64>>| inodes.into_iter().flatten().collect::<HashSet<_>>().len();
+        let alive = inodes.map_or(self.shared_sizes.len(), distinct);
+        let sizes = self
+            .shared_sizes
+            .iter()
+            .copied()
+            .chain(std::iter::repeat(smallest));
+        sizes.take(alive).fold(0, u64::saturating_add)
+    }
+}

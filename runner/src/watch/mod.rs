@@ -1,0 +1,163 @@
+//! Init's main loop: it reaps, answers the seccomp listener, and measures the process tree against
+//! its limits. Whatever ends the call is recorded here, as it happens.
+
+mod cpu;
+mod listener;
+mod memory;
+mod meter;
+pub(crate) mod procfs;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::io::Errno;
+use rustix::process::{WaitOptions, WaitStatus, wait};
+
+use crate::error::{Fault, Step};
+use crate::keeper::Plan;
+use crate::launch::Launched;
+use crate::{Ending, Isolation, Outcome, Resource};
+use listener::Listener;
+pub use memory::large_mapping;
+use meter::Meter;
+
+/// A steady stream of dying orphans must not keep init from its clock.
+const REAPS_PER_TURN: usize = 256;
+
+pub struct Watched {
+    pub outcome: Outcome,
+    /// Whether init is the only process left.
+    pub all_reaped: bool,
+    pub used_network: bool,
+}
+
+/// Returns when the program has ended, or must be ended.
+pub fn watch(plan: &Plan, scratch: BorrowedFd, program: &Launched) -> Result<Watched, Fault> {
+    let started = Instant::now();
+    let deadline = program
+        .call
+        .timeout
+        .and_then(|timeout| started.checked_add(timeout));
+    let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+    let deaths =
+        SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).step("watch children")?;
+    let mut listener = Listener::new(program.listener.as_fd(), &plan.filter);
+    let mut meter = Meter::new(plan, scratch, started);
+    let mut children = Children {
+        program: program.pid.as_raw(),
+        status: None,
+        all_reaped: false,
+    };
+
+    let ending = loop {
+        let until = deadline.map_or(meter.due(), |deadline| deadline.min(meter.due()));
+        let sources = [
+            deaths.as_fd(),
+            program.listener.as_fd(),
+            plan.socket.as_fd(),
+        ];
+        let [died, asked, stop] = wait_for(sources, until).step("wait")?;
+        if asked
+            && let Some(name) = listener
+                .answer(&mut meter.memory)
+                .step("answer a system call")?
+        {
+            break Ending::Forbidden(name);
+        }
+        if died {
+            deaths.read_signal().step("watch children")?;
+        }
+        children.reap().step("reap")?;
+        if let Some(status) = children.status {
+            break match status.terminating_signal() {
+                Some(libc::SIGXFSZ) if !listener.sent_file_size_signal => {
+                    Ending::Exceeded(Resource::Disk)
+                }
+                Some(signal) => Ending::Signaled(signal),
+                None => Ending::Exited(status.exit_status().unwrap_or(-1)),
+            };
+        }
+        let now = Instant::now();
+        if stop {
+            break Ending::Cancelled;
+        }
+        if deadline.is_some_and(|deadline| now >= deadline) {
+            break Ending::TimedOut;
+        }
+        if now >= meter.due()
+            && let Some(resource) = meter.sample().step("measure the processes")?
+        {
+            break Ending::Exceeded(resource);
+        }
+    };
+
+    let exceeded = meter
+        .finish(children.all_reaped)
+        .step("measure the processes")?;
+    let ending = match (ending, exceeded) {
+        (Ending::Exited(_) | Ending::Signaled(_), Some(resource)) => Ending::Exceeded(resource),
+        (ending, _) => ending,
+    };
+    let outcome = Outcome {
+        ending,
+        usage: meter.usage(),
+        denied: listener.denied,
+        refused_allocation: meter.memory.refused,
+        isolation: Isolation {
+            landlock: plan.landlock,
+        },
+    };
+    Ok(Watched {
+        outcome,
+        all_reaped: children.all_reaped,
+        used_network: listener.used_network,
+    })
+}
+
+/// Which of `sources` have something to read, at `until` or before.
+fn wait_for<const N: usize>(sources: [BorrowedFd; N], until: Instant) -> io::Result<[bool; N]> {
+    let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
+    let timeout = until.saturating_duration_since(Instant::now());
+    match ppoll(&mut sources, Some(timeout.into()), None) {
+        Ok(_) | Err(nix::Error::EINTR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    Ok(sources.map(|source| {
+        source
+            .revents()
+            .is_some_and(|events| events.contains(PollFlags::POLLIN))
+    }))
+}
+
+struct Children {
+    program: i32,
+    /// How the program ended, once it has.
+    status: Option<WaitStatus>,
+    all_reaped: bool,
+}
+
+impl Children {
+    fn reap(&mut self) -> io::Result<()> {
+        // `__WALL` includes a child that asked not to signal its parent.
+        let options = WaitOptions::NOHANG | WaitOptions::from_bits_retain(libc::__WALL as u32);
+        for _ in 0..REAPS_PER_TURN {
+            match wait(options) {
+                Ok(Some((pid, status))) if pid.as_raw_pid() == self.program => {
+                    self.status.get_or_insert(status);
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(Errno::CHILD) => {
+                    self.all_reaped = true;
+                    break;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,223 @@
+//! Reading a call's processes from /proc. Any of them may vanish between two reads.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
+use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::mount::MountAttrFlags;
+
+use super::cpu::Reading;
+use crate::sys;
+use crate::view::new_mount;
+
+/// Init's own mount of /proc. The program's has `hidepid`, under which a process can hide even from
+/// init, by executing a file that it may not read.
+pub struct Procfs(OwnedFd);
+
+pub struct Process {
+    /// Its folder in /proc, or a live thread's if its first thread has exited.
+    folder: String,
+    pub cpu: Reading,
+    pub memory: Footprint,
+}
+
+/// In bytes.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    /// Anonymous pages, resident or swapped, including those that a fork shares.
+    pub anonymous: u64,
+    /// Page tables and huge pages.
+    pub other: u64,
+    pub files: u64,
+    pub resident_peak: u64,
+}
+
+impl Procfs {
+    pub fn mount(attributes: MountAttrFlags) -> io::Result<Self> {
+        new_mount(c"proc", &[], attributes).map(Self)
+    }
+
+    /// Every process but init, by rising pid.
+    pub fn processes(&self) -> io::Result<Vec<Process>> {
+        let pids = self.numbered(".")?.into_iter().filter(|pid| *pid != 1);
+        pids.filter_map(|pid| unless_gone(self.process(pid)).transpose())
+            .collect()
+    }
+
+    fn process(&self, pid: i32) -> io::Result<Process> {
+        let stat = self.read(&format!("{pid}/stat"))?;
+        let field = |number| stat_field(&stat, number).unwrap_or(0);
+        let (parent, waited_for) = (field(4) as i32, field(16) + field(17));
+        let children =
+            Duration::from_secs(waited_for) / rustix::param::clock_ticks_per_second() as u32;
+        let own = clock_getcpuclockid(Pid::from_raw(pid)).and_then(|clock| clock.now());
+        let own = own.map_err(|_| io::ErrorKind::NotFound)?.into();
+        let cpu = Reading { pid, own, children };
+
+        // Between `vfork` and `execve` a child shows its parent's memory as its own.
+        if parent > 1 && sys::same_memory(pid, parent) {
+            return Ok(Process {
+                folder: String::new(),
+                cpu,
+                memory: Footprint::default(),
+            });
+        }
+        let (folder, memory) = self.footprint(pid)?.unwrap_or_default();
+        Ok(Process {
+            folder,
+            cpu,
+            memory,
+        })
+    }
+
+    /// A process whose first thread has exited looks like a zombie, with no memory, while its other
+    /// threads run on.
+    fn footprint(&self, pid: i32) -> io::Result<Option<(String, Footprint)>> {
+        let of = |folder: String| -> io::Result<_> {
+            let status = unless_gone(self.read(&format!("{folder}/status")))?;
+            Ok(status
+                .and_then(|status| Footprint::parse(&status))
+                .map(|memory| (folder, memory)))
+        };
+        if let Some(found) = of(pid.to_string())? {
+            return Ok(Some(found));
+        }
+        let threads = self.numbered(&format!("{pid}/task"))?.into_iter().rev();
+        threads
+            .map(|thread| of(format!("{pid}/task/{thread}")))
+            .find_map(Result::transpose)
+            .transpose()
+    }
+
+    /// A process's anonymous pages, with each shared one divided among its sharers. If the kernel
+    /// will not say, all of them.
+    pub fn proportional(&self, process: &Process) -> u64 {
+        if process.folder.is_empty() {
+            return 0;
+        }
+        match unless_gone(self.read(&format!("{}/smaps_rollup", process.folder))) {
+            Ok(Some(rollup)) => size(&rollup, "Pss_Anon:")
+                .map_or(process.memory.anonymous, |own| {
+                    own + size(&rollup, "SwapPss:").unwrap_or(0)
+                }),
+            Ok(None) => 0,
+            Err(_) => process.memory.anonymous,
+        }
+    }
+
+    /// The inode of each shared anonymous mapping, which the kernel shows as a deleted `/dev/zero`,
+    /// or under a name that the program gave it. `None` if the kernel will not say.
+    pub fn shared_mappings(&self, process: &Process) -> Option<Vec<u64>> {
+        if process.folder.is_empty() {
+            return Some(Vec::new());
+        }
+        let maps = unless_gone(self.read(&format!("{}/maps", process.folder))).ok()?;
+        let maps = String::from_utf8_lossy(maps.as_deref().unwrap_or_default());
+        let inode = |line: &str| {
+            let mut fields = line.split_ascii_whitespace().skip(4);
+            let (inode, name) = (fields.next()?, fields.next()?);
+            (name == "/dev/zero" || name.starts_with("[anon_shmem:")).then(|| inode.parse().ok())?
+        };
+        Some(maps.lines().filter_map(inode).collect())
+    }
+
+    fn numbered(&self, folder: &str) -> io::Result<Vec<i32>> {
+        let folder = openat(
+            &self.0,
+            folder,
+            OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        let mut numbers = Vec::new();
+        for entry in Dir::new(folder)? {
+            numbers.extend(
+                entry?
+                    .file_name()
+                    .to_str()
+                    .ok()
+                    .and_then(|name| name.parse::<i32>().ok()),
+            );
+        }
+        Ok(numbers)
+    }
+
+    fn read(&self, path: &str) -> io::Result<Vec<u8>> {
+        let file = File::from(openat(&self.0, path, OFlags::CLOEXEC, Mode::empty())?);
+        let mut content = Vec::with_capacity(4096);
+        // Through `take`, so that the library does not ask for a size that /proc does not know.
+        file.take(u64::MAX).read_to_end(&mut content)?;
+        Ok(content)
+    }
+}
+
+impl Footprint {
+    fn parse(status: &[u8]) -> Option<Self> {
+        let optional = |key| size(status, key).unwrap_or(0);
+        Some(Self {
+            anonymous: size(status, "RssAnon:")? + optional("VmSwap:"),
+            other: optional("VmPTE:") + optional("HugetlbPages:"),
+            files: optional("RssFile:"),
+            resident_peak: optional("VmHWM:"),
+        })
+    }
+}
+
+fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// The bytes on a line such as `RssAnon:   120 kB`. The kernel escapes a newline in a process's
+/// name, so no name can begin a line.
+fn size(file: &[u8], key: &str) -> Option<u64> {
+    let value = file
+        .split(|byte| *byte == b'\n')
+        .find_map(|line| line.strip_prefix(key.as_bytes()))?;
+    let kibibytes: u64 = str::from_utf8(value)
+        .ok()?
+        .trim()
+        .strip_suffix(" kB")?
+        .parse()
+        .ok()?;
+    Some(kibibytes * 1024)
+}
+
+/// A numeric field of `/proc/PID/stat`, numbered as in proc_pid_stat(5). The second field is a name
+/// that the process chose, which may hold anything, so the count starts after its last parenthesis.
+pub fn stat_field(stat: &[u8], number: usize) -> Option<u64> {
+    let rest = stat.rsplit(|byte| *byte == b')').next()?;
+    str::from_utf8(rest)
+        .ok()?
+        .split_ascii_whitespace()
+        .nth(number - 3)?
+        .parse()
+        .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_process_name_changes_a_figure(name in r"(\) S 9|RssAnon: 1 kB|[ -~]){0,15}", value: u32) {
+            let stat = format!("7 ({name}) S {value} 1 1");
+            prop_assert_eq!(stat_field(stat.as_bytes(), 4), Some(value.into()));
+            let status = format!("Name:\t{name}\nRssAnon:\t  {value} kB\n");
+            let memory = Footprint::parse(status.as_bytes()).unwrap();
+            prop_assert_eq!(memory.anonymous, u64::from(value) * 1024);
+        }
+    }
+}

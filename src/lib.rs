@@ -1,0 +1,1 @@
+//! Run a skill that nobody vouches for.
