@@ -1,1 +1,35 @@
-//! Run a skill that nobody vouches for.
+//! Run a skill that nobody vouches for: one call, one confined process, one JSON result.
+//!
+//! ```
+//! use sandbox::{Grants, Sandbox, Status};
+//! use serde_json::json;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), sandbox::Failure> {
+//! let sandbox = Sandbox::stateless();
+//! let skill = sandbox.load("skills/system-load", &Grants::new().limit("memory", "64MiB"))?;
+//! let result = sandbox.call(&skill, json!({})).await;
+//!
+//! assert_eq!(result.status, Status::Success);
+//! assert!(result.payload.unwrap()["uptime_seconds"].is_number());
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Calls need a Tokio runtime with I/O and time enabled. The first one executes the current program
+//! again, to get a small process to fork from; that copy never reaches `main`.
+
+mod call;
+#[doc(hidden)]
+pub mod cli;
+mod failure;
+mod home;
+mod json;
+mod skill;
+mod store;
+mod text;
+
+pub use call::{CallResult, Denied, Health, Isolation, Request, Sandbox, Status, Usage};
+pub use failure::{Failure, Level, Source};
+pub use json::Json;
+pub use skill::{Grants, Skill};

@@ -24,11 +24,10 @@ pub fn fork(stdin: BorrowedFd, child: fn()) -> io::Result<Pid> {
     // may allocate and run any code.
     match unsafe { nix::unistd::fork() }? {
         ForkResult::Parent { child } => Ok(child),
-        ForkResult::Child => exit_with(|| {
-            if dup2_stdin(stdin).is_ok() {
-                child();
-            }
-        }),
+        ForkResult::Child => match dup2_stdin(stdin) {
+            Ok(()) => exit_with(child),
+            Err(_) => exit_with(|| {}),
+        },
     }
 }
 

@@ -1,0 +1,170 @@
+//! Lets a call in, or not, by the skill's health and how many calls it already has.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use tokio::sync::SemaphorePermit;
+
+use super::health::{self, Admission, Sign};
+use super::{CallResult, Health};
+use crate::failure::{Code, Failure};
+use crate::skill::Skill;
+use crate::skill::limits::Limit;
+use crate::store::{self, HealthRecord, Outage, Standing, Store};
+
+/// How long after its timeout a trial is taken to be lost.
+const LEASE_MARGIN: Duration = Duration::from_secs(2);
+
+pub fn take_turn(skill: &Skill) -> Result<SemaphorePermit<'_>, Failure> {
+    skill.turns.try_acquire().map_err(|_| {
+        let limit = skill.granted.limits.amount(Limit::Concurrency);
+        Code::BUSY.because(format!(
+            "{} already has its limit of {limit} calls running",
+            skill.id()
+        ))
+    })
+}
+
+/// Where health is kept.
+pub enum Ledger {
+    Store(Store),
+    /// Nowhere, by the operator's choice.
+    None,
+    /// It should be kept, and there is no place for it.
+    Homeless,
+}
+
+/// A call that was let in.
+pub struct Ticket<'a> {
+    store: Option<&'a Store>,
+    skill: &'a Skill,
+    admitted: Admission,
+    /// Reading the whole folder is slow, and only needed when there is something against the skill.
+    digests: OnceLock<(String, String)>,
+}
+
+impl Ledger {
+    pub fn admit<'a>(
+        &'a self,
+        skill: &'a Skill,
+        force: bool,
+        result: &mut CallResult,
+    ) -> Result<Ticket<'a>, Failure> {
+        let store = match self {
+            Self::Store(store) => Some(store),
+            Self::None => None,
+            Self::Homeless => return Err(store::homeless()),
+        };
+        let mut ticket = Ticket {
+            store,
+            skill,
+            admitted: Admission::Healthy,
+            digests: OnceLock::new(),
+        };
+        let lease = skill
+            .granted
+            .limits
+            .time(Limit::Timeout)
+            .unwrap_or_default()
+            + LEASE_MARGIN;
+        match ticket.update(result, |standing| {
+            health::admit(standing, force, lease, health::now())
+        })? {
+            Some(Admission::Refused(outage)) => return Err(unhealthy(skill, &outage)),
+            Some(admitted) => ticket.admitted = admitted,
+            None => {}
+        }
+        Ok(ticket)
+    }
+}
+
+impl Ticket<'_> {
+    /// The call has happened, so a store that fails now must not cost the caller its answer.
+    pub fn record(self, failure: Option<&Failure>, result: &mut CallResult) {
+        let (sign, rules) = (Sign::of(failure), &self.skill.granted.health);
+        let observe = |standing: &mut Standing| {
+            health::observe(standing, &self.admitted, &sign, rules, health::now())
+        };
+        if let Err(failure) = self.update(result, observe) {
+            result.health = None;
+            result
+                .warnings
+                .push(format!("health was not recorded: {}", failure.message));
+        }
+    }
+
+    /// Applies `change` to the skill's standing, and puts the health that follows in `result`.
+    fn update<T>(
+        &self,
+        result: &mut CallResult,
+        change: impl Fn(&mut Standing) -> T,
+    ) -> Result<Option<T>, Failure> {
+        let Some(store) = self.store else {
+            return Ok(None);
+        };
+        let source = &self.skill.source;
+        let digests = || {
+            self.digests.get_or_init(|| {
+                (
+                    source.folder.digest(store.folder()),
+                    self.skill.grants_digest(),
+                )
+            })
+        };
+        let (answer, health) = store.update_health(&source.path, |old| {
+            let stands = |old: &&HealthRecord| {
+                old.standing != Standing::default()
+                    && (&old.content_digest, &old.grants_digest) == (&digests().0, &digests().1)
+            };
+            let mut standing = old
+                .filter(stands)
+                .map(|old| old.standing.clone())
+                .unwrap_or_default();
+            let answer = change(&mut standing);
+            let health = if standing.outage.is_some() {
+                Health::Unhealthy
+            } else {
+                Health::Healthy
+            };
+            let (content_digest, grants_digest) = if standing == Standing::default() {
+                Default::default()
+            } else {
+                digests().clone()
+            };
+            let (skill_id, version) = (
+                source.manifest.id.to_string(),
+                source.manifest.version.0.to_string(),
+            );
+            (
+                HealthRecord {
+                    skill_id,
+                    version,
+                    content_digest,
+                    grants_digest,
+                    standing,
+                },
+                (answer, health),
+            )
+        })?;
+        result.health = Some(health);
+        Ok(Some(answer))
+    }
+}
+
+fn unhealthy(skill: &Skill, outage: &Outage) -> Failure {
+    let (cause, wait) = (
+        outage.cause.as_str(),
+        (outage.next_trial - health::now()).max(0),
+    );
+    let seconds = (wait + 999) / 1000;
+    Code::SKILL_UNHEALTHY
+        .because(format!(
+            "{} is unhealthy after {cause}; its next trial is in {seconds}s",
+            skill.id()
+        ))
+        .suggest("Wait for the trial, mend the skill, or pass --force to run it now.")
+        .detail("cause", cause)
+        .detail("since", health::timestamp(outage.since))
+        .detail("next_trial", health::timestamp(outage.next_trial))
+        .detail("retry_after_ms", wait)
+}

@@ -1,0 +1,144 @@
+//! The pipeline that every call goes through, whatever its door.
+
+mod admission;
+mod attempt;
+pub(crate) mod command;
+mod contract;
+pub(crate) mod health;
+mod request;
+mod result;
+pub(crate) mod verdict;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use sandbox_runner::Runner;
+
+use crate::failure::{Code, Failure};
+use crate::home::Home;
+use crate::json::Json;
+use crate::skill::{Grants, Skill, Source};
+use crate::store::Store;
+use admission::Ledger;
+pub use request::Request;
+pub use result::{CallResult, Denied, Health, Isolation, Status, Usage};
+
+/// Loads skills and calls them. One is enough for a program, and tasks can share it.
+pub struct Sandbox {
+    runner: Runner,
+    home: Option<Home>,
+    ledger: Ledger,
+}
+
+impl Sandbox {
+    /// Keeps health where the `sandbox` command does: in `$SANDBOX_HOME`, or the XDG state folder.
+    pub fn new() -> Self {
+        Self::with_state(Home::find())
+    }
+
+    /// Keeps health in `folder`, which is created if need be.
+    pub fn with_home(folder: impl Into<PathBuf>) -> Self {
+        Self::with_state(Some(Home::at(folder.into())))
+    }
+
+    /// Keeps nothing between calls, so no skill is ever unhealthy.
+    pub fn stateless() -> Self {
+        Self {
+            runner: Runner::new(),
+            home: Home::find(),
+            ledger: Ledger::None,
+        }
+    }
+
+    fn with_state(home: Option<Home>) -> Self {
+        let ledger = home.as_ref().map_or(Ledger::Homeless, |home| {
+            Ledger::Store(Store::new(home.state.clone()))
+        });
+        Self {
+            runner: Runner::new(),
+            home,
+            ledger,
+        }
+    }
+
+    pub(crate) fn with_runner(self, runner: Runner) -> Self {
+        Self { runner, ..self }
+    }
+
+    /// Loads the skill at `path`: a manifest, or the folder that holds one. None of its code runs.
+    pub fn load(&self, path: impl AsRef<Path>, grants: &Grants) -> Result<Skill, Failure> {
+        self.grant(Source::read(path.as_ref())?, grants)
+    }
+
+    pub(crate) fn grant(&self, source: Source, grants: &Grants) -> Result<Skill, Failure> {
+        Skill::load(source, grants, &self.runner, self.home.as_ref())
+    }
+
+    /// Calls `skill` once. Whatever happens is in the result. Dropping the future kills the call.
+    pub async fn call(&self, skill: &Skill, request: impl Into<Request>) -> CallResult {
+        self.call_until(skill, request.into(), std::future::pending())
+            .await
+    }
+
+    /// As `call`, but if `cancel` completes first, the result is `CANCELLED`.
+    pub(crate) async fn call_until(
+        &self,
+        skill: &Skill,
+        request: Request,
+        cancel: impl Future<Output = ()>,
+    ) -> CallResult {
+        let began = Instant::now();
+        let mut result = CallResult::begin(Some(&skill.source.manifest));
+        let answer = self.pipeline(skill, &request, cancel, &mut result).await;
+        result.conclude(answer, began.elapsed())
+    }
+
+    async fn pipeline(
+        &self,
+        skill: &Skill,
+        request: &Request,
+        cancel: impl Future<Output = ()>,
+        result: &mut CallResult,
+    ) -> Result<Json, Failure> {
+        authorize(skill, request)?;
+
+        let input = contract::input(skill, &request.input)?;
+        result.input_hash = Some(input.hash());
+
+        let _turn = admission::take_turn(skill)?;
+        let ticket = self.ledger.admit(skill, request.force, result)?;
+
+        let stdout = attempt::run(skill, request, &input, cancel, result).await;
+        let answer = stdout.and_then(|stdout| contract::output(skill, &stdout));
+
+        ticket.record(answer.as_ref().err(), result);
+        answer
+    }
+}
+
+fn authorize(skill: &Skill, request: &Request) -> Result<(), Failure> {
+    if skill.source.manifest.confirm && !request.confirm {
+        let failure = Code::CONFIRMATION_REQUIRED
+            .because(format!("{} must be confirmed for each call", skill.id()));
+        return Err(
+            failure.suggest("If this call is what the user wants, repeat it with --confirm.")
+        );
+    }
+    Ok(())
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Sandbox {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter
+            .debug_struct("Sandbox")
+            .field("home", &self.home)
+            .finish_non_exhaustive()
+    }
+}

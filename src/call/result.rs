@@ -1,0 +1,207 @@
+//! The one result that every door gives.
+
+use serde::Serialize;
+use uuid::Uuid;
+
+use crate::failure::{Failure, Level};
+use crate::json::Json;
+use crate::skill::manifest::Manifest;
+
+/// How a call went. It serializes to the JSON that `sandbox exec` prints, where a key with nothing
+/// to say is left out.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CallResult {
+    /// The outcome in one word.
+    pub status: Status,
+    /// The skill's answer. There exactly on success.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub payload: Option<Json>,
+    /// There exactly on failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Failure>,
+    /// From the manifest, if that could be read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skill_id: Option<String>,
+    /// From the manifest, if that could be read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The skill's health after this call, if the call got as far as asking.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    /// This call's own id.
+    pub execution_id: String,
+    /// The id of the piece of work that it belongs to, as in W3C Trace Context.
+    pub trace_id: String,
+    /// How often the skill's program was started.
+    pub attempts: u32,
+    /// Wall time, checks included.
+    pub duration_ms: f64,
+    /// What the program used, if it ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    /// What confined it, if it ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub isolation: Option<Isolation>,
+    /// What it tried and was refused, without being ended for it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub denied: Vec<Denied>,
+    /// The object that it wrote to `$SKILL_METADATA`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<Json>,
+    /// What went wrong around the call without changing its outcome.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    /// SHA-256 of the input, with defaults filled in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_hash: Option<String>,
+    /// SHA-256 of the payload.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_hash: Option<String>,
+    /// The last 8 KiB of the skill's log. Escape it to show it.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub stderr: String,
+}
+
+/// A call's outcome in one word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Status {
+    /// There is a payload.
+    Success,
+    /// The error is transient.
+    TempFailure,
+    /// The error is recoverable or unrecoverable.
+    PermFailure,
+    /// The skill crashed or broke a limit.
+    Catastrophic,
+}
+
+/// Whether a skill takes calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Health {
+    /// It does.
+    Healthy,
+    /// It is refused until its next trial.
+    Unhealthy,
+}
+
+/// What a skill's whole process tree used.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// User and system time.
+    pub cpu_ms: f64,
+    /// The most that it held at once.
+    pub peak_memory_bytes: u64,
+}
+
+/// What confined a call.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Isolation {
+    /// `full`.
+    pub level: String,
+    /// Those of `namespaces`, `landlock`, `seccomp` and `rlimits` that were in force.
+    pub layers: Vec<String>,
+    /// What enforced the memory limit: `watchdog`.
+    pub memory: String,
+}
+
+/// Something that a skill was refused.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Denied {
+    /// `syscall`.
+    pub kind: String,
+    /// Which one.
+    pub name: String,
+}
+
+impl CallResult {
+    /// A result that is still to be concluded.
+    pub(crate) fn begin(manifest: Option<&Manifest>) -> Self {
+        Self {
+            status: Status::TempFailure,
+            payload: None,
+            error: None,
+            skill_id: manifest.map(|manifest| manifest.id.to_string()),
+            version: manifest.map(|manifest| manifest.version.0.to_string()),
+            health: None,
+            execution_id: Uuid::now_v7().to_string(),
+            trace_id: Uuid::new_v4().simple().to_string(),
+            attempts: 0,
+            duration_ms: 0.0,
+            usage: None,
+            isolation: None,
+            denied: Vec::new(),
+            metadata: None,
+            warnings: Vec::new(),
+            input_hash: None,
+            output_hash: None,
+            stderr: String::new(),
+        }
+    }
+
+    pub(crate) fn conclude(
+        mut self,
+        answer: Result<Json, Failure>,
+        took: std::time::Duration,
+    ) -> Self {
+        self.duration_ms = millis(took);
+        self.status = match answer.as_ref().map_err(|failure| failure.level) {
+            Ok(_) => Status::Success,
+            Err(Level::Transient) => Status::TempFailure,
+            Err(Level::Recoverable | Level::Unrecoverable) => Status::PermFailure,
+            Err(Level::Catastrophic) => Status::Catastrophic,
+        };
+        self.output_hash = answer.as_ref().ok().map(Json::hash);
+        match answer {
+            Ok(payload) => self.payload = Some(payload),
+            Err(failure) => self.error = Some(failure),
+        }
+        self
+    }
+
+    /// Takes in the runner's measurements.
+    pub(crate) fn note(&mut self, outcome: &sandbox_runner::Outcome) {
+        let usage = outcome.usage;
+        self.usage = Some(Usage {
+            cpu_ms: millis(usage.cpu),
+            peak_memory_bytes: usage.peak_memory,
+        });
+        self.isolation = Some(Isolation::new(outcome.isolation));
+        let denied = outcome.denied.iter().map(|name| Denied {
+            kind: "syscall".into(),
+            name: name.clone(),
+        });
+        self.denied = denied.collect();
+    }
+}
+
+impl Isolation {
+    pub(crate) fn new(isolation: sandbox_runner::Isolation) -> Self {
+        let layers = [
+            ("namespaces", true),
+            ("landlock", isolation.landlock),
+            ("seccomp", true),
+            ("rlimits", true),
+        ];
+        let layers = layers
+            .into_iter()
+            .filter(|(_, on)| *on)
+            .map(|(name, _)| name.into());
+        Self {
+            level: "full".into(),
+            layers: layers.collect(),
+            memory: "watchdog".into(),
+        }
+    }
+}
+
+fn millis(time: std::time::Duration) -> f64 {
+    time.as_micros() as f64 / 1000.0
+}

@@ -1,0 +1,146 @@
+//! `sandbox exec`.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use clap::Args;
+use sandbox_runner::Runner;
+
+use super::grants::GrantFlags;
+use super::signals::Signals;
+use super::{complain, internal, runtime, say};
+use crate::failure::{Code, Failure};
+use crate::skill::Source;
+use crate::{CallResult, Request, Sandbox, Skill, json};
+
+const EXAMPLES: &str = "\
+Examples:
+  sandbox exec skills/system-load
+  sandbox exec ./report --input @request.json --allow-read /srv/data --timeout 30s
+  echo '{\"csv\": \"a,b\"}' | sandbox exec skills/csv-summary --policy edge
+
+Exit codes: 0 success, 1 permanent failure, 2 the operator must act, 3 temporary failure,
+4 catastrophic.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Exec {
+    /// The path of a manifest, or of its folder
+    skill: PathBuf,
+    /// The input: JSON, @FILE, or - for stdin [default: stdin unless it is a terminal, else {}]
+    #[arg(long, value_name = "JSON|@FILE|-", allow_negative_numbers = true)]
+    input: Option<OsString>,
+    /// Run the skill even if it is unhealthy
+    #[arg(long)]
+    force: bool,
+    /// Confirm the call, for a skill that asks for that
+    #[arg(long)]
+    confirm: bool,
+    /// On whose behalf the call is made
+    #[arg(long, value_name = "ID")]
+    user: Option<String>,
+    /// Use no state folder: health is neither checked nor kept
+    #[arg(long)]
+    no_state: bool,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+impl Exec {
+    pub fn main(self) -> u8 {
+        let began = Instant::now();
+        let sandbox = if self.no_state {
+            Sandbox::stateless()
+        } else {
+            Sandbox::new()
+        };
+        let sandbox = sandbox.with_runner(Runner::fork());
+        let mut refusal = CallResult::begin(None);
+        let result = self.call(&sandbox, &mut refusal);
+        let result =
+            result.unwrap_or_else(|failure| refusal.conclude(Err(failure), began.elapsed()));
+
+        if let Err(error) = json::print(io::stdout(), &result, io::stdout().is_terminal()) {
+            return complain(&Code::INTERNAL.because(format!("cannot write the result: {error}")));
+        }
+        for warning in &result.warnings {
+            say(&format!("sandbox: {warning}"));
+        }
+        result.error.as_ref().map_or(0, complain)
+    }
+
+    /// An error here came before the call, and belongs in `refusal`.
+    fn call(self, sandbox: &Sandbox, refusal: &mut CallResult) -> Result<CallResult, Failure> {
+        let signals = Signals::catch().map_err(internal)?;
+        let source = Source::read(as_path(&self.skill)?)?;
+        *refusal = CallResult::begin(Some(&source.manifest));
+        let skill: Skill = sandbox.grant(source, &self.grants.into())?;
+        let input = read_input(self.input.as_deref(), &signals)?;
+        let request = Request {
+            input,
+            force: self.force,
+            confirm: self.confirm,
+            user: self.user,
+            last: true,
+        };
+        Ok(runtime()?.block_on(sandbox.call_until(&skill, request, signals.wait())))
+    }
+}
+
+/// `skill`, if it is written as a path. A bare word is an id, and never a folder that happens to be
+/// in the current one.
+pub fn as_path(skill: &Path) -> Result<&Path, Failure> {
+    let written = skill.as_os_str().as_bytes();
+    let endings = [".toml", ".yaml", ".yml"].map(str::as_bytes);
+    if written.contains(&b'/')
+        || written == b"."
+        || endings.iter().any(|ending| written.ends_with(ending))
+    {
+        return Ok(skill);
+    }
+    let failure = Code::SKILL_NOT_FOUND.because(format!("no published skill has the id {skill:?}"));
+    Err(failure.suggest(format!(
+        "For a folder, write its path with a slash: ./{}",
+        skill.display()
+    )))
+}
+
+fn read_input(flag: Option<&OsStr>, signals: &Signals) -> Result<Vec<u8>, Failure> {
+    let stdin = || {
+        (
+            Path::new("stdin"),
+            io::stdin().as_fd().try_clone_to_owned().map(File::from),
+        )
+    };
+    let (name, file) = match flag.map(OsStr::as_bytes) {
+        None if io::stdin().is_terminal() => return Ok(Vec::new()),
+        None | Some(b"-") => stdin(),
+        Some([b'@', path @ ..]) => {
+            let path = Path::new(OsStr::from_bytes(path));
+            (path, File::open(path))
+        }
+        Some(json) => return Ok(json.into()),
+    };
+    // One byte more than the limit is enough for the pipeline to refuse it.
+    let mut input = Vec::new();
+    match file.and_then(|file| {
+        signals
+            .guard(file)
+            .take(Request::MAX_INPUT as u64 + 1)
+            .read_to_end(&mut input)
+    }) {
+        Ok(_) => Ok(input),
+        Err(_) if signals.caught().is_some() => {
+            Err(Code::CANCELLED.because("the call was cancelled before the skill started"))
+        }
+        Err(error) => Err(Code::INVALID_INPUT.because(format!(
+            "cannot read the input from {}: {error}",
+            name.display()
+        ))),
+    }
+}

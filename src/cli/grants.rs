@@ -1,0 +1,88 @@
+//! The flags that grant.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::Grants;
+use crate::skill::limits::Limit;
+
+#[derive(Args)]
+#[command(next_help_heading = "Grants")]
+pub struct GrantFlags {
+    /// default, strict, edge, or a policy file
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<PathBuf>,
+    /// Show a host file or folder, read-only, at its own path
+    #[arg(long, value_name = "PATH")]
+    allow_read: Vec<PathBuf>,
+    /// Show a host file or folder, writable, at its own path
+    #[arg(long, value_name = "PATH")]
+    allow_write: Vec<PathBuf>,
+    /// Pass on one of your environment variables
+    #[arg(long, value_name = "NAME")]
+    allow_env: Vec<String>,
+    /// Allow a system call that the policy does not
+    #[arg(long, value_name = "NAME")]
+    allow_syscall: Vec<String>,
+    /// Wall time, such as 30s
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<String>,
+    /// CPU time of all its processes together
+    #[arg(long, value_name = "TIME")]
+    cpu: Option<String>,
+    /// Memory of all its processes together, such as 512MiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// Open files of each process
+    #[arg(long, value_name = "N")]
+    open_files: Option<String>,
+    /// Processes and threads
+    #[arg(long, value_name = "N")]
+    processes: Option<String>,
+    /// Scratch space, and the size of any one file
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<String>,
+    /// Size of its stdout
+    #[arg(long, value_name = "SIZE")]
+    output: Option<String>,
+    /// Open connections to granted hosts
+    #[arg(long, value_name = "N")]
+    connections: Option<String>,
+    /// Calls at once, within one supervisor
+    #[arg(long, value_name = "N")]
+    concurrency: Option<String>,
+}
+
+impl From<GrantFlags> for Grants {
+    fn from(flags: GrantFlags) -> Self {
+        let limits = [
+            (Limit::Timeout, flags.timeout),
+            (Limit::Cpu, flags.cpu),
+            (Limit::Memory, flags.memory),
+            (Limit::OpenFiles, flags.open_files),
+            (Limit::Processes, flags.processes),
+            (Limit::Disk, flags.disk),
+            (Limit::Output, flags.output),
+            (Limit::Connections, flags.connections),
+            (Limit::Concurrency, flags.concurrency),
+        ];
+        let limits = limits
+            .into_iter()
+            .filter_map(|(limit, amount)| Some((limit.key(), amount?)));
+        let grants = limits.fold(Self::new(), |grants, (key, amount)| {
+            grants.limit(key, amount)
+        });
+        let grants = flags.policy.into_iter().fold(grants, Self::policy);
+        let grants = flags.allow_read.into_iter().fold(grants, Self::allow_read);
+        let grants = flags
+            .allow_write
+            .into_iter()
+            .fold(grants, Self::allow_write);
+        let grants = flags.allow_env.into_iter().fold(grants, Self::allow_env);
+        flags
+            .allow_syscall
+            .into_iter()
+            .fold(grants, Self::allow_syscall)
+    }
+}

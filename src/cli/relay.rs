@@ -1,0 +1,169 @@
+//! Passes this process's stdio through to a sandboxed command.
+//!
+//! A terminal is handed over as it is. Anything else goes through a pipe, because a descriptor of a
+//! host file would let the command change that file's mode, or read past where it was opened. The
+//! copying blocks, on threads: stdio is shared with other processes, so it cannot be made
+//! non-blocking.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::thread;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::termios::{self, SetArg, Termios};
+use sandbox_runner::{Pipes, Stream};
+use tokio::sync::mpsc;
+
+/// What the command's stdin, stdout and stderr should be.
+pub fn streams() -> [Stream; 3] {
+    let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+    let stream = |terminal| {
+        if terminal {
+            Stream::Terminal
+        } else {
+            Stream::Pipe
+        }
+    };
+    let identity = |fd| {
+        nix::sys::stat::fstat(fd)
+            .map(|status| (status.st_dev, status.st_ino))
+            .ok()
+    };
+    let merged = identity(stdout.as_fd()) == identity(stderr.as_fd());
+    [
+        stream(stdin.is_terminal()),
+        stream(stdout.is_terminal()),
+        if merged {
+            Stream::Stdout
+        } else {
+            stream(stderr.is_terminal())
+        },
+    ]
+}
+
+pub struct Relay {
+    /// One message from each output's thread: whether it stayed within its limit.
+    ends: mpsc::UnboundedReceiver<io::Result<bool>>,
+    so_far: io::Result<bool>,
+}
+
+impl Relay {
+    pub fn start(pipes: Pipes, output_limit: Option<u64>) -> io::Result<Self> {
+        let (report, ends) = mpsc::unbounded_channel();
+        if let Some(pipe) = pipes.stdin {
+            let from = duplicate(io::stdin())?;
+            // It may wait for input for ever, and is left behind.
+            thread::Builder::new().spawn(move || copy(from, pipe.into(), u64::MAX))?;
+        }
+        let outputs = [
+            (pipes.stdout, duplicate(io::stdout())?, output_limit),
+            (pipes.stderr, duplicate(io::stderr())?, None),
+        ];
+        for (pipe, to, limit) in outputs {
+            if let Some(pipe) = pipe {
+                let report = report.clone();
+                thread::Builder::new()
+                    .spawn(move || report.send(copy(pipe.into(), to, limit.unwrap_or(u64::MAX))))?;
+            }
+        }
+        Ok(Self {
+            ends,
+            so_far: Ok(true),
+        })
+    }
+
+    /// Completes if stdout goes over its limit.
+    pub async fn overflow(&mut self) {
+        while !matches!(self.so_far, Ok(false)) {
+            if !self.next_end().await {
+                std::future::pending().await
+            }
+        }
+    }
+
+    /// Waits until all output is written. False if some was over the limit.
+    pub async fn finish(mut self) -> io::Result<bool> {
+        while self.next_end().await {}
+        self.so_far
+    }
+
+    async fn next_end(&mut self) -> bool {
+        match self.ends.recv().await {
+            None => return false,
+            Some(Ok(true)) => {}
+            Some(worse) => self.so_far = worse,
+        }
+        true
+    }
+}
+
+fn duplicate(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
+/// Returns false if there was more than `limit`. When the reader goes away, so does `from`, and the
+/// writer learns of it as it would have without us.
+fn copy(mut from: File, mut to: File, mut limit: u64) -> io::Result<bool> {
+    let mut buffer = vec![0; 64 << 10];
+    loop {
+        let read = patiently(&mut from, PollFlags::POLLIN, |from| from.read(&mut buffer))?;
+        let allowed = read.min(usize::try_from(limit).unwrap_or(usize::MAX));
+        let mut rest = &buffer[..allowed];
+        while !rest.is_empty() {
+            match patiently(&mut to, PollFlags::POLLOUT, |to| to.write(rest)) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(true),
+                written => rest = &rest[written?..],
+            }
+        }
+        if read == 0 || allowed < read {
+            return Ok(read == 0);
+        }
+        limit -= read as u64;
+    }
+}
+
+/// Whoever started us may have left stdio non-blocking, as Node does.
+fn patiently(
+    file: &mut File,
+    event: PollFlags,
+    mut attempt: impl FnMut(&mut File) -> io::Result<usize>,
+) -> io::Result<usize> {
+    loop {
+        match attempt(file) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                ) =>
+            {
+                let _ = poll(&mut [PollFd::new(file.as_fd(), event)], PollTimeout::NONE);
+            }
+            result => return result,
+        }
+    }
+}
+
+/// A terminal's settings, put back when this is dropped: a command that is killed cannot do that.
+pub struct Terminal(OwnedFd, Termios);
+
+impl Terminal {
+    pub fn save() -> Option<Self> {
+        let save = |fd: std::os::fd::BorrowedFd| {
+            let settings = termios::tcgetattr(fd).ok()?;
+            Some(Self(fd.try_clone_to_owned().ok()?, settings))
+        };
+        save(io::stdin().as_fd())
+            .or_else(|| save(io::stdout().as_fd()))
+            .or_else(|| save(io::stderr().as_fd()))
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        // Setting them from the background would stop this process, so only if they changed.
+        if termios::tcgetattr(&self.0).is_ok_and(|now| now != self.1) {
+            let _ = termios::tcsetattr(&self.0, SetArg::TCSANOW, &self.1);
+        }
+    }
+}

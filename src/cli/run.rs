@@ -1,0 +1,108 @@
+//! `sandbox run`.
+
+use std::ffi::OsString;
+
+use clap::Args;
+use sandbox_runner::{Ending, Outcome, Resource, Runner};
+
+use super::grants::GrantFlags;
+use super::relay::{self, Relay, Terminal};
+use super::signals::Signals;
+use super::{complain, internal, runtime, say};
+use crate::call::command::Command;
+use crate::call::verdict;
+use crate::failure::Failure;
+use crate::skill::limits::{Limit, Limits};
+
+const TIMED_OUT: u8 = 124;
+pub const OUR_FAILURE: u8 = 125;
+/// What a shell adds to the number of a fatal signal.
+const SIGNALED: u8 = 128;
+
+const EXAMPLES: &str = "\
+Examples:
+  sandbox run -- python3 -c 'print(6 * 7)'
+  sandbox run --allow-read . --timeout 30s -- sh ./untrusted.sh
+  sandbox run --allow-write ./build --memory 1GiB -- ./tool
+
+There is no wall, CPU or output limit unless you give one. The exit code is the program's, or 124
+for a timeout, 125 for a failure of ours, and 137 if it was killed for a limit or a system call.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Run {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+impl Run {
+    pub fn main(self) -> u8 {
+        self.run(&Runner::fork()).unwrap_or_else(|failure| {
+            complain(&failure);
+            OUR_FAILURE
+        })
+    }
+
+    fn run(self, runner: &Runner) -> Result<u8, Failure> {
+        let Command { spec, call, limits } =
+            Command::new(self.command, &self.grants.into(), relay::streams())?;
+        let slot = runner.open(&spec).map_err(verdict::not_run)?;
+        let signals = Signals::catch().map_err(internal)?;
+        let terminal = Terminal::save();
+        let outcome = runtime()?.block_on(async {
+            let (running, pipes) = tokio::select! {
+                biased;
+                () = signals.wait() => return Ok(None),
+                started = slot.start(&call) => started.map_err(verdict::not_run)?,
+            };
+            let mut relay = Relay::start(pipes, limits.get(Limit::Output)).map_err(internal)?;
+            let stop = async {
+                tokio::select! {
+                    () = signals.wait() => Ending::Cancelled,
+                    () = relay.overflow() => Ending::Exceeded(Resource::Output),
+                }
+            };
+            let mut outcome = running.wait(stop).await.map_err(verdict::not_run)?.outcome;
+            // Whoever reads our output may be slow, or may never read.
+            tokio::select! {
+                biased;
+                whole = relay.finish() => if !whole.map_err(internal)? {
+                    outcome.ending = Ending::Exceeded(Resource::Output);
+                },
+                () = signals.wait() => outcome.ending = Ending::Cancelled,
+            }
+            Ok::<_, Failure>(Some(outcome))
+        })?;
+        drop(terminal);
+        Ok(
+            match outcome.filter(|outcome| outcome.ending != Ending::Cancelled) {
+                Some(outcome) => report(&outcome, &limits),
+                None => signals
+                    .caught()
+                    .map_or(OUR_FAILURE, |signal| SIGNALED + signal),
+            },
+        )
+    }
+}
+
+/// Says what the sandbox had to do with a failure, and returns the exit code.
+fn report(outcome: &Outcome, limits: &Limits) -> u8 {
+    if let Some(failure) = verdict::stopped(outcome, limits) {
+        say(&format!("sandbox: {failure}"));
+    }
+    if outcome.ending != Ending::Exited(0) && !outcome.denied.is_empty() {
+        say(&format!(
+            "sandbox: denied {}; see --allow-syscall",
+            outcome.denied.join(", ")
+        ));
+    }
+    match outcome.ending {
+        Ending::Exited(code) => code as u8,
+        Ending::Signaled(signal) => SIGNALED + signal as u8,
+        Ending::TimedOut => TIMED_OUT,
+        _ => SIGNALED + nix::libc::SIGKILL as u8,
+    }
+}

@@ -1,0 +1,5 @@
+//! The `sandbox` command.
+
+fn main() -> std::process::ExitCode {
+    sandbox::cli::main()
+}

@@ -1,0 +1,83 @@
+//! A TOML file, read so that each complaint about it names the file and the line.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+
+use serde::de::DeserializeOwned;
+
+use super::units::Unit;
+use crate::text;
+
+/// The most bytes in a manifest, a schema or a policy.
+pub const MAX_FILE: u64 = 1 << 20;
+
+pub struct Document {
+    /// The file, as the user would name it.
+    name: String,
+    text: String,
+}
+
+impl Document {
+    pub fn new(name: impl Into<String>, bytes: &[u8]) -> Result<Self, String> {
+        let name = name.into();
+        let text = text::decode(bytes).map_err(|reason| format!("{name} {reason}"))?;
+        // TOML keeps a line's ending inside a multi-line string, where a script may be.
+        Ok(Self {
+            text: text.replace("\r\n", "\n"),
+            name,
+        })
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, String> {
+        toml::from_str(&self.text).map_err(|error: toml::de::Error| {
+            self.at(error.span().unwrap_or_default(), &reword(error.message()))
+        })
+    }
+
+    /// `message`, as a complaint about the text at `span`.
+    pub fn at(&self, span: Range<usize>, message: &str) -> String {
+        let (line, _) = text::position(&self.text, span.start);
+        format!("{}:{line}: {}", self.name, text::shorten(message, 1000))
+    }
+}
+
+/// Serde speaks of fields and variants, and lists every known one where the nearest would do.
+fn reword(message: &str) -> String {
+    let unknown = [("unknown field `", "key"), ("unknown variant `", "value")];
+    for (prefix, noun) in unknown {
+        if let Some((name, known)) = message
+            .strip_prefix(prefix)
+            .and_then(|rest| rest.rsplit_once("`, expected "))
+        {
+            let known: Vec<_> = known.split('`').skip(1).step_by(2).collect();
+            return match text::nearest(name, known.iter().copied()) {
+                Some(near) => format!("unknown {noun} {name:?}; did you mean {near:?}?"),
+                None => format!(
+                    "unknown {noun} {name:?}; here it can be {}",
+                    known.join(", ")
+                ),
+            };
+        }
+    }
+    match message
+        .strip_prefix("missing field `")
+        .and_then(|rest| rest.strip_suffix('`'))
+    {
+        Some(key) => format!("the key {key:?} is missing"),
+        None => message.replace("a sequence", "an array"),
+    }
+}
+
+/// All of `file`, unless it is larger than [`MAX_FILE`].
+pub fn read_small(file: File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(8192);
+    file.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE {
+        return Err(io::Error::other(format!(
+            "it is larger than {}",
+            Unit::Size.show(MAX_FILE)
+        )));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,94 @@
+//! The variables that a program sees.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use super::grants::Granted;
+use super::limits::Limit;
+use super::manifest::{Argument, Variable};
+use super::view::Layout;
+
+const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
+/// The share of its processes and threads that one library's thread pool should take.
+const POOL_SHARE: u64 = 8;
+
+/// Later ones win: what any program expects, the manifest's constants, the operator's grants.
+pub fn environment(
+    granted: &Granted,
+    layout: &Layout,
+    constants: &BTreeMap<Variable, Argument>,
+) -> BTreeMap<OsString, OsString> {
+    let usual = [
+        ("PATH", PATH),
+        ("HOME", layout.home),
+        ("TMPDIR", layout.tmp),
+        ("USER", "skill"),
+        ("LOGNAME", "skill"),
+        ("LANG", "C.UTF-8"),
+    ];
+    let mut env = BTreeMap::from(usual.map(|(name, value)| (name.into(), value.into())));
+    let cores = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0));
+    let cores = cores.map(|set| {
+        (0..nix::sched::CpuSet::count())
+            .filter(|cpu| set.is_set(*cpu) == Ok(true))
+            .count()
+    });
+    let hints = hints(granted, cores.unwrap_or(usize::MAX) as u64);
+    env.extend(
+        hints
+            .into_iter()
+            .map(|(name, value)| (name.into(), value.into())),
+    );
+    env.extend(
+        constants
+            .iter()
+            .map(|(name, value)| (name.0.clone().into(), value.0.clone().into())),
+    );
+    env.extend(
+        granted
+            .env
+            .iter()
+            .filter_map(|name| Some((name.0.clone().into(), std::env::var_os(&name.0)?))),
+    );
+    env
+}
+
+/// For runtimes that size themselves by the host, whose memory and cores are not theirs.
+fn hints(granted: &Granted, cores: u64) -> Vec<(&'static str, String)> {
+    let heap_mib = (granted.limits.amount(Limit::Memory) >> 20) / 2;
+    let mut java = format!("-Xmx{heap_mib}m");
+    let mut hints = Vec::new();
+    let threads = (granted.limits.amount(Limit::Processes) / POOL_SHARE).max(1);
+    if cores > threads {
+        java += &format!(" -XX:ActiveProcessorCount={threads}");
+        let pools = [
+            "OMP_NUM_THREADS",
+            "OPENBLAS_NUM_THREADS",
+            "GOMAXPROCS",
+            "RAYON_NUM_THREADS",
+        ];
+        hints.extend(pools.map(|name| (name, threads.to_string())));
+    }
+    hints.push(("JAVA_TOOL_OPTIONS", java));
+    hints
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Grants;
+
+    #[test]
+    fn thread_pools_are_capped_only_on_a_large_host() {
+        let granted = Grants::new()
+            .settle(&Default::default(), &Default::default())
+            .unwrap();
+        let threads = |cores| {
+            hints(&granted, cores)
+                .into_iter()
+                .find(|(name, _)| *name == "OPENBLAS_NUM_THREADS")
+        };
+        assert_eq!(threads(16), None);
+        assert_eq!(threads(192).unwrap().1, "16");
+    }
+}

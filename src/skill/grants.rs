@@ -1,0 +1,288 @@
+//! What the operator grants, and how that settles what a manifest asks for.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use sandbox_runner::{Access, Action, Spec, Stream, Syscalls, View};
+
+use super::limits::{Limit, Limits};
+use super::manifest::{HostPath, Needs, SyscallName, Variable};
+use super::policy::{HealthRules, Policy};
+use crate::failure::{Code, Failure};
+use crate::text;
+
+/// What the operator gives a skill: a policy, and more beyond it. The same as the command line's
+/// flags. Mistakes are reported when a skill is loaded, as `INVALID_CONFIG`.
+#[derive(Clone, Debug, Default)]
+pub struct Grants {
+    policy: Option<PathBuf>,
+    limits: Vec<(String, String)>,
+    paths: Vec<(PathBuf, Access)>,
+    env: Vec<String>,
+    syscalls: Vec<String>,
+}
+
+impl Grants {
+    /// The default policy, and nothing more.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Uses `default`, `strict`, `edge`, or a file whose path holds a `/` or ends in `.toml`.
+    pub fn policy(mut self, name_or_file: impl Into<PathBuf>) -> Self {
+        self.policy = Some(name_or_file.into());
+        self
+    }
+
+    /// Sets a limit, whatever the policy and the manifest say: `limit("memory", "128MiB")`.
+    pub fn limit(mut self, key: impl Into<String>, amount: impl Into<String>) -> Self {
+        self.limits.push((key.into(), amount.into()));
+        self
+    }
+
+    /// Shows a host file or folder, read-only, at its own path.
+    pub fn allow_read(mut self, path: impl Into<PathBuf>) -> Self {
+        self.paths.push((path.into(), Access::Read));
+        self
+    }
+
+    /// Shows a host file or folder, writable, at its own path.
+    pub fn allow_write(mut self, path: impl Into<PathBuf>) -> Self {
+        self.paths.push((path.into(), Access::Write));
+        self
+    }
+
+    /// Passes on one of this process's environment variables, if it is set.
+    pub fn allow_env(mut self, name: impl Into<String>) -> Self {
+        self.env.push(name.into());
+        self
+    }
+
+    /// Allows a system call that the policy does not.
+    pub fn allow_syscall(mut self, name: impl Into<String>) -> Self {
+        self.syscalls.push(name.into());
+        self
+    }
+}
+
+/// A host path that a program gets.
+#[derive(Clone, Debug)]
+pub struct GrantedPath {
+    /// Absolute, as it was named.
+    pub named: PathBuf,
+    pub canonical: PathBuf,
+    pub access: Access,
+}
+
+/// All that one program gets.
+#[derive(Debug)]
+pub struct Granted {
+    pub limits: Limits,
+    pub memory_slack: u64,
+    pub health: HealthRules,
+    pub system: Vec<PathBuf>,
+    pub paths: Vec<GrantedPath>,
+    pub env: BTreeSet<Variable>,
+    pub syscalls: Syscalls,
+}
+
+impl Grants {
+    /// Settles a manifest's requests. A request that nothing covers is `GRANT_REQUIRED`.
+    pub(crate) fn settle(&self, asked: &Limits, needs: &Needs) -> Result<Granted, Failure> {
+        let invalid = |message| Code::INVALID_CONFIG.because(message);
+        let policy = Policy::load(self.policy.as_deref().unwrap_or(Path::new("default")))
+            .map_err(invalid)?;
+        let flags = self.limit_flags().map_err(invalid)?;
+        let mut granted = self.outright(&policy).map_err(invalid)?;
+        let mut missing = Vec::new();
+        let mut want =
+            |flag: &str, value: &str| missing.push(format!("--{flag} {}", text::shell_word(value)));
+
+        for (limit, amount) in asked.iter() {
+            if amount > policy.ceiling(limit) && flags.get(limit).is_none() {
+                want(limit.flag(), &limit.unit().show(amount));
+            }
+        }
+        granted.limits.overlay(asked);
+        granted.limits.overlay(&flags);
+
+        let paths = [
+            (&needs.read, Access::Read, "allow-read"),
+            (&needs.write, Access::Write, "allow-write"),
+        ];
+        for (paths, access, flag) in paths {
+            for HostPath(path) in paths {
+                if !granted.covers(path, access) {
+                    match on_request(&policy, path, access) {
+                        Some(path) => granted.paths.push(path),
+                        None => want(flag, &path.to_string_lossy()),
+                    }
+                }
+            }
+        }
+        for name in &needs.env {
+            if granted.env.contains(name) || policy.on_request.env.contains(name) {
+                granted.env.insert(name.clone());
+            } else {
+                want("allow-env", &name.0);
+            }
+        }
+        for name in &needs.syscalls {
+            if policy.on_request.syscalls.contains(name) {
+                granted.syscalls.set(&name.0, Action::Allow);
+            } else if granted.syscalls.get(&name.0) != Action::Allow {
+                want("allow-syscall", &name.0);
+            }
+        }
+        refuse_missing(needs, missing)?;
+        Ok(granted)
+    }
+
+    /// Whether a flag sets `limit`.
+    pub(crate) fn sets(&self, limit: Limit) -> bool {
+        self.limits.iter().any(|(key, _)| key == limit.key())
+    }
+
+    fn limit_flags(&self) -> Result<Limits, String> {
+        let mut limits = Limits::default();
+        for (key, written) in &self.limits {
+            let unknown = || {
+                format!(
+                    "unknown limit {key:?}{}",
+                    text::did_you_mean(key, Limit::ALL.map(Limit::key))
+                )
+            };
+            let limit = Limit::ALL
+                .into_iter()
+                .find(|limit| limit.key() == key)
+                .ok_or_else(unknown)?;
+            let amount = limit
+                .unit()
+                .parse(written)
+                .and_then(|amount| limit.check(amount));
+            limits.set(
+                limit,
+                amount.map_err(|reason| format!("--{}: {reason}", limit.flag()))?,
+            );
+        }
+        Ok(limits)
+    }
+
+    /// What a program gets without asking.
+    fn outright(&self, policy: &Policy) -> Result<Granted, String> {
+        let resolve = |(path, access): &(PathBuf, Access)| {
+            GrantedPath::new(path, *access)
+                .map_err(|error| format!("cannot grant {}: {error}", path.display()))
+        };
+        let mut syscalls = policy.syscalls.clone();
+        for name in &self.syscalls {
+            syscalls.set(&SyscallName::try_from(name.clone())?.0, Action::Allow);
+        }
+        Ok(Granted {
+            limits: policy.limits.clone(),
+            memory_slack: policy.memory_slack,
+            health: policy.health,
+            system: policy.system.clone(),
+            paths: self.paths.iter().map(resolve).collect::<Result<_, _>>()?,
+            env: self
+                .env
+                .iter()
+                .cloned()
+                .map(Variable::try_from)
+                .collect::<Result<_, _>>()?,
+            syscalls,
+        })
+    }
+}
+
+impl GrantedPath {
+    pub fn new(path: &Path, access: Access) -> std::io::Result<Self> {
+        let named = std::path::absolute(path)?.components().collect();
+        Ok(Self {
+            named,
+            canonical: fs::canonicalize(path)?,
+            access,
+        })
+    }
+}
+
+impl Granted {
+    /// Whether `path` lies in a granted one. This does not look at the host.
+    pub fn covers(&self, path: &Path, access: Access) -> bool {
+        let enough = self
+            .paths
+            .iter()
+            .filter(|grant| grant.access == access || grant.access == Access::Write);
+        enough
+            .flat_map(|grant| [&grant.named, &grant.canonical])
+            .any(|root| path.starts_with(root))
+    }
+
+    pub fn spec(&self, view: View, stdio: [Stream; 3]) -> Spec {
+        let limits = sandbox_runner::Limits {
+            cpu: self.limits.time(Limit::Cpu),
+            memory: self.limits.amount(Limit::Memory),
+            memory_slack: self.memory_slack,
+            disk: self.limits.amount(Limit::Disk),
+            open_files: self.limits.amount(Limit::OpenFiles),
+            processes: self.limits.amount(Limit::Processes),
+        };
+        Spec {
+            view,
+            syscalls: self.syscalls.clone(),
+            limits,
+            stdio,
+        }
+    }
+}
+
+/// `path`, if the policy gives it to whoever asks. A symlink must not lead out of the policy's folder.
+fn on_request(policy: &Policy, path: &Path, access: Access) -> Option<GrantedPath> {
+    let readable = policy
+        .on_request
+        .read
+        .iter()
+        .filter(|_| access == Access::Read);
+    let mut roots = policy
+        .on_request
+        .write
+        .iter()
+        .chain(readable)
+        .filter(|root| path.starts_with(&root.0));
+    roots.find_map(|HostPath(root)| {
+        let granted = GrantedPath::new(path, access).ok()?;
+        granted
+            .canonical
+            .starts_with(fs::canonicalize(root).ok()?)
+            .then_some(granted)
+    })
+}
+
+fn refuse_missing(needs: &Needs, flags: Vec<String>) -> Result<(), Failure> {
+    let lists = [
+        ("hosts", &needs.hosts),
+        ("secrets", &needs.secrets),
+        ("clients", &needs.clients),
+        ("devices", &needs.devices),
+        ("skills", &needs.skills),
+    ];
+    let asked = lists
+        .into_iter()
+        .filter(|(_, list)| !list.is_empty())
+        .map(|(key, _)| key);
+    if let Some(key) = asked.chain(needs.state.then_some("state")).next() {
+        let message = format!("the skill asks for needs.{key}, which this version cannot grant");
+        return Err(Code::GRANT_REQUIRED.because(message));
+    }
+    if flags.is_empty() {
+        return Ok(());
+    }
+    let all = flags.join(" ");
+    let failure = Code::GRANT_REQUIRED.because(format!(
+        "the skill asks for more than it was granted: {all}"
+    ));
+    Err(failure
+        .suggest(format!("If you trust it with that, add: {all}"))
+        .detail("flags", flags))
+}

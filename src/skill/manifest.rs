@@ -1,0 +1,294 @@
+//! `skill.toml`. A manifest is the skill's own word: it describes, and asks, and grants nothing.
+
+use std::collections::BTreeMap;
+use std::path::{Component, PathBuf};
+
+use sandbox_runner::Syscalls;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::id::SkillId;
+use super::limits::Limits;
+use crate::failure::Level;
+use crate::text;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[expect(
+    dead_code,
+    reason = "some keys are for people and models: checked here, and read by them"
+)]
+pub struct Manifest {
+    pub id: SkillId,
+    #[serde(default)]
+    pub version: Version,
+    pub command: Command,
+    name: Option<String>,
+    description: Option<String>,
+    boundary: Option<String>,
+    #[serde(default)]
+    tags: Vec<String>,
+    #[serde(default)]
+    examples: Vec<String>,
+    #[serde(default)]
+    side_effects: Vec<String>,
+    #[serde(default)]
+    pub permissions: Vec<String>,
+    #[serde(default)]
+    pub idempotent: bool,
+    #[serde(default)]
+    pub confirm: bool,
+    #[serde(default)]
+    pub env: BTreeMap<Variable, Argument>,
+    #[serde(default)]
+    pub input: Input,
+    #[serde(default)]
+    pub output: Output,
+    #[serde(default)]
+    pub errors: BTreeMap<String, KnownError>,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub needs: Needs,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Input {
+    /// A file's name, or the schema as a table.
+    pub schema: Option<Spanned<toml::Value>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Output {
+    pub schema: Option<Spanned<toml::Value>>,
+}
+
+/// What the manifest says of one of the skill's own error codes.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KnownError {
+    pub level: Option<SkillLevel>,
+    pub suggestion: Option<String>,
+}
+
+/// Only the supervisor calls something catastrophic.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SkillLevel {
+    Transient,
+    Recoverable,
+    Unrecoverable,
+}
+
+impl From<SkillLevel> for Level {
+    fn from(level: SkillLevel) -> Self {
+        match level {
+            SkillLevel::Transient => Self::Transient,
+            SkillLevel::Recoverable => Self::Recoverable,
+            SkillLevel::Unrecoverable => Self::Unrecoverable,
+        }
+    }
+}
+
+/// Requests, not grants.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Needs {
+    pub read: Vec<HostPath>,
+    pub write: Vec<HostPath>,
+    pub env: Vec<Variable>,
+    pub syscalls: Vec<SyscallName>,
+    pub hosts: Vec<String>,
+    pub secrets: Vec<String>,
+    pub clients: Vec<String>,
+    pub devices: Vec<String>,
+    pub skills: Vec<String>,
+    pub state: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Version(pub semver::Version);
+
+impl Default for Version {
+    fn default() -> Self {
+        Self(semver::Version::new(0, 0, 0))
+    }
+}
+
+impl TryFrom<String> for Version {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        let version = written
+            .parse()
+            .ok()
+            .filter(|_| written.len() <= 128)
+            .map(Self);
+        version.ok_or_else(|| {
+            format!(
+                "{:?} is not a version, such as \"1.3.0\"",
+                text::shorten(&written, 40)
+            )
+        })
+    }
+}
+
+/// The program and its arguments.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Command(pub Vec<Argument>);
+
+impl TryFrom<toml::Value> for Command {
+    type Error = String;
+
+    fn try_from(written: toml::Value) -> Result<Self, String> {
+        let example = "such as [\"python3\", \"main.py\"]";
+        let toml::Value::Array(words) = written else {
+            return Err(format!(
+                "command must be an array, {example}: no shell splits it into words"
+            ));
+        };
+        let word = |word| match word {
+            toml::Value::String(word) => Argument::try_from(word),
+            other => Err(format!(
+                "command holds a {}; put each word in quotes",
+                other.type_str()
+            )),
+        };
+        let words: Vec<_> = words.into_iter().map(word).collect::<Result<_, _>>()?;
+        if words.first().is_none_or(|program| program.0.is_empty()) {
+            return Err(format!("command must name a program, {example}"));
+        }
+        Ok(Self(words))
+    }
+}
+
+/// Text that the kernel can pass to a program.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Argument(pub String);
+
+impl TryFrom<String> for Argument {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        if written.contains('\0') {
+            return Err("a program cannot be given a NUL character".into());
+        }
+        Ok(Self(written))
+    }
+}
+
+/// The name of an environment variable that is not the sandbox's own.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Variable(pub String);
+
+impl TryFrom<String> for Variable {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+        if name.is_empty() || !name.bytes().all(allowed) {
+            // What follows a `=` may be a secret.
+            let shown = text::shorten(name.split_inclusive('=').next().unwrap_or_default(), 40);
+            Err(format!(
+                "{shown:?} is not the name of a variable: use letters, digits and _"
+            ))
+        } else if name.starts_with("SKILL_") {
+            Err(format!(
+                "{name} cannot be set: names that begin with SKILL_ are the sandbox's"
+            ))
+        } else {
+            Ok(Self(name))
+        }
+    }
+}
+
+/// An absolute path with no `..`, so that its place can be judged without looking at the host.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct HostPath(pub PathBuf);
+
+impl TryFrom<String> for HostPath {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        let path = PathBuf::from(&written);
+        let plain = path.components().all(|part| part != Component::ParentDir);
+        if !path.is_absolute() || !plain || written.contains(text::is_control) {
+            let shown = text::shorten(&written, 200);
+            return Err(format!(
+                "{shown:?} must be an absolute path with no \"..\", such as \"/srv/data\""
+            ));
+        }
+        Ok(Self(path.components().collect()))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct SyscallName(pub String);
+
+impl TryFrom<String> for SyscallName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if Syscalls::is_known(&name) {
+            return Ok(Self(name));
+        }
+        let hint = text::did_you_mean(&name, Syscalls::known());
+        Err(format!(
+            "unknown system call {:?}{hint}",
+            text::shorten(&name, 40)
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::skill::document::Document;
+
+    const SAMPLE: &str = "id = \"a:b\"\ncommand = [\"sh\", \"-c\", '''\necho\necho''']\n[env]\nA = \"é\"\n\
+        [limits]\nmemory = \"50 MiB\"\n[needs]\nread = [\"/srv\"]\n[errors.X]\nlevel = \"transient\"\n";
+
+    fn parse(bytes: &[u8]) -> Result<String, String> {
+        let manifest: Manifest = Document::new("skill.toml", bytes)?.parse()?;
+        Ok(format!("{manifest:?}"))
+    }
+
+    #[test]
+    fn windows_saves_give_the_same_manifest() {
+        let (clean, crlf) = (
+            parse(SAMPLE.as_bytes()).unwrap(),
+            SAMPLE.replace('\n', "\r\n"),
+        );
+        let marked = format!("\u{feff}{crlf}");
+        let wide: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for saved in [crlf.as_bytes(), marked.as_bytes(), &wide] {
+            assert_eq!(parse(saved).unwrap(), clean);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn every_complaint_names_the_file(damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
+            let mut bytes = SAMPLE.as_bytes().to_vec();
+            for (place, byte) in damage {
+                *place.get_mut(&mut bytes) = byte;
+            }
+            if let Err(message) = parse(&bytes) {
+                prop_assert!(message.starts_with("skill.toml"), "{}", message);
+            }
+        }
+    }
+}

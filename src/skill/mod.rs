@@ -1,0 +1,157 @@
+//! A skill: its manifest, its schemas, and what the operator grants it. Loading one runs none of
+//! its code, and reads nothing outside its folder on its word.
+
+pub(crate) mod document;
+pub(crate) mod environment;
+pub(crate) mod folder;
+pub(crate) mod grants;
+mod id;
+pub(crate) mod limits;
+pub(crate) mod manifest;
+pub(crate) mod policy;
+pub(crate) mod schema;
+pub(crate) mod units;
+pub(crate) mod view;
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use sandbox_runner::{Pool, Runner, Stream};
+use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
+
+use crate::failure::{Code, Failure};
+use crate::home::Home;
+use document::Document;
+use folder::Folder;
+use grants::Granted;
+pub use grants::Grants;
+use limits::Limit;
+use manifest::Manifest;
+use schema::Schema;
+use view::Layout;
+
+/// A loaded skill, with its grants. It keeps sandboxes ready between calls, so load it once and
+/// share it. After editing its manifest or a schema, load it again.
+pub struct Skill {
+    pub(crate) source: Source,
+    pub(crate) input: Option<Schema>,
+    pub(crate) output: Option<Schema>,
+    pub(crate) granted: Granted,
+    pub(crate) env: Vec<(OsString, OsString)>,
+    pub(crate) pool: Pool,
+    /// A permit for each call that may run at once.
+    pub(crate) turns: Semaphore,
+}
+
+/// A manifest that has been read, and where it is.
+pub(crate) struct Source {
+    pub manifest: Manifest,
+    pub folder: Folder,
+    /// The manifest's path in the canonical folder.
+    pub path: PathBuf,
+    document: Document,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self, Failure> {
+        let named = folder::find_manifest(path)?;
+        let invalid = |message| Code::INVALID_MANIFEST.because(message);
+        let unreadable = |error| invalid(format!("cannot read {}: {error}", named.display()));
+        let folder = Folder::of(&named).map_err(unreadable)?;
+        let name = Path::new(named.file_name().unwrap_or_default());
+        let bytes = folder.read(name).map_err(unreadable)?;
+        let document = Document::new(named.to_string_lossy(), &bytes).map_err(invalid)?;
+        Ok(Self {
+            manifest: document.parse().map_err(invalid)?,
+            path: folder.path.join(name),
+            folder,
+            document,
+        })
+    }
+
+    fn schema(
+        &self,
+        written: Option<&toml::Spanned<toml::Value>>,
+    ) -> Result<Option<Schema>, Failure> {
+        let load = |written: &toml::Spanned<toml::Value>| {
+            let schema = Schema::load(written.get_ref(), &self.folder);
+            schema.map_err(|reason| {
+                Code::INVALID_MANIFEST.because(self.document.at(written.span(), &reason))
+            })
+        };
+        written.map(load).transpose()
+    }
+}
+
+impl Skill {
+    pub(crate) fn load(
+        source: Source,
+        grants: &Grants,
+        runner: &Runner,
+        home: Option<&Home>,
+    ) -> Result<Self, Failure> {
+        let manifest = &source.manifest;
+        let granted = grants.settle(&manifest.limits, &manifest.needs)?;
+        let layout = Layout::new(&granted, Some(&source.folder.path), home);
+        let layout = layout.map_err(|message| Code::INVALID_CONFIG.because(message))?;
+        let mut env = environment::environment(&granted, &layout, &manifest.env);
+        let ours = [
+            ("SKILL_OUT", view::OUT),
+            ("SKILL_CONTEXT", view::CONTEXT),
+            ("SKILL_METADATA", view::METADATA),
+        ];
+        env.extend(ours.map(|(name, path)| (name.into(), path.into())));
+
+        // The first sandbox is built while the schemas compile.
+        let pool = Pool::new(runner.clone(), granted.spec(layout.view, [Stream::Pipe; 3]));
+        pool.warm();
+        Ok(Self {
+            input: source.schema(manifest.input.schema.as_ref())?,
+            output: source.schema(manifest.output.schema.as_ref())?,
+            turns: Semaphore::new(granted.limits.amount(Limit::Concurrency) as usize),
+            env: env.into_iter().collect(),
+            source,
+            granted,
+            pool,
+        })
+    }
+
+    /// Its id, such as `weather.forecast`.
+    pub fn id(&self) -> &str {
+        self.source.manifest.id.as_str()
+    }
+
+    /// A digest that changes with its limits and grants.
+    pub(crate) fn grants_digest(&self) -> String {
+        let Granted {
+            limits,
+            memory_slack,
+            system,
+            paths,
+            env,
+            syscalls,
+            health: _,
+        } = &self.granted;
+        let mut paths: Vec<_> = paths
+            .iter()
+            .map(|path| format!("{:?} {:?}", path.canonical, path.access))
+            .collect();
+        paths.sort();
+        hex::encode(Sha256::digest(format!(
+            "{:?}",
+            (limits, memory_slack, system, paths, env, syscalls)
+        )))
+    }
+}
+
+impl fmt::Debug for Skill {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter
+            .debug_struct("Skill")
+            .field("id", &self.id())
+            .field("path", &self.source.path)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,231 @@
+//! A policy: the operator's word on what any skill gets, and what a manifest may ask for.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sandbox_runner::{Action, Syscalls};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::document::{Document, read_small};
+use super::limits::{Limit, Limits};
+use super::manifest::{HostPath, SyscallName, Variable};
+use super::units::{optional_size, optional_time};
+use crate::text;
+
+const BUILT_IN: [(&str, &str); 3] = [
+    ("default", include_str!("../../policies/default.toml")),
+    ("strict", include_str!("../../policies/strict.toml")),
+    ("edge", include_str!("../../policies/edge.toml")),
+];
+const MAX_EXTENDS: usize = 8;
+
+#[derive(Debug, Default)]
+pub struct Policy {
+    /// Has every limit.
+    pub limits: Limits,
+    ceiling: Limits,
+    pub memory_slack: u64,
+    pub health: HealthRules,
+    pub on_request: OnRequest,
+    /// Host paths that every program sees, read-only. The last component may end in `*`.
+    pub system: Vec<PathBuf>,
+    pub syscalls: Syscalls,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct HealthRules {
+    /// This many timeouts in a row make a skill unhealthy.
+    pub timeouts: u32,
+    /// The wait for the first trial, which doubles after each one that fails.
+    pub wait: Duration,
+    pub max_wait: Duration,
+}
+
+impl Default for HealthRules {
+    fn default() -> Self {
+        Self {
+            timeouts: 3,
+            wait: Duration::from_secs(30),
+            max_wait: Duration::from_secs(600),
+        }
+    }
+}
+
+/// What a manifest gets by asking.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OnRequest {
+    pub read: Vec<HostPath>,
+    pub write: Vec<HostPath>,
+    pub env: Vec<Variable>,
+    pub syscalls: Vec<SyscallName>,
+}
+
+/// One file. Its amounts replace those of the policy that it extends, and its lists add to them.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Layer {
+    extends: Option<Spanned<PathBuf>>,
+    limits: Limits,
+    ceiling: Limits,
+    memory: MemoryLayer,
+    health: HealthLayer,
+    on_request: OnRequest,
+    filesystem: FilesystemLayer,
+    syscalls: SyscallLayer,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct MemoryLayer {
+    #[serde(deserialize_with = "optional_size")]
+    slack: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct HealthLayer {
+    timeouts: Option<std::num::NonZeroU32>,
+    #[serde(deserialize_with = "optional_time")]
+    wait: Option<Duration>,
+    #[serde(deserialize_with = "optional_time")]
+    max_wait: Option<Duration>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct FilesystemLayer {
+    system: Vec<HostPath>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct SyscallLayer {
+    allow: Vec<Spanned<SyscallName>>,
+    absent: Vec<Spanned<SyscallName>>,
+    deny: Vec<Spanned<SyscallName>>,
+    kill: Vec<Spanned<SyscallName>>,
+}
+
+impl Policy {
+    /// A built-in policy by its name, or the operator's by a path that holds a `/` or ends in `.toml`.
+    pub fn load(name: &Path) -> Result<Self, String> {
+        let policy = Self::layered(name, Path::new(""), MAX_EXTENDS)?;
+        let hint = "begin it with extends = \"default\"";
+        if let Some(limit) = Limit::ALL
+            .into_iter()
+            .find(|limit| policy.limits.get(*limit).is_none())
+        {
+            return Err(format!(
+                "{} sets no limits.{}; set it, or {hint}",
+                name.display(),
+                limit.key()
+            ));
+        }
+        if let Some(call) = policy.syscalls.missing_essential() {
+            return Err(format!(
+                "{} does not allow {call}, without which no program starts",
+                name.display()
+            ));
+        }
+        Ok(policy)
+    }
+
+    /// The most that a manifest may ask for.
+    pub fn ceiling(&self, limit: Limit) -> u64 {
+        self.limits.amount(limit).max(self.ceiling.amount(limit))
+    }
+
+    fn layered(name: &Path, base: &Path, depth: usize) -> Result<Self, String> {
+        let path = base.join(name);
+        let document = read(name, &path)?;
+        let layer: Layer = document.parse()?;
+        let mut policy = match &layer.extends {
+            None => Self::default(),
+            Some(parent) if depth == 0 => {
+                let message = format!(
+                    "policies extend each other in a loop, or more than {MAX_EXTENDS} deep"
+                );
+                return Err(document.at(parent.span(), &message));
+            }
+            Some(parent) => {
+                Self::layered(parent.get_ref(), path.parent().unwrap_or(base), depth - 1)?
+            }
+        };
+        policy.add(layer, &document)?;
+        Ok(policy)
+    }
+
+    fn add(&mut self, layer: Layer, document: &Document) -> Result<(), String> {
+        self.limits.overlay(&layer.limits);
+        self.ceiling.overlay(&layer.ceiling);
+        // Whoever lowers a ceiling does not mean an inherited limit to stay above it.
+        for (limit, most) in layer.ceiling.iter() {
+            if self.limits.amount(limit) > most {
+                self.limits.set(limit, most);
+            }
+        }
+        self.memory_slack = layer.memory.slack.unwrap_or(self.memory_slack);
+        self.health = HealthRules {
+            timeouts: layer
+                .health
+                .timeouts
+                .map_or(self.health.timeouts, u32::from),
+            wait: layer.health.wait.unwrap_or(self.health.wait),
+            max_wait: layer.health.max_wait.unwrap_or(self.health.max_wait),
+        };
+        self.on_request.read.extend(layer.on_request.read);
+        self.on_request.write.extend(layer.on_request.write);
+        self.on_request.env.extend(layer.on_request.env);
+        self.on_request.syscalls.extend(layer.on_request.syscalls);
+        self.system
+            .extend(layer.filesystem.system.into_iter().map(|path| path.0));
+
+        let SyscallLayer {
+            allow,
+            absent,
+            deny,
+            kill,
+        } = &layer.syscalls;
+        let lists = [
+            (allow, Action::Allow),
+            (absent, Action::Absent),
+            (deny, Action::Deny),
+            (kill, Action::Kill),
+        ];
+        let mut listed = std::collections::HashMap::new();
+        for (names, action) in lists {
+            for name in names {
+                let SyscallName(call) = name.get_ref();
+                if listed
+                    .insert(call, action)
+                    .is_some_and(|before| before != action)
+                {
+                    return Err(document.at(name.span(), &format!("{call} is in two lists")));
+                }
+                self.syscalls.set(call, action);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A bare name is never looked for in the current folder, which may be a skill's.
+fn read(name: &Path, path: &Path) -> Result<Document, String> {
+    let written = name.to_string_lossy();
+    if written.contains('/') || written.ends_with(".toml") {
+        let bytes = File::open(path).and_then(read_small);
+        let bytes =
+            bytes.map_err(|error| format!("cannot read the policy {}: {error}", path.display()))?;
+        return Document::new(path.to_string_lossy(), &bytes);
+    }
+    match BUILT_IN.iter().find(|(known, _)| *known == written) {
+        Some((name, text)) => Document::new(*name, text.as_bytes()),
+        None => Err(format!(
+            "unknown policy {written:?}: it can be default, strict, edge or the path of a .toml file{}",
+            text::did_you_mean(&written, BUILT_IN.map(|(name, _)| name)),
+        )),
+    }
+}

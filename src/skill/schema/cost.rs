@@ -1,0 +1,132 @@
+//! An upper bound on the work of checking one document, in steps of some tens of nanoseconds.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::graph::{Graph, Id, Node, size};
+
+const BUDGET: u64 = 30_000_000;
+/// The validator recurses as this walk does, on a thread's stack.
+const MAX_NESTING: usize = 400;
+const TOO_COSTLY: &str = "would take too long to check against this schema";
+
+/// Refuses a document whose check would exceed the budget. The validator remembers its verdict on a
+/// container under a `$ref`, so that work counts once. Returns the steps without that saving, which
+/// is what listing every error takes.
+pub fn estimate(graph: &Graph, document: &Value) -> Result<u64, &'static str> {
+    let mut walk = Walk {
+        graph,
+        spent: 0,
+        nesting: 0,
+        known: HashMap::new(),
+    };
+    match walk.apply(0, document)? {
+        unfolded if graph.repeats_work && unfolded > BUDGET => Err(TOO_COSTLY),
+        unfolded => Ok(unfolded),
+    }
+}
+
+struct Walk<'a> {
+    graph: &'a Graph,
+    spent: u64,
+    nesting: usize,
+    known: HashMap<(Id, *const Value), u64>,
+}
+
+impl Walk<'_> {
+    fn apply(&mut self, id: Id, value: &Value) -> Result<u64, &'static str> {
+        let node = &self.graph.nodes[id];
+        let key = (node.shared && (value.is_array() || value.is_object()))
+            .then_some((id, &raw const *value));
+        if let Some(&steps) = key.and_then(|key| self.known.get(&key)) {
+            self.spend(1)?;
+            return Ok(steps);
+        }
+        self.nesting += 1;
+        if self.nesting > MAX_NESTING {
+            return Err("is nested too deeply for this schema");
+        }
+        let own = self.spend(own_steps(node, value))?;
+        let steps = own.saturating_add(self.subschemas(node, value)?);
+        let steps = steps.saturating_mul(1 + u64::from(node.unevaluated));
+        self.nesting -= 1;
+        if let Some(key) = key {
+            // Remembering takes memory, here and in the validator.
+            self.spend(16)?;
+            self.known.insert(key, steps);
+        }
+        Ok(steps)
+    }
+
+    fn subschemas(&mut self, node: &Node, value: &Value) -> Result<u64, &'static str> {
+        let mut steps = 0u64;
+        let mut apply = |id: &Id, value: &Value| {
+            self.apply(*id, value)
+                .map(|more| steps = steps.saturating_add(more))
+        };
+        node.always
+            .iter()
+            .chain(&node.tried)
+            .try_for_each(|id| apply(id, value))?;
+        for (index, item) in value.as_array().into_iter().flatten().enumerate() {
+            node.item(index)
+                .iter()
+                .chain(&node.any_item)
+                .try_for_each(|id| apply(id, item))?;
+        }
+        for (name, field) in value.as_object().into_iter().flatten() {
+            let declared = node
+                .properties
+                .get(name)
+                .or(node.additional_properties.as_ref());
+            declared
+                .into_iter()
+                .chain(&node.any_property)
+                .try_for_each(|id| apply(id, field))?;
+            node.property_names
+                .iter()
+                .try_for_each(|id| apply(id, &name.as_str().into()))?;
+        }
+        Ok(steps)
+    }
+
+    fn spend(&mut self, steps: u64) -> Result<u64, &'static str> {
+        self.spent = self.spent.saturating_add(steps);
+        if self.spent > BUDGET {
+            Err(TOO_COSTLY)
+        } else {
+            Ok(steps)
+        }
+    }
+}
+
+fn own_steps(node: &Node, value: &Value) -> u64 {
+    let on_value = match value {
+        Value::Null | Value::Bool(_) => 1,
+        Value::Number(_) => size(value) * if node.does_arithmetic { 8 } else { 1 },
+        Value::String(text) => {
+            let format = if node.has_format {
+                8 + text.len() as u64
+            } else {
+                0
+            };
+            size(value) + format + node.pattern.map_or(0, |pattern| pattern.steps(text.len()))
+        }
+        Value::Array(_) if node.unique_items => 4 * size(value),
+        Value::Array(items) => 1 + items.len() as u64 / 4,
+        Value::Object(fields) => {
+            let name = |name: &String| {
+                node.name_patterns
+                    .iter()
+                    .map(|pattern| pattern.steps(name.len()))
+                    .sum::<u64>()
+            };
+            1 + fields
+                .keys()
+                .map(|key| 1 + key.len() as u64 / 32 + name(key))
+                .sum::<u64>()
+        }
+    };
+    node.weight + on_value
+}

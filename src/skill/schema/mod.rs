@@ -1,0 +1,133 @@
+//! A skill's JSON Schemas. `jsonschema` gives the verdict. It runs in the supervisor, on a schema
+//! and often a document that the skill wrote, so the work is bounded first: `graph` refuses a schema
+//! that is dangerous by itself, and `cost` a document that would take too long under it.
+
+mod cost;
+mod defaults;
+mod graph;
+mod pattern;
+mod problems;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use jsonschema::{Draft, PatternOptions, Validator};
+use serde_json::Value;
+
+use super::folder::Folder;
+use crate::json::{self, Json};
+use crate::text;
+use graph::Graph;
+pub use problems::Problem;
+
+/// The most values in one schema.
+const MAX_VALUES: usize = 50_000;
+/// Above this much work, listing every error could take more memory than the document does.
+const LIST_ALL_BELOW: u64 = 200_000;
+
+pub struct Schema {
+    validator: Validator,
+    graph: Graph,
+}
+
+impl Schema {
+    /// The schema that a manifest gives: the name of a file in `folder`, or a table.
+    pub fn load(written: &toml::Value, folder: &Folder) -> Result<Self, String> {
+        let (name, bytes) = match written {
+            toml::Value::String(name) => {
+                let bytes = folder.read(Path::new(name));
+                let name = format!("the schema {:?}", text::shorten(name, 200));
+                let bytes = bytes.map_err(|error| format!("cannot read {name}: {error}"))?;
+                (name, bytes)
+            }
+            toml::Value::Table(_) => (
+                "the schema".into(),
+                json::to_string(&to_json(written)?).into(),
+            ),
+            _ => return Err("schema must be a file's name or a table".into()),
+        };
+        let schema = Json::parse(&bytes, MAX_VALUES).and_then(|schema| Self::new(&schema));
+        schema.map_err(|reason| format!("{name} {reason}"))
+    }
+
+    /// An error completes a sentence that begins with the schema's name.
+    fn new(schema: &Value) -> Result<Self, String> {
+        let draft = Draft::Draft202012.detect(schema);
+        if draft == Draft::Unknown {
+            return Err(
+                "has an unknown $schema; use \"https://json-schema.org/draft/2020-12/schema\" \
+                or \"http://json-schema.org/draft-07/schema#\""
+                    .into(),
+            );
+        }
+        let graph = Graph::new(schema, draft)?;
+        let patterns = PatternOptions::fancy_regex().backtrack_limit(pattern::BACKTRACK_LIMIT);
+        let options = jsonschema::options()
+            .with_draft(draft)
+            .offline()
+            .should_validate_formats(true);
+        let validator = options
+            .with_pattern_options(patterns)
+            .build(schema)
+            .map_err(|error| {
+                let (place, reason) = (error.instance_path(), error.to_string());
+                format!(
+                    "is not valid at \"#{place}\": {}",
+                    text::shorten(&reason, 300)
+                )
+            })?;
+        Ok(Self { validator, graph })
+    }
+
+    /// Adds the default of each field that is missing.
+    pub fn fill_defaults(&self, document: &mut Json) -> Result<(), Problem> {
+        defaults::fill(&self.graph, document.value_mut()).map_err(Problem::whole)
+    }
+
+    /// What is wrong with `document`. The list is not empty, and not always complete.
+    pub fn check(&self, document: &Value) -> Result<(), Vec<Problem>> {
+        let unfolded =
+            cost::estimate(&self.graph, document).map_err(|reason| vec![Problem::whole(reason)])?;
+        if self.validator.is_valid(document) {
+            return Ok(());
+        }
+        let mut problems = if unfolded <= LIST_ALL_BELOW {
+            problems::explain(self.validator.iter_errors(document), &self.graph, document)
+        } else if self.graph.has_alternatives {
+            // One error under `anyOf` holds every error of every branch.
+            Vec::new()
+        } else {
+            problems::explain(
+                self.validator.validate(document).err(),
+                &self.graph,
+                document,
+            )
+        };
+        if problems.is_empty() {
+            problems.push(Problem::whole(
+                "does not match the schema, and is too large to say where",
+            ));
+        }
+        Err(problems)
+    }
+}
+
+fn to_json(written: &toml::Value) -> Result<Value, String> {
+    use toml::Value as Toml;
+    Ok(match written {
+        Toml::String(text) => text.as_str().into(),
+        Toml::Integer(number) => (*number).into(),
+        Toml::Float(number) if number.is_finite() => (*number).into(),
+        Toml::Float(number) => return Err(format!("the schema holds {number}, which JSON cannot")),
+        Toml::Boolean(truth) => (*truth).into(),
+        Toml::Datetime(time) => time.to_string().into(),
+        Toml::Array(items) => items.iter().map(to_json).collect::<Result<_, _>>()?,
+        Toml::Table(table) => {
+            let fields = table
+                .iter()
+                .map(|(key, value)| to_json(value).map(|value| (key.clone(), value)));
+            fields.collect::<Result<_, _>>()?
+        }
+    })
+}

@@ -1,0 +1,326 @@
+//! The files that a program sees: the system's, its own, its private folders and its grants.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
+use std::path::{Component, Path, PathBuf};
+
+use sandbox_runner::{Access, Node, Owner, SKILL_ID, View};
+
+use super::grants::{Granted, GrantedPath};
+use crate::home::Home;
+
+pub const FOLDER: &str = "/skill";
+pub const OUT: &str = "/out";
+pub const CONTEXT: &str = "/run/skill/context.json";
+pub const METADATA: &str = "/run/skill/metadata.json";
+
+/// What a grant may neither be inside of nor cover.
+const RESERVED: [&str; 7] = [FOLDER, OUT, "/in", "/run/skill", "/proc", "/dev", MOVED];
+/// Private folders that a grant may cover, and the stand-in that is then used.
+const HOME: (&str, &str) = ("/home/skill", "/run/skill/home");
+const TMP: (&str, &str) = ("/tmp", "/run/skill/tmp");
+const VAR_TMP: &str = "/var/tmp";
+/// Landlock would let a read-only grant inside a private folder inherit the right to write, and with
+/// it the grant's FIFOs. So such a grant is mounted under here, and a symlink leads to it.
+const MOVED: &str = "/host";
+
+/// A view, and where its private folders ended up.
+pub struct Layout {
+    pub view: View,
+    pub home: &'static str,
+    pub tmp: &'static str,
+}
+
+impl Layout {
+    /// `folder` is the skill's own, and `home` is what no grant may show.
+    pub fn new(
+        granted: &Granted,
+        folder: Option<&Path>,
+        home: Option<&Home>,
+    ) -> Result<Self, String> {
+        let grants = distinct(&granted.paths)?;
+        let covered = |path: &str| {
+            grants
+                .iter()
+                .any(|grant| Path::new(path).starts_with(&grant.canonical))
+        };
+        let choose = |(usual, stand_in)| if covered(usual) { stand_in } else { usual };
+        let mut layout = Self {
+            view: View::default(),
+            home: choose(HOME),
+            tmp: choose(TMP),
+        };
+
+        let private = [
+            layout.home,
+            layout.tmp,
+            VAR_TMP,
+            OUT,
+            "/run/skill",
+            "/dev/shm",
+        ];
+        let private: Vec<_> = private.into_iter().filter(|path| !covered(path)).collect();
+        for path in &private {
+            layout.view.insert(path, Node::Scratch);
+        }
+        layout.add_devices();
+        layout.add_etc();
+        for path in granted.system.iter().flat_map(|pattern| expand(pattern)) {
+            if !grants
+                .iter()
+                .any(|grant| path.starts_with(&grant.canonical))
+            {
+                layout.add_system(&path)?;
+            }
+        }
+        if let Some(folder) = folder {
+            if folder.parent().is_none() {
+                return Err("a skill's folder cannot be /".into());
+            }
+            layout.bind(FOLDER, folder, Access::Read, Owner::Program);
+        }
+        layout.add_grants(&grants, &granted.paths, &private);
+        for secret in home
+            .into_iter()
+            .flat_map(|home| [&home.state, &home.config])
+        {
+            layout.hide(secret)?;
+        }
+        Ok(layout)
+    }
+
+    fn bind(&mut self, at: impl Into<PathBuf>, source: &Path, access: Access, owner: Owner) {
+        self.view.insert(
+            at,
+            Node::Bind {
+                source: source.into(),
+                access,
+                owner,
+            },
+        );
+    }
+
+    fn add_devices(&mut self) {
+        for device in ["/dev/null", "/dev/full", "/dev/tty"] {
+            self.bind(device, Path::new(device), Access::Device, Owner::System);
+        }
+        // Mapped for writing, /dev/zero would be shared memory that the watchdog never hears of.
+        for device in ["/dev/zero", "/dev/random", "/dev/urandom"] {
+            self.bind(device, Path::new(device), Access::ReadDevice, Owner::System);
+        }
+        self.view.insert("/dev/pts", Node::Terminals);
+        let links = [
+            ("/dev/ptmx", "pts/ptmx"),
+            ("/dev/fd", "/proc/self/fd"),
+            ("/dev/stdin", "/proc/self/fd/0"),
+            ("/dev/stdout", "/proc/self/fd/1"),
+            ("/dev/stderr", "/proc/self/fd/2"),
+        ];
+        for (path, target) in links {
+            self.view.insert(path, Node::Link(target.into()));
+        }
+    }
+
+    fn add_etc(&mut self) {
+        let (id, home) = (SKILL_ID, self.home);
+        let users =
+            format!("skill:x:{id}:{id}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n");
+        let files = [
+            ("passwd", format!("root:x:0:0::/root:/bin/false\n{users}")),
+            (
+                "group",
+                format!("root:x:0:\nskill:x:{id}:\nnogroup:x:65534:\n"),
+            ),
+            (
+                "hosts",
+                "127.0.0.1 localhost sandbox\n::1 localhost\n".into(),
+            ),
+            (
+                "nsswitch.conf",
+                "passwd: files\ngroup: files\nhosts: files\n".into(),
+            ),
+        ];
+        self.view.insert("/etc", Node::Shelf);
+        for (name, text) in files {
+            self.view
+                .insert(Path::new("/etc").join(name), Node::Text(text));
+        }
+    }
+
+    /// A symlink stays one, as `/bin` does under a merged `/usr`. What the host lacks is left out.
+    fn add_system(&mut self, path: &Path) -> Result<(), String> {
+        check_place(path)?;
+        if let Ok(target) = fs::read_link(path) {
+            self.view.insert(path, Node::Link(target.into()));
+        } else if let Ok(source) = fs::canonicalize(path) {
+            self.bind(path, &source, Access::Read, Owner::System);
+        }
+        Ok(())
+    }
+
+    fn add_grants(&mut self, grants: &[&GrantedPath], all: &[GrantedPath], private: &[&str]) {
+        let in_private = |path: &Path| private.iter().any(|folder| path.starts_with(folder));
+        let moved = |path: &Path| {
+            let around = |grant: &&&GrantedPath| {
+                grant.access == Access::Read && path.starts_with(&grant.canonical)
+            };
+            grants
+                .iter()
+                .filter(around)
+                .any(|grant| in_private(&grant.canonical))
+        };
+        let mut links = Vec::new();
+        for GrantedPath {
+            canonical, access, ..
+        } in grants
+        {
+            let mut place = canonical.clone();
+            if moved(canonical) {
+                place = Path::new(MOVED).join(canonical.strip_prefix("/").unwrap_or(canonical));
+                links.push((canonical, place.clone()));
+            }
+            self.bind(place, canonical, *access, Owner::Operator);
+        }
+        // A path that was named through a symlink works under that name too.
+        let renamed = all.iter().filter(|grant| grant.named != grant.canonical);
+        links.extend(renamed.map(|grant| (&grant.named, grant.canonical.clone())));
+        links.sort();
+        for (path, target) in links {
+            let clashes = |(other, node): (&Path, &Node)| {
+                other.starts_with(path)
+                    || (path.starts_with(other) && matches!(node, Node::Link(_)))
+            };
+            let plain = path.components().all(|part| part != Component::ParentDir);
+            if plain && check_place(path).is_ok() && !self.view.iter().any(clashes) {
+                self.view.insert(path, Node::Link(target.into()));
+            }
+        }
+    }
+
+    /// Covers `secret` wherever a mount would show it.
+    fn hide(&mut self, secret: &Path) -> Result<(), String> {
+        let real = resolve(secret);
+        let binds = self.view.iter().filter_map(|(at, node)| match node {
+            Node::Bind {
+                source,
+                access,
+                owner,
+            } => Some((at.to_owned(), PathBuf::from(source), *access, *owner)),
+            _ => None,
+        });
+        for (at, source, access, owner) in binds.collect::<Vec<_>>() {
+            let refusal = |why| {
+                format!(
+                    "cannot show {} to a skill: {why} the sandbox's own folder, {}",
+                    source.display(),
+                    secret.display()
+                )
+            };
+            if source == real || (owner == Owner::Operator && source.starts_with(&real)) {
+                return Err(refusal("it is, or is in,"));
+            }
+            let links = secret.ancestors().filter(|step| step.is_symlink());
+            if access == Access::Write
+                && links
+                    .filter_map(Path::parent)
+                    .any(|parent| resolve(parent).starts_with(&source))
+            {
+                return Err(refusal("it could redirect a symlink on the way to"));
+            }
+            let Ok(within) = real.strip_prefix(&source) else {
+                continue;
+            };
+            // Only what exists can be covered, and it may be made while the program runs.
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(&real);
+            if made.is_err() && access != Access::Write {
+                continue;
+            }
+            made.map_err(|_| refusal("it could create"))?;
+            // A mount point cannot be renamed, so nothing on the way can be swapped for another.
+            if access == Access::Write {
+                for step in within
+                    .ancestors()
+                    .skip(1)
+                    .filter(|step| step.parent().is_some())
+                {
+                    self.bind(at.join(step), &source.join(step), access, owner);
+                }
+            }
+            self.view.insert(at.join(within), Node::Shelf);
+        }
+        Ok(())
+    }
+}
+
+/// The grants that add something: none that lies in another with as much access.
+fn distinct(paths: &[GrantedPath]) -> Result<Vec<&GrantedPath>, String> {
+    let mut sorted: Vec<_> = paths.iter().collect();
+    sorted.sort_by_key(|grant| (&grant.canonical, grant.access == Access::Read));
+    let mut kept: Vec<&GrantedPath> = Vec::new();
+    for grant in sorted {
+        check_place(&grant.canonical)?;
+        let kind = fs::metadata(&grant.canonical).map(|status| status.file_type());
+        if kind.is_ok_and(|kind| {
+            kind.is_socket() || kind.is_fifo() || kind.is_char_device() || kind.is_block_device()
+        }) {
+            return Err(format!(
+                "cannot grant {}: it is neither a file nor a folder",
+                grant.named.display()
+            ));
+        }
+        let mut around = kept
+            .iter()
+            .filter(|outer| grant.canonical.starts_with(&outer.canonical));
+        if !around.any(|outer| outer.access == Access::Write || grant.access == Access::Read) {
+            kept.push(grant);
+        }
+    }
+    Ok(kept)
+}
+
+fn check_place(path: &Path) -> Result<(), String> {
+    let shown = path.display();
+    for reserved in RESERVED.map(Path::new) {
+        if path.starts_with(reserved) {
+            return Err(format!(
+                "cannot grant {shown}: the sandbox has its own {}",
+                reserved.display()
+            ));
+        } else if reserved.starts_with(path) {
+            return Err(format!(
+                "cannot grant all of {shown}; name the folders in it that are needed"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The paths that a final `*` stands for.
+fn expand(pattern: &Path) -> Vec<PathBuf> {
+    let prefix = pattern
+        .file_name()
+        .and_then(|name| name.as_bytes().strip_suffix(b"*"));
+    let (Some(prefix), Some(parent)) = (prefix, pattern.parent()) else {
+        return vec![pattern.into()];
+    };
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().as_bytes().starts_with(prefix))
+        .map(|entry| entry.path())
+        .collect()
+}
+
+/// The canonical form of a path whose end may not exist yet.
+fn resolve(path: &Path) -> PathBuf {
+    let existing = path.ancestors().find_map(|above| {
+        Some((
+            fs::canonicalize(above).ok()?,
+            path.strip_prefix(above).ok()?,
+        ))
+    });
+    existing.map_or_else(
+        || path.into(),
+        |(real, rest)| real.join(rest).components().collect(),
+    )
+}

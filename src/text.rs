@@ -1,0 +1,96 @@
+//! Text from people and from skills: decoding it, and quoting it safely.
+
+use std::borrow::Cow;
+
+/// A file's text. A byte-order mark picks the encoding and is dropped; without one it is UTF-8.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, &'static str> {
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => Ok(text),
+        (_, _, true) => Err("is not UTF-8 text"),
+    }
+}
+
+/// The line and column, from 1, of a byte offset.
+pub fn position(text: &str, offset: usize) -> (usize, usize) {
+    let before = &text[..text.floor_char_boundary(offset)];
+    let line = before.rsplit('\n').next().unwrap_or_default();
+    (before.matches('\n').count() + 1, line.chars().count() + 1)
+}
+
+/// The start of `text`, with an ellipsis if there is more than `limit` bytes of it.
+pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(limit)]).into()
+}
+
+/// Whether a terminal would act on `character`, or reorder the text around it.
+pub fn is_control(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `text` on one line, with control characters written as escapes.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_control(character) {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// The candidate that `name` is most likely a slip for: one that differs in case and separators, or
+/// by a letter or two.
+pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    const LONGEST: usize = 64;
+    let bare = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
+    let name = (name.len() <= LONGEST).then(|| bare(name))?;
+    let allowed = (name.chars().count() / 3).min(2);
+    let candidates = candidates
+        .into_iter()
+        .filter(|candidate| candidate.len() <= LONGEST);
+    let scored =
+        candidates.map(|candidate| (strsim::osa_distance(&name, &bare(candidate)), candidate));
+    let best = scored
+        .filter(|(distance, _)| *distance <= allowed)
+        .min_by_key(|(distance, _)| *distance);
+    best.map(|(_, candidate)| candidate)
+}
+
+/// `; did you mean "x"?`, or nothing.
+pub fn did_you_mean<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    nearest(name, candidates).map_or_else(String::new, |near| format!("; did you mean {near:?}?"))
+}
+
+/// `word` as a shell would need it typed.
+pub fn shell_word(word: &str) -> Cow<'_, str> {
+    shlex::try_quote(word).unwrap_or_else(|_| printable(word).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn near_misses_are_found_and_strangers_are_not() {
+        let known = ["user_id", "timeout", "id", "city"];
+        assert_eq!(nearest("userId", known), Some("user_id"));
+        assert_eq!(nearest("timout", known), Some("timeout"));
+        assert_eq!(nearest("ctiy", known), Some("city"));
+        assert_eq!(nearest("ID", known), Some("id"));
+        assert_eq!(nearest("ip", known), None);
+        assert_eq!(nearest("country", known), None);
+    }
+
+    #[test]
+    fn nothing_printable_acts_on_a_terminal() {
+        assert_eq!(
+            printable("é\x1b[2J\u{9b}\u{202e}\n"),
+            r"é\u{1b}[2J\u{9b}\u{202e}\n"
+        );
+    }
+}
