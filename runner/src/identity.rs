@@ -17,22 +17,21 @@ use crate::sys;
 pub const SKILL_ID: u32 = 1000;
 const NOBODY: u32 = 65534;
 
+/// A slot's user namespace, and the network namespace that belongs to it.
 pub enum Identity {
-    /// The operator's own ids.
+    /// With the operator's own ids. This process is in both already.
     Operator,
-    /// Nobody's, through this user namespace.
-    Nobody(OwnedFd),
+    /// With nobody's. This process is still root, and outside them.
+    Nobody { user: OwnedFd, network: OwnedFd },
 }
 
 impl Identity {
-    pub fn choose() -> Result<Self, Fault> {
-        let uid = Uid::effective();
+    /// Makes the two namespaces. They take longer than any other step, and need no spec.
+    pub fn prepare() -> Result<Self, Fault> {
+        let (uid, gid) = (Uid::effective(), Gid::effective());
         let refusal = if uid.is_root() {
-            let step = "make a user namespace for an unprivileged user";
-            let namespace = nobody_namespace(SKILL_ID, SKILL_ID).step(step);
-            let no_groups = |namespace| unistd::setgroups(&[]).map(|()| namespace);
-            match namespace.and_then(|made| no_groups(made).step("leave root's groups")) {
-                Ok(namespace) => return Ok(Self::Nobody(namespace)),
+            match Self::nobody() {
+                Ok(identity) => return Ok(identity),
                 Err(fault) => fault,
             }
         } else {
@@ -47,20 +46,34 @@ impl Identity {
         if host_root == uid.as_raw() && host_root != NOBODY {
             return Err(refusal);
         }
-        Ok(Self::Operator)
-    }
-
-    /// Moves this process into the user namespace, with every capability there.
-    pub fn enter(&self) -> Result<(), Fault> {
-        if let Self::Nobody(namespace) = self {
-            return setns(namespace, CloneFlags::CLONE_NEWUSER).step("enter a user namespace");
-        }
-        let (uid, gid) = (Uid::effective(), Gid::effective());
         unshare(CloneFlags::CLONE_NEWUSER).step("make a user namespace")?;
         let step = "map ids in a user namespace";
         fs::write("/proc/self/setgroups", "deny").step(step)?;
         fs::write("/proc/self/uid_map", format!("{SKILL_ID} {uid} 1")).step(step)?;
-        fs::write("/proc/self/gid_map", format!("{SKILL_ID} {gid} 1")).step(step)
+        fs::write("/proc/self/gid_map", format!("{SKILL_ID} {gid} 1")).step(step)?;
+        unshare(CloneFlags::CLONE_NEWNET).step("make a network namespace")?;
+        Ok(Self::Operator)
+    }
+
+    fn nobody() -> Result<Self, Fault> {
+        let mut network = Err(io::ErrorKind::NotFound.into());
+        let flags = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_FILES;
+        let user = namespace_with(SKILL_ID, SKILL_ID, flags, || {
+            network = File::open("/proc/self/ns/net")
+        });
+        let user = user.step("make user and network namespaces for an unprivileged user")?;
+        let network = network.step("open a network namespace")?.into();
+        unistd::setgroups(&[]).step("leave root's groups")?;
+        Ok(Self::Nobody { user, network })
+    }
+
+    /// Moves this process into the namespaces, with every capability there.
+    pub fn enter(&self) -> Result<(), Fault> {
+        if let Self::Nobody { user, network } = self {
+            setns(user, CloneFlags::CLONE_NEWUSER).step("enter a user namespace")?;
+            setns(network, CloneFlags::CLONE_NEWNET).step("enter a network namespace")?;
+        }
+        Ok(())
     }
 
     /// Takes on the program's ids. The capabilities stay, as the namespace has no root to leave.
@@ -73,9 +86,22 @@ impl Identity {
 
 /// A new user namespace in which `uid` and `gid` are the host's nobody. Only root can map that.
 pub fn nobody_namespace(uid: u32, gid: u32) -> io::Result<OwnedFd> {
+    namespace_with(uid, gid, CloneFlags::empty(), || {})
+}
+
+fn namespace_with(
+    uid: u32,
+    gid: u32,
+    flags: CloneFlags,
+    inside: impl FnMut(),
+) -> io::Result<OwnedFd> {
     // A namespace is born with a process. This one exits at once, and until it is reaped, its
     // entry in /proc still leads to the namespace.
-    let pid = sys::vfork(&mut sys::Stack::new()?, CloneFlags::CLONE_NEWUSER, || {})?;
+    let pid = sys::vfork(
+        &mut sys::Stack::new()?,
+        flags | CloneFlags::CLONE_NEWUSER,
+        inside,
+    )?;
     let namespace = fs::write(format!("/proc/{pid}/uid_map"), format!("{uid} {NOBODY} 1"))
         .and_then(|()| fs::write(format!("/proc/{pid}/gid_map"), format!("{gid} {NOBODY} 1")))
         .and_then(|()| File::open(format!("/proc/{pid}/ns/user")));

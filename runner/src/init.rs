@@ -19,7 +19,7 @@ use crate::{Ending, Stream, landlock, launch, sys, view, watch};
 pub struct Parting {
     /// A report to send once the call's processes are all gone.
     pub report: Option<Report>,
-    /// Whether to build a sandbox for another call.
+    /// Whether the supervisor may want another call.
     pub go_on: bool,
     pub used_network: bool,
 }
@@ -56,7 +56,7 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
         .map_err(Error::Internal)?;
     let watched = watch::watch(plan, root.as_fd(), &program).map_err(Error::Internal)?;
 
-    let go_on = program.call.reuse && watched.outcome.ending != Ending::Cancelled;
+    let go_on = watched.outcome.ending != Ending::Cancelled;
     let mut report = Some(Report::Ended(watched.outcome));
     // Taking the namespaces down is slow, and with no process left nobody need wait for that.
     if let Some(report) = report.take_if(|_| watched.all_reaped) {

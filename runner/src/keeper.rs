@@ -13,7 +13,7 @@ use crate::identity::Identity;
 use crate::init::{self, Parting};
 use crate::seccomp::{Filter, Setting};
 use crate::view::stage::{self, Sources, Stage};
-use crate::wire::{self, Report};
+use crate::wire::{self, Lifetime, Report};
 use crate::{Spec, landlock, sys, watch};
 
 /// Everything that is settled before a slot's first call.
@@ -32,8 +32,8 @@ pub struct Plan {
 }
 
 /// The keeper's whole life. Its stdin is the slot's socket.
-pub fn keep() {
-    if let Err(error) = plan().and_then(|plan| serve(&plan)) {
+pub fn keep(lifetime: Lifetime) {
+    if let Err(error) = plan().and_then(|plan| serve(&plan, lifetime)) {
         let _ = wire::send(io::stdin(), &Report::Failed(error), &[]);
     }
 }
@@ -45,11 +45,11 @@ fn plan() -> Result<Plan, Error> {
     first_to_die
         .step("set oom_score_adj")
         .map_err(Error::isolation)?;
-    let identity = Identity::choose().map_err(Error::isolation)?;
+    let identity = Identity::prepare().map_err(Error::isolation)?;
     let (spec, terminals) = internal(wire::receive::<Spec>(io::stdin()), "receive a spec")?;
 
     let mut sources = Sources::default();
-    if let Identity::Nobody(_) = identity {
+    if let Identity::Nobody { .. } = identity {
         sources.lend(&spec.view)?;
     }
     identity
@@ -81,11 +81,9 @@ fn plan() -> Result<Plan, Error> {
 }
 
 fn isolate() -> Result<(), Fault> {
-    let namespaces = CloneFlags::CLONE_NEWNS
-        | CloneFlags::CLONE_NEWNET
-        | CloneFlags::CLONE_NEWUTS
-        | CloneFlags::CLONE_NEWCGROUP;
-    unshare(namespaces).step("make mount, network, UTS and cgroup namespaces")?;
+    let namespaces =
+        CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWCGROUP;
+    unshare(namespaces).step("make mount, UTS and cgroup namespaces")?;
     nix::unistd::sethostname("sandbox").step("set the host name")?;
     stage::make_private()
 }
@@ -101,10 +99,12 @@ fn harden() -> Result<(), Fault> {
         .step("empty the capability bounding set")
 }
 
-fn serve(plan: &Plan) -> Result<(), Error> {
+fn serve(plan: &Plan, lifetime: Lifetime) -> Result<(), Error> {
     let mut init_stack = internal(sys::Stack::new(), "map a stack")?;
     let mut program_stack = internal(sys::Stack::new(), "map a stack")?;
-    let namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC;
+    let mut namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
+    // Init uses the staged mounts up, so it needs a copy of them unless it is the only one.
+    namespaces.set(CloneFlags::CLONE_NEWNS, lifetime == Lifetime::UntilClosed);
     loop {
         let mut parting = Parting::default();
         let init = sys::vfork(&mut init_stack, namespaces, || {
@@ -123,7 +123,7 @@ fn serve(plan: &Plan) -> Result<(), Error> {
         if let Some(report) = parting.report {
             internal(wire::send(&plan.socket, &report, &[]), "report")?;
         }
-        if !parting.go_on {
+        if !parting.go_on || lifetime == Lifetime::OneCall {
             return Ok(());
         }
         // Connections linger in TIME_WAIT, where the next call would see them.

@@ -11,6 +11,8 @@
 //!       └ the program: no capabilities, Landlock, seccomp, rlimits
 //! ```
 //!
+//! A command that makes one call can skip the spawner: see [`Runner::fork`].
+//!
 //! Every helper exits when the supervisor's end of its socket closes, and the kernel ends a PID
 //! namespace with its init. So nothing outlives the supervisor, however it dies.
 

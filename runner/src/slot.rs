@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::error::{Error, Fault, Step};
-use crate::wire::{self, Delivery, Inbox, Report};
+use crate::wire::{self, Delivery, Inbox, Lifetime, Report};
 use crate::{Call, Ending, Outcome, Runner, Scratch, Spec, Stream, Unstartable};
 
 /// Building takes a few milliseconds, unless a granted path is on a file server that has gone.
@@ -24,6 +24,7 @@ pub struct Slot {
     /// Registered with a reactor only during a call, as the next may come from another runtime.
     socket: OwnedFd,
     stdio: [Stream; 3],
+    lifetime: Lifetime,
     /// Declared after the socket, because the runner waits for slots to close when it is dropped.
     runner: Runner,
 }
@@ -44,7 +45,7 @@ pub struct Running {
     keeper: OwnedFd,
     scratch: Scratch,
     timeout: Option<Duration>,
-    reuse: bool,
+    lifetime: Lifetime,
     stdio: [Stream; 3],
     runner: Runner,
 }
@@ -60,7 +61,12 @@ pub struct Finished {
 }
 
 impl Slot {
-    pub(crate) fn new(runner: Runner, socket: OwnedFd, spec: &Spec) -> io::Result<Self> {
+    pub(crate) fn new(
+        runner: Runner,
+        socket: OwnedFd,
+        lifetime: Lifetime,
+        spec: &Spec,
+    ) -> io::Result<Self> {
         let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
         let ours = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]
             .into_iter()
@@ -81,6 +87,7 @@ impl Slot {
         Ok(Self {
             socket,
             stdio: spec.stdio,
+            lifetime,
             runner,
         })
     }
@@ -91,6 +98,7 @@ impl Slot {
             runner,
             socket,
             stdio,
+            lifetime,
         } = self;
         let socket = UnixStream::from_std(socket.into()).map_err(lost)?;
         let mut inbox = Inbox::default();
@@ -124,15 +132,15 @@ impl Slot {
                 _ => return Err(lost(error)),
             },
         }
-        let (timeout, reuse) = (call.timeout, call.reuse);
+
         Ok((
             Running {
                 socket,
                 inbox,
                 keeper,
                 scratch,
-                timeout,
-                reuse,
+                timeout: call.timeout,
+                lifetime,
                 stdio,
                 runner,
             },
@@ -169,15 +177,16 @@ impl Running {
             socket,
             stdio,
             scratch,
-            reuse,
+            lifetime,
             ..
         } = self;
         let slot = Slot {
             socket: socket.into_std().map_err(lost)?.into(),
             stdio,
+            lifetime,
             runner,
         };
-        let slot = (reuse && stopped.is_none()).then_some(slot);
+        let slot = (lifetime == Lifetime::UntilClosed && stopped.is_none()).then_some(slot);
         if let (Ending::Cancelled, Some(reason)) = (&outcome.ending, stopped) {
             outcome.ending = reason;
         }

@@ -9,23 +9,33 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::poll::{PollFd, PollFlags, poll};
+use nix::sched::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Pid};
 use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 
 use crate::error::{Error, Step};
-use crate::wire::{self, Report};
+use crate::wire::{self, Lifetime, Report};
 use crate::{Slot, Spec, keeper, sys};
 
 /// How long dropping a runner waits for its helpers. Only one that is stuck in the kernel needs more.
 const EXIT_WAIT_MS: u16 = 2000;
 
-/// The supervisor's handle on a spawner. Clones share it.
+/// The supervisor's handle on its helper processes. Clones share them.
 ///
-/// Dropping the last clone, and the last [`Slot`], waits for the helper processes to exit.
+/// Dropping the last clone, and the last [`Slot`], waits for the helpers to exit.
 #[derive(Clone, Default)]
-pub struct Runner(Arc<Mutex<Option<Spawner>>>);
+pub struct Runner(Arc<Mutex<Helpers>>);
+
+/// Each helper exits when its socket closes, so the sockets are declared, and dropped, first.
+#[derive(Default)]
+struct Helpers {
+    /// The socket of a keeper that has no spec yet.
+    spare: Option<OwnedFd>,
+    control: Option<OwnedFd>,
+    children: Vec<Child>,
+}
 
 impl Runner {
     /// A runner that starts its spawner when it first needs one, by executing this program again.
@@ -33,61 +43,73 @@ impl Runner {
         Self::default()
     }
 
-    /// A runner whose spawner is forked from this process now, which is quicker. Call it at the top
-    /// of `main`, while the process is small. If it has threads by then, this is [`Runner::new`].
+    /// A runner for a command that may make only one call. That call's keeper is forked from this
+    /// process now, and makes its namespaces while the spec is being worked out. Call this at the
+    /// top of `main`, while the process is small. If it has threads, this is [`Runner::new`].
     pub fn fork() -> Self {
-        let forked = Spawner::start(|control| sys::fork(control, serve));
-        Self(Arc::new(Mutex::new(forked.ok())))
+        let mut helpers = Helpers::default();
+        let fork = |socket: BorrowedFd| {
+            sys::fork(socket, keep_alone).inspect(|child| _ = move_aside(*child))
+        };
+        helpers.spare = helpers.start(fork).ok();
+        Self(Arc::new(Mutex::new(helpers)))
     }
 
     /// Starts building a slot, and returns at once. If that fails, its first call says why.
     pub fn open(&self, spec: &Spec) -> Result<Slot, Error> {
-        let opened = wire::pair().and_then(|(ours, theirs)| {
-            self.hand_over(theirs.as_fd())?;
-            drop(theirs);
-            Slot::new(self.clone(), ours, spec)
-        });
+        let keeper = self
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .keeper();
+        let opened =
+            keeper.and_then(|(socket, lifetime)| Slot::new(self.clone(), socket, lifetime, spec));
         opened
             .step("start a helper process")
             .map_err(Error::Internal)
     }
+}
 
-    fn hand_over(&self, socket: BorrowedFd) -> io::Result<()> {
-        let mut spawner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let send = |spawner: &Spawner| wire::send(&spawner.control, &(), &[socket]);
-        if spawner
-            .as_ref()
-            .is_some_and(|spawner| send(spawner).is_ok())
-        {
-            return Ok(());
+impl Helpers {
+    /// The socket of a new keeper.
+    fn keeper(&mut self) -> io::Result<(OwnedFd, Lifetime)> {
+        if let Some(spare) = self.spare.take() {
+            return Ok((spare, Lifetime::OneCall));
         }
-        // There is none yet, or it was killed.
-        send(spawner.insert(Spawner::start(execute_self)?))
+        let (ours, theirs) = wire::pair()?;
+        let send = |control: &OwnedFd| wire::send(control, &(), &[theirs.as_fd()]);
+        if self
+            .control
+            .as_ref()
+            .is_none_or(|control| send(control).is_err())
+        {
+            // There is no spawner yet, or it was killed.
+            let control = self.start(execute_self)?;
+            send(self.control.insert(control))?;
+        }
+        Ok((ours, Lifetime::UntilClosed))
     }
-}
 
-struct Spawner {
-    control: OwnedFd,
-    pidfd: OwnedFd,
-}
-
-impl Spawner {
-    fn start(make: impl FnOnce(BorrowedFd) -> io::Result<Pid>) -> io::Result<Self> {
-        let (control, theirs) = wire::pair()?;
+    /// Has `make` start a process on one end of a new socket, and returns the other.
+    fn start(&mut self, make: impl FnOnce(BorrowedFd) -> io::Result<Pid>) -> io::Result<OwnedFd> {
+        let (ours, theirs) = wire::pair()?;
         let pid = rustix::process::Pid::from_raw(make(theirs.as_fd())?.as_raw());
         let pidfd = pidfd_open(pid.ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
-        Ok(Self { control, pidfd })
+        self.children.push(Child(pidfd));
+        Ok(ours)
     }
 }
 
-impl Drop for Spawner {
-    /// Reaps the spawner, so that it leaves no zombie in a container whose PID 1 reaps none.
+/// A helper's pidfd.
+struct Child(OwnedFd);
+
+impl Drop for Child {
+    /// Reaps it, so that it leaves no zombie in a container whose PID 1 reaps none.
     fn drop(&mut self) {
-        let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Both);
-        let exited = &mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)];
+        let exited = &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
         while poll(exited, EXIT_WAIT_MS) == Err(nix::Error::EINTR) {}
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-        let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+        let _ = waitid(WaitId::PidFd(self.0.as_fd()), options);
     }
 }
 
@@ -120,12 +142,13 @@ fn hook_is_in_executable() -> io::Result<bool> {
 /// The spawner's whole life. Its stdin is the control socket, where each message brings the socket
 /// of a new slot.
 pub(crate) fn serve() {
-    if detach().is_err() {
+    if detach().and_then(|()| sys::ignore_children()).is_err() {
         return;
     }
     while let Ok(((), sockets)) = wire::receive(io::stdin()) {
         for socket in sockets {
-            if let Err(fault) = sys::fork(socket.as_fd(), keeper::keep).step("fork a keeper") {
+            let keep = || keeper::keep(Lifetime::UntilClosed);
+            if let Err(fault) = sys::fork(socket.as_fd(), keep).step("fork a keeper") {
                 let _ = wire::send(&socket, &Report::Failed(Error::Internal(fault)), &[]);
             }
         }
@@ -134,12 +157,26 @@ pub(crate) fn serve() {
     let _ = nix::sys::wait::wait();
 }
 
+fn keep_alone() {
+    if detach().is_ok() {
+        keeper::keep(Lifetime::OneCall);
+    }
+}
+
+/// Some kernels start a forked child on its parent's core, with others idle, and the two then take
+/// turns. This moves it once, and leaves it free to run anywhere.
+fn move_aside(child: Pid) -> nix::Result<()> {
+    let allowed = sched_getaffinity(child)?;
+    let mut others = allowed;
+    others.unset(sched_getcpu()?)?;
+    sched_setaffinity(child, &others)?;
+    sched_setaffinity(child, &allowed)
+}
+
 /// Lets go of everything that came from the supervisor. Signals are for the supervisor to act on:
 /// helpers block them all, and exit when their sockets close.
 fn detach() -> io::Result<()> {
     SigSet::all().thread_block()?;
-    sys::reset_signals();
-    sys::ignore_children()?;
     unistd::setsid()?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     unistd::dup2_stdout(&null)?;

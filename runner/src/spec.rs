@@ -62,6 +62,4 @@ pub struct Call {
     pub files: Vec<(OsString, Vec<u8>)>,
     /// Wall time, from the program's start.
     pub timeout: Option<Duration>,
-    /// Whether the slot then builds a sandbox for another call. Without this it closes.
-    pub reuse: bool,
 }

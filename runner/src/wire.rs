@@ -34,6 +34,13 @@ pub enum Report {
     Failed(Error),
 }
 
+/// How many calls a slot serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lifetime {
+    OneCall,
+    UntilClosed,
+}
+
 /// A message with the descriptors that came with it.
 pub type Delivery<T> = (T, Vec<OwnedFd>);
 

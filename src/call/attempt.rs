@@ -38,7 +38,6 @@ pub async fn run(
         cwd: view::FOLDER.into(),
         files: vec![(view::CONTEXT.into(), context(skill, request, result).into())],
         timeout: limits.time(Limit::Timeout),
-        reuse: !request.last,
     };
     let stdin = format!("{input}\n");
     let capture = Capture {

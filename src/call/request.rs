@@ -11,8 +11,6 @@ pub struct Request {
     pub(crate) force: bool,
     pub(crate) confirm: bool,
     pub(crate) user: Option<String>,
-    /// Whether no call follows, so that no sandbox need be built for one.
-    pub(crate) last: bool,
 }
 
 impl Request {

@@ -16,7 +16,7 @@ use super::signals::Signals;
 use super::{complain, internal, runtime, say};
 use crate::failure::{Code, Failure};
 use crate::skill::Source;
-use crate::{CallResult, Request, Sandbox, Skill, json};
+use crate::{CallResult, Request, Sandbox, json};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -79,14 +79,13 @@ impl Exec {
         let signals = Signals::catch().map_err(internal)?;
         let source = Source::read(as_path(&self.skill)?)?;
         *refusal = CallResult::begin(Some(&source.manifest));
-        let skill: Skill = sandbox.grant(source, &self.grants.into())?;
+        let skill = sandbox.grant(source, &self.grants.into())?;
         let input = read_input(self.input.as_deref(), &signals)?;
         let request = Request {
             input,
             force: self.force,
             confirm: self.confirm,
             user: self.user,
-            last: true,
         };
         Ok(runtime()?.block_on(sandbox.call_until(&skill, request, signals.wait())))
     }

@@ -13,7 +13,7 @@ use std::thread;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::termios::{self, SetArg, Termios};
 use sandbox_runner::{Pipes, Stream};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 /// What the command's stdin, stdout and stderr should be.
 pub fn streams() -> [Stream; 3] {
@@ -43,34 +43,56 @@ pub fn streams() -> [Stream; 3] {
 }
 
 pub struct Relay {
+    /// Where each stream's thread waits for its pipe.
+    handovers: [Option<oneshot::Sender<File>>; 3],
     /// One message from each output's thread: whether it stayed within its limit.
     ends: mpsc::UnboundedReceiver<io::Result<bool>>,
     so_far: io::Result<bool>,
 }
 
 impl Relay {
-    pub fn start(pipes: Pipes, output_limit: Option<u64>) -> io::Result<Self> {
+    /// Starts the threads, so that the command need not wait for that.
+    pub fn new(stdio: [Stream; 3], output_limit: Option<u64>) -> io::Result<Self> {
         let (report, ends) = mpsc::unbounded_channel();
-        if let Some(pipe) = pipes.stdin {
-            let from = duplicate(io::stdin())?;
-            // It may wait for input for ever, and is left behind.
-            thread::Builder::new().spawn(move || copy(from, pipe.into(), u64::MAX))?;
-        }
-        let outputs = [
-            (pipes.stdout, duplicate(io::stdout())?, output_limit),
-            (pipes.stderr, duplicate(io::stderr())?, None),
+        let mut handovers = [None, None, None];
+        let ours = [
+            duplicate(io::stdin())?,
+            duplicate(io::stdout())?,
+            duplicate(io::stderr())?,
         ];
-        for (pipe, to, limit) in outputs {
-            if let Some(pipe) = pipe {
-                let report = report.clone();
-                thread::Builder::new()
-                    .spawn(move || report.send(copy(pipe.into(), to, limit.unwrap_or(u64::MAX))))?;
-            }
+        for (number, ours) in ours
+            .into_iter()
+            .enumerate()
+            .filter(|(number, _)| stdio[*number] == Stream::Pipe)
+        {
+            let (handover, pipe) = oneshot::channel::<File>();
+            handovers[number] = Some(handover);
+            let limit = output_limit.filter(|_| number == 1).unwrap_or(u64::MAX);
+            // Nobody waits for stdin's thread, whose input may never end.
+            let report = (number != 0).then(|| report.clone());
+            thread::Builder::new().spawn(move || match (pipe.blocking_recv(), report) {
+                (Ok(pipe), Some(report)) => drop(report.send(copy(pipe, ours, limit))),
+                (Ok(pipe), None) => drop(copy(ours, pipe, limit)),
+                (Err(_), _) => {}
+            })?;
         }
         Ok(Self {
+            handovers,
             ends,
             so_far: Ok(true),
         })
+    }
+
+    pub fn connect(&mut self, pipes: Pipes) {
+        for (handover, pipe) in
+            self.handovers
+                .iter_mut()
+                .zip([pipes.stdin, pipes.stdout, pipes.stderr])
+        {
+            if let Some((handover, pipe)) = handover.take().zip(pipe) {
+                let _ = handover.send(pipe.into());
+            }
+        }
     }
 
     /// Completes if stdout goes over its limit.

@@ -51,6 +51,7 @@ impl Run {
             Command::new(self.command, &self.grants.into(), relay::streams())?;
         let slot = runner.open(&spec).map_err(verdict::not_run)?;
         let signals = Signals::catch().map_err(internal)?;
+        let mut relay = Relay::new(spec.stdio, limits.get(Limit::Output)).map_err(internal)?;
         let terminal = Terminal::save();
         let outcome = runtime()?.block_on(async {
             let (running, pipes) = tokio::select! {
@@ -58,7 +59,7 @@ impl Run {
                 () = signals.wait() => return Ok(None),
                 started = slot.start(&call) => started.map_err(verdict::not_run)?,
             };
-            let mut relay = Relay::start(pipes, limits.get(Limit::Output)).map_err(internal)?;
+            relay.connect(pipes);
             let stop = async {
                 tokio::select! {
                     () = signals.wait() => Ending::Cancelled,

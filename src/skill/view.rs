@@ -1,6 +1,8 @@
 //! The files that a program sees: the system's, its own, its private folders and its grants.
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::{Component, Path, PathBuf};
@@ -66,7 +68,7 @@ impl Layout {
         }
         layout.add_devices();
         layout.add_etc();
-        for path in granted.system.iter().flat_map(|pattern| expand(pattern)) {
+        for path in expand(&granted.system) {
             if !grants
                 .iter()
                 .any(|grant| path.starts_with(&grant.canonical))
@@ -151,10 +153,12 @@ impl Layout {
     /// A symlink stays one, as `/bin` does under a merged `/usr`. What the host lacks is left out.
     fn add_system(&mut self, path: &Path) -> Result<(), String> {
         check_place(path)?;
-        if let Ok(target) = fs::read_link(path) {
-            self.view.insert(path, Node::Link(target.into()));
-        } else if let Ok(source) = fs::canonicalize(path) {
-            self.bind(path, &source, Access::Read, Owner::System);
+        match fs::read_link(path) {
+            Ok(target) => self.view.insert(path, Node::Link(target.into())),
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                self.bind(path, &resolve(path), Access::Read, Owner::System)
+            }
+            Err(_) => {}
         }
         Ok(())
     }
@@ -296,19 +300,27 @@ fn check_place(path: &Path) -> Result<(), String> {
     Ok(())
 }
 
-/// The paths that a final `*` stands for.
-fn expand(pattern: &Path) -> Vec<PathBuf> {
-    let prefix = pattern
-        .file_name()
-        .and_then(|name| name.as_bytes().strip_suffix(b"*"));
-    let (Some(prefix), Some(parent)) = (prefix, pattern.parent()) else {
-        return vec![pattern.into()];
-    };
-    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_name().as_bytes().starts_with(prefix))
-        .map(|entry| entry.path())
-        .collect()
+/// `patterns`, with each final `*` replaced by the names that it stands for.
+fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
+    let (mut paths, mut listings) = (Vec::new(), HashMap::new());
+    for pattern in patterns {
+        let prefix = pattern
+            .file_name()
+            .and_then(|name| name.as_bytes().strip_suffix(b"*"));
+        let (Some(prefix), Some(parent)) = (prefix, pattern.parent()) else {
+            paths.push(pattern.clone());
+            continue;
+        };
+        let names: &Vec<_> = listings.entry(parent).or_insert_with(|| {
+            let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+            entries.map(|entry| entry.file_name()).collect()
+        });
+        let matching = names
+            .iter()
+            .filter(|name| name.as_bytes().starts_with(prefix));
+        paths.extend(matching.map(|name| parent.join(name)));
+    }
+    paths
 }
 
 /// The canonical form of a path whose end may not exist yet.

@@ -10,7 +10,8 @@ mod table;
 mod tests;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -60,7 +61,8 @@ impl Syscalls {
 
     /// Whether any supported architecture has a call of this name.
     pub fn is_known(name: &str) -> bool {
-        Arch::ALL.iter().any(|arch| arch.number(name).is_some())
+        static KNOWN: LazyLock<HashSet<&str>> = LazyLock::new(|| Syscalls::known().collect());
+        KNOWN.contains(name)
     }
 
     /// Every known name, some more than once.

@@ -35,15 +35,6 @@ impl Arch {
         (0..1024).filter_map(move |number| Some((number, self.name(number)?)))
     }
 
-    pub fn number(self, name: &str) -> Option<u32> {
-        let number = match self {
-            Self::X86_64 => name.parse::<x86_64::Sysno>().ok()?.id(),
-            Self::Aarch64 if name == "newfstatat" => aarch64::Sysno::fstatat.id(),
-            Self::Aarch64 => name.parse::<aarch64::Sysno>().ok()?.id(),
-        } as u32;
-        (self.name(number) == Some(name)).then_some(number)
-    }
-
     fn name(self, number: u32) -> Option<&'static str> {
         match self {
             Self::X86_64 => Some(x86_64::Sysno::new(number as usize)?.name()),

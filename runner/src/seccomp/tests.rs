@@ -295,7 +295,8 @@ fn check(policy: &Syscalls, setting: &Setting, cases: &[(&str, &[i64], Answer)])
         let filter = Filter::for_arch(arch, policy, setting);
         for (name, given, answer) in cases {
             let args = std::array::from_fn(|index| given.get(index).map_or(0, |arg| *arg as u64));
-            let call = call(arch, arch.number(name).unwrap(), args);
+            let (number, _) = arch.calls().find(|(_, known)| known == name).unwrap();
+            let call = call(arch, number, args);
             assert_eq!(filter.answer(&call), *answer, "{arch:?} {name} {given:?}");
             assert_eq!(
                 interpret(&filter.program, &call),
