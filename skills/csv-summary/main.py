@@ -36,7 +36,11 @@ def summarise(name: str, cells: list[str]) -> dict[str, object]:
     counts = Counter(filled)
     summary = {"name": name, "missing": len(cells) - len(filled), "distinct": len(counts)}
     if numbers := as_numbers(filled):
-        return summary | {"min": min(numbers), "max": max(numbers), "mean": statistics.mean(numbers)}
+        return summary | {
+            "min": min(numbers),
+            "max": max(numbers),
+            "mean": statistics.mean(numbers),
+        }
     return summary | {"most_common": dict(counts.most_common(5))}
 
 

@@ -1,0 +1,114 @@
+//! A call ends on time, and leaves nothing.
+
+use std::fs;
+use std::process::{Child, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::support::{Fixture, Reply, eventually, processes, status};
+
+/// A skill that would live for half a minute, and the word that marks its processes.
+fn lingering(how: &str, rest: &str) -> (Fixture, String) {
+    let skill = Fixture::empty();
+    let marker = skill.text_path("marker");
+    skill.set_probe(&format!("linger {how} {marker}"), rest);
+    (skill, marker)
+}
+
+fn signal(child: &Child, signal: Signal) {
+    kill(Pid::from_raw(child.id() as i32), signal).unwrap();
+}
+
+#[test]
+fn the_timeout_ends_a_skill_that_ignores_signals_stops_itself_or_detaches() {
+    for how in ["ignore", "stop", "detach"] {
+        let (skill, marker) = lingering(how, "limits.timeout = '200ms'");
+        // More than a pipe holds, and none of it is read.
+        let input = skill.write("input.json", format!("\"{}\"", "x".repeat(1 << 20)));
+        let reply = skill.exec(&["--input", &format!("@{input}")]);
+        assert_eq!(
+            reply.fails("TIMEOUT", "200ms")["details"]["outcome"],
+            "unknown"
+        );
+        assert_eq!(processes(&marker).len(), 0, "{how}");
+    }
+}
+
+#[test]
+fn orphans_that_hold_the_pipes_neither_delay_nor_outlive_a_call() {
+    let (skill, marker) = lingering("abandon", "");
+    assert_eq!(skill.exec(&[]).errno(), 0);
+    assert_eq!(processes(&marker).len(), 0);
+}
+
+#[test]
+fn sigint_and_sigterm_cancel_and_leave_nothing() {
+    for sent in [Signal::SIGINT, Signal::SIGTERM] {
+        let (skill, marker) = lingering("detach", "");
+        let (tmp, helpers) = (skill.text_path("tmp"), skill.text_path("helpers"));
+        fs::create_dir(&tmp).unwrap();
+        let supervisor = skill
+            .exec_command(&["--user", &helpers])
+            .env("TMPDIR", &tmp)
+            .spawn()
+            .unwrap();
+        eventually(|| processes(&marker).len() >= 2);
+        signal(&supervisor, sent);
+        let reply = Reply::from(supervisor.wait_with_output().unwrap());
+        assert_eq!(reply.fails("CANCELLED", "")["retryable"], false);
+        assert_eq!(reply.json["health"], "healthy");
+        assert_eq!(processes(&marker).len() + processes(&helpers).len(), 0);
+        assert_eq!(fs::read_dir(&tmp).unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn a_signal_while_the_input_is_awaited_cancels_too() {
+    let skill = Fixture::sh("echo 1", "");
+    let mut supervisor = skill
+        .exec_command(&[])
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let _open = supervisor.stdin.take();
+    let caught = || status(format!("/proc/{}", supervisor.id()).as_ref(), "SigCgt");
+    eventually(|| {
+        u64::from_str_radix(&caught()[0], 16).unwrap() & 1 << (Signal::SIGTERM as u32 - 1) != 0
+    });
+    signal(&supervisor, Signal::SIGTERM);
+    Reply::from(supervisor.wait_with_output().unwrap())
+        .fails("CANCELLED", "before the skill started");
+}
+
+#[test]
+fn nothing_outlives_a_supervisor_that_is_killed() {
+    let (skill, marker) = lingering("detach", "limits.timeout = '60s'");
+    let helpers = skill.text_path("helpers");
+    let mut supervisor = skill.exec_command(&["--user", &helpers]).spawn().unwrap();
+    eventually(|| processes(&marker).len() >= 2);
+    assert_eq!(
+        processes(&helpers).len(),
+        3,
+        "the supervisor, the keeper and init"
+    );
+    assert!(
+        !fs::read_to_string("/proc/self/mountinfo")
+            .unwrap()
+            .contains(&skill.text_path(""))
+    );
+    supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
+    eventually(|| processes(&marker).is_empty() && processes(&helpers).is_empty());
+}
+
+#[test]
+fn the_timeout_holds_while_the_supervisor_is_stopped() {
+    let (skill, marker) = lingering("ignore", "limits.timeout = '2s'");
+    let supervisor = skill.exec_command(&[]).spawn().unwrap();
+    eventually(|| !processes(&marker).is_empty());
+    signal(&supervisor, Signal::SIGSTOP);
+    let ended = std::panic::catch_unwind(|| eventually(|| processes(&marker).is_empty()));
+    signal(&supervisor, Signal::SIGCONT);
+    assert!(ended.is_ok());
+    Reply::from(supervisor.wait_with_output().unwrap()).fails("TIMEOUT", "2s");
+}

@@ -1,0 +1,152 @@
+//! Real programs give under the default policy what they give outside.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::support::{Fixture, Reply, feed};
+
+/// Runs `script` with the system's own programs, outside and then inside under 128 MiB.
+#[track_caller]
+fn same_inside(script: &str, files: &[(&str, &str)], wanted: &str) {
+    let place = Fixture::empty();
+    for (name, content) in files {
+        place.write(&format!("skill/{name}"), content);
+    }
+    let (mut outside, mut inside) = (
+        Command::new("sh"),
+        place.sandbox(&["run", "--memory", "128MiB", "--allow-read", ".", "--", "sh"]),
+    );
+    outside
+        .env_clear()
+        .env("PATH", "/usr/local/bin:/usr/bin:/bin")
+        .env("LANG", "C.UTF-8");
+    for command in [&mut outside, &mut inside] {
+        let output = feed(
+            command
+                .args(["-c", script])
+                .current_dir(place.path("skill")),
+            b"",
+        );
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout),
+            wanted,
+            "{command:?} {output:?}"
+        );
+        assert!(output.status.success(), "{output:?}");
+    }
+}
+
+fn example(name: &str, input: serde_json::Value) -> Reply {
+    let path = format!("{}/skills/{name}", env!("CARGO_MANIFEST_DIR"));
+    Fixture::empty()
+        .sandbox(&["exec", &path, "--input", &input.to_string()])
+        .output()
+        .unwrap()
+        .into()
+}
+
+#[test]
+fn shell_pipelines() {
+    let script = r#"seq 1000 | grep 7 | sort -rn | head -3 | sed 's/^/n/' | tr '\n' ' '; yes | head -1
+        d=$(mktemp -d); echo hi >"$d/f"; tar -C "$d" -cf - f | gzip | gunzip | tar -xOf -; rm -r "$d"
+        bash -c 'cat <(echo sub) <<<here -'"#;
+    same_inside(script, &[], "n997 n987 n979 y\nhi\nsub\nhere\n");
+}
+
+#[test]
+#[ignore = "needs jq"]
+fn jq() {
+    same_inside("echo '[1, 2, 3]' | jq -c 'map(. * 2)'", &[], "[2,4,6]\n");
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn python() {
+    let wanted =
+        "threads 4950\nsubprocess hi\nfork 285\nspawn 285\nasyncio ping\nsqlite3 42\npty ok\n";
+    same_inside(
+        "python3 main.py",
+        &[("main.py", include_str!("programs/main.py"))],
+        wanted,
+    );
+}
+
+#[test]
+#[ignore = "needs Debian's python3-numpy"]
+fn numpy_within_a_few_threads() {
+    let script =
+        "import numpy; print(int((numpy.ones((200, 200)) @ numpy.ones((200, 200))).sum()))";
+    let skill = Fixture::command(&["/usr/bin/python3", "-c", script], "limits.processes = 1");
+    assert_eq!(skill.exec(&[]).payload(), 8_000_000);
+}
+
+#[test]
+#[ignore = "needs node"]
+fn node_with_webassembly() {
+    same_inside(
+        "node main.js",
+        &[("main.js", include_str!("programs/main.js"))],
+        "wasm 65536\nchild hi\nworker 42\nhttp ok\n",
+    );
+}
+
+#[test]
+#[ignore = "needs a JDK"]
+fn java() {
+    let place = Fixture::empty();
+    place.write("skill/Main.java", include_str!("programs/Main.java"));
+    assert!(
+        Command::new("javac")
+            .arg(place.path("skill/Main.java"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let script = "java -cp . Main";
+    let outside = Command::new("sh")
+        .args(["-c", script])
+        .current_dir(place.path("skill"))
+        .output()
+        .unwrap();
+    place.set(&["sh", "-c", script], "limits.memory = '128MiB'");
+    let wanted = json!({"churned": 1000, "child": "hi", "sum": 499500});
+    assert_eq!(
+        serde_json::from_slice::<serde_json::Value>(&outside.stdout).unwrap(),
+        wanted
+    );
+    assert_eq!(place.exec(&[]).payload(), &wanted);
+}
+
+#[test]
+fn the_readmes_example() {
+    assert!(
+        example("system-load", json!({})).payload()["memory_total_bytes"]
+            .as_u64()
+            .unwrap()
+            > 1 << 20
+    );
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn the_python_examples() {
+    let convert = |time, zone| example("time-convert", json!({"time": time, "from_zone": zone}));
+    assert_eq!(
+        convert("2024-07-01 09:00", "Europe/Oslo").payload()["time"],
+        "2024-07-01T07:00:00+00:00"
+    );
+    convert("2024-10-27 02:30", "Europe/Oslo").fails("TIME_AMBIGUOUS", "Oslo");
+    convert("2024-07-01 09:00", "../etc").fails("ZONE_UNKNOWN", "../etc");
+
+    let summary = example(
+        "csv-summary",
+        json!({"csv": "n;city\n1;Oslo\n4;\n", "delimiter": ";"}),
+    );
+    let columns = &summary.payload()["columns"];
+    assert_eq!(
+        (columns[0]["mean"].as_f64(), &columns[1]["missing"]),
+        (Some(2.5), &json!(1))
+    );
+    example("csv-summary", json!({"csv": "a,b\n1\n"})).fails("CSV_INVALID", "line 2");
+}

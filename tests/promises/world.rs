@@ -1,0 +1,208 @@
+//! What else a skill sees of the host: its processes, variables, network and identity.
+
+use std::net::TcpListener;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::process::Command;
+
+use nix::libc;
+
+use crate::support::{BINARY, Fixture, Reply, eventually, is_root, processes, status};
+
+#[test]
+fn host_processes_can_be_neither_seen_nor_signalled() {
+    let mut bystander = Command::new("sleep").arg("30").spawn().unwrap();
+    let ask = format!("call {} {} 0", libc::SYS_kill, bystander.id());
+    let skill = Fixture::probe(&ask, "");
+    let (outside, inside) = (skill.outside(&ask), skill.exec(&[]));
+    bystander.kill().and_then(|()| bystander.wait()).unwrap();
+    assert_eq!(
+        (outside["errno"].as_i64(), inside.errno()),
+        (Some(0), libc::ESRCH)
+    );
+    // The shell, and the subshell that `lines` adds. Init is hidden.
+    assert_eq!(
+        skill.lines("echo /proc/[0-9]*; cat /proc/cmdline", &[]),
+        ["/proc/2 /proc/3"]
+    );
+}
+
+#[test]
+fn init_cannot_be_stopped_or_starved() {
+    let script = "kill -STOP 1; kill -KILL 1; kill -TERM 1; sleep 20";
+    // Only in a PID namespace is the shell number 2, and number 1 ours to aim at.
+    let skill = Fixture::sh(
+        &format!("test $$ = 2 || exit; {script}"),
+        "limits.timeout = '300ms'",
+    );
+    skill.exec(&[]).fails("TIMEOUT", "300ms");
+    // With neither a new limit nor a place for the old one, the call does nothing.
+    skill.set_probe(
+        &format!("call {} 1 {}", libc::SYS_prlimit64, libc::RLIMIT_NOFILE),
+        "",
+    );
+    assert_eq!(skill.exec(&[]).errno(), libc::EPERM);
+}
+
+#[test]
+fn only_granted_variables_are_passed_on() {
+    let skill = Fixture::sh(
+        r#"echo "[\"$TOKEN\", \"$UNITS\", \"$SANDBOX_HOME\"]""#,
+        "env.UNITS = 'metric'",
+    );
+    let seen = |flags| {
+        Reply::from(
+            skill
+                .exec_command(flags)
+                .env("TOKEN", "t")
+                .output()
+                .unwrap(),
+        )
+        .payload()
+        .to_string()
+    };
+    assert_eq!(seen(&["--allow-env", "TOKEN"]), r#"["t","metric",""]"#);
+    assert_eq!(seen(&[]), r#"["","metric",""]"#);
+}
+
+#[test]
+fn the_hosts_network_is_out_of_reach() {
+    let skill = Fixture::empty();
+    let (tcp, name) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        skill.text_path("abstract"),
+    );
+    let _unix = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    for target in [
+        tcp.local_addr().unwrap().port().to_string(),
+        format!("@{name}"),
+    ] {
+        let connect = format!("connect {target}");
+        skill.set_probe(&connect, "");
+        assert_eq!(skill.outside(&connect)["errno"], 0);
+        assert_eq!(skill.exec(&[]).errno(), libc::ECONNREFUSED);
+    }
+}
+
+#[test]
+fn local_sockets_work_with_the_network_off() {
+    assert_eq!(Fixture::probe("loopback", "").exec(&[]).errno(), 0);
+}
+
+#[test]
+fn a_skill_has_no_privileges_and_is_first_to_die() {
+    let script = "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | tr '\n' ' '; echo
+        { echo 0 >/proc/self/oom_score_adj; } 2>/dev/null; cat /proc/self/oom_score_adj; ulimit -Hc";
+    let none = "0000000000000000 ".repeat(5);
+    assert_eq!(
+        Fixture::empty().lines(script, &[]),
+        [&format!("{none}1 2 "), "1000", "0"]
+    );
+}
+
+#[test]
+fn a_skill_is_never_the_hosts_root() {
+    let skill = Fixture::empty();
+    let marker = skill.text_path("marker");
+    skill.set_probe(&format!("linger ignore {marker}"), "");
+    let mut supervisor = skill.exec_command(&[]).spawn().unwrap();
+    eventually(|| !processes(&marker).is_empty());
+    let [uids, gids, groups] =
+        ["Uid", "Gid", "Groups"].map(|key| status(&processes(&marker)[0], key));
+    supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
+    if is_root() {
+        assert_eq!([uids, gids, groups].concat(), ["65534"; 8]);
+    } else {
+        assert_eq!(uids, vec![nix::unistd::geteuid().to_string(); 4]);
+    }
+}
+
+#[test]
+fn a_skill_starts_with_default_signals_and_only_its_own_descriptors() {
+    let skill = Fixture::empty();
+    let inside = |program: &str| {
+        let script =
+            format!(r#"trap '' HUP PIPE USR1; exec 7</dev/null; exec "$0" run -- {program}"#);
+        let output = Command::new("sh")
+            .args(["-c", &script, BINARY])
+            .env("SANDBOX_HOME", skill.path("home"))
+            .output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    assert_eq!(
+        inside("grep -E '^Sig(Ign|Blk)' /proc/self/status"),
+        "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n"
+    );
+    // The fourth is the folder that `ls` is reading.
+    assert_eq!(inside("ls /proc/self/fd"), "0\n1\n2\n3\n");
+}
+
+#[test]
+fn what_a_program_expects_of_linux_is_there() {
+    let script = "whoami; id -gn; echo x >/dev/null; head -c 3 /dev/urandom | wc -c; head -c 2 /dev/zero | wc -c
+        echo out >/dev/stdout; echo err >/dev/stderr; cat /dev/stdin; cd && pwd; echo é | wc -m; date +%z
+        getent hosts 127.0.0.1 | grep -o localhost";
+    let zone = Command::new("date")
+        .arg("+%z")
+        .env_remove("TZ")
+        .output()
+        .unwrap()
+        .stdout;
+    let zone = String::from_utf8(zone).unwrap();
+    let wanted = [
+        "skill",
+        "skill",
+        "3",
+        "2",
+        "out",
+        "err",
+        "{}",
+        "/home/skill",
+        "2",
+        zone.trim(),
+        "localhost",
+    ];
+    assert_eq!(Fixture::empty().lines(script, &[]), wanted);
+}
+
+#[test]
+#[ignore = "needs bubblewrap"]
+fn a_host_without_user_namespaces_runs_nothing() {
+    let skill = Fixture::empty();
+    let mark = skill.write("data/mark", "");
+    skill.set(&["rm", &mark], "");
+    let without = |args: &[&str]| {
+        let mut bwrap = Command::new("bwrap");
+        bwrap
+            .args([
+                "--unshare-user",
+                "--disable-userns",
+                "--dev-bind",
+                "/",
+                "/",
+                BINARY,
+            ])
+            .args(args);
+        bwrap
+            .env("SANDBOX_HOME", skill.path("home"))
+            .current_dir(skill.path(""))
+            .output()
+            .unwrap()
+    };
+    Reply::from(without(&["exec", "./skill", "--allow-write", "data"]))
+        .fails("ISOLATION_UNAVAILABLE", "namespace");
+    assert!(skill.path("data/mark").exists());
+    let doctor = without(&["doctor"]);
+    assert_eq!(doctor.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&doctor.stdout).starts_with("isolation  no"));
+}
+
+#[test]
+fn doctor_reports_what_a_call_gets() {
+    let skill = Fixture::sh("echo 1", "");
+    let output = skill.sandbox(&["doctor", "--json"]).output().unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(output.status.success());
+    assert_eq!(report["isolation"]["level"], "full");
+    assert_eq!(report["isolation"], skill.exec(&[]).json["isolation"]);
+}

@@ -1,0 +1,290 @@
+//! What the tests share: a skill in a folder of its own, and the command run on it.
+
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_sandbox");
+
+static PROBE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let folder = tempfile::tempdir().unwrap();
+    let probe = folder.path().join("probe");
+    let mut cc = Command::new("cc");
+    let built = feed(
+        cc.args(["-x", "c", "-", "-pthread", "-o"]).arg(&probe),
+        include_bytes!("probe.c"),
+    );
+    assert!(built.status.success(), "{built:?}");
+    fs::read(probe).unwrap()
+});
+
+/// A folder with `skill/` in it, and the state folder `home/` beside that.
+pub struct Fixture(TempDir);
+
+impl Fixture {
+    pub fn empty() -> Self {
+        let fixture = Self(tempfile::tempdir().unwrap());
+        fs::create_dir(fixture.path("skill")).unwrap();
+        fixture
+    }
+
+    /// `rest` is the manifest after its `id` and `command`.
+    pub fn command(words: &[&str], rest: &str) -> Self {
+        let fixture = Self::empty();
+        fixture.set(words, rest);
+        fixture
+    }
+
+    pub fn sh(script: &str, rest: &str) -> Self {
+        Self::command(&["sh", "-c", script], rest)
+    }
+
+    /// `words` are the arguments of `probe.c`, split at spaces.
+    pub fn probe(words: &str, rest: &str) -> Self {
+        let fixture = Self::empty();
+        fixture.set_probe(words, rest);
+        fixture
+    }
+
+    pub fn set(&self, words: &[&str], rest: &str) {
+        self.write(
+            "skill/skill.toml",
+            format!("id = \"test.skill\"\ncommand = {}\n{rest}\n", json!(words)),
+        );
+    }
+
+    pub fn set_probe(&self, words: &str, rest: &str) {
+        self.set(
+            &[&["./probe"], &words.split(' ').collect::<Vec<_>>()[..]].concat(),
+            rest,
+        );
+        self.install("skill/probe", &PROBE);
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        fs::canonicalize(&self.0)
+            .unwrap()
+            .join(relative)
+            .components()
+            .collect()
+    }
+
+    pub fn text_path(&self, relative: &str) -> String {
+        self.path(relative).to_str().unwrap().into()
+    }
+
+    /// Returns the file's path.
+    pub fn write(&self, relative: &str, content: impl AsRef<[u8]>) -> String {
+        fs::create_dir_all(self.path(relative).parent().unwrap()).unwrap();
+        fs::write(self.path(relative), content).unwrap();
+        self.text_path(relative)
+    }
+
+    /// Writes an executable. Another process does it, because a file that this one has open for
+    /// writing while another test forks cannot be executed for a moment.
+    pub fn install(&self, relative: &str, content: &[u8]) {
+        let mut sh = Command::new("sh");
+        let sh = sh
+            .args(["-c", r#"cat >"$0" && chmod 755 "$0""#])
+            .arg(self.path(relative));
+        assert!(feed(sh, content).status.success());
+    }
+
+    pub fn sandbox(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(BINARY);
+        command
+            .args(args)
+            .env("SANDBOX_HOME", self.path("home"))
+            .current_dir(self.path(""));
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
+    }
+
+    pub fn exec_command(&self, flags: &[&str]) -> Command {
+        self.sandbox(&[&["exec", "./skill"], flags].concat())
+    }
+
+    pub fn exec(&self, flags: &[&str]) -> Reply {
+        Reply::from(self.exec_command(flags).output().unwrap())
+    }
+
+    /// What the probe prints with no sandbox around it.
+    pub fn outside(&self, words: &str) -> Value {
+        let output = Command::new(self.path("skill/probe"))
+            .args(words.split(' '))
+            .output()
+            .unwrap();
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+    }
+
+    /// What a script prints in the sandbox, line by line. It must succeed.
+    pub fn lines(&self, script: &str, flags: &[&str]) -> Vec<String> {
+        self.set(&["sh", "-c", &format!("({script}) >&2 && echo 1")], "");
+        let reply = self.exec(flags);
+        reply.payload();
+        reply.json["stderr"]
+            .as_str()
+            .unwrap_or_default()
+            .lines()
+            .map(String::from)
+            .collect()
+    }
+}
+
+/// One result, checked against what holds for all of them.
+#[derive(Debug)]
+pub struct Reply {
+    pub json: Value,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl From<Output> for Reply {
+    fn from(output: Output) -> Self {
+        let json: Value =
+            serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+        let error = &json["error"];
+        let for_operator = [
+            "INVALID_MANIFEST",
+            "INVALID_CONFIG",
+            "GRANT_REQUIRED",
+            "ISOLATION_UNAVAILABLE",
+            "START_FAILED",
+        ];
+        let (status, exit) = match error["level"].as_str() {
+            None => ("success", 0),
+            Some("transient") => ("temp_failure", 3),
+            Some("catastrophic") => ("catastrophic", 4),
+            _ if error["source"] == "sandbox"
+                && for_operator.iter().any(|code| error["code"] == *code) =>
+            {
+                ("perm_failure", 2)
+            }
+            _ => ("perm_failure", 1),
+        };
+        assert_eq!(
+            (json["status"].as_str(), output.status.code()),
+            (Some(status), Some(exit)),
+            "{json}"
+        );
+        assert_ne!(
+            json.get("payload").is_some(),
+            json.get("error").is_some(),
+            "{json}"
+        );
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self {
+            json,
+            stdout,
+            stderr,
+        }
+    }
+}
+
+impl Reply {
+    #[track_caller]
+    pub fn payload(&self) -> &Value {
+        self.json
+            .get("payload")
+            .unwrap_or_else(|| panic!("{}", self.json))
+    }
+
+    /// The error's code, or `success`.
+    pub fn code(&self) -> &str {
+        self.json["error"]["code"].as_str().unwrap_or("success")
+    }
+
+    /// Asserts the code, and that the message holds `words`. Returns the error.
+    #[track_caller]
+    pub fn fails(&self, code: &str, words: &str) -> &Value {
+        let error = &self.json["error"];
+        assert_eq!(self.code(), code, "{}", self.json);
+        assert!(
+            error["message"].as_str().unwrap().contains(words),
+            "no {words:?} in {error}"
+        );
+        error
+    }
+
+    /// What the probe's try came to.
+    #[track_caller]
+    pub fn errno(&self) -> i32 {
+        self.payload()["errno"].as_i64().unwrap() as i32
+    }
+}
+
+pub fn feed(command: &mut Command, input: &[u8]) -> Output {
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input));
+        child.wait_with_output().unwrap()
+    })
+}
+
+/// The folder in /proc of each live process whose command line holds `marker`.
+pub fn processes(marker: &str) -> Vec<PathBuf> {
+    let marked = |folder: &PathBuf| {
+        let is_process = folder
+            .file_name()
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .parse::<u32>()
+            .is_ok();
+        is_process
+            && fs::read(folder.join("cmdline"))
+                .is_ok_and(|line| String::from_utf8_lossy(&line).contains(marker))
+    };
+    fs::read_dir("/proc")
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(marked)
+        .collect()
+}
+
+/// The words on the line `key` of a process's status.
+pub fn status(process: &Path, key: &str) -> Vec<String> {
+    let status = fs::read_to_string(process.join("status")).unwrap_or_default();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+    line.unwrap_or_default()
+        .split_whitespace()
+        .map(String::from)
+        .collect()
+}
+
+/// Waits for `condition`, for well under the half minute that the probe's processes live.
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(
+            began.elapsed() < Duration::from_secs(15),
+            "it never happened"
+        );
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}

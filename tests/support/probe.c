@@ -1,0 +1,224 @@
+/* A skill that tries things. Each try is harmless if it succeeds: it is bounded, or aims at what its
+ * test made, or has arguments that the kernel refuses. It prints {"errno": N}, with 0 for success. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <netinet/in.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MIB (1L << 20)
+#define LIFETIME 30 /* seconds, after which every process here ends by itself */
+
+static char **args;
+static long number(int index) { return strtol(args[index], 0, 0); }
+static int report(long result) { return printf("{\"errno\": %d}", result == -1 ? errno : 0) < 0; }
+
+static char *touch(long mib, int flags) {
+    char *memory = mmap(0, mib * MIB, PROT_READ | PROT_WRITE, flags | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) exit(1);
+    return memset(memory, 1, mib * MIB);
+}
+
+static void burn(long millis) {
+    for (clock_t end = clock() + millis * 1000; clock() < end;) {}
+}
+
+static int wait_all(void) {
+    while (wait(0) > 0) {}
+    return report(0);
+}
+
+/* call NUMBER ARG...: an argument is a number, or else a string. */
+static int call(void) {
+    long value[6] = {0};
+    for (int i = 0; i < 6 && args[i + 1]; i++) {
+        char *end;
+        value[i] = strtol(args[i + 1], &end, 0);
+        if (*end) value[i] = (long)args[i + 1];
+    }
+    return report(syscall(number(0), value[0], value[1], value[2], value[3], value[4], value[5]));
+}
+
+/* Makes the call whose number is on stdin, under a filter of its own that the sandbox's outranks.
+ * If the sandbox allows the call, it gets ENOSYS from this one, and is never carried out. */
+static int shielded(void) {
+    enum { MARK = 0x5ea1ed };
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[5])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, MARK, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRACE),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {4, code};
+    long wanted;
+    if (scanf("%ld", &wanted) != 1 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program, 0, 0, 0))
+        return 1;
+    long result = syscall(wanted, 0L, 0L, 0L, 0L, 0L, (long)MARK);
+    int error = errno;
+    syscall(SYS_getpid, 0L, 0L, 0L, 0L, 0L, 0L); /* takes the mark out of its register */
+    errno = error;
+    return report(result);
+}
+
+static int foreign(void) {
+#ifdef __x86_64__
+    long result = 20; /* getpid, for i386 */
+    __asm__ volatile("int $0x80" : "+a"(result)::"memory");
+#endif
+    return report(0);
+}
+
+/* connect PORT|PATH */
+static int connect_to(void) {
+    struct sockaddr_in ip = {AF_INET, htons(number(0)), {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_un local = {AF_UNIX};
+    if (number(0)) return report(connect(socket(AF_INET, SOCK_STREAM, 0), (void *)&ip, sizeof ip));
+    strncpy(local.sun_path, args[0], sizeof local.sun_path - 1);
+    if (args[0][0] == '@') local.sun_path[0] = 0;
+    int fd = socket(AF_UNIX, SOCK_STREAM, 0);
+    return report(fd < 0 ? fd : connect(fd, (void *)&local, offsetof(struct sockaddr_un, sun_path) + strlen(args[0])));
+}
+
+/* Talks to itself on a fixed port, and leaves that port in TIME_WAIT. */
+static int loopback(void) {
+    struct sockaddr_in ip = {AF_INET, htons(4567), {htonl(INADDR_LOOPBACK)}};
+    int server = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0);
+    if (bind(server, (void *)&ip, sizeof ip) || listen(server, 1) || connect(client, (void *)&ip, sizeof ip))
+        return report(-1);
+    return report(close(accept(server, 0, 0)));
+}
+
+/* hold MIB PROCESSES: each has that much of its own, at once. */
+static int hold(void) {
+    for (int i = 0; i < number(1); i++)
+        if (fork() == 0) return touch(number(0), MAP_PRIVATE), sleep(1), 0;
+    return wait_all();
+}
+
+/* share MIB PROCESSES: all share the same pages, by fork and then by vfork. */
+static int share(void) {
+    touch(number(0), MAP_PRIVATE);
+    for (int i = 0; i < number(1); i++)
+        if (fork() == 0) return usleep(200000), 0;
+    if (vfork() == 0) usleep(200000), _exit(0);
+    return wait_all();
+}
+
+/* hide MIB: keeps that much in shared pages that are in no page table. */
+static int hide(void) {
+    for (int i = 0; i < number(0); i += 4) {
+        char *memory = touch(4, MAP_SHARED);
+        munmap(memory + 65536, 4 * MIB - 65536);
+        madvise(memory, 65536, MADV_DONTNEED);
+    }
+    return usleep(300000), report(0);
+}
+
+static void *outlive(void *unused) {
+    usleep(50000), touch(number(0), MAP_PRIVATE), sleep(LIFETIME), exit(0);
+    return unused;
+}
+
+/* headless MIB: the first thread exits, and the process looks like a zombie. */
+static int headless(void) {
+    pthread_t thread;
+    pthread_create(&thread, 0, outlive, 0);
+    pthread_exit(0);
+}
+
+/* spike MIB: over before any look can be counted on. */
+static int spike(void) {
+    long size = number(0) * MIB;
+    munmap(mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0), size);
+    return report(0);
+}
+
+/* reserve MIB: address space that is never touched. Crashes if that is refused. */
+static int reserve(void) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    if (mmap(0, number(0) * MIB, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) abort();
+    return usleep(30000), report(0);
+}
+
+/* map PATH: has all of a file resident. */
+static int map(void) {
+    int fd = open(args[0], O_RDONLY);
+    return report((long)mmap(0, lseek(fd, 0, SEEK_END), PROT_READ, MAP_PRIVATE | MAP_POPULATE, fd, 0));
+}
+
+/* spin MILLIS PROCESSES: one after another, and reaped by the kernel, so that rusage has none of it. */
+static int spin(void) {
+    signal(SIGCHLD, SIG_IGN);
+    for (int i = 0; i < number(1); i++) {
+        if (fork() == 0) return burn(number(0)), 0;
+        wait(0);
+    }
+    return report(0);
+}
+
+static void *rest(void *unused) { return sleep(LIFETIME), unused; }
+
+/* count processes|threads|files: how many it gets, up to 300. */
+static int count(void) {
+    int got = 0;
+    for (pthread_t thread; got < 300; got++) {
+        int result = args[0][0] == 'p' ? fork() : args[0][0] == 'f' ? dup(1) : pthread_create(&thread, 0, rest, 0) ? -1 : 1;
+        if (result < 0) break;
+        if (result == 0) rest(0), _exit(0);
+    }
+    return printf("%d", got) < 0;
+}
+
+/* linger ignore|stop|detach|abandon: does not want to end. */
+static int linger(void) {
+    for (int signal_number = 1; signal_number < 32; signal_number++) signal(signal_number, SIG_IGN);
+    if (!strcmp(args[0], "stop")) raise(SIGSTOP);
+    if ((!strcmp(args[0], "detach") || !strcmp(args[0], "abandon")) && fork() == 0) {
+        setsid();
+        if (fork() == 0) sleep(LIFETIME);
+        _exit(0);
+    }
+    if (strcmp(args[0], "abandon")) sleep(LIFETIME);
+    return wait(0), report(0);
+}
+
+/* Writes each piece as soon as it has read it. */
+static int echo(void) {
+    char buffer[4096];
+    for (ssize_t size; (size = read(0, buffer, sizeof buffer)) > 0;)
+        if (write(1, buffer, size) != size || write(2, buffer, size) != size) return 1;
+    return 0;
+}
+
+int main(int argc, char **argv) {
+    static const struct {
+        const char *name;
+        int (*run)(void);
+    } tries[] = {
+        {"call", call},   {"shielded", shielded}, {"foreign", foreign}, {"connect", connect_to}, {"loopback", loopback},
+        {"hold", hold},   {"share", share},       {"hide", hide},       {"headless", headless},  {"spike", spike},
+        {"map", map},     {"reserve", reserve},   {"spin", spin},       {"count", count},        {"linger", linger},
+        {"echo", echo},
+    };
+    args = argv + 2;
+    for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)
+        if (!strcmp(argv[1], tries[i].name)) return tries[i].run();
+    return 2;
+}
