@@ -47,7 +47,14 @@ def compare(module):
         prefix = ["unshare", "--net", "--pid", "--fork", "--mount-proc"]
         prefix += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
         prefix += ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-        prefix += ["env", "-i", f"HOME={home}", "PATH=/usr/bin:/bin", "LANG=C.UTF-8"]
+        prefix += [
+            "env",
+            "-i",
+            f"HOME={home}",
+            f"TMPDIR={home}",
+            "PATH=/usr/bin:/bin",
+            "LANG=C.UTF-8",
+        ]
         outside = outcomes(prefix, module)
     return outside, outcomes([sys.argv[1], "run", "--"], module)
 
