@@ -34,7 +34,7 @@ def outcomes(prefix, module):
     found = {}
     for case in ElementTree.fromstring(report.stdout).iter("testcase"):
         verdicts = [child for child in case if child.tag in ("failure", "error", "skipped")]
-        found[case.get("name")] = next(
+        found[case.get("name", module)] = next(
             ((child.tag, child.get("message") or child.text or "") for child in verdicts),
             ("passed", ""),
         )

@@ -67,6 +67,7 @@ fn plan() -> Result<Plan, Error> {
     let setting = Setting {
         exec_token: internal(random(), "get random bytes")?,
         large_mapping: watch::large_mapping(&spec.limits),
+        has_terminal: !terminals.is_empty(),
         host_sockets_exposed: spec.view.has_grants() && landlock < Some(landlock::GUARDS_SOCKETS),
     };
     Ok(Plan {

@@ -24,6 +24,8 @@ const HEAD: u64 = 8192;
 pub enum Unstartable {
     #[error("the program {0:?} was not found in the sandbox")]
     Missing(String),
+    #[error("{program:?} is a symlink to {target:?}, which is not in the sandbox")]
+    Link { program: String, target: String },
     #[error("{program:?} needs the interpreter {interpreter:?}, which is not in the sandbox")]
     Interpreter {
         program: String,
@@ -100,11 +102,18 @@ impl Program {
             .candidates
             .iter()
             .map(|path| cwd.join(OsStr::from_bytes(path.as_bytes())));
+        let dangling = paths.clone().find_map(|path| last_target(&path));
         let found = paths
             .filter_map(|path| Some((path.metadata().ok()?, path)))
             .find(|(status, _)| status.is_file());
         let cause = match (found, error.raw_os_error()) {
-            (None, Some(libc::ENOENT)) => Some(Unstartable::Missing(program.clone())),
+            (None, Some(libc::ENOENT)) => Some(match dangling {
+                Some(target) => Unstartable::Link {
+                    program: program.clone(),
+                    target,
+                },
+                None => Unstartable::Missing(program.clone()),
+            }),
             (Some((status, _)), Some(libc::EACCES)) if status.permissions().mode() & 0o111 == 0 => {
                 Some(Unstartable::NotExecutable(program.clone()))
             }
@@ -123,6 +132,16 @@ fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Result<Vec<CString>
         .map(|string| CString::new(string.into_vec()));
     let nul = |_| Unstartable::Other("an argument or variable holds a NUL character".into());
     strings.collect::<Result<_, _>>().map_err(nul)
+}
+
+/// Where a chain of symlinks ends, if `path` begins one.
+fn last_target(path: &Path) -> Option<String> {
+    const MAX_LINKS: usize = 40;
+    let follow = |link: &Path| Some(link.parent()?.join(link.read_link().ok()?));
+    let last = std::iter::successors(follow(path), |link| follow(link))
+        .take(MAX_LINKS)
+        .last()?;
+    Some(last.to_string_lossy().into())
 }
 
 fn head(path: &Path) -> io::Result<Vec<u8>> {

@@ -8,16 +8,20 @@ use std::time::Duration;
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::net::UnixStream;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::{Error, Fault, Step};
 use crate::wire::{self, Delivery, Inbox, Lifetime, Report};
-use crate::{Call, Ending, Outcome, Runner, Scratch, Spec, Stream, Unstartable};
+use crate::{
+    Call, Ending, Isolation, Outcome, Runner, Scratch, Spec, Stream, Unstartable, Usage, landlock,
+};
 
 /// Building takes a few milliseconds, unless a granted path is on a file server that has gone.
 const BUILD_WAIT: Duration = Duration::from_secs(30);
 /// Init enforces the timeout and answers a stop. This long after either, the slot is killed.
-const GRACE: Duration = Duration::from_secs(5);
+const GRACE: Duration = Duration::from_secs(2);
+/// How long the kernel is then given to take it down.
+const TEARDOWN_WAIT: Duration = Duration::from_secs(10);
 
 /// A sandbox for one [`Spec`], which serves one call at a time and carries nothing between calls.
 pub struct Slot {
@@ -167,10 +171,17 @@ impl Running {
                 self.report(Some(Instant::now() + GRACE)).await
             }
         };
-        let mut outcome = match report.map_err(lost)? {
-            (Report::Ended(outcome), _) => outcome,
-            (Report::Failed(error), _) => return Err(error),
-            (Report::Ready, _) => return Err(lost(io::ErrorKind::InvalidData)),
+        let report = report.map_err(lost)?;
+        let reusable =
+            self.lifetime == Lifetime::UntilClosed && stopped.is_none() && report.is_some();
+        let mut outcome = match report {
+            Some((Report::Ended(outcome), _)) => outcome,
+            Some((Report::Failed(error), _)) => return Err(error),
+            Some((Report::Ready, _)) => return Err(lost(io::ErrorKind::InvalidData)),
+            None => {
+                self.kill(stopped.clone().unwrap_or(Ending::TimedOut))
+                    .await?
+            }
         };
         let Self {
             runner,
@@ -186,7 +197,7 @@ impl Running {
             lifetime,
             runner,
         };
-        let slot = (lifetime == Lifetime::UntilClosed && stopped.is_none()).then_some(slot);
+        let slot = reusable.then_some(slot);
         if let (Ending::Cancelled, Some(reason)) = (&outcome.ending, stopped) {
             outcome.ending = reason;
         }
@@ -197,15 +208,30 @@ impl Running {
         })
     }
 
-    async fn report(&mut self, overdue: Option<Instant>) -> io::Result<Delivery<Report>> {
-        tokio::select! {
-            biased;
-            report = self.inbox.receive(&self.socket) => report,
-            () = sleep_until(overdue.unwrap_or_else(Instant::now)), if overdue.is_some() => {
-                pidfd_send_signal(&self.keeper, Signal::KILL)?;
-                Err(io::ErrorKind::TimedOut.into())
-            }
+    /// `None` if there is none by the time it is `overdue`.
+    async fn report(&mut self, overdue: Option<Instant>) -> io::Result<Option<Delivery<Report>>> {
+        let report = self.inbox.receive(&self.socket);
+        match overdue {
+            Some(overdue) => timeout_at(overdue, report).await.ok().transpose(),
+            None => report.await.map(Some),
         }
+    }
+
+    /// Ends a call whose init does not answer. Its measurements are lost with it.
+    async fn kill(&mut self, ending: Ending) -> Result<Outcome, Error> {
+        pidfd_send_signal(&self.keeper, Signal::KILL).map_err(lost)?;
+        let closed = async { while self.inbox.receive::<Report>(&self.socket).await.is_ok() {} };
+        timeout(TEARDOWN_WAIT, closed).await.map_err(lost)?;
+        let isolation = Isolation {
+            landlock: landlock::landlock_abi() >= Some(landlock::USABLE),
+        };
+        Ok(Outcome {
+            ending,
+            usage: Usage::default(),
+            denied: Vec::new(),
+            refused_allocation: None,
+            isolation,
+        })
     }
 }
 

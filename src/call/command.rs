@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Component, Path};
 
 use sandbox_runner::{Access, Call, Spec, Stream};
 
@@ -72,15 +72,24 @@ fn lend_program(program: &mut OsString, granted: &mut Granted) -> Result<(), Fai
     let missing = |reason: String| {
         Code::START_FAILED.because(format!("cannot start {}: {reason}", path.display()))
     };
-    let file = GrantedPath::new(path, Access::Read).map_err(|error| missing(error.to_string()))?;
+    let mut file =
+        GrantedPath::new(path, Access::Read).map_err(|error| missing(error.to_string()))?;
     if !file.canonical.is_file() {
         return Err(missing("it is not a file".into()));
     }
-    let plain = !file
+    // A venv's python is a symlink, and knows its venv only by the path that it was started under.
+    if file
         .named
         .components()
-        .any(|part| part == std::path::Component::ParentDir);
-    *program = if plain { &file.named } else { &file.canonical }.into();
+        .any(|part| part == Component::ParentDir)
+        && let (Some(folder), Some(name)) = (file.named.parent(), file.named.file_name())
+    {
+        file.named = folder
+            .canonicalize()
+            .map_err(|error| missing(error.to_string()))?
+            .join(name);
+    }
+    *program = file.named.clone().into();
     let in_system = |path: &Path| granted.system.iter().any(|folder| path.starts_with(folder));
     if !in_system(&file.named) || !in_system(&file.canonical) {
         granted.paths.push(file);

@@ -195,7 +195,7 @@ fn remedy(cause: &Unstartable) -> Option<&'static str> {
             "A name is looked up in the system's folders, such as /usr/bin. A file in the skill's \
              folder is written ./NAME. Anything else needs --allow-read and its full path."
         }
-        Unstartable::Interpreter { .. } | Unstartable::Loader { .. } => {
+        Unstartable::Link { .. } | Unstartable::Interpreter { .. } | Unstartable::Loader { .. } => {
             "Install it in the system's folders, or grant its folder with --allow-read."
         }
         Unstartable::CarriageReturn(_) | Unstartable::ByteOrderMark(_) => {

@@ -8,6 +8,7 @@ mod relay;
 mod run;
 mod signals;
 mod table;
+mod terminal;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

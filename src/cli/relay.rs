@@ -7,11 +7,10 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::thread;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::termios::{self, SetArg, Termios};
 use sandbox_runner::{Pipes, Stream};
 use tokio::sync::{mpsc, oneshot};
 
@@ -162,30 +161,6 @@ fn patiently(
                 let _ = poll(&mut [PollFd::new(file.as_fd(), event)], PollTimeout::NONE);
             }
             result => return result,
-        }
-    }
-}
-
-/// A terminal's settings, put back when this is dropped: a command that is killed cannot do that.
-pub struct Terminal(OwnedFd, Termios);
-
-impl Terminal {
-    pub fn save() -> Option<Self> {
-        let save = |fd: std::os::fd::BorrowedFd| {
-            let settings = termios::tcgetattr(fd).ok()?;
-            Some(Self(fd.try_clone_to_owned().ok()?, settings))
-        };
-        save(io::stdin().as_fd())
-            .or_else(|| save(io::stdout().as_fd()))
-            .or_else(|| save(io::stderr().as_fd()))
-    }
-}
-
-impl Drop for Terminal {
-    fn drop(&mut self) {
-        // Setting them from the background would stop this process, so only if they changed.
-        if termios::tcgetattr(&self.0).is_ok_and(|now| now != self.1) {
-            let _ = termios::tcsetattr(&self.0, SetArg::TCSANOW, &self.1);
         }
     }
 }

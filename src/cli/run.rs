@@ -6,8 +6,9 @@ use clap::Args;
 use sandbox_runner::{Ending, Outcome, Resource, Runner};
 
 use super::grants::GrantFlags;
-use super::relay::{self, Relay, Terminal};
+use super::relay::{self, Relay};
 use super::signals::Signals;
+use super::terminal::Terminal;
 use super::{complain, internal, runtime, say};
 use crate::call::command::Command;
 use crate::call::verdict;

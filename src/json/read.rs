@@ -25,7 +25,7 @@ impl Json {
     /// An error completes a sentence that begins with the document's name.
     pub(crate) fn parse(bytes: &[u8], max_values: usize) -> Result<Self, String> {
         let text = text::decode(bytes)?;
-        let root = serde_json::from_str(&text).map_err(|error| format!("is not JSON: {error}"))?;
+        let root = serde_json::from_str(&text).map_err(|error| syntax(&text, &error))?;
         let mut reader = Reader {
             text: &text,
             max_values,
@@ -37,6 +37,18 @@ impl Json {
             .value(root)
             .ok_or_else(|| reader.refusal.unwrap_or_default())?;
         Ok(Self { value, spelling })
+    }
+}
+
+/// Quotes the place, which shows a comment or a code fence for what it is.
+fn syntax(text: &str, error: &serde_json::Error) -> String {
+    let line = text
+        .lines()
+        .nth(error.line().saturating_sub(1))
+        .unwrap_or_default();
+    match &line[line.floor_char_boundary(error.column().saturating_sub(1))..] {
+        rest if error.is_eof() || rest.is_empty() => format!("is not JSON: {error}"),
+        rest => format!("is not JSON: {error}, at {:?}", text::shorten(rest, 20)),
     }
 }
 

@@ -30,9 +30,15 @@ impl Document {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, String> {
-        toml::from_str(&self.text).map_err(|error: toml::de::Error| {
-            self.at(error.span().unwrap_or_default(), &reword(error.message()))
-        })
+        let syntax = toml::Deserializer::parse(&self.text).map_err(|error| {
+            // Quoting shows what the eye misses, such as a non-breaking space or a curly quote.
+            let span = error.span().unwrap_or_default();
+            let (line, _) = text::position(&self.text, span.start);
+            let quoted = text::shorten(self.text.lines().nth(line - 1).unwrap_or_default(), 60);
+            self.at(span, &format!("{}, in {quoted:?}", error.message()))
+        });
+        T::deserialize(syntax?)
+            .map_err(|error| self.at(error.span().unwrap_or_default(), &reword(error.message())))
     }
 
     /// `message`, as a complaint about the text at `span`.

@@ -32,7 +32,8 @@ pub fn find_manifest(path: &Path) -> Result<PathBuf, Failure> {
         Code::SKILL_NOT_FOUND.because(format!("cannot open {}: {error}", path.display()))
     };
     fs::symlink_metadata(path).map_err(not_found)?;
-    if !path.is_dir() {
+    // A skill could ship a "manifest" that is a link to some other folder.
+    if !path.is_dir() || (path.is_symlink() && path.extension() == Some("toml".as_ref())) {
         return Ok(path.into());
     }
     if fs::symlink_metadata(path.join(MANIFEST)).is_ok() {

@@ -67,6 +67,7 @@ fn input_that_is_broken_too_large_or_too_deep_is_refused() {
     let skill = Fixture::command(&["cat"], "");
     let cases = [
         ("{\n'a': 1}".into(), "line 2 column 1"),
+        ("```json\n{}\n```".into(), "at \"```json\""),
         (r#"{"a": 1, "a": 2}"#.into(), "\"a\" twice"),
         (
             format!("{}{}", "[".repeat(50_000), "]".repeat(50_000)),

@@ -32,7 +32,36 @@ fn the_timeout_ends_a_skill_that_ignores_signals_stops_itself_or_detaches() {
             "unknown"
         );
         assert_eq!(processes(&marker).len(), 0, "{how}");
+        assert_init_reported(&reply);
     }
+}
+
+/// The supervisor kills an init that is two seconds late, and then has no measurements.
+#[track_caller]
+fn assert_init_reported(reply: &Reply) {
+    assert_ne!(
+        reply.json["usage"]["peak_memory_bytes"], 0,
+        "{}",
+        reply.json
+    );
+}
+
+#[test]
+fn the_timeout_holds_against_a_skill_that_is_slow_to_measure() {
+    let reply = Fixture::probe("stall", "limits.timeout = '2s'").exec(&[]);
+    reply.fails("TIMEOUT", "2s");
+    assert_init_reported(&reply);
+}
+
+#[test]
+fn the_timeout_holds_even_if_init_does_not_answer() {
+    let (skill, marker) = lingering("ignore", "limits.timeout = '1s'");
+    let supervisor = skill.exec_command(&[]).spawn().unwrap();
+    eventually(|| !processes(&marker).is_empty());
+    let init = status(&processes(&marker)[0], "PPid")[0].parse().unwrap();
+    kill(Pid::from_raw(init), Signal::SIGSTOP).unwrap();
+    Reply::from(supervisor.wait_with_output().unwrap()).fails("TIMEOUT", "1s");
+    eventually(|| processes(&marker).is_empty());
 }
 
 #[test]

@@ -45,9 +45,12 @@ fn shared_memory_cannot_be_hidden_from_the_count() {
 
 #[test]
 fn a_process_cannot_hide_behind_its_dead_first_thread() {
-    Fixture::probe("headless 64", "limits.memory = '32MiB'")
-        .exec(&[])
-        .fails("MEMORY_LIMIT", "32MiB");
+    needs_more(
+        &Fixture::probe("headless 64", ""),
+        "--memory",
+        ["128MiB", "32MiB"],
+        "MEMORY_LIMIT",
+    );
 }
 
 #[test]

@@ -22,6 +22,7 @@ fn a_broken_manifest_is_named_with_its_line() {
         ),
         ("version = '1.0'", "skill.toml:3: \"1.0\" is not a version"),
         ("name = 'open", "skill.toml:3:"),
+        ("name\u{a0}= ''", r#"in "name\u{a0}= ''""#),
         (
             "[errors.X]\nlevel = 'catastrophic'",
             "skill.toml:4: unknown value \"catastrophic\"",
@@ -119,6 +120,18 @@ fn loading_never_reads_outside_the_folder() {
     skill
         .exec(&[])
         .fails("INVALID_MANIFEST", "outside the skill's folder");
+}
+
+#[test]
+fn a_manifest_that_links_to_a_folder_does_not_make_that_the_skill() {
+    let skill = Fixture::empty();
+    skill.write("a.skill.toml", "id = 'a'\ncommand = ['echo', '1']");
+    symlink("..", skill.path("skill/skill.toml")).unwrap();
+    let named = skill
+        .sandbox(&["exec", "skill/skill.toml"])
+        .output()
+        .unwrap();
+    crate::support::Reply::from(named).fails("INVALID_MANIFEST", "outside the skill's folder");
 }
 
 #[test]

@@ -73,6 +73,44 @@ fn python() {
 }
 
 #[test]
+#[ignore = "needs Debian's python3-venv"]
+fn python_from_a_venv_whose_base_is_elsewhere() {
+    let place = Fixture::empty();
+    // As under pyenv, the venv's python leads to a folder that is not the system's.
+    place.write("base/bin/python3", "");
+    place.install(
+        "base/bin/python3",
+        &std::fs::read("/usr/bin/python3").unwrap(),
+    );
+    let mut venv = Command::new(place.path("base/bin/python3"));
+    assert!(
+        venv.args(["-m", "venv", "--without-pip"])
+            .arg(place.path("venv"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let run = |grants: &[&str]| {
+        let program = [
+            "--",
+            "skill/../venv/bin/python",
+            "-c",
+            "import sys; print(sys.prefix)",
+        ];
+        place
+            .sandbox(&[&["run", "--allow-read", "venv"], grants, &program].concat())
+            .output()
+            .unwrap()
+    };
+    assert!(run(&["--allow-read", "base"]).stdout.ends_with(b"/venv\n"));
+
+    place.set(&[&place.text_path("venv/bin/python")], "");
+    place
+        .exec(&["--allow-read", "venv"])
+        .fails("START_FAILED", "base/bin/python3");
+}
+
+#[test]
 #[ignore = "needs Debian's python3-numpy"]
 fn numpy_within_a_few_threads() {
     let script =

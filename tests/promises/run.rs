@@ -117,7 +117,7 @@ fn a_terminal_is_passed_on_and_its_settings_restored() {
         "--",
         "sh",
         "-c",
-        "test -t 0 && stty -echo && stty -a | grep -ow -- -echo",
+        "test -t 0 && dd iflag=nonblock count=0 && stty -echo && stty -a | grep -ow -- -echo",
     ]);
     assert_eq!(
         run.stdin(terminal.slave.try_clone().unwrap())
@@ -132,6 +132,8 @@ fn a_terminal_is_passed_on_and_its_settings_restored() {
             .local_flags,
         before.local_flags
     );
+    let flags = nix::fcntl::fcntl(&terminal.slave, nix::fcntl::FcntlArg::F_GETFL).unwrap();
+    assert_eq!(flags & nix::libc::O_NONBLOCK, 0);
 }
 
 #[test]

@@ -132,15 +132,31 @@ static int hide(void) {
 }
 
 static void *outlive(void *unused) {
-    usleep(50000), touch(number(0), MAP_PRIVATE), sleep(LIFETIME), exit(0);
+    usleep(50000), touch(number(0), MAP_PRIVATE), sleep(1), exit(0);
     return unused;
 }
 
-/* headless MIB: the first thread exits, and the process looks like a zombie. */
+static void *await_child(void *unused) { return wait(0), exit(report(0)), unused; }
+
+/* headless MIB: in a parent and its child the first thread exits, and both look like zombies. */
 static int headless(void) {
     pthread_t thread;
-    pthread_create(&thread, 0, outlive, 0);
+    signal(SIGCHLD, SIG_IGN);
+    pthread_create(&thread, 0, fork() ? await_child : outlive, 0);
     pthread_exit(0);
+}
+
+/* stall: has lists of mappings that take seconds to read, and a reason for the watchdog to try. */
+static int stall(void) {
+    char name[201] = {0};
+    if (chdir("/tmp")) return 1;
+    for (int i = 0; i < 50; i++)
+        if (mkdir(memset(name, 'd', 200), 0700) || chdir(name)) return 1;
+    int fd = open("file", O_RDWR | O_CREAT, 0600);
+    for (int i = 0; i < 10000; i++) mmap(0, 4096, PROT_READ, MAP_PRIVATE, fd, 0);
+    for (int i = 0; i < 20; i++)
+        if (fork() == 0) return sleep(LIFETIME);
+    return touch(1, MAP_SHARED), sleep(LIFETIME);
 }
 
 /* spike MIB: over before any look can be counted on. */
@@ -215,7 +231,7 @@ int main(int argc, char **argv) {
         {"call", call},   {"shielded", shielded}, {"foreign", foreign}, {"connect", connect_to}, {"loopback", loopback},
         {"hold", hold},   {"share", share},       {"hide", hide},       {"headless", headless},  {"spike", spike},
         {"map", map},     {"reserve", reserve},   {"spin", spin},       {"count", count},        {"linger", linger},
-        {"echo", echo},
+        {"echo", echo},   {"stall", stall},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

@@ -14,6 +14,8 @@ pub struct Setting {
     pub large_mapping: u32,
     /// Whether only seccomp stands between the program and a socket file in a host folder.
     pub host_sockets_exposed: bool,
+    /// Whether the program holds the operator's terminal.
+    pub has_terminal: bool,
 }
 
 const DENY: Answer = Answer::Deny(EPERM);
@@ -55,7 +57,11 @@ fn allowed(name: &str, syscalls: &Syscalls, setting: &Setting) -> Tree {
         "clone3" | "openat2" => Answer::Fail(ENOSYS).into(),
         "socket" => socket(setting),
         "socketpair" => socket_pair(setting),
+        "ioctl" if setting.has_terminal => {
+            Tree::one_of(Low(1), [(libc::FIOASYNC as u32, DENY)], ioctl())
+        }
         "ioctl" => ioctl(),
+        "fcntl" if setting.has_terminal => no_async(),
         "mmap" => mmap(setting.large_mapping),
         "chmod" | "fchmod" | "creat" | "mknod" => plain_mode(1),
         "fchmodat" | "fchmodat2" | "mknodat" => plain_mode(2),
@@ -164,6 +170,12 @@ fn ioctl() -> Tree {
         .map(|request| (request, Answer::Allow))
         .chain(forbidden);
     Tree::one_of(Low(1), cases, Answer::Fail(ENOTTY))
+}
+
+/// A terminal in `O_ASYNC` mode signals its foreground processes, which are the operator's.
+fn no_async() -> Tree {
+    let set_flags = Tree::any_bit(Low(2), libc::O_ASYNC as u32, DENY, Answer::Allow);
+    Tree::one_of(Low(1), [(libc::F_SETFL as u32, set_flags)], Answer::Allow)
 }
 
 fn mmap(large: u32) -> Tree {

@@ -14,6 +14,7 @@ const SETTING: Setting = Setting {
     exec_token: 0x1122_3344_5566_7788,
     large_mapping: 64 << 20,
     host_sockets_exposed: false,
+    has_terminal: false,
 };
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
@@ -269,6 +270,26 @@ fn where_landlock_cannot_guard_socket_files_only_connected_pairs_are_left() {
             &[unix, (libc::SOCK_STREAM | libc::SOCK_CLOEXEC) as _],
             Answer::Allow,
         ),
+    ];
+    check(&policy(&[Action::Allow]), &setting, cases);
+}
+
+#[test]
+fn the_operators_terminal_cannot_be_made_to_send_signals() {
+    let setting = Setting {
+        has_terminal: true,
+        ..SETTING
+    };
+    let (set_flags, deny) = (libc::F_SETFL as i64, Answer::Deny(libc::EPERM));
+    let cases: &[(&str, &[i64], Answer)] = &[
+        ("fcntl", &[0, set_flags, libc::O_ASYNC as _], deny),
+        (
+            "fcntl",
+            &[0, set_flags, libc::O_NONBLOCK as _],
+            Answer::Allow,
+        ),
+        ("ioctl", &[0, libc::FIOASYNC as _], deny),
+        ("ioctl", &[0, libc::TIOCSTI as _], Answer::Kill),
     ];
     check(&policy(&[Action::Allow]), &setting, cases);
 }

@@ -3,12 +3,21 @@
 //! them at any time.
 
 use std::collections::{BTreeSet, HashSet};
+use std::time::Duration;
+
+use nix::time::ClockId;
 
 use super::procfs::{Process, Procfs};
 use crate::{Limits, rlimits};
 
 /// The most shared mappings whose sizes are kept. Further ones are charged at the smallest kept.
 const KEPT_SIZES: usize = 4096;
+/// No address space has room for a mapping of this size.
+const IMPOSSIBLE: u64 = 1 << 47;
+/// A skill decides how long its mappings take to read, so one look spends only so much on them: bytes
+/// of their lists, and CPU time for each GiB of the limit. What is left over counts in full.
+const MAPS_BUDGET: u64 = 4 << 20;
+const EXACT_BUDGET: Duration = Duration::from_millis(250);
 
 /// The size from which init wants to hear of any mapping. The floor is above anything that the
 /// runner itself maps under the filter.
@@ -72,7 +81,7 @@ impl Memory {
             if self.files_mapped.len() < KEPT_SIZES {
                 self.files_mapped.insert(size);
             }
-        } else if flags & libc::MAP_SHARED != 0 {
+        } else if flags & libc::MAP_SHARED != 0 && size < IMPOSSIBLE {
             let place = self.shared_sizes.partition_point(|larger| *larger > size);
             self.shared_sizes.insert(place, size);
             self.shared_sizes.truncate(KEPT_SIZES);
@@ -95,7 +104,15 @@ impl Memory {
         // That counts pages twice which a fork shares. The exact figure is slow to get, so it is
         // fetched only when it could be a new peak.
         if processes.len() > 1 && held > self.sampled_peak {
-            let exact = || sum(&|process| procfs.proportional(process) + process.memory.other);
+            let until = cpu_time() + EXACT_BUDGET * self.limit.div_ceil(1 << 30) as u32;
+            let own = |process: &Process| {
+                if cpu_time() < until {
+                    procfs.proportional(process)
+                } else {
+                    process.memory.anonymous
+                }
+            };
+            let exact = || sum(&|process| own(process) + process.memory.other);
             held = exact();
             // A process that exits during the sum leaves its share to be counted again in the next.
             if held > self.limit {
@@ -113,9 +130,10 @@ impl Memory {
         let Some(&smallest) = self.shared_sizes.last() else {
             return 0;
         };
+        let mut budget = MAPS_BUDGET;
         let inodes: Option<Vec<_>> = processes
             .iter()
-            .map(|process| procfs.shared_mappings(process))
+            .map(|process| procfs.shared_mappings(process, &mut budget))
             .collect();
         let distinct =
             |inodes: Vec<Vec<u64>>| inodes.into_iter().flatten().collect::<HashSet<_>>().len();
@@ -127,4 +145,11 @@ impl Memory {
             .chain(std::iter::repeat(smallest));
         sizes.take(alive).fold(0, u64::saturating_add)
     }
+}
+
+/// Init's own. Wall time would blame a skill for a busy host.
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID
+        .now()
+        .map_or(Duration::ZERO, Duration::from)
 }

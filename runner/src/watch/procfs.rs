@@ -58,15 +58,14 @@ impl Procfs {
         let own = own.map_err(|_| io::ErrorKind::NotFound)?.into();
         let cpu = Reading { pid, own, children };
 
-        // Between `vfork` and `execve` a child shows its parent's memory as its own.
-        if parent > 1 && sys::same_memory(pid, parent) {
-            return Ok(Process {
-                folder: String::new(),
-                cpu,
-                memory: Footprint::default(),
-            });
-        }
-        let (folder, memory) = self.footprint(pid)?.unwrap_or_default();
+        // Between `vfork` and `execve` a child shows its parent's memory as its own. The kernel
+        // compares first threads, and two that have exited look alike to it too.
+        let alike = parent > 1 && sys::same_memory(pid, parent);
+        let borrowed = |(folder, _): &(String, _)| alike && *folder == pid.to_string();
+        let (folder, memory) = self
+            .footprint(pid)?
+            .filter(|found| !borrowed(found))
+            .unwrap_or_default();
         Ok(Process {
             folder,
             cpu,
@@ -110,13 +109,16 @@ impl Procfs {
     }
 
     /// The inode of each shared anonymous mapping, which the kernel shows as a deleted `/dev/zero`,
-    /// or under a name that the program gave it. `None` if the kernel will not say.
-    pub fn shared_mappings(&self, process: &Process) -> Option<Vec<u64>> {
+    /// or under a name that the program gave it. `None` if the kernel will not say, or if that takes
+    /// more than is left of `budget`, in bytes: a process can make its list as long as it likes.
+    pub fn shared_mappings(&self, process: &Process, budget: &mut u64) -> Option<Vec<u64>> {
         if process.folder.is_empty() {
             return Some(Vec::new());
         }
-        let maps = unless_gone(self.read(&format!("{}/maps", process.folder))).ok()?;
-        let maps = String::from_utf8_lossy(maps.as_deref().unwrap_or_default());
+        let maps = unless_gone(self.read_up_to(&format!("{}/maps", process.folder), *budget + 1));
+        let maps = maps.ok()?.unwrap_or_default();
+        *budget = budget.checked_sub(maps.len() as u64)?;
+        let maps = String::from_utf8_lossy(&maps);
         let inode = |line: &str| {
             let mut fields = line.split_ascii_whitespace().skip(4);
             let (inode, name) = (fields.next()?, fields.next()?);
@@ -146,10 +148,13 @@ impl Procfs {
     }
 
     fn read(&self, path: &str) -> io::Result<Vec<u8>> {
+        self.read_up_to(path, u64::MAX)
+    }
+
+    fn read_up_to(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
         let file = File::from(openat(&self.0, path, OFlags::CLOEXEC, Mode::empty())?);
         let mut content = Vec::with_capacity(4096);
-        // Through `take`, so that the library does not ask for a size that /proc does not know.
-        file.take(u64::MAX).read_to_end(&mut content)?;
+        file.take(limit).read_to_end(&mut content)?;
         Ok(content)
     }
 }

@@ -12,9 +12,8 @@ const MAX_NESTING: usize = 400;
 const TOO_COSTLY: &str = "would take too long to check against this schema";
 
 /// Refuses a document whose check would exceed the budget. The validator remembers its verdict on a
-/// container under a `$ref`, so that work counts once. Returns the steps without that saving, which
-/// is what listing every error takes.
-pub fn estimate(graph: &Graph, document: &Value) -> Result<u64, &'static str> {
+/// container under a `$ref`, so that work counts once.
+pub fn admit(graph: &Graph, document: &Value) -> Result<(), &'static str> {
     let mut walk = Walk {
         graph,
         spent: 0,
@@ -23,7 +22,7 @@ pub fn estimate(graph: &Graph, document: &Value) -> Result<u64, &'static str> {
     };
     match walk.apply(0, document)? {
         unfolded if graph.repeats_work && unfolded > BUDGET => Err(TOO_COSTLY),
-        unfolded => Ok(unfolded),
+        _ => Ok(()),
     }
 }
 
@@ -47,46 +46,17 @@ impl Walk<'_> {
         if self.nesting > MAX_NESTING {
             return Err("is nested too deeply for this schema");
         }
-        let own = self.spend(own_steps(node, value))?;
-        let steps = own.saturating_add(self.subschemas(node, value)?);
+        let mut steps = self.spend(own_steps(node, value))?;
+        each_subschema(node, value, |id, part, _| {
+            self.apply(id, part)
+                .map(|more| steps = steps.saturating_add(more))
+        })?;
         let steps = steps.saturating_mul(1 + u64::from(node.unevaluated));
         self.nesting -= 1;
         if let Some(key) = key {
             // Remembering takes memory, here and in the validator.
             self.spend(16)?;
             self.known.insert(key, steps);
-        }
-        Ok(steps)
-    }
-
-    fn subschemas(&mut self, node: &Node, value: &Value) -> Result<u64, &'static str> {
-        let mut steps = 0u64;
-        let mut apply = |id: &Id, value: &Value| {
-            self.apply(*id, value)
-                .map(|more| steps = steps.saturating_add(more))
-        };
-        node.always
-            .iter()
-            .chain(&node.tried)
-            .try_for_each(|id| apply(id, value))?;
-        for (index, item) in value.as_array().into_iter().flatten().enumerate() {
-            node.item(index)
-                .iter()
-                .chain(&node.any_item)
-                .try_for_each(|id| apply(id, item))?;
-        }
-        for (name, field) in value.as_object().into_iter().flatten() {
-            let declared = node
-                .properties
-                .get(name)
-                .or(node.additional_properties.as_ref());
-            declared
-                .into_iter()
-                .chain(&node.any_property)
-                .try_for_each(|id| apply(id, field))?;
-            node.property_names
-                .iter()
-                .try_for_each(|id| apply(id, &name.as_str().into()))?;
         }
         Ok(steps)
     }
@@ -99,6 +69,71 @@ impl Walk<'_> {
             Ok(steps)
         }
     }
+}
+
+/// Calls `apply` with each subschema of `node`, the part of `value` that it may be checked against,
+/// and the bytes that this adds to the part's path.
+fn each_subschema<E>(
+    node: &Node,
+    value: &Value,
+    mut apply: impl FnMut(Id, &Value, usize) -> Result<(), E>,
+) -> Result<(), E> {
+    node.always
+        .iter()
+        .chain(&node.tried)
+        .try_for_each(|id| apply(*id, value, 0))?;
+    for (index, item) in value.as_array().into_iter().flatten().enumerate() {
+        node.item(index)
+            .iter()
+            .chain(&node.any_item)
+            .try_for_each(|id| apply(*id, item, 8))?;
+    }
+    for (name, field) in value.as_object().into_iter().flatten() {
+        let declared = node
+            .properties
+            .get(name)
+            .or(node.additional_properties.as_ref());
+        declared
+            .into_iter()
+            .chain(&node.any_property)
+            .try_for_each(|id| apply(*id, field, 1 + name.len()))?;
+        node.property_names
+            .iter()
+            .try_for_each(|id| apply(*id, &name.as_str().into(), 0))?;
+    }
+    Ok(())
+}
+
+/// Whether every error fits in memory, if everything is wrong. The validator collects them all
+/// before it shows the first. Each holds its path and a part of the schema, and under `anyOf` or
+/// `oneOf` a copy of its value.
+pub fn errors_fit(graph: &Graph, document: &Value) -> bool {
+    /// In units of a few hundred bytes at most. A visit to a subschema is one.
+    const ROOM: u64 = 300_000;
+    fn visit(
+        graph: &Graph,
+        id: Id,
+        value: &Value,
+        path: usize,
+        copied: bool,
+        room: &mut u64,
+    ) -> Result<(), ()> {
+        let node = &graph.nodes[id];
+        let names = value
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, _)| 1 + name.len() as u64 / 256);
+        let each = 1 + path as u64 / 256 + if copied { size(value) } else { 0 };
+        *room = room
+            .checked_sub(each * (1 + node.required) + node.quoted + names.sum::<u64>())
+            .ok_or(())?;
+        let copied = copied || node.has_alternatives;
+        each_subschema(node, value, |id, part, longer| {
+            visit(graph, id, part, path + longer, copied, room)
+        })
+    }
+    visit(graph, 0, document, 0, false, &mut { ROOM }).is_ok()
 }
 
 fn own_steps(node: &Node, value: &Value) -> u64 {

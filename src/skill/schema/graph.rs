@@ -23,8 +23,6 @@ const MAX_STATES: u64 = 100_000;
 
 pub struct Graph {
     pub nodes: Vec<Node>,
-    /// Whether it has `anyOf` or `oneOf`.
-    pub has_alternatives: bool,
     /// Whether the validator may check one value against one subschema many times over.
     pub repeats_work: bool,
 }
@@ -49,6 +47,11 @@ pub struct Node {
     pub name_patterns: Vec<Pattern>,
     /// The steps of its own keywords, such as comparing with each value of an `enum`.
     pub weight: u64,
+    /// How many names it may find missing, and the size of what its errors quote of it.
+    pub required: u64,
+    pub quoted: u64,
+    /// Whether it has `anyOf` or `oneOf`.
+    pub has_alternatives: bool,
     pub has_format: bool,
     pub does_arithmetic: bool,
     pub unique_items: bool,
@@ -165,7 +168,6 @@ struct Builder<'r> {
     /// Dynamic anchors, and references that may lead to any anchor of their name.
     anchors: Vec<(&'r str, Id)>,
     dynamic: Vec<(&'r str, Id)>,
-    has_alternatives: bool,
     patterns: usize,
     states: u64,
 }
@@ -204,7 +206,7 @@ impl<'r> Builder<'r> {
                 ("allOf", Value::Array(list)) => node.always.extend(each(&mut list.iter())?),
                 ("anyOf" | "oneOf", Value::Array(list)) => {
                     node.tried.extend(each(&mut list.iter())?);
-                    self.has_alternatives = true;
+                    node.has_alternatives = true;
                 }
                 ("not" | "if" | "then" | "else", _) => node.tried.push(sub(value)?),
                 ("dependentSchemas" | "dependencies", Value::Object(map)) => {
@@ -273,6 +275,13 @@ impl<'r> Builder<'r> {
                 _ => {}
             }
             node.unevaluated |= keyword.starts_with("unevaluated");
+            match keyword.as_str() {
+                "required" | "dependentRequired" | "dependencies" => node.required += size(value),
+                "not" | "pattern" | "format" | "contentEncoding" | "contentMediaType" => {
+                    node.quoted += size(value) / 2
+                }
+                _ => {}
+            }
         }
         // `items` after `prefixItems` means "the rest" only since 2020-12.
         if draft < Draft::Draft202012 && keywords.contains_key("prefixItems") {
@@ -315,7 +324,7 @@ impl<'r> Builder<'r> {
             !self.dynamic.is_empty() || self.nodes.iter().any(|node| node.unevaluated);
         Graph {
             nodes: self.nodes,
-            has_alternatives: self.has_alternatives,
+
             repeats_work,
         }
     }

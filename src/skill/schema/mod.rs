@@ -23,8 +23,6 @@ pub use problems::Problem;
 
 /// The most values in one schema.
 const MAX_VALUES: usize = 50_000;
-/// Above this much work, listing every error could take more memory than the document does.
-const LIST_ALL_BELOW: u64 = 200_000;
 
 pub struct Schema {
     validator: Validator,
@@ -87,14 +85,13 @@ impl Schema {
 
     /// What is wrong with `document`. The list is not empty, and not always complete.
     pub fn check(&self, document: &Value) -> Result<(), Vec<Problem>> {
-        let unfolded =
-            cost::estimate(&self.graph, document).map_err(|reason| vec![Problem::whole(reason)])?;
+        cost::admit(&self.graph, document).map_err(|reason| vec![Problem::whole(reason)])?;
         if self.validator.is_valid(document) {
             return Ok(());
         }
-        let mut problems = if unfolded <= LIST_ALL_BELOW {
+        let mut problems = if cost::errors_fit(&self.graph, document) {
             problems::explain(self.validator.iter_errors(document), &self.graph, document)
-        } else if self.graph.has_alternatives {
+        } else if self.graph.nodes.iter().any(|node| node.has_alternatives) {
             // One error under `anyOf` holds every error of every branch.
             Vec::new()
         } else {

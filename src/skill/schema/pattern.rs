@@ -1,11 +1,12 @@
 //! What a regular expression costs, from its shape alone.
 
+use fancy_regex::Assertion::{EndText, StartText};
 use fancy_regex::Expr;
 
 use crate::text;
 
-/// How often one match may backtrack. Only look-around and back-references backtrack at all.
-pub const BACKTRACK_LIMIT: usize = 20_000;
+/// How often one match may backtrack. Only look-around, `\b` and back-references do at all.
+pub const BACKTRACK_LIMIT: usize = 5000;
 /// The most states in one pattern, with its repetitions written out.
 const MAX_STATES: u64 = 20_000;
 
@@ -29,9 +30,14 @@ impl Pattern {
                 "has the pattern {shown:?}, whose repetitions multiply to more than {MAX_STATES} states"
             ));
         }
+        if tree.expr.has_descendant_or_self(multiplies) {
+            return Err(format!(
+                "has the pattern {shown:?}, which explodes: it repeats a look-around or a back-reference inside a look-around"
+            ));
+        }
         Ok(Self {
             states,
-            backtracks: tree.expr.has_descendant_or_self(|part| !is_regular(part)),
+            backtracks: !is_linear(&tree.expr),
         })
     }
 
@@ -39,8 +45,12 @@ impl Pattern {
     pub fn steps(self, length: usize) -> u64 {
         let length = length as u64;
         if self.backtracks {
-            // Each backtrack may scan the text again.
-            4000 + length * (200 + self.states)
+            // Each backtrack, and a look-around at each place in the text, may scan all of it again.
+            let scans = BACKTRACK_LIMIT as u64 + length;
+            scans
+                .saturating_mul(length + 16)
+                .saturating_mul(self.states)
+                / 16
         } else {
             1 + length * self.states / 8
         }
@@ -66,9 +76,33 @@ fn states(expression: &Expr) -> u64 {
     }
 }
 
-/// Whether an automaton can match it, in time linear in the text.
+/// Whether matching is a fixed number of passes by an automaton. That includes the usual way to
+/// combine rules: `^`, some look-aheads, and then a regular expression.
+fn is_linear(expression: &Expr) -> bool {
+    use fancy_regex::LookAround::{LookAhead, LookAheadNeg};
+    let looks_ahead = |part: &&Expr| matches!(part, Expr::LookAround(inner, LookAhead | LookAheadNeg) if !has_irregular(inner));
+    match expression {
+        Expr::Concat(parts) if parts.first() == Some(&Expr::Assertion(StartText)) => {
+            !parts[1..].iter().skip_while(looks_ahead).any(has_irregular)
+        }
+        _ => !has_irregular(expression),
+    }
+}
+
+/// The work inside a look-around or an atomic group is forgotten when it succeeds, so no limit on
+/// backtracking bounds a loop of further look-arounds there.
+fn multiplies(part: &Expr) -> bool {
+    let irregular_loop =
+        |inner: &Expr| matches!(inner, Expr::Repeat { hi: 2.., .. }) && has_irregular(inner);
+    !is_regular(part) && part.has_descendant(irregular_loop)
+}
+
+fn has_irregular(expression: &Expr) -> bool {
+    expression.has_descendant_or_self(|part| !is_regular(part))
+}
+
+/// Whether an automaton can match this part, leaving aside the parts in it.
 fn is_regular(expression: &Expr) -> bool {
-    use fancy_regex::Assertion::{EndText, StartText};
     matches!(
         expression,
         Expr::Empty

@@ -63,6 +63,7 @@ fn a_schema_that_explodes_is_refused() {
     assert!(refusal(chain(5000, |next| next)).contains("chain"));
     assert!(refusal(json!({"pattern": "((a{100}){100}){100}"})).contains("states"));
     assert!(refusal(json!({"patternProperties": {r"\p{L}{5000}": {}}})).contains("states"));
+    assert!(refusal(json!({"pattern": "^(?:(?=(?:(?=a*$)a)*$)a)*$"})).contains("explodes"));
     assert!(refusal(json!({"pattern": "("})).contains("not a regular expression"));
 }
 
@@ -110,6 +111,10 @@ fn a_document_that_would_take_too_long_is_refused() {
     assert!(too_long(
         json!({"pattern": "[ab]*a[ab]{9000}c"}),
         json!("ab".repeat(100_000))
+    ));
+    assert!(too_long(
+        json!({"pattern": "^(?:(?=a*$)a)*$"}),
+        json!("a".repeat(100_000))
     ));
     let twice = json!({"items": {"$ref": "#"}});
     let schema = json!({"anyOf": [twice, twice], "unevaluatedItems": false});
@@ -159,6 +164,32 @@ fn a_large_document_still_gets_its_first_error() {
         json!(vec![1; 300_000]),
     );
     assert_eq!(found, [r#"0: 1 is not of type "string""#]);
+}
+
+#[test]
+fn errors_that_would_fill_memory_are_not_all_collected() {
+    let long = "k".repeat(900_000);
+    let long_path = json!({"additionalProperties": {"items": {"type": "string"}}});
+    assert_eq!(problems(long_path, json!({&long: vec![0; 400]})).len(), 1);
+    let long_quote = json!({"items": {"not": {"description": long}}});
+    assert_eq!(problems(long_quote, json!(vec![0; 400])).len(), 1);
+    let many_copies = json!({"anyOf": vec![json!({"type": "null"}); 400]});
+    assert!(problems(many_copies, json!(long))[0].contains("too large to say where"));
+}
+
+#[test]
+fn everyday_look_around_works() {
+    let email = json!({"items": {"pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+\.[a-z]{2,}$"}});
+    assert_eq!(
+        problems(email.clone(), json!(vec!["a.b@c.de"; 20_000])),
+        [""; 0]
+    );
+    assert_eq!(problems(email, json!(["a..b@c.de"])).len(), 1);
+    let without = json!({"items": {"pattern": "^((?!secret).)*$"}});
+    assert_eq!(
+        problems(without, json!(["x".repeat(1000), "a secret"])).len(),
+        1
+    );
 }
 
 #[test]
