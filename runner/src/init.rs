@@ -38,10 +38,10 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
     unistd::setsid()
         .step("start a session")
         .map_err(Error::isolation)?;
-    let root = view::root::enter(&plan.stage, plan.spec.limits.disk).map_err(Error::isolation)?;
+    let root = view::root::enter(&plan.stage, plan.limits.disk).map_err(Error::isolation)?;
     let ruleset = plan
         .landlock
-        .then(|| landlock::ruleset(&plan.spec.view, &plan.terminals));
+        .then(|| landlock::ruleset(&plan.view, &plan.terminals));
     let ruleset = ruleset.transpose().map_err(Error::isolation)?;
     offer(plan, root.as_fd())
         .step("set up pipes")
@@ -76,7 +76,7 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
 fn offer(plan: &Plan, root: BorrowedFd) -> io::Result<()> {
     let (mut ours, mut theirs) = (Vec::<OwnedFd>::new(), Vec::new());
     let mut terminals = plan.terminals.iter();
-    for (number, stream) in plan.spec.stdio.iter().enumerate() {
+    for (number, stream) in plan.stdio.iter().enumerate() {
         let shared = match stream {
             Stream::Terminal => terminals.next(),
             Stream::Stdout => ours.get(1),

@@ -11,14 +11,16 @@ use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use crate::error::{Error, Fault, Step};
 use crate::identity::Identity;
 use crate::init::{self, Parting};
-use crate::seccomp::{Filter, Setting};
+use crate::seccomp::Filter;
 use crate::view::stage::{self, Sources, Stage};
-use crate::wire::{self, Lifetime, Report};
-use crate::{Spec, landlock, sys, watch};
+use crate::wire::{self, Lifetime, Order, Report};
+use crate::{Limits, Stream, View, landlock, sys};
 
 /// Everything that is settled before a slot's first call.
 pub struct Plan {
-    pub spec: Spec,
+    pub view: View,
+    pub limits: Limits,
+    pub stdio: [Stream; 3],
     pub stage: Stage,
     pub filter: Filter,
     /// Whether this kernel's Landlock is of use.
@@ -46,36 +48,39 @@ fn plan() -> Result<Plan, Error> {
         .step("set oom_score_adj")
         .map_err(Error::isolation)?;
     let identity = Identity::prepare().map_err(Error::isolation)?;
-    let (spec, terminals) = internal(wire::receive::<Spec>(io::stdin()), "receive a spec")?;
+    let (order, terminals) = internal(wire::receive::<Order>(io::stdin()), "receive a spec")?;
+    let Order {
+        view,
+        limits,
+        stdio,
+    } = order;
+    let view = view.into_owned();
 
     let mut sources = Sources::default();
     if let Identity::Nobody { .. } = identity {
-        sources.lend(&spec.view)?;
+        sources.lend(&view)?;
     }
     identity
         .enter()
         .and_then(|()| isolate())
         .map_err(Error::isolation)?;
-    sources.complete(&spec.view)?;
+    sources.complete(&view)?;
     identity
         .assume()
         .and_then(|()| harden())
         .map_err(Error::isolation)?;
-    let stage = Stage::build(&spec.view, sources)?;
+    let stage = Stage::build(&view, sources)?;
 
-    let landlock = landlock::landlock_abi();
-    let setting = Setting {
-        exec_token: internal(random(), "get random bytes")?,
-        large_mapping: watch::large_mapping(&spec.limits),
-        has_terminal: !terminals.is_empty(),
-        host_sockets_exposed: spec.view.has_grants() && landlock < Some(landlock::GUARDS_SOCKETS),
-    };
+    // The supervisor has compiled this meanwhile.
+    let (filter, _) = internal(wire::receive::<Filter>(io::stdin()), "receive a filter")?;
     Ok(Plan {
-        filter: Filter::new(&spec.syscalls, &setting),
-        landlock: landlock >= Some(landlock::USABLE),
+        filter,
+        landlock: landlock::is_usable(),
         socket: internal(io::stdin().as_fd().try_clone_to_owned(), "keep a socket")?,
         keeper: internal(pidfd_open(getpid(), PidfdFlags::empty()), "open a pidfd")?,
-        spec,
+        view,
+        limits,
+        stdio,
         stage,
         terminals,
     })
@@ -133,12 +138,6 @@ fn serve(plan: &Plan, lifetime: Lifetime) -> Result<(), Error> {
             renewed.map_err(Error::isolation)?;
         }
     }
-}
-
-fn random() -> io::Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(u64::from_ne_bytes(bytes))
 }
 
 fn internal<T>(result: Result<T, impl Into<io::Error>>, step: &str) -> Result<T, Error> {

@@ -17,8 +17,6 @@ use crate::error::{Fault, Step};
 use crate::view::locate;
 use crate::{Access, Node, View, sys};
 
-/// The first ABI under which a file can move between folders. The one before breaks too much.
-pub const USABLE: u32 = 2;
 /// The first ABI that guards socket files.
 pub const GUARDS_SOCKETS: u32 = 9;
 /// The rights that we handle. An older kernel enforces those that it knows.
@@ -27,6 +25,11 @@ const RIGHTS: ABI = ABI::V9;
 /// The version of Landlock that this kernel offers, if any.
 pub fn landlock_abi() -> Option<u32> {
     sys::landlock_version().ok()
+}
+
+/// Under ABI 1 no file can move between folders, which breaks too much.
+pub fn is_usable() -> bool {
+    landlock_abi() >= Some(2)
 }
 
 /// The rules for `view`, which must be this process's root by now.

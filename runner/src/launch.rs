@@ -92,7 +92,7 @@ fn become_program(
     let arranged = arrange(call).map_err(|fault| Unstartable::Other(fault.to_string()));
     arranged.map_err(unstartable)?;
     shared.program = Some(Program::new(call).map_err(unstartable)?);
-    rlimits::apply(&plan.spec.limits).map_err(isolation)?;
+    rlimits::apply(&plan.limits).map_err(isolation)?;
     SigSet::empty()
         .thread_set_mask()
         .step("unblock signals")

@@ -1,6 +1,7 @@
 //! The supervisor's end of a slot. The types mark the stage: a `Slot`, then `Running`, then
 //! `Finished`. Dropping any of them ends what it stands for.
 
+use std::borrow::Cow;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
@@ -11,7 +12,8 @@ use tokio::net::UnixStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::{Error, Fault, Step};
-use crate::wire::{self, Delivery, Inbox, Lifetime, Report};
+use crate::seccomp::Filter;
+use crate::wire::{self, Delivery, Inbox, Lifetime, Order, Report};
 use crate::{
     Call, Ending, Isolation, Outcome, Runner, Scratch, Spec, Stream, Unstartable, Usage, landlock,
 };
@@ -81,12 +83,13 @@ impl Slot {
         if !terminals.iter().all(io::IsTerminal::is_terminal) {
             return Err(io::Error::from_raw_os_error(libc::ENOTTY));
         }
-        if let Some(name) = spec.syscalls.missing_essential() {
-            return Err(io::Error::other(format!(
-                "no program can start without {name}"
-            )));
-        }
-        unless_closed(wire::send(&socket, spec, &terminals))?;
+        let order = Order {
+            view: Cow::Borrowed(&spec.view),
+            limits: spec.limits,
+            stdio: spec.stdio,
+        };
+        unless_closed(wire::send(&socket, &order, &terminals))?;
+        unless_closed(wire::send(&socket, &Filter::new(spec)?, &[]))?;
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(Self {
             socket,
@@ -223,7 +226,7 @@ impl Running {
         let closed = async { while self.inbox.receive::<Report>(&self.socket).await.is_ok() {} };
         timeout(TEARDOWN_WAIT, closed).await.map_err(lost)?;
         let isolation = Isolation {
-            landlock: landlock::landlock_abi() >= Some(landlock::USABLE),
+            landlock: landlock::is_usable(),
         };
         Ok(Outcome {
             ending,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Syscalls, View};
 
 /// Everything that a slot's calls have in common.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Spec {
     /// The files that the program sees.
     pub view: View,

@@ -1,6 +1,7 @@
 //! Messages between the supervisor and its helpers: a length, a `postcard` body and descriptors,
 //! on a Unix stream socket that no confined program ever holds.
 
+use std::borrow::Cow;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,15 +15,23 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-use crate::{Error, Outcome};
+use crate::{Error, Limits, Outcome, Stream, View};
 
 /// More than the kernel accepts as one program's arguments and environment by default.
 pub const MAX_BODY: usize = 3 << 20;
 const HEADER: usize = size_of::<u32>();
 const MAX_FDS: usize = 5;
 
-/// What a slot tells the supervisor. The supervisor sends a `Spec` once, then a `Call` for each
-/// `Ready`, and shuts its side down to stop a call.
+/// The supervisor's first message: a spec but for its system calls, which follow as a `Filter`. Then
+/// it sends a `Call` for each `Ready`, and shuts its side down to stop a call.
+#[derive(Serialize, Deserialize)]
+pub struct Order<'a> {
+    pub view: Cow<'a, View>,
+    pub limits: Limits,
+    pub stdio: [Stream; 3],
+}
+
+/// What a slot tells the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// A sandbox is built and waits for its call. With it come a pidfd of the keeper, the root of

@@ -60,8 +60,8 @@ impl Check {
 }
 
 impl Doctor {
-    pub fn main(self) -> u8 {
-        let probed = probe(&Runner::fork());
+    pub fn main(self, runner: &Runner) -> u8 {
+        let probed = probe(runner);
         let checks = vec![isolation(&probed), landlock(landlock_abi()), state()];
         let report = Report {
             isolation: probed.as_ref().ok().cloned(),

@@ -52,14 +52,14 @@ pub struct Exec {
 }
 
 impl Exec {
-    pub fn main(self) -> u8 {
+    pub fn main(self, runner: Runner) -> u8 {
         let began = Instant::now();
         let sandbox = if self.no_state {
             Sandbox::stateless()
         } else {
             Sandbox::new()
         };
-        let sandbox = sandbox.with_runner(Runner::fork());
+        let sandbox = sandbox.with_runner(runner);
         let mut refusal = CallResult::begin(None);
         let result = self.call(&sandbox, &mut refusal);
         let result =

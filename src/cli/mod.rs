@@ -14,6 +14,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use sandbox_runner::Runner;
 
 use crate::failure::{Code, Failure};
 use crate::text::printable;
@@ -40,20 +41,24 @@ enum Command {
 
 /// The whole of the `sandbox` program.
 pub fn main() -> ExitCode {
+    // These commands make one call, whose namespaces take longer than anything else here.
+    let name = std::env::args_os().nth(1).unwrap_or_default();
+    let runner = if name == "exec" || name == "run" {
+        Runner::fork()
+    } else {
+        Runner::new()
+    };
     let code = match Cli::try_parse().map(|cli| cli.command) {
-        Ok(Command::Exec(exec)) => exec.main(),
-        Ok(Command::Run(run)) => run.main(),
+        Ok(Command::Exec(exec)) => exec.main(runner),
+        Ok(Command::Run(run)) => run.main(&runner),
         Ok(Command::Health(health)) => health
             .main()
             .map_or_else(|failure| complain(&failure), |()| 0),
-        Ok(Command::Doctor(doctor)) => doctor.main(),
+        Ok(Command::Doctor(doctor)) => doctor.main(&runner),
         Err(error) => {
             let _ = error.print();
             // Under `run`, every other exit code is the program's.
-            let under_run = std::env::args_os()
-                .nth(1)
-                .is_some_and(|command| command == "run");
-            if under_run && error.use_stderr() {
+            if name == "run" && error.use_stderr() {
                 run::OUR_FAILURE
             } else {
                 error.exit_code() as u8

@@ -40,8 +40,8 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn main(self) -> u8 {
-        self.run(&Runner::fork()).unwrap_or_else(|failure| {
+    pub fn main(self, runner: &Runner) -> u8 {
+        self.run(runner).unwrap_or_else(|failure| {
             complain(&failure);
             OUR_FAILURE
         })

@@ -3,11 +3,12 @@
 //! When it loads a filter, the kernel runs it once for every call number, to cache the ones that are
 //! always allowed. A linear chain makes that take milliseconds; a search takes a fraction of one.
 
-use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, sock_filter};
+use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET};
 
 use super::tree::{Answer, Tree};
+use crate::sys::Instruction;
 
-pub fn compile(tree: &Tree) -> Vec<sock_filter> {
+pub fn compile(tree: &Tree) -> Vec<Instruction> {
     let mut program = Program::default();
     program.tree(tree);
     program.reversed.reverse();
@@ -29,7 +30,7 @@ struct Label(usize);
 /// BPF only jumps forward, so a program written from its end knows every target's place.
 #[derive(Default)]
 struct Program<'a> {
-    reversed: Vec<sock_filter>,
+    reversed: Vec<Instruction>,
     /// Trees that are already in the program, for the next branch that leads to an equal one.
     written: Vec<(&'a Tree, Label)>,
 }
@@ -82,7 +83,7 @@ impl<'a> Program<'a> {
     }
 
     fn push(&mut self, code: u32, k: u32) -> Label {
-        self.reversed.push(sock_filter {
+        self.reversed.push(Instruction {
             code: code as u16,
             jt: 0,
             jf: 0,

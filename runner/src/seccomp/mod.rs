@@ -11,17 +11,20 @@ mod tests;
 mod tree;
 
 use std::collections::{BTreeMap, HashSet};
+use std::io;
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-pub use arguments::Setting;
+use crate::sys::Instruction;
+use crate::{Spec, Stream, landlock, watch};
+use arguments::Setting;
 use table::Arch;
 pub use tree::{Answer, Event};
 use tree::{Tree, Word};
 
 /// What a policy says of one system call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// It runs, unless its arguments are dangerous.
     Allow,
@@ -34,7 +37,7 @@ pub enum Action {
 }
 
 /// An action for each system call, by name, for all supported architectures at once.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Syscalls(BTreeMap<String, Action>);
 
 impl Syscalls {
@@ -90,16 +93,31 @@ impl Syscalls {
 }
 
 /// A policy, compiled for one slot.
+#[derive(Serialize, Deserialize)]
 pub struct Filter {
     tree: Tree,
-    pub program: Vec<libc::sock_filter>,
+    pub program: Vec<Instruction>,
     /// What lets the first `execve` through when the policy allows no other.
     pub exec_token: u64,
 }
 
 impl Filter {
-    pub fn new(syscalls: &Syscalls, setting: &Setting) -> Self {
-        Self::for_arch(Arch::NATIVE, syscalls, setting)
+    pub fn new(spec: &Spec) -> io::Result<Self> {
+        if let Some(name) = spec.syscalls.missing_essential() {
+            return Err(io::Error::other(format!(
+                "no program can start without {name}"
+            )));
+        }
+        let mut token = [0; 8];
+        rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())?;
+        let setting = Setting {
+            exec_token: u64::from_ne_bytes(token),
+            large_mapping: watch::large_mapping(&spec.limits),
+            host_sockets_exposed: spec.view.has_grants()
+                && landlock::landlock_abi() < Some(landlock::GUARDS_SOCKETS),
+            has_terminal: spec.stdio.contains(&Stream::Terminal),
+        };
+        Ok(Self::for_arch(Arch::NATIVE, &spec.syscalls, &setting))
     }
 
     fn for_arch(arch: Arch, syscalls: &Syscalls, setting: &Setting) -> Self {

@@ -4,7 +4,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use libc::{seccomp_data, sock_filter};
+use libc::seccomp_data;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -20,7 +20,7 @@ const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
 const ABSENT: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 
-fn interpret(program: &[sock_filter], call: &seccomp_data) -> u32 {
+fn interpret(program: &[Instruction], call: &seccomp_data) -> u32 {
     let mut words = vec![call.nr as u32, call.arch, 0, 0];
     words.extend(
         call.args
@@ -29,7 +29,7 @@ fn interpret(program: &[sock_filter], call: &seccomp_data) -> u32 {
     );
     let (mut next, mut accumulator) = (0, 0);
     loop {
-        let sock_filter { code, jt, jf, k } = program[next];
+        let Instruction { code, jt, jf, k } = program[next];
         next += 1;
         match code {
             0x20 => accumulator = words[k as usize / 4],
@@ -155,9 +155,9 @@ fn the_kernel_agrees_with_the_policy_for_every_number() {
         &[Deny, Allow, Allow, Absent, Kill],
     ] {
         let policy = policy(actions);
-        let program = Filter::new(&policy, &SETTING).program;
+        let program = Filter::for_arch(Arch::NATIVE, &policy, &SETTING).program;
         let mut input = format!("{}\n", program.len());
-        for sock_filter { code, jt, jf, k } in program {
+        for Instruction { code, jt, jf, k } in program {
             let k = if code == 0x06 {
                 libc::SECCOMP_RET_ERRNO | errno(k) as u32
             } else {

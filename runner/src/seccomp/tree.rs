@@ -1,7 +1,9 @@
 //! A decision tree over one system call's architecture, number and arguments.
 
+use serde::{Deserialize, Serialize};
+
 /// What happens to a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     Allow,
     /// The kernel returns this errno, and nobody is told.
@@ -15,7 +17,7 @@ pub enum Answer {
 }
 
 /// A permitted call that init wants to know of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     /// An `mmap` that is shared and anonymous, or large.
     Mapping,
@@ -26,7 +28,7 @@ pub enum Event {
 }
 
 /// A 32-bit word of `struct seccomp_data`, which is all that BPF can load at once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Word {
     Number,
     Arch,
@@ -56,7 +58,7 @@ impl Word {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tree {
     Leaf(Answer),
     /// Chooses by `word & mask`. Each range runs from its value up to the next one's. The first

@@ -12,7 +12,7 @@ pub use kernel::{
     MountAttributes, landlock_version, raise_loopback, same_memory, set_mount_attributes,
 };
 pub use process::{Argv, Stack, execve, fork, ignore_children, reset_signals, vfork};
-pub use seccomp::{Reply, load_filter, receive_notification, reply};
+pub use seccomp::{Instruction, Reply, load_filter, receive_notification, reply};
 
 /// Turns the C convention, -1 and `errno`, into a `Result`.
 fn check(result: impl Into<i64>) -> io::Result<i64> {

@@ -3,13 +3,25 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use serde::{Deserialize, Serialize};
+
 use super::check;
 
+/// One instruction of classic BPF: the kernel's `struct sock_filter`.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Instruction {
+    pub code: u16,
+    pub jt: u8,
+    pub jf: u8,
+    pub k: u32,
+}
+
 /// Loads `program` into this thread, and returns the listener for its notifications.
-pub fn load_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+pub fn load_filter(program: &[Instruction]) -> io::Result<OwnedFd> {
     let program = libc::sock_fprog {
         len: u16::try_from(program.len()).map_err(io::Error::other)?,
-        filter: program.as_ptr().cast_mut(),
+        filter: program.as_ptr().cast_mut().cast(),
     };
     let load = |flags: libc::c_ulong| {
         let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, flags);

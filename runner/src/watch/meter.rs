@@ -43,7 +43,7 @@ struct Disk {
 
 impl<'a> Meter<'a> {
     pub fn new(plan: &'a Plan, scratch: BorrowedFd<'a>, started: Instant) -> Self {
-        let (memory, cpu) = (Memory::new(&plan.spec.limits), Ledger::default());
+        let (memory, cpu) = (Memory::new(&plan.limits), Ledger::default());
         Self {
             plan,
             scratch,
@@ -81,7 +81,7 @@ impl<'a> Meter<'a> {
         let held = self.memory.sample(procfs, &processes, disk.memory());
         self.memory.note_resident_peak(reaped_peak);
 
-        let limits = &self.plan.spec.limits;
+        let limits = &self.plan.limits;
         let room = limits
             .memory
             .saturating_sub(held)
@@ -106,7 +106,7 @@ impl<'a> Meter<'a> {
     }
 
     fn exceeded(&self, disk: &Disk) -> Option<Resource> {
-        let limits = &self.plan.spec.limits;
+        let limits = &self.plan.limits;
         if disk.bytes > limits.disk || disk.out_of_files {
             Some(Resource::Disk)
         } else if self.memory.peak() > limits.memory {
