@@ -19,6 +19,7 @@
 //! Calls need a Tokio runtime with I/O and time enabled. The first one executes the current program
 //! again, to get a small process to fork from; that copy never reaches `main`.
 
+mod author;
 mod call;
 #[doc(hidden)]
 pub mod cli;
@@ -29,7 +30,9 @@ mod skill;
 mod store;
 mod text;
 
-pub use call::{CallResult, Denied, Health, Isolation, Request, Sandbox, Status, Usage};
+pub use call::{
+    CallResult, Denied, Health, Isolation, OutputFile, Request, Sandbox, Status, Usage,
+};
 pub use failure::{Failure, Level, Source};
 pub use json::Json;
 pub use skill::{Grants, Skill};

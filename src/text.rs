@@ -25,6 +25,11 @@ pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
     format!("{}…", &text[..text.floor_char_boundary(limit)]).into()
 }
 
+/// At most `limit` bytes from the end of `text`.
+pub fn tail(text: &str, limit: usize) -> &str {
+    &text[text.ceil_char_boundary(text.len().saturating_sub(limit))..]
+}
+
 /// Whether a terminal would act on `character`, or reorder the text around it.
 pub fn is_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

@@ -20,6 +20,8 @@ LEFT_OUT = re.compile(
     r"|distutils|peg_generator|multiprocessing_(spawn|forkserver)|zipfile64|tokenize|unparse"
     r"|compileall|decimal|pickle|datetime|weakref|unicodedata|codecencodings.*|buffer|statistics)$"
 )
+# Without these, four modules end early, and none of their tests can be compared.
+GRANTS = ["--memory", "1GiB", "--allow-syscall", "chroot"]
 SCRIPT = (
     'cd "$HOME"; /usr/bin/python3 -m test --timeout 240 --junit-xml report.xml "$0" >&2;'
     " cat report.xml"
@@ -50,13 +52,14 @@ def compare(module):
         prefix += [
             "env",
             "-i",
+            "--default-signal",
             f"HOME={home}",
             f"TMPDIR={home}",
             "PATH=/usr/bin:/bin",
             "LANG=C.UTF-8",
         ]
         outside = outcomes(prefix, module)
-    return outside, outcomes([sys.argv[1], "run", "--"], module)
+    return outside, outcomes([sys.argv[1], "run", *GRANTS, "--"], module)
 
 
 def main():

@@ -47,6 +47,12 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
         .step("set up pipes")
         .map_err(Error::Internal)?;
 
+    if let Some(folder) = plan.view.inputs() {
+        let received = view::inputs::receive(&plan.socket, folder).step("write the input files");
+        if !received.map_err(Error::view)? {
+            return Ok(Parting::default());
+        }
+    }
     let Some(program) = launch::launch(plan, ruleset, stack)? else {
         return Ok(Parting::default());
     };

@@ -105,7 +105,7 @@ fn rights(node: &Node, enclosing: Option<&Node>) -> Option<BitFlags<AccessFs>> {
             },
             _,
         ) => Some(device() & !AccessFs::WriteFile),
-        (Node::Bind { .. } | Node::Shelf | Node::Text(_), None) => Some(read),
+        (Node::Bind { .. } | Node::Shelf | Node::Inputs | Node::Text(_), None) => Some(read),
         _ => None,
     }
 }

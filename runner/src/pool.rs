@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::{Call, Error, Pipes, Runner, Running, Slot, Spec};
+use crate::{Call, Error, Pipes, Runner, Running, Slot, Spec, View};
 
 /// An idle slot holds three small processes. Slots beyond this many close after their call.
 const MAX_IDLE: usize = 8;
@@ -22,6 +22,15 @@ impl Pool {
             spec,
             runner,
         }
+    }
+
+    /// Sends `call` to a new slot that has another view, and is not to be released here.
+    pub async fn start_apart(&self, view: View, call: &Call) -> Result<(Running, Pipes), Error> {
+        let spec = Spec {
+            view,
+            ..self.spec.clone()
+        };
+        self.runner.open(&spec)?.start(call).await
     }
 
     /// Starts building a slot if none is idle, so that the caller's own work overlaps with that.

@@ -19,7 +19,7 @@ use crate::{Call, sys};
 const HEAD: u64 = 8192;
 
 /// Why a program would not start. Names are the program's own text: escape them to show them.
-#[derive(Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each message says it")]
 pub enum Unstartable {
     #[error("the program {0:?} was not found in the sandbox")]
@@ -171,21 +171,15 @@ fn diagnose(program: String, head: &[u8]) -> Option<Unstartable> {
             interpreter,
         });
     }
-    let Some(header) = elf_header(head) else {
-        return Some(Unstartable::Format(program));
-    };
-    let native = if cfg!(target_arch = "x86_64") {
-        elf::abi::EM_X86_64
-    } else {
-        elf::abi::EM_AARCH64
-    };
-    if header.e_machine != native {
-        let machine = elf::to_str::e_machine_to_human_str(header.e_machine).unwrap_or("unknown");
+    if let Some(machine) = foreign_machine(head) {
         return Some(Unstartable::Architecture {
             program,
             machine: machine.into(),
         });
     }
+    let Some(header) = elf_header(head) else {
+        return Some(Unstartable::Format(program));
+    };
     let table = head.get(usize::try_from(header.e_phoff).ok()?..)?;
     let segments = SegmentTable::new(header.endianness, header.class, table).into_iter();
     let mut segments = segments.take(header.e_phnum.into());
@@ -196,6 +190,22 @@ fn diagnose(program: String, head: &[u8]) -> Option<Unstartable> {
         .to_string_lossy()
         .into_owned();
     Some(Unstartable::Loader { program, loader })
+}
+
+/// The architecture of the binary that begins with `head`, if it is not this host's.
+pub fn foreign_machine(head: &[u8]) -> Option<&'static str> {
+    let native = if cfg!(target_arch = "x86_64") {
+        elf::abi::EM_X86_64
+    } else {
+        elf::abi::EM_AARCH64
+    };
+    match head {
+        [0xce | 0xcf, 0xfa, 0xed, 0xfe, ..] => return Some("macOS"),
+        [b'M', b'Z', 0x90, 0, ..] => return Some("Windows"),
+        _ => {}
+    }
+    let machine = elf_header(head)?.e_machine;
+    (machine != native).then(|| elf::to_str::e_machine_to_human_str(machine).unwrap_or("unknown"))
 }
 
 fn elf_header(head: &[u8]) -> Option<FileHeader<AnyEndian>> {

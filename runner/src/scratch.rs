@@ -1,35 +1,76 @@
 //! Reading what a finished program left in its scratch space.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat2};
 
 /// A call's scratch space, which lives until this is dropped. Everything in it is hostile.
+///
+/// Paths are as the program named them. No symlink is followed and no mount is entered.
 #[derive(Debug)]
 pub struct Scratch(pub(crate) OwnedFd);
 
+/// What a name in a folder stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Entry {
+    File,
+    Folder,
+    Link,
+    Special,
+}
+
 impl Scratch {
-    /// The content of the regular file at `path`, as the program named it, if it has at most
-    /// `limit` bytes. No symlink is followed and no mount is entered.
+    /// The content of the regular file at `path`, if it has at most `limit` bytes.
     pub fn read(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-        let file = File::from(openat2(&self.0, path, flags, Mode::empty(), resolve)?);
-        let status = file.metadata()?;
-        if !status.is_file() {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidInput,
-                "not a regular file",
-            ));
-        }
-        if status.len() > limit {
+        let file = self.open(path)?;
+        if file.metadata()?.len() > limit {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         let mut content = Vec::new();
         file.take(limit).read_to_end(&mut content)?;
         Ok(content)
+    }
+
+    /// Opens the regular file at `path`.
+    pub fn open(&self, path: &Path) -> io::Result<File> {
+        let file = File::from(self.handle(path, OFlags::NONBLOCK)?);
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "not a regular file",
+            ));
+        }
+        Ok(file)
+    }
+
+    /// What is in the folder at `path`, by name. The disk limit bounds how much that is.
+    pub fn list(&self, path: &Path) -> io::Result<Vec<(OsString, Entry)>> {
+        let mut entries = Vec::new();
+        for entry in Dir::new(self.handle(path, OFlags::DIRECTORY)?)? {
+            let entry = entry?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            let kind = match entry.file_type() {
+                _ if name == "." || name == ".." => continue,
+                FileType::RegularFile => Entry::File,
+                FileType::Directory => Entry::Folder,
+                FileType::Symlink => Entry::Link,
+                _ => Entry::Special,
+            };
+            entries.push((name.to_owned(), kind));
+        }
+        entries.sort_by(|(one, _), (other, _)| one.cmp(other));
+        Ok(entries)
+    }
+
+    fn handle(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+        let flags = flags | OFlags::RDONLY | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+        Ok(openat2(&self.0, path, flags, Mode::empty(), resolve)?)
     }
 }

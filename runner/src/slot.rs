@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::{Error, Fault, Step};
 use crate::seccomp::Filter;
+use crate::view::inputs;
 use crate::wire::{self, Delivery, Inbox, Lifetime, Order, Report};
 use crate::{
     Call, Ending, Isolation, Outcome, Runner, Scratch, Spec, Stream, Unstartable, Usage, landlock,
@@ -29,10 +30,17 @@ const TEARDOWN_WAIT: Duration = Duration::from_secs(10);
 pub struct Slot {
     /// Registered with a reactor only during a call, as the next may come from another runtime.
     socket: OwnedFd,
-    stdio: [Stream; 3],
-    lifetime: Lifetime,
+    kind: Kind,
     /// Declared after the socket, because the runner waits for slots to close when it is dropped.
     runner: Runner,
+}
+
+/// What the supervisor's end must remember of a slot.
+#[derive(Clone, Copy)]
+struct Kind {
+    stdio: [Stream; 3],
+    lifetime: Lifetime,
+    takes_inputs: bool,
 }
 
 /// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`].
@@ -51,8 +59,7 @@ pub struct Running {
     keeper: OwnedFd,
     scratch: Scratch,
     timeout: Option<Duration>,
-    lifetime: Lifetime,
-    stdio: [Stream; 3],
+    kind: Kind,
     runner: Runner,
 }
 
@@ -91,10 +98,14 @@ impl Slot {
         unless_closed(wire::send(&socket, &order, &terminals))?;
         unless_closed(wire::send(&socket, &Filter::new(spec)?, &[]))?;
         rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(Self {
-            socket,
+        let kind = Kind {
             stdio: spec.stdio,
             lifetime,
+            takes_inputs: spec.view.inputs().is_some(),
+        };
+        Ok(Self {
+            socket,
+            kind,
             runner,
         })
     }
@@ -104,8 +115,7 @@ impl Slot {
         let Self {
             runner,
             socket,
-            stdio,
-            lifetime,
+            kind,
         } = self;
         let socket = UnixStream::from_std(socket.into()).map_err(lost)?;
         let mut inbox = Inbox::default();
@@ -121,15 +131,22 @@ impl Slot {
                 .ok_or_else(|| lost(io::Error::from_raw_os_error(libc::EMFILE)))
         };
         let (keeper, scratch) = (next()?, Scratch(next()?));
-        let [stdin, stdout, stderr] =
-            stdio.map(|stream| (stream == Stream::Pipe).then(&mut next).transpose());
+        let [stdin, stdout, stderr] = kind
+            .stdio
+            .map(|stream| (stream == Stream::Pipe).then(&mut next).transpose());
         let pipes = Pipes {
             stdin: stdin?,
             stdout: stdout?,
             stderr: stderr?,
         };
 
-        match wire::send_async(&socket, call).await {
+        let sent = async {
+            if kind.takes_inputs {
+                inputs::send(&socket, &call.inputs).await?;
+            }
+            wire::send_async(&socket, call).await
+        };
+        match sent.await {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
                 return Err(Error::Program(Unstartable::Other(error.to_string())));
@@ -147,8 +164,7 @@ impl Slot {
                 keeper,
                 scratch,
                 timeout: call.timeout,
-                lifetime,
-                stdio,
+                kind,
                 runner,
             },
             pipes,
@@ -176,7 +192,7 @@ impl Running {
         };
         let report = report.map_err(lost)?;
         let reusable =
-            self.lifetime == Lifetime::UntilClosed && stopped.is_none() && report.is_some();
+            self.kind.lifetime == Lifetime::UntilClosed && stopped.is_none() && report.is_some();
         let mut outcome = match report {
             Some((Report::Ended(outcome), _)) => outcome,
             Some((Report::Failed(error), _)) => return Err(error),
@@ -189,15 +205,13 @@ impl Running {
         let Self {
             runner,
             socket,
-            stdio,
+            kind,
             scratch,
-            lifetime,
             ..
         } = self;
         let slot = Slot {
             socket: socket.into_std().map_err(lost)?.into(),
-            stdio,
-            lifetime,
+            kind,
             runner,
         };
         let slot = reusable.then_some(slot);

@@ -1,6 +1,7 @@
 //! What goes in: the confinement that a slot keeps, and the program that one call starts.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -60,6 +61,20 @@ pub struct Call {
     pub cwd: OsString,
     /// Small files to write into scratch space first, by path.
     pub files: Vec<(OsString, Vec<u8>)>,
+    /// What the view's [`Node::Inputs`](crate::Node::Inputs) holds, each folder before its files.
+    #[serde(skip)]
+    pub inputs: Vec<Input>,
     /// Wall time, from the program's start.
     pub timeout: Option<Duration>,
+}
+
+/// A file or folder that comes with a call.
+#[derive(Clone, Debug)]
+pub struct Input {
+    /// Relative to the folder of inputs, and with no `..`.
+    pub path: PathBuf,
+    /// `None` for a folder.
+    pub content: Option<Vec<u8>>,
+    /// Whether a file has the execute bit.
+    pub executable: bool,
 }

@@ -23,7 +23,8 @@ const HEADER: usize = size_of::<u32>();
 const MAX_FDS: usize = 5;
 
 /// The supervisor's first message: a spec but for its system calls, which follow as a `Filter`. Then
-/// it sends a `Call` for each `Ready`, and shuts its side down to stop a call.
+/// it answers each `Ready` with the input files, if the view has a place for them, and a `Call`. It
+/// shuts its side down to stop a call.
 #[derive(Serialize, Deserialize)]
 pub struct Order<'a> {
     pub view: Cow<'a, View>,
@@ -70,8 +71,11 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd]) -> 
 
 /// Sends one message without blocking the thread.
 pub async fn send_async(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let frame = encode(message)?;
-    let mut rest = &frame[..];
+    send_bytes(socket, &encode(message)?).await
+}
+
+/// Sends bytes whose number the other end already knows.
+pub async fn send_bytes(socket: &UnixStream, mut rest: &[u8]) -> io::Result<()> {
     while !rest.is_empty() {
         let attempt = || write(socket, rest, &[]);
         rest = &rest[eagerly(socket, Interest::WRITABLE, attempt).await?..];

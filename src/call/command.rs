@@ -13,14 +13,14 @@ use crate::home::Home;
 use crate::skill::Grants;
 use crate::skill::environment::environment;
 use crate::skill::grants::{Granted, GrantedPath};
-use crate::skill::limits::{Limit, Limits};
+use crate::skill::limits::Limit;
 use crate::skill::view::Layout;
 
 /// A command, ready for the runner.
 pub struct Command {
     pub spec: Spec,
     pub call: Call,
-    pub limits: Limits,
+    pub granted: Granted,
 }
 
 impl Command {
@@ -29,7 +29,7 @@ impl Command {
         grants: &Grants,
         stdio: [Stream; 3],
     ) -> Result<Self, Failure> {
-        let mut granted = grants.settle(&Limits::default(), &Default::default())?;
+        let mut granted = grants.unasked()?;
         for limit in [Limit::Timeout, Limit::Cpu, Limit::Output] {
             if !grants.sets(limit) {
                 granted.limits.lift(limit);
@@ -60,7 +60,7 @@ impl Command {
         Ok(Self {
             spec: granted.spec(layout.view, stdio),
             call,
-            limits: granted.limits,
+            granted,
         })
     }
 }
@@ -90,8 +90,7 @@ fn lend_program(program: &mut OsString, granted: &mut Granted) -> Result<(), Fai
             .join(name);
     }
     *program = file.named.clone().into();
-    let in_system = |path: &Path| granted.system.iter().any(|folder| path.starts_with(folder));
-    if !in_system(&file.named) || !in_system(&file.canonical) {
+    if !file.is_in(&granted.system) {
         granted.paths.push(file);
     }
     Ok(())

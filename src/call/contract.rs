@@ -1,12 +1,17 @@
 //! Holds a call's input and output to the skill's schemas.
 
+use std::borrow::Cow;
+
 use serde_json::json;
 
 use super::Request;
+use super::attempt::Exit;
+use super::files::inputs::{self, Files};
 use crate::failure::{Code, Failure};
 use crate::json::{self, Json};
 use crate::skill::Skill;
 use crate::skill::limits::Limit;
+use crate::skill::manifest::Format;
 use crate::skill::schema::Problem;
 use crate::skill::units::Unit;
 use crate::text;
@@ -17,7 +22,8 @@ const IN_MESSAGE: usize = 5;
 const QUOTED: usize = 200;
 
 /// The input as the skill will get it.
-pub fn input(skill: &Skill, bytes: &[u8]) -> Result<Json, Failure> {
+pub fn input(skill: &Skill, request: &Request) -> Result<(Json, Files), Failure> {
+    let bytes = &request.input[..];
     let invalid = |reason| Code::INVALID_INPUT.because(format!("the input {reason}"));
     if bytes.len() > Request::MAX_INPUT {
         return Err(invalid(format!(
@@ -28,38 +34,60 @@ pub fn input(skill: &Skill, bytes: &[u8]) -> Result<Json, Failure> {
     let is_blank = bytes.len() < 64 && text::decode(bytes).is_ok_and(|text| text.trim().is_empty());
     let mut input =
         Json::parse(if is_blank { b"{}" } else { bytes }, json::MAX_VALUES).map_err(invalid)?;
-    if let Some(schema) = &skill.input {
-        let checked = schema
-            .fill_defaults(&mut input)
-            .map_err(|problem| vec![problem]);
-        let checked = checked.and_then(|()| schema.check(&input));
-        checked.map_err(|problems| mismatch(Code::INVALID_INPUT, "input", &problems))?;
-    }
-    Ok(input)
+    inputs::reserve(skill, request, &mut input)?;
+    let files = conform(skill, request, &mut input);
+    let files = files.map_err(|problems| mismatch(Code::INVALID_INPUT, "input", &problems))?;
+    files.put_paths(&mut input);
+    Ok((input, files))
 }
 
-/// The payload of a skill that exited with 0.
-pub fn output(skill: &Skill, stdout: &[u8]) -> Result<Json, Failure> {
-    let output = parse_stdout(skill, stdout).map_err(|reason| {
+fn conform(skill: &Skill, request: &Request, input: &mut Json) -> Result<Files, Vec<Problem>> {
+    if let Some(schema) = &skill.input {
+        schema
+            .fill_defaults(input)
+            .map_err(|problem| vec![problem])?;
+    }
+    let files = Files::gather(skill, request, input).map_err(|problem| vec![problem])?;
+    if let Some(schema) = &skill.input {
+        schema.check(input)?;
+    }
+    Ok(files)
+}
+
+/// The payload of a skill whose exit means success.
+pub fn output(skill: &Skill, exit: &Exit, warnings: &mut Vec<String>) -> Result<Json, Failure> {
+    let output = match skill.source.manifest.output.format {
+        Format::Json => json_output(skill, exit)?,
+        Format::Text => {
+            let text = String::from_utf8_lossy(&exit.stdout);
+            if let Cow::Owned(_) = text {
+                warnings.push("stdout is not UTF-8, and the text has U+FFFD for its bad bytes; binary output belongs in $SKILL_OUT".into());
+            }
+            Json::new(json!({"text": text, "exit_code": exit.code}))
+        }
+    };
+    if let Some(schema) = &skill.output {
+        let checked = schema.check(&output);
+        checked.map_err(|problems| mismatch(Code::INVALID_OUTPUT, "output", &problems))?;
+    }
+    Ok(output)
+}
+
+fn json_output(skill: &Skill, Exit { code, stdout }: &Exit) -> Result<Json, Failure> {
+    parse_stdout(skill, stdout).map_err(|reason| {
         let start = String::from_utf8_lossy(&stdout[..stdout.len().min(2 * QUOTED)]);
         let start = text::shorten(&start, QUOTED);
         let message = match stdout.trim_ascii() {
-            b"" => "the skill exited with 0 and printed nothing".into(),
+            b"" => format!("the skill exited with {code} and printed nothing"),
             _ => format!("the output {reason}; it begins {start:?}"),
         };
         let failure = Code::INVALID_OUTPUT
             .because(message)
             .detail("output_start", start);
         failure.suggest(
-            "A skill must print exactly one JSON document. Logs and banners belong on stderr.",
+            "A skill must print exactly one JSON document, with logs and banners on stderr, unless its manifest has output.format = \"text\".",
         )
-    })?;
-    if let Some(schema) = &skill.output {
-        schema
-            .check(&output)
-            .map_err(|problems| mismatch(Code::INVALID_OUTPUT, "output", &problems))?;
-    }
-    Ok(output)
+    })
 }
 
 /// An operator who allows more output allows more values in it.
@@ -68,7 +96,7 @@ pub fn parse_stdout(skill: &Skill, stdout: &[u8]) -> Result<Json, String> {
     Json::parse(stdout, json::MAX_VALUES.max(in_proportion))
 }
 
-fn mismatch(code: Code, what: &str, problems: &[Problem]) -> Failure {
+pub fn mismatch(code: Code, what: &str, problems: &[Problem]) -> Failure {
     let mut listed: Vec<_> = problems
         .iter()
         .take(IN_MESSAGE)

@@ -4,13 +4,17 @@ mod admission;
 mod attempt;
 pub(crate) mod command;
 mod contract;
+mod files;
 pub(crate) mod health;
+mod hints;
+mod invocation;
 mod request;
 mod result;
 pub(crate) mod verdict;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::time::Instant;
 
 use sandbox_runner::Runner;
@@ -21,8 +25,11 @@ use crate::json::Json;
 use crate::skill::{Grants, Skill, Source};
 use crate::store::Store;
 use admission::Ledger;
+use attempt::Attempt;
+use files::out_folder::OutFolder;
+use invocation::Invocation;
 pub use request::Request;
-pub use result::{CallResult, Denied, Health, Isolation, Status, Usage};
+pub use result::{CallResult, Denied, Health, Isolation, OutputFile, Status, Usage};
 
 /// Loads skills and calls them. One is enough for a program, and tasks can share it.
 pub struct Sandbox {
@@ -101,19 +108,45 @@ impl Sandbox {
         cancel: impl Future<Output = ()>,
         result: &mut CallResult,
     ) -> Result<Json, Failure> {
+        let mut cancel = pin!(cancel);
         authorize(skill, request)?;
 
-        let input = contract::input(skill, &request.input)?;
-        result.input_hash = Some(input.hash());
+        let (input, files) = contract::input(skill, request)?;
+        let invocation = Invocation::new(skill, &input)?;
+        result.input_hash = Some(unless(&mut cancel, files.hash(skill, &input)).await?);
+        let out = request
+            .out
+            .as_ref()
+            .map(|path| OutFolder::open(path, skill))
+            .transpose()?;
 
         let _turn = admission::take_turn(skill)?;
         let ticket = self.ledger.admit(skill, request.force, result)?;
 
-        let stdout = attempt::run(skill, request, &input, cancel, result).await;
-        let answer = stdout.and_then(|stdout| contract::output(skill, &stdout));
+        let attempt = Attempt {
+            skill,
+            request,
+            invocation,
+            files,
+            out,
+        };
+        let exit = attempt.run(cancel, result).await;
+        let answer = exit.and_then(|exit| contract::output(skill, &exit, &mut result.warnings));
 
         ticket.record(answer.as_ref().err(), result);
         answer
+    }
+}
+
+/// A step before the skill starts, unless `cancel` completes first.
+async fn unless<T>(
+    cancel: impl Future<Output = ()>,
+    step: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    tokio::select! {
+        biased;
+        () = cancel => Err(verdict::cancelled_early()),
+        done = step => done,
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a caller asks for.
 
+use std::path::PathBuf;
+
 use serde_json::Value;
 
 use crate::json;
@@ -8,6 +10,8 @@ use crate::json;
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub(crate) input: Vec<u8>,
+    pub(crate) files: Vec<(String, PathBuf)>,
+    pub(crate) out: Option<PathBuf>,
     pub(crate) force: bool,
     pub(crate) confirm: bool,
     pub(crate) user: Option<String>,
@@ -24,6 +28,20 @@ impl Request {
             input: text.into(),
             ..Self::default()
         }
+    }
+
+    /// Adds a host file or folder to one of the skill's file fields, read-only and without a copy.
+    /// This is a grant, so `path` must not come from an untrusted caller.
+    pub fn file(mut self, field: impl Into<String>, path: impl Into<PathBuf>) -> Self {
+        self.files.push((field.into(), path.into()));
+        self
+    }
+
+    /// Writes the skill's files under `folder`, in place of any with their names. The result then
+    /// has each one's path, and not its content.
+    pub fn out(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.out = Some(folder.into());
+        self
     }
 
     /// Runs the skill even if it is unhealthy. The call then counts as a trial.

@@ -46,13 +46,16 @@ pub struct CallResult {
     /// What it tried and was refused, without being ended for it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub denied: Vec<Denied>,
+    /// What it left in `$SKILL_OUT`, if it ended by itself and did not crash.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<OutputFile>,
     /// The object that it wrote to `$SKILL_METADATA`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Json>,
     /// What went wrong around the call without changing its outcome.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    /// SHA-256 of the input, with defaults filled in.
+    /// SHA-256 of the input, with defaults filled in and files by their content.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input_hash: Option<String>,
     /// SHA-256 of the payload.
@@ -121,6 +124,27 @@ pub struct Denied {
     pub name: String,
 }
 
+/// A regular file that a skill made.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OutputFile {
+    /// Its path within the output folder.
+    pub name: String,
+    /// In bytes.
+    pub size: u64,
+    /// Of its content, in hex.
+    pub sha256: String,
+    /// Whether it has the execute bit.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub executable: bool,
+    /// Its content, unless it has a `path`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base64: Option<String>,
+    /// Where it was written on the host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+}
+
 impl CallResult {
     /// A result that is still to be concluded.
     pub(crate) fn begin(manifest: Option<&Manifest>) -> Self {
@@ -138,6 +162,7 @@ impl CallResult {
             usage: None,
             isolation: None,
             denied: Vec::new(),
+            files: Vec::new(),
             metadata: None,
             warnings: Vec::new(),
             input_hash: None,
@@ -168,17 +193,22 @@ impl CallResult {
 
     /// Takes in the runner's measurements.
     pub(crate) fn note(&mut self, outcome: &sandbox_runner::Outcome) {
-        let usage = outcome.usage;
-        self.usage = Some(Usage {
-            cpu_ms: millis(usage.cpu),
-            peak_memory_bytes: usage.peak_memory,
-        });
+        self.usage = Some(Usage::new(outcome.usage));
         self.isolation = Some(Isolation::new(outcome.isolation));
         let denied = outcome.denied.iter().map(|name| Denied {
             kind: "syscall".into(),
             name: name.clone(),
         });
         self.denied = denied.collect();
+    }
+}
+
+impl Usage {
+    pub(crate) fn new(usage: sandbox_runner::Usage) -> Self {
+        Self {
+            cpu_ms: millis(usage.cpu),
+            peak_memory_bytes: usage.peak_memory,
+        }
     }
 }
 

@@ -2,35 +2,52 @@
 //! that the skill printed.
 
 use nix::sys::signal::Signal;
-use sandbox_runner::{Ending, Error, Outcome, Resource, Unstartable};
+use sandbox_runner::{Action, Ending, Error, Outcome, Resource, Unstartable};
 use serde_json::Value;
 
-use super::contract;
+use super::{contract, hints};
 use crate::failure::{Code, Failure, Level, Source};
 use crate::skill::Skill;
+use crate::skill::exit_codes::{Meaning, is_error_code};
+use crate::skill::grants::Granted;
 use crate::skill::limits::{Limit, Limits};
-use crate::skill::manifest::Manifest;
+use crate::skill::manifest::{Format, Manifest};
 use crate::text;
 
-const MAX_CODE: usize = 128;
 /// The most bytes kept of a skill's message or suggestion.
 const MAX_WORDS: usize = 4096;
+/// How much of the end of its output stands for a program's message.
+const LAST_WORDS: usize = 1024;
 
-/// `Ok` if the program exited with 0.
-pub fn judge(skill: &Skill, outcome: &Outcome, stdout: &[u8]) -> Result<(), Failure> {
-    let manifest = &skill.source.manifest;
-    if let Ending::Exited(1..) = outcome.ending
-        && let Ok(output) = contract::parse_stdout(skill, stdout)
-        && let Some(failure) = own_error(&output["error"], manifest)
-    {
-        return Err(failure);
+/// The exit code, if it means success.
+pub fn judge(skill: &Skill, outcome: &Outcome, stdout: &[u8], log: &str) -> Result<i32, Failure> {
+    let (manifest, limits) = (&skill.source.manifest, &skill.granted.limits);
+    if let Ending::Exited(exit) = outcome.ending {
+        let reported = || {
+            own_error(
+                &contract::parse_stdout(skill, stdout).ok()?["error"],
+                manifest,
+            )
+        };
+        let failure = match manifest.exit_codes.meaning(exit) {
+            Some(Meaning::Success) => return Ok(exit),
+            Some(Meaning::Failure(code)) => {
+                let speaks_json = manifest.output.format == Format::Json;
+                let reported = speaks_json.then(reported).flatten();
+                reported.or_else(|| Some(explained(code, exit, stdout, log, manifest)))
+            }
+            None => reported(),
+        };
+        if let Some(failure) = failure {
+            return Err(failure);
+        }
     }
-    let failure = match outcome.ending {
-        Ending::Exited(0) => return Ok(()),
-        _ => stopped(outcome, &skill.granted.limits)
-            .unwrap_or_else(|| crashed(outcome, &skill.granted.limits)),
-    };
+    let failure = stopped(outcome, &skill.granted).unwrap_or_else(|| crashed(outcome, limits, log));
     Err(cut_short(failure, manifest))
+}
+
+pub fn cancelled_early() -> Failure {
+    Code::CANCELLED.because("the call was cancelled before the skill started")
 }
 
 /// For a skill that started and did not get to answer: its work may have happened.
@@ -46,7 +63,8 @@ pub fn cut_short(failure: Failure, manifest: &Manifest) -> Failure {
 }
 
 /// The reason, if it was the sandbox that ended the program.
-pub fn stopped(outcome: &Outcome, limits: &Limits) -> Option<Failure> {
+pub fn stopped(outcome: &Outcome, granted: &Granted) -> Option<Failure> {
+    let limits = &granted.limits;
     Some(match &outcome.ending {
         Ending::Exited(_) | Ending::Signaled(_) => return None,
         Ending::Cancelled => Code::CANCELLED.because("the call was cancelled"),
@@ -89,20 +107,25 @@ pub fn stopped(outcome: &Outcome, limits: &Limits) -> Option<Failure> {
             .because(format!(
                 "the program was ended for a forbidden system call: {name}"
             ))
+            .suggest(if granted.syscalls.get(name) == Action::Kill {
+                format!("Only if you trust it with that, pass --allow-syscall {name}.")
+            } else {
+                "No flag or policy allows that.".into()
+            })
             .detail("syscall", name.as_str()),
     })
 }
 
-fn over(code: Code, limit: Limit, limits: &Limits, verb: &str, what: &str) -> Failure {
+pub fn over(code: Code, limit: Limit, limits: &Limits, verb: &str, what: &str) -> Failure {
     let (key, flag, amount) = (limit.key(), limit.flag(), limits.show(limit));
     code.because(format!("the program {verb} {amount}{what}"))
         .suggest(format!(
-            "If it needs more, raise limits.{key} in its manifest, or pass --{flag}."
+            "If it needs more, pass --{flag}, or raise limits.{key} in a manifest."
         ))
         .detail("limit", amount)
 }
 
-fn crashed(outcome: &Outcome, limits: &Limits) -> Failure {
+fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
     if let Some(bytes) = outcome.refused_allocation {
         let failure = over(
             Code::MEMORY_LIMIT,
@@ -128,12 +151,16 @@ fn crashed(outcome: &Outcome, limits: &Limits) -> Failure {
             .detail("exit_code", code),
         _ => Code::EXECUTION_CRASHED.because("the program crashed"),
     };
-    match &outcome.denied[..] {
-        [] => failure,
-        denied => failure.suggest(format!(
+    match (hints::from_log(log), &outcome.denied[..], &outcome.ending) {
+        (Some(hint), ..) => failure.suggest(hint),
+        (_, denied @ [_, ..], _) => failure.suggest(format!(
             "It was denied {}, which may be why. See --allow-syscall.",
             denied.join(", ")
         )),
+        (.., Ending::Exited(_)) => failure.suggest(
+            "If that exit is no crash, give it a meaning under [exit_codes] in its manifest.",
+        ),
+        _ => failure,
     }
 }
 
@@ -143,34 +170,69 @@ fn own_error(error: &Value, manifest: &Manifest) -> Option<Failure> {
         Value::Number(number) => number.as_str(),
         code => code.as_str()?,
     };
-    if code.is_empty() || code.len() > MAX_CODE || code.contains(text::is_control) {
-        return None;
-    }
-    let known = manifest.errors.get(code);
     let said = if error["retryable"] == true {
         Level::Transient
     } else {
         Level::Recoverable
     };
+    let message = error["message"].as_str().unwrap_or(code);
+    let mut failure = is_error_code(code).then(|| skills_own(code, said, message, manifest))?;
+    if let Some(words) = error["suggestion"].as_str() {
+        failure.suggestion = Some(text::shorten(words, MAX_WORDS).into());
+    }
+    failure.details = error
+        .get("details")
+        .filter(|details| !details.is_null())
+        .cloned()
+        .map(Box::new);
+    Some(failure)
+}
+
+/// The failure that `[exit_codes]` makes of an exit, in the program's last words.
+fn explained(code: &str, exit: i32, stdout: &[u8], log: &str, manifest: &Manifest) -> Failure {
+    let (stdout, silent) = (
+        String::from_utf8_lossy(stdout),
+        format!("the program exited with {exit}"),
+    );
+    let words = [log, &stdout]
+        .into_iter()
+        .map(last_lines)
+        .find(|words| !words.is_empty());
+    let mut failure = skills_own(code, Level::Recoverable, words.unwrap_or(&silent), manifest);
+    let hint = || {
+        hints::from_log(log)
+            .or_else(|| hints::from_log(&stdout))
+            .map(String::from)
+    };
+    failure.suggestion = failure.suggestion.or_else(hint);
+    failure.detail("exit_code", exit).detail("stdout", stdout)
+}
+
+/// The end of `text`, from the start of a line if one is near enough.
+fn last_lines(text: &str) -> &str {
+    let text = text.trim();
+    match text::tail(text, LAST_WORDS) {
+        tail if tail.len() == text.len() => tail,
+        tail => tail.split_once('\n').map_or(tail, |(_, lines)| lines),
+    }
+}
+
+/// A failure with a skill's code, at the level `said` unless `[errors]` has another.
+fn skills_own(code: &str, said: Level, message: &str, manifest: &Manifest) -> Failure {
+    let known = manifest.errors.get(code);
     let level = known
         .and_then(|known| known.level)
         .map_or(said, Level::from);
-    let suggestion = error["suggestion"]
-        .as_str()
-        .or(known.and_then(|known| known.suggestion.as_deref()));
-    Some(Failure {
+    let suggestion = known.and_then(|known| known.suggestion.as_deref());
+    Failure {
         code: code.into(),
         level,
         source: Source::Skill,
         retryable: level == Level::Transient,
-        message: text::shorten(error["message"].as_str().unwrap_or(code), MAX_WORDS).into(),
+        message: text::shorten(message, MAX_WORDS).into(),
         suggestion: suggestion.map(|words| text::shorten(words, MAX_WORDS).into()),
-        details: error
-            .get("details")
-            .filter(|details| !details.is_null())
-            .cloned()
-            .map(Box::new),
-    })
+        details: None,
+    }
 }
 
 /// The runner's own failure.
@@ -192,17 +254,17 @@ pub fn not_run(error: Error) -> Failure {
 fn remedy(cause: &Unstartable) -> Option<&'static str> {
     Some(match cause {
         Unstartable::Missing(_) => {
-            "A name is looked up in the system's folders, such as /usr/bin. A file in the skill's \
-             folder is written ./NAME. Anything else needs --allow-read and its full path."
+            "A name is looked up in the system's folders, such as /usr/bin, and in those of \
+             --runtime DIR. A file in the skill's folder is written ./NAME."
         }
         Unstartable::Link { .. } | Unstartable::Interpreter { .. } | Unstartable::Loader { .. } => {
-            "Install it in the system's folders, or grant its folder with --allow-read."
+            "Install it in the system's folders, or pass the prefix that holds it with --runtime DIR."
         }
         Unstartable::CarriageReturn(_) | Unstartable::ByteOrderMark(_) => {
             "Save the script as plain UTF-8 with LF line endings, or name its interpreter first in the command."
         }
         Unstartable::NotExecutable(_) | Unstartable::Format(_) => {
-            "Give it a #! line and the execute bit, or name its interpreter first in the command."
+            "Give a binary the execute bit. Give a script a #! line, or name its interpreter first in the command."
         }
         Unstartable::Architecture { .. } | Unstartable::Other(_) => return None,
     })

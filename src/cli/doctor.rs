@@ -15,7 +15,15 @@ use crate::home::Home;
 use crate::store::{self, Store};
 use crate::{Grants, Isolation, json};
 
+const EXAMPLES: &str = "\
+Examples:
+  sandbox doctor
+  sandbox doctor --json
+
+It exits with 2 if no skill can run on this host.";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Doctor {
     /// Print a JSON object
     #[arg(long)]

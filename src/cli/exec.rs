@@ -9,19 +9,24 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use sandbox_runner::Runner;
 
 use super::grants::GrantFlags;
 use super::signals::Signals;
-use super::{complain, internal, runtime, say};
+use super::{complain, explain, internal, runtime, say};
+use crate::call::verdict;
 use crate::failure::{Code, Failure};
 use crate::skill::Source;
+use crate::skill::limits::Limits;
 use crate::{CallResult, Request, Sandbox, json};
 
 const EXAMPLES: &str = "\
 Examples:
   sandbox exec skills/system-load
   sandbox exec ./report --input @request.json --allow-read /srv/data --timeout 30s
+  sandbox exec skills/image-resize --file image=photo.jpg --input '{\"width\": 640}' --out small
+  sandbox exec ./plots/plot.skill.toml --runtime .venv --input '{\"args\": [\"--help\"]}'
   echo '{\"csv\": \"a,b\"}' | sandbox exec skills/csv-summary --policy edge
 
 Exit codes: 0 success, 1 permanent failure, 2 the operator must act, 3 temporary failure,
@@ -35,6 +40,12 @@ pub struct Exec {
     /// The input: JSON, @FILE, or - for stdin [default: stdin unless it is a terminal, else {}]
     #[arg(long, value_name = "JSON|@FILE|-", allow_negative_numbers = true)]
     input: Option<OsString>,
+    /// Give it this file or folder, read-only, as /in/NAME; may be repeated
+    #[arg(long, value_name = "FIELD=PATH", value_parser = OsStringValueParser::new().try_map(field_and_path))]
+    file: Vec<(String, PathBuf)>,
+    /// Write the files that it makes here, in place of any with their names, and not into the result
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
     /// Run the skill even if it is unhealthy
     #[arg(long)]
     force: bool,
@@ -61,9 +72,13 @@ impl Exec {
         };
         let sandbox = sandbox.with_runner(runner);
         let mut refusal = CallResult::begin(None);
-        let result = self.call(&sandbox, &mut refusal);
-        let result =
-            result.unwrap_or_else(|failure| refusal.conclude(Err(failure), began.elapsed()));
+        let called = self.call(&sandbox, &mut refusal);
+        let (result, limits) = called.unwrap_or_else(|failure| {
+            (
+                refusal.conclude(Err(failure), began.elapsed()),
+                Limits::default(),
+            )
+        });
 
         if let Err(error) = json::print(io::stdout(), &result, io::stdout().is_terminal()) {
             return complain(&Code::INTERNAL.because(format!("cannot write the result: {error}")));
@@ -71,11 +86,23 @@ impl Exec {
         for warning in &result.warnings {
             say(&format!("sandbox: {warning}"));
         }
-        result.error.as_ref().map_or(0, complain)
+        let Some(failure) = &result.error else {
+            return 0;
+        };
+        // A program that reads stderr has the same facts in the result.
+        let facts = io::stderr()
+            .is_terminal()
+            .then(|| explain::facts(&result, &limits));
+        explain::failure(failure, &facts.unwrap_or_default());
+        failure.exit_code()
     }
 
     /// An error here came before the call, and belongs in `refusal`.
-    fn call(self, sandbox: &Sandbox, refusal: &mut CallResult) -> Result<CallResult, Failure> {
+    fn call(
+        self,
+        sandbox: &Sandbox,
+        refusal: &mut CallResult,
+    ) -> Result<(CallResult, Limits), Failure> {
         let signals = Signals::catch().map_err(internal)?;
         let source = Source::read(as_path(&self.skill)?)?;
         *refusal = CallResult::begin(Some(&source.manifest));
@@ -83,11 +110,14 @@ impl Exec {
         let input = read_input(self.input.as_deref(), &signals)?;
         let request = Request {
             input,
+            files: self.file,
+            out: self.out,
             force: self.force,
             confirm: self.confirm,
             user: self.user,
         };
-        Ok(runtime()?.block_on(sandbox.call_until(&skill, request, signals.wait())))
+        let result = runtime()?.block_on(sandbox.call_until(&skill, request, signals.wait()));
+        Ok((result, skill.granted.limits.clone()))
     }
 }
 
@@ -107,6 +137,17 @@ pub fn as_path(skill: &Path) -> Result<&Path, Failure> {
         "For a folder, write its path with a slash: ./{}",
         skill.display()
     )))
+}
+
+fn field_and_path(flag: OsString) -> Result<(String, PathBuf), &'static str> {
+    let mut parts = flag.as_bytes().splitn(2, |byte| *byte == b'=');
+    match (parts.next(), parts.next()) {
+        (Some(field @ [_, ..]), Some(path @ [_, ..])) => Ok((
+            String::from_utf8_lossy(field).into(),
+            OsStr::from_bytes(path).into(),
+        )),
+        _ => Err("name the input's field too, as in files=report.csv"),
+    }
 }
 
 fn read_input(flag: Option<&OsStr>, signals: &Signals) -> Result<Vec<u8>, Failure> {
@@ -134,9 +175,7 @@ fn read_input(flag: Option<&OsStr>, signals: &Signals) -> Result<Vec<u8>, Failur
             .read_to_end(&mut input)
     }) {
         Ok(_) => Ok(input),
-        Err(_) if signals.caught().is_some() => {
-            Err(Code::CANCELLED.because("the call was cancelled before the skill started"))
-        }
+        Err(_) if signals.caught().is_some() => Err(verdict::cancelled_early()),
         Err(error) => Err(Code::INVALID_INPUT.because(format!(
             "cannot read the input from {}: {error}",
             name.display()

@@ -13,6 +13,9 @@ pub struct GrantFlags {
     /// default, strict, edge, or a policy file
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<PathBuf>,
+    /// A venv, or a pyenv, uv, nvm or conda prefix: read-only, and first on PATH
+    #[arg(long, value_name = "DIR")]
+    runtime: Vec<PathBuf>,
     /// Show a host file or folder, read-only, at its own path
     #[arg(long, value_name = "PATH")]
     allow_read: Vec<PathBuf>,
@@ -43,9 +46,12 @@ pub struct GrantFlags {
     /// Scratch space, and the size of any one file
     #[arg(long, value_name = "SIZE")]
     disk: Option<String>,
-    /// Size of its stdout
+    /// Size of its stdout, and of the files that come back in the result
     #[arg(long, value_name = "SIZE")]
     output: Option<String>,
+    /// Files and folders that it leaves in $SKILL_OUT
+    #[arg(long, value_name = "N")]
+    output_files: Option<String>,
     /// Open connections to granted hosts
     #[arg(long, value_name = "N")]
     connections: Option<String>,
@@ -64,6 +70,7 @@ impl From<GrantFlags> for Grants {
             (Limit::Processes, flags.processes),
             (Limit::Disk, flags.disk),
             (Limit::Output, flags.output),
+            (Limit::OutputFiles, flags.output_files),
             (Limit::Connections, flags.connections),
             (Limit::Concurrency, flags.concurrency),
         ];
@@ -74,6 +81,7 @@ impl From<GrantFlags> for Grants {
             grants.limit(key, amount)
         });
         let grants = flags.policy.into_iter().fold(grants, Self::policy);
+        let grants = flags.runtime.into_iter().fold(grants, Self::runtime);
         let grants = flags.allow_read.into_iter().fold(grants, Self::allow_read);
         let grants = flags
             .allow_write

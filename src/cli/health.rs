@@ -14,7 +14,13 @@ use crate::json;
 use crate::skill::folder::{Folder, find_manifest};
 use crate::store::{self, HealthRecord, Standing, Store};
 
+const EXAMPLES: &str = "\
+Examples:
+  sandbox health --json
+  sandbox health reset ./report";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Health {
     /// Print a JSON array
     #[arg(long)]

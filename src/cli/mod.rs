@@ -1,27 +1,48 @@
 //! The command line: arguments and printing. Not part of the library's API.
 
+mod check;
 mod doctor;
 mod exec;
+mod explain;
 mod grants;
 mod health;
+mod import;
+mod init;
 mod relay;
 mod run;
 mod signals;
 mod table;
 mod terminal;
+mod test;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use sandbox_runner::Runner;
 
 use crate::failure::{Code, Failure};
 use crate::text::printable;
 
+const EXAMPLES: &str = "\
+Examples:
+  sandbox import ./downloaded-skill      Write manifests for a SKILL.md folder's scripts
+  sandbox check ./downloaded-skill       See what it asks of this host
+  sandbox exec ./greet --input '{\"name\": \"Ada\"}'
+  sandbox run --allow-read . -- sh ./untrusted.sh
+  sandbox init ./my-skill && sandbox test ./my-skill
+
+`sandbox COMMAND --help` has more.";
+
+const COMPLETION_EXAMPLES: &str = "\
+Examples:
+  sandbox completions bash > ~/.local/share/bash-completion/completions/sandbox
+  sandbox completions fish > ~/.config/fish/completions/sandbox.fish";
+
 /// Run a skill that nobody vouches for: one call, one confined process, one JSON result.
 #[derive(Parser)]
-#[command(name = "sandbox", version)]
+#[command(name = "sandbox", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -33,10 +54,21 @@ enum Command {
     Exec(exec::Exec),
     /// Run any command in a sandbox
     Run(run::Run),
+    /// Write a manifest for each script of a SKILL.md folder
+    Import(import::Import),
+    /// Start a new skill, with tests
+    Init(init::Init),
+    /// Find a skill's mistakes and say what it asks of the host, without running it
+    Check(check::Check),
+    /// Run a skill's test cases
+    Test(test::Test),
     /// List the skills that have run and their health, or reset one
     Health(health::Health),
     /// Say what this host can enforce, and how to get the rest
     Doctor(doctor::Doctor),
+    /// Print a shell's completion script
+    #[command(after_help = COMPLETION_EXAMPLES)]
+    Completions { shell: Shell },
 }
 
 /// The whole of the `sandbox` program.
@@ -51,9 +83,12 @@ pub fn main() -> ExitCode {
     let code = match Cli::try_parse().map(|cli| cli.command) {
         Ok(Command::Exec(exec)) => exec.main(runner),
         Ok(Command::Run(run)) => run.main(&runner),
-        Ok(Command::Health(health)) => health
-            .main()
-            .map_or_else(|failure| complain(&failure), |()| 0),
+        Ok(Command::Import(import)) => finish(import.main()),
+        Ok(Command::Init(init)) => finish(init.main()),
+        Ok(Command::Check(check)) => check.main().unwrap_or_else(|failure| complain(&failure)),
+        Ok(Command::Test(test)) => test.main().unwrap_or_else(|failure| complain(&failure)),
+        Ok(Command::Health(health)) => finish(health.main()),
+        Ok(Command::Completions { shell }) => finish(completions(shell)),
         Ok(Command::Doctor(doctor)) => doctor.main(&runner),
         Err(error) => {
             let _ = error.print();
@@ -68,18 +103,30 @@ pub fn main() -> ExitCode {
     code.into()
 }
 
+fn completions(shell: Shell) -> Result<(), Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "sandbox", &mut script);
+    io::stdout().write_all(&script).map_err(internal)
+}
+
+fn finish(done: Result<(), Failure>) -> u8 {
+    done.map_or_else(|failure| complain(&failure), |()| 0)
+}
+
 /// Tells a person of a failure, and returns its exit code.
 fn complain(failure: &Failure) -> u8 {
-    say(&format!("sandbox: {failure}"));
-    if let Some(suggestion) = &failure.suggestion {
-        say(&format!("  {suggestion}"));
-    }
+    explain::failure(failure, &[]);
     failure.exit_code()
 }
 
 /// One line on stderr, which may be closed, and may quote a skill.
 fn say(line: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(line));
+}
+
+/// The same, on stdout.
+fn show(line: &str) {
+    let _ = writeln!(io::stdout(), "{}", printable(line));
 }
 
 fn runtime() -> Result<tokio::runtime::Runtime, Failure> {

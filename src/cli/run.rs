@@ -9,11 +9,12 @@ use super::grants::GrantFlags;
 use super::relay::{self, Relay};
 use super::signals::Signals;
 use super::terminal::Terminal;
-use super::{complain, internal, runtime, say};
+use super::{complain, explain, internal, runtime, say};
 use crate::call::command::Command;
-use crate::call::verdict;
+use crate::call::{Usage, verdict};
 use crate::failure::Failure;
-use crate::skill::limits::{Limit, Limits};
+use crate::skill::grants::Granted;
+use crate::skill::limits::Limit;
 
 const TIMED_OUT: u8 = 124;
 pub const OUR_FAILURE: u8 = 125;
@@ -48,11 +49,15 @@ impl Run {
     }
 
     fn run(self, runner: &Runner) -> Result<u8, Failure> {
-        let Command { spec, call, limits } =
-            Command::new(self.command, &self.grants.into(), relay::streams())?;
+        let Command {
+            spec,
+            call,
+            granted,
+        } = Command::new(self.command, &self.grants.into(), relay::streams())?;
         let slot = runner.open(&spec).map_err(verdict::not_run)?;
         let signals = Signals::catch().map_err(internal)?;
-        let mut relay = Relay::new(spec.stdio, limits.get(Limit::Output)).map_err(internal)?;
+        let mut relay =
+            Relay::new(spec.stdio, granted.limits.get(Limit::Output)).map_err(internal)?;
         let terminal = Terminal::save();
         let outcome = runtime()?.block_on(async {
             let (running, pipes) = tokio::select! {
@@ -81,7 +86,7 @@ impl Run {
         drop(terminal);
         Ok(
             match outcome.filter(|outcome| outcome.ending != Ending::Cancelled) {
-                Some(outcome) => report(&outcome, &limits),
+                Some(outcome) => report(&outcome, &granted),
                 None => signals
                     .caught()
                     .map_or(OUR_FAILURE, |signal| SIGNALED + signal),
@@ -91,9 +96,10 @@ impl Run {
 }
 
 /// Says what the sandbox had to do with a failure, and returns the exit code.
-fn report(outcome: &Outcome, limits: &Limits) -> u8 {
-    if let Some(failure) = verdict::stopped(outcome, limits) {
-        say(&format!("sandbox: {failure}"));
+fn report(outcome: &Outcome, granted: &Granted) -> u8 {
+    if let Some(failure) = verdict::stopped(outcome, granted) {
+        let used = explain::used(Usage::new(outcome.usage), &granted.limits);
+        explain::failure(&failure, &[used]);
     }
     if outcome.ending != Ending::Exited(0) && !outcome.denied.is_empty() {
         say(&format!(

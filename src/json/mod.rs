@@ -33,6 +33,14 @@ enum Spelling {
 }
 
 impl Json {
+    /// A document that was made here, and not read.
+    pub(crate) fn new(value: Value) -> Self {
+        Self {
+            value,
+            spelling: Spelling::Usual,
+        }
+    }
+
     /// The document as a plain value.
     pub fn into_value(self) -> Value {
         self.value
@@ -43,12 +51,28 @@ impl Json {
         &mut self.value
     }
 
-    /// SHA-256 of the document with its keys sorted by bytes and no white space, in hex.
-    pub(crate) fn hash(&self) -> String {
-        let sorted = Spelled {
+    /// Puts `value` under `key`. The document must be an object.
+    pub(crate) fn set(&mut self, key: &str, value: Value) {
+        self.value[key] = value;
+        if let Spelling::Within(children) = &mut self.spelling {
+            children.remove(key);
+        }
+    }
+
+    /// The whole document, as a part from which others can be reached.
+    pub(crate) fn part(&self) -> Part<'_> {
+        Part {
             value: &self.value,
             spelling: &self.spelling,
+            sort: false,
+        }
+    }
+
+    /// SHA-256 of the document with its keys sorted by bytes and no white space, in hex.
+    pub(crate) fn hash(&self) -> String {
+        let sorted = Part {
             sort: true,
+            ..self.part()
         };
         hex::encode(Sha256::digest(to_string(&sorted)))
     }
@@ -70,22 +94,32 @@ impl fmt::Display for Json {
 
 impl Serialize for Json {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Spelled {
-            value: &self.value,
-            spelling: &self.spelling,
-            sort: false,
-        }
-        .serialize(serializer)
+        self.part().serialize(serializer)
     }
 }
 
-struct Spelled<'a> {
-    value: &'a Value,
+/// A value within a document, which serializes each number as it was written.
+#[derive(Clone, Copy)]
+pub(crate) struct Part<'a> {
+    pub value: &'a Value,
     spelling: &'a Spelling,
     sort: bool,
 }
 
-impl<'a> Spelled<'a> {
+impl<'a> Part<'a> {
+    pub fn get(self, key: &str) -> Option<Self> {
+        Some(self.child(key, self.value.get(key)?))
+    }
+
+    /// An array's items, or anything else by itself.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        let items = self.value.as_array().into_iter().flatten().enumerate();
+        let alone = (!self.value.is_array()).then_some(self);
+        items
+            .map(move |(index, item)| self.child(index, item))
+            .chain(alone)
+    }
+
     fn child(&self, key: impl ToString, value: &'a Value) -> Self {
         let spelling = match self.spelling {
             Spelling::Within(children) => children.get(&key.to_string()),
@@ -99,16 +133,11 @@ impl<'a> Spelled<'a> {
     }
 }
 
-impl Serialize for Spelled<'_> {
+impl Serialize for Part<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match (self.value, self.spelling) {
             (_, Spelling::Number(written)) => written.serialize(serializer),
-            (Value::Array(items), _) => serializer.collect_seq(
-                items
-                    .iter()
-                    .enumerate()
-                    .map(|(index, item)| self.child(index, item)),
-            ),
+            (Value::Array(_), _) => serializer.collect_seq(self.items()),
             (Value::Object(fields), _) => {
                 let mut fields: Vec<_> = fields.iter().collect();
                 if self.sort {

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::units::Unit;
 use crate::text;
@@ -86,4 +87,24 @@ pub fn read_small(file: File) -> io::Result<Vec<u8>> {
         )));
     }
     Ok(bytes)
+}
+
+/// An error completes a sentence that begins with the value's name.
+pub fn to_json(written: &toml::Value) -> Result<Value, String> {
+    use toml::Value as Toml;
+    Ok(match written {
+        Toml::String(text) => text.as_str().into(),
+        Toml::Integer(number) => (*number).into(),
+        Toml::Float(number) if number.is_finite() => (*number).into(),
+        Toml::Float(number) => return Err(format!("holds {number}, which JSON cannot")),
+        Toml::Boolean(truth) => (*truth).into(),
+        Toml::Datetime(time) => time.to_string().into(),
+        Toml::Array(items) => items.iter().map(to_json).collect::<Result<_, _>>()?,
+        Toml::Table(table) => {
+            let fields = table
+                .iter()
+                .map(|(key, value)| to_json(value).map(|value| (key.clone(), value)));
+            fields.collect::<Result<_, _>>()?
+        }
+    })
 }

@@ -8,11 +8,12 @@ use super::limits::Limit;
 use super::manifest::{Argument, Variable};
 use super::view::Layout;
 
-const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
+pub const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
 /// The share of its processes and threads that one library's thread pool should take.
 const POOL_SHARE: u64 = 8;
 
-/// Later ones win: what any program expects, the manifest's constants, the operator's grants.
+/// Later ones win: what any program expects, the manifest's constants, the operator's grants
+/// and runtimes.
 pub fn environment(
     granted: &Granted,
     layout: &Layout,
@@ -26,7 +27,9 @@ pub fn environment(
         ("LOGNAME", "skill"),
         ("LANG", "C.UTF-8"),
     ];
-    let mut env = BTreeMap::from(usual.map(|(name, value)| (name.into(), value.into())));
+    let mut env = BTreeMap::<OsString, OsString>::from(
+        usual.map(|(name, value)| (name.into(), value.into())),
+    );
     let cores = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0));
     let cores = cores.map(|set| {
         (0..nix::sched::CpuSet::count())
@@ -50,6 +53,16 @@ pub fn environment(
             .iter()
             .filter_map(|name| Some((name.0.clone().into(), std::env::var_os(&name.0)?))),
     );
+    for runtime in granted.runtimes.iter().rev() {
+        env.extend(
+            runtime
+                .env
+                .iter()
+                .map(|(name, value)| (name.into(), value.clone())),
+        );
+        let path = env.entry("PATH".into()).or_default();
+        *path = [runtime.bin.as_os_str(), path].join(":".as_ref());
+    }
     env
 }
 
@@ -80,9 +93,7 @@ mod tests {
 
     #[test]
     fn thread_pools_are_capped_only_on_a_large_host() {
-        let granted = Grants::new()
-            .settle(&Default::default(), &Default::default())
-            .unwrap();
+        let granted = Grants::new().unasked().unwrap();
         let threads = |cores| {
             hints(&granted, cores)
                 .into_iter()

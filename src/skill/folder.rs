@@ -1,22 +1,28 @@
 //! A skill's folder. Every file in it is hostile, and none may lead a read outside it.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, unlinkat};
 use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
 
 use super::document::read_small;
 use crate::failure::{Code, Failure};
+use crate::text;
 
-const MANIFEST: &str = "skill.toml";
-/// How much of a folder its digest looks at. Past the bytes, a file counts by its size and time.
-const DIGEST_ENTRIES: usize = 20_000;
+pub const MANIFEST: &str = "skill.toml";
+/// What the kernel reads of a program to tell how to start it.
+const HEAD: u64 = 256;
+/// How many of a folder's entries are looked at.
+const MAX_ENTRIES: usize = 20_000;
+/// Past this much content, a file counts in a digest by its size and time.
 const DIGEST_BYTES: u64 = 16 << 20;
 
 pub struct Folder {
@@ -25,37 +31,51 @@ pub struct Folder {
     handle: OwnedFd,
 }
 
-/// The manifest that `path` means: itself, or the one in that folder. Its last component may be a
-/// symlink, which only [`Folder::read`] follows.
+/// The one manifest that `path` means.
 pub fn find_manifest(path: &Path) -> Result<PathBuf, Failure> {
+    match &find_manifests(path)?[..] {
+        [one, other, ..] if !one.ends_with(MANIFEST) => {
+            let [one, other] = [one, other].map(|path| path.file_name().unwrap_or_default());
+            Err(Code::SKILL_NOT_FOUND.because(format!(
+                "{} holds several manifests; name one, such as {one:?} or {other:?}",
+                path.display()
+            )))
+        }
+        found => Ok(found[0].clone()),
+    }
+}
+
+/// `path` itself, or each manifest in that folder with `skill.toml` first. There is at least one.
+/// A last component may be a symlink, which only [`Folder::read`] follows.
+pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
     let not_found = |error: io::Error| {
         Code::SKILL_NOT_FOUND.because(format!("cannot open {}: {error}", path.display()))
     };
     fs::symlink_metadata(path).map_err(not_found)?;
     // A skill could ship a "manifest" that is a link to some other folder.
     if !path.is_dir() || (path.is_symlink() && path.extension() == Some("toml".as_ref())) {
-        return Ok(path.into());
-    }
-    if fs::symlink_metadata(path.join(MANIFEST)).is_ok() {
-        return Ok(path.join(MANIFEST));
+        return Ok(vec![path.into()]);
     }
     let names = fs::read_dir(path)
         .map_err(not_found)?
         .flatten()
         .map(|entry| entry.file_name());
-    let mut named: Vec<_> = names
-        .filter(|name| name.as_bytes().ends_with(b".skill.toml"))
+    let mut names: Vec<_> = names
+        .filter(|name| name == MANIFEST || name.as_bytes().ends_with(b".skill.toml"))
         .collect();
-    named.sort();
-    let problem = match &named[..] {
-        [only] => return Ok(path.join(only)),
-        [] => format!("holds no {MANIFEST}"),
-        [one, other, ..] => format!(
-            "holds {} manifests; name one, such as {one:?} or {other:?}",
-            named.len()
-        ),
-    };
-    Err(Code::SKILL_NOT_FOUND.because(format!("{} {problem}", path.display())))
+    names.sort_by_key(|name| (name != MANIFEST, name.clone()));
+    if !names.is_empty() {
+        return Ok(names.iter().map(|name| path.join(name)).collect());
+    }
+    let failure = Code::SKILL_NOT_FOUND.because(format!("{} holds no {MANIFEST}", path.display()));
+    if path.join("SKILL.md").exists() {
+        let folder = path.to_string_lossy();
+        return Err(failure.suggest(format!(
+            "To write manifests for its scripts: sandbox import {}",
+            text::shell_word(&folder)
+        )));
+    }
+    Err(failure)
 }
 
 impl Folder {
@@ -64,20 +84,63 @@ impl Folder {
         let parent = manifest
             .parent()
             .filter(|parent| !parent.as_os_str().is_empty());
-        let path = fs::canonicalize(parent.unwrap_or(Path::new(".")))?;
+        Self::open(parent.unwrap_or(Path::new(".")))
+    }
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let path = fs::canonicalize(path)?;
         let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
         Ok(Self {
-            handle: nix::fcntl::open(&path, flags, nix::sys::stat::Mode::empty())?,
+            handle: nix::fcntl::open(&path, flags, Mode::empty())?,
             path,
         })
     }
 
     /// A small regular file in the folder.
     pub fn read(&self, relative: &Path) -> io::Result<Vec<u8>> {
-        read_small(self.open(relative)?)
+        read_small(self.file(relative)?)
     }
 
-    fn open(&self, relative: &Path) -> io::Result<File> {
+    /// The start of a regular file in the folder, and whether it has the execute bit.
+    pub fn head(&self, relative: &Path) -> io::Result<(Vec<u8>, bool)> {
+        let (file, mut head) = (self.file(relative)?, Vec::new());
+        let executable = file.metadata()?.mode() & 0o100 != 0;
+        file.take(HEAD).read_to_end(&mut head)?;
+        Ok((head, executable))
+    }
+
+    /// Writes a file at the top of the folder, unless anything has that name.
+    pub fn create(&self, name: &str, content: &str) -> io::Result<()> {
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let file = openat(&self.handle, name, flags, Mode::from_bits_truncate(0o666))?;
+        let written = File::from(file).write_all(content.as_bytes());
+        written.inspect_err(|_| _ = unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir))
+    }
+
+    /// The relative path of each entry that is not a folder, in order, going into the folders that
+    /// are `wanted`.
+    pub fn paths(&self, wanted: impl Fn(&Path) -> bool) -> io::Result<Vec<PathBuf>> {
+        let walk = WalkDir::new(&self.path)
+            .min_depth(1)
+            .same_file_system(true)
+            .sort_by_file_name();
+        let walk = walk
+            .into_iter()
+            .filter_entry(|entry| !entry.file_type().is_dir() || wanted(entry.path()));
+        let entries: Vec<_> = walk.take(MAX_ENTRIES + 1).collect::<Result<_, _>>()?;
+        if entries.len() > MAX_ENTRIES {
+            return Err(io::Error::other(format!(
+                "it holds more than {MAX_ENTRIES} files"
+            )));
+        }
+        let files = entries.iter().filter(|entry| !entry.file_type().is_dir());
+        Ok(files
+            .filter_map(|entry| Some(entry.path().strip_prefix(&self.path).ok()?.into()))
+            .collect())
+    }
+
+    /// Opens a regular file in the folder.
+    pub fn file(&self, relative: &Path) -> io::Result<File> {
         let open = |flags| {
             let beneath = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_MAGICLINKS;
             let how = OpenHow::new()
@@ -110,7 +173,7 @@ impl Folder {
         for entry in walk
             .into_iter()
             .filter_entry(wanted)
-            .take(DIGEST_ENTRIES)
+            .take(MAX_ENTRIES)
             .flatten()
         {
             let (Ok(status), Ok(relative)) =
@@ -120,7 +183,7 @@ impl Folder {
             };
             let mut content = Vec::new();
             let mut read = || {
-                self.open(relative)?
+                self.file(relative)?
                     .take(status.len())
                     .read_to_end(&mut content)
             };

@@ -9,6 +9,7 @@ use sandbox_runner::{Access, Action, Spec, Stream, Syscalls, View};
 use super::limits::{Limit, Limits};
 use super::manifest::{HostPath, Needs, SyscallName, Variable};
 use super::policy::{HealthRules, Policy};
+use super::runtime::Runtime;
 use crate::failure::{Code, Failure};
 use crate::text;
 
@@ -18,6 +19,7 @@ use crate::text;
 pub struct Grants {
     policy: Option<PathBuf>,
     limits: Vec<(String, String)>,
+    runtimes: Vec<PathBuf>,
     paths: Vec<(PathBuf, Access)>,
     env: Vec<String>,
     syscalls: Vec<String>,
@@ -38,6 +40,13 @@ impl Grants {
     /// Sets a limit, whatever the policy and the manifest say: `limit("memory", "128MiB")`.
     pub fn limit(mut self, key: impl Into<String>, amount: impl Into<String>) -> Self {
         self.limits.push((key.into(), amount.into()));
+        self
+    }
+
+    /// Shows a venv, or a pyenv, uv, nvm or conda prefix, read-only and first on `PATH`. A venv's
+    /// base interpreter comes with it.
+    pub fn runtime(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.runtimes.push(folder.into());
         self
     }
 
@@ -82,6 +91,7 @@ pub struct Granted {
     pub memory_slack: u64,
     pub health: HealthRules,
     pub system: Vec<PathBuf>,
+    pub runtimes: Vec<Runtime>,
     pub paths: Vec<GrantedPath>,
     pub env: BTreeSet<Variable>,
     pub syscalls: Syscalls,
@@ -139,6 +149,11 @@ impl Grants {
         Ok(granted)
     }
 
+    /// What a program with no manifest gets.
+    pub(crate) fn unasked(&self) -> Result<Granted, Failure> {
+        self.settle(&Limits::default(), &Needs::default())
+    }
+
     /// Whether a flag sets `limit`.
     pub(crate) fn sets(&self, limit: Limit) -> bool {
         self.limits.iter().any(|(key, _)| key == limit.key())
@@ -179,12 +194,24 @@ impl Grants {
         for name in &self.syscalls {
             syscalls.set(&SyscallName::try_from(name.clone())?.0, Action::Allow);
         }
+        let mut paths: Vec<_> = self.paths.iter().map(resolve).collect::<Result<_, _>>()?;
+        let mut runtimes = Vec::new();
+        for folder in &self.runtimes {
+            let (runtime, needed) = Runtime::find(folder)?;
+            runtimes.push(runtime);
+            paths.extend(
+                needed
+                    .into_iter()
+                    .filter(|path| !path.is_in(&policy.system)),
+            );
+        }
         Ok(Granted {
             limits: policy.limits.clone(),
             memory_slack: policy.memory_slack,
             health: policy.health,
             system: policy.system.clone(),
-            paths: self.paths.iter().map(resolve).collect::<Result<_, _>>()?,
+            runtimes,
+            paths,
             env: self
                 .env
                 .iter()
@@ -204,6 +231,13 @@ impl GrantedPath {
             canonical: fs::canonicalize(path)?,
             access,
         })
+    }
+
+    /// Whether `folders` show it under both its names.
+    pub fn is_in(&self, folders: &[PathBuf]) -> bool {
+        [&self.named, &self.canonical]
+            .iter()
+            .all(|path| folders.iter().any(|folder| path.starts_with(folder)))
     }
 }
 

@@ -19,12 +19,13 @@ pub enum Limit {
     Processes,
     Disk,
     Output,
+    OutputFiles,
     Connections,
     Concurrency,
 }
 
 impl Limit {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Timeout,
         Self::Cpu,
         Self::Memory,
@@ -32,6 +33,7 @@ impl Limit {
         Self::Processes,
         Self::Disk,
         Self::Output,
+        Self::OutputFiles,
         Self::Connections,
         Self::Concurrency,
     ];
@@ -46,6 +48,7 @@ impl Limit {
             Self::Processes => "processes",
             Self::Disk => "disk",
             Self::Output => "output",
+            Self::OutputFiles => "output_files",
             Self::Connections => "connections",
             Self::Concurrency => "concurrency",
         }
@@ -53,10 +56,10 @@ impl Limit {
 
     /// Its flag, without the dashes in front.
     pub fn flag(self) -> &'static str {
-        if self == Self::OpenFiles {
-            "open-files"
-        } else {
-            self.key()
+        match self {
+            Self::OpenFiles => "open-files",
+            Self::OutputFiles => "output-files",
+            _ => self.key(),
         }
     }
 
@@ -64,9 +67,11 @@ impl Limit {
         match self {
             Self::Timeout | Self::Cpu => Unit::Time,
             Self::Memory | Self::Disk | Self::Output => Unit::Size,
-            Self::OpenFiles | Self::Processes | Self::Connections | Self::Concurrency => {
-                Unit::Count
-            }
+            Self::OpenFiles
+            | Self::Processes
+            | Self::OutputFiles
+            | Self::Connections
+            | Self::Concurrency => Unit::Count,
         }
     }
 

@@ -1,14 +1,17 @@
 //! `skill.toml`. A manifest is the skill's own word: it describes, and asks, and grants nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, PathBuf};
 
 use sandbox_runner::Syscalls;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::command::{Command, Word};
+use super::exit_codes::ExitCodes;
 use super::id::SkillId;
 use super::limits::Limits;
+use super::template::{Field, Template};
 use crate::failure::Level;
 use crate::text;
 
@@ -31,7 +34,7 @@ pub struct Manifest {
     #[serde(default)]
     examples: Vec<String>,
     #[serde(default)]
-    side_effects: Vec<String>,
+    pub side_effects: Vec<String>,
     #[serde(default)]
     pub permissions: Vec<String>,
     #[serde(default)]
@@ -45,6 +48,8 @@ pub struct Manifest {
     #[serde(default)]
     pub output: Output,
     #[serde(default)]
+    pub exit_codes: ExitCodes,
+    #[serde(default)]
     pub errors: BTreeMap<String, KnownError>,
     #[serde(default)]
     pub limits: Limits,
@@ -52,17 +57,62 @@ pub struct Manifest {
     pub needs: Needs,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Input {
-    /// A file's name, or the schema as a table.
-    pub schema: Option<Spanned<toml::Value>>,
+impl Manifest {
+    /// The fields that its templates read, once for each mention.
+    pub fn fields(&self) -> impl Iterator<Item = &Field> {
+        let in_stdin = self.input.stdin.iter().flat_map(Template::fields);
+        self.command
+            .words
+            .iter()
+            .flat_map(Word::fields)
+            .chain(in_stdin)
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
+pub struct Input {
+    /// A file's name, or the schema as a table.
+    pub schema: Option<Spanned<toml::Value>>,
+    pub files: BTreeSet<FileField>,
+    /// Without one, stdin is the whole input.
+    pub stdin: Option<Template>,
+}
+
+/// A field at the top of the input that holds files.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct FileField(pub String);
+
+impl TryFrom<String> for FileField {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if Field::try_from(name.clone())?.segments().count() > 1 {
+            return Err(format!(
+                "{name:?} cannot hold files: it is not at the top of the input"
+            ));
+        }
+        Ok(Self(name))
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Output {
     pub schema: Option<Spanned<toml::Value>>,
+    pub format: Format,
+    /// Whether it starts in a writable folder, whose new files come back.
+    pub cwd: bool,
+}
+
+/// What a program's stdout is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    #[default]
+    Json,
+    Text,
 }
 
 /// What the manifest says of one of the skill's own error codes.
@@ -133,36 +183,6 @@ impl TryFrom<String> for Version {
                 text::shorten(&written, 40)
             )
         })
-    }
-}
-
-/// The program and its arguments.
-#[derive(Debug, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Command(pub Vec<Argument>);
-
-impl TryFrom<toml::Value> for Command {
-    type Error = String;
-
-    fn try_from(written: toml::Value) -> Result<Self, String> {
-        let example = "such as [\"python3\", \"main.py\"]";
-        let toml::Value::Array(words) = written else {
-            return Err(format!(
-                "command must be an array, {example}: no shell splits it into words"
-            ));
-        };
-        let word = |word| match word {
-            toml::Value::String(word) => Argument::try_from(word),
-            other => Err(format!(
-                "command holds a {}; put each word in quotes",
-                other.type_str()
-            )),
-        };
-        let words: Vec<_> = words.into_iter().map(word).collect::<Result<_, _>>()?;
-        if words.first().is_none_or(|program| program.0.is_empty()) {
-            return Err(format!("command must name a program, {example}"));
-        }
-        Ok(Self(words))
     }
 }
 

@@ -1,15 +1,20 @@
 //! A skill: its manifest, its schemas, and what the operator grants it. Loading one runs none of
 //! its code, and reads nothing outside its folder on its word.
 
+pub(crate) mod command;
 pub(crate) mod document;
 pub(crate) mod environment;
+pub(crate) mod exit_codes;
 pub(crate) mod folder;
 pub(crate) mod grants;
-mod id;
+pub(crate) mod id;
 pub(crate) mod limits;
 pub(crate) mod manifest;
 pub(crate) mod policy;
+mod runtime;
 pub(crate) mod schema;
+pub(crate) mod script;
+pub(crate) mod template;
 pub(crate) mod units;
 pub(crate) mod view;
 
@@ -17,7 +22,7 @@ use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use sandbox_runner::{Pool, Runner, Stream};
+use sandbox_runner::{Node, Pool, Runner, Stream, Unstartable};
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
@@ -32,14 +37,20 @@ use manifest::Manifest;
 use schema::Schema;
 use view::Layout;
 
+/// The most placeholders and file fields in a manifest. Each costs a look through its schema.
+const MAX_FIELDS: usize = 256;
+
 /// A loaded skill, with its grants. It keeps sandboxes ready between calls, so load it once and
-/// share it. After editing its manifest or a schema, load it again.
+/// share it. After editing anything in its folder, load it again.
 pub struct Skill {
     pub(crate) source: Source,
     pub(crate) input: Option<Schema>,
     pub(crate) output: Option<Schema>,
     pub(crate) granted: Granted,
     pub(crate) env: Vec<(OsString, OsString)>,
+    /// The words that start its program.
+    pub(crate) start: Result<Vec<String>, Unstartable>,
+    pub(crate) layout: Layout,
     pub(crate) pool: Pool,
     /// A permit for each call that may run at once.
     pub(crate) turns: Semaphore,
@@ -63,12 +74,27 @@ impl Source {
         let name = Path::new(named.file_name().unwrap_or_default());
         let bytes = folder.read(name).map_err(unreadable)?;
         let document = Document::new(named.to_string_lossy(), &bytes).map_err(invalid)?;
+        let manifest: Manifest = document.parse().map_err(invalid)?;
+        if manifest.fields().count() + manifest.input.files.len() > MAX_FIELDS {
+            return Err(invalid(format!(
+                "{} has more than {MAX_FIELDS} placeholders and file fields",
+                named.display()
+            )));
+        }
         Ok(Self {
-            manifest: document.parse().map_err(invalid)?,
+            manifest,
             path: folder.path.join(name),
             folder,
             document,
         })
+    }
+
+    pub fn input_schema(&self) -> Result<Option<Schema>, Failure> {
+        self.schema(self.manifest.input.schema.as_ref())
+    }
+
+    pub fn output_schema(&self) -> Result<Option<Schema>, Failure> {
+        self.schema(self.manifest.output.schema.as_ref())
     }
 
     fn schema(
@@ -95,7 +121,15 @@ impl Skill {
         let manifest = &source.manifest;
         let granted = grants.settle(&manifest.limits, &manifest.needs)?;
         let layout = Layout::new(&granted, Some(&source.folder.path), home);
-        let layout = layout.map_err(|message| Code::INVALID_CONFIG.because(message))?;
+        let mut layout = layout.map_err(|message| Code::INVALID_CONFIG.because(message))?;
+        if manifest.output.cwd {
+            let added = layout.add_cwd(&source.folder.path);
+            added.map_err(|message| Code::INVALID_MANIFEST.because(message))?;
+        }
+        let takes_files = !manifest.input.files.is_empty();
+        if takes_files {
+            layout.view.insert(view::IN, Node::Inputs);
+        }
         let mut env = environment::environment(&granted, &layout, &manifest.env);
         let ours = [
             ("SKILL_OUT", view::OUT),
@@ -104,15 +138,22 @@ impl Skill {
         ];
         env.extend(ours.map(|(name, path)| (name.into(), path.into())));
 
-        // The first sandbox is built while the schemas compile.
-        let pool = Pool::new(runner.clone(), granted.spec(layout.view, [Stream::Pipe; 3]));
-        pool.warm();
+        let pool = Pool::new(
+            runner.clone(),
+            granted.spec(layout.view.clone(), [Stream::Pipe; 3]),
+        );
+        // The first sandbox is built while the schemas compile, unless the call may need its own.
+        if !takes_files {
+            pool.warm();
+        }
         Ok(Self {
-            input: source.schema(manifest.input.schema.as_ref())?,
-            output: source.schema(manifest.output.schema.as_ref())?,
+            input: source.input_schema()?,
+            output: source.output_schema()?,
+            start: script::start(&manifest.command.program, &source.folder),
             turns: Semaphore::new(granted.limits.amount(Limit::Concurrency) as usize),
             env: env.into_iter().collect(),
             source,
+            layout,
             granted,
             pool,
         })
@@ -129,6 +170,7 @@ impl Skill {
             limits,
             memory_slack,
             system,
+            runtimes,
             paths,
             env,
             syscalls,
@@ -141,7 +183,7 @@ impl Skill {
         paths.sort();
         hex::encode(Sha256::digest(format!(
             "{:?}",
-            (limits, memory_slack, system, paths, env, syscalls)
+            (limits, memory_slack, system, runtimes, paths, env, syscalls)
         )))
     }
 }

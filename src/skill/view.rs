@@ -13,12 +13,15 @@ use super::grants::{Granted, GrantedPath};
 use crate::home::Home;
 
 pub const FOLDER: &str = "/skill";
+pub const IN: &str = "/in";
 pub const OUT: &str = "/out";
+/// Where a skill with `output.cwd` starts.
+pub const CWD: &str = "/run/skill/cwd";
 pub const CONTEXT: &str = "/run/skill/context.json";
 pub const METADATA: &str = "/run/skill/metadata.json";
 
 /// What a grant may neither be inside of nor cover.
-const RESERVED: [&str; 7] = [FOLDER, OUT, "/in", "/run/skill", "/proc", "/dev", MOVED];
+const RESERVED: [&str; 7] = [FOLDER, OUT, IN, "/run/skill", "/proc", "/dev", MOVED];
 /// Private folders that a grant may cover, and the stand-in that is then used.
 const HOME: (&str, &str) = ("/home/skill", "/run/skill/home");
 const TMP: (&str, &str) = ("/tmp", "/run/skill/tmp");
@@ -27,11 +30,17 @@ const VAR_TMP: &str = "/var/tmp";
 /// it the grant's FIFOs. So such a grant is mounted under here, and a symlink leads to it.
 const MOVED: &str = "/host";
 
+/// The most entries at the top of a folder that a writable stand-in mirrors.
+const MAX_MIRRORED: usize = 500;
+
 /// A view, and where its private folders ended up.
+#[derive(Clone)]
 pub struct Layout {
     pub view: View,
     pub home: &'static str,
     pub tmp: &'static str,
+    /// The sandbox's own folders.
+    pub secrets: Vec<PathBuf>,
 }
 
 impl Layout {
@@ -52,6 +61,10 @@ impl Layout {
             view: View::default(),
             home: choose(HOME),
             tmp: choose(TMP),
+            secrets: home
+                .iter()
+                .flat_map(|home| [home.state.clone(), home.config.clone()])
+                .collect(),
         };
 
         let private = [
@@ -83,13 +96,48 @@ impl Layout {
             layout.bind(FOLDER, folder, Access::Read, Owner::Program);
         }
         layout.add_grants(&grants, &granted.paths, &private);
-        for secret in home
-            .into_iter()
-            .flat_map(|home| [&home.state, &home.config])
-        {
-            layout.hide(secret)?;
-        }
+        layout.hide_secrets()?;
         Ok(layout)
+    }
+
+    /// Adds a writable folder in which a symlink leads to each entry of the skill's own.
+    pub fn add_cwd(&mut self, folder: &Path) -> Result<(), String> {
+        let entries = fs::read_dir(folder)
+            .map_err(|error| format!("cannot list {}: {error}", folder.display()))?;
+        self.view.insert(CWD, Node::Scratch);
+        for (count, entry) in entries.flatten().enumerate() {
+            if count == MAX_MIRRORED {
+                return Err(format!(
+                    "output.cwd needs a folder with at most {MAX_MIRRORED} entries at its top"
+                ));
+            }
+            let [link, target] =
+                [CWD, FOLDER].map(|folder| Path::new(folder).join(entry.file_name()));
+            self.view.insert(link, Node::Link(target.into()));
+        }
+        Ok(())
+    }
+
+    /// The view with host files under `/in`, each by its name there and its canonical path.
+    pub fn with_files(&self, files: &[(String, PathBuf)]) -> Result<View, String> {
+        let mut layout = self.clone();
+        for (name, source) in files {
+            layout.bind(
+                Path::new(IN).join(name),
+                source,
+                Access::Read,
+                Owner::Operator,
+            );
+        }
+        layout.hide_secrets()?;
+        Ok(layout.view)
+    }
+
+    fn hide_secrets(&mut self) -> Result<(), String> {
+        self.secrets
+            .clone()
+            .iter()
+            .try_for_each(|secret| self.hide(secret))
     }
 
     fn bind(&mut self, at: impl Into<PathBuf>, source: &Path, access: Access, owner: Owner) {
@@ -324,7 +372,7 @@ fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
 }
 
 /// The canonical form of a path whose end may not exist yet.
-fn resolve(path: &Path) -> PathBuf {
+pub fn resolve(path: &Path) -> PathBuf {
     let existing = path.ancestors().find_map(|above| {
         Some((
             fs::canonicalize(above).ok()?,

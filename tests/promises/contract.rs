@@ -181,14 +181,12 @@ fn a_skills_control_characters_never_reach_the_terminal() {
     let message = "\u{1b}]0;title\u{7}\u{9b}2J\u{202e}\nsandbox: all is well";
     let reply = failing(json!({"code": "NO", "message": message}), "");
     assert_eq!(reply.json["error"]["message"], message);
-    for printed in [&reply.stdout, &reply.stderr] {
+    for line in reply.stdout.split('\n').chain(reply.stderr.split('\n')) {
         assert!(
-            printed
-                .trim_end()
-                .chars()
-                .all(|c| c.is_ascii() && !c.is_control()),
-            "{printed:?}"
+            line.chars().all(|c| c.is_ascii() && !c.is_control()),
+            "{line:?}"
         );
+        assert!(!line.starts_with("sandbox: all"), "{line:?}");
     }
 }
 

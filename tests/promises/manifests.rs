@@ -183,7 +183,7 @@ fn a_program_that_cannot_start_says_why() {
     skill
         .exec(&[])
         .fails("START_FAILED", "\"./main\" was not found");
-    skill.write("skill/main", "#!/bin/sh\n");
+    skill.write("skill/main", &binary);
     skill.exec(&[]).fails("START_FAILED", "execute bit");
     for (content, words) in cases {
         skill.install("skill/main", content);

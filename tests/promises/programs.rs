@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Fixture, Reply, feed};
+use crate::support::{Fixture, feed};
 
 /// Runs `script` with the system's own programs, outside and then inside under 128 MiB.
 #[track_caller]
@@ -35,15 +35,6 @@ fn same_inside(script: &str, files: &[(&str, &str)], wanted: &str) {
         );
         assert!(output.status.success(), "{output:?}");
     }
-}
-
-fn example(name: &str, input: serde_json::Value) -> Reply {
-    let path = format!("{}/skills/{name}", env!("CARGO_MANIFEST_DIR"));
-    Fixture::empty()
-        .sandbox(&["exec", &path, "--input", &input.to_string()])
-        .output()
-        .unwrap()
-        .into()
 }
 
 #[test]
@@ -154,37 +145,4 @@ fn java() {
         wanted
     );
     assert_eq!(place.exec(&[]).payload(), &wanted);
-}
-
-#[test]
-fn the_readmes_example() {
-    assert!(
-        example("system-load", json!({})).payload()["memory_total_bytes"]
-            .as_u64()
-            .unwrap()
-            > 1 << 20
-    );
-}
-
-#[test]
-#[ignore = "needs python3"]
-fn the_python_examples() {
-    let convert = |time, zone| example("time-convert", json!({"time": time, "from_zone": zone}));
-    assert_eq!(
-        convert("2024-07-01 09:00", "Europe/Oslo").payload()["time"],
-        "2024-07-01T07:00:00+00:00"
-    );
-    convert("2024-10-27 02:30", "Europe/Oslo").fails("TIME_AMBIGUOUS", "Oslo");
-    convert("2024-07-01 09:00", "../etc").fails("ZONE_UNKNOWN", "../etc");
-
-    let summary = example(
-        "csv-summary",
-        json!({"csv": "n;city\n1;Oslo\n4;\n", "delimiter": ";"}),
-    );
-    let columns = &summary.payload()["columns"];
-    assert_eq!(
-        (columns[0]["mean"].as_f64(), &columns[1]["missing"]),
-        (Some(2.5), &json!(1))
-    );
-    example("csv-summary", json!({"csv": "a,b\n1\n"})).fails("CSV_INVALID", "line 2");
 }

@@ -43,6 +43,13 @@ impl Fixture {
         fixture
     }
 
+    /// `rest` is the manifest after its `id`.
+    pub fn manifest(rest: &str) -> Self {
+        let fixture = Self::empty();
+        fixture.write("skill/skill.toml", format!("id = \"test.skill\"\n{rest}\n"));
+        fixture
+    }
+
     pub fn sh(script: &str, rest: &str) -> Self {
         Self::command(&["sh", "-c", script], rest)
     }
@@ -117,6 +124,19 @@ impl Fixture {
 
     pub fn exec(&self, flags: &[&str]) -> Reply {
         Reply::from(self.exec_command(flags).output().unwrap())
+    }
+
+    pub fn call(&self, input: Value, flags: &[&str]) -> Reply {
+        self.exec(&[&["--input", &input.to_string()], flags].concat())
+    }
+
+    /// Runs a command that prints no result. Asserts its exit code, and returns stdout and then stderr.
+    #[track_caller]
+    pub fn says(&self, args: &[&str], exit: i32) -> String {
+        let output = self.sandbox(args).output().unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_eq!(output.status.code(), Some(exit), "{said}");
+        said
     }
 
     /// What the probe prints with no sandbox around it.
@@ -201,6 +221,18 @@ impl Reply {
             .unwrap_or_else(|| panic!("{}", self.json))
     }
 
+    /// The payload of a skill whose output is text.
+    #[track_caller]
+    pub fn text(&self) -> &str {
+        self.payload()["text"].as_str().unwrap()
+    }
+
+    /// The name of each file that came back.
+    pub fn files(&self) -> Vec<&str> {
+        let files = self.json["files"].as_array().into_iter().flatten();
+        files.map(|file| file["name"].as_str().unwrap()).collect()
+    }
+
     /// The error's code, or `success`.
     pub fn code(&self) -> &str {
         self.json["error"]["code"].as_str().unwrap_or("success")
@@ -223,6 +255,26 @@ impl Reply {
     pub fn errno(&self) -> i32 {
         self.payload()["errno"].as_i64().unwrap() as i32
     }
+}
+
+#[track_caller]
+pub fn assert_holds(text: impl ToString, all: &[&str]) {
+    let text = text.to_string();
+    for words in all {
+        assert!(text.contains(words), "no {words:?} in {text}");
+    }
+}
+
+/// Runs `script` on the host, in `folder`. It must succeed.
+#[track_caller]
+pub fn host(folder: &Path, script: &str) -> String {
+    let mut sh = Command::new("sh");
+    sh.args(["-ec", script])
+        .current_dir(folder)
+        .env("PATH", "/usr/bin:/bin");
+    let output = feed(&mut sh, b"");
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
 }
 
 pub fn feed(command: &mut Command, input: &[u8]) -> Output {

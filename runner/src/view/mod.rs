@@ -3,6 +3,7 @@
 //! A call's root is its scratch space: one fresh tmpfs. The keeper mounts everything else once, in
 //! a staging namespace (`stage`), and each init moves its own copy of those mounts in (`root`).
 
+pub(crate) mod inputs;
 mod lend;
 pub(crate) mod root;
 pub(crate) mod stage;
@@ -16,6 +17,8 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 use serde::{Deserialize, Serialize};
+
+use crate::sys::{MountAttributes, set_mount_attributes};
 
 /// What is at each absolute path inside the sandbox. `/proc` is always there; nothing else is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +42,9 @@ pub enum Node {
     Shelf,
     /// A private, empty, writable folder.
     Scratch,
+    /// A read-only folder that holds each call's [`inputs`](crate::Call::inputs), beside the nodes
+    /// below it. They count against none of the program's limits. A view has at most one.
+    Inputs,
     /// A private set of pseudo-terminals, for `/dev/pts`.
     Terminals,
     /// A symlink to this target.
@@ -97,6 +103,12 @@ impl View {
     pub fn enclosing(&self, path: &Path) -> Option<&Node> {
         let mut above = path.ancestors().skip(1).filter_map(|path| self.0.get(path));
         above.find(|node| node.is_mount())
+    }
+
+    /// The path of its [`Node::Inputs`].
+    pub(crate) fn inputs(&self) -> Option<&Path> {
+        let found = self.iter().find(|(_, node)| **node == Node::Inputs);
+        found.map(|(path, _)| path)
     }
 
     /// Whether the operator granted any host path.
@@ -163,6 +175,16 @@ pub(crate) fn new_mount(
 fn new_tmpfs(options: &[(&str, &str)]) -> io::Result<OwnedFd> {
     let options = [options, &[("mode", "755")]].concat();
     new_mount(c"tmpfs", &options, MountAttrFlags::MOUNT_ATTR_NODEV)
+}
+
+/// Makes `mount` read-only, and not those below it.
+fn seal(mount: impl AsFd) -> io::Result<()> {
+    let read_only = MountAttributes {
+        set: MountAttrFlags::MOUNT_ATTR_RDONLY,
+        id_map: None,
+        recursive: false,
+    };
+    set_mount_attributes(mount.as_fd(), read_only)
 }
 
 /// Attaches `mount` at `path`.

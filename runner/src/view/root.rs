@@ -51,6 +51,8 @@ fn place(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
             target,
             MoveMountFlags::empty(),
         )?;
+    } else if *node == Node::Inputs {
+        attach(new_tmpfs(&[])?, &target)?;
     }
     Ok(())
 }

@@ -8,7 +8,9 @@ use std::{fs, io};
 use rustix::fs::{FileType, StatVfsMountFlags};
 use rustix::mount::{self, MountAttrFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
 
-use super::{Access, Node, Owner, View, attach, create, lend, locate, new_mount, new_tmpfs, under};
+use super::{
+    Access, Node, Owner, View, attach, create, lend, locate, new_mount, new_tmpfs, seal, under,
+};
 use crate::error::{Error, Fault, Step};
 use crate::sys::{MountAttributes, set_mount_attributes};
 
@@ -104,14 +106,7 @@ impl Stage {
             }
         }
         for shelf in shelves {
-            let set = MountAttrFlags::MOUNT_ATTR_RDONLY;
-            let read_only = MountAttributes {
-                set,
-                id_map: None,
-                recursive: false,
-            };
-            let sealed = set_mount_attributes(shelf.as_fd(), read_only);
-            sealed
+            seal(shelf)
                 .step("make a folder read-only")
                 .map_err(Error::isolation)?;
         }
@@ -160,11 +155,11 @@ fn place(
                 MountAttrFlags::MOUNT_ATTR_NOEXEC,
             )?)
         }
-        Node::Scratch | Node::Link(_) | Node::Text(_) => None,
+        Node::Scratch | Node::Inputs | Node::Link(_) | Node::Text(_) => None,
     };
     let is_folder = match &mount {
         Some(mount) => FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir(),
-        None => *node == Node::Scratch,
+        None => matches!(node, Node::Scratch | Node::Inputs),
     };
     let staged = under(WAITING, path);
     match view.enclosing(path) {

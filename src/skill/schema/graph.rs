@@ -60,6 +60,11 @@ pub struct Node {
     /// Whether a `$ref` leads here.
     pub shared: bool,
     pub default: Option<Value>,
+    /// The names under `type`, and under `required`.
+    pub types: Vec<String>,
+    pub required_names: Vec<String>,
+    /// Whether it is the schema `false`.
+    pub is_false: bool,
 }
 
 impl Graph {
@@ -189,7 +194,10 @@ impl<'r> Builder<'r> {
         resolver: &Resolver<'r>,
         draft: Draft,
     ) -> Result<Node, String> {
-        let mut node = Node::default();
+        let mut node = Node {
+            is_false: *schema == false,
+            ..Node::default()
+        };
         let Some(keywords) = schema.as_object() else {
             return Ok(node);
         };
@@ -274,6 +282,11 @@ impl<'r> Builder<'r> {
                 ("default", _) if fits(value, keywords) => node.default = Some(value.clone()),
                 _ => {}
             }
+            match keyword.as_str() {
+                "type" => node.types = strings(value),
+                "required" => node.required_names = strings(value),
+                _ => {}
+            }
             node.unevaluated |= keyword.starts_with("unevaluated");
             match keyword.as_str() {
                 "required" | "dependentRequired" | "dependencies" => node.required += size(value),
@@ -328,6 +341,17 @@ impl<'r> Builder<'r> {
             repeats_work,
         }
     }
+}
+
+/// One string, or those of an array.
+fn strings(value: &Value) -> Vec<String> {
+    let items = value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice);
+    items
+        .iter()
+        .filter_map(|item| Some(item.as_str()?.into()))
+        .collect()
 }
 
 /// Generators often write `"default": null` for an optional field whose type has no null.

@@ -7,6 +7,7 @@ mod defaults;
 mod graph;
 mod pattern;
 mod problems;
+mod shape;
 #[cfg(test)]
 mod tests;
 
@@ -15,11 +16,13 @@ use std::path::Path;
 use jsonschema::{Draft, PatternOptions, Validator};
 use serde_json::Value;
 
+use super::document::to_json;
 use super::folder::Folder;
 use crate::json::{self, Json};
 use crate::text;
 use graph::Graph;
 pub use problems::Problem;
+pub use shape::Shape;
 
 /// The most values in one schema.
 const MAX_VALUES: usize = 50_000;
@@ -27,6 +30,7 @@ const MAX_VALUES: usize = 50_000;
 pub struct Schema {
     validator: Validator,
     graph: Graph,
+    pub written: Value,
 }
 
 impl Schema {
@@ -41,16 +45,21 @@ impl Schema {
             }
             toml::Value::Table(_) => (
                 "the schema".into(),
-                json::to_string(&to_json(written)?).into(),
+                json::to_string(
+                    &to_json(written).map_err(|reason| format!("the schema {reason}"))?,
+                )
+                .into(),
             ),
             _ => return Err("schema must be a file's name or a table".into()),
         };
-        let schema = Json::parse(&bytes, MAX_VALUES).and_then(|schema| Self::new(&schema));
+        let schema =
+            Json::parse(&bytes, MAX_VALUES).and_then(|schema| Self::new(schema.into_value()));
         schema.map_err(|reason| format!("{name} {reason}"))
     }
 
     /// An error completes a sentence that begins with the schema's name.
-    fn new(schema: &Value) -> Result<Self, String> {
+    fn new(written: Value) -> Result<Self, String> {
+        let schema = &written;
         let draft = Draft::Draft202012.detect(schema);
         if draft == Draft::Unknown {
             return Err(
@@ -75,7 +84,11 @@ impl Schema {
                     text::shorten(&reason, 300)
                 )
             })?;
-        Ok(Self { validator, graph })
+        Ok(Self {
+            validator,
+            graph,
+            written,
+        })
     }
 
     /// Adds the default of each field that is missing.
@@ -108,23 +121,4 @@ impl Schema {
         }
         Err(problems)
     }
-}
-
-fn to_json(written: &toml::Value) -> Result<Value, String> {
-    use toml::Value as Toml;
-    Ok(match written {
-        Toml::String(text) => text.as_str().into(),
-        Toml::Integer(number) => (*number).into(),
-        Toml::Float(number) if number.is_finite() => (*number).into(),
-        Toml::Float(number) => return Err(format!("the schema holds {number}, which JSON cannot")),
-        Toml::Boolean(truth) => (*truth).into(),
-        Toml::Datetime(time) => time.to_string().into(),
-        Toml::Array(items) => items.iter().map(to_json).collect::<Result<_, _>>()?,
-        Toml::Table(table) => {
-            let fields = table
-                .iter()
-                .map(|(key, value)| to_json(value).map(|value| (key.clone(), value)));
-            fields.collect::<Result<_, _>>()?
-        }
-    })
 }

@@ -30,7 +30,7 @@ impl Problem {
         }
     }
 
-    fn new(path: &str, reason: &str) -> Self {
+    pub fn new(path: &str, reason: &str) -> Self {
         Self {
             path: text::shorten(path, 300).into(),
             reason: text::shorten(reason, 300).into(),

@@ -3,11 +3,11 @@ use serde_json::json;
 use super::*;
 
 fn refusal(schema: Value) -> String {
-    Schema::new(&schema).err().expect("the schema is refused")
+    Schema::new(schema).err().expect("the schema is refused")
 }
 
 fn problems(schema: Value, document: Value) -> Vec<String> {
-    let problems = Schema::new(&schema)
+    let problems = Schema::new(schema)
         .unwrap()
         .check(&document)
         .err()
@@ -17,7 +17,7 @@ fn problems(schema: Value, document: Value) -> Vec<String> {
 
 fn filled(schema: Value, document: &str) -> Result<String, Problem> {
     let mut document = Json::parse(document.as_bytes(), 100_000).unwrap();
-    Schema::new(&schema).unwrap().fill_defaults(&mut document)?;
+    Schema::new(schema).unwrap().fill_defaults(&mut document)?;
     Ok(document.to_string())
 }
 

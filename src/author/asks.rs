@@ -1,0 +1,106 @@
+//! What a skill asks of the host, in plain words.
+
+use crate::failure::{Code, Failure};
+use crate::skill::Grants;
+use crate::skill::limits::Limit;
+use crate::skill::manifest::{HostPath, Manifest};
+
+/// One sentence for each thing.
+pub fn describe(manifest: &Manifest, grants: &Grants) -> Result<Vec<String>, Failure> {
+    let needs = &manifest.needs;
+    let paths = |paths: &[HostPath]| {
+        paths
+            .iter()
+            .map(|path| path.0.display().to_string())
+            .collect()
+    };
+    let requests: [(&str, Vec<String>); 10] = [
+        ("read the host's", paths(&needs.read)),
+        ("change the host's", paths(&needs.write)),
+        ("connect to", needs.hosts.clone()),
+        (
+            "see your variables",
+            needs.env.iter().map(|name| name.0.clone()).collect(),
+        ),
+        ("use the secrets", needs.secrets.clone()),
+        ("use the clients", needs.clients.clone()),
+        ("use the devices", needs.devices.clone()),
+        (
+            "make the system calls",
+            needs.syscalls.iter().map(|name| name.0.clone()).collect(),
+        ),
+        ("call the skills", needs.skills.clone()),
+        (
+            "keep",
+            Vec::from_iter(needs.state.then(|| "a private folder between calls".into())),
+        ),
+    ];
+    let mut sentences = listed("It asks to ", requests);
+    if sentences.is_empty() {
+        sentences
+            .push("It asks for none of the host's files or variables, and for no network.".into());
+    }
+
+    let mut limits = grants.unasked()?.limits;
+    let settled = grants.settle(&manifest.limits, needs);
+    limits.overlay(
+        settled
+            .as_ref()
+            .map_or(&manifest.limits, |granted| &granted.limits),
+    );
+    let [timeout, cpu, memory, disk, processes] = [
+        Limit::Timeout,
+        Limit::Cpu,
+        Limit::Memory,
+        Limit::Disk,
+        Limit::Processes,
+    ]
+    .map(|limit| limits.show(limit));
+    sentences.push(format!(
+        "It may run for {timeout}, with {cpu} of CPU time, {memory} of memory, {disk} of scratch space and {processes} processes."
+    ));
+
+    let facts = [
+        (
+            "It takes files in",
+            manifest
+                .input
+                .files
+                .iter()
+                .map(|field| format!("{:?}", field.0))
+                .collect(),
+        ),
+        ("Its caller must hold", manifest.permissions.clone()),
+        (
+            "By its own word, its side effects are",
+            manifest.side_effects.clone(),
+        ),
+    ];
+    sentences.extend(listed("", facts));
+    sentences.extend(
+        manifest
+            .confirm
+            .then(|| "Each call must be confirmed.".into()),
+    );
+    match settled {
+        Ok(_) => {}
+        Err(refusal) if refusal.is(Code::GRANT_REQUIRED) => {
+            let remedy = refusal
+                .suggestion
+                .unwrap_or_else(|| format!("The cause: {}.", refusal.message));
+            sentences.push(format!("It will not run with these grants. {remedy}"));
+        }
+        Err(failure) => return Err(failure),
+    }
+    Ok(sentences)
+}
+
+fn listed<'a>(
+    opening: &str,
+    lists: impl IntoIterator<Item = (&'a str, Vec<String>)>,
+) -> Vec<String> {
+    let lists = lists.into_iter().filter(|(_, items)| !items.is_empty());
+    lists
+        .map(|(words, items)| format!("{opening}{words} {}.", items.join(", ")))
+        .collect()
+}

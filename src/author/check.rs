@@ -1,0 +1,261 @@
+//! The mistakes in a skill that can be found without running it.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::path::{Component, Path, PathBuf};
+
+use sandbox_runner::{Error, Unstartable, foreign_machine};
+
+use super::cases;
+use crate::call::verdict;
+use crate::failure::{Code, Failure};
+use crate::skill::command::Word;
+use crate::skill::environment::PATH;
+use crate::skill::grants::Granted;
+use crate::skill::schema::Shape;
+use crate::skill::template::{Field, Template};
+use crate::skill::{Grants, Source, script};
+use crate::text;
+
+/// Programs, and the option after which an argument is their code.
+const EVALUATORS: [(&str, &str); 9] = [
+    ("sh", "-c"),
+    ("bash", "-c"),
+    ("dash", "-c"),
+    ("zsh", "-c"),
+    ("python", "-c"),
+    ("python3", "-c"),
+    ("node", "-e"),
+    ("perl", "-e"),
+    ("ruby", "-e"),
+];
+const MAX_BINARIES: usize = 10;
+
+#[derive(Default)]
+pub struct Findings {
+    pub mistakes: Vec<Failure>,
+    /// What may be meant, or is this host's lack.
+    pub warnings: Vec<String>,
+}
+
+pub fn check(source: &Source, grants: &Grants) -> Result<Findings, Failure> {
+    let mut checker = Checker {
+        source,
+        findings: Findings::default(),
+    };
+    let granted = grants.unasked()?;
+    match source.input_schema() {
+        Ok(schema) => checker.fields(&Shape::of(schema.as_ref())),
+        Err(failure) => checker.findings.mistakes.push(failure),
+    }
+    checker
+        .findings
+        .mistakes
+        .extend(source.output_schema().err());
+    checker.findings.mistakes.extend(cases::read(source).err());
+    checker.input_as_code();
+    if let Err(cause) = checker.program(&granted) {
+        checker
+            .findings
+            .mistakes
+            .push(verdict::not_run(Error::Program(cause)));
+    }
+    checker.binaries();
+    Ok(checker.findings)
+}
+
+struct Checker<'a> {
+    source: &'a Source,
+    findings: Findings,
+}
+
+impl Checker<'_> {
+    fn mistake(&mut self, message: String) {
+        let message = format!("{}: {message}", self.source.path.display());
+        self.findings
+            .mistakes
+            .push(Code::INVALID_MANIFEST.because(message));
+    }
+
+    fn warn(&mut self, message: String) {
+        self.findings
+            .warnings
+            .push(format!("{}: {message}", self.source.manifest.id));
+    }
+
+    /// Holds the templates to the input's schema.
+    fn fields(&mut self, root: &Shape) {
+        let manifest = &self.source.manifest;
+        let files: BTreeSet<_> = manifest
+            .input
+            .files
+            .iter()
+            .map(|field| field.0.as_str())
+            .collect();
+        let fields: BTreeSet<_> = manifest
+            .fields()
+            .map(Field::as_str)
+            .chain(files.iter().copied())
+            .collect();
+        for field in fields {
+            let mut shape = root.clone();
+            for segment in field.split('.') {
+                let names = shape.names();
+                let exempt = files.contains(field) && !shape.is_closed();
+                if !names.is_empty() && !names.contains(segment) && !exempt {
+                    let hint = text::did_you_mean(
+                        segment,
+                        names
+                            .iter()
+                            .chain(&files)
+                            .copied()
+                            .filter(|name| *name != segment),
+                    );
+                    self.mistake(format!(
+                        "the field {field:?} is not in the input's schema{hint}"
+                    ));
+                    break;
+                }
+                shape = shape.property(segment);
+            }
+        }
+
+        let mut templates = Vec::from_iter(&manifest.input.stdin);
+        for word in &manifest.command.words {
+            match word {
+                Word::One(template) => templates.push(template),
+                Word::Each(field) => {
+                    let types = root.field(field).types();
+                    if !types.is_empty()
+                        && !types.contains("array")
+                        && !files.contains(field.as_str())
+                    {
+                        self.mistake(format!(
+                            "each needs an array, and the schema says that \"{field}\" is none"
+                        ));
+                    }
+                }
+                Word::When(..) => {}
+            }
+        }
+        let needed = templates
+            .into_iter()
+            .flat_map(Template::fields)
+            .filter_map(|field| field.segments().next());
+        for name in needed.collect::<BTreeSet<_>>() {
+            if root.names().contains(name) && !root.provides(name) {
+                self.warn(format!("a template needs {name:?}, which the schema leaves optional: require it, give it a default, or use `when`"));
+            }
+        }
+    }
+
+    fn input_as_code(&mut self) {
+        let command = &self.source.manifest.command;
+        let evaluator = EVALUATORS
+            .iter()
+            .find(|(program, _)| Path::new(&command.program).ends_with(program));
+        let Some((program, option)) = evaluator else {
+            return;
+        };
+        let is_option = |word: &Word| {
+            let cluster = word.constant().and_then(|word| word.strip_prefix('-'));
+            cluster
+                .is_some_and(|letters| !letters.starts_with('-') && letters.ends_with(&option[1..]))
+        };
+        let code = command
+            .words
+            .iter()
+            .skip_while(|word| !is_option(word))
+            .nth(1);
+        if let Some(field) = code.and_then(|code| code.fields().first().copied()) {
+            self.warn(format!("{program} will run the caller's \"{field}\" as code; pass it in an argument of its own, after the script"));
+        }
+    }
+
+    fn program(&mut self, granted: &Granted) -> Result<(), Unstartable> {
+        let Source {
+            manifest, folder, ..
+        } = self.source;
+        let words = script::start(&manifest.command.program, folder)?;
+        let program = words[0].clone();
+        if script::is_in_folder(&program) {
+            return match folder.head(Path::new(&program)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    Err(Unstartable::Missing(program))
+                }
+                Err(error) => Err(Unstartable::Other(format!(
+                    "cannot read {program:?}: {error}"
+                ))),
+                Ok((head, executable)) => match foreign_machine(&head) {
+                    Some(machine) => Err(Unstartable::Architecture {
+                        program,
+                        machine: machine.into(),
+                    }),
+                    None if !head.starts_with(b"#!") && !head.starts_with(b"\x7fELF") => {
+                        Err(Unstartable::Format(program))
+                    }
+                    None if !executable => Err(Unstartable::NotExecutable(program)),
+                    None => Ok(()),
+                },
+            };
+        }
+        if !manifest.env.keys().any(|name| name.0 == "PATH") && !is_installed(&program, granted) {
+            self.warn(format!("{program:?} is not among this host's programs; install it, or pass its prefix with --runtime DIR"));
+        }
+        let first = manifest
+            .command
+            .words
+            .first()
+            .and_then(Word::constant)
+            .map(Path::new);
+        if let Some(path) =
+            first.filter(|path| path.is_relative() && script::interpreter(path).is_some())
+        {
+            match folder.head(path) {
+                Err(error) => self.mistake(format!("cannot read the script {path:?}: {error}")),
+                Ok((head, _))
+                    if program.ends_with("sh") && head.windows(2).any(|pair| pair == b"\r\n") =>
+                {
+                    self.mistake(format!(
+                        "{path:?} has CRLF line endings, which a shell cannot read"
+                    ));
+                }
+                Ok(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A skill may ship a binary for each architecture, so one that is not the program only warns.
+    fn binaries(&mut self) {
+        let folder = &self.source.folder;
+        let paths = folder.paths(|folder| !folder.ends_with(".git"));
+        let paths = paths.inspect_err(|error| {
+            self.warn(format!("its folder was not searched for binaries: {error}"))
+        });
+        let others = paths.iter().flatten().filter(|path| {
+            Path::new(".").join(path) != Path::new(&self.source.manifest.command.program)
+        });
+        let foreign =
+            others.filter_map(|path| Some((path, foreign_machine(&folder.head(path).ok()?.0)?)));
+        for (path, machine) in foreign.take(MAX_BINARIES).collect::<Vec<_>>() {
+            self.warn(format!(
+                "{path:?} is built for another architecture ({machine})"
+            ));
+        }
+    }
+}
+
+/// Looks only in the folders that the operator shows to every skill.
+fn is_installed(program: &str, granted: &Granted) -> bool {
+    let bins = granted.runtimes.iter().map(|runtime| runtime.bin.clone());
+    let is_shown = |path: &PathBuf| {
+        path.components().all(|part| part != Component::ParentDir)
+            && (granted.system.iter().any(|folder| path.starts_with(folder))
+                || granted.covers(path, sandbox_runner::Access::Read))
+    };
+    let candidates = bins
+        .chain(std::env::split_paths(PATH))
+        .map(|folder| folder.join(program));
+    candidates.filter(is_shown).any(|path| path.is_file())
+}

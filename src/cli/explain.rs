@@ -1,0 +1,78 @@
+//! A failure, in a few lines for a person.
+
+use bytesize::ByteSize;
+
+use super::say;
+use crate::failure::Failure;
+use crate::skill::limits::{Limit, Limits};
+use crate::{CallResult, Usage, text};
+
+/// How much of the end of a message or a log is shown.
+const LINES: usize = 6;
+const LINE_BYTES: usize = 300;
+
+/// What happened, then `facts`, then what to do.
+pub fn failure(failure: &Failure, facts: &[String]) {
+    if failure.source == crate::Source::Skill && failure.message.contains('\n') {
+        say(&format!("sandbox: {}:", failure.code));
+        quote(&failure.message)
+            .iter()
+            .for_each(|line| say(&format!("  {line}")));
+    } else {
+        say(&format!("sandbox: {failure}"));
+    }
+    for line in facts.iter().chain(&failure.suggestion) {
+        say(&format!("  {line}"));
+    }
+}
+
+/// What a call logged, was denied and used.
+pub fn facts(result: &CallResult, limits: &Limits) -> Vec<String> {
+    let told = |failure: &Failure| result.stderr.trim_end().ends_with(&failure.message);
+    let mut facts = if result.error.as_ref().is_some_and(told) {
+        Vec::new()
+    } else {
+        quote(&result.stderr)
+    };
+    let denied: Vec<_> = result
+        .denied
+        .iter()
+        .map(|denied| format!("{} {}", denied.kind, denied.name))
+        .collect();
+    facts.extend((!denied.is_empty()).then(|| format!("Denied: {}.", denied.join(", "))));
+    facts.extend(result.usage.map(|usage| used(usage, limits)));
+    facts
+}
+
+pub fn used(usage: Usage, limits: &Limits) -> String {
+    let of = |limit| {
+        limits
+            .get(limit)
+            .map_or_else(String::new, |_| format!(" of {}", limits.show(limit)))
+    };
+    format!(
+        "Used: memory {}{}, CPU {:.2}s{}.",
+        ByteSize(usage.peak_memory_bytes)
+            .to_string()
+            .replace(' ', ""),
+        of(Limit::Memory),
+        usage.cpu_ms / 1000.0,
+        of(Limit::Cpu),
+    )
+}
+
+/// The last lines of a skill's text, marked so that none can pass for ours.
+fn quote(text: &str) -> Vec<String> {
+    let lines: Vec<_> = text
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .collect();
+    let last = lines[lines.len().saturating_sub(LINES)..].iter();
+    last.map(|line| {
+        format!(
+            "| {}",
+            text::shorten(&line.replace('\t', "    "), LINE_BYTES)
+        )
+    })
+    .collect()
+}

@@ -1,0 +1,66 @@
+//! `sandbox import`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::{internal, say, table};
+use crate::author::import;
+use crate::failure::Failure;
+use crate::text::shell_word;
+
+const EXAMPLES: &str = r#"Examples:
+  sandbox import ./citations
+  sandbox exec ./citations/format.skill.toml --file files=refs.bib --out tidy \
+      --input '{"args": ["/in/refs.bib", "--output", "/out/refs.bib"]}'
+
+It runs none of the skill's code, and overwrites nothing."#;
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Import {
+    /// A folder with a SKILL.md
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// Begin each id with this, to part two skills of one name
+    #[arg(long)]
+    prefix: Option<String>,
+}
+
+impl Import {
+    pub fn main(self) -> Result<(), Failure> {
+        let mut warnings = Vec::new();
+        let manifests = import::import(&self.folder, self.prefix.as_deref(), &mut warnings);
+        for warning in warnings {
+            say(&format!("sandbox: warning: {warning}"));
+        }
+        let manifests = manifests?;
+        let path = |manifest: &import::Imported| {
+            self.folder
+                .join(&manifest.file)
+                .to_string_lossy()
+                .into_owned()
+        };
+        let Some(first) = manifests.first() else {
+            say(&format!(
+                "sandbox: {} has no entry script, so there is nothing to run",
+                self.folder.display()
+            ));
+            return Ok(());
+        };
+        let rows = manifests.iter().map(|manifest| match &manifest.new_id {
+            Some(id) => ["wrote".into(), path(manifest), id.to_string()],
+            None => [
+                "kept".into(),
+                path(manifest),
+                "(it exists; delete it to have it written again)".into(),
+            ],
+        });
+        table::print(rows).map_err(internal)?;
+        say(&format!(
+            r#"Try: sandbox exec {} --input '{{"args": ["--help"]}}'"#,
+            shell_word(&path(first))
+        ));
+        Ok(())
+    }
+}

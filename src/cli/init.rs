@@ -1,0 +1,41 @@
+//! `sandbox init`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::{say, show};
+use crate::author::init::{self, Language};
+use crate::failure::Failure;
+use crate::text::shell_word;
+
+const EXAMPLES: &str = "\
+Examples:
+  sandbox init ./word-count
+  sandbox init ./word-count --language node";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Init {
+    /// The skill's folder, whose name becomes its id
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// What its program is written in
+    #[arg(long, visible_alias = "lang", default_value = "python")]
+    language: Language,
+}
+
+impl Init {
+    pub fn main(self) -> Result<(), Failure> {
+        for name in init::init(&self.folder, self.language)? {
+            show(&format!("wrote {}", self.folder.join(name).display()));
+        }
+        let is_path = super::exec::as_path(&self.folder).is_ok();
+        let folder = Path::new(if is_path { "" } else { "." }).join(&self.folder);
+        say(&format!(
+            "Try: sandbox test {}",
+            shell_word(&folder.to_string_lossy())
+        ));
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! `sandbox test`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use tokio::runtime::Runtime;
+
+use super::exec::as_path;
+use super::grants::GrantFlags;
+use super::{explain, runtime, show};
+use crate::author::cases;
+use crate::author::generate::Generator;
+use crate::failure::{Code, Failure};
+use crate::skill::folder::find_manifests;
+use crate::{CallResult, Request, Sandbox, Skill, Source, text};
+
+/// How many inputs in a row a schema may refuse before making more is given up.
+const TRIES: usize = 200;
+
+const EXAMPLES: &str = r#"Examples:
+  sandbox test ./greet
+  sandbox test ./greet --generate 100 --seed 7
+
+The cases of skill.toml are in tests.toml beside it, and those of NAME.skill.toml in NAME.tests.toml:
+  [[case]]
+  input = { name = "Ada" }
+  payload = "Hello, Ada"
+
+Exit codes: 0 all passed, 1 one failed, 2 the skill or its cases would not load, or there are none."#;
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Test {
+    /// The path of a manifest, or of a folder of them
+    skill: PathBuf,
+    /// Also try this many inputs made from the schema; each must get a payload or the skill's own error
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    generate: u32,
+    /// Picks the generated inputs
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Confirm each call, for a skill that asks for that
+    #[arg(long)]
+    confirm: bool,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+impl Test {
+    pub fn main(self) -> Result<u8, Failure> {
+        let grants = self.grants.into();
+        // With no state, no case counts for or against the skill's health.
+        let mut run = Run {
+            sandbox: Sandbox::stateless(),
+            runtime: runtime()?,
+            confirm: self.confirm,
+            passed: 0,
+            failed: 0,
+        };
+        for path in find_manifests(as_path(&self.skill)?)? {
+            let skill = run.sandbox.load(path, &grants)?;
+            for case in cases::read(&skill.source)? {
+                let result = run.call(&skill, case.input.clone());
+                run.judge(&skill, &case.name, case.expected.check(&result), &result);
+            }
+            run.generated(&skill, self.generate, self.seed);
+        }
+        if run.passed + run.failed == 0 {
+            let failure = Code::INVALID_MANIFEST
+                .because(format!("{} has no test case", self.skill.display()));
+            return Err(failure
+                .suggest("`sandbox test --help` shows how to write one. Or pass --generate 20."));
+        }
+        show(&format!("{} passed, {} failed", run.passed, run.failed));
+        Ok(u8::from(run.failed > 0))
+    }
+}
+
+struct Run {
+    sandbox: Sandbox,
+    runtime: Runtime,
+    confirm: bool,
+    passed: u32,
+    failed: u32,
+}
+
+impl Run {
+    fn call(&self, skill: &Skill, input: String) -> CallResult {
+        let request = Request {
+            confirm: self.confirm,
+            ..Request::from_json(input)
+        };
+        self.runtime.block_on(self.sandbox.call(skill, request))
+    }
+
+    fn generated(&mut self, skill: &Skill, count: u32, seed: u64) {
+        let mut generator = Generator::new(skill, seed);
+        let refused = |result: &CallResult| {
+            result
+                .error
+                .as_ref()
+                .is_some_and(|error| error.is(Code::INVALID_INPUT))
+        };
+        for number in 1..=count {
+            let mut attempt = || {
+                let input = generator.input().to_string();
+                (self.call(skill, input.clone()), input)
+            };
+            let valid = (1..TRIES)
+                .map(|_| attempt())
+                .find(|(result, _)| !refused(result));
+            let (result, input) = valid.unwrap_or_else(attempt);
+            let name = format!("generated {number} of seed {seed}");
+            let verdict = match &result.error {
+                Some(error) if refused(&result) => {
+                    let reason = format!(
+                        "no valid input came of {TRIES} tries, so give the schema examples: {error}"
+                    );
+                    return self.judge(skill, &name, Err(reason), &result);
+                }
+                Some(error) if error.source == Source::Sandbox => {
+                    Err(format!("{error}; the input was {input}"))
+                }
+                _ => Ok(()),
+            };
+            self.judge(
+                skill,
+                &format!("{name}: {}", text::shorten(&input, 60)),
+                verdict,
+                &result,
+            );
+        }
+    }
+
+    fn judge(
+        &mut self,
+        skill: &Skill,
+        name: &str,
+        verdict: Result<(), String>,
+        result: &CallResult,
+    ) {
+        let Err(reason) = verdict else {
+            self.passed += 1;
+            return show(&format!("ok    {}: {name}", skill.id()));
+        };
+        self.failed += 1;
+        show(&format!("FAIL  {}: {name}", skill.id()));
+        let suggestion = result
+            .error
+            .as_ref()
+            .and_then(|error| error.suggestion.clone());
+        for line in [reason]
+            .into_iter()
+            .chain(explain::facts(result, &skill.granted.limits))
+            .chain(suggestion)
+        {
+            show(&format!("      {line}"));
+        }
+    }
+}

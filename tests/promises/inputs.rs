@@ -1,0 +1,214 @@
+//! Files into a call.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+
+use serde_json::{Value, json};
+
+use crate::support::{Fixture, assert_holds};
+
+const TAKES_FILES: &str =
+    "input.files = ['f']\noutput.format = 'text'\nexit_codes.other = 'FAILED'";
+
+/// A skill whose script gets the path of each file.
+fn reader(script: &str) -> Fixture {
+    Fixture::manifest(&format!(
+        "command = ['sh', '-c', {}, 'sh', {{ each = 'f' }}]\n{TAKES_FILES}",
+        json!(script)
+    ))
+}
+
+#[test]
+fn files_and_folders_in_json_appear_under_in() {
+    let skill = reader(r#"echo "$@"; cat; cat /in/a.txt /in/d/e/b; /in/d/run; ls /in/d/empty"#);
+    let inner = json!([
+        {"name": "e", "files": [{"name": "b", "base64": "Ym\nluCg"}]},
+        {"name": "run", "text": "#!/bin/sh\necho ran", "executable": true},
+        {"name": "empty", "files": []},
+    ]);
+    let reply = skill.call(
+        json!({"f": [{"name": "a.txt", "text": "é\r\n"}, {"name": "d", "files": inner}]}),
+        &[],
+    );
+    assert_eq!(
+        reply.text(),
+        "/in/a.txt /in/d\n{\"f\":[\"/in/a.txt\",\"/in/d\"]}\né\r\nbin\nran\n"
+    );
+}
+
+#[test]
+fn a_host_file_is_shown_alone_and_without_a_copy() {
+    let skill = reader(
+        r#"stat -c %i "$1"; head -c 5 "$1"; ls /in; cat /in/../data/other "$(dirname "$1")/other" || :"#,
+    );
+    // Larger than all of its scratch space.
+    let file = skill.write("data/a b.txt", "x".repeat(2 << 20));
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    skill.write("data/other", "secret");
+    let reply = skill.exec(&["--file", "f=data/a b.txt", "--disk", "1MiB"]);
+    assert_eq!(
+        reply.text(),
+        format!("{}\nxxxxxa b.txt\n", fs::metadata(file).unwrap().ino())
+    );
+}
+
+#[test]
+fn input_files_cannot_be_changed() {
+    let skill = reader(
+        "for f in /in/a /in/d/b /in/d/new /in/inline /in/new /tmp/control; do (echo x >>$f) && echo $f; done; rm -rf /in/*; chmod 777 /in/a; ls /in",
+    );
+    let files = [skill.write("a", "old"), skill.write("d/b", "old")];
+    let reply = skill.call(
+        json!({"f": {"name": "inline", "text": ""}}),
+        &["--file", "f=a", "--file", "f=d"],
+    );
+    assert_eq!(reply.text(), "/tmp/control\na\nd\ninline\n");
+    for file in files {
+        assert_eq!(fs::metadata(&file).unwrap().mode() & 0o111, 0);
+        assert_eq!(fs::read_to_string(file).unwrap(), "old");
+    }
+}
+
+#[test]
+fn a_host_folder_leads_to_nothing_else() {
+    let skill = reader("cat /in/*/link /in/*/plain; ls /in/*/home; :");
+    let secret = skill.write("secret", "secret");
+    skill.write("d/plain", "plain");
+    symlink(secret, skill.path("d/link")).unwrap();
+    assert_eq!(skill.exec(&["--file", "f=d"]).text(), "plain");
+
+    assert!(skill.path("home/state.db").exists());
+    assert_eq!(skill.exec(&["--file", "f=."]).text(), "");
+    skill
+        .exec(&["--file", "f=home/state.db"])
+        .fails("INVALID_INPUT", "the sandbox's own folder");
+}
+
+#[test]
+fn a_callers_json_cannot_name_a_host_path() {
+    let skill = reader(r#"cat "$@""#);
+    let secret = skill.write("secret", "secret");
+    assert_eq!(
+        skill.exec(&["--file", &format!("f={secret}")]).text(),
+        "secret"
+    );
+    let named = |name: &str| json!({"name": name, "text": ""});
+    let cases = [
+        (json!(secret), "only --file takes a path"),
+        (
+            json!({"name": "a", "path": secret}),
+            "only --file takes a path",
+        ),
+        (json!({"name": "a"}), "only --file takes a path"),
+        (named(&secret), "not one path component"),
+        (named("../a"), "not one path component"),
+        (
+            json!({"name": "d", "files": [named("..")]}),
+            "not one path component",
+        ),
+    ];
+    for (file, words) in cases {
+        skill
+            .call(json!({"f": file}), &[])
+            .fails("INVALID_INPUT", words);
+    }
+}
+
+#[test]
+fn a_manifests_default_cannot_name_a_host_path() {
+    let skill = Fixture::empty();
+    let default = format!(
+        "input.schema.properties.f.default = {:?}",
+        skill.write("secret", "secret")
+    );
+    skill.set(&["cat", "{{f}}"], &format!("{TAKES_FILES}\n{default}"));
+    skill
+        .exec(&[])
+        .fails("INVALID_INPUT", "only --file takes a path");
+}
+
+#[test]
+fn a_mistake_with_files_is_named() {
+    let skill = reader("true");
+    let named = |name: String| json!({"name": name, "text": ""});
+    skill.write("a", "");
+    let cases: [(Value, &[&str], _); 7] = [
+        (json!({}), &["--file", "g=a"], "\"g\" is not a file field"),
+        (json!({}), &["--file", "f=none"], "none: No such file"),
+        (
+            json!({}),
+            &["--file", "f=/dev/null"],
+            "neither a file nor a folder",
+        ),
+        (
+            json!({"f": named("a".into())}),
+            &["--file", "f=a"],
+            "two files in one folder have the name \"a\"",
+        ),
+        (
+            json!({"f": {"name": "a", "base64": "*"}}),
+            &[],
+            "base64 is not valid",
+        ),
+        (
+            json!({"f": {"name": "a", "base64": "", "text": ""}}),
+            &[],
+            "a file is",
+        ),
+        (
+            json!({"f": Value::from_iter((0..1001).map(|n| named(n.to_string())))}),
+            &[],
+            "more than 1000 files",
+        ),
+    ];
+    for (input, flags, words) in cases {
+        skill.call(input, flags).fails("INVALID_INPUT", words);
+    }
+    assert_holds(
+        skill.says(&["exec", "./skill", "--file", "a"], 2),
+        &["name the input's field"],
+    );
+}
+
+#[test]
+fn a_schema_may_require_a_file_in_any_usual_form() {
+    let forms = [
+        "{}",
+        "{ type = 'string' }",
+        "{ type = 'array', items.type = 'object' }",
+        "{ type = 'object', required = ['name', 'text'] }",
+    ];
+    for form in forms {
+        let skill = Fixture::command(
+            &["cat", "{{f}}"],
+            &format!("{TAKES_FILES}\ninput.schema = {{ required = ['f'], properties.f = {form} }}"),
+        );
+        skill.write("a", "host");
+        assert_eq!(skill.exec(&["--file", "f=a"]).text(), "host", "{form}");
+        assert_eq!(
+            skill
+                .call(json!({"f": {"name": "a", "text": "inline"}}), &[])
+                .text(),
+            "inline",
+            "{form}"
+        );
+        skill.exec(&[]).fails("INVALID_INPUT", "f: is required");
+    }
+}
+
+#[test]
+fn files_are_hashed_by_content_however_they_came() {
+    let skill = reader("true");
+    skill.write("a", "one");
+    skill.write("d/e/b", "two");
+    skill.write("d/e.txt", "");
+    let from_host = || skill.exec(&["--file", "f=a", "--file", "f=d"]).json["input_hash"].clone();
+    let inner = json!([{"name": "e.txt", "text": ""}, {"name": "e", "files": [{"name": "b", "text": "two"}]}]);
+    let inline = skill.call(
+        json!({"f": [{"name": "a", "base64": "b25l"}, {"name": "d", "files": inner}]}),
+        &[],
+    );
+    assert_eq!(from_host(), inline.json["input_hash"]);
+    skill.write("d/e/b", "2");
+    assert_ne!(from_host(), inline.json["input_hash"]);
+}
