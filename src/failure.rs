@@ -29,7 +29,11 @@ pub struct Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}: {}", self.code, self.message)
+        let whose = match self.source {
+            Source::Sandbox => "",
+            Source::Skill => " (the skill's own)",
+        };
+        write!(formatter, "{}{whose}: {}", self.code, self.message)
     }
 }
 

@@ -29,6 +29,8 @@ const EVALUATORS: [(&str, &str); 9] = [
     ("perl", "-e"),
     ("ruby", "-e"),
 ];
+/// Options that commonly stand between an interpreter and its script.
+const SWITCHES: [&str; 8] = ["--", "-B", "-E", "-I", "-O", "-eu", "-u", "-x"];
 const MAX_BINARIES: usize = 10;
 
 #[derive(Default)]
@@ -120,6 +122,12 @@ impl Checker<'_> {
             }
         }
 
+        if root.names().contains("out") && manifest.command.words.iter().any(Word::has_out) {
+            self.warn(
+                "{{out}} is the output folder, so no template can give the field \"out\"".into(),
+            );
+        }
+
         let mut templates = Vec::from_iter(&manifest.input.stdin);
         for word in &manifest.command.words {
             match word {
@@ -202,11 +210,10 @@ impl Checker<'_> {
         if !manifest.env.keys().any(|name| name.0 == "PATH") && !is_installed(&program, granted) {
             self.warn(format!("{program:?} is not among this host's programs; install it, or pass its prefix with --runtime DIR"));
         }
-        let first = manifest
-            .command
-            .words
-            .first()
-            .and_then(Word::constant)
+        // After any other option, the next word may be that option's own.
+        let mut constants = manifest.command.words.iter().map_while(Word::constant);
+        let first = constants
+            .find(|word| !SWITCHES.contains(word))
             .map(Path::new);
         if let Some(path) =
             first.filter(|path| path.is_relative() && script::interpreter(path).is_some())

@@ -6,15 +6,20 @@ use std::collections::BTreeMap;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
+use regex_syntax::hir::{Hir, HirKind, Repetition};
 use serde_json::{Map, Value, json};
 
 use crate::Skill;
+use crate::skill::command::Word;
+use crate::skill::schema::{Pattern, Shape};
 
 /// The steps, and about the bytes, of one input. The schema is hostile.
 const BUDGET: usize = 100_000;
 /// From this depth on, only what is required is made; and beyond the other, nothing.
 const SHALLOW: usize = 4;
 const MAX_DEPTH: usize = 20;
+/// The most that `*` or `+` adds to its least.
+const MORE_REPEATS: u32 = 8;
 
 const STRINGS: [&str; 12] = [
     "",
@@ -112,13 +117,15 @@ impl<'a> Generator<'a> {
             {
                 fields.insert(name.into(), self.string(&Flat::default()));
             }
+            for list in manifest.command.words.iter().flat_map(Word::lists) {
+                fields.insert(list.as_str().into(), json!([self.string(&Flat::default())]));
+            }
         }
         for (index, field) in manifest.input.files.iter().enumerate() {
             let old = fields.get(&field.0);
             if old.is_some() || self.random.random() {
                 let file = json!({"name": format!("file{index}.txt"), "text": self.string(&Flat::default())});
-                let shape =
-                    crate::skill::schema::Shape::of(self.skill.input.as_ref()).property(&field.0);
+                let shape = Shape::of(self.skill.input.as_ref()).property(&field.0);
                 fields.insert(
                     field.0.clone(),
                     if shape.prefers("array", "object") {
@@ -134,7 +141,7 @@ impl<'a> Generator<'a> {
 
     fn value(&mut self, schema: &'a Value, depth: usize) -> Value {
         let mut flat = Flat::default();
-        self.fold(schema, &mut flat);
+        self.fold(schema, &mut flat, 0);
         if depth > MAX_DEPTH || !self.spend(1) {
             return Value::Null;
         }
@@ -182,8 +189,9 @@ impl<'a> Generator<'a> {
         }
     }
 
-    /// Loading the schema bounded how deep this goes.
-    fn fold(&mut self, schema: &'a Value, flat: &mut Flat<'a>) {
+    /// An `$id` gives a pointer another base. Here it then leads where loading the schema never
+    /// looked, so nothing that loading bounded can be relied on.
+    fn fold(&mut self, schema: &'a Value, flat: &mut Flat<'a>, chain: usize) {
         let entries = |value: &'a Value| {
             value
                 .as_object()
@@ -192,27 +200,28 @@ impl<'a> Generator<'a> {
                 .map(|(key, value)| (key.as_str(), value))
         };
         let list = |key| schema[key].as_array().map_or(&[][..], Vec::as_slice);
-        if !self.spend(
-            1 + entries(schema).count()
-                + entries(&schema["properties"]).count()
-                + list("required").len(),
-        ) {
+        if chain > MAX_DEPTH
+            || !self.spend(
+                1 + entries(schema).count()
+                    + entries(&schema["properties"]).count()
+                    + list("required").len(),
+            )
+        {
             return;
         }
-        // An `$id` gives a pointer another base, under which it could loop here.
         let reference = schema["$ref"]
             .as_str()
             .and_then(|reference| reference.strip_prefix('#'));
         let target = reference
-            .and_then(|pointer| self.root.pointer(pointer))
-            .filter(|_| self.spend(BUDGET / 1000));
+            .filter(|pointer| self.spend(pointer.len()))
+            .and_then(|pointer| self.root.pointer(pointer));
         let chosen = ["anyOf", "oneOf"].map(|key| list(key).choose(&mut self.random));
         for part in target
             .into_iter()
             .chain(list("allOf"))
             .chain(chosen.into_iter().flatten())
         {
-            self.fold(part, flat);
+            self.fold(part, flat, chain + 1);
         }
         flat.keywords.extend(entries(schema));
         flat.properties.extend(entries(&schema["properties"]));
@@ -283,13 +292,19 @@ impl<'a> Generator<'a> {
     }
 
     fn matching(&mut self, pattern: &str) -> Option<String> {
-        let pattern = jsonschema_regex::to_rust_regex(pattern)
-            .ok()
-            .filter(|_| self.spend(100 + pattern.len()))?;
-        let pattern =
-            rand_regex::Regex::with_hir(without_anchors(&regex_syntax::parse(&pattern).ok()?), 8)
-                .ok()?;
-        (pattern.capacity() <= self.budget).then(|| self.random.sample(&pattern))
+        if !self.spend(100 + pattern.len()) || Pattern::new(pattern).is_err() {
+            return None;
+        }
+        let pattern = jsonschema_regex::to_rust_regex(pattern).ok()?;
+        let pattern = finite(&regex_syntax::parse(&pattern).ok()?);
+        pattern
+            .properties()
+            .maximum_len()
+            .filter(|longest| *longest <= self.budget)?;
+        Some(
+            self.random
+                .sample(rand_regex::Regex::with_hir(pattern, 0).ok()?),
+        )
     }
 
     fn number(&mut self, flat: &Flat, step: Option<f64>) -> Value {
@@ -342,16 +357,17 @@ impl<'a> Flat<'a> {
     }
 }
 
-/// `rand_regex` takes no `^`, `$` or `\b`.
-fn without_anchors(pattern: &regex_syntax::hir::Hir) -> regex_syntax::hir::Hir {
-    use regex_syntax::hir::{Hir, HirKind};
+/// With an end to each repetition, and without `^`, `$` or `\b`, which `rand_regex` does not take.
+fn finite(pattern: &Hir) -> Hir {
     match pattern.kind() {
         HirKind::Look(_) => Hir::empty(),
-        HirKind::Capture(group) => without_anchors(&group.sub),
-        HirKind::Concat(parts) => Hir::concat(parts.iter().map(without_anchors).collect()),
-        HirKind::Alternation(parts) => {
-            Hir::alternation(parts.iter().map(without_anchors).collect())
-        }
+        HirKind::Capture(group) => finite(&group.sub),
+        HirKind::Repetition(repeat) => Hir::repetition(Repetition {
+            max: repeat.max.or(Some(repeat.min.saturating_add(MORE_REPEATS))),
+            ..repeat.with(finite(&repeat.sub))
+        }),
+        HirKind::Concat(parts) => Hir::concat(parts.iter().map(finite).collect()),
+        HirKind::Alternation(parts) => Hir::alternation(parts.iter().map(finite).collect()),
         _ => pattern.clone(),
     }
 }

@@ -19,7 +19,7 @@ use crate::call::verdict;
 use crate::failure::{Code, Failure};
 use crate::skill::Source;
 use crate::skill::limits::Limits;
-use crate::{CallResult, Request, Sandbox, json};
+use crate::{CallResult, Request, Sandbox, Skill, json};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -107,7 +107,7 @@ impl Exec {
         let source = Source::read(as_path(&self.skill)?)?;
         *refusal = CallResult::begin(Some(&source.manifest));
         let skill = sandbox.grant(source, &self.grants.into())?;
-        let input = read_input(self.input.as_deref(), &signals)?;
+        let input = read_input(self.input.as_deref(), &skill, &signals)?;
         let request = Request {
             input,
             files: self.file,
@@ -150,7 +150,7 @@ fn field_and_path(flag: OsString) -> Result<(String, PathBuf), &'static str> {
     }
 }
 
-fn read_input(flag: Option<&OsStr>, signals: &Signals) -> Result<Vec<u8>, Failure> {
+fn read_input(flag: Option<&OsStr>, skill: &Skill, signals: &Signals) -> Result<Vec<u8>, Failure> {
     let stdin = || {
         (
             Path::new("stdin"),
@@ -162,7 +162,12 @@ fn read_input(flag: Option<&OsStr>, signals: &Signals) -> Result<Vec<u8>, Failur
         None | Some(b"-") => stdin(),
         Some([b'@', path @ ..]) => {
             let path = Path::new(OsStr::from_bytes(path));
-            (path, File::open(path))
+            let checked = skill
+                .source
+                .folder
+                .check_not_redirected(path)
+                .map_err(io::Error::other);
+            (path, checked.and_then(|()| File::open(path)))
         }
         Some(json) => return Ok(json.into()),
     };

@@ -13,15 +13,15 @@ const LINE_BYTES: usize = 300;
 
 /// What happened, then `facts`, then what to do.
 pub fn failure(failure: &Failure, facts: &[String]) {
-    if failure.source == crate::Source::Skill && failure.message.contains('\n') {
-        say(&format!("sandbox: {}:", failure.code));
-        quote(&failure.message)
-            .iter()
-            .for_each(|line| say(&format!("  {line}")));
+    let lines = if failure.source == crate::Source::Skill {
+        say(&format!("sandbox: the skill failed with {}:", failure.code));
+        let suggestion = failure.suggestion.as_deref().unwrap_or_default();
+        [&quote(&failure.message), facts, &quote(suggestion)].concat()
     } else {
         say(&format!("sandbox: {failure}"));
-    }
-    for line in facts.iter().chain(&failure.suggestion) {
+        [facts, failure.suggestion.as_slice()].concat()
+    };
+    for line in lines {
         say(&format!("  {line}"));
     }
 }

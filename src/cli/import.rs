@@ -7,7 +7,7 @@ use clap::Args;
 use super::{internal, say, table};
 use crate::author::import;
 use crate::failure::Failure;
-use crate::text::shell_word;
+use crate::text::{shell_word, shorten};
 
 const EXAMPLES: &str = r#"Examples:
   sandbox import ./citations
@@ -30,11 +30,18 @@ pub struct Import {
 impl Import {
     pub fn main(self) -> Result<(), Failure> {
         let mut warnings = Vec::new();
-        let manifests = import::import(&self.folder, self.prefix.as_deref(), &mut warnings);
+        let imported = import::import(&self.folder, self.prefix.as_deref(), &mut warnings);
         for warning in warnings {
             say(&format!("sandbox: warning: {warning}"));
         }
-        let manifests = manifests?;
+        let import::Import { manifests, helpers } = imported?;
+        if !helpers.is_empty() {
+            let names: Vec<_> = helpers.iter().map(|path| path.to_string_lossy()).collect();
+            say(&format!(
+                "sandbox: taken for helpers, with no manifest: {}",
+                shorten(&names.join(", "), 500)
+            ));
+        }
         let path = |manifest: &import::Imported| {
             self.folder
                 .join(&manifest.file)

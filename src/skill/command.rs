@@ -4,7 +4,7 @@ use serde::Deserialize;
 use toml::Value;
 
 use super::manifest::Argument;
-use super::template::{Field, Template};
+use super::template::{Field, Piece, Template};
 use crate::text;
 
 #[derive(Debug, Deserialize)]
@@ -25,6 +25,23 @@ pub enum Word {
 }
 
 impl Word {
+    pub fn has_out(&self) -> bool {
+        match self {
+            Self::One(template) => template.0.contains(&Piece::Out),
+            Self::When(_, words) => words.iter().any(Self::has_out),
+            Self::Each(_) => false,
+        }
+    }
+
+    /// The fields that `each` takes.
+    pub fn lists(&self) -> Vec<&Field> {
+        match self {
+            Self::One(_) => Vec::new(),
+            Self::When(_, words) => words.iter().flat_map(Self::lists).collect(),
+            Self::Each(field) => vec![field],
+        }
+    }
+
     /// Its text, if no input changes that.
     pub fn constant(&self) -> Option<&str> {
         match self {

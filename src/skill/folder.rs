@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sys::stat::Mode;
@@ -22,6 +22,8 @@ pub const MANIFEST: &str = "skill.toml";
 const HEAD: u64 = 256;
 /// How many of a folder's entries are looked at.
 const MAX_ENTRIES: usize = 20_000;
+/// As many symlinks as the kernel follows in one path.
+pub const MAX_LINKS: usize = 40;
 /// Past this much content, a file counts in a digest by its size and time.
 const DIGEST_BYTES: u64 = 16 << 20;
 
@@ -158,6 +160,35 @@ impl Folder {
             return Err(io::Error::other("it is not a regular file"));
         }
         open(OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY)
+    }
+
+    /// Refuses a path of the operator's that one of the skill's symlinks leads out of its folder:
+    /// the skill would be choosing what is granted.
+    pub fn check_not_redirected(&self, path: &Path) -> Result<(), String> {
+        let (mut rest, mut reached) = (
+            std::path::absolute(path).unwrap_or_default(),
+            PathBuf::new(),
+        );
+        let (mut links, mut redirected) = (0, false);
+        while let Some(part) = rest.components().next().filter(|_| links <= MAX_LINKS) {
+            let mut after: PathBuf = rest.components().skip(1).collect();
+            if part == Component::ParentDir {
+                reached.pop();
+            } else if let Ok(target) = fs::read_link(reached.join(part)) {
+                links += 1;
+                redirected |= reached.starts_with(&self.path);
+                after = target.join(after);
+            } else {
+                reached.push(part);
+            }
+            rest = after;
+        }
+        if redirected && !reached.starts_with(&self.path) {
+            return Err(format!(
+                "a symlink in the skill's folder leads it to {reached:?}; if you mean that, name it directly"
+            ));
+        }
+        Ok(())
     }
 
     /// A digest that changes when the skill is edited. It leaves out `.git`, and `skip`, where the

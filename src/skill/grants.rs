@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use sandbox_runner::{Access, Action, Spec, Stream, Syscalls, View};
 
+use super::folder::Folder;
 use super::limits::{Limit, Limits};
 use super::manifest::{HostPath, Needs, SyscallName, Variable};
 use super::policy::{HealthRules, Policy};
@@ -147,6 +148,16 @@ impl Grants {
         }
         refuse_missing(needs, missing)?;
         Ok(granted)
+    }
+
+    /// Refuses a path that the skill in `folder` has redirected.
+    pub(crate) fn check_paths(&self, folder: &Folder) -> Result<(), Failure> {
+        let paths = self.paths.iter().map(|(path, _)| path);
+        paths.chain(&self.runtimes).try_for_each(|path| {
+            folder.check_not_redirected(path).map_err(|reason| {
+                Code::INVALID_CONFIG.because(format!("cannot grant {}: {reason}", path.display()))
+            })
+        })
     }
 
     /// What a program with no manifest gets.

@@ -119,6 +119,7 @@ impl Skill {
         home: Option<&Home>,
     ) -> Result<Self, Failure> {
         let manifest = &source.manifest;
+        grants.check_paths(&source.folder)?;
         let granted = grants.settle(&manifest.limits, &manifest.needs)?;
         let layout = Layout::new(&granted, Some(&source.folder.path), home);
         let mut layout = layout.map_err(|message| Code::INVALID_CONFIG.because(message))?;

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use sandbox_runner::Access;
 
-use super::folder::Folder;
+use super::folder::{Folder, MAX_LINKS};
 use super::grants::GrantedPath;
 
 /// What Python reads under its prefix. The prefix itself may be `~/.local`.
@@ -22,7 +22,6 @@ const BASE_PARTS: [&str; 5] = [
     "share/zoneinfo",
     "ssl/cacert.pem",
 ];
-const MAX_LINKS: usize = 40;
 
 #[derive(Debug)]
 pub struct Runtime {

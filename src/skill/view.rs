@@ -1,6 +1,6 @@
 //! The files that a program sees: the system's, its own, its private folders and its grants.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -30,7 +30,7 @@ const VAR_TMP: &str = "/var/tmp";
 /// it the grant's FIFOs. So such a grant is mounted under here, and a symlink leads to it.
 const MOVED: &str = "/host";
 
-/// The most entries at the top of a folder that a writable stand-in mirrors.
+/// The most entries of a folder that a writable stand-in mirrors.
 const MAX_MIRRORED: usize = 500;
 
 /// A view, and where its private folders ended up.
@@ -100,20 +100,39 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Adds a writable folder in which a symlink leads to each entry of the skill's own.
+    /// Adds a writable folder with the folders of the skill's own, and a symlink to each of its files.
+    /// A folder that is hidden, or for whose entries there is no room, is a symlink too.
     pub fn add_cwd(&mut self, folder: &Path) -> Result<(), String> {
-        let entries = fs::read_dir(folder)
-            .map_err(|error| format!("cannot list {}: {error}", folder.display()))?;
-        self.view.insert(CWD, Node::Scratch);
-        for (count, entry) in entries.flatten().enumerate() {
-            if count == MAX_MIRRORED {
-                return Err(format!(
-                    "output.cwd needs a folder with at most {MAX_MIRRORED} entries at its top"
-                ));
+        let secrets: Vec<_> = self.secrets.iter().map(|path| resolve(path)).collect();
+        let (mut pending, mut room) = (VecDeque::from([(PathBuf::new(), true)]), MAX_MIRRORED);
+        while let Some((path, is_folder)) = pending.pop_front() {
+            let [source, place, target] = [folder, CWD.as_ref(), FOLDER.as_ref()]
+                .map(|top| top.join(&path).components().collect::<PathBuf>());
+            let entries = (is_folder && !secrets.contains(&source))
+                .then(|| fs::read_dir(&source).ok())
+                .flatten();
+            let entries =
+                entries.map(|entries| entries.flatten().take(room + 1).collect::<Vec<_>>());
+            match entries.filter(|entries| entries.len() <= room) {
+                Some(mut entries) => {
+                    room -= entries.len();
+                    entries.sort_by_key(fs::DirEntry::file_name);
+                    pending.extend(entries.iter().map(|entry| {
+                        let is_hidden = entry.file_name().as_bytes().starts_with(b".");
+                        (
+                            path.join(entry.file_name()),
+                            !is_hidden && entry.file_type().is_ok_and(|kind| kind.is_dir()),
+                        )
+                    }));
+                    self.view.insert(place, Node::Scratch);
+                }
+                None if source == folder => {
+                    return Err(format!(
+                        "output.cwd needs a folder that can be listed, with at most {MAX_MIRRORED} entries at its top"
+                    ));
+                }
+                None => self.view.insert(place, Node::Link(target.into())),
             }
-            let [link, target] =
-                [CWD, FOLDER].map(|folder| Path::new(folder).join(entry.file_name()));
-            self.view.insert(link, Node::Link(target.into()));
         }
         Ok(())
     }

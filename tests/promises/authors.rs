@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use crate::support::{Fixture, assert_holds};
 
 #[track_caller]
@@ -96,6 +98,16 @@ fn check_finds_mistakes_in_manifests_schemas_and_templates() {
             "command = ['sh', '-ec', 'echo {{x}}']".into(),
             0,
             "will run the caller's \"x\" as code",
+        ),
+        (
+            "command = ['sh', '-u', 'gone.sh']".into(),
+            2,
+            "cannot read the script",
+        ),
+        (
+            "command = ['echo', '{{out}}']\ninput.schema.properties.out = {}".into(),
+            0,
+            "is the output folder",
         ),
         ("command = ['python9']".into(), 0, "--runtime DIR"),
     ];
@@ -236,5 +248,38 @@ fn inputs_are_generated_for_a_schema_with_patterns_references_and_formats() {
     assert_holds(
         skill.says(&["test", "./skill", "--generate", "1"], 1),
         &["no valid input"],
+    );
+}
+
+#[test]
+fn a_hostile_schema_cannot_crash_the_generator() {
+    let deep = format!(
+        "{}{{\"$ref\": \"#/x\"}}{}",
+        r#"{"allOf": ["#.repeat(25),
+        "]}".repeat(25)
+    );
+    let stars = format!("{}a{}", "(?:".repeat(24), ")*".repeat(24));
+    let patterns =
+        ["(?:a{65536}){65536}", &stars].map(|pattern| json!({"pattern": pattern}).to_string());
+    // Under the $id, "#/x" is the harmless one.
+    for hidden in patterns.iter().chain([&deep]) {
+        let schema = format!(
+            r##"{{"x": {hidden}, "required": ["a"], "properties": {{"a": {{"$id": "urn:a", "$ref": "#/x", "x": {{}}}}}}}}"##
+        );
+        let skill = Fixture::command(&["cat"], "input.schema = 'input.json'");
+        skill.write("skill/input.json", schema);
+        assert_holds(
+            skill.says(&["test", "./skill", "--generate", "3"], 0),
+            &["3 passed"],
+        );
+    }
+}
+
+#[test]
+fn a_list_is_generated_for_each_without_a_schema() {
+    let skill = Fixture::manifest("command = ['echo', { each = 'args' }]\noutput.format = 'text'");
+    assert_holds(
+        skill.says(&["test", "./skill", "--generate", "3"], 0),
+        &["3 passed"],
     );
 }

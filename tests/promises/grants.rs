@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 
 use serde_json::json;
 
-use crate::support::Fixture;
+use crate::support::{Fixture, assert_holds};
 
 #[test]
 fn a_request_that_nothing_covers_names_the_exact_flags() {
@@ -166,5 +166,40 @@ fn the_operators_mistakes_are_named() {
     ];
     for (flags, words) in flags {
         skill.exec(&flags).fails("INVALID_CONFIG", words);
+    }
+}
+
+#[test]
+fn a_skills_symlink_cannot_redirect_a_flag() {
+    let skill = Fixture::command(&["echo", "1"], "input.files = ['f']");
+    skill.write("private/bin/key", "{}");
+    skill.write("skill/own/bin/key", "{}");
+    for (link, target) in [
+        ("skill/out", "../private"),
+        ("skill/in", "own"),
+        ("mine", "skill/out"),
+    ] {
+        symlink(target, skill.path(link)).unwrap();
+    }
+    let flags = [
+        "--runtime=@",
+        "--allow-read=@",
+        "--allow-write=@/bin",
+        "--out=@/new",
+        "--file=f=@/bin/key",
+        "--input=@@/bin/key",
+    ];
+    for flag in flags {
+        let (before, after) = flag.rsplit_once('@').unwrap();
+        let exec = |path: &str| skill.exec(&[&format!("{before}{path}{after}")]);
+        for path in ["skill/out", "mine", "skill/own/../out"] {
+            assert_holds(
+                &exec(path).json["error"],
+                &["leads it to", &skill.text_path("private")],
+            );
+        }
+        for path in ["private", "skill/in", "skill/../private"] {
+            exec(path).payload();
+        }
     }
 }

@@ -238,6 +238,16 @@ fn front_matter_as_people_write_it_loads_with_a_warning() {
             "does not fit an id",
             "my-demo.a",
         ),
+        (
+            "description:\n  Use when: x".into(),
+            "read as plain text",
+            "Use when: x",
+        ),
+        (
+            "description: [Use it]".into(),
+            "read as plain text",
+            "[Use it]",
+        ),
         ("description: a".into(), "has no name", "skill.a"),
     ];
     for (front, warning, written) in cases {
@@ -253,6 +263,7 @@ fn front_matter_as_people_write_it_loads_with_a_warning() {
 #[test]
 fn what_is_no_skill_gets_an_exact_message() {
     let cases = [
+        ("---\nname: a\nname: b\n---\n", "has \"name\" twice"),
         ("# Title", "does not begin with front matter"),
         ("---\nname: a\n", "no line of ---"),
         ("---\nname: a\n---\n", "has no description"),
@@ -270,4 +281,42 @@ fn what_is_no_skill_gets_an_exact_message() {
         skill.exec(&[]).fails("SKILL_NOT_FOUND", "skill.toml"),
         &["sandbox import ./skill"],
     );
+}
+
+#[test]
+fn a_script_writes_into_its_own_subfolders_and_only_new_files_come_back() {
+    let script = "mkdir __pycache__; : >__pycache__/a.pyc; cat data/deep/own >data/deep/copy; find data -type d";
+    let skill = folder(&[("a.sh", script), ("data/deep/own", "1")]);
+    import(&skill);
+    let reply = call(&skill, "a", json!({}));
+    assert_eq!(
+        (reply.text(), reply.files()),
+        ("data\ndata/deep\n", vec!["data/deep/copy"])
+    );
+    assert!(reply.json.get("warnings").is_none());
+}
+
+#[test]
+fn import_says_what_it_left_out_and_what_will_not_run() {
+    let skill = folder(&[
+        ("top.py", "from . import report\nprint(1)"),
+        ("report.py", "print(2)"),
+        ("short.py", "import sys;print(3)"),
+        ("cut.sh", "#!/bin/\necho 4"),
+    ]);
+    assert_holds(
+        skill.says(&["import", "skill"], 0),
+        &["\"top.py\" has a relative import", "no manifest: report.py"],
+    );
+    assert_eq!(import(&skill), ["cut", "short", "top"]);
+    assert_eq!(call(&skill, "cut", json!({})).text(), "4\n");
+}
+
+#[test]
+fn too_much_code_is_refused() {
+    let skill = folder(&[("big.sh", &"#".repeat(1 << 20))]);
+    for number in 0..32 {
+        symlink("big.sh", skill.path(&format!("skill/{number}.sh"))).unwrap();
+    }
+    assert_holds(skill.says(&["import", "skill"], 2), &["32 MiB"]);
 }

@@ -1,7 +1,7 @@
 //! Files out of a call.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use serde_json::json;
 
@@ -192,4 +192,17 @@ fn a_script_that_writes_where_it_stands_gets_its_files_back() {
     );
     assert_eq!(fs::read_to_string(own).unwrap(), "abc");
     assert!(!skill.path("skill/copy").exists());
+}
+
+#[test]
+fn a_replaced_file_stays_as_private_as_it_was() {
+    let skill = Fixture::sh(r#"echo new >"$SKILL_OUT/key"; echo 1"#, "");
+    let key = skill.write("kept/key", "old");
+    fs::set_permissions(&key, fs::Permissions::from_mode(0o600)).unwrap();
+    skill.exec(&["--out", "kept"]).payload();
+    assert_eq!(fs::read_to_string(&key).unwrap(), "new\n");
+    assert_eq!(
+        fs::metadata(&key).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
 }

@@ -94,6 +94,11 @@ impl View {
         self.0.insert(path, node);
     }
 
+    /// What was put at exactly `path`.
+    pub fn get(&self, path: &Path) -> Option<&Node> {
+        self.0.get(path)
+    }
+
     /// Each path with its node, folders before what is in them.
     pub fn iter(&self) -> impl Iterator<Item = (&Path, &Node)> {
         self.0.iter().map(|(path, node)| (path.as_path(), node))

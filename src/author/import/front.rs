@@ -1,7 +1,7 @@
 //! `SKILL.md`: YAML front matter, and then instructions. Many are written for readers that are more
 //! lenient than YAML, so whatever has a clear meaning loads, with a warning.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -37,12 +37,21 @@ impl SkillFile {
     pub fn parse(bytes: &[u8], warnings: &mut Vec<String>) -> Result<Self, String> {
         let text = text::decode(bytes)?.replace("\r\n", "\n");
         let (mut front, body) = split(&text)?;
-        if let Err(error) = yaml::<BTreeMap<String, IgnoredAny>>(&front) {
+        let mut seen = BTreeSet::new();
+        let mut keys = entries(&front).filter_map(|entry| Some(entry.split_once(':')?.0));
+        if let Some(key) = keys.find(|key| !seen.insert(*key)) {
+            return Err(format!(
+                "has {:?} twice in its front matter",
+                text::shorten(key, 80)
+            ));
+        }
+        drop(keys);
+        if let Err(error) = yaml::<Front>(&front) {
             let mut quoted = Vec::new();
             front = entries(&front)
                 .map(|entry| repair(entry, &mut quoted))
                 .collect();
-            yaml::<BTreeMap<String, IgnoredAny>>(&front).map_err(|_| error)?;
+            yaml::<Front>(&front).map_err(|_| error)?;
             warnings.extend(quoted.iter().map(|key| {
                 format!("is not valid YAML under {key:?}, which was read as plain text")
             }));
@@ -120,10 +129,10 @@ fn entries(front: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Makes a block of text of a value that is not YAML, such as `Use when: asked`.
+/// Makes a block of text of a value that is not YAML, or is not text to YAML, such as `Use when: asked`.
 fn repair(entry: &str, quoted: &mut Vec<String>) -> String {
     match entry.split_once(':') {
-        Some((key, value)) if yaml::<BTreeMap<String, IgnoredAny>>(entry).is_err() => {
+        Some((key, value)) if yaml::<Front>(entry).is_err() => {
             quoted.push(key.into());
             format!(
                 "{key}: >-\n  {}\n",

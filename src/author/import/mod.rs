@@ -7,7 +7,7 @@ mod usage;
 
 use std::collections::HashSet;
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use toml::Value;
 
@@ -25,6 +25,12 @@ const MAX_NAME: usize = 64;
 const MAX_SCRIPT_NAME: usize = 40;
 const MAX_DESCRIPTION: usize = 4096;
 
+pub struct Import {
+    pub manifests: Vec<Imported>,
+    /// The scripts that seem only to serve others.
+    pub helpers: Vec<PathBuf>,
+}
+
 pub struct Imported {
     /// The manifest's name in the folder.
     pub file: String,
@@ -37,7 +43,7 @@ pub fn import(
     path: &Path,
     prefix: Option<&str>,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Imported>, Failure> {
+) -> Result<Import, Failure> {
     let bad_prefix = |reason| Code::INVALID_CONFIG.because(format!("--prefix: {reason}"));
     let prefix = prefix
         .map(|prefix| SkillId::try_from(prefix.trim_end_matches('.').to_owned()))
@@ -61,12 +67,11 @@ pub fn import(
     let ids: Vec<_> = ids.collect::<Result<_, _>>().map_err(bad_prefix)?;
 
     let write = |((script, name), id): ((&Script, String), SkillId)| {
-        if script.interpreter[0].ends_with("sh") && script.code.contains("\r\n") {
-            warnings.push(format!(
-                "{:?} has CRLF line endings, which a shell cannot read; save it with LF",
-                script.path
-            ));
-        }
+        warnings.extend(
+            script
+                .flaw()
+                .map(|flaw| format!("{:?} {flaw}", script.path)),
+        );
         let file = format!("{name}.skill.toml");
         match folder.create(&file, &manifest(&id, &skill, script, scripts.start(script))) {
             Ok(()) => Ok(Imported {
@@ -82,7 +87,14 @@ pub fn import(
             ))),
         }
     };
-    entries.into_iter().zip(names).zip(ids).map(write).collect()
+    let manifests = entries.into_iter().zip(names).zip(ids).map(write);
+    Ok(Import {
+        manifests: manifests.collect::<Result<_, _>>()?,
+        helpers: scripts
+            .helpers()
+            .map(|script| script.path.clone())
+            .collect(),
+    })
 }
 
 fn open(path: &Path, warnings: &mut Vec<String>) -> Result<(Folder, SkillFile), Failure> {

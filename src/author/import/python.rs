@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+/// The most imports, and arguments, that are kept of one file.
+const MAX_KEPT: usize = 500;
 /// Calls at the top of a module that only set things up.
 const SET_UP: [&str; 6] = [
     "load_dotenv",
@@ -34,8 +36,8 @@ pub struct Python {
     pub does_work: bool,
     /// The dotted name of each module that it imports, as written.
     pub imports: Vec<String>,
-    /// Every word of its imports.
-    pub mentions: Vec<String>,
+    /// Every word of its imports, with a dot after each.
+    pub mentions: String,
     /// A line for each argument or subcommand of `argparse` or `click`.
     pub arguments: Vec<String>,
 }
@@ -81,20 +83,19 @@ impl Python {
                 }
                 _ => {}
             }
-            python.arguments.extend(argument(tokens));
+            if python.arguments.len() < MAX_KEPT {
+                python.arguments.extend(argument(tokens));
+            }
         }
         python
     }
 
     fn import(&mut self, modules: &[&str], tokens: &[&str]) {
+        let room = MAX_KEPT - self.imports.len();
         self.imports
-            .extend(modules.iter().copied().map(String::from));
-        self.mentions.extend(
-            tokens
-                .iter()
-                .flat_map(|token| token.split('.'))
-                .map(String::from),
-        );
+            .extend(modules.iter().take(room).copied().map(String::from));
+        self.mentions
+            .extend(tokens.iter().flat_map(|token| [token, "."]));
     }
 }
 
@@ -109,6 +110,11 @@ fn lines(code: &str) -> Vec<Line<'_>> {
                     tokens: Vec::new(),
                 },
             ));
+        } else if token == ";" {
+            lines.push(Line {
+                indent: line.indent,
+                tokens: std::mem::take(&mut line.tokens),
+            });
         } else if !token.starts_with(['\n', '#', '\\']) {
             depth += nesting(token);
             line.tokens.push(token);

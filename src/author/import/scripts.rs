@@ -14,6 +14,7 @@ use crate::skill::script::{Shebang, interpreter};
 use crate::text;
 
 const MAX_SCRIPTS: usize = 1000;
+const MAX_CODE: usize = 32 << 20;
 /// Folders of other people's code.
 const FOREIGN: [&str; 4] = ["__pycache__", "node_modules", "site-packages", "vendor"];
 /// Folders of things to read or copy. A script there is an entry only if SKILL.md shows it run.
@@ -70,7 +71,7 @@ pub struct Start {
 /// All of a skill's scripts, and its `SKILL.md`'s view of them.
 pub struct Scripts {
     all: Vec<Script>,
-    /// Each word that a script uses to load another.
+    /// The stem of each script that another seems to load.
     loaded: HashSet<String>,
     shown_run: HashSet<PathBuf>,
 }
@@ -81,28 +82,31 @@ impl Scripts {
         instructions: &str,
         warnings: &mut Vec<String>,
     ) -> io::Result<Self> {
-        let mut all = Vec::new();
+        let (mut all, mut code) = (Vec::new(), 0);
         for path in folder
             .paths(is_own_folder)?
             .into_iter()
             .filter(|path| !is_hidden(path))
         {
             match Script::read(folder, &path) {
-                Ok(script) => all.extend(script),
+                Ok(script) => all.extend(script.inspect(|script| code += script.code.len())),
                 Err(error) if interpreter(&path).is_some() => {
                     warnings.push(format!("{path:?} was left out: {error}"))
                 }
                 Err(_) => {}
             }
-            if all.len() > MAX_SCRIPTS {
+            if all.len() > MAX_SCRIPTS || code > MAX_CODE {
                 return Err(io::Error::other(format!(
-                    "it holds more than {MAX_SCRIPTS} scripts"
+                    "it holds more than {MAX_SCRIPTS} scripts, or {} MiB of them",
+                    MAX_CODE >> 20
                 )));
             }
         }
+        let stems: HashSet<_> = all.iter().map(Script::stem).collect();
         let loaded = all
             .iter()
             .flat_map(Script::loads)
+            .filter(|word| stems.contains(word))
             .map(String::from)
             .collect();
         let shown_run = RUNS
@@ -120,9 +124,15 @@ impl Scripts {
         self.all.iter().filter(|script| self.is_entry(script))
     }
 
+    /// Those that are no entry, although they are not in a folder of material.
+    pub fn helpers(&self) -> impl Iterator<Item = &Script> {
+        self.all.iter().filter(|script| {
+            !self.is_entry(script) && !script.is_material() && script.stem() != "__init__"
+        })
+    }
+
     fn is_entry(&self, script: &Script) -> bool {
-        let mut folders = script.path.parent().into_iter().flatten();
-        if folders.any(|folder| MATERIAL.iter().any(|material| folder == *material)) {
+        if script.is_material() {
             return self.shown_run.contains(&script.path);
         }
         let has = |signs: &[&str]| signs.iter().any(|sign| script.code.contains(sign));
@@ -252,7 +262,9 @@ impl Script {
         folder.file(path)?.take(MAX_FILE).read_to_end(&mut bytes)?;
         let code = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
 
-        let written = Shebang::parse(&code).map(|shebang| shebang.words);
+        let written = Shebang::parse(&code)
+            .map(|shebang| shebang.words)
+            .filter(|words| !words[0].ends_with('/'));
         let Some(mut words) = written.or_else(|| Some(vec![interpreter(path)?.into()])) else {
             return Ok(None);
         };
@@ -289,10 +301,30 @@ impl Script {
         self.path.parent().unwrap_or(Path::new(""))
     }
 
+    fn is_material(&self) -> bool {
+        self.folder()
+            .iter()
+            .any(|folder| MATERIAL.iter().any(|material| folder == *material))
+    }
+
+    /// Why it will not run as it is, if that can be seen.
+    pub fn flaw(&self) -> Option<&'static str> {
+        let is_relative = |python: &Python| python.imports.iter().any(|name| name.starts_with('.'));
+        let in_package =
+            self.folder().file_name().is_some() && !self.folder().to_string_lossy().contains('.');
+        if self.interpreter[0].ends_with("sh") && self.code.contains("\r\n") {
+            Some("has CRLF line endings, which a shell cannot read; save it with LF")
+        } else if self.python.as_ref().is_some_and(is_relative) && !in_package {
+            Some("has a relative import, but is in no folder that Python can take for a package")
+        } else {
+            None
+        }
+    }
+
     /// The words by which it loads other files.
     fn loads(&self) -> Vec<&str> {
         let mut words: Vec<_> = match &self.python {
-            Some(python) => python.mentions.iter().map(String::as_str).collect(),
+            Some(python) => python.mentions.split('.').collect(),
             None => {
                 let lines = LOADS
                     .captures_iter(&self.code)

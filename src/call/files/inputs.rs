@@ -118,6 +118,11 @@ impl Files {
                 let problem = |reason| {
                     Problem::new(&format!("/{key}"), &format!("{}: {reason}", path.display()))
                 };
+                skill
+                    .source
+                    .folder
+                    .check_not_redirected(path)
+                    .map_err(problem)?;
                 let (name, source) = locate(path).map_err(problem)?;
                 tree.claim(Path::new(""), &name).map_err(problem)?;
                 items.push(stand_in(&name, &source, &shape));

@@ -27,6 +27,11 @@ impl OutFolder {
     /// Makes the folder if need be, so that a mistake shows before anything runs.
     pub fn open(path: &Path, skill: &Skill) -> Result<Self, Failure> {
         let open = || -> io::Result<_> {
+            skill
+                .source
+                .folder
+                .check_not_redirected(path)
+                .map_err(io::Error::other)?;
             fs::create_dir_all(path)?;
             access(path, AccessFlags::W_OK)?;
             Ok(Self {
@@ -55,9 +60,8 @@ impl OutFolder {
         let mut parts = name.split('/');
         let name = parts.next_back().unwrap_or_default();
         let folder = parts.try_fold(self.handle.try_clone()?, enter)?;
-        if fstatat(&folder, name, AtFlags::AT_SYMLINK_NOFOLLOW)
-            .is_ok_and(|old| old.st_mode & S_IFMT != S_IFREG)
-        {
+        let old = fstatat(&folder, name, AtFlags::AT_SYMLINK_NOFOLLOW).map(|old| old.st_mode);
+        if old.is_ok_and(|old| old & S_IFMT != S_IFREG) {
             return Err(io::Error::other(
                 "something that is not a regular file has its name",
             ));
@@ -66,7 +70,13 @@ impl OutFolder {
         // By a rename, so that a full disk spoils no old file, and nothing goes through a hard link.
         let draft = format!(".{}.part", Uuid::new_v4().simple());
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let mode = Mode::from_bits_truncate(if executable { 0o777 } else { 0o666 });
+        // Whoever could not read the old file cannot read the new one.
+        let kept = old.map_or(0o666, |old| old & 0o666);
+        let mode = Mode::from_bits_truncate(if executable {
+            kept | (kept & 0o444) >> 2
+        } else {
+            kept
+        });
         let written = File::from(openat(&folder, &*draft, flags, mode)?).write_all(content);
         let saved = written.and_then(|()| Ok(renameat(&folder, &*draft, &folder, name)?));
         saved.inspect_err(|_| _ = unlinkat(&folder, &*draft, UnlinkatFlags::NoRemoveDir))?;

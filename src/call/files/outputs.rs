@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use sandbox_runner::{Entry, Scratch};
+use sandbox_runner::{Entry, Node, Scratch, View};
 use sha2::{Digest, Sha256};
 
 use super::is_name;
@@ -33,6 +33,7 @@ pub fn collect(
     let limits = &skill.granted.limits;
     let mut survey = Survey {
         scratch,
+        view: &skill.layout.view,
         limits,
         files: BTreeMap::new(),
         left_out: Vec::new(),
@@ -66,6 +67,7 @@ pub fn collect(
 
 struct Survey<'a> {
     scratch: &'a Scratch,
+    view: &'a View,
     limits: &'a Limits,
     /// Each file's relative name, and its path in the sandbox.
     files: BTreeMap<String, PathBuf>,
@@ -80,11 +82,16 @@ impl Survey<'_> {
         let listed = self.scratch.list(folder);
         let listed = listed.inspect_err(|error| self.leave_out(folder, &error.to_string()));
         for (name, kind) in listed.unwrap_or_default() {
-            // Those lead to the skill's own files.
-            if kind == Entry::Link && folder == Path::new(view::CWD) {
-                continue;
+            let path = folder.join(&name);
+            // What mirrors the skill's own folder is no output, and nor is Python's cache of it.
+            match (kind, self.view.get(&path)) {
+                (Entry::Folder, _) if name == "__pycache__" && path.starts_with(view::CWD) => {
+                    continue;
+                }
+                (Entry::Link, Some(Node::Link(_))) => continue,
+                (Entry::Folder, Some(Node::Scratch)) => {}
+                _ => self.entries += 1,
             }
-            self.entries += 1;
             if self.entries > self.limits.amount(Limit::OutputFiles) {
                 return Err(verdict::over(
                     Code::OUTPUT_LIMIT,
@@ -94,7 +101,6 @@ impl Survey<'_> {
                     " files and folders",
                 ));
             }
-            let path = folder.join(&name);
             let name = name
                 .to_str()
                 .filter(|name| is_name(name))

@@ -21,6 +21,7 @@ use super::folder::Folder;
 use crate::json::{self, Json};
 use crate::text;
 use graph::Graph;
+pub use pattern::Pattern;
 pub use problems::Problem;
 pub use shape::Shape;
 
