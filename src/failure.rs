@@ -81,11 +81,11 @@ macro_rules! codes {
 }
 
 codes! {
-    Transient: TIMEOUT BUSY SKILL_UNHEALTHY STORE_UNAVAILABLE INTERNAL CANCELLED;
+    Transient: TIMEOUT BUSY DEVICE_UNAVAILABLE SKILL_UNHEALTHY STORE_UNAVAILABLE INTERNAL CANCELLED;
     Recoverable: INVALID_INPUT INVALID_OUTPUT;
     Unrecoverable: SKILL_NOT_FOUND CONFIRMATION_REQUIRED
         INVALID_MANIFEST INVALID_CONFIG GRANT_REQUIRED ISOLATION_UNAVAILABLE START_FAILED;
-    Catastrophic: EXECUTION_CRASHED MEMORY_LIMIT CPU_LIMIT DISK_LIMIT OUTPUT_LIMIT SYSCALL_DENIED;
+    Catastrophic: EXECUTION_CRASHED MEMORY_LIMIT CPU_LIMIT DISK_LIMIT OUTPUT_LIMIT PROCESS_LIMIT SYSCALL_DENIED;
 }
 
 impl Code {
@@ -95,7 +95,7 @@ impl Code {
             code: self.name.into(),
             level: self.level,
             source: Source::Sandbox,
-            retryable: self == Self::TIMEOUT || self == Self::BUSY,
+            retryable: [Self::TIMEOUT, Self::BUSY, Self::DEVICE_UNAVAILABLE].contains(&self),
             message: message.into(),
             suggestion: None,
             details: None,

@@ -25,6 +25,7 @@ mod call;
 pub mod cli;
 mod failure;
 mod home;
+mod host;
 mod json;
 mod skill;
 mod store;

@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Unstartable;
+use crate::{Level, Unstartable};
 
 /// A call that did not run, or whose end was not seen.
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
@@ -12,6 +12,22 @@ pub enum Error {
     /// This host refused a step of the confinement.
     #[error(transparent)]
     Isolation(Fault),
+    /// The best level that this host has is below the spec's least.
+    #[error("its best isolation is {}, and not {} ({cause})", best.name(), least.name())]
+    TooWeak {
+        /// That level.
+        best: Level,
+        /// The spec's.
+        least: Level,
+        /// Why it is not `Full`.
+        cause: String,
+    },
+    /// A device is absent, or cannot be opened.
+    #[error(transparent)]
+    Device(Fault),
+    /// Another call kept a device for as long as this one could wait.
+    #[error(transparent)]
+    Busy(Fault),
     /// A path of the view could not be opened or placed.
     #[error(transparent)]
     View(Fault),

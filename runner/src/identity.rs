@@ -15,7 +15,7 @@ use crate::sys;
 
 /// The uid and gid that a program sees as its own.
 pub const SKILL_ID: u32 = 1000;
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 
 /// A slot's user namespace, and the network namespace that belongs to it.
 pub enum Identity {
@@ -38,12 +38,7 @@ impl Identity {
             let step = "leave this user, which is the host's root in disguise";
             Fault::new(step, nix::Error::EPERM)
         };
-        // The kernel's own files belong to the host's root, whatever a user namespace calls it.
-        // One that has no name for it shows nobody.
-        let host_root = fs::metadata("/proc/self/ns/user")
-            .step("inspect /proc")?
-            .uid();
-        if host_root == uid.as_raw() && host_root != NOBODY {
+        if is_hosts_root()? {
             return Err(refusal);
         }
         unshare(CloneFlags::CLONE_NEWUSER).step("make a user namespace")?;
@@ -82,6 +77,15 @@ impl Identity {
         unistd::setresgid(gid, gid, gid).step("change group")?;
         unistd::setresuid(uid, uid, uid).step("change user")
     }
+}
+
+/// The kernel's own files belong to the host's root, whatever a user namespace calls it. One that has
+/// no name for it shows nobody.
+pub fn is_hosts_root() -> Result<bool, Fault> {
+    let owner = fs::metadata("/proc/self/ns/mnt")
+        .step("inspect /proc")?
+        .uid();
+    Ok(owner == Uid::effective().as_raw() && owner != NOBODY)
 }
 
 /// A new user namespace in which `uid` and `gid` are the host's nobody. Only root can map that.

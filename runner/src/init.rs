@@ -1,18 +1,37 @@
-//! Init: PID 1 of one call. It builds the sandbox before the call is known, starts the program,
-//! watches it, and reports. When it exits, the kernel kills whatever is left in its namespace.
+//! Init: the first process of one call. It builds the sandbox before the call is known, starts the
+//! program, watches it, and reports. Whatever is left when it exits is killed: by the kernel in a
+//! PID namespace, and otherwise by init itself.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use nix::sys::prctl;
-use nix::sys::signal::Signal;
-use nix::unistd;
+use landlock::RulesetCreated;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{self, Pid};
 use rustix::pipe::{PipeFlags, pipe_with};
 
+use crate::bare::Reach;
+use crate::device::Held;
 use crate::error::{Error, Step};
-use crate::keeper::Plan;
+use crate::keeper::{Ground, Plan, internal};
+use crate::watch::procfs::Procfs;
 use crate::wire::{self, Report};
-use crate::{Ending, Stream, landlock, launch, sys, view, watch};
+use crate::{Ending, Gap, Stream, bare, launch, namespaces, sys, view, watch};
+
+/// One call's sandbox.
+pub struct Cell {
+    /// The path that the view's private folders lie under. Empty if they are at their own.
+    pub root: String,
+    /// That folder.
+    pub scratch: OwnedFd,
+    /// A pidfd of the helper whose death ends the call.
+    pub lifeline: OwnedFd,
+    pub ruleset: Option<RulesetCreated>,
+    /// Without namespaces, the host paths that the program may use.
+    pub reach: Option<Reach>,
+    /// The host's `/proc`, if the call has none of its own.
+    pub procfs: Option<Procfs>,
+}
 
 /// What init leaves for the keeper.
 #[derive(Default)]
@@ -32,54 +51,63 @@ pub fn run(plan: &Plan, stack: &mut sys::Stack) -> Parting {
 }
 
 fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
-    let tied = prctl::set_pdeathsig(Signal::SIGKILL).step("tie init to its keeper");
-    tied.map_err(Error::isolation)?;
     // A signal to "my process group" would otherwise reach the keepers, which have the same uid.
     unistd::setsid()
         .step("start a session")
         .map_err(Error::isolation)?;
-    let root = view::root::enter(&plan.stage, plan.limits.disk).map_err(Error::isolation)?;
-    let ruleset = plan
-        .landlock
-        .then(|| landlock::ruleset(&plan.view, &plan.terminals));
-    let ruleset = ruleset.transpose().map_err(Error::isolation)?;
-    offer(plan, root.as_fd())
-        .step("set up pipes")
-        .map_err(Error::Internal)?;
+    let mut cell = match &plan.ground {
+        Ground::Namespaces { stage, keeper } => {
+            namespaces::build(plan, stage, keeper).map_err(Error::isolation)?
+        }
+        Ground::Bare(site) => bare::build(plan, site)?,
+    };
+    internal(offer(plan, &cell), "set up pipes")?;
 
-    if let Some(folder) = plan.view.inputs() {
-        let received = view::inputs::receive(&plan.socket, folder).step("write the input files");
-        if !received.map_err(Error::view)? {
+    if plan.view.takes_inputs() {
+        let received = view::inputs::receive(&plan.socket, &plan.view, &cell.root);
+        if !received
+            .step("write the input files")
+            .map_err(Error::view)?
+        {
             return Ok(Parting::default());
         }
     }
-    let Some(program) = launch::launch(plan, ruleset, stack)? else {
+    let Some(program) = launch::launch(plan, &mut cell, stack)? else {
         return Ok(Parting::default());
     };
     // The pipes must end when the program's processes close them, so init keeps no copy.
-    set_stdio([root.as_fd(); 3])
-        .step("close pipes")
-        .map_err(Error::Internal)?;
-    let watched = watch::watch(plan, root.as_fd(), &program).map_err(Error::Internal)?;
+    internal(set_stdio([cell.lifeline.as_fd(); 3]), "close pipes")?;
+    let mut watched = watch::watch(plan, &cell, &program).map_err(Error::Internal)?;
+    if !watched.all_reaped {
+        if let Some(cgroup) = &program.cgroup {
+            internal(cgroup.kill(), "kill the cgroup")?;
+        }
+        if plan.site().is_some() {
+            internal(bare::sweep(), "end the processes")?;
+            watched.all_reaped = true;
+        } else if !program.devices.is_empty() && unistd::getpid().as_raw() == 1 {
+            // The kernel would end the namespace's processes only after init had given up its turn.
+            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
+        }
+    }
+    program.devices.iter().for_each(Held::release);
 
     let go_on = watched.outcome.ending != Ending::Cancelled;
     let mut report = Some(Report::Ended(watched.outcome));
     // Taking the namespaces down is slow, and with no process left nobody need wait for that.
     if let Some(report) = report.take_if(|_| watched.all_reaped) {
-        wire::send(&plan.socket, &report, &[])
-            .step("report")
-            .map_err(Error::Internal)?;
+        internal(wire::send(&plan.socket, &report, &[]), "report")?;
     }
     Ok(Parting {
         report,
         go_on,
-        used_network: watched.used_network,
+        used_network: watched.used_network || !plan.filter.has_listener,
     })
 }
 
 /// Puts the program's stdio in place, and hands the other ends to the supervisor. Pipes made here
 /// belong to the program's uid, so that it can reopen them as `/dev/stdout`.
-fn offer(plan: &Plan, root: BorrowedFd) -> io::Result<()> {
+fn offer(plan: &Plan, cell: &Cell) -> io::Result<()> {
     let (mut ours, mut theirs) = (Vec::<OwnedFd>::new(), Vec::new());
     let mut terminals = plan.terminals.iter();
     for (number, stream) in plan.stdio.iter().enumerate() {
@@ -101,10 +129,15 @@ fn offer(plan: &Plan, root: BorrowedFd) -> io::Result<()> {
         ours.push(shared.ok_or(io::ErrorKind::InvalidInput)?.try_clone()?);
     }
     set_stdio([0, 1, 2].map(|number| ours[number].as_fd()))?;
-    let fds = [plan.keeper.as_fd(), root]
+    let fds = [cell.lifeline.as_fd(), cell.scratch.as_fd()]
         .into_iter()
         .chain(theirs.iter().map(AsFd::as_fd));
-    wire::send(&plan.socket, &Report::Ready, &fds.collect::<Vec<_>>())
+    let (root, mut isolation) = (cell.root.clone(), plan.isolation.clone());
+    if plan.site().is_none() && cell.procfs.is_some() {
+        isolation.gaps.push(Gap::Proc);
+    }
+    let ready = Report::Ready { root, isolation };
+    wire::send(&plan.socket, &ready, &fds.collect::<Vec<_>>())
 }
 
 fn set_stdio([stdin, stdout, stderr]: [BorrowedFd; 3]) -> io::Result<()> {

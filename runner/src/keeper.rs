@@ -1,145 +1,92 @@
-//! The keeper: the process that holds a slot's namespaces, and starts one init after another.
+//! The keeper: the process that holds a slot, and starts one init after another.
 
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::{fs, io};
 
-use nix::sched::{CloneFlags, unshare};
-use nix::sys::prctl;
-use nix::sys::wait::{WaitStatus, waitpid};
-use rustix::process::{PidfdFlags, getpid, pidfd_open};
-
-use crate::error::{Error, Fault, Step};
-use crate::identity::Identity;
-use crate::init::{self, Parting};
+use crate::bare::Site;
+use crate::error::{Error, Step};
 use crate::seccomp::Filter;
-use crate::view::stage::{self, Sources, Stage};
+use crate::view::stage::Stage;
 use crate::wire::{self, Lifetime, Order, Report};
-use crate::{Limits, Stream, View, landlock, sys};
+use crate::{Gap, Isolation, Level, Limits, Stream, View, bare, namespaces, sys};
 
 /// Everything that is settled before a slot's first call.
 pub struct Plan {
     pub view: View,
     pub limits: Limits,
     pub stdio: [Stream; 3],
-    pub stage: Stage,
+    pub ground: Ground,
     pub filter: Filter,
-    /// Whether this kernel's Landlock is of use.
-    pub landlock: bool,
+    pub isolation: Isolation,
     /// The slot's socket to the supervisor.
     pub socket: OwnedFd,
-    /// A pidfd of the keeper, whose death takes the rest with it.
-    pub keeper: OwnedFd,
     /// One for each `Stream::Terminal`, in order.
     pub terminals: Vec<OwnedFd>,
 }
 
+/// What each call's sandbox is built on.
+pub enum Ground {
+    Namespaces {
+        stage: Stage,
+        /// A pidfd of the keeper, whose death takes the rest with it.
+        keeper: OwnedFd,
+    },
+    Bare(Site),
+}
+
 /// The keeper's whole life. Its stdin is the slot's socket.
-pub fn keep(lifetime: Lifetime) {
-    if let Err(error) = plan().and_then(|plan| serve(&plan, lifetime)) {
+pub fn keep(level: Level, lifetime: Lifetime) {
+    sys::reset_signals();
+    let plan = match level {
+        Level::Full => namespaces::plan(),
+        Level::Landlock | Level::Weak => bare::plan(level),
+    };
+    let served = plan.and_then(|plan| match plan.site() {
+        None => namespaces::serve(&plan, lifetime),
+        Some(site) => bare::serve(&plan, site),
+    });
+    if let Err(error) = served {
         let _ = wire::send(io::stdin(), &Report::Failed(error), &[]);
     }
 }
 
-fn plan() -> Result<Plan, Error> {
-    sys::reset_signals();
-    // When the host runs out of memory, everything below dies before anything else does.
-    let first_to_die = fs::write("/proc/self/oom_score_adj", "1000");
-    first_to_die
-        .step("set oom_score_adj")
-        .map_err(Error::isolation)?;
-    let identity = Identity::prepare().map_err(Error::isolation)?;
-    let (order, terminals) = internal(wire::receive::<Order>(io::stdin()), "receive a spec")?;
-    let Order {
-        view,
-        limits,
-        stdio,
-    } = order;
-    let view = view.into_owned();
+/// The order, and its terminals.
+pub fn receive_order() -> Result<(Order<'static>, Vec<OwnedFd>), Error> {
+    internal(wire::receive(io::stdin()), "receive a spec")
+}
 
-    let mut sources = Sources::default();
-    if let Identity::Nobody { .. } = identity {
-        sources.lend(&view)?;
+impl Plan {
+    /// Completes a plan with the filter, which the supervisor has compiled meanwhile.
+    pub fn new(
+        (order, terminals): (Order, Vec<OwnedFd>),
+        ground: Ground,
+        mut isolation: Isolation,
+    ) -> Result<Self, Error> {
+        let (mut filter, _) = internal(wire::receive::<Filter>(io::stdin()), "receive a filter")?;
+        if !internal(Filter::can_have_listener(), "try a seccomp listener")? {
+            filter = filter.without_listener();
+            isolation.gaps.push(Gap::Listener);
+        }
+        Ok(Self {
+            view: order.view.into_owned(),
+            limits: order.limits,
+            stdio: order.stdio,
+            socket: internal(io::stdin().as_fd().try_clone_to_owned(), "keep a socket")?,
+            ground,
+            filter,
+            isolation,
+            terminals,
+        })
     }
-    identity
-        .enter()
-        .and_then(|()| isolate())
-        .map_err(Error::isolation)?;
-    sources.complete(&view)?;
-    identity
-        .assume()
-        .and_then(|()| harden())
-        .map_err(Error::isolation)?;
-    let stage = Stage::build(&view, sources)?;
 
-    // The supervisor has compiled this meanwhile.
-    let (filter, _) = internal(wire::receive::<Filter>(io::stdin()), "receive a filter")?;
-    Ok(Plan {
-        filter,
-        landlock: landlock::is_usable(),
-        socket: internal(io::stdin().as_fd().try_clone_to_owned(), "keep a socket")?,
-        keeper: internal(pidfd_open(getpid(), PidfdFlags::empty()), "open a pidfd")?,
-        view,
-        limits,
-        stdio,
-        stage,
-        terminals,
-    })
-}
-
-fn isolate() -> Result<(), Fault> {
-    let namespaces =
-        CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWCGROUP;
-    unshare(namespaces).step("make mount, UTS and cgroup namespaces")?;
-    nix::unistd::sethostname("sandbox").step("set the host name")?;
-    stage::make_private()
-}
-
-/// What every init and program inherits. Init shares the program's uid, and its memory once held
-/// the supervisor's environment, so it must not be open to inspection.
-fn harden() -> Result<(), Fault> {
-    prctl::set_dumpable(false).step("become undumpable")?;
-    prctl::set_no_new_privs().step("set no_new_privs")?;
-    let emptied = caps::clear(None, caps::CapSet::Bounding);
-    emptied
-        .map_err(io::Error::other)
-        .step("empty the capability bounding set")
-}
-
-fn serve(plan: &Plan, lifetime: Lifetime) -> Result<(), Error> {
-    let mut init_stack = internal(sys::Stack::new(), "map a stack")?;
-    let mut program_stack = internal(sys::Stack::new(), "map a stack")?;
-    let mut namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
-    // Init uses the staged mounts up, so it needs a copy of them unless it is the only one.
-    namespaces.set(CloneFlags::CLONE_NEWNS, lifetime == Lifetime::UntilClosed);
-    loop {
-        let mut parting = Parting::default();
-        let init = sys::vfork(&mut init_stack, namespaces, || {
-            parting = init::run(plan, &mut program_stack);
-        });
-        let init = init
-            .step("make PID, mount and IPC namespaces")
-            .map_err(Error::isolation)?;
-        // The kernel lets init be reaped only after every other process in its namespace.
-        if internal(waitpid(init, None), "wait for init")? != WaitStatus::Exited(init, 0) {
-            // Init ran on this process's heap, which may be half-written now. The supervisor
-            // sees the socket close.
-            std::mem::forget(parting);
-            return Ok(());
-        }
-        if let Some(report) = parting.report {
-            internal(wire::send(&plan.socket, &report, &[]), "report")?;
-        }
-        if !parting.go_on || lifetime == Lifetime::OneCall {
-            return Ok(());
-        }
-        // Connections linger in TIME_WAIT, where the next call would see them.
-        if parting.used_network {
-            let renewed = unshare(CloneFlags::CLONE_NEWNET).step("renew the network namespace");
-            renewed.map_err(Error::isolation)?;
+    pub fn site(&self) -> Option<&Site> {
+        match &self.ground {
+            Ground::Namespaces { .. } => None,
+            Ground::Bare(site) => Some(site),
         }
     }
 }
 
-fn internal<T>(result: Result<T, impl Into<io::Error>>, step: &str) -> Result<T, Error> {
+pub fn internal<T>(result: Result<T, impl Into<io::Error>>, step: &str) -> Result<T, Error> {
     result.step(step).map_err(Error::Internal)
 }

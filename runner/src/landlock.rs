@@ -1,4 +1,4 @@
-//! Landlock: a second wall around the files, behind the mounts.
+//! Landlock: a second wall around the files behind the mounts, or without namespaces the only one.
 //!
 //! It also stops what a read-only mount does not: writing to a FIFO, and from ABI 9 connecting to a
 //! socket file. A rule holds for everything below its folder, across mounts, so a host folder that
@@ -17,7 +17,9 @@ use crate::error::{Fault, Step};
 use crate::view::locate;
 use crate::{Access, Node, View, sys};
 
-/// The first ABI that guards socket files.
+/// The first ABI that guards each of these.
+pub const GUARDS_TRUNCATION: u32 = 3;
+pub const GUARDS_SIGNALS: u32 = 6;
 pub const GUARDS_SOCKETS: u32 = 9;
 /// The rights that we handle. An older kernel enforces those that it knows.
 const RIGHTS: ABI = ABI::V9;
@@ -27,37 +29,44 @@ pub fn landlock_abi() -> Option<u32> {
     sys::landlock_version().ok()
 }
 
-/// Under ABI 1 no file can move between folders, which breaks too much.
-pub fn is_usable() -> bool {
+/// Under ABI 1 no file can move between folders, which is too dear for a second wall.
+pub fn allows_moves() -> bool {
     landlock_abi() >= Some(2)
 }
 
 /// The rules for `view`, which must be this process's root by now.
-pub fn ruleset(view: &View, terminals: &[OwnedFd]) -> Result<RulesetCreated, Fault> {
+pub fn for_view(view: &View, terminals: &[OwnedFd]) -> Result<RulesetCreated, Fault> {
+    build(terminals, |ruleset| {
+        allow_listing(ruleset, locate(Path::new("/"))?)?;
+        add(
+            ruleset,
+            locate(Path::new("/proc"))?,
+            AccessFs::ReadFile.into(),
+        )?;
+        for (path, node) in view.iter() {
+            if let Some(access) = access(node, view.enclosing(path)) {
+                allow(ruleset, locate(path)?, access)?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// A ruleset that allows `terminals`, and what `fill` adds.
+pub fn build(
+    terminals: &[OwnedFd],
+    fill: impl FnOnce(&mut RulesetCreated) -> io::Result<()>,
+) -> Result<RulesetCreated, Fault> {
     let build = || -> io::Result<_> {
         let mut ruleset = Ruleset::default()
             .handle_access(AccessFs::from_all(RIGHTS))
             .and_then(|ruleset| ruleset.scope(Scope::from_all(RIGHTS)))
             .and_then(Ruleset::create)
             .map_err(io::Error::other)?;
-        allow(
-            &mut ruleset,
-            locate(Path::new("/"))?,
-            AccessFs::ReadDir.into(),
-        )?;
-        allow(
-            &mut ruleset,
-            locate(Path::new("/proc"))?,
-            AccessFs::ReadFile.into(),
-        )?;
         for terminal in terminals {
-            allow(&mut ruleset, terminal, device())?;
+            allow(&mut ruleset, terminal, Access::Device)?;
         }
-        for (path, node) in view.iter() {
-            if let Some(rights) = rights(node, view.enclosing(path)) {
-                allow(&mut ruleset, locate(path)?, rights)?;
-            }
-        }
+        fill(&mut ruleset)?;
         Ok(ruleset)
     };
     build().step("build the Landlock rules")
@@ -73,54 +82,38 @@ pub fn enforce(ruleset: RulesetCreated) -> Result<(), Fault> {
 }
 
 /// What `node` needs beyond what the mount around it gives.
-fn rights(node: &Node, enclosing: Option<&Node>) -> Option<BitFlags<AccessFs>> {
-    // Sockets that the program makes itself are in reach without `ResolveUnix`.
-    let never =
-        AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix;
-    let (read, write) = (
-        AccessFs::from_read(RIGHTS),
-        AccessFs::from_all(RIGHTS) & !never,
-    );
+fn access(node: &Node, enclosing: Option<&Node>) -> Option<Access> {
     match (node, enclosing) {
-        (
-            Node::Bind {
-                access: Access::Write,
-                ..
-            },
-            _,
-        )
-        | (Node::Scratch, None) => Some(write),
-        (
-            Node::Bind {
-                access: Access::Device,
-                ..
-            }
-            | Node::Terminals,
-            _,
-        ) => Some(device()),
-        (
-            Node::Bind {
-                access: Access::ReadDevice,
-                ..
-            },
-            _,
-        ) => Some(device() & !AccessFs::WriteFile),
-        (Node::Bind { .. } | Node::Shelf | Node::Inputs | Node::Text(_), None) => Some(read),
+        (Node::Bind { access, .. }, _) if *access != Access::Read => Some(*access),
+        (Node::Scratch | Node::Seeded, None) => Some(Access::Write),
+        (Node::Terminals, _) => Some(Access::Device),
+        (Node::Bind { .. } | Node::Shelf | Node::Inputs | Node::Text(_), None) => {
+            Some(Access::Read)
+        }
         _ => None,
     }
 }
 
-/// Seccomp decides which ioctls.
-fn device() -> BitFlags<AccessFs> {
-    AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev
+pub fn allow(ruleset: &mut RulesetCreated, on: impl AsFd, access: Access) -> io::Result<()> {
+    // Sockets that the program makes itself are in reach without `ResolveUnix`.
+    let never =
+        AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix;
+    let rights = match access {
+        Access::Read => AccessFs::from_read(RIGHTS),
+        Access::Write => AccessFs::from_all(RIGHTS) & !never,
+        // Seccomp decides which ioctls.
+        Access::ReadDevice => AccessFs::ReadFile | AccessFs::IoctlDev,
+        Access::Device => AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev,
+    };
+    add(ruleset, on, rights)
+}
+
+pub fn allow_listing(ruleset: &mut RulesetCreated, on: impl AsFd) -> io::Result<()> {
+    add(ruleset, on, AccessFs::ReadDir.into())
 }
 
 /// On a file, the crate leaves out the rights that only a folder can have.
-fn allow(
-    ruleset: &mut RulesetCreated,
-    on: impl AsFd,
-    rights: BitFlags<AccessFs>,
-) -> io::Result<()> {
+fn add(ruleset: &mut RulesetCreated, on: impl AsFd, rights: BitFlags<AccessFs>) -> io::Result<()> {
     ruleset
         .add_rule(PathBeneath::new(on, rights))
         .map(drop)

@@ -10,6 +10,7 @@ use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use landlock::RulesetCreated;
 use nix::sched::CloneFlags;
@@ -17,24 +18,35 @@ use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
 use rustix::fs::{CWD, OFlags, openat};
 
+use crate::cgroup::Member;
+use crate::device::Held;
 use crate::error::{Error, Fault, Step};
+use crate::init::Cell;
 use crate::keeper::Plan;
 use crate::program::{Program, Unstartable};
-use crate::{Call, rlimits, sys, wire};
+use crate::wire::Start;
+use crate::{Call, Gap, bare, rlimits, sys, wire};
 
 /// A program that is running.
 pub struct Launched {
     pub pid: Pid,
-    pub listener: OwnedFd,
+    pub listener: Option<OwnedFd>,
     pub call: Call,
+    pub cgroup: Option<Member>,
+    pub devices: Vec<Held>,
+    /// Keeps the rules on its own files in `/proc` alive.
+    _own_files: Vec<OwnedFd>,
 }
 
 /// What the new process leaves for init. It also owns all that the process allocates, because a
 /// successful `execve` runs no destructors.
 #[derive(Default)]
 struct Shared {
+    own_files: Vec<OwnedFd>,
     listener: Option<OwnedFd>,
     call: Option<Call>,
+    cgroup: Option<Member>,
+    devices: Vec<Held>,
     program: Option<Program>,
     failure: Option<Failure>,
 }
@@ -47,29 +59,28 @@ enum Failure {
 /// Returns once the program runs, or with `None` if the supervisor closed the slot instead.
 pub fn launch(
     plan: &Plan,
-    mut ruleset: Option<RulesetCreated>,
+    cell: &mut Cell,
     stack: &mut sys::Stack,
 ) -> Result<Option<Launched>, Error> {
     let mut shared = Shared::default();
     let pid = sys::vfork(stack, CloneFlags::CLONE_FILES, || {
-        shared.failure = become_program(plan, ruleset.take(), &mut shared).err();
+        shared.failure = become_program(plan, cell.ruleset.take(), &mut shared).err();
     });
     let pid = pid.step("fork the program").map_err(Error::Internal)?;
-    let Shared {
-        listener,
-        call,
-        program,
-        failure,
-    } = shared;
-    match (failure, listener, call, program) {
+    match (shared.failure, shared.call, shared.program) {
         (Some(Failure::SetUp(error)), ..) => Err(error),
-        (Some(Failure::Exec(error)), _, Some(call), Some(program)) => {
-            Err(Error::Program(program.explain(&error, call.cwd.as_ref())))
+        (Some(Failure::Exec(error)), Some(call), Some(program)) => {
+            let shown = |path: &Path| cell.reach.as_ref().is_none_or(|reach| reach.shows(path));
+            let cause = program.explain(&error, call.cwd.as_ref(), shown);
+            Err(Error::Program(cause))
         }
-        (None, Some(listener), Some(call), Some(_)) => Ok(Some(Launched {
+        (None, Some(call), Some(_)) => Ok(Some(Launched {
             pid,
-            listener,
             call,
+            listener: shared.listener,
+            cgroup: shared.cgroup,
+            devices: shared.devices,
+            _own_files: shared.own_files,
         })),
         _ => Ok(None),
     }
@@ -77,22 +88,34 @@ pub fn launch(
 
 fn become_program(
     plan: &Plan,
-    ruleset: Option<RulesetCreated>,
+    mut ruleset: Option<RulesetCreated>,
     shared: &mut Shared,
 ) -> Result<(), Failure> {
     let isolation = |fault| Failure::SetUp(Error::isolation(fault));
     let unstartable = |error| Failure::SetUp(Error::Program(error));
 
-    shared.listener = Some(confine(plan, ruleset).map_err(isolation)?);
+    if plan.site().is_some() {
+        shared.own_files = bare::stand_apart(ruleset.as_mut()).map_err(isolation)?;
+    }
+    shared.listener = confine(plan, ruleset).map_err(isolation)?;
     // From here on, only `Syscalls::ESSENTIAL`: init cannot answer the listener yet.
-    let Ok((call, _)) = wire::receive::<Call>(&plan.socket) else {
+    let Ok((start, fds)) = wire::receive::<Start>(&plan.socket) else {
         return Ok(());
     };
-    let call = shared.call.insert(call);
+    // In a block, as a successful `execve` would leave the list allocated.
+    {
+        let mut fds = fds.into_iter();
+        let joined = start.cgroup.map(|has| Member::join(has, &mut fds));
+        let joined = joined.transpose().step("enter the call's cgroup");
+        shared.cgroup = joined.map_err(isolation)?;
+        shared.devices = start.devices.into_iter().zip(fds).map(Held::new).collect();
+    }
+
+    let call = shared.call.insert(start.call.into_owned());
     let arranged = arrange(call).map_err(|fault| Unstartable::Other(fault.to_string()));
     arranged.map_err(unstartable)?;
     shared.program = Some(Program::new(call).map_err(unstartable)?);
-    rlimits::apply(&plan.limits).map_err(isolation)?;
+    rlimits::apply(&plan.limits, start.bystanders).map_err(isolation)?;
     SigSet::empty()
         .thread_set_mask()
         .step("unblock signals")
@@ -105,15 +128,18 @@ fn become_program(
     })
 }
 
-/// Returns the seccomp listener. `no_new_privs` and the empty bounding set came from the keeper.
-fn confine(plan: &Plan, ruleset: Option<RulesetCreated>) -> Result<OwnedFd, Fault> {
-    // The effective set goes with the permitted one. A new user namespace emptied the others.
-    let dropped = caps::clear(None, caps::CapSet::Permitted);
-    dropped
-        .map_err(io::Error::other)
-        .step("drop capabilities")?;
+/// Returns the seccomp listener. `no_new_privs` came from the keeper, and keeps `execve` from adding
+/// a capability.
+fn confine(plan: &Plan, ruleset: Option<RulesetCreated>) -> Result<Option<OwnedFd>, Fault> {
+    if !plan.isolation.gaps.contains(&Gap::FileModes) {
+        // The effective and ambient sets go with the permitted one.
+        let dropped = caps::clear(None, caps::CapSet::Permitted);
+        dropped
+            .map_err(io::Error::other)
+            .step("drop capabilities")?;
+    }
     ruleset.map(crate::landlock::enforce).transpose()?;
-    sys::load_filter(&plan.filter.program).step("load the seccomp filter")
+    plan.filter.load().step("load the seccomp filter")
 }
 
 fn arrange(call: &Call) -> Result<(), Fault> {

@@ -4,17 +4,18 @@
 //! [`Outcome`] comes back. This crate knows processes, not skills or JSON.
 //!
 //! ```text
-//! supervisor   your program: Runner, Pool, Slot
+//! supervisor   your program: Runner, Pool
 //! └ spawner    small and single-threaded, so that no child inherits your threads or memory
 //!   └ keeper   one per slot: user, network, UTS and cgroup namespaces, and the read-only mounts
 //!     └ init   one per call: PID, mount and IPC namespaces, scratch space and the watchdog
 //!       └ the program: no capabilities, Landlock, seccomp, rlimits
 //! ```
 //!
-//! A command that makes one call can skip the spawner: see [`Runner::fork`].
+//! A command that makes one call can skip the spawner: see [`Runner::fork`]. On a host that refuses
+//! namespaces, the same processes do without: see [`Level`].
 //!
-//! Every helper exits when the supervisor's end of its socket closes, and the kernel ends a PID
-//! namespace with its init. So nothing outlives the supervisor, however it dies.
+//! Every helper exits when the supervisor's end of its socket closes, and no program outlives its
+//! init. So nothing outlives the supervisor, however it dies.
 
 #[cfg(not(all(
     target_os = "linux",
@@ -22,6 +23,9 @@
 )))]
 compile_error!("the runner supports Linux on x86-64 and aarch64");
 
+mod bare;
+mod cgroup;
+mod device;
 mod error;
 mod exchange;
 mod identity;
@@ -29,6 +33,8 @@ mod init;
 mod keeper;
 mod landlock;
 mod launch;
+mod level;
+mod namespaces;
 mod outcome;
 mod pool;
 mod program;
@@ -44,12 +50,15 @@ mod view;
 mod watch;
 mod wire;
 
+pub use cgroup::Cgroup;
+pub use device::MAX_DEVICES;
 pub use error::{Error, Fault};
 pub use exchange::{Capture, Captured};
 pub use identity::SKILL_ID;
 pub use landlock::landlock_abi;
-pub use outcome::{Ending, Isolation, Outcome, Resource, Usage};
-pub use pool::Pool;
+pub use level::{Gap, Isolation, Level};
+pub use outcome::{Ending, Outcome, Resource, Usage};
+pub use pool::{Extras, Pool};
 pub use program::{Unstartable, foreign_machine};
 pub use scratch::{Entry, Scratch};
 pub use seccomp::{Action, Syscalls};

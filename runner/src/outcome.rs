@@ -16,8 +16,6 @@ pub struct Outcome {
     /// The size of the largest allocation that the memory backstop could only refuse. A program
     /// may well cope with that, so it is not an ending.
     pub refused_allocation: Option<u64>,
-    /// What confined it.
-    pub isolation: Isolation,
 }
 
 /// The reason for a call's end, recorded when it happened.
@@ -33,8 +31,8 @@ pub enum Ending {
     Cancelled,
     /// It was measured over a limit, even if it then finished.
     Exceeded(Resource),
-    /// It made this system call, which only serves to break out.
-    Forbidden(String),
+    /// It made a system call that only serves to break out. Only a listener can tell which.
+    Forbidden(Option<String>),
 }
 
 /// Something that a call can use too much of.
@@ -46,6 +44,8 @@ pub enum Resource {
     Cpu,
     /// [`Limits::disk`](crate::Limits::disk).
     Disk,
+    /// [`Limits::processes`](crate::Limits::processes), where the kernel cannot refuse one more.
+    Processes,
     /// [`Capture::stdout`](crate::Capture::stdout).
     Output,
 }
@@ -57,11 +57,4 @@ pub struct Usage {
     pub cpu: Duration,
     /// The most bytes that it held at once.
     pub peak_memory: u64,
-}
-
-/// The layers that depend on the host. Namespaces, seccomp and rlimits are always in force.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Isolation {
-    /// Whether Landlock guards the files too.
-    pub landlock: bool,
 }

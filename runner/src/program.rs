@@ -95,19 +95,27 @@ impl Program {
         outcome
     }
 
-    /// Looks for the cause of `error`, for a program that was to start in `cwd`.
-    pub fn explain(&self, error: &io::Error, cwd: &Path) -> Unstartable {
+    /// Looks for the cause of `error`, for a program that was to start in `cwd`. It reads only files
+    /// that are `shown` to the program.
+    pub fn explain(
+        &self,
+        error: &io::Error,
+        cwd: &Path,
+        shown: impl Fn(&Path) -> bool,
+    ) -> Unstartable {
         let program = self.name.to_string_lossy().into_owned();
         let paths = self
             .candidates
             .iter()
             .map(|path| cwd.join(OsStr::from_bytes(path.as_bytes())));
-        let dangling = paths.clone().find_map(|path| last_target(&path));
+        let dangling = paths.clone().find_map(|path| last_target(&path, &shown));
         let found = paths
+            .filter(|path| path.canonicalize().is_ok_and(|real| shown(&real)))
             .filter_map(|path| Some((path.metadata().ok()?, path)))
             .find(|(status, _)| status.is_file());
         let cause = match (found, error.raw_os_error()) {
-            (None, Some(libc::ENOENT)) => Some(match dangling {
+            // Landlock refuses what a mount namespace would not have.
+            (None, Some(libc::ENOENT | libc::EACCES)) => Some(match dangling {
                 Some(target) => Unstartable::Link {
                     program: program.clone(),
                     target,
@@ -117,9 +125,23 @@ impl Program {
             (Some((status, _)), Some(libc::EACCES)) if status.permissions().mode() & 0o111 == 0 => {
                 Some(Unstartable::NotExecutable(program.clone()))
             }
-            (Some((_, path)), Some(libc::ENOENT | libc::ENOEXEC)) => head(&path)
+            (Some((_, path)), Some(libc::ENOENT | libc::ENOEXEC | libc::EACCES)) => head(&path)
                 .ok()
-                .and_then(|head| diagnose(program.clone(), &head)),
+                .and_then(|head| diagnose(program.clone(), &head))
+                .filter(|cause| match cause {
+                    Unstartable::Interpreter {
+                        interpreter: needed,
+                        ..
+                    }
+                    | Unstartable::Loader { loader: needed, .. } => {
+                        error.raw_os_error() != Some(libc::EACCES)
+                            || !cwd
+                                .join(needed)
+                                .canonicalize()
+                                .is_ok_and(|real| shown(&real))
+                    }
+                    _ => true,
+                }),
             _ => None,
         };
         cause.unwrap_or_else(|| Unstartable::Other(format!("cannot start {program:?}: {error}")))
@@ -135,9 +157,14 @@ fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Result<Vec<CString>
 }
 
 /// Where a chain of symlinks ends, if `path` begins one.
-fn last_target(path: &Path) -> Option<String> {
+fn last_target(path: &Path, shown: impl Fn(&Path) -> bool) -> Option<String> {
     const MAX_LINKS: usize = 40;
-    let follow = |link: &Path| Some(link.parent()?.join(link.read_link().ok()?));
+    let follow = |link: &Path| {
+        let folder = link
+            .parent()
+            .filter(|folder| folder.canonicalize().is_ok_and(|real| shown(&real)))?;
+        Some(folder.join(link.read_link().ok()?))
+    };
     let last = std::iter::successors(follow(path), |link| follow(link))
         .take(MAX_LINKS)
         .last()?;

@@ -9,6 +9,9 @@ use crate::error::{Fault, Step};
 /// The keeper and init have the program's uid, and so count against its processes. Nothing else
 /// does: the kernel counts per user namespace.
 const HELPERS: u64 = 2;
+/// Without a user namespace, the count is that of all the user's tasks, which come and go. This is
+/// the room left for them, and all that a fork bomb gets before the watchdog's next look.
+const BYSTANDER_SLACK: u64 = 1024;
 /// With the limit itself as the bound, a full file would not measure as over it.
 const FILE_SLACK: u64 = 1;
 const STACK: u64 = 8 << 20;
@@ -18,7 +21,9 @@ pub fn data(limits: &Limits) -> u64 {
     limits.memory.saturating_add(limits.memory_slack)
 }
 
-pub fn apply(limits: &Limits) -> Result<(), Fault> {
+/// `bystanders` is the most tasks that the program's user has outside the call, if they count.
+pub fn apply(limits: &Limits, bystanders: Option<u64>) -> Result<(), Fault> {
+    let others = bystanders.map_or(HELPERS, |tasks| tasks + BYSTANDER_SLACK);
     let cpu = limits
         .cpu
         .map_or(rlimit::INFINITY, |cpu| cpu.as_secs().saturating_add(2));
@@ -28,7 +33,7 @@ pub fn apply(limits: &Limits) -> Result<(), Fault> {
         (Resource::DATA, data(limits)),
         (Resource::FSIZE, limits.disk.saturating_add(FILE_SLACK)),
         (Resource::NOFILE, limits.open_files),
-        (Resource::NPROC, limits.processes.saturating_add(HELPERS)),
+        (Resource::NPROC, limits.processes.saturating_add(others)),
         // No priority above the watchdog's.
         (Resource::NICE, 0),
         (Resource::RTPRIO, 0),

@@ -1,4 +1,4 @@
-//! The supervisor's end of a slot. The types mark the stage: a `Slot`, then `Running`, then
+//! The supervisor's end of a slot. The types mark the stage: a `Slot`, `Ready`, `Running`, then
 //! `Finished`. Dropping any of them ends what it stands for.
 
 use std::borrow::Cow;
@@ -11,12 +11,16 @@ use rustix::process::{Signal, pidfd_send_signal};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::cgroup::Leaf;
+use crate::device::{Device, Stamp};
 use crate::error::{Error, Fault, Step};
 use crate::seccomp::Filter;
+use crate::spawner::Keeper;
 use crate::view::inputs;
-use crate::wire::{self, Delivery, Inbox, Lifetime, Order, Report};
+use crate::wire::{self, Delivery, Inbox, Lifetime, Order, Report, Start};
 use crate::{
-    Call, Ending, Isolation, Outcome, Runner, Scratch, Spec, Stream, Unstartable, Usage, landlock,
+    Call, Ending, Input, Isolation, Level, Outcome, Runner, Scratch, Spec, Stream, Unstartable,
+    Usage, View, bare,
 };
 
 /// Building takes a few milliseconds, unless a granted path is on a file server that has gone.
@@ -36,11 +40,12 @@ pub struct Slot {
 }
 
 /// What the supervisor's end must remember of a slot.
-#[derive(Clone, Copy)]
 struct Kind {
+    level: Level,
     stdio: [Stream; 3],
     lifetime: Lifetime,
     takes_inputs: bool,
+    devices: Vec<Stamp>,
 }
 
 /// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`].
@@ -52,12 +57,22 @@ pub struct Pipes {
     pub stderr: Option<OwnedFd>,
 }
 
+/// A sandbox that waits for its call.
+pub(crate) struct Ready {
+    running: Running,
+    pipes: Pipes,
+    root: String,
+}
+
 /// A call that has been sent.
 pub struct Running {
     socket: UnixStream,
     inbox: Inbox,
-    keeper: OwnedFd,
+    /// A pidfd of the helper whose death ends the call.
+    lifeline: OwnedFd,
     scratch: Scratch,
+    isolation: Isolation,
+    cgroup: Option<Leaf>,
     timeout: Option<Duration>,
     kind: Kind,
     runner: Runner,
@@ -67,6 +82,8 @@ pub struct Running {
 pub struct Finished {
     /// How it ended.
     pub outcome: Outcome,
+    /// What confined it.
+    pub isolation: Isolation,
     /// What it left.
     pub scratch: Scratch,
     /// The slot, if it can serve another call.
@@ -76,10 +93,16 @@ pub struct Finished {
 impl Slot {
     pub(crate) fn new(
         runner: Runner,
-        socket: OwnedFd,
-        lifetime: Lifetime,
+        keeper: Keeper,
         spec: &Spec,
+        view: &View,
+        devices: &[Device],
     ) -> io::Result<Self> {
+        let Keeper {
+            socket,
+            lifetime,
+            level,
+        } = keeper;
         let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
         let ours = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]
             .into_iter()
@@ -91,17 +114,21 @@ impl Slot {
             return Err(io::Error::from_raw_os_error(libc::ENOTTY));
         }
         let order = Order {
-            view: Cow::Borrowed(&spec.view),
+            view: Cow::Borrowed(view),
             limits: spec.limits,
             stdio: spec.stdio,
+            temporary: std::env::temp_dir().into(),
         };
         unless_closed(wire::send(&socket, &order, &terminals))?;
-        unless_closed(wire::send(&socket, &Filter::new(spec)?, &[]))?;
+        let filter = Filter::new(spec, view, level, devices)?;
+        unless_closed(wire::send(&socket, &filter, &[]))?;
         rustix::io::ioctl_fionbio(&socket, true)?;
         let kind = Kind {
+            level,
             stdio: spec.stdio,
             lifetime,
-            takes_inputs: spec.view.inputs().is_some(),
+            takes_inputs: view.takes_inputs(),
+            devices: devices.iter().map(Device::stamp).collect(),
         };
         Ok(Self {
             socket,
@@ -110,8 +137,17 @@ impl Slot {
         })
     }
 
-    /// Waits until the sandbox stands, and sends the call. If this fails, no program has run.
-    pub async fn start(self, call: &Call) -> Result<(Running, Pipes), Error> {
+    pub(crate) fn level(&self) -> Level {
+        self.kind.level
+    }
+
+    pub(crate) fn shows(&self, devices: &[Device]) -> bool {
+        let stamps = devices.iter().map(Device::stamp);
+        stamps.eq(self.kind.devices.iter().cloned())
+    }
+
+    /// Waits until the sandbox stands.
+    pub(crate) async fn ready(self) -> Result<Ready, Error> {
         let Self {
             runner,
             socket,
@@ -120,8 +156,8 @@ impl Slot {
         let socket = UnixStream::from_std(socket.into()).map_err(lost)?;
         let mut inbox = Inbox::default();
         let ready = timeout(BUILD_WAIT, inbox.receive(&socket)).await;
-        let mut fds = match ready.map_err(lost)?.map_err(lost)? {
-            (Report::Ready, fds) => fds.into_iter(),
+        let (root, isolation, mut fds) = match ready.map_err(lost)?.map_err(lost)? {
+            (Report::Ready { root, isolation }, fds) => (root, isolation, fds.into_iter()),
             (Report::Failed(error), _) => return Err(error),
             (Report::Ended(_), _) => return Err(lost(io::ErrorKind::InvalidData)),
         };
@@ -130,7 +166,7 @@ impl Slot {
             fds.next()
                 .ok_or_else(|| lost(io::Error::from_raw_os_error(libc::EMFILE)))
         };
-        let (keeper, scratch) = (next()?, Scratch(next()?));
+        let (lifeline, scratch) = (next()?, Scratch(next()?));
         let [stdin, stdout, stderr] = kind
             .stdio
             .map(|stream| (stream == Stream::Pipe).then(&mut next).transpose());
@@ -139,36 +175,79 @@ impl Slot {
             stdout: stdout?,
             stderr: stderr?,
         };
+        let running = Running {
+            socket,
+            inbox,
+            lifeline,
+            scratch,
+            isolation,
+            cgroup: None,
+            timeout: None,
+            kind,
+            runner,
+        };
+        Ok(Ready {
+            running,
+            pipes,
+            root,
+        })
+    }
+}
+
+impl Ready {
+    pub fn root(&self) -> &str {
+        &self.root
+    }
+
+    /// Makes this the slot's last call.
+    pub fn once(mut self) -> Self {
+        self.running.kind.lifetime = Lifetime::OneCall;
+        self
+    }
+
+    /// Sends the call. If this fails, no program has run.
+    pub async fn start(
+        self,
+        spec: &Spec,
+        call: &Call,
+        files: &[Input],
+        devices: &[Device],
+    ) -> Result<(Running, Pipes), Error> {
+        let mut running = self.running;
+        let leaf = spec.cgroup.as_ref().map(|cgroup| cgroup.leaf(&spec.limits));
+        let leaf = leaf.transpose().step("make a cgroup for the call");
+        let (leaf, handles) = leaf.map_err(Error::isolation)?.unzip();
+        let controllers = spec.cgroup.as_ref().map(|cgroup| cgroup.controllers);
+        let bystanders = (running.kind.level != Level::Full).then(bare::host_tasks);
+        let start = Start {
+            call: Cow::Borrowed(call),
+            cgroup: controllers,
+            devices: devices.iter().map(Device::names).collect(),
+            bystanders: bystanders.transpose().map_err(Error::isolation)?,
+        };
+        let fds = handles.iter().flatten().map(AsFd::as_fd);
+        let fds: Vec<_> = fds.chain(devices.iter().map(AsFd::as_fd)).collect();
 
         let sent = async {
-            if kind.takes_inputs {
-                inputs::send(&socket, &call.inputs).await?;
+            if running.kind.takes_inputs {
+                inputs::send(&running.socket, files).await?;
             }
-            wire::send_async(&socket, call).await
+            wire::send_async(&running.socket, &start, &fds).await
         };
         match sent.await {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
                 return Err(Error::Program(Unstartable::Other(error.to_string())));
             }
-            Err(error) => match inbox.receive(&socket).await {
+            Err(error) => match running.inbox.receive(&running.socket).await {
                 Ok((Report::Failed(reason), _)) => return Err(reason),
                 _ => return Err(lost(error)),
             },
         }
-
-        Ok((
-            Running {
-                socket,
-                inbox,
-                keeper,
-                scratch,
-                timeout: call.timeout,
-                kind,
-                runner,
-            },
-            pipes,
-        ))
+        running.isolation.cgroup = leaf.is_some();
+        running.isolation.memory_cgroup = controllers.is_some_and(|has| has.memory);
+        (running.cgroup, running.timeout) = (leaf, call.timeout);
+        Ok((running, self.pipes))
     }
 }
 
@@ -196,7 +275,7 @@ impl Running {
         let mut outcome = match report {
             Some((Report::Ended(outcome), _)) => outcome,
             Some((Report::Failed(error), _)) => return Err(error),
-            Some((Report::Ready, _)) => return Err(lost(io::ErrorKind::InvalidData)),
+            Some((Report::Ready { .. }, _)) => return Err(lost(io::ErrorKind::InvalidData)),
             None => {
                 self.kill(stopped.clone().unwrap_or(Ending::TimedOut))
                     .await?
@@ -207,6 +286,7 @@ impl Running {
             socket,
             kind,
             scratch,
+            isolation,
             ..
         } = self;
         let slot = Slot {
@@ -220,6 +300,7 @@ impl Running {
         }
         Ok(Finished {
             outcome,
+            isolation,
             scratch,
             slot,
         })
@@ -236,18 +317,14 @@ impl Running {
 
     /// Ends a call whose init does not answer. Its measurements are lost with it.
     async fn kill(&mut self, ending: Ending) -> Result<Outcome, Error> {
-        pidfd_send_signal(&self.keeper, Signal::KILL).map_err(lost)?;
+        pidfd_send_signal(&self.lifeline, Signal::KILL).map_err(lost)?;
         let closed = async { while self.inbox.receive::<Report>(&self.socket).await.is_ok() {} };
         timeout(TEARDOWN_WAIT, closed).await.map_err(lost)?;
-        let isolation = Isolation {
-            landlock: landlock::is_usable(),
-        };
         Ok(Outcome {
             ending,
             usage: Usage::default(),
             denied: Vec::new(),
             refused_allocation: None,
-            isolation,
         })
     }
 }

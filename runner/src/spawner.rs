@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sched::{sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -15,9 +15,11 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Pid};
 use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 
+use crate::device::Device;
 use crate::error::{Error, Step};
+use crate::level::Findings;
 use crate::wire::{self, Lifetime, Report};
-use crate::{Slot, Spec, keeper, sys};
+use crate::{Level, Slot, Spec, View, keeper, sys};
 
 /// How long dropping a runner waits for its helpers. Only one that is stuck in the kernel needs more.
 const EXIT_WAIT_MS: u16 = 2000;
@@ -26,7 +28,10 @@ const EXIT_WAIT_MS: u16 = 2000;
 ///
 /// Dropping the last clone, and the last [`Slot`], waits for the helpers to exit.
 #[derive(Clone, Default)]
-pub struct Runner(Arc<Mutex<Helpers>>);
+pub struct Runner {
+    helpers: Arc<Mutex<Helpers>>,
+    findings: Arc<Mutex<Findings>>,
+}
 
 /// Each helper exits when its socket closes, so the sockets are declared, and dropped, first.
 #[derive(Default)]
@@ -52,32 +57,62 @@ impl Runner {
             sys::fork(socket, keep_alone).inspect(|child| _ = move_aside(*child))
         };
         helpers.spare = helpers.start(fork).ok();
-        Self(Arc::new(Mutex::new(helpers)))
+        Self {
+            helpers: Arc::new(Mutex::new(helpers)),
+            findings: Arc::default(),
+        }
+    }
+
+    /// The step at which this host refused [`Level::Full`], if a call has found that it does.
+    pub fn refusal(&self) -> Option<String> {
+        self.findings().refusal.clone()
+    }
+
+    pub(crate) fn findings(&self) -> MutexGuard<'_, Findings> {
+        self.findings.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Starts building a slot, and returns at once. If that fails, its first call says why.
-    pub fn open(&self, spec: &Spec) -> Result<Slot, Error> {
-        let keeper = self
-            .0
-            .lock()
+    pub(crate) fn open(&self, spec: &Spec, view: &View, devices: &[Device]) -> Result<Slot, Error> {
+        let level = self.findings().level;
+        if level < spec.least {
+            let cause = self.refusal().unwrap_or_default();
+            return Err(Error::TooWeak {
+                best: level,
+                least: spec.least,
+                cause,
+            });
+        }
+        let helpers = self.helpers.lock();
+        let keeper = helpers
             .unwrap_or_else(PoisonError::into_inner)
-            .keeper();
-        let opened =
-            keeper.and_then(|(socket, lifetime)| Slot::new(self.clone(), socket, lifetime, spec));
+            .keeper(level);
+        let opened = keeper.and_then(|keeper| Slot::new(self.clone(), keeper, spec, view, devices));
         opened
             .step("start a helper process")
             .map_err(Error::Internal)
     }
 }
 
+/// A keeper that waits for its spec.
+pub(crate) struct Keeper {
+    pub socket: OwnedFd,
+    pub lifetime: Lifetime,
+    pub level: Level,
+}
+
 impl Helpers {
-    /// The socket of a new keeper.
-    fn keeper(&mut self) -> io::Result<(OwnedFd, Lifetime)> {
-        if let Some(spare) = self.spare.take() {
-            return Ok((spare, Lifetime::OneCall));
+    fn keeper(&mut self, level: Level) -> io::Result<Keeper> {
+        let keeper = |socket, lifetime| Keeper {
+            socket,
+            lifetime,
+            level,
+        };
+        if let Some(spare) = self.spare.take().filter(|_| level == Level::Full) {
+            return Ok(keeper(spare, Lifetime::OneCall));
         }
         let (ours, theirs) = wire::pair()?;
-        let send = |control: &OwnedFd| wire::send(control, &(), &[theirs.as_fd()]);
+        let send = |control: &OwnedFd| wire::send(control, &level, &[theirs.as_fd()]);
         if self
             .control
             .as_ref()
@@ -87,7 +122,7 @@ impl Helpers {
             let control = self.start(execute_self)?;
             send(self.control.insert(control))?;
         }
-        Ok((ours, Lifetime::UntilClosed))
+        Ok(keeper(ours, Lifetime::UntilClosed))
     }
 
     /// Has `make` start a process on one end of a new socket, and returns the other.
@@ -139,15 +174,15 @@ fn hook_is_in_executable() -> io::Result<bool> {
     Ok(code.contains(&(sys::entry_address() as u64)))
 }
 
-/// The spawner's whole life. Its stdin is the control socket, where each message brings the socket
-/// of a new slot.
+/// The spawner's whole life. Its stdin is the control socket, where each message brings the level
+/// and the socket of a new slot.
 pub(crate) fn serve() {
     if detach().and_then(|()| sys::ignore_children()).is_err() {
         return;
     }
-    while let Ok(((), sockets)) = wire::receive(io::stdin()) {
+    while let Ok((level, sockets)) = wire::receive(io::stdin()) {
         for socket in sockets {
-            let keep = || keeper::keep(Lifetime::UntilClosed);
+            let keep = move || keeper::keep(level, Lifetime::UntilClosed);
             if let Err(fault) = sys::fork(socket.as_fd(), keep).step("fork a keeper") {
                 let _ = wire::send(&socket, &Report::Failed(Error::Internal(fault)), &[]);
             }
@@ -159,7 +194,7 @@ pub(crate) fn serve() {
 
 fn keep_alone() {
     if detach().is_ok() {
-        keeper::keep(Lifetime::OneCall);
+        keeper::keep(Level::Full, Lifetime::OneCall);
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Syscalls, View};
+use crate::{Cgroup, Level, Syscalls, View};
 
 /// Everything that a slot's calls have in common.
 #[derive(Clone, Debug)]
@@ -19,6 +20,12 @@ pub struct Spec {
     pub limits: Limits,
     /// What its stdin, stdout and stderr are.
     pub stdio: [Stream; 3],
+    /// Serial ports and GPIO chips, by absolute paths that are resolved for each call.
+    pub devices: Vec<PathBuf>,
+    /// The weakest level at which it may run.
+    pub least: Level,
+    /// Where each call gets a cgroup of its own.
+    pub cgroup: Option<Arc<Cgroup>>,
 }
 
 /// Limits on a call's whole process tree.
@@ -38,6 +45,15 @@ pub struct Limits {
     pub processes: u64,
 }
 
+impl Limits {
+    /// The most files and folders in scratch space. An empty one takes no block, but is not free.
+    pub(crate) fn files(&self) -> u64 {
+        const BYTES_PER_FILE: u64 = 4096;
+        const SPARE: u64 = 1024;
+        self.disk / BYTES_PER_FILE + SPARE
+    }
+}
+
 /// Where one of the program's standard descriptors leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
@@ -50,7 +66,7 @@ pub enum Stream {
     Terminal,
 }
 
-/// One run of one program. Paths are those inside the sandbox.
+/// One run of one program. Paths are as the program sees them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Call {
     /// The program and its arguments. A program without a `/` is looked up on `env`'s `PATH`.
@@ -61,20 +77,19 @@ pub struct Call {
     pub cwd: OsString,
     /// Small files to write into scratch space first, by path.
     pub files: Vec<(OsString, Vec<u8>)>,
-    /// What the view's [`Node::Inputs`](crate::Node::Inputs) holds, each folder before its files.
-    #[serde(skip)]
-    pub inputs: Vec<Input>,
     /// Wall time, from the program's start.
     pub timeout: Option<Duration>,
 }
 
 /// A file or folder that comes with a call.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Input {
-    /// Relative to the folder of inputs, and with no `..`.
+    /// Its path in the view, with no `..`.
     pub path: PathBuf,
     /// `None` for a folder.
     pub content: Option<Vec<u8>>,
     /// Whether a file has the execute bit.
     pub executable: bool,
+    /// When a file was last changed, if not now.
+    pub modified: Option<SystemTime>,
 }

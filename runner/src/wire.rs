@@ -2,6 +2,7 @@
 //! on a Unix stream socket that no confined program ever holds.
 
 use std::borrow::Cow;
+use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,29 +16,43 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-use crate::{Error, Limits, Outcome, Stream, View};
+use crate::cgroup::{Controllers, MAX_HANDLES};
+use crate::{Call, Error, Isolation, Limits, MAX_DEVICES, Outcome, Stream, View};
 
 /// More than the kernel accepts as one program's arguments and environment by default.
 pub const MAX_BODY: usize = 3 << 20;
 const HEADER: usize = size_of::<u32>();
-const MAX_FDS: usize = 5;
+const MAX_FDS: usize = MAX_HANDLES + MAX_DEVICES;
 
 /// The supervisor's first message: a spec but for its system calls, which follow as a `Filter`. Then
-/// it answers each `Ready` with the input files, if the view has a place for them, and a `Call`. It
+/// it answers each `Ready` with the input files, if the view has a place for them, and a `Start`. It
 /// shuts its side down to stop a call.
 #[derive(Serialize, Deserialize)]
 pub struct Order<'a> {
     pub view: Cow<'a, View>,
     pub limits: Limits,
     pub stdio: [Stream; 3],
+    /// The supervisor's folder for temporary files.
+    pub temporary: OsString,
+}
+
+/// One call. With it come its cgroup's handles, if it has one, and then each device.
+#[derive(Serialize, Deserialize)]
+pub struct Start<'a> {
+    pub call: Cow<'a, Call>,
+    pub cgroup: Option<Controllers>,
+    /// The paths of each device.
+    pub devices: Vec<[OsString; 2]>,
+    /// Without a user namespace, the most tasks that the program's user can have besides.
+    pub bystanders: Option<u64>,
 }
 
 /// What a slot tells the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// A sandbox is built and waits for its call. With it come a pidfd of the keeper, the root of
-    /// scratch space, and the supervisor's end of each pipe.
-    Ready,
+    /// A sandbox is built and waits for its call. With it come a pidfd whose death ends the call,
+    /// the root of scratch space, and the supervisor's end of each pipe.
+    Ready { root: String, isolation: Isolation },
     /// The call's processes are all gone.
     Ended(Outcome),
     /// The slot is of no more use.
@@ -70,8 +85,14 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd]) -> 
 }
 
 /// Sends one message without blocking the thread.
-pub async fn send_async(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    send_bytes(socket, &encode(message)?).await
+pub async fn send_async(
+    socket: &UnixStream,
+    message: &impl Serialize,
+    fds: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    let frame = encode(message)?;
+    let sent = eagerly(socket, Interest::WRITABLE, || write(socket, &frame, fds)).await?;
+    send_bytes(socket, &frame[sent..]).await
 }
 
 /// Sends bytes whose number the other end already knows.

@@ -24,7 +24,7 @@ pub fn describe(manifest: &Manifest, grants: &Grants) -> Result<Vec<String>, Fai
         ),
         ("use the secrets", needs.secrets.clone()),
         ("use the clients", needs.clients.clone()),
-        ("use the devices", needs.devices.clone()),
+        ("use the devices", paths(&needs.devices)),
         (
             "make the system calls",
             needs.syscalls.iter().map(|name| name.0.clone()).collect(),

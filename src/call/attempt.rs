@@ -4,12 +4,16 @@ use std::io;
 use std::path::Path;
 use std::pin::pin;
 
-use sandbox_runner::{Call, Capture, Captured, Error, Pipes, Running, Scratch};
+use sandbox_runner::{
+    Call, Capture, Captured, Ending, Error, Extras, Finished, Pipes, Resource, Running, Scratch,
+    Unstartable,
+};
 use serde_json::json;
 
 use super::files::inputs::Files;
 use super::files::out_folder::OutFolder;
 use super::files::outputs;
+use super::files::state::State;
 use super::invocation::Invocation;
 use super::{CallResult, Request, unless, verdict};
 use crate::failure::{Code, Failure, Source};
@@ -26,7 +30,9 @@ const MAX_METADATA: u64 = 16 << 10;
 pub struct Attempt<'a> {
     pub skill: &'a Skill,
     pub request: &'a Request,
+    pub input: Json,
     pub invocation: Invocation,
+    pub state: Option<State>,
     pub files: Files,
     pub out: Option<OutFolder>,
 }
@@ -45,14 +51,13 @@ impl Attempt<'_> {
         result: &mut CallResult,
     ) -> Result<Exit, Failure> {
         let (skill, mut cancel) = (self.skill, pin!(cancel));
-        let call = self.call(result)?;
-        let (running, pipes) = unless(&mut cancel, self.start(&call)).await?;
+        let (running, pipes) = unless(&mut cancel, self.start(result)).await?;
         let capture = Capture {
             stdin: self.invocation.stdin.as_bytes(),
             stdout: skill.granted.limits.amount(Limit::Output) as usize,
             stderr: STDERR,
         };
-        let (finished, Captured { stdout, stderr }) =
+        let (mut finished, Captured { stdout, stderr }) =
             match running.exchange(pipes, capture, cancel).await {
                 Ok(ended) => ended,
                 Err(error @ Error::Internal(_)) => {
@@ -64,13 +69,13 @@ impl Attempt<'_> {
                 }
                 Err(error) => return Err(verdict::not_run(error)),
             };
-        // A slot with this call's host files in it must serve no other.
-        if let Some(slot) = finished.slot.filter(|_| self.files.host.is_empty()) {
+        if let Some(slot) = finished.slot.take() {
             skill.pool.release(slot);
         }
 
         result.attempts += 1;
-        result.note(&finished.outcome);
+        self.keep_state(&mut finished, &mut result.warnings);
+        result.note(&finished);
         // A replacement character is longer than the byte that it stands for.
         result.stderr = text::tail(&String::from_utf8_lossy(&stderr), STDERR).into();
         match metadata(&finished.scratch) {
@@ -100,42 +105,80 @@ impl Attempt<'_> {
         })
     }
 
-    fn call(&mut self, result: &CallResult) -> Result<Call, Failure> {
-        let skill = self.skill;
-        let start = skill
-            .start
+    async fn start(&mut self, result: &CallResult) -> Result<(Running, Pipes), Failure> {
+        let Skill {
+            pool,
+            layout,
+            granted,
+            start,
+            ..
+        } = self.skill;
+        let start = start
             .as_ref()
             .map_err(|cause| verdict::not_run(Error::Program(cause.clone())))?;
+        let view = (!self.files.host.is_empty()).then(|| layout.with_files(&self.files.host));
+        let inputs = std::mem::take(&mut self.files.inline);
+        let extras = Extras {
+            view: view
+                .transpose()
+                .map_err(|message| Code::INVALID_INPUT.because(message))?,
+            inputs: &inputs,
+            patience: granted.limits.time(Limit::Timeout),
+        };
+        let started = pool
+            .start(extras, |root| self.call(start, root, result))
+            .await;
+        self.files.inline = inputs;
+        started.map_err(verdict::not_run)
+    }
+
+    /// The call for a sandbox whose private folders are under `root`.
+    fn call(&mut self, start: &[String], root: &str, result: &CallResult) -> Result<Call, Error> {
+        let skill = self.skill;
+        if !root.is_empty() {
+            self.files.put_paths(&mut self.input, root);
+            let too_long = |failure: Failure| Error::Program(Unstartable::Other(failure.message));
+            self.invocation = Invocation::new(skill, &self.input, root).map_err(too_long)?;
+        }
         let cwd = if skill.source.manifest.output.cwd {
             view::CWD
         } else {
             view::FOLDER
         };
+        let start = start.iter().map(|word| view::placed(root, word));
         Ok(Call {
             argv: start
-                .iter()
-                .chain(&self.invocation.arguments)
+                .chain(self.invocation.arguments.iter().cloned())
                 .map(Into::into)
                 .collect(),
-            env: skill.env.clone(),
-            cwd: cwd.into(),
+            env: skill.env(root),
+            cwd: [root, cwd].concat().into(),
             files: vec![(
-                view::CONTEXT.into(),
+                [root, view::CONTEXT].concat().into(),
                 context(skill, self.request, result).into(),
             )],
-            inputs: std::mem::take(&mut self.files.inline),
             timeout: skill.granted.limits.time(Limit::Timeout),
         })
     }
 
-    async fn start(&self, call: &Call) -> Result<(Running, Pipes), Failure> {
-        let Skill { pool, layout, .. } = self.skill;
-        if self.files.host.is_empty() {
-            return pool.start(call).await.map_err(verdict::not_run);
+    /// The call has happened, so state that cannot be kept must not cost the caller its answer.
+    fn keep_state(&self, finished: &mut Finished, warnings: &mut Vec<String>) {
+        let over_disk = Ending::Exceeded(Resource::Disk);
+        let Some(state) = self
+            .state
+            .as_ref()
+            .filter(|_| finished.outcome.ending != over_disk)
+        else {
+            return;
+        };
+        let most = self.skill.granted.limits.amount(Limit::Disk);
+        match state.keep(&finished.scratch, &self.files.inline, most, warnings) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                finished.outcome.ending = over_disk
+            }
+            Err(error) => warnings.push(format!("$SKILL_STATE was not kept: {error}")),
         }
-        let view = layout.with_files(&self.files.host);
-        let view = view.map_err(|message| Code::INVALID_INPUT.because(message))?;
-        pool.start_apart(view, call).await.map_err(verdict::not_run)
     }
 }
 

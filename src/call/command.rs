@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
-use sandbox_runner::{Access, Call, Spec, Stream};
+use sandbox_runner::{Access, Call, Extras, Pipes, Pool, Running, Stream};
 
+use super::verdict;
 use crate::failure::{Code, Failure};
-use crate::home::Home;
+use crate::host::Host;
 use crate::skill::Grants;
 use crate::skill::environment::environment;
 use crate::skill::grants::{Granted, GrantedPath};
@@ -18,18 +19,27 @@ use crate::skill::view::Layout;
 
 /// A command, ready for the runner.
 pub struct Command {
-    pub spec: Spec,
-    pub call: Call,
+    pool: Pool,
+    layout: Layout,
+    argv: Vec<OsString>,
+    /// The current folder, if that was granted.
+    here: Option<PathBuf>,
+    on_terminal: bool,
     pub granted: Granted,
 }
 
 impl Command {
     pub fn new(
+        host: &Host,
         mut argv: Vec<OsString>,
         grants: &Grants,
         stdio: [Stream; 3],
     ) -> Result<Self, Failure> {
         let mut granted = grants.unasked()?;
+        if granted.state {
+            return Err(Code::INVALID_CONFIG
+                .because("`run` keeps no state; grant a folder with --allow-write"));
+        }
         for limit in [Limit::Timeout, Limit::Cpu, Limit::Output] {
             if !grants.sets(limit) {
                 granted.limits.lift(limit);
@@ -44,24 +54,45 @@ impl Command {
         {
             lend_program(program, &mut granted)?;
         }
-        let layout = Layout::new(&granted, None, Home::find().as_ref());
+        let layout = Layout::new(&granted, None, host.home.as_ref());
         let layout = layout.map_err(|message| Code::INVALID_CONFIG.because(message))?;
-        let mut env = environment(&granted, &layout, &BTreeMap::new());
-        if stdio.contains(&Stream::Terminal) {
-            env.extend(env::var_os("TERM").map(|kind| ("TERM".into(), kind)));
-        }
-        let call = Call {
-            argv,
-            env: env.into_iter().collect(),
-            cwd: here.map_or_else(|| layout.home.into(), OsString::from),
-            timeout: granted.limits.time(Limit::Timeout),
-            ..Call::default()
-        };
+        let pool = granted.pool(host, layout.view.clone(), stdio)?;
+        pool.warm();
         Ok(Self {
-            spec: granted.spec(layout.view, stdio),
-            call,
+            pool,
+            layout,
+            argv,
+            here,
+            on_terminal: stdio.contains(&Stream::Terminal),
             granted,
         })
+    }
+
+    pub async fn start(&self) -> Result<(Running, Pipes), Failure> {
+        let timeout = self.granted.limits.time(Limit::Timeout);
+        let call = |root: &str| {
+            let mut env = environment(&self.granted, &self.layout, &BTreeMap::new(), root);
+            let terminal = env::var_os("TERM").filter(|_| self.on_terminal);
+            env.extend(terminal.map(|kind| ("TERM".into(), kind)));
+            Ok(Call {
+                argv: self.argv.clone(),
+                env: env.into_iter().collect(),
+                cwd: self
+                    .here
+                    .clone()
+                    .map_or_else(|| [root, self.layout.home].concat().into(), OsString::from),
+                timeout,
+                ..Call::default()
+            })
+        };
+        let extras = Extras {
+            patience: timeout,
+            ..Extras::default()
+        };
+        self.pool
+            .start(extras, call)
+            .await
+            .map_err(verdict::not_run)
     }
 }
 

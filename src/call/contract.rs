@@ -37,7 +37,7 @@ pub fn input(skill: &Skill, request: &Request) -> Result<(Json, Files), Failure>
     inputs::reserve(skill, request, &mut input)?;
     let files = conform(skill, request, &mut input);
     let files = files.map_err(|problems| mismatch(Code::INVALID_INPUT, "input", &problems))?;
-    files.put_paths(&mut input);
+    files.put_paths(&mut input, "");
     Ok((input, files))
 }
 

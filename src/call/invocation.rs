@@ -28,11 +28,13 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    pub fn new(skill: &Skill, input: &Json) -> Result<Self, Failure> {
+    /// `root` is what the sandbox's private folders are under.
+    pub fn new(skill: &Skill, input: &Json, root: &str) -> Result<Self, Failure> {
         let manifest = &skill.source.manifest;
         let mut filler = Filler {
             skill,
             input,
+            root,
             arguments: Vec::new(),
             size: 0,
             options_ended: false,
@@ -61,6 +63,7 @@ enum Place {
 struct Filler<'a> {
     skill: &'a Skill,
     input: &'a Json,
+    root: &'a str,
     arguments: Vec<String>,
     size: usize,
     /// Whether the manifest's own `--` has been passed.
@@ -103,7 +106,7 @@ impl<'a> Filler<'a> {
             if item.value.is_null() {
                 return Err(problem("is null, which cannot be an argument"));
             }
-            let argument = spell(item, || integers);
+            let argument = view::placed(self.root, &spell(item, || integers));
             Place::Argument
                 .check(&argument)
                 .map_err(|reason| problem(&reason))?;
@@ -118,8 +121,11 @@ impl<'a> Filler<'a> {
         let mut opener = None;
         for piece in &template.0 {
             match piece {
+                Piece::Text(text) if filled.is_empty() && place == Place::Argument => {
+                    filled = view::placed(self.root, text)
+                }
                 Piece::Text(text) => filled += text,
-                Piece::Out => filled += view::OUT,
+                Piece::Out => filled.extend([self.root, view::OUT]),
                 Piece::Field(field) => {
                     let part = self.single(field)?;
                     if filled.is_empty() {

@@ -21,20 +21,22 @@ use sandbox_runner::Runner;
 
 use crate::failure::{Code, Failure};
 use crate::home::Home;
+use crate::host::Host;
 use crate::json::Json;
 use crate::skill::{Grants, Skill, Source};
 use crate::store::Store;
 use admission::Ledger;
 use attempt::Attempt;
+use files::inputs::Files;
 use files::out_folder::OutFolder;
+use files::state::State;
 use invocation::Invocation;
 pub use request::Request;
 pub use result::{CallResult, Denied, Health, Isolation, OutputFile, Status, Usage};
 
 /// Loads skills and calls them. One is enough for a program, and tasks can share it.
 pub struct Sandbox {
-    runner: Runner,
-    home: Option<Home>,
+    host: Host,
     ledger: Ledger,
 }
 
@@ -49,11 +51,10 @@ impl Sandbox {
         Self::with_state(Some(Home::at(folder.into())))
     }
 
-    /// Keeps nothing between calls, so no skill is ever unhealthy.
+    /// Keeps nothing between calls, so no skill is ever unhealthy, and `$SKILL_STATE` starts empty.
     pub fn stateless() -> Self {
         Self {
-            runner: Runner::new(),
-            home: Home::find(),
+            host: Host::new(Runner::new(), Home::find()),
             ledger: Ledger::None,
         }
     }
@@ -63,14 +64,14 @@ impl Sandbox {
             Ledger::Store(Store::new(home.state.clone()))
         });
         Self {
-            runner: Runner::new(),
-            home,
+            host: Host::new(Runner::new(), home),
             ledger,
         }
     }
 
-    pub(crate) fn with_runner(self, runner: Runner) -> Self {
-        Self { runner, ..self }
+    pub(crate) fn with_runner(mut self, runner: Runner) -> Self {
+        self.host.runner = runner;
+        self
     }
 
     /// Loads the skill at `path`: a manifest, or the folder that holds one. None of its code runs.
@@ -79,12 +80,12 @@ impl Sandbox {
     }
 
     pub(crate) fn grant(&self, source: Source, grants: &Grants) -> Result<Skill, Failure> {
-        Skill::load(source, grants, &self.runner, self.home.as_ref())
+        Skill::load(source, grants, &self.host)
     }
 
     /// Calls `skill` once. Whatever happens is in the result. Dropping the future kills the call.
     pub async fn call(&self, skill: &Skill, request: impl Into<Request>) -> CallResult {
-        self.call_until(skill, request.into(), std::future::pending())
+        self.call_until(skill, &request.into(), std::future::pending())
             .await
     }
 
@@ -92,12 +93,12 @@ impl Sandbox {
     pub(crate) async fn call_until(
         &self,
         skill: &Skill,
-        request: Request,
+        request: &Request,
         cancel: impl Future<Output = ()>,
     ) -> CallResult {
         let began = Instant::now();
         let mut result = CallResult::begin(Some(&skill.source.manifest));
-        let answer = self.pipeline(skill, &request, cancel, &mut result).await;
+        let answer = self.pipeline(skill, request, cancel, &mut result).await;
         result.conclude(answer, began.elapsed())
     }
 
@@ -111,8 +112,8 @@ impl Sandbox {
         let mut cancel = pin!(cancel);
         authorize(skill, request)?;
 
-        let (input, files) = contract::input(skill, request)?;
-        let invocation = Invocation::new(skill, &input)?;
+        let (input, mut files) = contract::input(skill, request)?;
+        let invocation = Invocation::new(skill, &input, "")?;
         result.input_hash = Some(unless(&mut cancel, files.hash(skill, &input)).await?);
         let out = request
             .out
@@ -123,9 +124,13 @@ impl Sandbox {
         let _turn = admission::take_turn(skill)?;
         let ticket = self.ledger.admit(skill, request.force, result)?;
 
+        let state = unless(&mut cancel, self.take_state(skill, &mut files)).await?;
+
         let attempt = Attempt {
             skill,
             request,
+            input,
+            state,
             invocation,
             files,
             out,
@@ -135,6 +140,16 @@ impl Sandbox {
 
         ticket.record(answer.as_ref().err(), result);
         answer
+    }
+
+    /// Adds the skill's kept files to `files`. Without a store, it starts with none and keeps none.
+    async fn take_state(&self, skill: &Skill, files: &mut Files) -> Result<Option<State>, Failure> {
+        let (true, Ledger::Store(store)) = (skill.granted.state, &self.ledger) else {
+            return Ok(None);
+        };
+        let (state, kept) = State::take(store.folder(), skill).await?;
+        files.inline.extend(kept);
+        Ok(Some(state))
     }
 }
 
@@ -171,7 +186,7 @@ impl fmt::Debug for Sandbox {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter
             .debug_struct("Sandbox")
-            .field("home", &self.home)
+            .field("home", &self.host.home)
             .finish_non_exhaustive()
     }
 }

@@ -1,5 +1,6 @@
 //! The one result that every door gives.
 
+use sandbox_runner::{Finished, Gap};
 use serde::Serialize;
 use uuid::Uuid;
 
@@ -106,12 +107,16 @@ pub struct Usage {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Isolation {
-    /// `full`.
+    /// `full`, `landlock` or `weak`.
     pub level: String,
-    /// Those of `namespaces`, `landlock`, `seccomp` and `rlimits` that were in force.
+    /// Those of `namespaces`, `landlock`, `seccomp`, `rlimits` and `cgroup` that were in force.
     pub layers: Vec<String>,
-    /// What enforced the memory limit: `watchdog`.
+    /// What enforced the memory limit: `cgroup` or `watchdog`.
     pub memory: String,
+    /// What its level usually has, and this host would not give: `proc`, `seccomp_listener`,
+    /// `unprivileged_user` or `file_modes`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<String>,
 }
 
 /// Something that a skill was refused.
@@ -192,9 +197,14 @@ impl CallResult {
     }
 
     /// Takes in the runner's measurements.
-    pub(crate) fn note(&mut self, outcome: &sandbox_runner::Outcome) {
+    pub(crate) fn note(
+        &mut self,
+        Finished {
+            outcome, isolation, ..
+        }: &Finished,
+    ) {
         self.usage = Some(Usage::new(outcome.usage));
-        self.isolation = Some(Isolation::new(outcome.isolation));
+        self.isolation = Some(Isolation::new(isolation));
         let denied = outcome.denied.iter().map(|name| Denied {
             kind: "syscall".into(),
             name: name.clone(),
@@ -213,21 +223,34 @@ impl Usage {
 }
 
 impl Isolation {
-    pub(crate) fn new(isolation: sandbox_runner::Isolation) -> Self {
+    pub(crate) fn new(isolation: &sandbox_runner::Isolation) -> Self {
         let layers = [
-            ("namespaces", true),
+            ("namespaces", isolation.level == sandbox_runner::Level::Full),
             ("landlock", isolation.landlock),
             ("seccomp", true),
             ("rlimits", true),
+            ("cgroup", isolation.cgroup),
         ];
         let layers = layers
             .into_iter()
             .filter(|(_, on)| *on)
             .map(|(name, _)| name.into());
+        let missing = isolation.gaps.iter().map(|gap| match gap {
+            Gap::Proc => "proc",
+            Gap::Listener => "seccomp_listener",
+            Gap::UnprivilegedUser => "unprivileged_user",
+            Gap::FileModes => "file_modes",
+        });
         Self {
-            level: "full".into(),
+            level: isolation.level.name().into(),
             layers: layers.collect(),
-            memory: "watchdog".into(),
+            memory: if isolation.memory_cgroup {
+                "cgroup"
+            } else {
+                "watchdog"
+            }
+            .into(),
+            missing: missing.map(Into::into).collect(),
         }
     }
 }

@@ -42,7 +42,8 @@ pub fn judge(skill: &Skill, outcome: &Outcome, stdout: &[u8], log: &str) -> Resu
             return Err(failure);
         }
     }
-    let failure = stopped(outcome, &skill.granted).unwrap_or_else(|| crashed(outcome, limits, log));
+    let failure = stopped(outcome, &skill.granted).or_else(|| unplugged(&skill.granted));
+    let failure = failure.unwrap_or_else(|| crashed(outcome, limits, log));
     Err(cut_short(failure, manifest))
 }
 
@@ -103,7 +104,17 @@ pub fn stopped(outcome: &Outcome, granted: &Granted) -> Option<Failure> {
             "printed more than",
             "",
         ),
-        Ending::Forbidden(name) => Code::SYSCALL_DENIED
+        Ending::Exceeded(Resource::Processes) => over(
+            Code::PROCESS_LIMIT,
+            Limit::Processes,
+            limits,
+            "had more than",
+            " processes and threads",
+        ),
+        Ending::Forbidden(None) => Code::SYSCALL_DENIED.because(
+            "the program was ended for a forbidden system call, which this host cannot name",
+        ),
+        Ending::Forbidden(Some(name)) => Code::SYSCALL_DENIED
             .because(format!(
                 "the program was ended for a forbidden system call: {name}"
             ))
@@ -123,6 +134,15 @@ pub fn over(code: Code, limit: Limit, limits: &Limits, verb: &str, what: &str) -
             "If it needs more, pass --{flag}, or raise limits.{key} in a manifest."
         ))
         .detail("limit", amount)
+}
+
+/// Few programs expect their device to vanish under them, and that is not their fault.
+fn unplugged(granted: &Granted) -> Option<Failure> {
+    let gone = granted.devices.iter().find(|path| !path.exists())?;
+    Some(Code::DEVICE_UNAVAILABLE.because(format!(
+        "the device {} went away during the call",
+        gone.display()
+    )))
 }
 
 fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
@@ -242,7 +262,17 @@ pub fn not_run(error: Error) -> Failure {
         Error::Isolation(_) => Code::ISOLATION_UNAVAILABLE
             .because(format!("this host cannot isolate a program: {message}"))
             .suggest("Run `sandbox doctor` to see what is missing, and how to get it."),
-        Error::Internal(_) => Code::INTERNAL.because(message),
+        Error::TooWeak { least, best, .. } => Code::ISOLATION_UNAVAILABLE
+    .because(format!("this host cannot isolate a program well enough: {message}"))
+    .suggest(if least == sandbox_runner::Level::Full {
+        "The policy demands that level. Run `sandbox doctor` to see how to get it."
+    } else {
+        "Run `sandbox doctor` to see how to get more. Unless the policy demands a level, \
+         --allow-weak-isolation runs it anyway, with your files open to it."
+    }).detail("level", best.name()),
+Error::Device(_) => Code::DEVICE_UNAVAILABLE.because(message).suggest("See that it is plugged in, and that your user may open it, as through the group dialout."),
+Error::Busy(_) => Code::BUSY.because(message),
+Error::Internal(_) => Code::INTERNAL.because(message),
         Error::View(_) => Code::START_FAILED.because(message),
         Error::Program(cause) => Failure {
             suggestion: remedy(&cause).map(String::from),

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, IsTerminal};
 
 use clap::Args;
-use sandbox_runner::{Capture, Ending, Runner, Stream, landlock_abi};
+use sandbox_runner::{Cgroup, Ending, Level, Runner, Stream, landlock_abi};
 use serde::Serialize;
 
 use super::{runtime, table};
@@ -12,6 +12,7 @@ use crate::call::command::Command;
 use crate::call::verdict;
 use crate::failure::{Code, Failure};
 use crate::home::Home;
+use crate::host::Host;
 use crate::store::{self, Store};
 use crate::{Grants, Isolation, json};
 
@@ -20,7 +21,7 @@ Examples:
   sandbox doctor
   sandbox doctor --json
 
-It exits with 2 if no skill can run on this host.";
+It exits with 2 if no skill can run on this host, or only with --allow-weak-isolation.";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -68,11 +69,22 @@ impl Check {
 }
 
 impl Doctor {
-    pub fn main(self, runner: &Runner) -> u8 {
-        let probed = probe(runner);
-        let checks = vec![isolation(&probed), landlock(landlock_abi()), state()];
+    pub fn main(self, runner: Runner) -> u8 {
+        let host = Host::new(runner, Home::find());
+        let probed = probe(&host);
+        let mut checks = vec![isolation(&probed)];
+        let exit = if checks[0].ok { 0 } else { 2 };
+        checks.extend(namespaces(host.runner.refusal(), probed.is_ok()));
+        checks.push(landlock(landlock_abi()));
+        checks.extend(
+            probed
+                .iter()
+                .flat_map(|isolation| &isolation.missing)
+                .map(|gap| missing(gap)),
+        );
+        checks.extend([cgroup(&host, probed.as_ref().ok()), state()]);
         let report = Report {
-            isolation: probed.as_ref().ok().cloned(),
+            isolation: probed.ok(),
             checks,
         };
         let _ = if self.json {
@@ -80,7 +92,7 @@ impl Doctor {
         } else {
             print(report)
         };
-        probed.map_or_else(|failure| failure.exit_code(), |_| 0)
+        exit
     }
 }
 
@@ -99,30 +111,18 @@ fn print(report: Report) -> io::Result<()> {
     }))
 }
 
-fn probe(runner: &Runner) -> Result<Isolation, Failure> {
-    let grants = Grants::new().limit("timeout", "10s");
-    let command = Command::new(vec!["true".into()], &grants, [Stream::Pipe; 3])?;
-    let run = async {
-        let (running, pipes) = runner.open(&command.spec)?.start(&command.call).await?;
+fn probe(host: &Host) -> Result<Isolation, Failure> {
+    let grants = Grants::new().limit("timeout", "10s").allow_weak_isolation();
+    let command = Command::new(host, vec!["true".into()], &grants, [Stream::Pipe; 3])?;
+    let finished = runtime()?.block_on(async {
+        let (running, _pipes) = command.start().await?;
         running
-            .exchange(
-                pipes,
-                Capture {
-                    stdin: b"",
-                    stdout: 0,
-                    stderr: 0,
-                },
-                std::future::pending(),
-            )
+            .wait(std::future::pending())
             .await
-    };
-    let outcome = runtime()?
-        .block_on(run)
-        .map_err(verdict::not_run)?
-        .0
-        .outcome;
-    match outcome.ending {
-        Ending::Exited(0) => Ok(Isolation::new(outcome.isolation)),
+            .map_err(verdict::not_run)
+    })?;
+    match finished.outcome.ending {
+        Ending::Exited(0) => Ok(Isolation::new(&finished.isolation)),
         ending => {
             Err(Code::START_FAILED.because(format!("`true` failed in a sandbox: {ending:?}")))
         }
@@ -136,40 +136,63 @@ fn isolation(probed: &Result<Isolation, Failure>) -> Check {
             layers,
             memory,
             ..
-        }) => Check::passed(
-            "isolation",
-            format!("{level}: {}; memory by {memory}", layers.join(", ")),
-        ),
-        Err(failure) if failure.is(Code::ISOLATION_UNAVAILABLE) => {
-            let setting = |name: &str| {
-                fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()
-            };
-            Check::failed("isolation", &failure.message, namespace_remedy(setting))
+        }) => {
+            let detail = format!("{level}: {}; memory by {memory}", layers.join(", "));
+            if level == Level::Weak.name() {
+                let remedy = "Turn on namespaces or Landlock. Until then a skill runs only with --allow-weak-isolation, \
+                              and can open whatever its user can.";
+                return Check::failed("isolation", detail, remedy);
+            }
+            Check::passed("isolation", detail)
         }
         Err(failure) => Check::failed(
             "isolation",
             &failure.message,
-            "This is not a missing feature: try again, and report it if it stays.",
+            "It takes Linux 5.14 or later, with seccomp and /proc.",
         ),
     }
 }
 
+/// Nothing is known of them if the probe failed before it tried.
+fn namespaces(refusal: Option<String>, probed: bool) -> Option<Check> {
+    let setting =
+        |name: &str| fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok();
+    match refusal {
+        Some(refusal) => Some(Check::failed(
+            "namespaces",
+            refusal,
+            namespace_remedy(setting),
+        )),
+        None => probed.then(|| {
+            Check::passed(
+                "namespaces",
+                "user, PID, mount, network, IPC, UTS and cgroup",
+            )
+        }),
+    }
+}
+
 fn namespace_remedy(setting: impl Fn(&str) -> Option<String>) -> String {
+    let is = |name, off| setting(name).is_some_and(|value| value.trim() == off);
     let switches = [
-        ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
-        ("kernel.unprivileged_userns_clone", "0", "1"),
-        ("user.max_user_namespaces", "0", "15000"),
-        ("user.max_net_namespaces", "0", "15000"),
+        ("kernel.unprivileged_userns_clone", "1"),
+        ("user.max_user_namespaces", "15000"),
+        ("user.max_net_namespaces", "15000"),
     ];
-    match switches.into_iter().find(|(name, off, _)| setting(name).is_some_and(|value| value.trim() == *off)) {
-        Some((name, _, on)) => format!("This host restricts namespaces. As root: sysctl -w {name}={on}"),
-        None => "It takes Linux 5.14 or later, with user namespaces. In Docker, add --security-opt \
-                 seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined"
+    match switches.into_iter().find(|(name, _)| is(name, "0")) {
+        Some((name, on)) => format!("This host restricts namespaces. As root: sysctl -w {name}={on}"),
+        None if is("kernel.apparmor_restrict_unprivileged_userns", "1") => {
+            "AppArmor restricts them. Install the profile deploy/sandbox.apparmor, as docs/hosts.md shows.".into()
+        }
+        None => "Docker forbids them unless it is given --security-opt seccomp=unconfined --security-opt \
+                 apparmor=unconfined, which weakens the container itself."
             .into(),
     }
 }
 
 fn landlock(abi: Option<u32>) -> Check {
+    let remedy = "It takes Linux 5.19 or later, built with Landlock, and landlock in the lsm= list of the \
+                  kernel's command line. On a Raspberry Pi that is in /boot/firmware/cmdline.txt.";
     match abi {
         Some(abi @ 9..) => Check::passed("landlock", format!("ABI {abi}")),
         Some(abi @ 2..) => {
@@ -177,10 +200,66 @@ fn landlock(abi: Option<u32>) -> Check {
                 "before ABI 9, a program with a granted path gets Unix sockets only as pairs";
             Check::passed("landlock", format!("ABI {abi}; {detail}"))
         }
-        _ => Check::failed(
+        Some(_) => Check::failed(
             "landlock",
-            "mounts alone guard the files, and a FIFO in a read-only folder can be written",
-            "It takes Linux 5.19 or later, with landlock in the lsm= list of the kernel's command line.",
+            "ABI 1 lets no file move between folders, so it is used only without namespaces",
+            remedy,
+        ),
+        None => Check::failed(
+            "landlock",
+            "this kernel has none, or has it turned off",
+            remedy,
+        ),
+    }
+}
+
+fn missing(gap: &str) -> Check {
+    match gap {
+        "proc" => Check::failed(
+            "proc",
+            "no /proc can be mounted, so a skill gets only the files there that describe the machine",
+            "In Docker, add --security-opt systempaths=unconfined.",
+        ),
+        "seccomp_listener" => Check::failed(
+            "listener",
+            "the kernel answers each system call alone, so none is named in a result",
+            "Whatever started this process holds the one seccomp listener, or forbids it. Run outside that.",
+        ),
+        _ => Check::failed(
+            "user",
+            "a skill has root's uid, though none of its capabilities",
+            "Start the sandbox as another user, or leave it CAP_SETUID and CAP_SETGID.",
+        ),
+    }
+}
+
+fn cgroup(host: &Host, isolation: Option<&Isolation>) -> Check {
+    let delegate = "Use a systemd unit with Delegate=yes, such as deploy/sandbox.service, or set cgroup in config.toml.";
+    match host.cgroup() {
+        Ok(Some(cgroup)) if isolation.is_some_and(|isolation| isolation.memory != "cgroup") => {
+            Check::failed(
+                "cgroup",
+                format!(
+                    "{} has no memory controller, so the watchdog limits memory",
+                    cgroup.path().display()
+                ),
+                "On a Raspberry Pi, add cgroup_enable=memory to /boot/firmware/cmdline.txt, and reboot.",
+            )
+        }
+        Ok(Some(cgroup)) => Check::passed("cgroup", cgroup.path().to_string_lossy()),
+        Ok(None) => {
+            let unusable = Cgroup::delegated().and_then(|path| Cgroup::at(&path).err());
+            let cause = unusable.map_or("none is delegated".into(), |fault| fault.to_string());
+            Check::failed(
+                "cgroup",
+                format!("{cause}, so the watchdog limits memory"),
+                delegate,
+            )
+        }
+        Err(failure) => Check::failed(
+            "cgroup",
+            failure.message,
+            failure.suggestion.unwrap_or(delegate.into()),
         ),
     }
 }
@@ -205,19 +284,11 @@ mod tests {
 
     #[test]
     fn the_remedy_names_the_switch_that_is_off() {
-        let ubuntu = |name: &str| {
-            Some(
-                if name.contains("max") {
-                    "9000\n"
-                } else {
-                    "1\n"
-                }
-                .into(),
-            )
+        let with = |key: &'static str, value: &'static str| {
+            namespace_remedy(move |name| name.ends_with(key).then(|| value.into()))
         };
-        assert!(
-            namespace_remedy(ubuntu).ends_with("kernel.apparmor_restrict_unprivileged_userns=0")
-        );
-        assert!(namespace_remedy(|_| None).contains("Docker"));
+        assert!(with("restrict_unprivileged_userns", "1\n").contains("deploy/sandbox.apparmor"));
+        assert!(with("max_user_namespaces", "0\n").ends_with("user.max_user_namespaces=15000"));
+        assert!(with("max_user_namespaces", "9000\n").contains("Docker"));
     }
 }

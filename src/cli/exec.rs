@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -19,7 +19,8 @@ use crate::call::verdict;
 use crate::failure::{Code, Failure};
 use crate::skill::Source;
 use crate::skill::limits::Limits;
-use crate::{CallResult, Request, Sandbox, Skill, json};
+use crate::skill::units::Unit;
+use crate::{CallResult, Level, Request, Sandbox, Skill, json};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,6 +28,7 @@ Examples:
   sandbox exec ./report --input @request.json --allow-read /srv/data --timeout 30s
   sandbox exec skills/image-resize --file image=photo.jpg --input '{\"width\": 640}' --out small
   sandbox exec ./plots/plot.skill.toml --runtime .venv --input '{\"args\": [\"--help\"]}'
+  sandbox exec ./meter --policy edge --allow-device /dev/ttyUSB0 --allow-state --every 1s
   echo '{\"csv\": \"a,b\"}' | sandbox exec skills/csv-summary --policy edge
 
 Exit codes: 0 success, 1 permanent failure, 2 the operator must act, 3 temporary failure,
@@ -55,7 +57,10 @@ pub struct Exec {
     /// On whose behalf the call is made
     #[arg(long, value_name = "ID")]
     user: Option<String>,
-    /// Use no state folder: health is neither checked nor kept
+    /// Call it again at this interval, such as 1s, and print each result on a line
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    every: Option<Duration>,
+    /// Use no state folder: health and $SKILL_STATE are neither read nor kept
     #[arg(long)]
     no_state: bool,
     #[command(flatten)]
@@ -72,37 +77,15 @@ impl Exec {
         };
         let sandbox = sandbox.with_runner(runner);
         let mut refusal = CallResult::begin(None);
-        let called = self.call(&sandbox, &mut refusal);
-        let (result, limits) = called.unwrap_or_else(|failure| {
-            (
-                refusal.conclude(Err(failure), began.elapsed()),
-                Limits::default(),
-            )
-        });
-
-        if let Err(error) = json::print(io::stdout(), &result, io::stdout().is_terminal()) {
-            return complain(&Code::INTERNAL.because(format!("cannot write the result: {error}")));
-        }
-        for warning in &result.warnings {
-            say(&format!("sandbox: {warning}"));
-        }
-        let Some(failure) = &result.error else {
-            return 0;
-        };
-        // A program that reads stderr has the same facts in the result.
-        let facts = io::stderr()
-            .is_terminal()
-            .then(|| explain::facts(&result, &limits));
-        explain::failure(failure, &facts.unwrap_or_default());
-        failure.exit_code()
+        self.call(&sandbox, &mut refusal).unwrap_or_else(|failure| {
+            let result = refusal.conclude(Err(failure), began.elapsed());
+            let told = tell(&result, &Limits::default(), io::stdout().is_terminal());
+            told.unwrap_or_else(|failure| complain(&failure))
+        })
     }
 
-    /// An error here came before the call, and belongs in `refusal`.
-    fn call(
-        self,
-        sandbox: &Sandbox,
-        refusal: &mut CallResult,
-    ) -> Result<(CallResult, Limits), Failure> {
+    /// Returns the exit code. An error here came before the call, and belongs in `refusal`.
+    fn call(self, sandbox: &Sandbox, refusal: &mut CallResult) -> Result<u8, Failure> {
         let signals = Signals::catch().map_err(internal)?;
         let source = Source::read(as_path(&self.skill)?)?;
         *refusal = CallResult::begin(Some(&source.manifest));
@@ -116,9 +99,68 @@ impl Exec {
             confirm: self.confirm,
             user: self.user,
         };
-        let result = runtime()?.block_on(sandbox.call_until(&skill, request, signals.wait()));
-        Ok((result, skill.granted.limits.clone()))
+        let calls = async {
+            let (first, limits) = (Instant::now(), &skill.granted.limits);
+            loop {
+                let result = sandbox.call_until(&skill, &request, signals.wait()).await;
+                let exit = tell(
+                    &result,
+                    limits,
+                    self.every.is_none() && io::stdout().is_terminal(),
+                )?;
+                let Some(period) = self
+                    .every
+                    .filter(|_| !result.error.as_ref().is_some_and(would_recur))
+                else {
+                    return Ok(exit);
+                };
+                tokio::select! {
+                    biased;
+                    () = signals.wait() => return Ok(0),
+                    () = tokio::time::sleep(until_next_tick(first.elapsed(), period)) => {}
+                }
+            }
+        };
+        Ok(runtime()?
+            .block_on(calls)
+            .unwrap_or_else(|failure| complain(&failure)))
     }
+}
+
+/// Prints a result, and returns its exit code.
+fn tell(result: &CallResult, limits: &Limits, pretty: bool) -> Result<u8, Failure> {
+    let printed = json::print(io::stdout(), result, pretty);
+    printed.map_err(|error| Code::INTERNAL.because(format!("cannot write the result: {error}")))?;
+    for warning in &result.warnings {
+        say(&format!("sandbox: {warning}"));
+    }
+    let Some(failure) = &result.error else {
+        return Ok(0);
+    };
+    // A program that reads stderr has the same facts in the result.
+    let facts = io::stderr()
+        .is_terminal()
+        .then(|| explain::facts(result, limits));
+    explain::failure(failure, &facts.unwrap_or_default());
+    Ok(failure.exit_code())
+}
+
+/// Whether every later call would be refused in the same way.
+fn would_recur(failure: &Failure) -> bool {
+    failure.is(Code::INVALID_INPUT)
+        || (failure.source == crate::Source::Sandbox && failure.level == Level::Unrecoverable)
+}
+
+/// Ticks keep to the first one's beat, so those that fell during a call are skipped.
+fn until_next_tick(elapsed: Duration, period: Duration) -> Duration {
+    period - Duration::from_nanos((elapsed.as_nanos() % period.as_nanos()) as u64)
+}
+
+fn period(written: &str) -> Result<Duration, String> {
+    let millis = Unit::Time.parse(written)?;
+    (millis > 0)
+        .then(|| Duration::from_millis(millis))
+        .ok_or_else(|| "it must be at least 1ms".into())
 }
 
 /// `skill`, if it is written as a path. A bare word is an id, and never a folder that happens to be
@@ -185,5 +227,18 @@ fn read_input(flag: Option<&OsStr>, skill: &Skill, signals: &Signals) -> Result<
             "cannot read the input from {}: {error}",
             name.display()
         ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tick_that_would_overlap_is_skipped() {
+        let wait = |elapsed| {
+            until_next_tick(Duration::from_millis(elapsed), Duration::from_secs(1)).as_millis()
+        };
+        assert_eq!([30, 1000, 1030, 2700].map(wait), [970, 1000, 970, 300]);
     }
 }

@@ -28,6 +28,15 @@ pub struct GrantFlags {
     /// Allow a system call that the policy does not
     #[arg(long, value_name = "NAME")]
     allow_syscall: Vec<String>,
+    /// Give it a serial port or GPIO chip, one call at a time
+    #[arg(long, value_name = "PATH")]
+    allow_device: Vec<PathBuf>,
+    /// Give it a private folder, $SKILL_STATE, that lasts between calls
+    #[arg(long)]
+    allow_state: bool,
+    /// Run even without user namespaces and Landlock, where it can open whatever its user can
+    #[arg(long)]
+    allow_weak_isolation: bool,
     /// Wall time, such as 30s
     #[arg(long, value_name = "TIME")]
     timeout: Option<String>,
@@ -88,6 +97,20 @@ impl From<GrantFlags> for Grants {
             .into_iter()
             .fold(grants, Self::allow_write);
         let grants = flags.allow_env.into_iter().fold(grants, Self::allow_env);
+        let grants = flags
+            .allow_device
+            .into_iter()
+            .fold(grants, Self::allow_device);
+        let grants = if flags.allow_state {
+            grants.allow_state()
+        } else {
+            grants
+        };
+        let grants = if flags.allow_weak_isolation {
+            grants.allow_weak_isolation()
+        } else {
+            grants
+        };
         flags
             .allow_syscall
             .into_iter()

@@ -82,14 +82,14 @@ pub fn main() -> ExitCode {
     };
     let code = match Cli::try_parse().map(|cli| cli.command) {
         Ok(Command::Exec(exec)) => exec.main(runner),
-        Ok(Command::Run(run)) => run.main(&runner),
+        Ok(Command::Run(run)) => run.main(runner),
         Ok(Command::Import(import)) => finish(import.main()),
         Ok(Command::Init(init)) => finish(init.main()),
         Ok(Command::Check(check)) => check.main().unwrap_or_else(|failure| complain(&failure)),
         Ok(Command::Test(test)) => test.main().unwrap_or_else(|failure| complain(&failure)),
         Ok(Command::Health(health)) => finish(health.main()),
         Ok(Command::Completions { shell }) => finish(completions(shell)),
-        Ok(Command::Doctor(doctor)) => doctor.main(&runner),
+        Ok(Command::Doctor(doctor)) => doctor.main(runner),
         Err(error) => {
             let _ = error.print();
             // Under `run`, every other exit code is the program's.

@@ -13,6 +13,8 @@ use super::{complain, explain, internal, runtime, say};
 use crate::call::command::Command;
 use crate::call::{Usage, verdict};
 use crate::failure::Failure;
+use crate::home::Home;
+use crate::host::Host;
 use crate::skill::grants::Granted;
 use crate::skill::limits::Limit;
 
@@ -41,29 +43,25 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn main(self, runner: &Runner) -> u8 {
+    pub fn main(self, runner: Runner) -> u8 {
         self.run(runner).unwrap_or_else(|failure| {
             complain(&failure);
             OUR_FAILURE
         })
     }
 
-    fn run(self, runner: &Runner) -> Result<u8, Failure> {
-        let Command {
-            spec,
-            call,
-            granted,
-        } = Command::new(self.command, &self.grants.into(), relay::streams())?;
-        let slot = runner.open(&spec).map_err(verdict::not_run)?;
+    fn run(self, runner: Runner) -> Result<u8, Failure> {
+        let (host, stdio) = (Host::new(runner, Home::find()), relay::streams());
+        let command = Command::new(&host, self.command, &self.grants.into(), stdio)?;
+        let granted = &command.granted;
         let signals = Signals::catch().map_err(internal)?;
-        let mut relay =
-            Relay::new(spec.stdio, granted.limits.get(Limit::Output)).map_err(internal)?;
+        let mut relay = Relay::new(stdio, granted.limits.get(Limit::Output)).map_err(internal)?;
         let terminal = Terminal::save();
         let outcome = runtime()?.block_on(async {
             let (running, pipes) = tokio::select! {
                 biased;
                 () = signals.wait() => return Ok(None),
-                started = slot.start(&call) => started.map_err(verdict::not_run)?,
+                started = command.start() => started?,
             };
             relay.connect(pipes);
             let stop = async {
@@ -86,7 +84,7 @@ impl Run {
         drop(terminal);
         Ok(
             match outcome.filter(|outcome| outcome.ending != Ending::Cancelled) {
-                Some(outcome) => report(&outcome, &granted),
+                Some(outcome) => report(&outcome, granted),
                 None => signals
                     .caught()
                     .map_or(OUR_FAILURE, |signal| SIGNALED + signal),

@@ -6,11 +6,14 @@ use std::ffi::OsString;
 use super::grants::Granted;
 use super::limits::Limit;
 use super::manifest::{Argument, Variable};
-use super::view::Layout;
+use super::view::{Layout, placed};
 
 pub const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
 /// The share of its processes and threads that one library's thread pool should take.
 const POOL_SHARE: u64 = 8;
+const JAVA: &str = "JAVA_TOOL_OPTIONS";
+
+type Hints = BTreeMap<&'static str, String>;
 
 /// Later ones win: what any program expects, the manifest's constants, the operator's grants
 /// and runtimes.
@@ -18,11 +21,13 @@ pub fn environment(
     granted: &Granted,
     layout: &Layout,
     constants: &BTreeMap<Variable, Argument>,
+    root: &str,
 ) -> BTreeMap<OsString, OsString> {
+    let [home, tmp] = [layout.home, layout.tmp].map(|path| [root, path].concat());
     let usual = [
         ("PATH", PATH),
-        ("HOME", layout.home),
-        ("TMPDIR", layout.tmp),
+        ("HOME", &home),
+        ("TMPDIR", &tmp),
         ("USER", "skill"),
         ("LOGNAME", "skill"),
         ("LANG", "C.UTF-8"),
@@ -36,7 +41,10 @@ pub fn environment(
             .filter(|cpu| set.is_set(*cpu) == Ok(true))
             .count()
     });
-    let hints = hints(granted, cores.unwrap_or(usize::MAX) as u64);
+    let mut hints = hints(granted, cores.unwrap_or(usize::MAX) as u64);
+    if !root.is_empty() {
+        without_namespaces(&mut hints, &home, &tmp);
+    }
     env.extend(
         hints
             .into_iter()
@@ -45,7 +53,7 @@ pub fn environment(
     env.extend(
         constants
             .iter()
-            .map(|(name, value)| (name.0.clone().into(), value.0.clone().into())),
+            .map(|(name, value)| (name.0.clone().into(), placed(root, &value.0).into())),
     );
     env.extend(
         granted
@@ -67,10 +75,10 @@ pub fn environment(
 }
 
 /// For runtimes that size themselves by the host, whose memory and cores are not theirs.
-fn hints(granted: &Granted, cores: u64) -> Vec<(&'static str, String)> {
+fn hints(granted: &Granted, cores: u64) -> Hints {
     let heap_mib = (granted.limits.amount(Limit::Memory) >> 20) / 2;
     let mut java = format!("-Xmx{heap_mib}m");
-    let mut hints = Vec::new();
+    let mut hints = Hints::new();
     let threads = (granted.limits.amount(Limit::Processes) / POOL_SHARE).max(1);
     if cores > threads {
         java += &format!(" -XX:ActiveProcessorCount={threads}");
@@ -82,8 +90,24 @@ fn hints(granted: &Granted, cores: u64) -> Vec<(&'static str, String)> {
         ];
         hints.extend(pools.map(|name| (name, threads.to_string())));
     }
-    hints.push(("JAVA_TOOL_OPTIONS", java));
+    hints.insert(JAVA, java);
     hints
+}
+
+/// For programs that do not go by `HOME` and `TMPDIR`, or that fail on a file which they can see and
+/// not open.
+fn without_namespaces(hints: &mut Hints, home: &str, tmp: &str) {
+    *hints.entry(JAVA).or_default() +=
+        &format!(" -XX:-UsePerfData -Djava.io.tmpdir={tmp} -Duser.home={home}");
+    let git = [
+        ("GIT_CONFIG_NOSYSTEM", "1"),
+        ("GIT_ATTR_NOSYSTEM", "1"),
+        // Root's grants belong to another user than the program's.
+        ("GIT_CONFIG_COUNT", "1"),
+        ("GIT_CONFIG_KEY_0", "safe.directory"),
+        ("GIT_CONFIG_VALUE_0", "*"),
+    ];
+    hints.extend(git.map(|(name, value)| (name, value.into())));
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use sandbox_runner::{Access, Action, Spec, Stream, Syscalls, View};
+use sandbox_runner::{Access, Action, Level, MAX_DEVICES, Pool, Spec, Stream, Syscalls, View};
 
 use super::folder::Folder;
 use super::limits::{Limit, Limits};
@@ -12,6 +12,7 @@ use super::manifest::{HostPath, Needs, SyscallName, Variable};
 use super::policy::{HealthRules, Policy};
 use super::runtime::Runtime;
 use crate::failure::{Code, Failure};
+use crate::host::Host;
 use crate::text;
 
 /// What the operator gives a skill: a policy, and more beyond it. The same as the command line's
@@ -24,6 +25,9 @@ pub struct Grants {
     paths: Vec<(PathBuf, Access)>,
     env: Vec<String>,
     syscalls: Vec<String>,
+    devices: Vec<PathBuf>,
+    state: bool,
+    weak_isolation: bool,
 }
 
 impl Grants {
@@ -74,6 +78,26 @@ impl Grants {
         self.syscalls.push(name.into());
         self
     }
+
+    /// Gives a serial port or GPIO chip, at its own path. The path is resolved for each call, and
+    /// calls take turns on the device.
+    pub fn allow_device(mut self, path: impl Into<PathBuf>) -> Self {
+        self.devices.push(path.into());
+        self
+    }
+
+    /// Gives a private folder, `$SKILL_STATE`, that lasts between calls.
+    pub fn allow_state(mut self) -> Self {
+        self.state = true;
+        self
+    }
+
+    /// Runs even on a host with neither user namespaces nor Landlock, where a skill can open whatever
+    /// its user can. A policy that demands a level still holds.
+    pub fn allow_weak_isolation(mut self) -> Self {
+        self.weak_isolation = true;
+        self
+    }
 }
 
 /// A host path that a program gets.
@@ -96,6 +120,10 @@ pub struct Granted {
     pub paths: Vec<GrantedPath>,
     pub env: BTreeSet<Variable>,
     pub syscalls: Syscalls,
+    /// Absolute, and not resolved.
+    pub devices: BTreeSet<PathBuf>,
+    pub state: bool,
+    pub least: Level,
 }
 
 impl Grants {
@@ -146,18 +174,42 @@ impl Grants {
                 want("allow-syscall", &name.0);
             }
         }
+        for HostPath(path) in &needs.devices {
+            if granted.devices.contains(path)
+                || policy
+                    .on_request
+                    .devices
+                    .iter()
+                    .any(|given| given.0 == *path)
+            {
+                granted.devices.insert(path.clone());
+            } else {
+                want("allow-device", &path.to_string_lossy());
+            }
+        }
+        granted.state |= needs.state && policy.on_request.state == Some(true);
+        missing.extend((needs.state && !granted.state).then(|| "--allow-state".into()));
         refuse_missing(needs, missing)?;
+        if granted.devices.len() > MAX_DEVICES {
+            return Err(invalid(format!(
+                "a program can have at most {MAX_DEVICES} devices"
+            )));
+        }
         Ok(granted)
     }
 
     /// Refuses a path that the skill in `folder` has redirected.
     pub(crate) fn check_paths(&self, folder: &Folder) -> Result<(), Failure> {
         let paths = self.paths.iter().map(|(path, _)| path);
-        paths.chain(&self.runtimes).try_for_each(|path| {
-            folder.check_not_redirected(path).map_err(|reason| {
-                Code::INVALID_CONFIG.because(format!("cannot grant {}: {reason}", path.display()))
+        paths
+            .chain(&self.runtimes)
+            .chain(&self.devices)
+            .try_for_each(|path| {
+                folder.check_not_redirected(path).map_err(|reason| {
+                    Code::INVALID_CONFIG
+                        .because(format!("cannot grant {}: {reason}", path.display()))
+                })
             })
-        })
     }
 
     /// What a program with no manifest gets.
@@ -201,6 +253,9 @@ impl Grants {
             GrantedPath::new(path, *access)
                 .map_err(|error| format!("cannot grant {}: {error}", path.display()))
         };
+        let device = |path: &PathBuf| {
+            std::path::absolute(path).map_err(|error| format!("--allow-device: {error}"))
+        };
         let mut syscalls = policy.syscalls.clone();
         for name in &self.syscalls {
             syscalls.set(&SyscallName::try_from(name.clone())?.0, Action::Allow);
@@ -230,6 +285,13 @@ impl Grants {
                 .map(Variable::try_from)
                 .collect::<Result<_, _>>()?,
             syscalls,
+            devices: self.devices.iter().map(device).collect::<Result<_, _>>()?,
+            state: self.state,
+            least: policy.isolation.unwrap_or(if self.weak_isolation {
+                Level::Weak
+            } else {
+                Level::Landlock
+            }),
         })
     }
 }
@@ -264,7 +326,7 @@ impl Granted {
             .any(|root| path.starts_with(root))
     }
 
-    pub fn spec(&self, view: View, stdio: [Stream; 3]) -> Spec {
+    pub fn pool(&self, host: &Host, view: View, stdio: [Stream; 3]) -> Result<Pool, Failure> {
         let limits = sandbox_runner::Limits {
             cpu: self.limits.time(Limit::Cpu),
             memory: self.limits.amount(Limit::Memory),
@@ -273,12 +335,16 @@ impl Granted {
             open_files: self.limits.amount(Limit::OpenFiles),
             processes: self.limits.amount(Limit::Processes),
         };
-        Spec {
+        let spec = Spec {
             view,
             syscalls: self.syscalls.clone(),
             limits,
             stdio,
-        }
+            devices: self.devices.iter().cloned().collect(),
+            least: self.least,
+            cgroup: host.cgroup()?,
+        };
+        Ok(Pool::new(host.runner.clone(), spec))
     }
 }
 
@@ -309,14 +375,13 @@ fn refuse_missing(needs: &Needs, flags: Vec<String>) -> Result<(), Failure> {
         ("hosts", &needs.hosts),
         ("secrets", &needs.secrets),
         ("clients", &needs.clients),
-        ("devices", &needs.devices),
         ("skills", &needs.skills),
     ];
-    let asked = lists
+    let mut asked = lists
         .into_iter()
         .filter(|(_, list)| !list.is_empty())
         .map(|(key, _)| key);
-    if let Some(key) = asked.chain(needs.state.then_some("state")).next() {
+    if let Some(key) = asked.next() {
         let message = format!("the skill asks for needs.{key}, which this version cannot grant");
         return Err(Code::GRANT_REQUIRED.because(message));
     }

@@ -153,7 +153,7 @@ pub struct Needs {
     pub hosts: Vec<String>,
     pub secrets: Vec<String>,
     pub clients: Vec<String>,
-    pub devices: Vec<String>,
+    pub devices: Vec<HostPath>,
     pub skills: Vec<String>,
     pub state: bool,
 }

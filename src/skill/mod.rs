@@ -22,12 +22,12 @@ use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use sandbox_runner::{Node, Pool, Runner, Stream, Unstartable};
+use sandbox_runner::{Node, Pool, Stream, Unstartable};
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
 use crate::failure::{Code, Failure};
-use crate::home::Home;
+use crate::host::Host;
 use document::Document;
 use folder::Folder;
 use grants::Granted;
@@ -47,7 +47,6 @@ pub struct Skill {
     pub(crate) input: Option<Schema>,
     pub(crate) output: Option<Schema>,
     pub(crate) granted: Granted,
-    pub(crate) env: Vec<(OsString, OsString)>,
     /// The words that start its program.
     pub(crate) start: Result<Vec<String>, Unstartable>,
     pub(crate) layout: Layout,
@@ -112,16 +111,11 @@ impl Source {
 }
 
 impl Skill {
-    pub(crate) fn load(
-        source: Source,
-        grants: &Grants,
-        runner: &Runner,
-        home: Option<&Home>,
-    ) -> Result<Self, Failure> {
+    pub(crate) fn load(source: Source, grants: &Grants, host: &Host) -> Result<Self, Failure> {
         let manifest = &source.manifest;
         grants.check_paths(&source.folder)?;
         let granted = grants.settle(&manifest.limits, &manifest.needs)?;
-        let layout = Layout::new(&granted, Some(&source.folder.path), home);
+        let layout = Layout::new(&granted, Some(&source.folder.path), host.home.as_ref());
         let mut layout = layout.map_err(|message| Code::INVALID_CONFIG.because(message))?;
         if manifest.output.cwd {
             let added = layout.add_cwd(&source.folder.path);
@@ -131,18 +125,11 @@ impl Skill {
         if takes_files {
             layout.view.insert(view::IN, Node::Inputs);
         }
-        let mut env = environment::environment(&granted, &layout, &manifest.env);
-        let ours = [
-            ("SKILL_OUT", view::OUT),
-            ("SKILL_CONTEXT", view::CONTEXT),
-            ("SKILL_METADATA", view::METADATA),
-        ];
-        env.extend(ours.map(|(name, path)| (name.into(), path.into())));
+        if granted.state {
+            layout.view.insert(view::STATE, Node::Seeded);
+        }
 
-        let pool = Pool::new(
-            runner.clone(),
-            granted.spec(layout.view.clone(), [Stream::Pipe; 3]),
-        );
+        let pool = granted.pool(host, layout.view.clone(), [Stream::Pipe; 3])?;
         // The first sandbox is built while the schemas compile, unless the call may need its own.
         if !takes_files {
             pool.warm();
@@ -152,7 +139,6 @@ impl Skill {
             output: source.output_schema()?,
             start: script::start(&manifest.command.program, &source.folder),
             turns: Semaphore::new(granted.limits.amount(Limit::Concurrency) as usize),
-            env: env.into_iter().collect(),
             source,
             layout,
             granted,
@@ -165,6 +151,22 @@ impl Skill {
         self.source.manifest.id.as_str()
     }
 
+    /// Its variables, in a sandbox whose private folders are under `root`.
+    pub(crate) fn env(&self, root: &str) -> Vec<(OsString, OsString)> {
+        let mut env =
+            environment::environment(&self.granted, &self.layout, &self.source.manifest.env, root);
+        let ours = [
+            ("SKILL_OUT", view::OUT),
+            ("SKILL_CONTEXT", view::CONTEXT),
+            ("SKILL_METADATA", view::METADATA),
+        ];
+        let ours = ours
+            .into_iter()
+            .chain(self.granted.state.then_some(("SKILL_STATE", view::STATE)));
+        env.extend(ours.map(|(name, path)| (name.into(), [root, path].concat().into())));
+        env.into_iter().collect()
+    }
+
     /// A digest that changes with its limits and grants.
     pub(crate) fn grants_digest(&self) -> String {
         let Granted {
@@ -175,6 +177,9 @@ impl Skill {
             paths,
             env,
             syscalls,
+            devices,
+            state,
+            least: _,
             health: _,
         } = &self.granted;
         let mut paths: Vec<_> = paths
@@ -184,7 +189,17 @@ impl Skill {
         paths.sort();
         hex::encode(Sha256::digest(format!(
             "{:?}",
-            (limits, memory_slack, system, runtimes, paths, env, syscalls)
+            (
+                limits,
+                memory_slack,
+                system,
+                runtimes,
+                paths,
+                env,
+                syscalls,
+                devices,
+                state
+            )
         )))
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandbox_runner::{Action, Syscalls};
+use sandbox_runner::{Action, Level, Syscalls};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -26,6 +26,8 @@ pub struct Policy {
     /// Has every limit.
     pub limits: Limits,
     ceiling: Limits,
+    /// The weakest level that it accepts, whatever the flags say.
+    pub isolation: Option<Level>,
     pub memory_slack: u64,
     pub health: HealthRules,
     pub on_request: OnRequest,
@@ -61,6 +63,8 @@ pub struct OnRequest {
     pub write: Vec<HostPath>,
     pub env: Vec<Variable>,
     pub syscalls: Vec<SyscallName>,
+    pub devices: Vec<HostPath>,
+    pub state: Option<bool>,
 }
 
 /// One file. Its amounts replace those of the policy that it extends, and its lists add to them.
@@ -68,6 +72,7 @@ pub struct OnRequest {
 #[serde(default, deny_unknown_fields)]
 struct Layer {
     extends: Option<Spanned<PathBuf>>,
+    isolation: Option<Demand>,
     limits: Limits,
     ceiling: Limits,
     memory: MemoryLayer,
@@ -75,6 +80,14 @@ struct Layer {
     on_request: OnRequest,
     filesystem: FilesystemLayer,
     syscalls: SyscallLayer,
+}
+
+/// Only the flag accepts `weak`.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Demand {
+    Full,
+    Landlock,
 }
 
 #[derive(Default, Deserialize)]
@@ -167,6 +180,11 @@ impl Policy {
                 self.limits.set(limit, most);
             }
         }
+        self.isolation = match layer.isolation {
+            Some(Demand::Full) => Some(Level::Full),
+            Some(Demand::Landlock) => Some(Level::Landlock),
+            None => self.isolation,
+        };
         self.memory_slack = layer.memory.slack.unwrap_or(self.memory_slack);
         self.health = HealthRules {
             timeouts: layer
@@ -179,6 +197,8 @@ impl Policy {
         self.on_request.read.extend(layer.on_request.read);
         self.on_request.write.extend(layer.on_request.write);
         self.on_request.env.extend(layer.on_request.env);
+        self.on_request.devices.extend(layer.on_request.devices);
+        self.on_request.state = layer.on_request.state.or(self.on_request.state);
         self.on_request.syscalls.extend(layer.on_request.syscalls);
         self.system
             .extend(layer.filesystem.system.into_iter().map(|path| path.0));

@@ -17,6 +17,7 @@ pub const IN: &str = "/in";
 pub const OUT: &str = "/out";
 /// Where a skill with `output.cwd` starts.
 pub const CWD: &str = "/run/skill/cwd";
+pub const STATE: &str = "/run/skill/state";
 pub const CONTEXT: &str = "/run/skill/context.json";
 pub const METADATA: &str = "/run/skill/metadata.json";
 
@@ -388,6 +389,22 @@ fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
         paths.extend(matching.map(|name| parent.join(name)));
     }
     paths
+}
+
+/// `word`, for a sandbox whose private folders are under `root`. It changes if it begins with one of
+/// the three folders that have a name at every level, or has one after its first `=`.
+pub fn placed(root: &str, word: &str) -> String {
+    let is_ours = |path: &str| {
+        !path.starts_with(root)
+            && [IN, OUT, FOLDER]
+                .iter()
+                .any(|folder| Path::new(path).starts_with(folder))
+    };
+    match word.split_once('=') {
+        _ if is_ours(word) => [root, word].concat(),
+        Some((option, path)) if is_ours(path) => format!("{option}={root}{path}"),
+        _ => word.into(),
+    }
 }
 
 /// The canonical form of a path whose end may not exist yet.

@@ -4,7 +4,7 @@ use libc::{EAFNOSUPPORT, ENOSYS, EPERM};
 
 use super::tree::Word::{High, Low};
 use super::tree::{Answer, Event, Tree};
-use super::{Action, Syscalls};
+use super::{Action, Syscalls, bare, ioctl};
 
 /// What the rules need to know about one slot.
 pub struct Setting {
@@ -16,9 +16,22 @@ pub struct Setting {
     pub host_sockets_exposed: bool,
     /// Whether the program holds the operator's terminal.
     pub has_terminal: bool,
+    /// Without namespaces, the version of Landlock, or zero.
+    pub bare: Option<u32>,
+    pub has_serial_port: bool,
+    pub has_gpio_chip: bool,
+    /// Whether init opens the devices for it, as root's may be closed to its user.
+    pub lends_devices: bool,
 }
 
-const DENY: Answer = Answer::Deny(EPERM);
+impl Setting {
+    /// Whether a process of the host's may be on a terminal that the program holds.
+    pub fn shares_terminal(&self) -> bool {
+        self.has_terminal || self.has_serial_port
+    }
+}
+
+pub const DENY: Answer = Answer::Deny(EPERM);
 
 const NAMESPACES: u32 = (libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWIPC
@@ -32,7 +45,13 @@ const NAMESPACES: u32 = (libc::CLONE_NEWCGROUP
 pub fn rule(name: &str, syscalls: &Syscalls, setting: &Setting) -> Tree {
     match (name, syscalls.get(name)) {
         ("execve", action) => first_exec(setting.exec_token, answer(action)),
-        (_, Action::Allow) => allowed(name, syscalls, setting),
+        (_, Action::Allow) => {
+            let usual = allowed(name, syscalls, setting);
+            match setting.bare {
+                Some(landlock) => bare::rule(name, usual, landlock),
+                None => usual,
+            }
+        }
         (_, action) => answer(action).into(),
     }
 }
@@ -57,16 +76,14 @@ fn allowed(name: &str, syscalls: &Syscalls, setting: &Setting) -> Tree {
         "clone3" | "openat2" => Answer::Fail(ENOSYS).into(),
         "socket" => socket(setting),
         "socketpair" => socket_pair(setting),
-        "ioctl" if setting.has_terminal => {
-            Tree::one_of(Low(1), [(libc::FIOASYNC as u32, DENY)], ioctl())
-        }
-        "ioctl" => ioctl(),
-        "fcntl" if setting.has_terminal => no_async(),
+        "ioctl" => ioctl::rule(setting),
+        "fcntl" if setting.shares_terminal() => no_async(),
         "mmap" => mmap(setting.large_mapping),
-        "chmod" | "fchmod" | "creat" | "mknod" => plain_mode(1),
-        "fchmodat" | "fchmodat2" | "mknodat" => plain_mode(2),
-        "open" => creating(1),
-        "openat" => creating(2),
+        "fallocate" => no_space_past_the_end(),
+        "chmod" | "fchmod" | "creat" | "mknod" => plain_mode(1, Answer::Allow),
+        "fchmodat" | "fchmodat2" | "mknodat" => plain_mode(2, Answer::Allow),
+        "open" => opening(1, setting),
+        "openat" => opening(2, setting),
         // Init has the same uid, which is all that the kernel asks here.
         "prlimit64" => Tree::one_of(Low(0), [(1, DENY)], Answer::Allow),
         "kill" | "tkill" | "rt_sigqueueinfo" | "pidfd_send_signal" => signal(1),
@@ -131,47 +148,6 @@ fn socket_pair(setting: &Setting) -> Tree {
     )
 }
 
-/// Programs probe descriptors with ioctls all the time, so an unlisted one fails quietly, as it
-/// would on a file that does not know it. The numbers are the same on both architectures.
-fn ioctl() -> Tree {
-    use libc::*;
-    let descriptors = [FIONREAD, FIONBIO, FIOASYNC, FIOCLEX, FIONCLEX, TIOCOUTQ];
-    let settings = [
-        TCGETS, TCSETS, TCSETSW, TCSETSF, TCGETS2, TCSETS2, TCSETSW2, TCSETSF2,
-    ];
-    let terminals = [
-        TCSBRK, TCXONC, TCFLSH, TIOCGWINSZ, TIOCSWINSZ, TIOCGPGRP, TIOCSPGRP,
-    ];
-    let sessions = [
-        TIOCGSID,
-        TIOCSCTTY,
-        TIOCNOTTY,
-        TIOCGPTN,
-        TIOCSPTLCK,
-        TIOCGPTPEER,
-        TIOCPKT,
-    ];
-    let interfaces = [
-        SIOCGIFNAME,
-        SIOCGIFINDEX,
-        SIOCGIFCONF,
-        SIOCGIFFLAGS,
-        SIOCGIFADDR,
-    ];
-    let interfaces = interfaces
-        .into_iter()
-        .chain([SIOCGIFNETMASK, SIOCGIFMTU, SIOCGIFHWADDR]);
-    let allowed = [&descriptors[..], &settings, &terminals, &sessions].concat();
-    let allowed = allowed.into_iter().map(|request| request as u32);
-    let allowed = allowed.chain(interfaces.map(|request| request as u32));
-    // These two type into the operator's shell.
-    let forbidden = [TIOCSTI, TIOCLINUX].map(|request| (request as u32, Answer::Kill));
-    let cases = allowed
-        .map(|request| (request, Answer::Allow))
-        .chain(forbidden);
-    Tree::one_of(Low(1), cases, Answer::Fail(ENOTTY))
-}
-
 /// A terminal in `O_ASYNC` mode signals its foreground processes, which are the operator's.
 fn no_async() -> Tree {
     let set_flags = Tree::any_bit(Low(2), libc::O_ASYNC as u32, DENY, Answer::Allow);
@@ -191,25 +167,36 @@ fn mmap(large: u32) -> Tree {
     )
 }
 
-/// A set-uid file left in a granted folder would lend the operator's identity to other users.
-fn plain_mode(mode: usize) -> Tree {
-    Tree::any_bit(
-        Low(mode),
-        libc::S_ISUID | libc::S_ISGID,
-        DENY,
-        Answer::Allow,
-    )
+/// The limit on a file's size does not hold for blocks that are set aside beyond it.
+fn no_space_past_the_end() -> Tree {
+    let (keep_size, punch) = (
+        libc::FALLOC_FL_KEEP_SIZE as u32,
+        libc::FALLOC_FL_PUNCH_HOLE as u32,
+    );
+    let refused = (keep_size, Answer::Fail(libc::EOPNOTSUPP));
+    Tree::masked(Low(1), keep_size | punch, [refused], Answer::Allow)
 }
 
-/// The mode follows the flags, and holds garbage unless they ask for a new file.
-fn creating(flags: usize) -> Tree {
+/// A set-uid file left in a granted folder would lend the operator's identity to other users.
+pub fn plain_mode(mode: usize, then: impl Into<Tree>) -> Tree {
+    Tree::any_bit(Low(mode), libc::S_ISUID | libc::S_ISGID, DENY, then)
+}
+
+fn opening(flags: usize, setting: &Setting) -> Tree {
+    let then = if setting.lends_devices {
+        // The runner's own `open`, which nobody could answer, insists on a new file.
+        let fresh = (libc::O_CREAT | libc::O_EXCL) as u32;
+        let note = Answer::Note(Event::Open(flags));
+        let note = Tree::masked(Low(flags), fresh, [(fresh, Answer::Allow)], note);
+        let no_device = (libc::O_DIRECTORY | libc::O_PATH) as u32;
+        Tree::any_bit(Low(flags), no_device, Answer::Allow, note)
+    } else {
+        Answer::Allow.into()
+    };
+    // The mode follows the flags, and holds garbage unless they ask for a new file.
     let new_file = libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY);
-    Tree::any_bit(
-        Low(flags),
-        new_file as u32,
-        plain_mode(flags + 1),
-        Answer::Allow,
-    )
+    let creating = plain_mode(flags + 1, then.clone());
+    Tree::any_bit(Low(flags), new_file as u32, creating, then)
 }
 
 fn signal(number: usize) -> Tree {

@@ -19,7 +19,10 @@ pub fn return_value(answer: Answer) -> u32 {
     match answer {
         Answer::Allow => libc::SECCOMP_RET_ALLOW,
         Answer::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
-        Answer::Deny(_) | Answer::Kill | Answer::Note(_) => libc::SECCOMP_RET_USER_NOTIF,
+        Answer::Die => libc::SECCOMP_RET_KILL_PROCESS,
+        Answer::Deny(_) | Answer::Kill | Answer::Note(_) | Answer::Ask(_) => {
+            libc::SECCOMP_RET_USER_NOTIF
+        }
     }
 }
 

@@ -4,7 +4,9 @@
 //! notification, so the two cannot disagree.
 
 mod arguments;
+mod bare;
 mod bpf;
+mod ioctl;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -12,15 +14,18 @@ mod tree;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 
+use nix::sched::CloneFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::sys::Instruction;
-use crate::{Spec, Stream, landlock, watch};
+use crate::device::{Device, Kind};
+use crate::sys::{self, Instruction};
+use crate::{Level, Spec, Stream, View, landlock, watch};
 use arguments::Setting;
 use table::Arch;
-pub use tree::{Answer, Event};
+pub use tree::{Answer, Event, Question};
 use tree::{Tree, Word};
 
 /// What a policy says of one system call.
@@ -96,13 +101,14 @@ impl Syscalls {
 #[derive(Serialize, Deserialize)]
 pub struct Filter {
     tree: Tree,
-    pub program: Vec<Instruction>,
+    program: Vec<Instruction>,
+    pub has_listener: bool,
     /// What lets the first `execve` through when the policy allows no other.
     pub exec_token: u64,
 }
 
 impl Filter {
-    pub fn new(spec: &Spec) -> io::Result<Self> {
+    pub fn new(spec: &Spec, view: &View, level: Level, devices: &[Device]) -> io::Result<Self> {
         if let Some(name) = spec.syscalls.missing_essential() {
             return Err(io::Error::other(format!(
                 "no program can start without {name}"
@@ -110,11 +116,17 @@ impl Filter {
         }
         let mut token = [0; 8];
         rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())?;
+        let has = |kind| devices.iter().any(|device| device.kind == kind);
+        let landlock = landlock::landlock_abi().filter(|_| level != Level::Weak);
         let setting = Setting {
             exec_token: u64::from_ne_bytes(token),
             large_mapping: watch::large_mapping(&spec.limits),
-            host_sockets_exposed: spec.view.has_grants()
-                && landlock::landlock_abi() < Some(landlock::GUARDS_SOCKETS),
+            host_sockets_exposed: level != Level::Full
+                || (view.has_grants() && landlock < Some(landlock::GUARDS_SOCKETS)),
+            bare: (level != Level::Full).then_some(landlock.unwrap_or(0)),
+            has_serial_port: has(Kind::Serial),
+            has_gpio_chip: has(Kind::Gpio),
+            lends_devices: !devices.is_empty() && nix::unistd::geteuid().is_root(),
             has_terminal: spec.stdio.contains(&Stream::Terminal),
         };
         Ok(Self::for_arch(Arch::NATIVE, &spec.syscalls, &setting))
@@ -133,7 +145,48 @@ impl Filter {
         Self {
             program: bpf::compile(&tree),
             tree,
+            has_listener: true,
             exec_token: setting.exec_token,
+        }
+    }
+
+    /// A thread's filters can have one listener between them, and some containers have taken it.
+    /// This process must have `no_new_privs`.
+    pub fn can_have_listener() -> io::Result<bool> {
+        if !sys::is_filtered() {
+            return Ok(true);
+        }
+        let (harmless, mut loaded) = (bpf::compile(&Answer::Allow.into()), false);
+        let child = sys::vfork(&mut sys::Stack::new()?, CloneFlags::empty(), || {
+            loaded = sys::load_listening_filter(&harmless).is_ok();
+        })?;
+        nix::sys::wait::waitpid(child, None)?;
+        Ok(loaded)
+    }
+
+    /// The nearest filter that the kernel can answer alone. What init would have decided is refused.
+    pub fn without_listener(self) -> Self {
+        let tree = self.tree.map(|answer| match answer {
+            Answer::Deny(errno) => Answer::Fail(errno),
+            Answer::Ask(_) => Answer::Fail(libc::EPERM),
+            Answer::Kill => Answer::Die,
+            Answer::Note(_) => Answer::Allow,
+            Answer::Allow | Answer::Fail(_) | Answer::Die => answer,
+        });
+        Self {
+            program: bpf::compile(&tree),
+            tree,
+            has_listener: false,
+            ..self
+        }
+    }
+
+    /// Loads it into this thread, and returns its listener.
+    pub fn load(&self) -> io::Result<Option<OwnedFd>> {
+        if self.has_listener {
+            sys::load_listening_filter(&self.program).map(Some)
+        } else {
+            sys::load_filter(&self.program).map(|()| None)
         }
     }
 

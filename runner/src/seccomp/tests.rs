@@ -15,6 +15,10 @@ const SETTING: Setting = Setting {
     large_mapping: 64 << 20,
     host_sockets_exposed: false,
     has_terminal: false,
+    bare: None,
+    has_serial_port: false,
+    has_gpio_chip: false,
+    lends_devices: false,
 };
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;

@@ -12,8 +12,27 @@ pub enum Answer {
     Deny(i32),
     /// Init ends the whole call.
     Kill,
+    /// The kernel ends this process, as with `SIGSYS`.
+    Die,
     /// Init takes note, and lets it run.
     Note(Event),
+    /// Init decides, as a filter cannot.
+    Ask(Question),
+}
+
+/// What init must settle about a call that no namespace contains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Question {
+    /// Whether the pid in this argument is one of the call's.
+    Process(usize),
+    /// Whether the first argument's process or group is, for the signal in this argument.
+    Signal(usize),
+    /// Whether the group to be joined is not init's.
+    Group,
+    /// Whether the call is still running. A process that is being ended must stay in its group.
+    Session,
+    /// Whether the file whose mode, owner or times are to change is writable. Init makes the change.
+    Attributes,
 }
 
 /// A permitted call that init wants to know of.
@@ -25,6 +44,9 @@ pub enum Event {
     Network,
     /// The signal that the kernel uses for an oversized file, sent by the program itself.
     FileSizeSignal,
+    /// An `open` that may be of a device which only init can give. This argument has its flags, and
+    /// the one before its path.
+    Open(usize),
 }
 
 /// A 32-bit word of `struct seccomp_data`, which is all that BPF can load at once.
@@ -134,6 +156,19 @@ impl Tree {
         match ranges.len() {
             1 => ranges.remove(0).1,
             _ => Self::Switch { word, mask, ranges },
+        }
+    }
+
+    /// The same decisions, with each answer changed.
+    pub fn map(&self, change: fn(Answer) -> Answer) -> Self {
+        match self {
+            Self::Leaf(answer) => Self::Leaf(change(*answer)),
+            Self::Switch { word, mask, ranges } => {
+                let ranges = ranges
+                    .iter()
+                    .map(|(start, tree)| (*start, tree.map(change)));
+                Self::switch(*word, *mask, ranges.collect())
+            }
         }
     }
 

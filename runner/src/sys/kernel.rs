@@ -72,9 +72,17 @@ pub fn raise_loopback() -> io::Result<()> {
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
 }
 
-/// Whether two processes share one address space, as after `vfork`. False if the kernel cannot say.
-pub fn same_memory(one: i32, other: i32) -> bool {
+/// Whether two processes share one address space, as after `vfork`. Docker forbids the question.
+pub fn same_memory(one: i32, other: i32) -> io::Result<bool> {
     const KCMP_VM: i32 = 1;
     // SAFETY: with KCMP_VM the call compares two kernel objects, and touches none of our memory.
-    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
+    let order = unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) };
+    Ok(check(order)? == 0)
+}
+
+/// Keeps the kernel from taking capabilities away from a user that is not root, as `access` does.
+pub fn keep_capabilities() -> io::Result<()> {
+    let bits = libc::SECBIT_NO_SETUID_FIXUP as libc::c_ulong;
+    // SAFETY: the call sets a flag of this process, and takes no memory.
+    check(unsafe { libc::prctl(libc::PR_SET_SECUREBITS, bits) }).map(drop)
 }

@@ -9,10 +9,14 @@ use std::io;
 
 pub use entry::{SPAWNER_VARIABLE, entry_address};
 pub use kernel::{
-    MountAttributes, landlock_version, raise_loopback, same_memory, set_mount_attributes,
+    MountAttributes, keep_capabilities, landlock_version, raise_loopback, same_memory,
+    set_mount_attributes,
 };
-pub use process::{Argv, Stack, execve, fork, ignore_children, reset_signals, vfork};
-pub use seccomp::{Instruction, Reply, load_filter, receive_notification, reply};
+pub use process::{Argv, Stack, execve, fork, fork_sharing, ignore_children, reset_signals, vfork};
+pub use seccomp::{
+    Instruction, Notification, Reply, is_filtered, load_filter, load_listening_filter,
+    receive_notification, reply,
+};
 
 /// Turns the C convention, -1 and `errno`, into a `Result`.
 fn check(result: impl Into<i64>) -> io::Result<i64> {

@@ -14,8 +14,19 @@ use super::check;
 
 /// Runs `child` in a copy of this process, with `stdin` as descriptor 0 and none above 2.
 ///
+/// Fails with `Unsupported` if this process has more than one thread. The bounds keep `child` from
+/// owning or borrowing a descriptor.
+pub fn fork(stdin: BorrowedFd, child: impl FnOnce() + Copy + 'static) -> io::Result<Pid> {
+    fork_sharing(|| match dup2_stdin(stdin) {
+        Ok(()) => exit_with(child),
+        Err(_) => 1,
+    })
+}
+
+/// Runs `child` in a copy of this process that keeps its descriptors, and exits with what it returns.
+///
 /// Fails with `Unsupported` if this process has more than one thread.
-pub fn fork(stdin: BorrowedFd, child: fn()) -> io::Result<Pid> {
+pub fn fork_sharing(child: impl FnOnce() -> c_int) -> io::Result<Pid> {
     // A folder has two links and one for each folder in it, which here is one for each thread.
     if fs::metadata("/proc/self/task")?.nlink() != 3 {
         return Err(io::ErrorKind::Unsupported.into());
@@ -24,10 +35,7 @@ pub fn fork(stdin: BorrowedFd, child: fn()) -> io::Result<Pid> {
     // may allocate and run any code.
     match unsafe { nix::unistd::fork() }? {
         ForkResult::Parent { child } => Ok(child),
-        ForkResult::Child => match dup2_stdin(stdin) {
-            Ok(()) => exit_with(child),
-            Err(_) => exit_with(|| {}),
-        },
+        ForkResult::Child => exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(1)),
     }
 }
 
@@ -40,10 +48,10 @@ fn close_inherited() -> io::Result<()> {
 
 /// Runs `body` as the rest of this process's life, with no descriptors but 0, 1 and 2.
 pub(super) fn exit_with(body: impl FnOnce()) -> ! {
-    let code = match close_inherited() {
-        Ok(()) => exit_code(body),
-        Err(_) => 1,
-    };
+    exit(close_inherited().map_or(1, |()| exit_code(body)))
+}
+
+fn exit(code: c_int) -> ! {
     // SAFETY: `_exit` has no preconditions. It is used because `exit` would run the handlers, and
     // flush the buffers, of the program that this process is a copy of.
     unsafe { libc::_exit(code) }

@@ -17,25 +17,40 @@ pub struct Instruction {
     pub k: u32,
 }
 
-/// Loads `program` into this thread, and returns the listener for its notifications.
-pub fn load_filter(program: &[Instruction]) -> io::Result<OwnedFd> {
-    let program = libc::sock_fprog {
-        len: u16::try_from(program.len()).map_err(io::Error::other)?,
-        filter: program.as_ptr().cast_mut().cast(),
-    };
-    let load = |flags: libc::c_ulong| {
-        let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, flags);
-        // SAFETY: the kernel copies `len` instructions from `filter`, and never writes to them.
-        check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })
-    };
+/// Whether this thread already runs under a filter.
+pub fn is_filtered() -> bool {
+    // SAFETY: the call reads a flag of this thread, and takes no memory.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP) != 0 }
+}
+
+/// Loads `program` into this thread.
+pub fn load_filter(program: &[Instruction]) -> io::Result<()> {
+    load(program, 0).map(drop)
+}
+
+/// The same, and returns the listener for its notifications.
+pub fn load_listening_filter(program: &[Instruction]) -> io::Result<OwnedFd> {
     // Since Linux 5.19 a signal need not interrupt a call that the listener is looking at.
     let listen = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
-    let listener = match load(listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
-        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => load(listen)?,
+    let listener = match load(
+        program,
+        listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV,
+    ) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => load(program, listen)?,
         listener => listener?,
     };
     // SAFETY: with NEW_LISTENER the call returns a new descriptor, which nothing else owns.
     Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
+}
+
+fn load(program: &[Instruction], flags: libc::c_ulong) -> io::Result<i64> {
+    let program = libc::sock_fprog {
+        len: u16::try_from(program.len()).map_err(io::Error::other)?,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
+    // SAFETY: the kernel copies `len` instructions from `filter`, and never writes to them.
+    check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })
 }
 
 /// A system call that waits for the listener's reply.
@@ -52,17 +67,26 @@ pub fn receive_notification(listener: BorrowedFd) -> io::Result<Notification> {
 }
 
 /// What becomes of a waiting call.
-pub enum Reply {
+pub enum Reply<'a> {
     /// It runs. Only ever decide this on its registers: memory may change meanwhile.
     Continue,
     /// It returns this errno.
     Fail(i32),
+    /// It returns zero, as init has done its work.
+    Done,
+    /// It returns a copy of this descriptor, with `O_CLOEXEC` if these flags have it.
+    Give(BorrowedFd<'a>, i32),
 }
 
 pub fn reply(listener: BorrowedFd, to: &Notification, reply: Reply) -> io::Result<()> {
     let (error, flags) = match reply {
         Reply::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
         Reply::Fail(errno) => (-errno, 0),
+        Reply::Done => (0, 0),
+        Reply::Give(fd, flags) => match give(listener, to, fd, flags) {
+            Ok(()) => return Ok(()),
+            Err(error) => (-error.raw_os_error().unwrap_or(libc::EIO), 0),
+        },
     };
     let response = libc::seccomp_notif_resp {
         id: to.id,
@@ -73,4 +97,18 @@ pub fn reply(listener: BorrowedFd, to: &Notification, reply: Reply) -> io::Resul
     let (fd, request) = (listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND);
     // SAFETY: the request's number encodes this struct's size, so the kernel reads no more.
     check(unsafe { libc::ioctl(fd, request as _, &response) }).map(drop)
+}
+
+fn give(listener: BorrowedFd, to: &Notification, fd: BorrowedFd, flags: i32) -> io::Result<()> {
+    let gift = libc::seccomp_notif_addfd {
+        id: to.id,
+        flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+        srcfd: fd.as_raw_fd() as u32,
+        newfd: 0,
+        newfd_flags: (flags & libc::O_CLOEXEC) as u32,
+    };
+    let (listener, request) = (listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD);
+    // SAFETY: the request's number encodes this struct's size, and the new descriptor is made in
+    // the other process.
+    check(unsafe { libc::ioctl(listener, request as _, &gift) }).map(drop)
 }

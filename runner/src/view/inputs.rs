@@ -1,4 +1,4 @@
-//! A call's input files, on their way from the supervisor's memory to a tmpfs of their own.
+//! A call's input files, on their way from the supervisor's memory to its sandbox.
 //!
 //! Each is a header and then its bare bytes, so that init never holds one whole: a program's
 //! high-water mark starts from the size of the process that executed it.
@@ -9,11 +9,12 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-use super::{locate, seal};
+use super::{View, locate, seal, under};
 use crate::{Input, wire};
 
 #[derive(Serialize, Deserialize)]
@@ -23,6 +24,7 @@ enum Header {
         path: OsString,
         mode: u32,
         size: u64,
+        modified: Option<SystemTime>,
     },
     End,
 }
@@ -31,31 +33,51 @@ pub async fn send(socket: &UnixStream, inputs: &[Input]) -> io::Result<()> {
     for input in inputs {
         let path = input.path.clone().into();
         let Some(content) = &input.content else {
-            wire::send_async(socket, &Header::Folder(path)).await?;
+            wire::send_async(socket, &Header::Folder(path), &[]).await?;
             continue;
         };
         let (mode, size) = (
             if input.executable { 0o755 } else { 0o644 },
             content.len() as u64,
         );
-        wire::send_async(socket, &Header::File { path, mode, size }).await?;
+        let header = Header::File {
+            path,
+            mode,
+            size,
+            modified: input.modified,
+        };
+        wire::send_async(socket, &header, &[]).await?;
         wire::send_bytes(socket, content).await?;
     }
-    wire::send_async(socket, &Header::End).await
+    wire::send_async(socket, &Header::End, &[]).await
 }
 
-/// Fills `folder` and makes it read-only. `false` if the supervisor closed the slot instead.
-pub fn receive(socket: &OwnedFd, folder: &Path) -> io::Result<bool> {
+/// Writes the files under `root`. `false` if the supervisor closed the slot instead.
+pub fn receive(socket: &OwnedFd, view: &View, root: &str) -> io::Result<bool> {
+    let place = |path: OsString| under(root, Path::new(&path));
     while let Ok((header, _)) = wire::receive(socket) {
         match header {
-            Header::Folder(path) => fs::create_dir(folder.join(path))?,
-            Header::File { path, mode, size } => {
+            Header::Folder(path) => fs::create_dir(place(path))?,
+            Header::File {
+                path,
+                mode,
+                size,
+                modified,
+            } => {
                 let mut options = File::options();
                 let options = options.write(true).create_new(true).mode(mode);
                 let mut bytes = File::from(socket.try_clone()?).take(size);
-                io::copy(&mut bytes, &mut options.open(folder.join(path))?)?;
+                let mut file = options.open(place(path))?;
+                io::copy(&mut bytes, &mut file)?;
+                modified.map(|time| file.set_modified(time)).transpose()?;
             }
-            Header::End => return seal(locate(folder)?).map(|()| true),
+            Header::End => {
+                // Only in a root of the call's own is the folder a mount.
+                if let Some(folder) = view.inputs().filter(|_| root.is_empty()) {
+                    seal(locate(folder)?)?;
+                }
+                return Ok(true);
+            }
         }
     }
     Ok(false)

@@ -4,9 +4,9 @@
 //! program's own folder is copied.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{
     AtFlags, Dir, FileType, Mode, OFlags, mkdirat, openat, readlinkat, statat, symlinkat,
@@ -19,8 +19,9 @@ use crate::identity::nobody_namespace;
 use crate::sys::{MountAttributes, set_mount_attributes};
 
 /// The most that a copy may hold, and how deep it may go. The folder is hostile.
-const COPY_BOUNDS: [(&str, &str); 2] = [("size", "256m"), ("nr_inodes", "65536")];
-const COPY_DEPTH: usize = 64;
+const COPY_BYTES: u64 = 256 << 20;
+pub const COPY_ENTRIES: u64 = 65536;
+pub const COPY_DEPTH: usize = 64;
 
 /// A mount of `source` that the program can use as its owner could, or `None` if there is no way.
 pub fn lend(source: &Path, set: MountAttrFlags, owner: Owner) -> io::Result<Option<OwnedFd>> {
@@ -48,8 +49,8 @@ pub fn lend(source: &Path, set: MountAttrFlags, owner: Owner) -> io::Result<Opti
 }
 
 fn copy(source: BorrowedFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
-    let copy = new_tmpfs(&COPY_BOUNDS)?;
-    copy_folder(open_folder(source, c".")?, copy.as_fd(), COPY_DEPTH)?;
+    let copy = new_tmpfs(&[])?;
+    Copier::new(&[]).copy(source, copy.as_fd())?;
     set_mount_attributes(
         copy.as_fd(),
         MountAttributes {
@@ -63,33 +64,67 @@ fn copy(source: BorrowedFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
 
 /// Works by descriptor and follows no symlink, so that root reads nothing outside the folder.
 /// Everything in the copy is readable by all: no other user can reach it.
-fn copy_folder(from: OwnedFd, to: BorrowedFd, depth: usize) -> io::Result<()> {
-    let depth = depth.checked_sub(1).ok_or(rustix::io::Errno::NAMETOOLONG)?;
-    for entry in Dir::read_from(&from)? {
-        let entry = entry?;
-        let name = entry.file_name();
-        if name == c"." || name == c".." {
-            continue;
-        }
-        let mode = statat(&from, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
-        match FileType::from_raw_mode(mode) {
-            FileType::Directory => {
-                mkdirat(to, name, Mode::from(0o755))?;
-                let inner = open_folder(to, name)?;
-                copy_folder(open_folder(from.as_fd(), name)?, inner.as_fd(), depth)?;
-            }
-            FileType::RegularFile => {
-                let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-                let mut original = File::from(openat(&from, name, flags, Mode::empty())?);
-                let mode = Mode::from(if mode & 0o100 == 0 { 0o644 } else { 0o755 });
-                let new = openat(to, name, flags | OFlags::WRONLY | OFlags::CREATE, mode)?;
-                io::copy(&mut original, &mut File::from(new))?;
-            }
-            FileType::Symlink => symlinkat(readlinkat(&from, name, Vec::new())?, to, name)?,
-            _ => {}
+pub struct Copier {
+    /// The device and inode of each folder that is left empty.
+    hidden: Vec<(u64, u64)>,
+    bytes_left: u64,
+    entries_left: u64,
+}
+
+impl Copier {
+    pub fn new(hidden: &[PathBuf]) -> Self {
+        let hidden = hidden.iter().filter_map(|path| rustix::fs::stat(path).ok());
+        Self {
+            hidden: hidden
+                .map(|status| (status.st_dev, status.st_ino))
+                .collect(),
+            bytes_left: COPY_BYTES,
+            entries_left: COPY_ENTRIES,
         }
     }
-    Ok(())
+
+    pub fn copy(mut self, from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
+        self.folder(open_folder(from, c".")?, to, COPY_DEPTH)
+    }
+
+    fn folder(&mut self, from: OwnedFd, to: BorrowedFd, depth: usize) -> io::Result<()> {
+        let too_large = || io::Error::other("it is too large or too deep to be copied");
+        let depth = depth.checked_sub(1).ok_or_else(too_large)?;
+        for entry in Dir::read_from(&from)? {
+            let entry = entry?;
+            let name = entry.file_name();
+            if name == c"." || name == c".." {
+                continue;
+            }
+            self.entries_left = self.entries_left.checked_sub(1).ok_or_else(too_large)?;
+            let status = statat(&from, name, AtFlags::SYMLINK_NOFOLLOW)?;
+            match FileType::from_raw_mode(status.st_mode) {
+                FileType::Directory => {
+                    mkdirat(to, name, Mode::from(0o755))?;
+                    if !self.hidden.contains(&(status.st_dev, status.st_ino)) {
+                        let inner = open_folder(to, name)?;
+                        self.folder(open_folder(from.as_fd(), name)?, inner.as_fd(), depth)?;
+                    }
+                }
+                FileType::RegularFile => {
+                    let size = status.st_size as u64;
+                    self.bytes_left = self.bytes_left.checked_sub(size).ok_or_else(too_large)?;
+                    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+                    let original = File::from(openat(&from, name, flags, Mode::empty())?);
+                    let mode = Mode::from(if status.st_mode & 0o100 == 0 {
+                        0o644
+                    } else {
+                        0o755
+                    });
+                    let new = openat(to, name, flags | OFlags::WRONLY | OFlags::CREATE, mode)?;
+                    io::copy(&mut original.take(size), &mut File::from(new))?;
+                }
+                FileType::Symlink => symlinkat(readlinkat(&from, name, Vec::new())?, to, name)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
 }
 
 fn open_folder(parent: BorrowedFd, name: &std::ffi::CStr) -> io::Result<OwnedFd> {
@@ -115,7 +150,9 @@ mod tests {
         fs::set_permissions(&script, fs::Permissions::from_mode(0o4700)).unwrap();
 
         let open = |folder: &tempfile::TempDir| OwnedFd::from(File::open(folder).unwrap());
-        copy_folder(open(&from), open(&to).as_fd(), 2).unwrap();
+        Copier::new(&[])
+            .folder(open(&from), open(&to).as_fd(), 2)
+            .unwrap();
 
         let copied = to.path().join("bin/run");
         assert_eq!(fs::read(&copied).unwrap(), b"echo");
@@ -128,6 +165,10 @@ mod tests {
             outside.path()
         );
         let shallow = tempfile::tempdir().unwrap();
-        assert!(copy_folder(open(&from), open(&shallow).as_fd(), 1).is_err());
+        assert!(
+            Copier::new(&[])
+                .folder(open(&from), open(&shallow).as_fd(), 1)
+                .is_err()
+        );
     }
 }

@@ -4,7 +4,7 @@
 //! a staging namespace (`stage`), and each init moves its own copy of those mounts in (`root`).
 
 pub(crate) mod inputs;
-mod lend;
+pub(crate) mod lend;
 pub(crate) mod root;
 pub(crate) mod stage;
 
@@ -19,6 +19,18 @@ use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFl
 use serde::{Deserialize, Serialize};
 
 use crate::sys::{MountAttributes, set_mount_attributes};
+
+/// The files of `/proc` that describe the machine and no process. A program gets these where it can
+/// have no `/proc` of its own.
+pub(crate) const MACHINE_FACTS: [&str; 7] = [
+    "/proc/cpuinfo",
+    "/proc/filesystems",
+    "/proc/loadavg",
+    "/proc/meminfo",
+    "/proc/stat",
+    "/proc/uptime",
+    "/proc/version",
+];
 
 /// What is at each absolute path inside the sandbox. `/proc` is always there; nothing else is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +54,10 @@ pub enum Node {
     Shelf,
     /// A private, empty, writable folder.
     Scratch,
-    /// A read-only folder that holds each call's [`inputs`](crate::Call::inputs), beside the nodes
+    /// A private, writable folder that starts with some of each call's
+    /// [`inputs`](crate::Extras::inputs).
+    Seeded,
+    /// A read-only folder that holds the rest of them, beside the nodes
     /// below it. They count against none of the program's limits. A view has at most one.
     Inputs,
     /// A private set of pseudo-terminals, for `/dev/pts`.
@@ -108,6 +123,15 @@ impl View {
     pub fn enclosing(&self, path: &Path) -> Option<&Node> {
         let mut above = path.ancestors().skip(1).filter_map(|path| self.0.get(path));
         above.find(|node| node.is_mount())
+    }
+
+    pub(crate) fn remove(&mut self, path: &Path) {
+        self.0.remove(path);
+    }
+
+    pub(crate) fn takes_inputs(&self) -> bool {
+        let takes = |node: &Node| matches!(node, Node::Inputs | Node::Seeded);
+        self.0.values().any(takes)
     }
 
     /// The path of its [`Node::Inputs`].
@@ -212,7 +236,7 @@ pub(crate) fn locate(path: &Path) -> io::Result<OwnedFd> {
 }
 
 /// Makes `node` at `path`, or for a mount, the empty file or folder that it will cover.
-fn create(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
+pub(crate) fn create(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
     let attempt = || match node {
         Node::Link(target) => std::os::unix::fs::symlink(target, path),
         Node::Text(text) => std::fs::write(path, text),
@@ -229,7 +253,7 @@ fn create(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
 }
 
 /// `path`, which is absolute, as seen from the folder `base`.
-fn under(base: &str, path: &Path) -> PathBuf {
+pub(crate) fn under(base: &str, path: &Path) -> PathBuf {
     let mut joined = OsString::from(base);
     joined.push(path);
     joined.into()

@@ -11,21 +11,21 @@ use rustix::fs::CWD;
 use rustix::mount::{self, MoveMountFlags, OpenTreeFlags};
 
 use super::stage::{EMPTY_FILE, Stage, WAITING};
-use super::{Node, attach, create, new_mount, new_tmpfs, under};
+use super::{MACHINE_FACTS, Node, attach, create, new_mount, new_tmpfs, seal, under};
+use crate::Limits;
 use crate::error::{Fault, Step};
+use crate::watch::procfs::Procfs;
 
 /// Room beyond the disk limit, so that going over it can be measured and not just suspected.
 const DISK_SLACK: u64 = 1 << 20;
-/// Empty files take no blocks but do take kernel memory, so their number is bounded too.
-const BYTES_PER_INODE: u64 = 4096;
-const SPARE_INODES: u64 = 1024;
 /// These show the host's boot arguments, and the names of the operator's keys.
 const HIDDEN_IN_PROC: [&str; 2] = ["proc/cmdline", "proc/keys"];
 
-/// Builds the root in this new mount namespace, and enters it.
-pub fn enter(stage: &Stage, disk: u64) -> Result<OwnedFd, Fault> {
-    let size = disk.saturating_add(DISK_SLACK).to_string();
-    let inodes = (disk / BYTES_PER_INODE + SPARE_INODES).to_string();
+/// Builds the root in this new mount namespace, and enters it. If the call can have no `/proc` of
+/// its own, this also returns the host's, for init.
+pub fn enter(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>), Fault> {
+    let size = limits.disk.saturating_add(DISK_SLACK).to_string();
+    let inodes = limits.files().to_string();
     let root = new_tmpfs(&[("size", &size), ("nr_inodes", &inodes)]).step("mount scratch space")?;
     // On top of the stage, so that no `..` leads there. Until the `chroot`, absolute paths still
     // start in the stage, and relative ones in the new root.
@@ -35,9 +35,9 @@ pub fn enter(stage: &Stage, disk: u64) -> Result<OwnedFd, Fault> {
         let placed = place(path, node, *is_folder);
         placed.step(format_args!("place {} in the sandbox", path.display()))?;
     }
-    mount_proc(stage).step("mount /proc")?;
+    let procfs = mount_proc(stage).step("mount /proc")?;
     rustix::process::chroot(".").step("change the root")?;
-    Ok(root)
+    Ok((root, procfs))
 }
 
 fn place(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
@@ -58,20 +58,39 @@ fn place(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
 }
 
 /// `hidepid` hides init, whose command line is the supervisor's.
-fn mount_proc(stage: &Stage) -> io::Result<()> {
+fn mount_proc(stage: &Stage) -> io::Result<Option<Procfs>> {
     fs::create_dir("proc")?;
-    let proc = new_mount(c"proc", &[("hidepid", "ptraceable")], stage.proc_attributes)?;
-    attach(&proc, Path::new("proc"))?;
-    for path in HIDDEN_IN_PROC.map(Path::new) {
-        match hide(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            result => result?,
+    match new_mount(c"proc", &[("hidepid", "ptraceable")], stage.proc_attributes) {
+        Ok(proc) => {
+            attach(&proc, Path::new("proc"))?;
+            for path in HIDDEN_IN_PROC {
+                cover(Path::new(path), EMPTY_FILE)?;
+            }
+            Ok(None)
         }
+        // A container hides parts of its `/proc`, and a new one would show them.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            for fact in MACHINE_FACTS {
+                let path = under(".", Path::new(fact));
+                fs::write(&path, "")?;
+                cover(&path, fact)?;
+            }
+            Procfs::host().map(Some)
+        }
+        Err(error) => Err(error),
     }
-    Ok(())
 }
 
-fn hide(path: &Path) -> io::Result<()> {
+/// Mounts the stage's file `with` over `path`, read-only, if both exist.
+fn cover(path: &Path, with: &str) -> io::Result<()> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    attach(mount::open_tree(CWD, EMPTY_FILE, flags)?, path)
+    let attempt = || {
+        let file = mount::open_tree(CWD, with, flags)?;
+        seal(&file)?;
+        attach(file, path)
+    };
+    match attempt() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }

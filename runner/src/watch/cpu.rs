@@ -43,6 +43,11 @@ impl Ledger {
         self.total = self.total.max(by_kernel).max(by_ledger);
     }
 
+    /// Takes in a cgroup's count, which misses nothing.
+    pub fn record_exact(&mut self, total: Duration) {
+        self.total = total;
+    }
+
     pub fn total(&self) -> Duration {
         self.total
     }

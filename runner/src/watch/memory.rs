@@ -28,6 +28,8 @@ pub fn large_mapping(limits: &Limits) -> u32 {
 pub struct Memory {
     limit: u64,
     backstop: u64,
+    /// Whether init hears of mappings. If not, shared memory counts only while it is mapped.
+    hears: bool,
     /// The most that any look has found.
     sampled_peak: u64,
     /// The kernel's high-water mark for any one process. It misses no spike, but includes files.
@@ -43,8 +45,9 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(limits: &Limits) -> Self {
+    pub fn new(limits: &Limits, hears: bool) -> Self {
         Self {
+            hears,
             limit: limits.memory,
             backstop: rlimits::data(limits),
             sampled_peak: 0,
@@ -127,6 +130,12 @@ impl Memory {
     /// no figure in /proc shows them once they are unmapped. So each one that is alive counts in
     /// full. Which request made it is not known, and the largest are assumed.
     fn shared(&self, procfs: &Procfs, processes: &[Process]) -> u64 {
+        if !self.hears {
+            return processes
+                .iter()
+                .map(|process| procfs.proportional_shared(process))
+                .sum();
+        }
         let Some(&smallest) = self.shared_sizes.last() else {
             return 0;
         };

@@ -1,7 +1,9 @@
 //! Init's main loop: it reaps, answers the seccomp listener, and measures the process tree against
 //! its limits. Whatever ends the call is recorded here, as it happens.
 
+pub(crate) mod caller;
 mod cpu;
+mod descendants;
 mod listener;
 mod memory;
 mod meter;
@@ -18,9 +20,10 @@ use rustix::io::Errno;
 use rustix::process::{WaitOptions, WaitStatus, wait};
 
 use crate::error::{Fault, Step};
+use crate::init::Cell;
 use crate::keeper::Plan;
 use crate::launch::Launched;
-use crate::{Ending, Isolation, Outcome, Resource};
+use crate::{Ending, Outcome, Resource};
 use listener::Listener;
 pub use memory::large_mapping;
 use meter::Meter;
@@ -36,7 +39,7 @@ pub struct Watched {
 }
 
 /// Returns when the program has ended, or must be ended.
-pub fn watch(plan: &Plan, scratch: BorrowedFd, program: &Launched) -> Result<Watched, Fault> {
+pub fn watch(plan: &Plan, cell: &Cell, program: &Launched) -> Result<Watched, Fault> {
     let started = Instant::now();
     let deadline = program
         .call
@@ -45,8 +48,8 @@ pub fn watch(plan: &Plan, scratch: BorrowedFd, program: &Launched) -> Result<Wat
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
     let deaths =
         SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).step("watch children")?;
-    let mut listener = Listener::new(program.listener.as_fd(), &plan.filter);
-    let mut meter = Meter::new(plan, scratch, started);
+    let mut listener = Listener::new(&plan.filter, cell, program);
+    let mut meter = Meter::new(plan, cell, program.cgroup.as_ref(), started);
     let mut children = Children {
         program: program.pid.as_raw(),
         status: None,
@@ -57,7 +60,7 @@ pub fn watch(plan: &Plan, scratch: BorrowedFd, program: &Launched) -> Result<Wat
         let until = deadline.map_or(meter.due(), |deadline| deadline.min(meter.due()));
         let sources = [
             deaths.as_fd(),
-            program.listener.as_fd(),
+            listener.fd().unwrap_or(deaths.as_fd()),
             plan.socket.as_fd(),
         ];
         let [died, asked, stop] = wait_for(sources, until).step("wait")?;
@@ -66,7 +69,7 @@ pub fn watch(plan: &Plan, scratch: BorrowedFd, program: &Launched) -> Result<Wat
                 .answer(&mut meter.memory)
                 .step("answer a system call")?
         {
-            break Ending::Forbidden(name);
+            break Ending::Forbidden(Some(name));
         }
         if died {
             deaths.read_signal().step("watch children")?;
@@ -77,6 +80,7 @@ pub fn watch(plan: &Plan, scratch: BorrowedFd, program: &Launched) -> Result<Wat
                 Some(libc::SIGXFSZ) if !listener.sent_file_size_signal => {
                     Ending::Exceeded(Resource::Disk)
                 }
+                Some(libc::SIGSYS) if !plan.filter.has_listener => Ending::Forbidden(None),
                 Some(signal) => Ending::Signaled(signal),
                 None => Ending::Exited(status.exit_status().unwrap_or(-1)),
             };
@@ -107,9 +111,6 @@ pub fn watch(plan: &Plan, scratch: BorrowedFd, program: &Launched) -> Result<Wat
         usage: meter.usage(),
         denied: listener.denied,
         refused_allocation: meter.memory.refused,
-        isolation: Isolation {
-            landlock: plan.landlock,
-        },
     };
     Ok(Watched {
         outcome,

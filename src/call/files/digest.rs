@@ -14,6 +14,8 @@ use sha2::{Digest, Sha256};
 use tokio::task::yield_now;
 use walkdir::WalkDir;
 
+use crate::skill::view;
+
 const FOLDER: &str = "folder";
 
 /// The digest of a folder, which is given its entries in order of their paths.
@@ -33,7 +35,10 @@ impl Listing {
 
 pub fn inline(name: &str, inputs: &[Input]) -> Value {
     let within = inputs.iter().filter_map(|input| {
-        let path = input.path.strip_prefix(name).ok()?;
+        let path = input
+            .path
+            .strip_prefix(Path::new(view::IN).join(name))
+            .ok()?;
         Some((
             path,
             input

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::{MAX_NAME, is_name};
 use crate::skill::schema::Problem;
+use crate::skill::view;
 use crate::text;
 
 /// The most files and folders in one input, and the longest path among them.
@@ -55,7 +56,8 @@ impl Tree {
             .claim(parent, name)
             .map_err(|reason| problem(&reason))?;
         self.inputs.push(Input {
-            path: path.clone(),
+            path: Path::new(view::IN).join(&path),
+            modified: None,
             content: content(fields).map_err(|reason| problem(&reason))?,
             executable: value["executable"] == true,
         });
@@ -120,7 +122,7 @@ mod tests {
         fn no_names_lead_out_of_their_folder(outer in "[a./\0]{0,3}", inner in "[a./\0]{0,3}") {
             let (mut tree, folder) = (Tree::default(), json!({"name": outer, "files": [{"name": inner, "text": ""}]}));
             if tree.add(&folder, "", Path::new("")).is_ok() {
-                let parts: Vec<_> = tree.inputs[1].path.components().collect();
+                let parts: Vec<_> = tree.inputs[1].path.components().skip(2).collect();
                 prop_assert_eq!(parts, [&outer, &inner].map(|name| Component::Normal(name.as_ref())));
             }
         }

@@ -44,11 +44,11 @@ impl Field {
         }
     }
 
-    fn paths(&self) -> Value {
+    fn paths(&self, root: &str) -> Value {
         self.value(
             self.names
                 .iter()
-                .map(|name| format!("{}/{name}", view::IN).into()),
+                .map(|name| format!("{root}{}/{name}", view::IN).into()),
         )
     }
 }
@@ -139,7 +139,7 @@ impl Files {
             document.set(
                 key,
                 if wants_paths {
-                    field.paths()
+                    field.paths("")
                 } else {
                     field.value(items)
                 },
@@ -150,10 +150,10 @@ impl Files {
         Ok(files)
     }
 
-    /// Makes `document` what the program is to see.
-    pub fn put_paths(&self, document: &mut Json) {
+    /// Makes `document` what the program is to see, in a sandbox whose private folders are under `root`.
+    pub fn put_paths(&self, document: &mut Json, root: &str) {
         for field in &self.fields {
-            document.set(&field.key, field.paths());
+            document.set(&field.key, field.paths(root));
         }
     }
 

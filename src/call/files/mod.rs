@@ -5,6 +5,7 @@ mod inline;
 pub mod inputs;
 pub mod out_folder;
 pub mod outputs;
+pub mod state;
 
 use crate::text;
 

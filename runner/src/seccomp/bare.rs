@@ -1,0 +1,77 @@
+//! Without namespaces, the rules that close what Landlock leaves open. No policy or grant lifts them.
+
+use libc::{EACCES, ENOSYS, EOPNOTSUPP};
+
+use super::arguments::{DENY, plain_mode};
+use super::tree::Word::Low;
+use super::tree::{Answer, Question, Tree};
+use crate::landlock::{GUARDS_SIGNALS, GUARDS_TRUNCATION};
+
+const F_SETOWN_EX: u32 = 15;
+
+/// The rule for the allowed call `name`, whose `usual` one counts on namespaces. `landlock` is the
+/// kernel's version of that, or zero.
+pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
+    let attributes = Answer::Ask(Question::Attributes);
+    let unscoped = landlock < GUARDS_SIGNALS;
+    match name {
+        // Files. Landlock looks at none of these, and the program's user may own the file.
+        "chmod" | "fchmod" => plain_mode(1, attributes),
+        "fchmodat" | "fchmodat2" => plain_mode(2, attributes),
+        "chown" | "fchown" | "fchownat" | "lchown" | "utimensat" => attributes.into(),
+        "futimesat" | "utime" | "utimes" | "file_setattr" => DENY.into(),
+        // As on a file system without them, which programs that copy files expect.
+        _ if name.contains("xattr") => Answer::Fail(EOPNOTSUPP).into(),
+        // It would tell the names of what is made in any folder.
+        "inotify_add_watch" | "fanotify_mark" => DENY.into(),
+        "truncate" if landlock < GUARDS_TRUNCATION => DENY.into(),
+        "open" => opening(1, usual, landlock),
+        "openat" => opening(2, usual, landlock),
+
+        // The network. libc tries a Unix socket for each lookup of a user, so that goes unnamed.
+        "socket" => {
+            let unix = (libc::AF_UNIX as u32, Answer::Fail(EACCES));
+            Tree::one_of(Low(0), [unix], Answer::Deny(EACCES))
+        }
+        // One end of a pair could take an abstract name that a service of the host's uses.
+        "bind" | "connect" | "listen" => Answer::Deny(EACCES).into(),
+        "msgctl" | "msgget" | "msgrcv" | "msgsnd" | "semctl" | "semget" | "semop"
+        | "semtimedop" | "shmat" | "shmctl" | "shmget" | "mq_open" | "mq_unlink" => {
+            Answer::Fail(ENOSYS).into()
+        }
+
+        // Other processes of the same user.
+        "kill" | "tkill" | "rt_sigqueueinfo" if unscoped => Answer::Ask(Question::Signal(1)).into(),
+        "tgkill" | "rt_tgsigqueueinfo" if unscoped => Answer::Ask(Question::Signal(2)).into(),
+        "pidfd_open" | "pidfd_send_signal" if unscoped => Answer::Fail(ENOSYS).into(),
+        // A descriptor signals its owner.
+        "fcntl" if unscoped => {
+            let commands = [libc::F_SETOWN as u32, F_SETOWN_EX];
+            Tree::one_of(Low(1), commands.map(|command| (command, DENY)), usual)
+        }
+        "prlimit64" | "sched_setaffinity" | "sched_setattr" | "sched_setparam"
+        | "sched_setscheduler" => own_process(0),
+        "setpriority" => Tree::one_of(Low(0), [(libc::PRIO_PROCESS, own_process(1))], DENY),
+        "ioprio_set" => DENY.into(),
+        "setpgid" => Answer::Ask(Question::Group).into(),
+        "setsid" => Answer::Ask(Question::Session).into(),
+        _ => usual,
+    }
+}
+
+fn own_process(pid: usize) -> Tree {
+    let ask = Answer::Ask(Question::Process(pid));
+    Tree::one_of(Low(pid), [(0, Answer::Allow)], ask)
+}
+
+/// Landlock passes a file that is opened for neither reading nor writing, and once did not see that
+/// one opened for reading can be emptied.
+fn opening(flags: usize, usual: Tree, landlock: u32) -> Tree {
+    let (neither, truncate) = ((libc::O_WRONLY | libc::O_RDWR) as u32, libc::O_TRUNC as u32);
+    let mut refused = vec![neither, neither | truncate];
+    refused.extend((landlock < GUARDS_TRUNCATION).then_some(truncate));
+    let refused = refused
+        .into_iter()
+        .map(|value| (value, Answer::Fail(EACCES)));
+    Tree::masked(Low(flags), neither | truncate, refused, usual)
+}
