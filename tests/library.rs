@@ -9,9 +9,9 @@ use std::{fs, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use sandbox::{CallResult, Grants, Sandbox, Skill};
+use sandbox::{CallResult, Sandbox, Skill};
 use serde_json::{Value, json};
-use support::{Fixture, eventually, processes, status};
+use support::{Fixture, eventually, has, processes, status};
 use tokio::task::JoinSet;
 
 /// These tests count this process's children and descriptors, so they take turns.
@@ -22,7 +22,9 @@ fn alone() -> MutexGuard<'static, ()> {
 
 fn load(fixture: &Fixture) -> (Sandbox, Skill) {
     let sandbox = Sandbox::with_home(fixture.path("home"));
-    let skill = sandbox.load(fixture.path("skill"), &Grants::new()).unwrap();
+    let skill = sandbox
+        .load(fixture.path("skill"), &support::layers::grants())
+        .unwrap();
     (sandbox, skill)
 }
 
@@ -68,17 +70,22 @@ fn descendants() -> Vec<i32> {
 fn a_reused_slot_carries_nothing_from_one_call_to_the_next() {
     let _alone = alone();
     let fixture = Fixture::probe("echo", "");
-    let script = r#"left=$(find /tmp "$HOME" /dev/shm /out -mindepth 1); set -- /proc/[0-9]*
+    let script = if has("namespaces") {
+        r#"left=$(find /tmp "$HOME" /dev/shm /out -mindepth 1); set -- /proc/[0-9]*
         echo "[\"$left\", $#, $(./probe loopback), \"$(readlink /proc/self/ns/user)\"]"
-        touch /tmp/a "$HOME/a" /dev/shm/a /out/a; sleep 20 &"#;
+        touch /tmp/a "$HOME/a" /dev/shm/a /out/a; sleep 20 &"#
+    } else {
+        r#"echo "[\"$(find "$TMPDIR" "$HOME" "$SKILL_OUT" -mindepth 1)\", \"$HOME\"]"
+        touch "$TMPDIR/a" "$HOME/a" "$SKILL_OUT/a"; sleep 20 &"#
+    };
     fixture.set(&["sh", "-c", script], "");
     let (sandbox, skill) = load(&fixture);
     // Each call is made from a runtime of its own.
     let seen = [(); 3].map(|()| payload(block_on(sandbox.call(&skill, json!({})))));
-    assert_eq!(
-        seen[0].as_array().unwrap()[..3],
-        [json!(""), json!(1), json!({"errno": 0})]
-    );
+    assert_eq!(seen[0][0], "");
+    if has("namespaces") {
+        assert_eq!([&seen[0][1], &seen[0][2]["errno"]], [1, 0]);
+    }
     assert_eq!(
         [&seen[1], &seen[2]],
         [&seen[0]; 2],

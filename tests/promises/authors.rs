@@ -144,7 +144,7 @@ fn check_names_a_binary_for_another_architecture() {
 
 #[test]
 fn a_case_passes_only_if_all_that_it_expects_holds() {
-    let skill = Fixture::sh("cat; : >/out/made", "input.schema.type = 'object'");
+    let skill = Fixture::sh("cat; : >$SKILL_OUT/made", "input.schema.type = 'object'");
     let input = "input = { a = 'some text', b = [1, 2.0] }";
     let cases = [
         (

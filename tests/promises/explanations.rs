@@ -27,7 +27,7 @@ fn on_terminal(skill: &Fixture, args: &[&str]) -> String {
 #[test]
 fn a_limit_is_explained_with_the_peak_and_the_flag() {
     let skill = Fixture::sh(
-        "head -c 40M /dev/zero >/tmp/f; sleep 5",
+        "x=$(head -c 40000000 /dev/zero | tr '\\0' x); sleep 5",
         "limits.memory = '16MiB'",
     );
     let lines = [
@@ -60,7 +60,7 @@ fn no_command_lets_a_skills_control_characters_through() {
         &[
             "sh",
             "-c",
-            "cat raw; cat raw >&2; : >/out/$(cat raw); exit $0",
+            "cat raw; cat raw >&2; : >$SKILL_OUT/$(cat raw); exit $0",
             "{{exit}}",
         ],
         &rest,

@@ -7,10 +7,11 @@ use std::os::unix::net::UnixListener;
 use nix::libc;
 use nix::sys::stat::Mode;
 
-use crate::support::Fixture;
+use crate::support::{Fixture, has, needs};
 
 #[test]
 fn host_files_are_out_of_sight_until_granted() {
+    needs!("walls");
     let skill = Fixture::empty();
     let secret = skill.write("data/secret", "treasure");
     symlink(&secret, skill.path("skill/link")).unwrap();
@@ -26,6 +27,7 @@ fn host_files_are_out_of_sight_until_granted() {
 
 #[test]
 fn nothing_of_the_host_can_be_changed_without_a_write_grant() {
+    needs!("walls");
     let skill = Fixture::empty();
     let file = skill.write("data/file", "old");
     skill.write("skill/file", "old");
@@ -47,6 +49,7 @@ fn nothing_of_the_host_can_be_changed_without_a_write_grant() {
 
 #[test]
 fn system_folders_are_mounted_read_only() {
+    needs!("namespaces");
     let writable = Fixture::empty().lines(
         "grep -v ' ro,' /proc/self/mounts | cut -d' ' -f2 | sort",
         &[],
@@ -56,6 +59,7 @@ fn system_folders_are_mounted_read_only() {
 
 #[test]
 fn a_write_grant_inside_a_read_grant_opens_only_itself() {
+    needs!("walls");
     let skill = Fixture::empty();
     skill.write("data/out/old", "");
     let script = format!(
@@ -94,6 +98,7 @@ fn a_socket_file_in_a_granted_folder_cannot_be_reached() {
 
 #[test]
 fn a_fifo_in_a_read_grant_cannot_be_written() {
+    needs!("walls");
     let skill = Fixture::empty();
     skill.write("data/file", "");
     let fifo = skill.text_path("data/fifo");
@@ -134,6 +139,7 @@ fn no_set_uid_file_can_be_made() {
 
 #[test]
 fn no_grant_shows_the_state_folder() {
+    needs!("walls");
     let skill = Fixture::empty();
     let (all, home) = (skill.text_path(""), skill.text_path("deep/er/home"));
     skill.write("deep/er/home/config.toml", "");
@@ -161,6 +167,7 @@ fn no_grant_shows_the_state_folder() {
 
 #[test]
 fn a_state_folder_inside_the_skills_own_is_hidden_too() {
+    needs!("walls");
     let skill = Fixture::sh("echo \\\"$(ls state)\\\"", "");
     let output = skill
         .exec_command(&[])
@@ -183,10 +190,17 @@ fn a_folder_that_only_its_owner_can_enter_still_runs() {
 
 #[test]
 fn scratch_space_starts_empty_and_behaves_like_a_disk() {
-    let script = r#"find "$HOME" "$TMPDIR" /tmp /dev/shm "$SKILL_OUT" -mindepth 1
-        mkdir -p /tmp/a/b && echo 'echo ran' >/tmp/a/b/f && chmod +x /tmp/a/b/f && inode=$(stat -c %i /tmp/a/b/f) &&
-        mv /tmp/a "$HOME" && ln "$HOME/a/b/f" /dev/shm/f && mv /dev/shm/f "$SKILL_OUT" &&
-        test "$inode" = "$(stat -c %i "$SKILL_OUT/f")" && "$SKILL_OUT/f""#;
+    let (tmp, shm) = if has("namespaces") {
+        ("/tmp", "/dev/shm")
+    } else {
+        ("$TMPDIR", "$TMPDIR")
+    };
+    let script = &format!(
+        r#"find "$HOME" "$TMPDIR" {tmp} {shm} "$SKILL_OUT" -mindepth 1
+        mkdir -p {tmp}/a/b && echo 'echo ran' >{tmp}/a/b/f && chmod +x {tmp}/a/b/f && inode=$(stat -c %i {tmp}/a/b/f) &&
+        mv {tmp}/a "$HOME" && ln "$HOME/a/b/f" {shm}/f && mv {shm}/f "$SKILL_OUT" &&
+        test "$inode" = "$(stat -c %i "$SKILL_OUT/f")" && "$SKILL_OUT/f""#
+    );
     let skill = Fixture::empty();
     assert_eq!(skill.lines(script, &[]), ["ran"]);
     assert_eq!(skill.lines(script, &[]), ["ran"]);

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::Fixture;
+use crate::support::{Fixture, has};
 
 /// The same skill succeeds with the first amount, and fails with `code` under the second.
 #[track_caller]
@@ -55,7 +55,7 @@ fn a_process_cannot_hide_behind_its_dead_first_thread() {
 
 #[test]
 fn scratch_files_count_as_memory() {
-    let skill = Fixture::sh("head -c 40000000 /dev/zero >/dev/shm/big; echo 1", "");
+    let skill = Fixture::sh("head -c 40000000 /dev/zero >$TMPDIR/big; echo 1", "");
     needs_more(&skill, "--memory", ["64MiB", "32MiB"], "MEMORY_LIMIT");
 }
 
@@ -117,8 +117,16 @@ fn processes_and_threads_are_limited_for_this_call_alone() {
     crate::support::eventually(|| crate::support::processes(&marker).len() > 12);
     let counts = ["count processes", "count threads"]
         .map(|words| Fixture::probe(words, "limits.processes = 10").exec(&[]));
+    let within = Fixture::probe("count processes 7", "limits.processes = 10").exec(&[]);
     bystander.kill().and_then(|()| bystander.wait()).unwrap();
-    assert_eq!(counts.map(|reply| reply.payload().clone()), [9, 9]);
+    for reply in counts {
+        if has("namespaces") || has("cgroup") {
+            assert_eq!(reply.payload(), 9);
+        } else {
+            reply.fails("PROCESS_LIMIT", "10 processes");
+        }
+    }
+    assert_eq!(within.payload(), 7);
 }
 
 #[test]
@@ -133,7 +141,7 @@ fn open_files_are_limited() {
 
 #[test]
 fn disk_bounds_all_private_folders_together() {
-    let script = r#"for d in /tmp "$HOME" /dev/shm "$SKILL_OUT"; do head -c 1000000 /dev/zero >"$d/f"; done; echo 1"#;
+    let script = r#"for d in "$TMPDIR" "$HOME" "${SKILL_METADATA%/*}" "$SKILL_OUT"; do head -c 1000000 /dev/zero >"$d/f"; done; echo 1"#;
     needs_more(
         &Fixture::sh(script, ""),
         "--disk",
@@ -144,7 +152,10 @@ fn disk_bounds_all_private_folders_together() {
 
 #[test]
 fn disk_bounds_the_number_of_files() {
-    let skill = Fixture::sh("cd /tmp; seq 3000 | xargs touch 2>/dev/null; echo 1", "");
+    let skill = Fixture::sh(
+        "cd $TMPDIR && seq 3000 | xargs touch 2>/dev/null; echo 1",
+        "",
+    );
     needs_more(&skill, "--disk", ["16MiB", "1MiB"], "DISK_LIMIT");
 }
 

@@ -2,6 +2,7 @@
 
 mod authors;
 mod contract;
+mod devices;
 mod examples;
 mod explanations;
 mod files;
@@ -9,15 +10,19 @@ mod grants;
 mod health;
 mod import;
 mod inputs;
+mod levels;
 mod lifetime;
 mod limits;
 mod manifests;
 mod outputs;
+mod polling;
 mod programs;
 mod run;
 mod runtimes;
+mod state;
 #[path = "../support/mod.rs"]
 mod support;
 mod syscalls;
 mod templates;
+mod vm;
 mod world;

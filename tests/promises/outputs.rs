@@ -58,7 +58,7 @@ fn only_regular_files_come_back_and_never_through_a_symlink() {
     let skill = Fixture::empty();
     let secret = skill.write("data/secret", "secret");
     let script = format!(
-        "cd /out; ln -s {secret} a; ln -s {} b; ln -s /skill c; ln -s plain d; mkfifo e; : >\"$(printf 'f\\033')\"; : >plain; echo 1",
+        "cd $SKILL_OUT; ln -s {secret} a; ln -s {} b; ln -s /skill c; ln -s plain d; mkfifo e; : >\"$(printf 'f\\033')\"; : >plain; echo 1",
         skill.text_path("data")
     );
     skill.set(&["sh", "-c", &script], "");
@@ -81,7 +81,7 @@ fn only_regular_files_come_back_and_never_through_a_symlink() {
             "sh",
             "-c",
             &format!(
-                "rmdir /out && ln -s {} /out; echo 1",
+                "rmdir $SKILL_OUT && ln -s {} $SKILL_OUT; echo 1",
                 skill.text_path("data")
             ),
         ],

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, assert_holds};
+use crate::support::{Fixture, assert_holds, unrooted};
 
 /// A skill that prints each argument that `words` come to, in brackets.
 fn bracketing(words: &str, rest: &str) -> Fixture {
@@ -23,7 +23,10 @@ fn a_callers_text_stays_one_literal_argument() {
         "Zürich 東京",
     ] {
         let reply = skill.call(json!({"a": text, "b": {"c": text}, "secret": "s"}), &[]);
-        assert_eq!(reply.text(), format!("[{text}][x={text}][/out/f]"));
+        assert_eq!(
+            unrooted(reply.text()),
+            format!("[{text}][x={text}][/out/f]")
+        );
     }
 }
 

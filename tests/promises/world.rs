@@ -7,10 +7,11 @@ use std::process::Command;
 
 use nix::libc;
 
-use crate::support::{BINARY, Fixture, Reply, eventually, is_root, processes, status};
+use crate::support::{BINARY, Fixture, Reply, eventually, has, needs, processes, status};
 
 #[test]
 fn host_processes_can_be_neither_seen_nor_signalled() {
+    needs!("namespaces");
     let mut bystander = Command::new("sleep").arg("30").spawn().unwrap();
     let ask = format!("call {} {} 0", libc::SYS_kill, bystander.id());
     let skill = Fixture::probe(&ask, "");
@@ -29,6 +30,7 @@ fn host_processes_can_be_neither_seen_nor_signalled() {
 
 #[test]
 fn init_cannot_be_stopped_or_starved() {
+    needs!("namespaces");
     let script = "kill -STOP 1; kill -KILL 1; kill -TERM 1; sleep 20";
     // Only in a PID namespace is the shell number 2, and number 1 ours to aim at.
     let skill = Fixture::sh(
@@ -80,24 +82,58 @@ fn the_hosts_network_is_out_of_reach() {
         let connect = format!("connect {target}");
         skill.set_probe(&connect, "");
         assert_eq!(skill.outside(&connect)["errno"], 0);
-        assert_eq!(skill.exec(&[]).errno(), libc::ECONNREFUSED);
+        let refusal = if has("namespaces") {
+            libc::ECONNREFUSED
+        } else {
+            libc::EACCES
+        };
+        assert_eq!(skill.exec(&[]).errno(), refusal);
     }
 }
 
 #[test]
 fn local_sockets_work_with_the_network_off() {
+    needs!("namespaces");
     assert_eq!(Fixture::probe("loopback", "").exec(&[]).errno(), 0);
 }
 
 #[test]
 fn a_skill_has_no_privileges_and_is_first_to_die() {
-    let script = "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | tr '\n' ' '; echo
-        { echo 0 >/proc/self/oom_score_adj; } 2>/dev/null; cat /proc/self/oom_score_adj; ulimit -Hc";
-    let none = "0000000000000000 ".repeat(5);
-    assert_eq!(
-        Fixture::empty().lines(script, &[]),
-        [&format!("{none}1 2 "), "1000", "0"]
+    let skill = Fixture::probe("echo", "");
+    let marker = skill.text_path("marker");
+    // Without walls, it may lower its score again.
+    let lower = if has("walls") {
+        "echo 0 >/proc/self/oom_score_adj"
+    } else {
+        ":"
+    };
+    skill.set(
+        &[
+            "sh",
+            "-c",
+            &format!("{lower}; exec ./probe linger ignore \"$0\"\"$1\""),
+            &skill.text_path(""),
+            "/marker",
+        ],
+        "",
     );
+    let mut supervisor = skill.exec_command(&[]).spawn().unwrap();
+    eventually(|| !processes(&marker).is_empty());
+    let process = &processes(&marker)[0];
+    let flags = [
+        "CapInh",
+        "CapPrm",
+        "CapEff",
+        "CapAmb",
+        "NoNewPrivs",
+        "Seccomp",
+    ]
+    .map(|key| status(process, key).concat());
+    let score = std::fs::read_to_string(process.join("oom_score_adj"));
+    supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
+    assert_eq!(flags.join(" "), "0000000000000000 ".repeat(4) + "1 2");
+    assert_eq!(score.unwrap(), "1000\n");
+    assert_eq!(skill.lines("ulimit -Hc", &[]), ["0"]);
 }
 
 #[test]
@@ -110,7 +146,7 @@ fn a_skill_is_never_the_hosts_root() {
     let [uids, gids, groups] =
         ["Uid", "Gid", "Groups"].map(|key| status(&processes(&marker)[0], key));
     supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
-    if is_root() {
+    if has("root") {
         assert_eq!([uids, gids, groups].concat(), ["65534"; 8]);
     } else {
         assert_eq!(uids, vec![nix::unistd::geteuid().to_string(); 4]);
@@ -121,8 +157,9 @@ fn a_skill_is_never_the_hosts_root() {
 fn a_skill_starts_with_default_signals_and_only_its_own_descriptors() {
     let skill = Fixture::empty();
     let inside = |program: &str| {
-        let script =
-            format!(r#"trap '' HUP PIPE USR1; exec 7</dev/null; exec "$0" run -- {program}"#);
+        let script = format!(
+            r#"trap '' HUP PIPE USR1; exec 7</dev/null; exec "$0" run --allow-weak-isolation -- {program}"#
+        );
         let output = Command::new("sh")
             .args(["-c", &script, BINARY])
             .env("SANDBOX_HOME", skill.path("home"))
@@ -139,6 +176,7 @@ fn a_skill_starts_with_default_signals_and_only_its_own_descriptors() {
 
 #[test]
 fn what_a_program_expects_of_linux_is_there() {
+    needs!("namespaces");
     let script = "whoami; id -gn; echo x >/dev/null; head -c 3 /dev/urandom | wc -c; head -c 2 /dev/zero | wc -c
         echo out >/dev/stdout; echo err >/dev/stderr; cat /dev/stdin; cd && pwd; echo é | wc -m; date +%z
         getent hosts 127.0.0.1 | grep -o localhost";
@@ -163,46 +201,4 @@ fn what_a_program_expects_of_linux_is_there() {
         "localhost",
     ];
     assert_eq!(Fixture::empty().lines(script, &[]), wanted);
-}
-
-#[test]
-#[ignore = "needs bubblewrap"]
-fn a_host_without_user_namespaces_runs_nothing() {
-    let skill = Fixture::empty();
-    let mark = skill.write("data/mark", "");
-    skill.set(&["rm", &mark], "");
-    let without = |args: &[&str]| {
-        let mut bwrap = Command::new("bwrap");
-        bwrap
-            .args([
-                "--unshare-user",
-                "--disable-userns",
-                "--dev-bind",
-                "/",
-                "/",
-                BINARY,
-            ])
-            .args(args);
-        bwrap
-            .env("SANDBOX_HOME", skill.path("home"))
-            .current_dir(skill.path(""))
-            .output()
-            .unwrap()
-    };
-    Reply::from(without(&["exec", "./skill", "--allow-write", "data"]))
-        .fails("ISOLATION_UNAVAILABLE", "namespace");
-    assert!(skill.path("data/mark").exists());
-    let doctor = without(&["doctor"]);
-    assert_eq!(doctor.status.code(), Some(2));
-    assert!(String::from_utf8_lossy(&doctor.stdout).starts_with("isolation  no"));
-}
-
-#[test]
-fn doctor_reports_what_a_call_gets() {
-    let skill = Fixture::sh("echo 1", "");
-    let output = skill.sandbox(&["doctor", "--json"]).output().unwrap();
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert!(output.status.success());
-    assert_eq!(report["isolation"]["level"], "full");
-    assert_eq!(report["isolation"], skill.exec(&[]).json["isolation"]);
 }

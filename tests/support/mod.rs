@@ -1,6 +1,13 @@
 //! What the tests share: a skill in a folder of its own, and the command run on it.
 
-#![allow(dead_code, reason = "each test binary uses its own part")]
+#![allow(
+    dead_code,
+    unused_imports,
+    unused_macros,
+    reason = "each test binary uses its own part"
+)]
+
+pub mod layers;
 
 use std::fs;
 use std::io::Write;
@@ -12,26 +19,44 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub use layers::has;
+pub(crate) use layers::needs;
+
 pub const BINARY: &str = env!("CARGO_BIN_EXE_sandbox");
 
-static PROBE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+static PROBE: LazyLock<Vec<u8>> = LazyLock::new(|| compile("probe", include_bytes!("probe.c")));
+static WITHOUT: LazyLock<Vec<u8>> =
+    LazyLock::new(|| compile("without", include_bytes!("without.c")));
+
+/// A virtual machine has no compiler, and comes with the programs.
+fn compile(name: &str, source: &[u8]) -> Vec<u8> {
+    if has("vm") {
+        return fs::read(format!("/bin/{name}")).unwrap();
+    }
     let folder = tempfile::tempdir().unwrap();
-    let probe = folder.path().join("probe");
+    let program = folder.path().join(name);
     let mut cc = Command::new("cc");
     let built = feed(
-        cc.args(["-x", "c", "-", "-pthread", "-o"]).arg(&probe),
-        include_bytes!("probe.c"),
+        cc.args(["-x", "c", "-", "-pthread", "-o"]).arg(&program),
+        source,
     );
     assert!(built.status.success(), "{built:?}");
-    fs::read(probe).unwrap()
-});
+    fs::read(program).unwrap()
+}
 
 /// A folder with `skill/` in it, and the state folder `home/` beside that.
-pub struct Fixture(TempDir);
+pub struct Fixture {
+    folder: TempDir,
+    /// What its commands are to find missing, in the words of `without.c`.
+    lacking: Option<&'static str>,
+}
 
 impl Fixture {
     pub fn empty() -> Self {
-        let fixture = Self(tempfile::tempdir().unwrap());
+        let fixture = Self {
+            folder: tempfile::tempdir().unwrap(),
+            lacking: None,
+        };
         fs::create_dir(fixture.path("skill")).unwrap();
         fixture
     }
@@ -61,6 +86,14 @@ impl Fixture {
         fixture
     }
 
+    pub fn lacking(self, features: &'static str) -> Self {
+        self.install("without", &WITHOUT);
+        Self {
+            lacking: Some(features),
+            ..self
+        }
+    }
+
     pub fn set(&self, words: &[&str], rest: &str) {
         self.write(
             "skill/skill.toml",
@@ -77,7 +110,7 @@ impl Fixture {
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
-        fs::canonicalize(&self.0)
+        fs::canonicalize(&self.folder)
             .unwrap()
             .join(relative)
             .components()
@@ -106,9 +139,20 @@ impl Fixture {
     }
 
     pub fn sandbox(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(BINARY);
+        let mut command =
+            Command::new(self.lacking.map_or(BINARY.into(), |_| self.path("without")));
         command
-            .args(args)
+            .args(
+                self.lacking
+                    .into_iter()
+                    .flat_map(|features| [features, BINARY]),
+            )
+            .arg(args[0]);
+        if ["exec", "run", "test"].contains(&args[0]) && self.lacking.is_none() && !has("walls") {
+            command.arg("--allow-weak-isolation");
+        }
+        command
+            .args(&args[1..])
             .env("SANDBOX_HOME", self.path("home"))
             .current_dir(self.path(""));
         command
@@ -337,6 +381,8 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
     }
 }
 
-pub fn is_root() -> bool {
-    nix::unistd::geteuid().is_root()
+/// `text` without the host folder that the private ones are under where there are no namespaces.
+pub fn unrooted(text: &str) -> String {
+    let root = regex::Regex::new(r"[\w/.-]*/sandbox-\w+/call").unwrap();
+    root.replace_all(text, "").into()
 }

@@ -89,11 +89,18 @@ static int foreign(void) {
 static int connect_to(void) {
     struct sockaddr_in ip = {AF_INET, htons(number(0)), {htonl(INADDR_LOOPBACK)}};
     struct sockaddr_un local = {AF_UNIX};
-    if (number(0)) return report(connect(socket(AF_INET, SOCK_STREAM, 0), (void *)&ip, sizeof ip));
+    int fd = socket(number(0) ? AF_INET : AF_UNIX, SOCK_STREAM, 0);
+    if (number(0)) return report(fd < 0 ? fd : connect(fd, (void *)&ip, sizeof ip));
     strncpy(local.sun_path, args[0], sizeof local.sun_path - 1);
     if (args[0][0] == '@') local.sun_path[0] = 0;
-    int fd = socket(AF_UNIX, SOCK_STREAM, 0);
     return report(fd < 0 ? fd : connect(fd, (void *)&local, offsetof(struct sockaddr_un, sun_path) + strlen(args[0])));
+}
+
+/* send PORT: one datagram. */
+static int send_to(void) {
+    struct sockaddr_in ip = {AF_INET, htons(number(0)), {htonl(INADDR_LOOPBACK)}};
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    return report(fd < 0 ? fd : sendto(fd, "", 1, 0, (void *)&ip, sizeof ip));
 }
 
 /* Talks to itself on a fixed port, and leaves that port in TIME_WAIT. */
@@ -149,7 +156,7 @@ static int headless(void) {
 /* stall: has lists of mappings that take seconds to read, and a reason for the watchdog to try. */
 static int stall(void) {
     char name[201] = {0};
-    if (chdir("/tmp")) return 1;
+    if (chdir(getenv("TMPDIR"))) return 1;
     for (int i = 0; i < 50; i++)
         if (mkdir(memset(name, 'd', 200), 0700) || chdir(name)) return 1;
     int fd = open("file", O_RDWR | O_CREAT, 0600);
@@ -191,15 +198,15 @@ static int spin(void) {
 
 static void *rest(void *unused) { return sleep(LIFETIME), unused; }
 
-/* count processes|threads|files: how many it gets, up to 300. */
+/* count processes|threads|files [MOST]: how many it gets, up to 300. It holds them for a moment. */
 static int count(void) {
     int got = 0;
-    for (pthread_t thread; got < 300; got++) {
+    for (pthread_t thread; got < (args[1] ? number(1) : 300); got++) {
         int result = args[0][0] == 'p' ? fork() : args[0][0] == 'f' ? dup(1) : pthread_create(&thread, 0, rest, 0) ? -1 : 1;
         if (result < 0) break;
         if (result == 0) rest(0), _exit(0);
     }
-    return printf("%d", got) < 0;
+    return usleep(100000), printf("%d", got) < 0;
 }
 
 /* linger ignore|stop|detach|abandon: does not want to end. */
@@ -213,6 +220,35 @@ static int linger(void) {
     }
     if (strcmp(args[0], "abandon")) sleep(LIFETIME);
     return wait(0), report(0);
+}
+
+/* hop PATH: is a new process, in a new session, faster than it can be found. Each adds a byte to PATH. */
+static int hop(void) {
+    int log = open(args[0], O_WRONLY | O_APPEND);
+    if (fork()) return sleep(LIFETIME);
+    for (time_t end = time(0) + LIFETIME / 3; time(0) < end && write(log, "", 1) == 1 && !fork();) setsid();
+    return 0;
+}
+
+/* flood MIB: fills memory as fast as it can. The bound is for when nothing else stops it. */
+static int flood(void) {
+    for (int i = 0; i < number(0); i++) touch(1, MAP_PRIVATE);
+    return report(0);
+}
+
+/* nest DEPTH: leaves that many closed folders, each in the last. */
+static int nest(void) {
+    if (chdir(getenv("TMPDIR"))) return 1;
+    for (int i = 0; i < number(0); i++)
+        if (mkdir("d", 0300) || chdir("d")) return 1;
+    return report(0);
+}
+
+/* ioctl PATH REQUEST: with an argument of zeros. */
+static int control(void) {
+    char zeros[256] = {0};
+    int fd = open(args[0], O_RDWR | O_NOCTTY | O_NONBLOCK);
+    return report(fd < 0 ? fd : syscall(SYS_ioctl, fd, number(1), zeros));
 }
 
 /* Writes each piece as soon as it has read it. */
@@ -231,7 +267,8 @@ int main(int argc, char **argv) {
         {"call", call},   {"shielded", shielded}, {"foreign", foreign}, {"connect", connect_to}, {"loopback", loopback},
         {"hold", hold},   {"share", share},       {"hide", hide},       {"headless", headless},  {"spike", spike},
         {"map", map},     {"reserve", reserve},   {"spin", spin},       {"count", count},        {"linger", linger},
-        {"echo", echo},   {"stall", stall},
+        {"echo", echo},   {"stall", stall},       {"hop", hop},         {"flood", flood},        {"nest", nest},
+        {"ioctl", control}, {"send", send_to},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

@@ -1,0 +1,88 @@
+//! What this host offers. Each promise is tried wherever it is made, and the other tests say why not.
+
+use std::env;
+use std::io::{self, Write};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use sandbox::Grants;
+use serde_json::Value;
+
+use super::BINARY;
+
+/// `walls` is either of the first two, and `vm` a virtual machine that `.ci/vm` started.
+pub const LAYERS: [&str; 6] = ["namespaces", "landlock", "walls", "cgroup", "root", "vm"];
+
+static ISOLATION: LazyLock<Value> = LazyLock::new(|| {
+    let home = tempfile::tempdir().unwrap();
+    let doctor = Command::new(BINARY)
+        .args(["doctor", "--json"])
+        .env("SANDBOX_HOME", home.path())
+        .output();
+    let report: Value = serde_json::from_slice(&doctor.unwrap().stdout).unwrap();
+    assert!(report["isolation"].is_object(), "{report}");
+    report["isolation"].clone()
+});
+
+pub fn has(layer: &str) -> bool {
+    assert!(LAYERS.contains(&layer));
+    match layer {
+        "walls" => ISOLATION["level"] != "weak",
+        // Not merely by name, in a user namespace of one id.
+        "root" => {
+            let ids = std::fs::read_to_string("/proc/self/uid_map").unwrap();
+            nix::unistd::geteuid().is_root() && ids.split_whitespace().nth(2) != Some("1")
+        }
+        "vm" => env::var_os("TEST_IN_VM").is_some(),
+        layer => ISOLATION["layers"]
+            .as_array()
+            .unwrap()
+            .contains(&layer.into()),
+    }
+}
+
+/// The layers that CI means this host to lack. Elsewhere it may lack any.
+pub fn may_lack() -> Option<Vec<String>> {
+    let declared = env::var("TEST_HOST_LACKS")
+        .ok()
+        .or(env::var_os("CI").map(|_| String::new()))?;
+    Some(declared.split_whitespace().map(String::from).collect())
+}
+
+/// Says so if the host lacks `layer`. In CI that is a failure, unless it was meant.
+pub fn lacks(layer: &str) -> bool {
+    if has(layer) {
+        return false;
+    }
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(
+        may_lack().is_none_or(|meant| meant.iter().any(|meant| meant == layer)),
+        "{test} needs {layer}"
+    );
+    // Past the harness, which would hide it.
+    writeln!(
+        io::stderr(),
+        "not run: {test} needs {layer}, which this host lacks"
+    )
+    .unwrap();
+    true
+}
+
+/// Ends a test on a host that lacks one of these layers.
+macro_rules! needs {
+    ($($layer:literal),+) => {
+        if $($crate::support::layers::lacks($layer))||+ {
+            return;
+        }
+    };
+}
+pub(crate) use needs;
+
+/// The least that lets a skill run here.
+pub fn grants() -> Grants {
+    if has("walls") {
+        Grants::new()
+    } else {
+        Grants::new().allow_weak_isolation()
+    }
+}
