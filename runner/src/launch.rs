@@ -131,13 +131,13 @@ fn become_program(
 /// Returns the seccomp listener. `no_new_privs` came from the keeper, and keeps `execve` from adding
 /// a capability.
 fn confine(plan: &Plan, ruleset: Option<RulesetCreated>) -> Result<Option<OwnedFd>, Fault> {
-    if !plan.isolation.gaps.contains(&Gap::FileModes) {
+    let dropped = if plan.isolation.gaps.contains(&Gap::FileModes) {
+        bare::hand_on_override()
+    } else {
         // The effective and ambient sets go with the permitted one.
-        let dropped = caps::clear(None, caps::CapSet::Permitted);
-        dropped
-            .map_err(io::Error::other)
-            .step("drop capabilities")?;
-    }
+        caps::clear(None, caps::CapSet::Permitted).map_err(io::Error::other)
+    };
+    dropped.step("drop capabilities")?;
     ruleset.map(crate::landlock::enforce).transpose()?;
     plan.filter.load().step("load the seccomp filter")
 }

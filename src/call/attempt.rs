@@ -20,7 +20,7 @@ use crate::failure::{Code, Failure, Source};
 use crate::json::{self, Json};
 use crate::skill::limits::Limit;
 use crate::skill::units::Unit;
-use crate::skill::{Skill, view};
+use crate::skill::{Skill, environment, view};
 use crate::text;
 
 /// How much of the end of stderr a result has.
@@ -146,6 +146,11 @@ impl Attempt<'_> {
             view::FOLDER
         };
         let start = start.iter().map(|word| view::placed(root, word));
+        let mut files = environment::files(root);
+        files.push((
+            [root, view::CONTEXT].concat().into(),
+            context(skill, self.request, result).into(),
+        ));
         Ok(Call {
             argv: start
                 .chain(self.invocation.arguments.iter().cloned())
@@ -153,10 +158,7 @@ impl Attempt<'_> {
                 .collect(),
             env: skill.env(root),
             cwd: [root, cwd].concat().into(),
-            files: vec![(
-                [root, view::CONTEXT].concat().into(),
-                context(skill, self.request, result).into(),
-            )],
+            files,
             timeout: skill.granted.limits.time(Limit::Timeout),
         })
     }

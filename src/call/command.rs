@@ -12,7 +12,7 @@ use super::verdict;
 use crate::failure::{Code, Failure};
 use crate::host::Host;
 use crate::skill::Grants;
-use crate::skill::environment::environment;
+use crate::skill::environment::{self, environment};
 use crate::skill::grants::{Granted, GrantedPath};
 use crate::skill::limits::Limit;
 use crate::skill::view::Layout;
@@ -81,8 +81,8 @@ impl Command {
                     .here
                     .clone()
                     .map_or_else(|| [root, self.layout.home].concat().into(), OsString::from),
+                files: environment::files(root),
                 timeout,
-                ..Call::default()
             })
         };
         let extras = Extras {

@@ -4,7 +4,7 @@
 /// How much of the end of a log is looked at.
 const TAIL: usize = 2048;
 
-const HINTS: [(&[&str], &str); 5] = [
+const HINTS: [(&[&str], &str); 6] = [
     (
         &["$'\\r'", "\r: not found", "\r: invalid option"],
         "The script has CRLF line endings, which a shell cannot read. Save it with LF.",
@@ -36,6 +36,11 @@ const HINTS: [(&[&str], &str); 5] = [
             "Network is unreachable",
         ],
         "A skill has no network.",
+    ),
+    (
+        &["Permission denied", "permission denied"],
+        "It can write only in $TMPDIR, $HOME and $SKILL_OUT. On a host without user namespaces it \
+         also has no /tmp, no /dev/shm and no socket; `sandbox doctor` says if this is one.",
     ),
     (
         &[

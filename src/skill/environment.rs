@@ -11,6 +11,7 @@ use super::view::{Layout, placed};
 pub const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
 /// The share of its processes and threads that one library's thread pool should take.
 const POOL_SHARE: u64 = 8;
+const GIT_CONFIG: &str = "/run/skill/gitconfig";
 const JAVA: &str = "JAVA_TOOL_OPTIONS";
 
 type Hints = BTreeMap<&'static str, String>;
@@ -43,7 +44,7 @@ pub fn environment(
     });
     let mut hints = hints(granted, cores.unwrap_or(usize::MAX) as u64);
     if !root.is_empty() {
-        without_namespaces(&mut hints, &home, &tmp);
+        without_namespaces(&mut hints, root, &home, &tmp);
     }
     env.extend(
         hints
@@ -96,18 +97,21 @@ fn hints(granted: &Granted, cores: u64) -> Hints {
 
 /// For programs that do not go by `HOME` and `TMPDIR`, or that fail on a file which they can see and
 /// not open.
-fn without_namespaces(hints: &mut Hints, home: &str, tmp: &str) {
+fn without_namespaces(hints: &mut Hints, root: &str, home: &str, tmp: &str) {
     *hints.entry(JAVA).or_default() +=
         &format!(" -XX:-UsePerfData -Djava.io.tmpdir={tmp} -Duser.home={home}");
-    let git = [
-        ("GIT_CONFIG_NOSYSTEM", "1"),
-        ("GIT_ATTR_NOSYSTEM", "1"),
-        // Root's grants belong to another user than the program's.
-        ("GIT_CONFIG_COUNT", "1"),
-        ("GIT_CONFIG_KEY_0", "safe.directory"),
-        ("GIT_CONFIG_VALUE_0", "*"),
-    ];
-    hints.extend(git.map(|(name, value)| (name, value.into())));
+    hints.insert("GIT_ATTR_NOSYSTEM", "1".into());
+    hints.insert("GIT_CONFIG_SYSTEM", [root, GIT_CONFIG].concat());
+}
+
+/// The files that the variables name, to be written for each call.
+pub fn files(root: &str) -> Vec<(OsString, Vec<u8>)> {
+    // Root's grants belong to another user than the program's.
+    let git = (
+        [root, GIT_CONFIG].concat().into(),
+        b"[safe]\ndirectory = *\n".into(),
+    );
+    Vec::from_iter((!root.is_empty()).then_some(git))
 }
 
 #[cfg(test)]

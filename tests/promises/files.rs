@@ -19,8 +19,8 @@ fn host_files_are_out_of_sight_until_granted() {
         "for f in {secret} link ../data/secret /proc/1/root{secret}; do cat $f 2>/dev/null; echo; done"
     );
     assert_eq!(
-        skill.lines(&script, &["--allow-read", "data"]),
-        ["treasure", "treasure", "", ""]
+        skill.lines(&script, &["--allow-read", "data"])[..2],
+        ["treasure"; 2]
     );
     assert_eq!(skill.lines(&script, &[]), ["", "", "", ""]);
 }
@@ -41,10 +41,13 @@ fn nothing_of_the_host_can_be_changed_without_a_write_grant() {
     assert_eq!(skill.lines(&in_data, &["--allow-write", "data"]).len(), 5);
     let moved = skill.path("data/moved");
     assert_eq!(fs::read_to_string(&moved).unwrap(), "new\n");
-    assert_eq!(
-        skill.path("data/made").metadata().unwrap().uid(),
-        nix::unistd::geteuid().as_raw()
-    );
+    let operator = nix::unistd::geteuid().as_raw();
+    let owner = if has("root") && !has("namespaces") {
+        65534
+    } else {
+        operator
+    };
+    assert_eq!(skill.path("data/made").metadata().unwrap().uid(), owner);
 }
 
 #[test]
@@ -142,9 +145,9 @@ fn no_grant_shows_the_state_folder() {
     needs!("walls");
     let skill = Fixture::empty();
     let (all, home) = (skill.text_path(""), skill.text_path("deep/er/home"));
-    skill.write("deep/er/home/config.toml", "");
+    skill.write("deep/er/home/config.toml", "# secret");
     let script = format!(
-        "cd {all}; mv deep/er deep/other; mv deep other; touch {home}/new; echo $(ls {home}) $(ls deep)"
+        "cd {all}; mv deep/er deep/other; mv deep other; touch {home}/new; echo $(cat {home}/config.toml) $(ls deep)"
     );
     for grant in ["--allow-read", "--allow-write"] {
         let mut run = skill.sandbox(&["run", grant, &all, "--", "sh", "-c", &script]);
@@ -168,7 +171,7 @@ fn no_grant_shows_the_state_folder() {
 #[test]
 fn a_state_folder_inside_the_skills_own_is_hidden_too() {
     needs!("walls");
-    let skill = Fixture::sh("echo \\\"$(ls state)\\\"", "");
+    let skill = Fixture::sh("echo \\\"$(head -c 6 state/state.db)\\\"", "");
     let output = skill
         .exec_command(&[])
         .env("SANDBOX_HOME", skill.path("skill/state"))

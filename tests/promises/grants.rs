@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 
 use serde_json::json;
 
-use crate::support::{Fixture, assert_holds};
+use crate::support::{Fixture, assert_holds, needs};
 
 #[test]
 fn a_request_that_nothing_covers_names_the_exact_flags() {
@@ -60,6 +60,7 @@ fn a_need_that_cannot_be_granted_is_refused_and_not_dropped() {
 
 #[test]
 fn a_policy_gives_on_request_only_what_lies_in_its_folders() {
+    needs!("walls");
     let skill = Fixture::empty();
     let (shared, file) = (skill.text_path("shared"), skill.write("shared/a/file", "5"));
     skill.write("private/file", "6");

@@ -5,22 +5,22 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, assert_holds};
+use crate::support::{Fixture, assert_holds, needs, unrooted};
 
 const TAKES_FILES: &str =
     "input.files = ['f']\noutput.format = 'text'\nexit_codes.other = 'FAILED'";
 
-/// A skill whose script gets the path of each file.
+/// A skill whose script gets the path of each file, and in `$0` that of `/in`.
 fn reader(script: &str) -> Fixture {
     Fixture::manifest(&format!(
-        "command = ['sh', '-c', {}, 'sh', {{ each = 'f' }}]\n{TAKES_FILES}",
+        "command = ['sh', '-c', {}, '/in', {{ each = 'f' }}]\n{TAKES_FILES}",
         json!(script)
     ))
 }
 
 #[test]
 fn files_and_folders_in_json_appear_under_in() {
-    let skill = reader(r#"echo "$@"; cat; cat /in/a.txt /in/d/e/b; /in/d/run; ls /in/d/empty"#);
+    let skill = reader(r#"echo "$@"; cat; cat $0/a.txt $0/d/e/b; $0/d/run; ls $0/d/empty"#);
     let inner = json!([
         {"name": "e", "files": [{"name": "b", "base64": "Ym\nluCg"}]},
         {"name": "run", "text": "#!/bin/sh\necho ran", "executable": true},
@@ -31,15 +31,16 @@ fn files_and_folders_in_json_appear_under_in() {
         &[],
     );
     assert_eq!(
-        reply.text(),
+        unrooted(reply.text()),
         "/in/a.txt /in/d\n{\"f\":[\"/in/a.txt\",\"/in/d\"]}\né\r\nbin\nran\n"
     );
 }
 
 #[test]
 fn a_host_file_is_shown_alone_and_without_a_copy() {
+    needs!("walls");
     let skill = reader(
-        r#"stat -c %i "$1"; head -c 5 "$1"; ls /in; cat /in/../data/other "$(dirname "$1")/other" || :"#,
+        r#"stat -Lc %i "$1"; head -c 5 "$1"; ls $0; cat $0/../data/other "$(dirname "$(realpath "$1")")/other" || :"#,
     );
     // Larger than all of its scratch space.
     let file = skill.write("data/a b.txt", "x".repeat(2 << 20));
@@ -54,15 +55,16 @@ fn a_host_file_is_shown_alone_and_without_a_copy() {
 
 #[test]
 fn input_files_cannot_be_changed() {
+    needs!("walls");
     let skill = reader(
-        "for f in /in/a /in/d/b /in/d/new /in/inline /in/new /tmp/control; do (echo x >>$f) && echo $f; done; rm -rf /in/*; chmod 777 /in/a; ls /in",
+        "cd $0 || exit; for f in a d/b d/new inline new $HOME/control; do (echo x >>$f) && basename $f; done; rm -rf a d inline; chmod 777 a; ls",
     );
     let files = [skill.write("a", "old"), skill.write("d/b", "old")];
     let reply = skill.call(
         json!({"f": {"name": "inline", "text": ""}}),
         &["--file", "f=a", "--file", "f=d"],
     );
-    assert_eq!(reply.text(), "/tmp/control\na\nd\ninline\n");
+    assert_eq!(reply.text(), "control\na\nd\ninline\n");
     for file in files {
         assert_eq!(fs::metadata(&file).unwrap().mode() & 0o111, 0);
         assert_eq!(fs::read_to_string(file).unwrap(), "old");
@@ -71,7 +73,8 @@ fn input_files_cannot_be_changed() {
 
 #[test]
 fn a_host_folder_leads_to_nothing_else() {
-    let skill = reader("cat /in/*/link /in/*/plain; ls /in/*/home; :");
+    needs!("walls");
+    let skill = reader("cat $1/link $1/plain $1/home/state.db; :");
     let secret = skill.write("secret", "secret");
     skill.write("d/plain", "plain");
     symlink(secret, skill.path("d/link")).unwrap();

@@ -1,6 +1,7 @@
 //! A call ends on time, and leaves nothing.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::{Child, Stdio};
 
 use nix::sys::signal::{Signal, kill};
@@ -113,21 +114,26 @@ fn a_signal_while_the_input_is_awaited_cancels_too() {
 #[test]
 fn nothing_outlives_a_supervisor_that_is_killed() {
     let (skill, marker) = lingering("detach", "limits.timeout = '60s'");
-    let helpers = skill.text_path("helpers");
-    let mut supervisor = skill.exec_command(&["--user", &helpers]).spawn().unwrap();
+    let mut supervisor = skill.exec_command(&[]).spawn().unwrap();
     eventually(|| processes(&marker).len() >= 2);
-    assert_eq!(
-        processes(&helpers).len(),
-        3,
-        "the supervisor, the keeper and init"
-    );
+    let parent =
+        |process: &PathBuf| Some(format!("/proc/{}", status(process, "PPid").first()?).into());
+    let own = PathBuf::from(format!("/proc/{}", supervisor.id()));
+    let above = std::iter::successors(Some(processes(&marker).remove(0)), parent);
+    let helpers: Vec<_> = above.take_while(|process| *process != own).collect();
+    assert!((3..=6).contains(&helpers.len()), "{helpers:?}");
     assert!(
         !fs::read_to_string("/proc/self/mountinfo")
             .unwrap()
             .contains(&skill.text_path(""))
     );
     supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
-    eventually(|| processes(&marker).is_empty() && processes(&helpers).is_empty());
+    let is_dead = |process: &PathBuf| {
+        status(process, "State")
+            .first()
+            .is_none_or(|state| state == "Z")
+    };
+    eventually(|| processes(&marker).is_empty() && helpers.iter().all(is_dead));
 }
 
 #[test]

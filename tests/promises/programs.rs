@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Fixture, feed};
+use crate::support::{Fixture, feed, needs};
 
 /// Runs `script` with the system's own programs, outside and then inside under 128 MiB.
 #[track_caller]
@@ -54,18 +54,24 @@ fn jq() {
 #[test]
 #[ignore = "needs python3"]
 fn python() {
-    let wanted =
-        "threads 4950\nsubprocess hi\nfork 285\nspawn 285\nasyncio ping\nsqlite3 42\npty ok\n";
+    let files = [("main.py", include_str!("programs/main.py"))];
     same_inside(
         "python3 main.py",
-        &[("main.py", include_str!("programs/main.py"))],
-        wanted,
+        &files,
+        "threads 4950\nsubprocess hi\nasyncio hi\nsqlite3 42\ncopy 751\n",
+    );
+    needs!("namespaces");
+    same_inside(
+        "python3 main.py more",
+        &files,
+        "fork 285\nspawn 285\nserver ping\npty ok\n",
     );
 }
 
 #[test]
 #[ignore = "needs Debian's python3-venv"]
 fn python_from_a_venv_whose_base_is_elsewhere() {
+    needs!("walls");
     let place = Fixture::empty();
     // As under pyenv, the venv's python leads to a folder that is not the system's.
     place.write("base/bin/python3", "");
@@ -113,11 +119,13 @@ fn numpy_within_a_few_threads() {
 #[test]
 #[ignore = "needs node"]
 fn node_with_webassembly() {
-    same_inside(
-        "node main.js",
-        &[("main.js", include_str!("programs/main.js"))],
-        "wasm 65536\nchild hi\nworker 42\nhttp ok\n",
+    let (files, wanted) = (
+        [("main.js", include_str!("programs/main.js"))],
+        "wasm 65536\nchild hi\nworker 42\n",
     );
+    same_inside("node main.js", &files, wanted);
+    needs!("namespaces");
+    same_inside("node main.js more", &files, &format!("{wanted}http ok\n"));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
-use crate::support::{Fixture, feed};
+use crate::support::{Fixture, feed, needs};
 
 fn exit_code(args: &[&str]) -> i32 {
     Fixture::empty()
@@ -95,7 +95,7 @@ fn a_redirected_file_keeps_its_order_and_is_otherwise_out_of_reach() {
         File::options().append(true).open(&log).unwrap(),
         fs::metadata(&log).unwrap().mode(),
     );
-    let script = "echo 1; echo 2 >&2; chmod 666 /dev/stdout; echo 3 >/dev/stdout";
+    let script = "echo 1; echo 2 >&2; chmod 666 /dev/stdout 2>/dev/null; echo 3 >/dev/stdout";
     let mut run = place.sandbox(&["run", "--", "sh", "-c", script]);
     assert!(
         run.stdout(file.try_clone().unwrap())
@@ -138,16 +138,17 @@ fn a_terminal_is_passed_on_and_its_settings_restored() {
 
 #[test]
 fn a_program_named_by_its_path_runs_without_its_neighbours() {
+    needs!("walls");
     let place = Fixture::empty();
-    place.write("work/secret", "");
+    place.write("work/secret", "secret\n");
     place.install(
         "work/tool",
-        b"#!/bin/sh\nls \"$(dirname \"$0\")\"; basename \"$PWD\"\n",
+        b"#!/bin/sh\ncat \"$(dirname \"$0\")/secret\"; basename \"$PWD\"\n",
     );
     let output = |flags: &[&str]| {
         let mut run = place.sandbox(&[&["run"], flags, &["--", "./tool"]].concat());
         String::from_utf8(run.current_dir(place.path("work")).output().unwrap().stdout).unwrap()
     };
-    assert_eq!(output(&[]), "tool\nskill\n");
-    assert_eq!(output(&["--allow-read", "."]), "secret\ntool\nwork\n");
+    assert_eq!(output(&[]), "skill\n");
+    assert_eq!(output(&["--allow-read", "."]), "secret\nwork\n");
 }

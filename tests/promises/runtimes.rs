@@ -3,10 +3,11 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::support::{Fixture, assert_holds, host};
+use crate::support::{Fixture, assert_holds, host, needs};
 
 #[test]
 fn a_runtime_is_first_on_path_and_read_only() {
+    needs!("walls");
     let skill = Fixture::command(&["uname"], "output.format = 'text'");
     skill.write("prefix/lib/data", "own");
     skill.write("prefix/bin/uname", "");
@@ -18,7 +19,7 @@ fn a_runtime_is_first_on_path_and_read_only() {
     assert_eq!(skill.exec(&["--runtime", "prefix"]).text(), "own");
     assert_holds(
         skill.says(&["run", "--runtime", "prefix", "--", "uname"], 0),
-        &["own", "Read-only"],
+        &["own", "lib/data: "],
     );
 }
 
@@ -51,6 +52,7 @@ fn what_is_no_runtime_is_refused_with_what_to_name() {
 
 #[test]
 fn a_venv_that_came_with_a_skill_opens_nothing_else() {
+    needs!("walls");
     let skill = Fixture::empty();
     let secrets = [
         "private/bin/tool",

@@ -79,7 +79,12 @@ fn a_call_that_only_serves_to_break_out_ends_the_skill_and_is_named() {
     ];
     for (name, words) in tries {
         let skill = Fixture::probe(&words, "");
-        assert_ne!(skill.outside(&words)["errno"], 0);
+        let outside = &skill.outside(&words)["errno"];
+        assert_ne!(outside, 0);
+        // A container's own filter answers first.
+        if !has("namespaces") && outside == libc::EPERM {
+            continue;
+        }
         assert_eq!(
             skill.exec(&[]).fails("SYSCALL_DENIED", name)["details"]["syscall"],
             name

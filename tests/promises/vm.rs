@@ -111,7 +111,7 @@ fn a_configured_cgroup_limits_each_call_and_is_left_empty() {
 #[ignore = "needs a virtual machine"]
 fn a_serial_port_of_the_group_dialout_works_for_root_and_for_a_member() {
     needs!("vm");
-    let port = std::env::var("TEST_SERIAL_PORT").unwrap();
+    let port = "/dev/ttyS1";
     host(
         Path::new("/"),
         &format!("chown 0:{DIALOUT} {port}; chmod 660 {port}"),
@@ -119,7 +119,7 @@ fn a_serial_port_of_the_group_dialout_works_for_root_and_for_a_member() {
     let skill = Fixture::probe(&format!("ioctl {port} {}", nix::libc::TIOCMGET), "");
     host(&skill.path(""), "chmod -R a+rX .");
     let exec = |uid, gid| {
-        let mut exec = skill.exec_command(&["--no-state", "--allow-device", &port]);
+        let mut exec = skill.exec_command(&["--no-state", "--allow-device", port]);
         Reply::from(exec.uid(uid).gid(gid).output().unwrap())
     };
     assert_eq!(exec(0, 0).errno(), 0);

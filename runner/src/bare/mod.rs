@@ -33,6 +33,7 @@ pub use reach::Reach;
 pub use site::Site;
 pub use sweep::sweep;
 use user::User;
+pub use user::hand_on_override;
 
 /// What runtimes read of themselves. The rest of a process's folder shows the host, as `net` does.
 const OWN_FILES: [&str; 9] = [

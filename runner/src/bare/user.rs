@@ -63,29 +63,36 @@ impl User {
         }
     }
 
-    /// Gives up every capability that the program is not to have.
+    /// Gives up every capability that the helpers do not need.
     pub fn settle(self) -> Result<(), Fault> {
         let mut kept = CapsHashSet::new();
         if self.gap == Some(Gap::FileModes) {
-            kept.insert(Capability::CAP_DAC_OVERRIDE);
+            // The second is init's alone, to set modes and times in a write grant.
+            let wanted = [Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER];
+            kept.extend(
+                wanted
+                    .into_iter()
+                    .filter(|cap| caps::raise(None, CapSet::Effective, *cap).is_ok()),
+            );
             // Without this right, `access` only errs on the side of "no".
             if caps::raise(None, CapSet::Effective, Capability::CAP_SETPCAP).is_ok() {
                 sys::keep_capabilities().step("keep a capability")?;
             }
         }
-        let sets = [CapSet::Effective, CapSet::Inheritable, CapSet::Permitted];
-        let limited = sets
-            .into_iter()
-            .try_for_each(|set| caps::set(None, set, &kept));
-        let handed_on = || {
-            kept.iter()
-                .try_for_each(|kept| caps::raise(None, CapSet::Ambient, *kept))
-        };
-        limited
-            .and_then(|()| handed_on())
-            .map_err(io::Error::other)
-            .step("drop capabilities")
+        limit_to(&kept).step("drop capabilities")
     }
+}
+
+/// Leaves this process, and the programs that it executes, with `CAP_DAC_OVERRIDE` alone.
+pub fn hand_on_override() -> io::Result<()> {
+    limit_to(&[Capability::CAP_DAC_OVERRIDE].into())?;
+    caps::raise(None, CapSet::Ambient, Capability::CAP_DAC_OVERRIDE).map_err(io::Error::other)
+}
+
+fn limit_to(kept: &CapsHashSet) -> io::Result<()> {
+    let mut sets = [CapSet::Effective, CapSet::Inheritable, CapSet::Permitted].into_iter();
+    sets.try_for_each(|set| caps::set(None, set, kept))
+        .map_err(io::Error::other)
 }
 
 fn leave_root() -> nix::Result<()> {

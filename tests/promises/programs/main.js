@@ -12,6 +12,8 @@ const { Worker } = require("node:worker_threads");
   const worker = new Worker("require('node:worker_threads').parentPort.postMessage(42)", { eval: true });
   console.log("worker", ...(await once(worker, "message")));
 
+  // The rest takes namespaces.
+  if (!process.argv[2]) return;
   const server = http.createServer((_, response) => response.end("ok")).listen(0, "127.0.0.1");
   await once(server, "listening");
   const [response] = await once(http.get({ host: "127.0.0.1", port: server.address().port, agent: false }), "response");
