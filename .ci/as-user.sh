@@ -29,4 +29,5 @@ if [ -n "$closed" ]; then
     exec 3<&-
     cd "$checkout"
 fi
-exec "${as_user[@]}" env -i PATH=/usr/local/bin:/usr/bin:/bin NUMPY_VENV="${NUMPY_VENV-}" "$@"
+exec "${as_user[@]}" env -i PATH=/usr/local/bin:/usr/bin:/bin NUMPY_VENV="${NUMPY_VENV-}" \
+    TEST_HOST_LACKS="${TEST_HOST_LACKS-}" "$@"

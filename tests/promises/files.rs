@@ -7,6 +7,7 @@ use std::os::unix::net::UnixListener;
 use nix::libc;
 use nix::sys::stat::Mode;
 
+use crate::support::layers::root_cannot_lend;
 use crate::support::{Fixture, has, needs};
 
 #[test]
@@ -42,7 +43,7 @@ fn nothing_of_the_host_can_be_changed_without_a_write_grant() {
     let moved = skill.path("data/moved");
     assert_eq!(fs::read_to_string(&moved).unwrap(), "new\n");
     let operator = nix::unistd::geteuid().as_raw();
-    let owner = if has("root") && !has("namespaces") {
+    let owner = if has("root") && (!has("namespaces") || root_cannot_lend()) {
         65534
     } else {
         operator

@@ -279,14 +279,12 @@ fn roots_own_files_can_be_granted_and_the_result_says_how() {
     let skill = bare();
     let (granted, other) = (skill.write("data/granted", "1"), skill.write("other", "2"));
     fs::set_permissions(&granted, fs::Permissions::from_mode(0o600)).unwrap();
-    skill.set(
-        &[
-            "sh",
-            "-c",
-            &format!("cat {granted} {other}; test -r {granted}"),
-        ],
+    skill.set_probe(
+        &format!("call {} 0 {granted} {}", libc::SYS_faccessat, libc::R_OK),
         "",
     );
+    assert_eq!(skill.exec(&["--allow-read", "data"]).errno(), 0);
+    skill.set(&["sh", "-c", &format!("cat {granted} {other}; :")], "");
     let reply = skill.exec(&["--allow-read", "data"]);
     assert_eq!(
         (reply.payload(), &reply.json["isolation"]["missing"]),

@@ -194,7 +194,7 @@ fn output_is_limited_to_the_byte() {
 
 #[test]
 fn only_the_end_of_stderr_is_kept() {
-    let reply = Fixture::sh("yes | head -c 100000000 >&2; echo end >&2; echo 1", "").exec(&[]);
+    let reply = Fixture::sh("yes | head -c 10000000 >&2; echo end >&2; echo 1", "").exec(&[]);
     assert_eq!(reply.json["stderr"], format!("{}end\n", "y\n".repeat(4094)));
 }
 

@@ -179,7 +179,7 @@ fn what_a_program_expects_of_linux_is_there() {
     needs!("namespaces");
     let script = "whoami; id -gn; echo x >/dev/null; head -c 3 /dev/urandom | wc -c; head -c 2 /dev/zero | wc -c
         echo out >/dev/stdout; echo err >/dev/stderr; cat /dev/stdin; cd && pwd; echo é | wc -m; date +%z
-        getent hosts 127.0.0.1 | grep -o localhost";
+        hostname -i | grep -o 127.0.0.1";
     let zone = Command::new("date")
         .arg("+%z")
         .env_remove("TZ")
@@ -198,7 +198,7 @@ fn what_a_program_expects_of_linux_is_there() {
         "/home/skill",
         "2",
         zone.trim(),
-        "localhost",
+        "127.0.0.1",
     ];
     assert_eq!(Fixture::empty().lines(script, &[]), wanted);
 }

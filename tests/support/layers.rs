@@ -86,3 +86,9 @@ pub fn grants() -> Grants {
         Grants::new().allow_weak_isolation()
     }
 }
+
+/// Whether root can grant only what is nobody's: at `weak`, and on the tmpfs of Linux 6.1, which has
+/// no idmapped mounts.
+pub fn root_cannot_lend() -> bool {
+    has("root") && (!has("walls") || (has("vm") && has("namespaces")))
+}

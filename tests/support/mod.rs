@@ -150,10 +150,9 @@ impl Fixture {
             .arg(args[0]);
         if ["exec", "run", "test"].contains(&args[0]) && self.lacking.is_none() && !has("walls") {
             command.arg("--allow-weak-isolation");
-            // At that level, root can lend a program only what is open to nobody.
-            if has("root") {
-                host(&self.path(""), "chown -hR 65534 .");
-            }
+        }
+        if self.lacking.is_none() && layers::root_cannot_lend() {
+            host(&self.path(""), "chown -hR 65534 .");
         }
         command
             .args(&args[1..])

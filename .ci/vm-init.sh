@@ -1,0 +1,58 @@
+#!/bin/busybox sh
+# shellcheck shell=dash disable=SC2154
+# The first process of a virtual machine of .ci/vm. The kernel's command line sets:
+#
+#   tests     filters for the promise tests, between commas
+#   lacks     the layers that the machine is meant to lack
+#   as        "user", to run them as an ordinary user
+#   delegate  to run them in a cgroup that is marked as systemd marks a delegated one
+set -e
+[ $$ = 1 ]
+
+# The initramfs cannot be pivoted away from, as a sandbox must.
+if [ ! -e /moved ]; then
+    /bin/busybox --install -s /bin
+    mkdir /new
+    mount -t tmpfs -o mode=755,size=90% none /new
+    for entry in /*; do
+        case $entry in /new | /dev) ;; *) cp -a "$entry" /new ;; esac
+    done
+    touch /new/moved
+    exec switch_root /new /init
+fi
+
+export PATH=/bin
+mkdir -p /dev /etc /proc /sys /tmp
+chmod 1777 /tmp
+mount -t proc none /proc
+mount -t sysfs none /sys
+mount -t devtmpfs none /dev
+mkdir /dev/pts /dev/shm
+mount -t devpts -o ptmxmode=666 none /dev/pts
+ln -s /proc/self/fd /dev/fd
+for stream in 0:in 1:out 2:err; do ln -s "/proc/self/fd/${stream%:*}" "/dev/std${stream#*:}"; done
+mount -t cgroup2 -o nsdelegate none /sys/fs/cgroup
+for controller in memory pids; do
+    if grep -qw $controller /sys/fs/cgroup/cgroup.controllers; then echo +$controller >/sys/fs/cgroup/cgroup.subtree_control; fi
+done
+ip link set lo up
+printf 'root:x:0:0::/:/bin/sh\nuser:x:1234:1234::/:/bin/sh\n' >/etc/passwd
+printf 'root:x:0:\ndialout:x:20:user\nuser:x:1234:\n' >/etc/group
+
+if [ -n "$delegate" ]; then
+    unit=/sys/fs/cgroup/tests
+    mkdir -p $unit/supervisor
+    # setxattr, by its number on x86-64.
+    probe call 188 $unit user.delegate 1x 1 0 >/dev/null
+    chown -R "${as:-root}" $unit
+    echo 0 >$unit/supervisor/cgroup.procs
+fi
+
+TEST_HOST_LACKS=$(echo "$lacks" | tr , ' ')
+export TEST_HOST_LACKS TEST_IN_VM=1
+uname -mr
+run="promises --include-ignored --test-threads 1 --show-output $(echo "$tests" | tr , ' ') >/tmp/log; status=\$?"
+run="$run; grep -v '^    \\|^$\\|^successes' /tmp/log; [ \$status = 0 ]"
+case $tests in vm::*) ;; *) run="$run && library" ;; esac
+if su "${as:-root}" -c "$run" 2>&1; then echo ALL PASSED; fi
+reboot -f
