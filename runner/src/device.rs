@@ -2,14 +2,17 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use nix::fcntl::{FcntlArg, fcntl};
-use rustix::fs::{major, minor};
+use rustix::fs::{FlockOperation, flock, major, minor};
+use rustix::termios::{Action, ioctl_tiocnxcl, tcflow};
 use tokio::time::{Instant, sleep};
 
 use crate::error::{Error, Fault, Step};
@@ -26,9 +29,14 @@ pub enum Kind {
     Gpio,
 }
 
-/// An open device. The turn on it lasts until every copy of its descriptor is closed.
+/// The right to a device: a socket with a name that only one can have. A lock on the device itself
+/// would be in the way of the program's own, and within its reach.
+pub type Turn = Arc<UnixDatagram>;
+
+/// An open device.
 pub struct Device {
     pub kind: Kind,
+    pub turn: Turn,
     stamp: Stamp,
     file: File,
 }
@@ -38,7 +46,7 @@ pub struct Device {
 pub struct Stamp {
     canonical: PathBuf,
     named: PathBuf,
-    node: [i64; 4],
+    node: [i64; 5],
 }
 
 /// Waits for a turn on each of `paths`.
@@ -53,25 +61,37 @@ pub async fn take(paths: &[PathBuf], patience: Option<Duration>) -> Result<Vec<D
     let mut devices: Vec<Device> = Vec::new();
     for (stamp, kind) in found {
         let step = format!("open the device {}", stamp.named.display());
-        let file = loop {
-            let same = devices
-                .last()
-                .filter(|last| last.stamp.canonical == stamp.canonical);
-            match same.map_or_else(|| try_open(&stamp), |same| same.file.try_clone().map(Some)) {
-                Ok(Some(file)) => break file,
-                Ok(None) if deadline.is_none_or(|deadline| Instant::now() < deadline) => {
+        let same = devices
+            .last()
+            .filter(|last| last.stamp.canonical == stamp.canonical);
+        let (turn, file) = loop {
+            match same.map_or_else(
+                || try_open(&stamp),
+                |same| Ok((same.turn.clone(), same.file.try_clone()?)),
+            ) {
+                Ok(opened) => break opened,
+                Err(error)
+                    if ![ErrorKind::AddrInUse, ErrorKind::ResourceBusy].contains(&error.kind()) =>
+                {
+                    return Err(Error::Device(Fault::new(step, error)));
+                }
+                Err(_) if deadline.is_none_or(|deadline| Instant::now() < deadline) => {
                     sleep(POLL).await
                 }
-                Ok(None) => {
+                Err(_) => {
                     return Err(Error::Busy(Fault::new(
                         step,
                         io::Error::other("another call or program is using it"),
                     )));
                 }
-                Err(error) => return Err(Error::Device(Fault::new(step, error))),
             }
         };
-        devices.push(Device { kind, stamp, file });
+        devices.push(Device {
+            kind,
+            turn,
+            stamp,
+            file,
+        });
     }
     Ok(devices)
 }
@@ -112,42 +132,30 @@ fn kind(status: &Metadata) -> Option<Kind> {
     }
 }
 
-fn node(status: &Metadata) -> [i64; 4] {
+fn node(status: &Metadata) -> [i64; 5] {
     [
         status.rdev() as i64,
+        status.dev() as i64,
         status.ino() as i64,
         status.ctime(),
         status.ctime_nsec(),
     ]
 }
 
-/// `None` while it is someone else's turn. The lock is not `flock`'s, which programs take themselves.
-fn try_open(stamp: &Stamp) -> io::Result<Option<File>> {
+fn try_open(stamp: &Stamp) -> io::Result<(Turn, File)> {
+    let [number, file_system, ..] = stamp.node;
+    let name = SocketAddr::from_abstract_name(format!("sandbox-device-{file_system}-{number}"))?;
+    let turn = Arc::new(UnixDatagram::bind_addr(&name)?);
     let flags = libc::O_NOCTTY | libc::O_NONBLOCK | libc::O_NOFOLLOW;
-    let file = match File::options()
+    let file = File::options()
         .read(true)
         .write(true)
         .custom_flags(flags)
-        .open(&stamp.canonical)
-    {
-        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => return Ok(None),
-        opened => opened?,
-    };
-    if node(&file.metadata()?)[0] != stamp.node[0] {
+        .open(&stamp.canonical)?;
+    if node(&file.metadata()?)[0] != number {
         return Err(io::Error::other("it was replaced meanwhile"));
     }
-    let lock = libc::flock {
-        l_type: libc::F_WRLCK as _,
-        l_whence: libc::SEEK_SET as _,
-        l_start: i64::MAX,
-        l_len: 1,
-        l_pid: 0,
-    };
-    match fcntl(&file, FcntlArg::F_OFD_SETLK(&lock)) {
-        Ok(_) => Ok(Some(file)),
-        Err(nix::Error::EAGAIN) => Ok(None),
-        Err(errno) => Err(errno.into()),
-    }
+    Ok((turn, file))
 }
 
 impl Device {
@@ -212,8 +220,10 @@ impl Held {
         Ok(self.fd.as_fd())
     }
 
-    /// A port that a killed program had made exclusive would stay so while anyone has it open.
+    /// A port that the program left exclusive, stopped or locked would stay so while anyone has it open.
     pub fn release(&self) {
-        let _ = rustix::termios::ioctl_tiocnxcl(&self.fd);
+        let _ = ioctl_tiocnxcl(&self.fd);
+        let _ = tcflow(&self.fd, Action::OOn);
+        let _ = flock(&self.fd, FlockOperation::Unlock);
     }
 }

@@ -6,8 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use landlock::RulesetCreated;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::{self, Pid};
+use nix::unistd;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::bare::Reach;
@@ -56,9 +55,7 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
         .step("start a session")
         .map_err(Error::isolation)?;
     let mut cell = match &plan.ground {
-        Ground::Namespaces { stage, keeper } => {
-            namespaces::build(plan, stage, keeper).map_err(Error::isolation)?
-        }
+        Ground::Namespaces { stage, keeper } => namespaces::build(plan, stage, keeper)?,
         Ground::Bare(site) => bare::build(plan, site)?,
     };
     internal(offer(plan, &cell), "set up pipes")?;
@@ -85,9 +82,6 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
         if plan.site().is_some() {
             internal(bare::sweep(), "end the processes")?;
             watched.all_reaped = true;
-        } else if !program.devices.is_empty() && unistd::getpid().as_raw() == 1 {
-            // The kernel would end the namespace's processes only after init had given up its turn.
-            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
         }
     }
     program.devices.iter().for_each(Held::release);

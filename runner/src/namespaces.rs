@@ -108,18 +108,27 @@ pub fn serve(plan: &Plan, lifetime: Lifetime) -> Result<(), Error> {
 }
 
 /// Init's part: it makes the view its root.
-pub fn build(plan: &Plan, stage: &Stage, keeper: &OwnedFd) -> Result<Cell, Fault> {
-    prctl::set_pdeathsig(Signal::SIGKILL).step("tie init to its keeper")?;
+pub fn build(plan: &Plan, stage: &Stage, keeper: &OwnedFd) -> Result<Cell, Error> {
+    prctl::set_pdeathsig(Signal::SIGKILL)
+        .step("tie init to its keeper")
+        .map_err(Error::isolation)?;
     let (scratch, procfs) = root::enter(stage, &plan.limits)?;
     // Nothing will tell init of the first socket.
     if !plan.filter.has_listener {
-        sys::raise_loopback().step("raise the loopback interface")?;
+        sys::raise_loopback()
+            .step("raise the loopback interface")
+            .map_err(Error::isolation)?;
     }
     let rules = || landlock::for_view(&plan.view, &plan.terminals);
     Ok(Cell {
         root: String::new(),
-        lifeline: keeper.try_clone().step("keep a pidfd")?,
-        ruleset: plan.isolation.landlock.then(rules).transpose()?,
+        lifeline: internal(keeper.try_clone(), "keep a pidfd")?,
+        ruleset: plan
+            .isolation
+            .landlock
+            .then(rules)
+            .transpose()
+            .map_err(Error::view)?,
         reach: None,
         scratch,
         procfs,

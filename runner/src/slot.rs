@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::cgroup::Leaf;
-use crate::device::{Device, Stamp};
+use crate::device::{Device, Stamp, Turn};
 use crate::error::{Error, Fault, Step};
 use crate::seccomp::Filter;
 use crate::spawner::Keeper;
@@ -73,6 +73,7 @@ pub struct Running {
     scratch: Scratch,
     isolation: Isolation,
     cgroup: Option<Leaf>,
+    turns: Vec<Turn>,
     timeout: Option<Duration>,
     kind: Kind,
     runner: Runner,
@@ -182,6 +183,7 @@ impl Slot {
             scratch,
             isolation,
             cgroup: None,
+            turns: Vec::new(),
             timeout: None,
             kind,
             runner,
@@ -247,6 +249,7 @@ impl Ready {
         running.isolation.cgroup = leaf.is_some();
         running.isolation.memory_cgroup = controllers.is_some_and(|has| has.memory);
         (running.cgroup, running.timeout) = (leaf, call.timeout);
+        running.turns = devices.iter().map(|device| device.turn.clone()).collect();
         Ok((running, self.pipes))
     }
 }

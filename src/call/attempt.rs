@@ -163,13 +163,13 @@ impl Attempt<'_> {
         })
     }
 
-    /// The call has happened, so state that cannot be kept must not cost the caller its answer.
+    /// A program that was killed may have been in the middle of a file. And the call has happened, so
+    /// state that cannot be kept must not cost the caller its answer.
     fn keep_state(&self, finished: &mut Finished, warnings: &mut Vec<String>) {
-        let over_disk = Ending::Exceeded(Resource::Disk);
         let Some(state) = self
             .state
             .as_ref()
-            .filter(|_| finished.outcome.ending != over_disk)
+            .filter(|_| matches!(finished.outcome.ending, Ending::Exited(_)))
         else {
             return;
         };
@@ -177,7 +177,7 @@ impl Attempt<'_> {
         match state.keep(&finished.scratch, &self.files.inline, most, warnings) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
-                finished.outcome.ending = over_disk
+                finished.outcome.ending = Ending::Exceeded(Resource::Disk)
             }
             Err(error) => warnings.push(format!("$SKILL_STATE was not kept: {error}")),
         }

@@ -111,6 +111,13 @@ fn a_port_brings_its_ioctls_and_nothing_else() {
     for request in [libc::TIOCEXCL, libc::TCGETS] {
         assert_eq!(ioctl(&port.path, request).errno(), 0);
     }
+    // Its argument, zero, stops the output.
+    skill.set_probe(&format!("ioctl {} {} 0", port.path, libc::TCXONC), "");
+    assert_eq!(skill.exec(&["--allow-device", &port.path]).errno(), 0);
+    skill.lines(
+        &format!("echo still >{}", port.path),
+        &["--allow-device", &port.path],
+    );
     // The discipline that it asks for is the one that it has.
     assert_eq!(ioctl(&port.path, libc::TIOCSETD).errno(), libc::ENOTTY);
     assert!([libc::ENOENT, libc::EACCES].contains(&ioctl(&other.path, libc::TCGETS).errno()));

@@ -11,7 +11,7 @@ use nix::libc;
 use serde_json::{Value, json};
 
 use crate::support::layers::{LAYERS, may_lack};
-use crate::support::{Fixture, assert_holds, has, needs};
+use crate::support::{Fixture, Reply, assert_holds, eventually, has, host, needs};
 
 const NEITHER: &str = "namespaces,landlock";
 const WEAK: &str = "--allow-weak-isolation";
@@ -151,7 +151,7 @@ fn without_namespaces_no_datagram_leaves() {
     listener.set_nonblocking(true).unwrap();
     assert!(listener.recv(&mut [0]).is_err());
     assert_eq!(skill.outside(&send)["errno"], 0);
-    crate::support::eventually(|| listener.recv(&mut [0]).is_ok());
+    eventually(|| listener.recv(&mut [0]).is_ok());
 }
 
 #[test]
@@ -229,7 +229,7 @@ fn the_calls_folder_is_removed_whatever_it_holds() {
     fs::set_permissions(skill.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     fs::set_permissions(skill.path("tmp"), fs::Permissions::from_mode(0o777)).unwrap();
     let exec = || {
-        crate::support::Reply::from(
+        Reply::from(
             skill
                 .exec_command(&[WEAK])
                 .env("TMPDIR", skill.path("tmp"))
@@ -242,7 +242,7 @@ fn the_calls_folder_is_removed_whatever_it_holds() {
     for (depth, code) in [(20, "success"), (5000, "DISK_LIMIT")] {
         skill.set_probe(&format!("nest {depth}"), "");
         assert_eq!(exec().code(), code);
-        crate::support::eventually(|| fs::read_dir(skill.path("tmp")).unwrap().count() == 0);
+        eventually(|| fs::read_dir(skill.path("tmp")).unwrap().count() == 0);
     }
 }
 
@@ -365,4 +365,36 @@ fn a_configured_cgroup_that_is_none_runs_nothing() {
     skill
         .exec(&[])
         .fails("INVALID_CONFIG", "config.toml:2: unknown key \"cgrup\"");
+}
+
+#[test]
+fn a_skill_cannot_lower_its_level_by_what_it_ships() {
+    needs!("namespaces");
+    let skill = Fixture::sh("echo 1", "output.cwd = true\nlimits.disk = '64KiB'");
+    // Mirroring these fills its root.
+    for number in 0..450 {
+        skill.write(&format!("skill/{number:0150}"), "");
+    }
+    skill.exec(&[]).fails("START_FAILED", "in the sandbox");
+}
+
+#[test]
+fn clearing_a_calls_folder_follows_no_link_that_was_put_in_its_place() {
+    let skill = bare();
+    let victim = skill.write("victim/file", "");
+    skill.set(&["sleep", "20"], "");
+    host(&skill.path(""), "mkdir tmp; chmod -R a+rwX .");
+    let mut call = skill
+        .exec_command(&[WEAK])
+        .env("TMPDIR", skill.path("tmp"))
+        .spawn()
+        .unwrap();
+    eventually(|| host(&skill.path("tmp"), "find . -name context.json").contains("context"));
+    host(
+        &skill.path("tmp"),
+        "cd sandbox-*; mv call moved; ln -s ../../victim call",
+    );
+    call.kill().and_then(|()| call.wait()).unwrap();
+    eventually(|| fs::read_dir(skill.path("tmp")).unwrap().count() == 0);
+    assert!(fs::exists(victim).unwrap());
 }

@@ -153,8 +153,8 @@ fn disk_bounds_all_private_folders_together() {
 #[test]
 fn disk_bounds_the_number_of_files() {
     let skill = Fixture::sh(
-        "cd $TMPDIR && seq 3000 | xargs touch 2>/dev/null; echo 1",
-        "",
+        "cd $TMPDIR && for n in $(seq 1500); do true >$n; done 2>/dev/null; echo 1",
+        "limits = { timeout = '60s', cpu = '60s' }",
     );
     needs_more(&skill, "--disk", ["16MiB", "1MiB"], "DISK_LIMIT");
 }

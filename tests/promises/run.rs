@@ -117,7 +117,7 @@ fn a_terminal_is_passed_on_and_its_settings_restored() {
         "--",
         "sh",
         "-c",
-        "test -t 0 && { dd iflag=nonblock count=0; :; } && stty -echo && stty -a | grep -ow -- -echo",
+        "test -t 0 && { dd iflag=nonblock count=0; :; } && stty -echo && stty -a | tr ' ' '\\n' | grep -x -- -echo",
     ]);
     assert_eq!(
         run.stdin(terminal.slave.try_clone().unwrap())

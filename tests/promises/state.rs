@@ -86,3 +86,24 @@ fn state_stays_within_the_disk_limit_and_a_call_over_it_changes_nothing() {
         .call(json!({"do": ":"}), &[STATE, "--disk", "100KB"])
         .fails("START_FAILED", "larger than its disk limit");
 }
+
+#[test]
+fn a_call_that_is_killed_or_leaves_too_many_files_changes_no_state() {
+    let skill = Fixture::command(
+        &[
+            "sh",
+            "-c",
+            r#"cd "$SKILL_STATE"; eval "$0"; cat n"#,
+            "{{do}}",
+        ],
+        "",
+    );
+    let call = |script: &str| skill.call(json!({"do": script}), &[STATE, "--force"]);
+    call("echo 1 >n").payload();
+    call(": >n; kill -KILL $$").fails("EXECUTION_CRASHED", "SIGKILL");
+    assert_holds(
+        &call("echo 2 >n; touch $(seq 256)").json["warnings"],
+        &["not kept", "256"],
+    );
+    assert_eq!(call(":").payload(), 1);
+}

@@ -60,11 +60,10 @@ pub fn lacks(layer: &str) -> bool {
         "{test} needs {layer}"
     );
     // Past the harness, which would hide it.
-    writeln!(
+    let _ = writeln!(
         io::stderr(),
         "not run: {test} needs {layer}, which this host lacks"
-    )
-    .unwrap();
+    );
     true
 }
 

@@ -244,11 +244,11 @@ static int nest(void) {
     return report(0);
 }
 
-/* ioctl PATH REQUEST: with an argument of zeros. */
+/* ioctl PATH REQUEST [NUMBER]: with that argument, or a buffer of zeros. */
 static int control(void) {
     char zeros[256] = {0};
     int fd = open(args[0], O_RDWR | O_NOCTTY | O_NONBLOCK);
-    return report(fd < 0 ? fd : syscall(SYS_ioctl, fd, number(1), zeros));
+    return report(fd < 0 ? fd : syscall(SYS_ioctl, fd, number(1), args[2] ? number(2) : (long)zeros));
 }
 
 /* Writes each piece as soon as it has read it. */

@@ -3,11 +3,13 @@
 use std::collections::HashSet;
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Stat};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, Stat};
 use rustix::io::Errno;
+
+use super::site::{FOLDER, open_up};
 
 /// Each level takes a descriptor. A deeper tree counts as too many files.
 const MAX_DEPTH: usize = 256;
@@ -86,14 +88,11 @@ impl Tally {
         if !self.count(&status) || !FileType::from_raw_mode(status.st_mode).is_dir() {
             return Ok(None);
         }
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         // A folder that is closed to its owner would hide what it holds.
         if status.st_mode & 0o500 != 0o500 {
-            let handle = fs::openat(parent, name, flags | OFlags::PATH, Mode::empty())?;
-            let path = format!("/proc/self/fd/{}", handle.as_fd().as_raw_fd());
-            fs::chmod(path, Mode::from(status.st_mode & 0o777 | 0o500))?;
+            return open_up(parent, name).map(Some);
         }
-        fs::openat(parent, name, flags, Mode::empty()).map(Some)
+        fs::openat(parent, name, FOLDER, Mode::empty()).map(Some)
     }
 
     /// Whether it had not been counted under another name.

@@ -1,22 +1,32 @@
 //! A slot's folder on the host. `call` in it mirrors the private parts of the view, and is made
 //! anew for each call. `copy` is the program's own folder, if that had to be copied.
+//!
+//! Another call may have been granted the folder above, so nothing here follows a symlink.
 
-use std::fs::{self, File, Permissions};
+use std::ffi::{CStr, CString};
+use std::fs::{File, Permissions};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags, chmod, fstat, openat, symlinkat, unlinkat};
+use rustix::io::Errno;
 
 use super::reach::{binds, hidden};
 use crate::error::{Error, Step};
 use crate::view::lend::Copier;
-use crate::view::{create, locate, under};
+use crate::view::{locate, locate_parent, make_folder, under};
 use crate::{Node, Owner, View};
 
 /// Where the folder goes if the supervisor's own choice will not do.
 const BASES: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+
+pub(super) const FOLDER: OFlags = OFlags::DIRECTORY
+    .union(OFlags::NOFOLLOW)
+    .union(OFlags::CLOEXEC);
 
 pub struct Site {
     folder: PathBuf,
@@ -56,7 +66,7 @@ impl Site {
             binds(view).find(|(.., owner)| needs_copy && *owner == Owner::Program)
         {
             let copy = site.copy.insert(site.folder.join("copy"));
-            let copied = fs::create_dir(&copy).and_then(|()| {
+            let copied = make_folder(copy).and_then(|()| {
                 Copier::new(&hidden(view)).copy(locate(source)?.as_fd(), locate(copy)?.as_fd())
             });
             copied
@@ -68,8 +78,8 @@ impl Site {
 
     /// Makes `call`, and returns a handle that keeps it from being cleared.
     pub fn lay_out(&self, view: &View) -> io::Result<OwnedFd> {
-        fs::create_dir(&self.root)?;
-        let handle = File::open(&self.root)?;
+        make_folder(self.root.as_ref())?;
+        let handle = self.open()?;
         handle.lock_shared()?;
         let own = binds(view).find(|(.., owner)| *owner == Owner::Program);
         let is_own = |path: &Path| own.is_some_and(|(at, ..)| path.starts_with(at));
@@ -78,9 +88,13 @@ impl Site {
             .iter()
             .filter(|(path, _)| view.enclosing(path).is_none())
         {
-            let link = |target: PathBuf| Node::Link(target.into());
-            let node = match node {
-                Node::Scratch | Node::Seeded | Node::Inputs => Node::Scratch,
+            let place = under(&self.root, path);
+            let link = |target: PathBuf| {
+                locate_parent(&place)
+                    .and_then(|(folder, name)| Ok(symlinkat(target, folder, name)?))
+            };
+            match node {
+                Node::Scratch | Node::Seeded | Node::Inputs => make_folder(&place),
                 Node::Bind { source, .. } if is_own(path) => {
                     link(self.copy.clone().unwrap_or(source.into()))
                 }
@@ -89,49 +103,79 @@ impl Site {
                     link(under(&self.root, target.as_ref()))
                 }
                 // The rest is the host's, and at its own path.
-                _ => continue,
-            };
-            create(&under(&self.root, path), &node, true)?;
+                _ => Ok(()),
+            }?;
         }
         Ok(handle.into())
     }
 
     /// Removes `call`, once the supervisor has read what it wants of it.
     pub fn clear(&self) -> io::Result<()> {
-        match File::open(&self.root) {
+        match self.open() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            opened => opened.and_then(|handle| handle.lock())?,
+            opened => opened?.lock()?,
         }
-        self.remove(self.root.as_ref())
+        remove(self.root.as_ref())
     }
 
-    /// A program can nest folders deeper than any path or stack, and close them. So each is opened
-    /// up and moved to the top before it is emptied. No process of the call is left to interfere.
-    fn remove(&self, top: &Path) -> io::Result<()> {
-        let (mut pending, mut moved) = (vec![top.to_owned()], 0u64);
-        while let Some(folder) = pending.pop() {
-            for entry in fs::read_dir(&folder)? {
-                let entry = entry?;
-                if entry.file_type()?.is_dir() {
-                    moved += 1;
-                    let place = self.folder.join(moved.to_string());
-                    fs::set_permissions(entry.path(), Permissions::from_mode(0o700))?;
-                    fs::rename(entry.path(), &place)?;
-                    pending.push(place);
-                } else {
-                    fs::remove_file(entry.path())?;
-                }
-            }
-            fs::remove_dir(folder)?;
-        }
-        Ok(())
+    fn open(&self) -> io::Result<File> {
+        let (parent, name) = locate_parent(self.root.as_ref())?;
+        Ok(openat(parent, name, FOLDER, Mode::empty())?.into())
     }
 }
 
 impl Drop for Site {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.folder);
+        let _ = remove(&self.folder);
     }
+}
+
+/// A program can nest folders deeper than any path, stack or table of descriptors, and close them.
+/// So this holds one at a time, and climbs back by `..`, which must be where it came from.
+fn remove(top: &Path) -> io::Result<()> {
+    let identity = |folder: &OwnedFd| fstat(folder).map(|status| (status.st_dev, status.st_ino));
+    let (mut here, name) = locate_parent(top)?;
+    // The folders still to be removed from here, and the same for each folder above.
+    let (mut pending, mut above) = (vec![CString::new(name.as_bytes())?], Vec::new());
+    loop {
+        if let Some(name) = pending.pop() {
+            let inner = open_up(here.as_fd(), &name)?;
+            above.push((identity(&here)?, name, std::mem::take(&mut pending)));
+            here = inner;
+            for entry in Dir::read_from(&here)? {
+                let name = entry?.file_name().to_owned();
+                match unlinkat(&here, &name, AtFlags::empty()) {
+                    Err(Errno::ISDIR) if *name != *c"." && *name != *c".." => pending.push(name),
+                    Ok(()) | Err(Errno::ISDIR) => {}
+                    Err(errno) => return Err(errno.into()),
+                }
+            }
+        } else if let Some((parent, name, rest)) = above.pop() {
+            (here, pending) = (
+                openat(&here, "..", FOLDER | OFlags::PATH, Mode::empty())?,
+                rest,
+            );
+            if identity(&here)? != parent {
+                return Err(io::Error::other("a folder was moved meanwhile"));
+            }
+            unlinkat(&here, name, AtFlags::REMOVEDIR)?;
+        } else {
+            return Ok(());
+        }
+    }
+}
+
+/// Opens a folder, after giving its owner back the right to.
+pub(super) fn open_up(parent: BorrowedFd, name: &CStr) -> Result<OwnedFd, Errno> {
+    let handle = openat(parent, name, FOLDER | OFlags::PATH, Mode::empty())?;
+    let mode = fstat(&handle)?.st_mode;
+    if mode & 0o700 != 0o700 {
+        chmod(
+            format!("/proc/self/fd/{}", handle.as_raw_fd()),
+            Mode::from(mode & 0o777 | 0o700),
+        )?;
+    }
+    openat(handle, ".", FOLDER, Mode::empty())
 }
 
 /// Other slots' folders are in the same base, so the program must not be shown it. Its path goes

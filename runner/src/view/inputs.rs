@@ -4,17 +4,17 @@
 //! high-water mark starts from the size of the process that executed it.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::SystemTime;
 
+use rustix::fs::{OFlags, openat};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-use super::{View, locate, seal, under};
+use super::{View, locate, locate_parent, make_folder, seal, under};
 use crate::{Input, wire};
 
 #[derive(Serialize, Deserialize)]
@@ -57,17 +57,20 @@ pub fn receive(socket: &OwnedFd, view: &View, root: &str) -> io::Result<bool> {
     let place = |path: OsString| under(root, Path::new(&path));
     while let Ok((header, _)) = wire::receive(socket) {
         match header {
-            Header::Folder(path) => fs::create_dir(place(path))?,
+            Header::Folder(path) => make_folder(&place(path))?,
             Header::File {
                 path,
                 mode,
                 size,
                 modified,
             } => {
-                let mut options = File::options();
-                let options = options.write(true).create_new(true).mode(mode);
+                let (path, flags) = (
+                    place(path),
+                    OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
+                );
+                let (folder, name) = locate_parent(&path)?;
                 let mut bytes = File::from(socket.try_clone()?).take(size);
-                let mut file = options.open(place(path))?;
+                let mut file = File::from(openat(folder, name, flags, mode.into())?);
                 io::copy(&mut bytes, &mut file)?;
                 modified.map(|time| file.set_modified(time)).transpose()?;
             }

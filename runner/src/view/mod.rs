@@ -9,7 +9,7 @@ pub(crate) mod root;
 pub(crate) mod stage;
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, OsString};
+use std::ffi::{CStr, OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
@@ -235,8 +235,28 @@ pub(crate) fn locate(path: &Path) -> io::Result<OwnedFd> {
     )?)
 }
 
+/// A handle on the folder that holds `path`, as [`locate`] finds it, and the name in that.
+pub(crate) fn locate_parent(path: &Path) -> io::Result<(OwnedFd, &OsStr)> {
+    let (parent, name) = path
+        .parent()
+        .zip(path.file_name())
+        .ok_or(io::ErrorKind::InvalidInput)?;
+    Ok((locate(parent)?, name))
+}
+
+/// Makes a folder and those above it, through no symlink.
+pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
+    let (parent, name) = match (locate_parent(path), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+            make_folder(parent).and_then(|()| locate_parent(path))?
+        }
+        (found, _) => found?,
+    };
+    Ok(rustix::fs::mkdirat(parent, name, Mode::from(0o755))?)
+}
+
 /// Makes `node` at `path`, or for a mount, the empty file or folder that it will cover.
-pub(crate) fn create(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
+fn create(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
     let attempt = || match node {
         Node::Link(target) => std::os::unix::fs::symlink(target, path),
         Node::Text(text) => std::fs::write(path, text),

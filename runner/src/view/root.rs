@@ -13,7 +13,7 @@ use rustix::mount::{self, MoveMountFlags, OpenTreeFlags};
 use super::stage::{EMPTY_FILE, Stage, WAITING};
 use super::{MACHINE_FACTS, Node, attach, create, new_mount, new_tmpfs, seal, under};
 use crate::Limits;
-use crate::error::{Fault, Step};
+use crate::error::{Error, Fault, Step};
 use crate::watch::procfs::Procfs;
 
 /// Room beyond the disk limit, so that going over it can be measured and not just suspected.
@@ -23,7 +23,23 @@ const HIDDEN_IN_PROC: [&str; 2] = ["proc/cmdline", "proc/keys"];
 
 /// Builds the root in this new mount namespace, and enters it. If the call can have no `/proc` of
 /// its own, this also returns the host's, for init.
-pub fn enter(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>), Fault> {
+pub fn enter(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>), Error> {
+    let entered = begin(stage, limits).map_err(Error::isolation)?;
+    // A program's folder decides what is placed, so a failure here must never pass for the host's
+    // refusal: that would be a way to a lower level.
+    for (path, node, is_folder) in &stage.outermost {
+        let placed = place(path, node, *is_folder);
+        placed
+            .step(format_args!("place {} in the sandbox", path.display()))
+            .map_err(Error::view)?;
+    }
+    rustix::process::chroot(".")
+        .step("change the root")
+        .map_err(Error::isolation)?;
+    Ok(entered)
+}
+
+fn begin(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>), Fault> {
     let size = limits.disk.saturating_add(DISK_SLACK).to_string();
     let inodes = limits.files().to_string();
     let root = new_tmpfs(&[("size", &size), ("nr_inodes", &inodes)]).step("mount scratch space")?;
@@ -31,13 +47,7 @@ pub fn enter(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>)
     // start in the stage, and relative ones in the new root.
     attach(&root, Path::new("/")).step("attach scratch space")?;
     rustix::process::fchdir(&root).step("enter scratch space")?;
-    for (path, node, is_folder) in &stage.outermost {
-        let placed = place(path, node, *is_folder);
-        placed.step(format_args!("place {} in the sandbox", path.display()))?;
-    }
-    let procfs = mount_proc(stage).step("mount /proc")?;
-    rustix::process::chroot(".").step("change the root")?;
-    Ok((root, procfs))
+    Ok((root, mount_proc(stage).step("mount /proc")?))
 }
 
 fn place(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {

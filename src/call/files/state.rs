@@ -20,6 +20,8 @@ use crate::skill::{Skill, view};
 /// Under the state folder.
 const ALL: &str = "skills";
 const MAX_PATH: usize = 1024;
+/// Each costs a wait for the disk, outside the call's timeout.
+const MAX_ENTRIES: usize = 256;
 /// How often a call that waits for its turn asks again.
 const POLL: Duration = Duration::from_millis(5);
 
@@ -232,6 +234,11 @@ impl Survey<'_> {
                 _ if path.as_os_str().len() > MAX_PATH => {
                     return Err(io::Error::other(format!(
                         "it has a path of more than {MAX_PATH} bytes"
+                    )));
+                }
+                _ if self.files.len() == MAX_ENTRIES => {
+                    return Err(io::Error::other(format!(
+                        "it has more than {MAX_ENTRIES} files and folders"
                     )));
                 }
                 Entry::Link | Entry::Special => self.left_out += 1,
