@@ -30,4 +30,4 @@ if [ -n "$closed" ]; then
     cd "$checkout"
 fi
 exec "${as_user[@]}" env -i PATH=/usr/local/bin:/usr/bin:/bin NUMPY_VENV="${NUMPY_VENV-}" \
-    TEST_HOST_LACKS="${TEST_HOST_LACKS-}" "$@"
+    CURRENT_NODE="${CURRENT_NODE-}" TEST_HOST_LACKS="${TEST_HOST_LACKS-}" "$@"

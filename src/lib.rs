@@ -22,13 +22,17 @@
 //! again, to get a small process to fork from; that copy never reaches `main`.
 
 mod author;
+mod broker;
 mod call;
 #[doc(hidden)]
 pub mod cli;
+mod config;
 mod failure;
 mod home;
 mod host;
 mod json;
+mod mask;
+mod pace;
 mod skill;
 mod store;
 mod text;

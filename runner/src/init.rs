@@ -11,6 +11,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::bare::Reach;
 use crate::device::Held;
+use crate::doors::Porter;
 use crate::error::{Error, Step};
 use crate::keeper::{Ground, Plan, internal};
 use crate::watch::procfs::Procfs;
@@ -58,7 +59,7 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
         Ground::Namespaces { stage, keeper } => namespaces::build(plan, stage, keeper)?,
         Ground::Bare(site) => bare::build(plan, site)?,
     };
-    internal(offer(plan, &cell), "set up pipes")?;
+    let mut porter = internal(offer(plan, &cell), "set up pipes")?;
 
     if plan.view.takes_inputs() {
         let received = view::inputs::receive(&plan.socket, &plan.view, &cell.root);
@@ -74,7 +75,9 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
     };
     // The pipes must end when the program's processes close them, so init keeps no copy.
     internal(set_stdio([cell.lifeline.as_fd(); 3]), "close pipes")?;
-    let mut watched = watch::watch(plan, &cell, &program).map_err(Error::Internal)?;
+    let mut watched =
+        watch::watch(plan, &cell, &program, porter.as_mut()).map_err(Error::Internal)?;
+    porter.inspect(Porter::admit);
     if !watched.all_reaped {
         if let Some(cgroup) = &program.cgroup {
             internal(cgroup.kill(), "kill the cgroup")?;
@@ -95,13 +98,13 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
     Ok(Parting {
         report,
         go_on,
-        used_network: watched.used_network || !plan.filter.has_listener,
+        used_network: watched.used_network || plan.doors > 0 || !plan.filter.has_listener,
     })
 }
 
 /// Puts the program's stdio in place, and hands the other ends to the supervisor. Pipes made here
 /// belong to the program's uid, so that it can reopen them as `/dev/stdout`.
-fn offer(plan: &Plan, cell: &Cell) -> io::Result<()> {
+fn offer(plan: &Plan, cell: &Cell) -> io::Result<Option<Porter>> {
     let (mut ours, mut theirs) = (Vec::<OwnedFd>::new(), Vec::new());
     let mut terminals = plan.terminals.iter();
     for (number, stream) in plan.stdio.iter().enumerate() {
@@ -123,6 +126,16 @@ fn offer(plan: &Plan, cell: &Cell) -> io::Result<()> {
         ours.push(shared.ok_or(io::ErrorKind::InvalidInput)?.try_clone()?);
     }
     set_stdio([0, 1, 2].map(|number| ours[number].as_fd()))?;
+    let (mut porter, doors) = (plan.doors > 0)
+        .then(|| Porter::new(plan.doors))
+        .transpose()?
+        .unzip();
+    porter
+        .as_mut()
+        .filter(|_| plan.site().is_none())
+        .map(Porter::listen)
+        .transpose()?;
+    theirs.extend(doors);
     let fds = [cell.lifeline.as_fd(), cell.scratch.as_fd()]
         .into_iter()
         .chain(theirs.iter().map(AsFd::as_fd));
@@ -131,7 +144,8 @@ fn offer(plan: &Plan, cell: &Cell) -> io::Result<()> {
         isolation.gaps.push(Gap::Proc);
     }
     let ready = Report::Ready { root, isolation };
-    wire::send(&plan.socket, &ready, &fds.collect::<Vec<_>>())
+    wire::send(&plan.socket, &ready, &fds.collect::<Vec<_>>())?;
+    Ok(porter)
 }
 
 fn set_stdio([stdin, stdout, stderr]: [BorrowedFd; 3]) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use crate::bare::Site;
-use crate::error::{Error, Step};
+use crate::error::{Error, Fault, Step};
 use crate::seccomp::Filter;
 use crate::view::stage::Stage;
 use crate::wire::{self, Lifetime, Order, Report};
@@ -15,6 +15,7 @@ pub struct Plan {
     pub view: View,
     pub limits: Limits,
     pub stdio: [Stream; 3],
+    pub doors: u8,
     pub ground: Ground,
     pub filter: Filter,
     pub isolation: Isolation,
@@ -67,10 +68,23 @@ impl Plan {
             filter = filter.without_listener();
             isolation.gaps.push(Gap::Listener);
         }
+        if order.doors > 0
+            && isolation.level != Level::Full
+            && !(isolation.landlock && filter.has_listener)
+        {
+            let lack = io::Error::other(
+                "without user namespaces, that takes Landlock and a seccomp listener",
+            );
+            return Err(Error::Isolation(Fault::new(
+                "keep a program to its granted hosts and clients",
+                lack,
+            )));
+        }
         Ok(Self {
             view: order.view.into_owned(),
             limits: order.limits,
             stdio: order.stdio,
+            doors: order.doors,
             socket: internal(io::stdin().as_fd().try_clone_to_owned(), "keep a socket")?,
             ground,
             filter,

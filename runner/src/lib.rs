@@ -26,6 +26,7 @@ compile_error!("the runner supports Linux on x86-64 and aarch64");
 mod bare;
 mod cgroup;
 mod device;
+mod doors;
 mod error;
 mod exchange;
 mod identity;
@@ -52,6 +53,7 @@ mod wire;
 
 pub use cgroup::Cgroup;
 pub use device::MAX_DEVICES;
+pub use doors::{Doors, door_address};
 pub use error::{Error, Fault};
 pub use exchange::{Capture, Captured};
 pub use identity::SKILL_ID;

@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::cgroup::Leaf;
 use crate::device::{Device, Stamp, Turn};
+use crate::doors::Doors;
 use crate::error::{Error, Fault, Step};
 use crate::seccomp::Filter;
 use crate::spawner::Keeper;
@@ -45,16 +46,17 @@ struct Kind {
     stdio: [Stream; 3],
     lifetime: Lifetime,
     takes_inputs: bool,
+    has_doors: bool,
     devices: Vec<Stamp>,
 }
 
-/// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`].
-#[derive(Debug)]
+/// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`], and of its doors.
 #[allow(missing_docs, reason = "the names say it")]
 pub struct Pipes {
     pub stdin: Option<OwnedFd>,
     pub stdout: Option<OwnedFd>,
     pub stderr: Option<OwnedFd>,
+    pub doors: Option<Doors>,
 }
 
 /// A sandbox that waits for its call.
@@ -118,6 +120,7 @@ impl Slot {
             view: Cow::Borrowed(view),
             limits: spec.limits,
             stdio: spec.stdio,
+            doors: spec.doors,
             temporary: std::env::temp_dir().into(),
         };
         unless_closed(wire::send(&socket, &order, &terminals))?;
@@ -129,6 +132,7 @@ impl Slot {
             stdio: spec.stdio,
             lifetime,
             takes_inputs: view.takes_inputs(),
+            has_doors: spec.doors > 0,
             devices: devices.iter().map(Device::stamp).collect(),
         };
         Ok(Self {
@@ -175,6 +179,10 @@ impl Slot {
             stdin: stdin?,
             stdout: stdout?,
             stderr: stderr?,
+            doors: kind
+                .has_doors
+                .then(|| Doors::new(next()?).map_err(lost))
+                .transpose()?,
         };
         let running = Running {
             socket,

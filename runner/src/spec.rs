@@ -22,6 +22,9 @@ pub struct Spec {
     pub stdio: [Stream; 3],
     /// Serial ports and GPIO chips, by absolute paths that are resolved for each call.
     pub devices: Vec<PathBuf>,
+    /// How many loopback addresses lead from the program to the supervisor. With any, a level that
+    /// cannot keep it to them is refused.
+    pub doors: u8,
     /// The weakest level at which it may run.
     pub least: Level,
     /// Where each call gets a cgroup of its own.

@@ -32,6 +32,7 @@ pub struct Order<'a> {
     pub view: Cow<'a, View>,
     pub limits: Limits,
     pub stdio: [Stream; 3],
+    pub doors: u8,
     /// The supervisor's folder for temporary files.
     pub temporary: OsString,
 }
@@ -51,7 +52,7 @@ pub struct Start<'a> {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// A sandbox is built and waits for its call. With it come a pidfd whose death ends the call,
-    /// the root of scratch space, and the supervisor's end of each pipe.
+    /// the root of scratch space, and the supervisor's end of each pipe and of the doors.
     Ready { root: String, isolation: Isolation },
     /// The call's processes are all gone.
     Ended(Outcome),

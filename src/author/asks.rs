@@ -17,13 +17,22 @@ pub fn describe(manifest: &Manifest, grants: &Grants) -> Result<Vec<String>, Fai
     let requests: [(&str, Vec<String>); 10] = [
         ("read the host's", paths(&needs.read)),
         ("change the host's", paths(&needs.write)),
-        ("connect to", needs.hosts.clone()),
+        (
+            "connect to",
+            needs.hosts.iter().map(ToString::to_string).collect(),
+        ),
         (
             "see your variables",
             needs.env.iter().map(|name| name.0.clone()).collect(),
         ),
-        ("use the secrets", needs.secrets.clone()),
-        ("use the clients", needs.clients.clone()),
+        (
+            "see the secrets",
+            needs.secrets.iter().map(|name| name.0.clone()).collect(),
+        ),
+        (
+            "use the clients",
+            needs.clients.iter().map(ToString::to_string).collect(),
+        ),
         ("use the devices", paths(&needs.devices)),
         (
             "make the system calls",

@@ -7,7 +7,9 @@ use std::path::{Component, Path, PathBuf};
 use sandbox_runner::{Error, Unstartable, foreign_machine};
 
 use super::cases;
+use crate::broker;
 use crate::call::verdict;
+use crate::config::Config;
 use crate::failure::{Code, Failure};
 use crate::skill::command::Word;
 use crate::skill::environment::PATH;
@@ -40,7 +42,7 @@ pub struct Findings {
     pub warnings: Vec<String>,
 }
 
-pub fn check(source: &Source, grants: &Grants) -> Result<Findings, Failure> {
+pub fn check(source: &Source, grants: &Grants, config: &Config) -> Result<Findings, Failure> {
     let mut checker = Checker {
         source,
         findings: Findings::default(),
@@ -63,6 +65,7 @@ pub fn check(source: &Source, grants: &Grants) -> Result<Findings, Failure> {
             .push(verdict::not_run(Error::Program(cause)));
     }
     checker.binaries();
+    checker.services(config);
     Ok(checker.findings)
 }
 
@@ -153,6 +156,22 @@ impl Checker<'_> {
         for name in needed.collect::<BTreeSet<_>>() {
             if root.names().contains(name) && !root.provides(name) {
                 self.warn(format!("a template needs {name:?}, which the schema leaves optional: require it, give it a default, or use `when`"));
+            }
+        }
+    }
+
+    fn services(&mut self, config: &Config) {
+        let needs = &self.source.manifest.needs;
+        for name in &needs.clients {
+            match config.clients.get(name) {
+                None => self.warn(broker::missing_client(config, name).message),
+                Some(client) => {
+                    let unreadable = client
+                        .secrets()
+                        .into_iter()
+                        .filter_map(|secret| config.secrets.read(secret).err());
+                    unreadable.for_each(|reason| self.warn(format!("the client {name} {reason}")));
+                }
             }
         }
     }

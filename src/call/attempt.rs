@@ -16,8 +16,10 @@ use super::files::outputs;
 use super::files::state::State;
 use super::invocation::Invocation;
 use super::{CallResult, Request, unless, verdict};
+use crate::broker::Provision;
 use crate::failure::{Code, Failure, Source};
 use crate::json::{self, Json};
+use crate::mask::Mask;
 use crate::skill::limits::Limit;
 use crate::skill::units::Unit;
 use crate::skill::{Skill, environment, view};
@@ -33,6 +35,7 @@ pub struct Attempt<'a> {
     pub input: Json,
     pub invocation: Invocation,
     pub state: Option<State>,
+    pub provision: &'a Provision,
     pub files: Files,
     pub out: Option<OutFolder>,
 }
@@ -51,11 +54,14 @@ impl Attempt<'_> {
         result: &mut CallResult,
     ) -> Result<Exit, Failure> {
         let (skill, mut cancel) = (self.skill, pin!(cancel));
-        let (running, pipes) = unless(&mut cancel, self.start(result)).await?;
+        let (running, mut pipes) = unless(&mut cancel, self.start(result)).await?;
+        self.provision.open(&mut pipes);
+        let mask = &self.provision.mask;
         let capture = Capture {
             stdin: self.invocation.stdin.as_bytes(),
             stdout: skill.granted.limits.amount(Limit::Output) as usize,
-            stderr: STDERR,
+            // Enough more that a secret which is cut short lies before the part that is kept.
+            stderr: STDERR + mask.longest(),
         };
         let (mut finished, Captured { stdout, stderr }) =
             match running.exchange(pipes, capture, cancel).await {
@@ -76,15 +82,24 @@ impl Attempt<'_> {
         result.attempts += 1;
         self.keep_state(&mut finished, &mut result.warnings);
         result.note(&finished);
+        if let Some(traffic) = self.provision.close().await {
+            result.note_traffic(traffic);
+        }
         // A replacement character is longer than the byte that it stands for.
-        result.stderr = text::tail(&String::from_utf8_lossy(&stderr), STDERR).into();
-        match metadata(&finished.scratch) {
+        result.stderr = text::tail(&String::from_utf8_lossy(&mask.bytes(&stderr)), STDERR).into();
+        match metadata(&finished.scratch, mask) {
             Ok(metadata) => result.metadata = metadata,
             Err(reason) => result
                 .warnings
                 .push(format!("$SKILL_METADATA was left out: it {reason}")),
         }
-        let judged = verdict::judge(skill, &finished.outcome, &stdout, &result.stderr);
+        let judged = verdict::judge(
+            skill,
+            &finished.outcome,
+            || mask.bytes(&stdout),
+            &result.stderr,
+        );
+        let judged = judged.map_err(|failure| verdict::with_denied(failure, &result.denied));
         if judged
             .as_ref()
             .err()
@@ -146,6 +161,8 @@ impl Attempt<'_> {
             view::FOLDER
         };
         let start = start.iter().map(|word| view::placed(root, word));
+        let mut env = skill.env(root);
+        env.extend(self.provision.env.clone());
         let mut files = environment::files(root);
         files.push((
             [root, view::CONTEXT].concat().into(),
@@ -156,7 +173,7 @@ impl Attempt<'_> {
                 .chain(self.invocation.arguments.iter().cloned())
                 .map(Into::into)
                 .collect(),
-            env: skill.env(root),
+            env: env.into_iter().collect(),
             cwd: [root, cwd].concat().into(),
             files,
             timeout: skill.granted.limits.time(Limit::Timeout),
@@ -201,9 +218,9 @@ fn context(skill: &Skill, request: &Request, result: &CallResult) -> String {
     }))
 }
 
-fn metadata(scratch: &Scratch) -> Result<Option<Json>, String> {
+fn metadata(scratch: &Scratch, mask: &Mask) -> Result<Option<Json>, String> {
     let bytes = match scratch.read(Path::new(view::METADATA), MAX_METADATA) {
-        Ok(bytes) => bytes,
+        Ok(bytes) => mask.bytes(&bytes),
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
             return Err(format!("is larger than {}", Unit::Size.show(MAX_METADATA)));

@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use sandbox_runner::{Access, Call, Extras, Pipes, Pool, Running, Stream};
 
 use super::verdict;
+use crate::broker::{Broker, Provision, Traffic};
 use crate::failure::{Code, Failure};
 use crate::host::Host;
 use crate::skill::Grants;
@@ -25,6 +26,7 @@ pub struct Command {
     /// The current folder, if that was granted.
     here: Option<PathBuf>,
     on_terminal: bool,
+    provision: Provision,
     pub granted: Granted,
 }
 
@@ -54,11 +56,12 @@ impl Command {
         {
             lend_program(program, &mut granted)?;
         }
-        let layout = Layout::new(&granted, None, host.home.as_ref());
-        let layout = layout.map_err(|message| Code::INVALID_CONFIG.because(message))?;
+        let layout = Layout::new(&granted, None, host)?;
+        let provision = Broker::default().provide(host.config()?, &granted, "")?;
         let pool = granted.pool(host, layout.view.clone(), stdio)?;
         pool.warm();
         Ok(Self {
+            provision,
             pool,
             layout,
             argv,
@@ -74,6 +77,7 @@ impl Command {
             let mut env = environment(&self.granted, &self.layout, &BTreeMap::new(), root);
             let terminal = env::var_os("TERM").filter(|_| self.on_terminal);
             env.extend(terminal.map(|kind| ("TERM".into(), kind)));
+            env.extend(self.provision.env.clone());
             Ok(Call {
                 argv: self.argv.clone(),
                 env: env.into_iter().collect(),
@@ -89,10 +93,17 @@ impl Command {
             patience: timeout,
             ..Extras::default()
         };
-        self.pool
+        let (running, mut pipes) = self
+            .pool
             .start(extras, call)
             .await
-            .map_err(verdict::not_run)
+            .map_err(verdict::not_run)?;
+        self.provision.open(&mut pipes);
+        Ok((running, pipes))
+    }
+
+    pub async fn traffic(&self) -> Option<Traffic> {
+        self.provision.close().await
     }
 }
 

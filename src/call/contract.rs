@@ -9,6 +9,7 @@ use super::attempt::Exit;
 use super::files::inputs::{self, Files};
 use crate::failure::{Code, Failure};
 use crate::json::{self, Json};
+use crate::mask::Mask;
 use crate::skill::Skill;
 use crate::skill::limits::Limit;
 use crate::skill::manifest::Format;
@@ -55,7 +56,26 @@ fn conform(skill: &Skill, request: &Request, input: &mut Json) -> Result<Files, 
 }
 
 /// The payload of a skill whose exit means success.
-pub fn output(skill: &Skill, exit: &Exit, warnings: &mut Vec<String>) -> Result<Json, Failure> {
+pub fn output(
+    skill: &Skill,
+    exit: &Exit,
+    mask: &Mask,
+    warnings: &mut Vec<String>,
+) -> Result<Json, Failure> {
+    check_output(skill, exit, warnings).map_err(|failure| {
+        // A complaint quotes the output, and may cut a secret in two.
+        let stdout = mask.bytes(&exit.stdout);
+        if stdout == exit.stdout {
+            return failure;
+        }
+        let masked = check_output(skill, &Exit { stdout, ..*exit }, &mut Vec::new());
+        masked.err().unwrap_or_else(|| {
+            Code::INVALID_OUTPUT.because("the output is not valid where it holds a secret")
+        })
+    })
+}
+
+fn check_output(skill: &Skill, exit: &Exit, warnings: &mut Vec<String>) -> Result<Json, Failure> {
     let output = match skill.source.manifest.output.format {
         Format::Json => json_output(skill, exit)?,
         Format::Text => {

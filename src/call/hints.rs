@@ -35,7 +35,7 @@ const HINTS: [(&[&str], &str); 6] = [
             "EAI_AGAIN",
             "Network is unreachable",
         ],
-        "A skill has no network.",
+        "A skill reaches only the hosts of --allow-host, and only through the proxy in $HTTPS_PROXY.",
     ),
     (
         &["Permission denied", "permission denied"],

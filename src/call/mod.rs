@@ -19,6 +19,7 @@ use std::time::Instant;
 
 use sandbox_runner::Runner;
 
+use crate::broker::Broker;
 use crate::failure::{Code, Failure};
 use crate::home::Home;
 use crate::host::Host;
@@ -37,6 +38,7 @@ pub use result::{CallResult, Denied, Health, Isolation, OutputFile, Status, Usag
 /// Loads skills and calls them. One is enough for a program, and tasks can share it.
 pub struct Sandbox {
     host: Host,
+    broker: Broker,
     ledger: Ledger,
 }
 
@@ -55,6 +57,7 @@ impl Sandbox {
     pub fn stateless() -> Self {
         Self {
             host: Host::new(Runner::new(), Home::find()),
+            broker: Broker::default(),
             ledger: Ledger::None,
         }
     }
@@ -65,6 +68,7 @@ impl Sandbox {
         });
         Self {
             host: Host::new(Runner::new(), home),
+            broker: Broker::default(),
             ledger,
         }
     }
@@ -121,6 +125,12 @@ impl Sandbox {
             .map(|path| OutFolder::open(path, skill))
             .transpose()?;
 
+        let provision = self.broker.provide(
+            self.host.config()?,
+            &skill.granted,
+            &skill.source.path.to_string_lossy(),
+        )?;
+
         let _turn = admission::take_turn(skill)?;
         let ticket = self.ledger.admit(skill, request.force, result)?;
 
@@ -131,12 +141,14 @@ impl Sandbox {
             request,
             input,
             state,
+            provision: &provision,
             invocation,
             files,
             out,
         };
         let exit = attempt.run(cancel, result).await;
-        let answer = exit.and_then(|exit| contract::output(skill, &exit, &mut result.warnings));
+        let answer = exit
+            .and_then(|exit| contract::output(skill, &exit, &provision.mask, &mut result.warnings));
 
         ticket.record(answer.as_ref().err(), result);
         answer

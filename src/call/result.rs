@@ -4,6 +4,7 @@ use sandbox_runner::{Finished, Gap};
 use serde::Serialize;
 use uuid::Uuid;
 
+use crate::broker::Traffic;
 use crate::failure::{Failure, Level};
 use crate::json::Json;
 use crate::skill::manifest::Manifest;
@@ -101,6 +102,12 @@ pub struct Usage {
     pub cpu_ms: f64,
     /// The most that it held at once.
     pub peak_memory_bytes: u64,
+    /// What it sent to its proxy and its clients, if it had any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_sent: Option<u64>,
+    /// What they sent to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_received: Option<u64>,
 }
 
 /// What confined a call.
@@ -120,13 +127,16 @@ pub struct Isolation {
 }
 
 /// Something that a skill was refused.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Denied {
-    /// `syscall`.
+    /// `syscall`, `host`, `connections` or `client`.
     pub kind: String,
-    /// Which one.
+    /// Which one. Escape it to show it.
     pub name: String,
+    /// The flag that would allow a host, or more connections.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flag: Option<String>,
 }
 
 /// A regular file that a skill made.
@@ -208,8 +218,18 @@ impl CallResult {
         let denied = outcome.denied.iter().map(|name| Denied {
             kind: "syscall".into(),
             name: name.clone(),
+            flag: None,
         });
         self.denied = denied.collect();
+    }
+
+    /// Takes in the broker's, after those.
+    pub(crate) fn note_traffic(&mut self, traffic: Traffic) {
+        if let Some(usage) = &mut self.usage {
+            (usage.bytes_sent, usage.bytes_received) = (Some(traffic.sent), Some(traffic.received));
+        }
+        self.denied.extend(traffic.denied);
+        self.warnings.extend(traffic.warnings);
     }
 }
 
@@ -218,6 +238,8 @@ impl Usage {
         Self {
             cpu_ms: millis(usage.cpu),
             peak_memory_bytes: usage.peak_memory,
+            bytes_sent: None,
+            bytes_received: None,
         }
     }
 }

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use sandbox_runner::{Action, Ending, Error, Outcome, Resource, Unstartable};
 use serde_json::Value;
 
-use super::{contract, hints};
+use super::{Denied, contract, hints};
 use crate::failure::{Code, Failure, Level, Source};
 use crate::skill::Skill;
 use crate::skill::exit_codes::{Meaning, is_error_code};
@@ -19,13 +19,18 @@ const MAX_WORDS: usize = 4096;
 /// How much of the end of its output stands for a program's message.
 const LAST_WORDS: usize = 1024;
 
-/// The exit code, if it means success.
-pub fn judge(skill: &Skill, outcome: &Outcome, stdout: &[u8], log: &str) -> Result<i32, Failure> {
+/// The exit code, if it means success. `stdout` gives that as it may be quoted.
+pub fn judge(
+    skill: &Skill,
+    outcome: &Outcome,
+    stdout: impl Fn() -> Vec<u8>,
+    log: &str,
+) -> Result<i32, Failure> {
     let (manifest, limits) = (&skill.source.manifest, &skill.granted.limits);
     if let Ending::Exited(exit) = outcome.ending {
         let reported = || {
             own_error(
-                &contract::parse_stdout(skill, stdout).ok()?["error"],
+                &contract::parse_stdout(skill, &stdout()).ok()?["error"],
                 manifest,
             )
         };
@@ -34,7 +39,7 @@ pub fn judge(skill: &Skill, outcome: &Outcome, stdout: &[u8], log: &str) -> Resu
             Some(Meaning::Failure(code)) => {
                 let speaks_json = manifest.output.format == Format::Json;
                 let reported = speaks_json.then(reported).flatten();
-                reported.or_else(|| Some(explained(code, exit, stdout, log, manifest)))
+                reported.or_else(|| Some(explained(code, exit, &stdout(), log, manifest)))
             }
             None => reported(),
         };
@@ -45,6 +50,16 @@ pub fn judge(skill: &Skill, outcome: &Outcome, stdout: &[u8], log: &str) -> Resu
     let failure = stopped(outcome, &skill.granted).or_else(|| unplugged(&skill.granted));
     let failure = failure.unwrap_or_else(|| crashed(outcome, limits, log));
     Err(cut_short(failure, manifest))
+}
+
+/// A crash after a refused connection is most likely about that.
+pub fn with_denied(failure: Failure, denied: &[Denied]) -> Failure {
+    match denied.iter().find_map(|denied| denied.flag.as_ref()) {
+        Some(flag) if failure.is(Code::EXECUTION_CRASHED) => failure.suggest(format!(
+            "It was refused a connection, which may be why. If you trust it with that, add: {flag}"
+        )),
+        _ => failure,
+    }
 }
 
 pub fn cancelled_early() -> Failure {

@@ -3,12 +3,16 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use sandbox_runner::Runner;
 
 use super::exec::as_path;
 use super::grants::GrantFlags;
 use super::{complain, say, show};
 use crate::author::{asks, check};
+use crate::config::Config;
 use crate::failure::Failure;
+use crate::home::Home;
+use crate::host::Host;
 use crate::skill::folder::find_manifests;
 use crate::skill::{Grants, Source};
 
@@ -30,11 +34,12 @@ pub struct Check {
 
 impl Check {
     pub fn main(self) -> Result<u8, Failure> {
-        let grants = self.grants.into();
+        let (grants, host) = (self.grants.into(), Host::new(Runner::new(), Home::find()));
+        let config = host.config()?;
         let manifests = find_manifests(as_path(&self.skill)?)?;
         let checked = manifests
             .iter()
-            .map(|path| Source::read(path).and_then(|source| report(&source, &grants)));
+            .map(|path| Source::read(path).and_then(|source| report(&source, &grants, config)));
         Ok(checked
             .map(|checked| checked.unwrap_or_else(|failure| complain(&failure)))
             .max()
@@ -42,8 +47,8 @@ impl Check {
     }
 }
 
-fn report(source: &Source, grants: &Grants) -> Result<u8, Failure> {
-    let findings = check::check(source, grants)?;
+fn report(source: &Source, grants: &Grants, config: &Config) -> Result<u8, Failure> {
+    let findings = check::check(source, grants, config)?;
     show(&format!(
         "{} {}",
         source.manifest.id, source.manifest.version.0

@@ -5,7 +5,7 @@ use bytesize::ByteSize;
 use super::say;
 use crate::failure::Failure;
 use crate::skill::limits::{Limit, Limits};
-use crate::{CallResult, Usage, text};
+use crate::{CallResult, Denied, Usage, text};
 
 /// How much of the end of a message or a log is shown.
 const LINES: usize = 6;
@@ -34,14 +34,25 @@ pub fn facts(result: &CallResult, limits: &Limits) -> Vec<String> {
     } else {
         quote(&result.stderr)
     };
-    let denied: Vec<_> = result
-        .denied
-        .iter()
-        .map(|denied| format!("{} {}", denied.kind, denied.name))
-        .collect();
-    facts.extend((!denied.is_empty()).then(|| format!("Denied: {}.", denied.join(", "))));
+    facts.extend(denied(&result.denied));
     facts.extend(result.usage.map(|usage| used(usage, limits)));
     facts
+}
+
+pub fn denied(all: &[Denied]) -> Option<String> {
+    let one = |Denied { kind, name, flag }: &Denied| {
+        format!(
+            "{kind} {name}{}",
+            flag.as_ref()
+                .map_or(String::new(), |flag| format!(" ({flag})"))
+        )
+    };
+    (!all.is_empty()).then(|| {
+        format!(
+            "Denied: {}.",
+            all.iter().map(one).collect::<Vec<_>>().join(", ")
+        )
+    })
 }
 
 pub fn used(usage: Usage, limits: &Limits) -> String {

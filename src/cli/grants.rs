@@ -25,6 +25,15 @@ pub struct GrantFlags {
     /// Pass on one of your environment variables
     #[arg(long, value_name = "NAME")]
     allow_env: Vec<String>,
+    /// Let it reach NAME:PORT, *.SUFFIX:PORT or ADDRESS:PORT, through a proxy
+    #[arg(long, value_name = "HOST:PORT")]
+    allow_host: Vec<String>,
+    /// Let it use one of the clients in config.toml, whose credential it never sees
+    #[arg(long, value_name = "NAME")]
+    allow_client: Vec<String>,
+    /// Hand it a secret, as a variable of that name
+    #[arg(long, value_name = "NAME")]
+    allow_secret: Vec<String>,
     /// Allow a system call that the policy does not
     #[arg(long, value_name = "NAME")]
     allow_syscall: Vec<String>,
@@ -61,7 +70,7 @@ pub struct GrantFlags {
     /// Files and folders that it leaves in $SKILL_OUT
     #[arg(long, value_name = "N")]
     output_files: Option<String>,
-    /// Open connections to granted hosts
+    /// Open connections to granted hosts and clients
     #[arg(long, value_name = "N")]
     connections: Option<String>,
     /// Calls at once, within one supervisor
@@ -97,6 +106,15 @@ impl From<GrantFlags> for Grants {
             .into_iter()
             .fold(grants, Self::allow_write);
         let grants = flags.allow_env.into_iter().fold(grants, Self::allow_env);
+        let grants = flags.allow_host.into_iter().fold(grants, Self::allow_host);
+        let grants = flags
+            .allow_client
+            .into_iter()
+            .fold(grants, Self::allow_client);
+        let grants = flags
+            .allow_secret
+            .into_iter()
+            .fold(grants, Self::allow_secret);
         let grants = flags
             .allow_device
             .into_iter()

@@ -129,11 +129,12 @@ fn show(line: &str) {
     let _ = writeln!(io::stdout(), "{}", printable(line));
 }
 
-fn runtime() -> Result<tokio::runtime::Runtime, Failure> {
-    tokio::runtime::Builder::new_current_thread()
+/// It is never dropped, as that would wait for the lookup of a name that nobody wants any more.
+fn runtime() -> Result<&'static tokio::runtime::Runtime, Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build()
-        .map_err(internal)
+        .build();
+    Ok(Box::leak(Box::new(runtime.map_err(internal)?)))
 }
 
 fn internal(error: io::Error) -> Failure {

@@ -10,6 +10,7 @@ use super::relay::{self, Relay};
 use super::signals::Signals;
 use super::terminal::Terminal;
 use super::{complain, explain, internal, runtime, say};
+use crate::broker::Traffic;
 use crate::call::command::Command;
 use crate::call::{Usage, verdict};
 use crate::failure::Failure;
@@ -56,7 +57,7 @@ impl Run {
         let granted = &command.granted;
         let signals = Signals::catch().map_err(internal)?;
         let mut relay = Relay::new(stdio, granted.limits.get(Limit::Output)).map_err(internal)?;
-        let terminal = Terminal::save();
+        let (terminal, mut traffic) = (Terminal::save(), Traffic::default());
         let outcome = runtime()?.block_on(async {
             let (running, pipes) = tokio::select! {
                 biased;
@@ -71,6 +72,7 @@ impl Run {
                 }
             };
             let mut outcome = running.wait(stop).await.map_err(verdict::not_run)?.outcome;
+            traffic = command.traffic().await.unwrap_or_default();
             // Whoever reads our output may be slow, or may never read.
             tokio::select! {
                 biased;
@@ -82,6 +84,13 @@ impl Run {
             Ok::<_, Failure>(Some(outcome))
         })?;
         drop(terminal);
+        for line in traffic
+            .warnings
+            .into_iter()
+            .chain(explain::denied(&traffic.denied))
+        {
+            say(&format!("sandbox: {line}"));
+        }
         Ok(
             match outcome.filter(|outcome| outcome.ending != Ending::Cancelled) {
                 Some(outcome) => report(&outcome, granted),

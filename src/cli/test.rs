@@ -78,7 +78,7 @@ impl Test {
 
 struct Run {
     sandbox: Sandbox,
-    runtime: Runtime,
+    runtime: &'static Runtime,
     confirm: bool,
     passed: u32,
     failed: u32,

@@ -17,6 +17,7 @@ pub struct Document {
     /// The file, as the user would name it.
     name: String,
     text: String,
+    may_quote: bool,
 }
 
 impl Document {
@@ -27,19 +28,38 @@ impl Document {
         Ok(Self {
             text: text.replace("\r\n", "\n"),
             name,
+            may_quote: true,
         })
+    }
+
+    /// For a file that may hold a credential, which no complaint is to repeat.
+    pub fn unquoted(self) -> Self {
+        Self {
+            may_quote: false,
+            ..self
+        }
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, String> {
         let syntax = toml::Deserializer::parse(&self.text).map_err(|error| {
             // Quoting shows what the eye misses, such as a non-breaking space or a curly quote.
             let span = error.span().unwrap_or_default();
+            if !self.may_quote {
+                return self.at(span, error.message());
+            }
             let (line, _) = text::position(&self.text, span.start);
             let quoted = text::shorten(self.text.lines().nth(line - 1).unwrap_or_default(), 60);
             self.at(span, &format!("{}, in {quoted:?}", error.message()))
         });
-        T::deserialize(syntax?)
-            .map_err(|error| self.at(error.span().unwrap_or_default(), &reword(error.message())))
+        T::deserialize(syntax?).map_err(|error| {
+            let message = match error.message().rsplit_once(", expected ") {
+                Some((found, wanted)) if !self.may_quote && found.starts_with("invalid type") => {
+                    format!("this must be {wanted}")
+                }
+                _ => reword(error.message()),
+            };
+            self.at(error.span().unwrap_or_default(), &message)
+        })
     }
 
     /// `message`, as a complaint about the text at `span`.

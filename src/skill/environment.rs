@@ -43,6 +43,9 @@ pub fn environment(
             .count()
     });
     let mut hints = hints(granted, cores.unwrap_or(usize::MAX) as u64);
+    if granted.has_proxy() {
+        through_proxy(&mut hints, granted);
+    }
     if !root.is_empty() {
         without_namespaces(&mut hints, root, &home, &tmp);
     }
@@ -93,6 +96,31 @@ fn hints(granted: &Granted, cores: u64) -> Hints {
     }
     hints.insert(JAVA, java);
     hints
+}
+
+fn through_proxy(hints: &mut Hints, granted: &Granted) {
+    let address = sandbox_runner::door_address(0);
+    // The skill's own servers are on loopback, unless it was granted the host's.
+    let direct = if granted.hosts.include_loopback() {
+        ""
+    } else {
+        "localhost,127.0.0.1,::1"
+    };
+    hints.extend(
+        ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"]
+            .map(|name| (name, format!("http://{address}"))),
+    );
+    hints.extend(["NO_PROXY", "no_proxy"].map(|name| (name, direct.into())));
+    hints.insert("NODE_USE_ENV_PROXY", "1".into());
+    let java = hints.entry(JAVA).or_default();
+    for scheme in ["http", "https"] {
+        *java += &format!(
+            " -D{scheme}.proxyHost={} -D{scheme}.proxyPort={}",
+            address.ip(),
+            address.port()
+        );
+    }
+    *java += &format!(" -Dhttp.nonProxyHosts={}", direct.replace(',', "|"));
 }
 
 /// For programs that do not go by `HOME` and `TMPDIR`, or that fail on a file which they can see and

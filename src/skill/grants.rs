@@ -7,13 +7,17 @@ use std::path::{Path, PathBuf};
 use sandbox_runner::{Access, Action, Level, MAX_DEVICES, Pool, Spec, Stream, Syscalls, View};
 
 use super::folder::Folder;
+use super::hosts::Hosts;
 use super::limits::{Limit, Limits};
 use super::manifest::{HostPath, Needs, SyscallName, Variable};
 use super::policy::{HealthRules, Policy};
 use super::runtime::Runtime;
+use crate::config::clients::ClientName;
 use crate::failure::{Code, Failure};
 use crate::host::Host;
 use crate::text;
+
+const MAX_CLIENTS: usize = 32;
 
 /// What the operator gives a skill: a policy, and more beyond it. The same as the command line's
 /// flags. Mistakes are reported when a skill is loaded, as `INVALID_CONFIG`.
@@ -28,6 +32,9 @@ pub struct Grants {
     devices: Vec<PathBuf>,
     state: bool,
     weak_isolation: bool,
+    hosts: Vec<String>,
+    secrets: Vec<String>,
+    clients: Vec<String>,
 }
 
 impl Grants {
@@ -86,6 +93,24 @@ impl Grants {
         self
     }
 
+    /// Allows connections, through a proxy, to `name:port`, `*.suffix:port` or `address:port`.
+    pub fn allow_host(mut self, rule: impl Into<String>) -> Self {
+        self.hosts.push(rule.into());
+        self
+    }
+
+    /// Hands over a secret, as a variable of its name. A client does without showing it.
+    pub fn allow_secret(mut self, name: impl Into<String>) -> Self {
+        self.secrets.push(name.into());
+        self
+    }
+
+    /// Allows the use of one of the clients in `config.toml`.
+    pub fn allow_client(mut self, name: impl Into<String>) -> Self {
+        self.clients.push(name.into());
+        self
+    }
+
     /// Gives a private folder, `$SKILL_STATE`, that lasts between calls.
     pub fn allow_state(mut self) -> Self {
         self.state = true;
@@ -124,6 +149,9 @@ pub struct Granted {
     pub devices: BTreeSet<PathBuf>,
     pub state: bool,
     pub least: Level,
+    pub hosts: Hosts,
+    pub secrets: BTreeSet<Variable>,
+    pub clients: BTreeSet<ClientName>,
 }
 
 impl Grants {
@@ -160,13 +188,21 @@ impl Grants {
                 }
             }
         }
-        for name in &needs.env {
-            if granted.env.contains(name) || policy.on_request.env.contains(name) {
-                granted.env.insert(name.clone());
+        let offered = &policy.on_request;
+        for rule in &needs.hosts {
+            if granted.hosts.cover(rule) || offered.hosts.iter().any(|offered| offered.covers(rule))
+            {
+                granted.hosts.0.insert(rule.clone());
             } else {
-                want("allow-env", &name.0);
+                want("allow-host", &rule.to_string());
             }
         }
+        take(&needs.env, &offered.env, &mut granted.env)
+            .for_each(|name| want("allow-env", &name.0));
+        take(&needs.secrets, &offered.secrets, &mut granted.secrets)
+            .for_each(|name| want("allow-secret", &name.0));
+        take(&needs.clients, &offered.clients, &mut granted.clients)
+            .for_each(|name| want("allow-client", &name.to_string()));
         for name in &needs.syscalls {
             if policy.on_request.syscalls.contains(name) {
                 granted.syscalls.set(&name.0, Action::Allow);
@@ -190,9 +226,9 @@ impl Grants {
         granted.state |= needs.state && policy.on_request.state == Some(true);
         missing.extend((needs.state && !granted.state).then(|| "--allow-state".into()));
         refuse_missing(needs, missing)?;
-        if granted.devices.len() > MAX_DEVICES {
+        if granted.devices.len() > MAX_DEVICES || granted.clients.len() > MAX_CLIENTS {
             return Err(invalid(format!(
-                "a program can have at most {MAX_DEVICES} devices"
+                "a program can have at most {MAX_DEVICES} devices and {MAX_CLIENTS} clients"
             )));
         }
         Ok(granted)
@@ -278,12 +314,10 @@ impl Grants {
             system: policy.system.clone(),
             runtimes,
             paths,
-            env: self
-                .env
-                .iter()
-                .cloned()
-                .map(Variable::try_from)
-                .collect::<Result<_, _>>()?,
+            env: parse_all(&self.env)?,
+            hosts: Hosts(parse_all(&self.hosts)?),
+            secrets: parse_all(&self.secrets)?,
+            clients: parse_all(&self.clients)?,
             syscalls,
             devices: self.devices.iter().map(device).collect::<Result<_, _>>()?,
             state: self.state,
@@ -315,6 +349,11 @@ impl GrantedPath {
 }
 
 impl Granted {
+    /// If so, that is its first door, and its clients follow.
+    pub fn has_proxy(&self) -> bool {
+        !self.hosts.0.is_empty()
+    }
+
     /// Whether `path` lies in a granted one. This does not look at the host.
     pub fn covers(&self, path: &Path, access: Access) -> bool {
         let enough = self
@@ -341,11 +380,28 @@ impl Granted {
             limits,
             stdio,
             devices: self.devices.iter().cloned().collect(),
+            doors: u8::from(self.has_proxy()) + self.clients.len() as u8,
             least: self.least,
             cgroup: host.cgroup()?,
         };
         Ok(Pool::new(host.runner.clone(), spec))
     }
+}
+
+fn parse_all<T: TryFrom<String, Error = String> + Ord>(
+    written: &[String],
+) -> Result<BTreeSet<T>, String> {
+    written.iter().cloned().map(T::try_from).collect()
+}
+
+/// Grants what is both asked and offered, and returns what is then still missing.
+fn take<'a, T: Clone + Ord>(
+    asked: &'a [T],
+    offered: &[T],
+    granted: &'a mut BTreeSet<T>,
+) -> impl Iterator<Item = &'a T> {
+    granted.extend(asked.iter().filter(|item| offered.contains(item)).cloned());
+    asked.iter().filter(|item| !granted.contains(item))
 }
 
 /// `path`, if the policy gives it to whoever asks. A symlink must not lead out of the policy's folder.
@@ -371,19 +427,9 @@ fn on_request(policy: &Policy, path: &Path, access: Access) -> Option<GrantedPat
 }
 
 fn refuse_missing(needs: &Needs, flags: Vec<String>) -> Result<(), Failure> {
-    let lists = [
-        ("hosts", &needs.hosts),
-        ("secrets", &needs.secrets),
-        ("clients", &needs.clients),
-        ("skills", &needs.skills),
-    ];
-    let mut asked = lists
-        .into_iter()
-        .filter(|(_, list)| !list.is_empty())
-        .map(|(key, _)| key);
-    if let Some(key) = asked.next() {
-        let message = format!("the skill asks for needs.{key}, which this version cannot grant");
-        return Err(Code::GRANT_REQUIRED.because(message));
+    if !needs.skills.is_empty() {
+        return Err(Code::GRANT_REQUIRED
+            .because("the skill asks for needs.skills, which this version cannot grant"));
     }
     if flags.is_empty() {
         return Ok(());

@@ -9,9 +9,11 @@ use toml::Spanned;
 
 use super::command::{Command, Word};
 use super::exit_codes::ExitCodes;
+use super::hosts::HostRule;
 use super::id::SkillId;
 use super::limits::Limits;
 use super::template::{Field, Template};
+use crate::config::clients::ClientName;
 use crate::failure::Level;
 use crate::text;
 
@@ -150,9 +152,9 @@ pub struct Needs {
     pub write: Vec<HostPath>,
     pub env: Vec<Variable>,
     pub syscalls: Vec<SyscallName>,
-    pub hosts: Vec<String>,
-    pub secrets: Vec<String>,
-    pub clients: Vec<String>,
+    pub hosts: Vec<HostRule>,
+    pub secrets: Vec<Variable>,
+    pub clients: Vec<ClientName>,
     pub devices: Vec<HostPath>,
     pub skills: Vec<String>,
     pub state: bool,

@@ -7,6 +7,7 @@ pub(crate) mod environment;
 pub(crate) mod exit_codes;
 pub(crate) mod folder;
 pub(crate) mod grants;
+pub(crate) mod hosts;
 pub(crate) mod id;
 pub(crate) mod limits;
 pub(crate) mod manifest;
@@ -18,6 +19,7 @@ pub(crate) mod template;
 pub(crate) mod units;
 pub(crate) mod view;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -115,8 +117,7 @@ impl Skill {
         let manifest = &source.manifest;
         grants.check_paths(&source.folder)?;
         let granted = grants.settle(&manifest.limits, &manifest.needs)?;
-        let layout = Layout::new(&granted, Some(&source.folder.path), host.home.as_ref());
-        let mut layout = layout.map_err(|message| Code::INVALID_CONFIG.because(message))?;
+        let mut layout = Layout::new(&granted, Some(&source.folder.path), host)?;
         if manifest.output.cwd {
             let added = layout.add_cwd(&source.folder.path);
             added.map_err(|message| Code::INVALID_MANIFEST.because(message))?;
@@ -152,7 +153,7 @@ impl Skill {
     }
 
     /// Its variables, in a sandbox whose private folders are under `root`.
-    pub(crate) fn env(&self, root: &str) -> Vec<(OsString, OsString)> {
+    pub(crate) fn env(&self, root: &str) -> BTreeMap<OsString, OsString> {
         let mut env =
             environment::environment(&self.granted, &self.layout, &self.source.manifest.env, root);
         let ours = [
@@ -164,7 +165,7 @@ impl Skill {
             .into_iter()
             .chain(self.granted.state.then_some(("SKILL_STATE", view::STATE)));
         env.extend(ours.map(|(name, path)| (name.into(), [root, path].concat().into())));
-        env.into_iter().collect()
+        env
     }
 
     /// A digest that changes with its limits and grants.
@@ -179,6 +180,9 @@ impl Skill {
             syscalls,
             devices,
             state,
+            hosts,
+            secrets,
+            clients,
             least: _,
             health: _,
         } = &self.granted;
@@ -198,7 +202,8 @@ impl Skill {
                 env,
                 syscalls,
                 devices,
-                state
+                state,
+                (hosts, secrets, clients)
             )
         )))
     }

@@ -9,9 +9,11 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::document::{Document, read_small};
+use super::hosts::HostRule;
 use super::limits::{Limit, Limits};
 use super::manifest::{HostPath, SyscallName, Variable};
 use super::units::{optional_size, optional_time};
+use crate::config::clients::ClientName;
 use crate::text;
 
 const BUILT_IN: [(&str, &str); 3] = [
@@ -65,6 +67,9 @@ pub struct OnRequest {
     pub syscalls: Vec<SyscallName>,
     pub devices: Vec<HostPath>,
     pub state: Option<bool>,
+    pub hosts: Vec<HostRule>,
+    pub secrets: Vec<Variable>,
+    pub clients: Vec<ClientName>,
 }
 
 /// One file. Its amounts replace those of the policy that it extends, and its lists add to them.
@@ -197,6 +202,9 @@ impl Policy {
         self.on_request.read.extend(layer.on_request.read);
         self.on_request.write.extend(layer.on_request.write);
         self.on_request.env.extend(layer.on_request.env);
+        self.on_request.hosts.extend(layer.on_request.hosts);
+        self.on_request.secrets.extend(layer.on_request.secrets);
+        self.on_request.clients.extend(layer.on_request.clients);
         self.on_request.devices.extend(layer.on_request.devices);
         self.on_request.state = layer.on_request.state.or(self.on_request.state);
         self.on_request.syscalls.extend(layer.on_request.syscalls);

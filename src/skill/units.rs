@@ -82,6 +82,38 @@ impl Unit {
     }
 }
 
+/// So many in a period, such as `10/s`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub struct Rate {
+    pub count: u32,
+    pub period: Duration,
+}
+
+impl TryFrom<String> for Rate {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        let parse = |(count, period): (&str, &str)| {
+            let millis = Unit::Time
+                .parse(period)
+                .or_else(|_| Unit::Time.parse(&format!("1{}", period.trim())));
+            let (count, millis) = (count.trim().parse().ok()?, millis.ok()?);
+            (count > 0 && millis > 0).then(|| Self {
+                count,
+                period: Duration::from_millis(millis),
+            })
+        };
+        let rate = written.split_once('/').and_then(parse);
+        rate.ok_or_else(|| {
+            format!(
+                "{:?} is not a rate, such as \"10/s\" or \"100/5min\"",
+                text::shorten(&written, 40)
+            )
+        })
+    }
+}
+
 fn size(written: &str) -> Option<u128> {
     written.parse().ok().map(|ByteSize(bytes)| bytes.into())
 }

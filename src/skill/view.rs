@@ -10,7 +10,8 @@ use std::path::{Component, Path, PathBuf};
 use sandbox_runner::{Access, Node, Owner, SKILL_ID, View};
 
 use super::grants::{Granted, GrantedPath};
-use crate::home::Home;
+use crate::failure::{Code, Failure};
+use crate::host::Host;
 
 pub const FOLDER: &str = "/skill";
 pub const IN: &str = "/in";
@@ -42,14 +43,23 @@ pub struct Layout {
     pub tmp: &'static str,
     /// The sandbox's own folders.
     pub secrets: Vec<PathBuf>,
+    /// Canonical.
+    secret_files: Vec<PathBuf>,
 }
 
 impl Layout {
-    /// `folder` is the skill's own, and `home` is what no grant may show.
-    pub fn new(
+    /// `folder` is the skill's own.
+    pub fn new(granted: &Granted, folder: Option<&Path>, host: &Host) -> Result<Self, Failure> {
+        let secret_files = host.config()?.secrets.files().map(resolve).collect();
+        let layout = Self::build(granted, folder, host.private_folders(), secret_files);
+        layout.map_err(|message| Code::INVALID_CONFIG.because(message))
+    }
+
+    fn build(
         granted: &Granted,
         folder: Option<&Path>,
-        home: Option<&Home>,
+        secrets: Vec<PathBuf>,
+        secret_files: Vec<PathBuf>,
     ) -> Result<Self, String> {
         let grants = distinct(&granted.paths)?;
         let covered = |path: &str| {
@@ -62,10 +72,8 @@ impl Layout {
             view: View::default(),
             home: choose(HOME),
             tmp: choose(TMP),
-            secrets: home
-                .iter()
-                .flat_map(|home| [home.state.clone(), home.config.clone()])
-                .collect(),
+            secrets,
+            secret_files,
         };
 
         let private = [
@@ -154,6 +162,24 @@ impl Layout {
     }
 
     fn hide_secrets(&mut self) -> Result<(), String> {
+        let is_hidden = |file: &&PathBuf| {
+            self.secrets
+                .iter()
+                .any(|folder| file.starts_with(resolve(folder)))
+        };
+        for file in self.secret_files.iter().filter(|file| !is_hidden(file)) {
+            for (_, node) in self.view.iter() {
+                if let Node::Bind { source, .. } = node
+                    && file.starts_with(source)
+                {
+                    return Err(format!(
+                        "cannot show {} to a skill: {} holds a secret",
+                        source.display(),
+                        file.display()
+                    ));
+                }
+            }
+        }
         self.secrets
             .clone()
             .iter()

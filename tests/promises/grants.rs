@@ -53,9 +53,9 @@ fn a_read_grant_does_not_cover_a_request_to_write() {
 
 #[test]
 fn a_need_that_cannot_be_granted_is_refused_and_not_dropped() {
-    Fixture::sh("echo 1", "needs.hosts = ['a.test:443']")
+    Fixture::sh("echo 1", "needs.skills = ['other']")
         .exec(&[])
-        .fails("GRANT_REQUIRED", "hosts");
+        .fails("GRANT_REQUIRED", "skills");
 }
 
 #[test]

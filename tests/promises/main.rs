@@ -1,6 +1,7 @@
 //! The promises of docs/security.md and the interface, each tried through the `sandbox` command.
 
 mod authors;
+mod clients;
 mod contract;
 mod devices;
 mod examples;
@@ -8,6 +9,7 @@ mod explanations;
 mod files;
 mod grants;
 mod health;
+mod hosts;
 mod import;
 mod inputs;
 mod levels;
@@ -19,6 +21,7 @@ mod polling;
 mod programs;
 mod run;
 mod runtimes;
+mod secrets;
 mod state;
 #[path = "../support/mod.rs"]
 mod support;

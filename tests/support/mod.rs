@@ -8,6 +8,7 @@
 )]
 
 pub mod layers;
+pub mod server;
 
 use std::fs;
 use std::io::Write;
@@ -109,6 +110,14 @@ impl Fixture {
         self.install("skill/probe", &PROBE);
     }
 
+    /// A skill that sends its input's `say` to the address in the variable `door`, and gives the answer.
+    pub fn talker(door: &str, rest: &str) -> Self {
+        Self::probe(
+            &format!("talk {door}"),
+            &format!("input.stdin = '{{{{say}}}}'\noutput.format = 'text'\n{rest}"),
+        )
+    }
+
     pub fn path(&self, relative: &str) -> PathBuf {
         fs::canonicalize(&self.folder)
             .unwrap()
@@ -158,6 +167,9 @@ impl Fixture {
             .args(&args[1..])
             .env("SANDBOX_HOME", self.path("home"))
             .current_dir(self.path(""));
+        for name in ["http_proxy", "https_proxy", "all_proxy", "no_proxy"] {
+            command.env_remove(name).env_remove(name.to_uppercase());
+        }
         command
             .stdin(Stdio::null())
             .stdout(Stdio::piped())

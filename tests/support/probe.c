@@ -103,6 +103,50 @@ static int send_to(void) {
     return report(fd < 0 ? fd : sendto(fd, "", 1, 0, (void *)&ip, sizeof ip));
 }
 
+/* The door whose address is in that variable, or with a number, that port. */
+static int dial(const char *name) {
+    const char *address = getenv(name);
+    struct sockaddr_in ip = {AF_INET, htons(atoi(address ? strrchr(address, ':') + 1 : name)), {htonl(INADDR_LOOPBACK)}};
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    return connect(fd, (void *)&ip, sizeof ip) ? -1 : fd;
+}
+
+/* talk DOOR [HELD]: sends stdin and prints the answer, with that many other connections open. */
+static int talk(void) {
+    char buffer[65536];
+    for (int i = 0; args[1] && i < number(1); i++) dial(args[0]);
+    int fd = dial(args[0]);
+    if (fd < 0) return report(-1);
+    signal(SIGPIPE, SIG_IGN);
+    for (ssize_t size; (size = read(0, buffer, sizeof buffer)) > 0 && write(fd, buffer, size) == size;) {}
+    shutdown(fd, SHUT_WR);
+    for (ssize_t size; (size = read(fd, buffer, sizeof buffer)) > 0;) fwrite(buffer, 1, size, stdout);
+    return 0;
+}
+
+/* sneak PORT: every way to that loopback port but a door. */
+static int sneak(void) {
+    struct sockaddr_in ip = {AF_INET, htons(number(0)), {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_in6 six = {AF_INET6, ip.sin_port, 0, IN6ADDR_LOOPBACK_INIT}, mapped = {AF_INET6, ip.sin_port};
+    struct sockaddr none = {AF_UNSPEC};
+    struct iovec data = {"x", 1};
+    struct mmsghdr message = {{&ip, sizeof ip, &data, 1}};
+    memcpy(mapped.sin6_addr.s6_addr + 10, "\xff\xff\x7f\0\0\1", 6);
+    signal(SIGPIPE, SIG_IGN);
+    connect(socket(AF_INET, SOCK_STREAM, 0), (void *)&ip, sizeof ip);
+    connect(socket(AF_INET, SOCK_STREAM, IPPROTO_MPTCP), (void *)&ip, sizeof ip);
+    connect(socket(AF_INET6, SOCK_STREAM, 0), (void *)&six, sizeof six);
+    connect(socket(AF_INET6, SOCK_STREAM, 0), (void *)&mapped, sizeof mapped);
+    sendto(socket(AF_INET, SOCK_DGRAM, 0), "x", 1, 0, (void *)&ip, sizeof ip);
+    sendto(socket(AF_INET, SOCK_STREAM, 0), "x", 1, MSG_FASTOPEN, (void *)&ip, sizeof ip);
+    sendmsg(socket(AF_INET, SOCK_STREAM, 0), &message.msg_hdr, MSG_FASTOPEN);
+    sendmmsg(socket(AF_INET, SOCK_STREAM, 0), &message, 1, MSG_FASTOPEN);
+    int reused = dial("HTTP_PROXY");
+    connect(reused, &none, sizeof none);
+    connect(reused, (void *)&ip, sizeof ip);
+    return report(0);
+}
+
 /* Talks to itself on a fixed port, and leaves that port in TIME_WAIT. */
 static int loopback(void) {
     struct sockaddr_in ip = {AF_INET, htons(4567), {htonl(INADDR_LOOPBACK)}};
@@ -268,7 +312,7 @@ int main(int argc, char **argv) {
         {"hold", hold},   {"share", share},       {"hide", hide},       {"headless", headless},  {"spike", spike},
         {"map", map},     {"reserve", reserve},   {"spin", spin},       {"count", count},        {"linger", linger},
         {"echo", echo},   {"stall", stall},       {"hop", hop},         {"flood", flood},        {"nest", nest},
-        {"ioctl", control}, {"send", send_to},
+        {"ioctl", control}, {"send", send_to},     {"talk", talk},       {"sneak", sneak},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

@@ -18,6 +18,7 @@ pub struct Setting {
     pub has_terminal: bool,
     /// Without namespaces, the version of Landlock, or zero.
     pub bare: Option<u32>,
+    pub has_doors: bool,
     pub has_serial_port: bool,
     pub has_gpio_chip: bool,
     /// Whether init opens the devices for it, as root's may be closed to its user.
@@ -48,7 +49,9 @@ pub fn rule(name: &str, syscalls: &Syscalls, setting: &Setting) -> Tree {
         (_, Action::Allow) => {
             let usual = allowed(name, syscalls, setting);
             match setting.bare {
-                Some(landlock) => bare::rule(name, usual, landlock),
+                Some(landlock) => bare::doors(name)
+                    .filter(|_| setting.has_doors)
+                    .unwrap_or_else(|| bare::rule(name, usual, landlock)),
                 None => usual,
             }
         }
@@ -129,7 +132,7 @@ fn socket(setting: &Setting) -> Tree {
 }
 
 /// The bits of a socket's type that are not flags.
-const SOCKET_KIND: u32 = 0xf;
+pub const SOCKET_KIND: u32 = 0xf;
 
 /// One end of a datagram pair can still send to any named socket. A connected pair cannot.
 fn socket_pair(setting: &Setting) -> Tree {

@@ -2,7 +2,7 @@
 
 use libc::{EACCES, ENOSYS, EOPNOTSUPP};
 
-use super::arguments::{DENY, plain_mode};
+use super::arguments::{DENY, SOCKET_KIND, plain_mode};
 use super::tree::Word::Low;
 use super::tree::{Answer, Question, Tree};
 use crate::landlock::{GUARDS_SIGNALS, GUARDS_TRUNCATION};
@@ -57,6 +57,74 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
         "setsid" => Answer::Ask(Question::Session).into(),
         _ => usual,
     }
+}
+
+/// What changes for a program with doors. Its sockets are the host's, so it must have no way to give
+/// one an address but to ask init.
+pub fn doors(name: &str) -> Option<Tree> {
+    use libc::*;
+    let among = |argument, values: &[i32], then: Answer, otherwise: Answer| {
+        Tree::one_of(
+            Low(argument),
+            values.iter().map(|value| (*value as u32, then)),
+            otherwise,
+        )
+    };
+    let (refused, unknown) = (Answer::Deny(EACCES), Answer::Fail(ENOPROTOOPT));
+    let no_fast_open =
+        |flags| Tree::any_bit(Low(flags), MSG_FASTOPEN as u32, refused, Answer::Allow);
+    Some(match name {
+        "socket" => {
+            let tcp = among(
+                2,
+                &[IPPROTO_IP, IPPROTO_TCP],
+                Answer::Ask(Question::Socket),
+                refused,
+            );
+            let ip = Tree::masked(Low(1), SOCKET_KIND, [(SOCK_STREAM as u32, tcp)], refused);
+            // Runtimes then keep to IPv4, as on a host without the others.
+            Tree::one_of(Low(0), [(AF_INET as u32, ip)], Answer::Fail(EAFNOSUPPORT))
+        }
+        "connect" => Answer::Ask(Question::Connect).into(),
+        "sendmsg" => no_fast_open(2),
+        "sendto" | "sendmmsg" => no_fast_open(3),
+        // Others can route a socket's packets elsewhere.
+        "setsockopt" => {
+            let common = [
+                SO_REUSEADDR,
+                SO_SNDBUF,
+                SO_RCVBUF,
+                SO_KEEPALIVE,
+                SO_OOBINLINE,
+                SO_LINGER,
+                SO_PASSCRED,
+                SO_RCVTIMEO,
+                SO_SNDTIMEO,
+            ];
+            let tcp = [
+                TCP_NODELAY,
+                TCP_CORK,
+                TCP_KEEPIDLE,
+                TCP_KEEPINTVL,
+                TCP_KEEPCNT,
+                TCP_QUICKACK,
+                TCP_USER_TIMEOUT,
+            ];
+            let levels = [
+                (SOL_SOCKET, &common[..]),
+                (SOL_TCP, &tcp),
+                (SOL_IP, &[IP_TOS]),
+            ];
+            Tree::one_of(
+                Low(1),
+                levels.map(|(level, options)| {
+                    (level as u32, among(2, options, Answer::Allow, unknown))
+                }),
+                unknown,
+            )
+        }
+        _ => return None,
+    })
 }
 
 fn own_process(pid: usize) -> Tree {

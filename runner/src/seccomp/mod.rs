@@ -124,6 +124,7 @@ impl Filter {
             host_sockets_exposed: level != Level::Full
                 || (view.has_grants() && landlock < Some(landlock::GUARDS_SOCKETS)),
             bare: (level != Level::Full).then_some(landlock.unwrap_or(0)),
+            has_doors: spec.doors > 0,
             has_serial_port: has(Kind::Serial),
             has_gpio_chip: has(Kind::Gpio),
             lends_devices: !devices.is_empty() && nix::unistd::geteuid().is_root(),

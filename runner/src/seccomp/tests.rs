@@ -16,6 +16,7 @@ const SETTING: Setting = Setting {
     host_sockets_exposed: false,
     has_terminal: false,
     bare: None,
+    has_doors: false,
     has_serial_port: false,
     has_gpio_chip: false,
     lends_devices: false,

@@ -33,6 +33,10 @@ pub enum Question {
     Session,
     /// Whether the file whose mode, owner or times are to change is writable. Init makes the change.
     Attributes,
+    /// Init makes the socket, so that it can connect it later.
+    Socket,
+    /// Whether the address is that of a door. Init makes the connection.
+    Connect,
 }
 
 /// A permitted call that init wants to know of.

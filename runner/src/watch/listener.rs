@@ -8,6 +8,7 @@ use rustix::process::{Pid, getpgid, getpid};
 use super::caller::Caller;
 use super::memory::Memory;
 use crate::bare::attributes;
+use crate::doors::Porter;
 use crate::init::Cell;
 use crate::launch::Launched;
 use crate::seccomp::{self, Answer, Event, Filter, Question};
@@ -42,7 +43,11 @@ impl<'a> Listener<'a> {
     }
 
     /// Answers one waiting call. If it is forbidden, it is left waiting, and its name is returned.
-    pub fn answer(&mut self, memory: &mut Memory) -> io::Result<Option<String>> {
+    pub fn answer(
+        &mut self,
+        memory: &mut Memory,
+        porter: Option<&mut Porter>,
+    ) -> io::Result<Option<String>> {
         let Some(fd) = self.fd() else {
             return Ok(None);
         };
@@ -53,6 +58,9 @@ impl<'a> Listener<'a> {
         let reply = match self.filter.answer(call) {
             Answer::Deny(errno) => self.deny(call, errno),
             Answer::Note(event) => self.note(event, &waiting, memory)?,
+            Answer::Ask(question @ (Question::Socket | Question::Connect)) => {
+                self.let_out(question, &waiting, porter)
+            }
             Answer::Ask(question) => self.settle(question, &waiting)?,
             // The kernel settles the last three by itself, and asks only if the filter is wrong.
             Answer::Kill | Answer::Allow | Answer::Fail(_) | Answer::Die => {
@@ -63,7 +71,7 @@ impl<'a> Listener<'a> {
         Ok(None)
     }
 
-    fn deny(&mut self, call: &libc::seccomp_data, errno: i32) -> Reply<'a> {
+    fn deny(&mut self, call: &libc::seccomp_data, errno: i32) -> Reply<'static> {
         let name = seccomp::name(call);
         if self.denied.len() < MAX_DENIED && !self.denied.contains(&name) {
             self.denied.push(name);
@@ -108,6 +116,25 @@ impl<'a> Listener<'a> {
         Ok(Reply::Continue)
     }
 
+    fn let_out<'p>(
+        &mut self,
+        question: Question,
+        waiting: &Notification,
+        porter: Option<&'p mut Porter>,
+    ) -> Reply<'p> {
+        let (call, [first, second, ..]) = (&waiting.data, waiting.data.args);
+        let done = match porter {
+            Some(porter) if question == Question::Socket => porter
+                .socket(second as i32)
+                .map(|socket| Reply::Give(socket, second as i32)),
+            Some(porter) => porter
+                .connect(Caller(waiting.pid as i32), first as i32, second)
+                .map(|()| Reply::Done),
+            None => Err(io::ErrorKind::Unsupported.into()),
+        };
+        done.unwrap_or_else(|error| self.deny(call, error.raw_os_error().unwrap_or(libc::EPERM)))
+    }
+
     /// A process that is not the call's gets the answer that a PID namespace would give.
     fn settle(&mut self, question: Question, waiting: &Notification) -> io::Result<Reply<'a>> {
         let (call, init) = (&waiting.data, getpid().as_raw_pid());
@@ -134,6 +161,7 @@ impl<'a> Listener<'a> {
             }
             Question::Group if argument(1) == init => return Ok(self.deny(call, libc::EPERM)),
             Question::Group | Question::Session => true,
+            Question::Socket | Question::Connect => false,
             Question::Attributes => {
                 let changed = attributes::change(
                     reach,

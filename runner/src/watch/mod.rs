@@ -19,6 +19,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::io::Errno;
 use rustix::process::{WaitOptions, WaitStatus, wait};
 
+use crate::doors::Porter;
 use crate::error::{Fault, Step};
 use crate::init::Cell;
 use crate::keeper::Plan;
@@ -39,7 +40,12 @@ pub struct Watched {
 }
 
 /// Returns when the program has ended, or must be ended.
-pub fn watch(plan: &Plan, cell: &Cell, program: &Launched) -> Result<Watched, Fault> {
+pub fn watch(
+    plan: &Plan,
+    cell: &Cell,
+    program: &Launched,
+    mut porter: Option<&mut Porter>,
+) -> Result<Watched, Fault> {
     let started = Instant::now();
     let deadline = program
         .call
@@ -63,10 +69,12 @@ pub fn watch(plan: &Plan, cell: &Cell, program: &Launched) -> Result<Watched, Fa
             listener.fd().unwrap_or(deaths.as_fd()),
             plan.socket.as_fd(),
         ];
-        let [died, asked, stop] = wait_for(sources, until).step("wait")?;
+        let doors = porter.iter().flat_map(|porter| porter.listeners());
+        let [died, asked, stop] = wait_for(sources, doors, until).step("wait")?;
+        porter.as_deref().into_iter().for_each(Porter::admit);
         if asked
             && let Some(name) = listener
-                .answer(&mut meter.memory)
+                .answer(&mut meter.memory, porter.as_deref_mut())
                 .step("answer a system call")?
         {
             break Ending::Forbidden(Some(name));
@@ -119,16 +127,24 @@ pub fn watch(plan: &Plan, cell: &Cell, program: &Launched) -> Result<Watched, Fa
     })
 }
 
-/// Which of `sources` have something to read, at `until` or before.
-fn wait_for<const N: usize>(sources: [BorrowedFd; N], until: Instant) -> io::Result<[bool; N]> {
-    let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
+/// Which of `sources` have something to read, at `until` or when any of them or of `more` has.
+fn wait_for<'a, const N: usize>(
+    sources: [BorrowedFd<'a>; N],
+    more: impl Iterator<Item = BorrowedFd<'a>>,
+    until: Instant,
+) -> io::Result<[bool; N]> {
+    let mut sources: Vec<_> = sources
+        .into_iter()
+        .chain(more)
+        .map(|source| PollFd::new(source, PollFlags::POLLIN))
+        .collect();
     let timeout = until.saturating_duration_since(Instant::now());
     match ppoll(&mut sources, Some(timeout.into()), None) {
         Ok(_) | Err(nix::Error::EINTR) => {}
         Err(error) => return Err(error.into()),
     }
-    Ok(sources.map(|source| {
-        source
+    Ok(std::array::from_fn(|index| {
+        sources[index]
             .revents()
             .is_some_and(|events| events.contains(PollFlags::POLLIN))
     }))

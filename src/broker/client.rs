@@ -1,0 +1,351 @@
+//! An HTTP client of the operator's. The skill chooses a method, a path and a body; the supervisor
+//! chooses the server, adds the credential, and sends it once.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use futures_util::stream;
+use http_body_util::{BodyExt, LengthLimitError, Limited, StreamBody};
+use hyper::body::{Bytes, Frame, Incoming};
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{Method, Request, StatusCode};
+use reqwest::{Certificate, redirect, retry};
+use tokio::time::timeout;
+use url::{Position, Url};
+
+use super::breaker::Breaker;
+use super::http::{Body, Refusal, Response, strip_hop_by_hop};
+use super::oauth::Token;
+use super::session::Shared;
+use super::{lock, paths};
+use crate::config::clients::{ClientName, Http};
+use crate::config::secrets::{Secrets, WithSecrets};
+use crate::mask::Mask;
+use crate::pace::Pace;
+use crate::text;
+
+/// A body is taken whole before anything is sent, so that a slow skill cannot hold the server's time.
+const MAX_BODY: usize = 16 << 20;
+const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_IDLE: usize = 8;
+/// A skill's headers that some servers take in place of its method, path or host, or that are ours to set.
+const DROPPED: [&str; 11] = [
+    "content-length",
+    "expect",
+    "forwarded",
+    "host",
+    "x-forwarded-host",
+    "x-host",
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+pub struct HttpClient {
+    name: ClientName,
+    config: Http,
+    secrets: Secrets,
+    /// Built for the first request, as reading the system's certificates takes milliseconds.
+    web: OnceLock<Result<reqwest::Client, Refusal>>,
+    token: Token,
+    pace: Mutex<Pace>,
+    /// By skill, so that one cannot shut another out by provoking errors.
+    breakers: Mutex<HashMap<String, Breaker>>,
+}
+
+impl HttpClient {
+    pub fn new(name: &ClientName, config: &Http, secrets: &Secrets) -> Self {
+        Self {
+            name: name.clone(),
+            config: config.clone(),
+            secrets: secrets.clone(),
+            web: OnceLock::new(),
+            token: Token::default(),
+            pace: Mutex::default(),
+            breakers: Mutex::default(),
+        }
+    }
+
+    pub async fn answer(
+        &self,
+        shared: &Shared,
+        request: Request<Incoming>,
+    ) -> Result<Response, Refusal> {
+        let answer = self.exchange(shared, request).await;
+        answer.map_err(|refusal| Refusal {
+            message: format!("the client {}: {}", self.name, refusal.message),
+            ..refusal
+        })
+    }
+
+    async fn exchange(
+        &self,
+        shared: &Shared,
+        request: Request<Incoming>,
+    ) -> Result<Response, Refusal> {
+        let (head, body) = request.into_parts();
+        self.check_rules(&head)?;
+        let body = Limited::new(body, MAX_BODY)
+            .collect()
+            .await
+            .map_err(|error| match error.is::<LengthLimitError>() {
+                true => Refusal::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    format!("a request's body can be {} MiB at most", MAX_BODY >> 20),
+                ),
+                false => Refusal::new(StatusCode::BAD_REQUEST, "the request's body broke off"),
+            })?;
+        self.admit(&shared.owner)?;
+
+        let left = lock(&shared.deadline).map_or(Duration::MAX, |deadline| {
+            deadline.saturating_duration_since(Instant::now())
+        });
+        let patience = self.config.timeout.unwrap_or(USUAL_TIMEOUT).min(left);
+        let late = || {
+            Refusal::new(
+                StatusCode::GATEWAY_TIMEOUT,
+                "the server did not answer in time, and may have acted",
+            )
+        };
+        let sent = timeout(
+            patience,
+            self.send(head, body.to_bytes(), shared.mask.clone(), patience),
+        )
+        .await;
+        let sent = sent.unwrap_or_else(|_| Err(late()));
+        let failed = sent
+            .as_ref()
+            .map_or(true, |response| response.status().is_server_error());
+        self.breaker(&shared.owner, |breaker| {
+            breaker.record(failed, self.config.breaker, Instant::now())
+        });
+        sent
+    }
+
+    fn check_rules(&self, Parts { method, uri, .. }: &Parts) -> Result<(), Refusal> {
+        let is_listed = |methods: &Vec<String>| {
+            methods
+                .iter()
+                .any(|listed| listed.eq_ignore_ascii_case(method.as_str()))
+        };
+        // TRACE would echo the credential.
+        let is_special = [Method::TRACE, Method::CONNECT]
+            .iter()
+            .any(|special| special.as_str().eq_ignore_ascii_case(method.as_str()));
+        if !is_special
+            && self.config.methods.as_ref().is_none_or(is_listed)
+            && paths::allow(self.config.paths.as_deref(), uri.path())
+        {
+            return Ok(());
+        }
+        let asked = text::shorten(&format!("{method} {}", uri.path()), 200).into_owned();
+        let refusal = Refusal::new(
+            StatusCode::FORBIDDEN,
+            format!("its rules do not allow {asked}"),
+        );
+        Err(refusal.denies("client", format!("{} {asked}", self.name), None))
+    }
+
+    fn admit(&self, owner: &str) -> Result<(), Refusal> {
+        let now = Instant::now();
+        let refuse = |status, why: &str, wait| Refusal {
+            retry_after: Some(wait),
+            ..Refusal::new(status, why).denies("client", format!("{}: {why}", self.name), None)
+        };
+        let closed = self.breaker(owner, |breaker| breaker.admit(self.config.breaker, now));
+        closed
+            .map_err(|wait| refuse(StatusCode::SERVICE_UNAVAILABLE, "its breaker is open", wait))?;
+        let paced = self
+            .config
+            .rate
+            .map_or(Ok(()), |rate| lock(&self.pace).admit(rate, now));
+        paced.map_err(|wait| refuse(StatusCode::TOO_MANY_REQUESTS, "it is over its rate", wait))
+    }
+
+    fn breaker<T>(&self, owner: &str, change: impl FnOnce(&mut Breaker) -> T) -> T {
+        change(lock(&self.breakers).entry(owner.into()).or_default())
+    }
+
+    async fn send(
+        &self,
+        head: Parts,
+        body: Bytes,
+        mut mask: Mask,
+        patience: Duration,
+    ) -> Result<Response, Refusal> {
+        let web = self
+            .web
+            .get_or_init(|| self.build())
+            .as_ref()
+            .map_err(Refusal::clone)?;
+        let (url, mut headers) = (
+            self.url(&head, &mut mask)?,
+            self.headers(head.headers, &mut mask)?,
+        );
+        let mut token = None;
+        if let Some(oauth) = &self.config.oauth {
+            let token = token.insert(self.token.get(oauth, &self.secrets, web).await?);
+            mask.add(token);
+            headers.insert(
+                header::AUTHORIZATION,
+                header_value(&format!("Bearer {token}"))?,
+            );
+        }
+        if body.is_empty() && [Method::POST, Method::PUT, Method::PATCH].contains(&head.method) {
+            headers.insert(header::CONTENT_LENGTH, 0.into());
+        }
+        // This timeout is for the response's body. The caller's, which began earlier, is for its head.
+        let request = web
+            .request(head.method, url.clone())
+            .headers(headers)
+            .body(body)
+            .timeout(patience + Duration::from_millis(50));
+        let response = request
+            .send()
+            .await
+            .map_err(|error| Refusal::failed("reach its server", &error.without_url()))?;
+        if let Some(token) = token.filter(|_| response.status() == StatusCode::UNAUTHORIZED) {
+            self.token.forget(&token).await;
+        }
+        Ok(self.pass_on(response, &url, mask))
+    }
+
+    /// It follows no redirect and tries nothing again, so the credential goes to one origin, once.
+    fn build(&self) -> Result<reqwest::Client, Refusal> {
+        #[expect(
+            deprecated,
+            reason = "it has no post-quantum key exchange, but is small enough for a gateway"
+        )]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut builder = reqwest::Client::builder()
+            .redirect(redirect::Policy::none())
+            .retry(retry::never())
+            .pool_max_idle_per_host(MAX_IDLE);
+        if let Some(path) = &self.config.ca {
+            let what = format!("read {}", path.0.display());
+            let pem = std::fs::read(&path.0).map_err(|error| Refusal::failed(&what, &error))?;
+            builder = builder.tls_certs_only(
+                Certificate::from_pem_bundle(&pem)
+                    .map_err(|error| Refusal::failed(&what, &error))?,
+            );
+        } else if self.config.url.scheme() == "http" && self.config.oauth.is_none() {
+            // A gateway may have no certificates, and needs none for this.
+            builder = builder.tls_certs_only([]);
+        }
+        builder
+            .build()
+            .map_err(|error| Refusal::failed("set up TLS", &error))
+    }
+
+    fn url(&self, head: &Parts, mask: &mut Mask) -> Result<Url, Refusal> {
+        let mut url = self.config.url.clone();
+        url.set_path(&[self.base(), head.uri.path()].concat());
+        let is_the_skills = |pair: &&str| {
+            let name = url::form_urlencoded::parse(pair.as_bytes())
+                .next()
+                .map(|(name, _)| name);
+            name.is_some_and(|name| name != "_method" && !self.config.query.contains_key(&*name))
+        };
+        let query: Vec<_> = head
+            .uri
+            .query()
+            .unwrap_or_default()
+            .split('&')
+            .filter(is_the_skills)
+            .collect();
+        url.set_query((!query.is_empty()).then(|| query.join("&")).as_deref());
+        for (name, value) in &self.config.query {
+            url.query_pairs_mut()
+                .append_pair(name, &self.fill(value, mask)?);
+        }
+        Ok(url)
+    }
+
+    fn headers(&self, mut headers: HeaderMap, mask: &mut Mask) -> Result<HeaderMap, Refusal> {
+        strip_hop_by_hop(&mut headers);
+        for name in DROPPED {
+            headers.remove(name);
+        }
+        // A compressed echo of the credential could not be masked.
+        headers.insert(
+            header::ACCEPT_ENCODING,
+            HeaderValue::from_static("identity"),
+        );
+        for (name, value) in &self.config.headers {
+            headers.insert(name, header_value(&self.fill(value, mask)?)?);
+        }
+        Ok(headers)
+    }
+
+    /// A secret may have changed since the call began, so the value that is sent is masked too.
+    fn fill(&self, value: &WithSecrets, mask: &mut Mask) -> Result<String, Refusal> {
+        value
+            .fill(&self.secrets, mask)
+            .map_err(|message| Refusal::new(StatusCode::BAD_GATEWAY, message))
+    }
+
+    fn pass_on(&self, mut response: reqwest::Response, asked: &Url, mask: Mask) -> Response {
+        let (status, mut headers) = (response.status(), std::mem::take(response.headers_mut()));
+        strip_hop_by_hop(&mut headers);
+        // A redirect within the client's URL stays with the client. Any other is the skill's to follow, bare.
+        let location = headers
+            .get(header::LOCATION)
+            .and_then(|to| asked.join(to.to_str().ok()?).ok());
+        if let Some(to) = location {
+            let within = to[Position::BeforePath..]
+                .strip_prefix(self.base())
+                .filter(|rest| to.origin() == asked.origin() && rest.starts_with('/'));
+            headers.extend(
+                HeaderValue::from_str(within.unwrap_or(to.as_str()))
+                    .map(|to| (header::LOCATION, to)),
+            );
+        }
+        for value in headers.values_mut() {
+            *value = HeaderValue::from_bytes(&mask.bytes(value.as_bytes()))
+                .unwrap_or(HeaderValue::from_static("*"));
+        }
+        let mut passed = Response::new(masked(response, mask));
+        (*passed.status_mut(), *passed.headers_mut()) = (status, headers);
+        passed
+    }
+
+    fn base(&self) -> &str {
+        self.config.url.path().trim_end_matches('/')
+    }
+}
+
+fn header_value(text: &str) -> Result<HeaderValue, Refusal> {
+    let mut value = HeaderValue::from_str(text)
+        .map_err(|error| Refusal::failed("put its credential in a header", &error))?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+fn masked(response: reqwest::Response, mask: Mask) -> Body {
+    let frames = stream::try_unfold(Some((response, mask, Vec::new())), async |state| {
+        let Some((mut response, mask, mut held)) = state else {
+            return Ok(None);
+        };
+        Ok(Some(
+            match response
+                .chunk()
+                .await
+                .map_err(reqwest::Error::without_url)?
+            {
+                Some(chunk) => {
+                    held.extend(chunk);
+                    (
+                        Frame::data(mask.release(&mut held).into()),
+                        Some((response, mask, held)),
+                    )
+                }
+                None => (Frame::data(held.into()), None),
+            },
+        ))
+    });
+    StreamBody::new(frames).boxed_unsync()
+}

@@ -1,0 +1,139 @@
+//! What the proxy and the clients share of HTTP.
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::time::Duration;
+
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::TokioIo;
+
+use super::session::{Shared, Stream};
+use crate::Denied;
+
+/// The headers that are about one connection, and not about the message.
+const HOP_BY_HOP: [&str; 9] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+/// The longest head of a request.
+const MAX_HEAD: usize = 64 << 10;
+
+pub type Body = UnsyncBoxBody<Bytes, Box<dyn Error + Send + Sync>>;
+pub type Response = hyper::Response<Body>;
+
+/// An answer of the supervisor's own. The skill gets it as a response, and the caller in the result.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub message: String,
+    /// `None` if it was allowed, and failed.
+    pub denied: Option<Box<Denied>>,
+    pub retry_after: Option<Duration>,
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self {
+            status,
+            message: message.into(),
+            denied: None,
+            retry_after: None,
+        }
+    }
+
+    /// `what` completes "cannot …". The innermost cause says the most, and quotes no URL.
+    pub fn failed(what: &str, error: &(dyn Error + 'static)) -> Self {
+        let cause = std::iter::successors(Some(error), |error| (*error).source())
+            .last()
+            .unwrap_or(error);
+        Self::new(StatusCode::BAD_GATEWAY, format!("cannot {what}: {cause}"))
+    }
+
+    pub fn denies(self, kind: &str, name: String, flag: Option<String>) -> Self {
+        Self {
+            denied: Some(Box::new(Denied {
+                kind: kind.into(),
+                name,
+                flag,
+            })),
+            ..self
+        }
+    }
+}
+
+/// Answers each request on `stream`, until it closes or is handed over to a tunnel.
+pub async fn serve<F>(shared: &Shared, stream: impl Stream, answer: impl Fn(Request<Incoming>) -> F)
+where
+    F: Future<Output = Result<Response, Refusal>>,
+{
+    let service = service_fn(|request| {
+        let answer = answer(request);
+        async {
+            Ok::<_, Infallible>(
+                answer
+                    .await
+                    .unwrap_or_else(|refusal| refuse(shared, &refusal)),
+            )
+        }
+    });
+    let mut server = hyper::server::conn::http1::Builder::new();
+    let server = server
+        .max_buf_size(MAX_HEAD)
+        .half_close(true)
+        .preserve_header_case(true)
+        .auto_date_header(false);
+    // An error here is the skill's own doing, and ends only its connection.
+    let _ = server
+        .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades()
+        .await;
+}
+
+fn refuse(shared: &Shared, refusal: &Refusal) -> Response {
+    shared.note(refusal);
+    let mut response = Response::new(full(format!(
+        "sandbox: {}\n",
+        shared.mask.text(&refusal.message)
+    )));
+    *response.status_mut() = refusal.status;
+    let headers = response.headers_mut();
+    headers.insert(
+        CONTENT_TYPE,
+        HeaderValue::from_static("text/plain; charset=utf-8"),
+    );
+    headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    headers.extend(
+        refusal
+            .retry_after
+            .map(|wait| (RETRY_AFTER, (wait.as_secs() + 1).into())),
+    );
+    response
+}
+
+pub fn full(text: String) -> Body {
+    Full::from(text).map_err(Into::into).boxed_unsync()
+}
+
+pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    let listed = headers
+        .get_all(CONNECTION)
+        .iter()
+        .flat_map(HeaderValue::to_str)
+        .flat_map(|list| list.split(','));
+    let listed: Vec<_> = listed.map(|name| name.trim().to_owned()).collect();
+    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
+}

@@ -1,0 +1,132 @@
+//! A skill's way to the network: a proxy for its granted hosts, and the operator's clients. Each is
+//! a door of the runner's, and so belongs to one call.
+
+mod breaker;
+mod client;
+mod dial;
+mod http;
+mod oauth;
+mod paths;
+mod proxy;
+mod session;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use sandbox_runner::{Pipes, door_address};
+
+use crate::config::clients::{Client, ClientName};
+use crate::config::{self, Config};
+use crate::failure::{Code, Failure};
+use crate::mask::Mask;
+use crate::skill::grants::Granted;
+use crate::text;
+use client::HttpClient;
+pub use session::Traffic;
+use session::{Service, Session};
+
+/// What calls share: each HTTP client's connections, token, rate and breakers.
+#[derive(Default)]
+pub struct Broker {
+    clients: Mutex<BTreeMap<ClientName, Arc<HttpClient>>>,
+}
+
+/// What one call gets.
+pub struct Provision {
+    pub env: Vec<(OsString, OsString)>,
+    /// Of every secret that it or its clients use.
+    pub mask: Mask,
+    session: Option<Session>,
+}
+
+impl Provision {
+    /// Serves the doors of a program that has just started, until this is dropped.
+    pub fn open(&self, pipes: &mut Pipes) {
+        if let Some((session, doors)) = self.session.as_ref().zip(pipes.doors.take()) {
+            session.open(doors);
+        }
+    }
+
+    /// Ends the connections of a program that has ended. `None` if it had no door.
+    pub async fn close(&self) -> Option<Traffic> {
+        Some(self.session.as_ref()?.close().await)
+    }
+}
+
+impl Broker {
+    /// `owner` names the skill. Its failures open a breaker for it alone.
+    pub fn provide(
+        &self,
+        config: &Config,
+        granted: &Granted,
+        owner: &str,
+    ) -> Result<Provision, Failure> {
+        let (mut env, mut mask) = (Vec::new(), Mask::default());
+        let mut read = |name| {
+            config
+                .secrets
+                .read(name)
+                .inspect(|value| mask.add(value))
+                .map_err(missing_secret)
+        };
+        for name in &granted.secrets {
+            env.push((name.0.clone().into(), read(name)?.into()));
+        }
+        let mut services = Vec::from_iter(granted.has_proxy().then_some(Service::Proxy));
+        for name in &granted.clients {
+            let client = config
+                .clients
+                .get(name)
+                .ok_or_else(|| missing_client(config, name))?;
+            client
+                .secrets()
+                .into_iter()
+                .try_for_each(|name| read(name).map(drop))?;
+            let address = door_address(services.len() as u8);
+            let (address, service) = match client {
+                Client::Tcp(target) => (address.to_string(), Service::Tcp(target.clone())),
+                Client::Http(http) => {
+                    let new = || Arc::new(HttpClient::new(name, http, &config.secrets));
+                    (
+                        format!("http://{address}"),
+                        Service::Http(
+                            lock(&self.clients)
+                                .entry(name.clone())
+                                .or_insert_with(new)
+                                .clone(),
+                        ),
+                    )
+                }
+            };
+            env.push((name.variable().into(), address.into()));
+            services.push(service);
+        }
+        let session =
+            (!services.is_empty()).then(|| Session::new(services, granted, owner, mask.clone()));
+        Ok(Provision { env, mask, session })
+    }
+}
+
+pub fn missing_client(config: &Config, name: &ClientName) -> Failure {
+    let known: Vec<_> = config.clients.keys().map(ClientName::to_string).collect();
+    let hint = text::did_you_mean(&name.to_string(), known.iter().map(String::as_str));
+    let failure = Code::INVALID_CONFIG.because(format!(
+        "the client {name} is missing from {}{hint}",
+        config::FILE
+    ));
+    failure.suggest(format!("Add [clients.{name}] there, with a url or tcp."))
+}
+
+fn missing_secret(message: String) -> Failure {
+    let failure = Code::INVALID_CONFIG.because(message);
+    failure.suggest(format!(
+        "Set a variable of its name, or say where it is under [secrets] in {}.",
+        config::FILE
+    ))
+}
+
+/// Nothing here panics with a lock held and its value half-changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,231 @@
+//! `[clients.NAME]`: a service that the supervisor reaches for a skill.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use hyper::header::HeaderName;
+use serde::Deserialize;
+use url::Url;
+
+use super::secrets::WithSecrets;
+use crate::skill::hosts::Target;
+use crate::skill::manifest::{HostPath, Variable};
+use crate::skill::units::{Rate, optional_time};
+use crate::text;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ClientName(String);
+
+#[derive(Clone)]
+pub enum Client {
+    Tcp(Target),
+    Http(Box<Http>),
+}
+
+#[derive(Clone)]
+pub struct Http {
+    pub url: Url,
+    pub headers: Vec<(HeaderName, WithSecrets)>,
+    pub query: BTreeMap<String, WithSecrets>,
+    pub oauth: Option<OAuth>,
+    /// The certificates to trust in place of the system's, in PEM.
+    pub ca: Option<HostPath>,
+    /// Each allows anything if it is absent.
+    pub methods: Option<Vec<String>>,
+    pub paths: Option<Vec<String>>,
+    pub timeout: Option<Duration>,
+    pub rate: Option<Rate>,
+    pub breaker: BreakerRules,
+}
+
+/// The client credentials grant of RFC 6749.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OAuth {
+    pub token_url: WebUrl,
+    pub client_id: WithSecrets,
+    pub client_secret: WithSecrets,
+    pub scope: Option<String>,
+    pub audience: Option<String>,
+    /// For a server that does not take the id and the secret by Basic authentication.
+    #[serde(default)]
+    pub in_body: bool,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct WebUrl(pub Url);
+
+#[derive(Clone, Copy)]
+pub struct BreakerRules {
+    /// This many failures in a row open the breaker.
+    pub failures: u32,
+    pub wait: Duration,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Written {
+    tcp: Option<Target>,
+    url: Option<WebUrl>,
+    headers: BTreeMap<String, WithSecrets>,
+    query: BTreeMap<String, WithSecrets>,
+    oauth: Option<OAuth>,
+    ca: Option<HostPath>,
+    methods: Option<Vec<String>>,
+    paths: Option<Vec<String>>,
+    #[serde(deserialize_with = "optional_time")]
+    timeout: Option<Duration>,
+    rate: Option<Rate>,
+    breaker: Option<WrittenBreaker>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct WrittenBreaker {
+    failures: Option<NonZeroU32>,
+    #[serde(deserialize_with = "optional_time")]
+    wait: Option<Duration>,
+}
+
+impl TryFrom<Written> for Client {
+    /// It completes a sentence that begins with the client's name.
+    type Error = String;
+
+    fn try_from(written: Written) -> Result<Self, String> {
+        let Written {
+            tcp,
+            url,
+            headers,
+            query,
+            oauth,
+            ca,
+            methods,
+            paths,
+            timeout,
+            rate,
+            breaker,
+        } = written;
+        let for_http = [
+            !headers.is_empty(),
+            !query.is_empty(),
+            oauth.is_some(),
+            ca.is_some(),
+            methods.is_some(),
+            paths.is_some(),
+            timeout.is_some(),
+            rate.is_some(),
+            breaker.is_some(),
+        ];
+        let url = match (tcp, url) {
+            (Some(target), None) if !for_http.contains(&true) => return Ok(Self::Tcp(target)),
+            (Some(_), _) => return Err("has tcp, and so can have no other key".into()),
+            (None, url) => url.ok_or("needs a url, or tcp")?.0,
+        };
+        if url.query().is_some() {
+            return Err("has a query in its url; put that under query".into());
+        } else if let Some(path) = paths
+            .iter()
+            .flatten()
+            .find(|path| !path.starts_with('/') || path.trim_end_matches('*').contains('*'))
+        {
+            return Err(format!(
+                "has the path {path:?}; each begins with /, and only its end can be *"
+            ));
+        }
+        let header = |(name, value): (String, _)| {
+            Ok((
+                name.parse()
+                    .map_err(|_| "has a header whose name is not valid")?,
+                value,
+            ))
+        };
+        let breaker = breaker.unwrap_or_default();
+        Ok(Self::Http(Box::new(Http {
+            url,
+            headers: headers
+                .into_iter()
+                .map(header)
+                .collect::<Result<_, String>>()?,
+            query,
+            oauth,
+            ca,
+            methods,
+            paths,
+            timeout,
+            rate,
+            breaker: BreakerRules {
+                failures: breaker.failures.map_or(5, u32::from),
+                wait: breaker.wait.unwrap_or(Duration::from_secs(30)),
+            },
+        })))
+    }
+}
+
+impl Client {
+    /// The secrets that it uses.
+    pub fn secrets(&self) -> Vec<&Variable> {
+        let Self::Http(http) = self else {
+            return Vec::new();
+        };
+        let oauth = http
+            .oauth
+            .iter()
+            .flat_map(|oauth| [&oauth.client_id, &oauth.client_secret]);
+        let all = http
+            .headers
+            .iter()
+            .map(|(_, value)| value)
+            .chain(http.query.values())
+            .chain(oauth);
+        all.flat_map(WithSecrets::names).collect()
+    }
+}
+
+impl TryFrom<String> for WebUrl {
+    type Error = &'static str;
+
+    fn try_from(written: String) -> Result<Self, Self::Error> {
+        match Url::parse(&written) {
+            Ok(url) if !url.username().is_empty() || url.password().is_some() => {
+                Err("a url cannot hold a password; use an Authorization header")
+            }
+            Ok(url) if ["http", "https"].contains(&url.scheme()) => Ok(Self(url)),
+            _ => Err("this is not a url, such as \"https://api.example.com/v1\""),
+        }
+    }
+}
+
+impl ClientName {
+    /// The variable in which a skill finds its address.
+    pub fn variable(&self) -> String {
+        format!("SKILL_CLIENT_{}", self.0.to_uppercase().replace('-', "_"))
+    }
+}
+
+impl TryFrom<String> for ClientName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if (1..=64).contains(&name.len())
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        {
+            return Ok(Self(name));
+        }
+        Err(format!(
+            "{:?} is not the name of a client: use letters, digits, _ and -",
+            text::shorten(&name, 40)
+        ))
+    }
+}
+
+impl fmt::Display for ClientName {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}

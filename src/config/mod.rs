@@ -1,0 +1,72 @@
+//! `config.toml`: the operator's word on this machine.
+
+pub mod clients;
+pub mod secrets;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::skill::document::{Document, read_small};
+use crate::skill::manifest::HostPath;
+use clients::{Client, ClientName};
+use secrets::Secrets;
+
+pub const FILE: &str = "config.toml";
+
+#[derive(Default)]
+pub struct Config {
+    pub cgroup: Option<HostPath>,
+    pub secrets: Secrets,
+    pub clients: BTreeMap<ClientName, Client>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Written {
+    cgroup: Option<HostPath>,
+    secrets: Secrets,
+    clients: BTreeMap<ClientName, Spanned<clients::Written>>,
+}
+
+impl Config {
+    /// The one in `folder`, or an empty one if there is none.
+    pub fn read(folder: &Path) -> Result<Self, String> {
+        let path = folder.join(FILE);
+        if path.symlink_metadata().is_err() {
+            return Ok(Self::default());
+        }
+        let bytes = File::open(&path).and_then(read_small);
+        let bytes = bytes.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        let document = Document::new(path.to_string_lossy(), &bytes)?.unquoted();
+        let Written {
+            cgroup,
+            secrets,
+            clients: written,
+        } = document.parse()?;
+        let mut clients = BTreeMap::<ClientName, _>::new();
+        for (name, written) in written {
+            let span = written.span();
+            let client = match clients
+                .keys()
+                .find(|other| other.variable() == name.variable())
+            {
+                Some(other) => Err(format!("would have the same variable as {other}")),
+                None => Client::try_from(written.into_inner()),
+            };
+            clients.insert(
+                name.clone(),
+                client
+                    .map_err(|reason| document.at(span, &format!("the client {name} {reason}")))?,
+            );
+        }
+        Ok(Self {
+            cgroup,
+            secrets,
+            clients,
+        })
+    }
+}
