@@ -9,6 +9,13 @@ checkout=$1
 shift
 as_user=(setpriv --reuid=54321 --regid=54321 --clear-groups)
 
+# PostgreSQL wants its user to have a name. This too holds in this mount namespace only.
+accounts=$(mktemp)
+{ cat /etc/passwd && echo tester:x:54321:54321::/nonexistent:/bin/false; } >"$accounts"
+chmod 644 "$accounts"
+mount --bind "$accounts" /etc/passwd
+rm "$accounts"
+
 # A folder above the checkout may be closed to others. If so, in this mount namespace only, cover it
 # with one that holds nothing but the checkout.
 closed=

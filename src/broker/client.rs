@@ -2,11 +2,11 @@
 //! chooses the server, adds the credential, and sends it once.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::stream;
-use http_body_util::{BodyExt, LengthLimitError, Limited, StreamBody};
+use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Bytes, Frame, Incoming};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
@@ -24,10 +24,9 @@ use crate::config::clients::{ClientName, Http};
 use crate::config::secrets::{Secrets, WithSecrets};
 use crate::mask::Mask;
 use crate::pace::Pace;
+use crate::skill::units::Unit;
 use crate::text;
 
-/// A body is taken whole before anything is sent, so that a slow skill cannot hold the server's time.
-const MAX_BODY: usize = 16 << 20;
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE: usize = 8;
 /// A skill's headers that some servers take in place of its method, path or host, or that are ours to set.
@@ -72,7 +71,7 @@ impl HttpClient {
 
     pub async fn answer(
         &self,
-        shared: &Shared,
+        shared: &Arc<Shared>,
         request: Request<Incoming>,
     ) -> Result<Response, Refusal> {
         let answer = self.exchange(shared, request).await;
@@ -84,38 +83,26 @@ impl HttpClient {
 
     async fn exchange(
         &self,
-        shared: &Shared,
+        shared: &Arc<Shared>,
         request: Request<Incoming>,
     ) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         self.check_rules(&head)?;
-        let body = Limited::new(body, MAX_BODY)
-            .collect()
-            .await
-            .map_err(|error| match error.is::<LengthLimitError>() {
-                true => Refusal::new(
-                    StatusCode::PAYLOAD_TOO_LARGE,
-                    format!("a request's body can be {} MiB at most", MAX_BODY >> 20),
-                ),
-                false => Refusal::new(StatusCode::BAD_REQUEST, "the request's body broke off"),
-            })?;
+        let body = take_whole(body, shared.most_body).await?;
         self.admit(&shared.owner)?;
 
-        let left = lock(&shared.deadline).map_or(Duration::MAX, |deadline| {
-            deadline.saturating_duration_since(Instant::now())
-        });
-        let patience = self.config.timeout.unwrap_or(USUAL_TIMEOUT).min(left);
+        let patience = self
+            .config
+            .timeout
+            .unwrap_or(USUAL_TIMEOUT)
+            .min(shared.time_left());
         let late = || {
             Refusal::new(
                 StatusCode::GATEWAY_TIMEOUT,
                 "the server did not answer in time, and may have acted",
             )
         };
-        let sent = timeout(
-            patience,
-            self.send(head, body.to_bytes(), shared.mask.clone(), patience),
-        )
-        .await;
+        let sent = timeout(patience, self.send(shared, head, body, patience)).await;
         let sent = sent.unwrap_or_else(|_| Err(late()));
         let failed = sent
             .as_ref()
@@ -172,11 +159,12 @@ impl HttpClient {
 
     async fn send(
         &self,
+        shared: &Arc<Shared>,
         head: Parts,
         body: Bytes,
-        mut mask: Mask,
         patience: Duration,
     ) -> Result<Response, Refusal> {
+        let mut mask = shared.mask.clone();
         let web = self
             .web
             .get_or_init(|| self.build())
@@ -211,7 +199,7 @@ impl HttpClient {
         if let Some(token) = token.filter(|_| response.status() == StatusCode::UNAUTHORIZED) {
             self.token.forget(&token).await;
         }
-        Ok(self.pass_on(response, &url, mask))
+        Ok(self.pass_on(shared, response, url, mask))
     }
 
     /// It follows no redirect and tries nothing again, so the credential goes to one origin, once.
@@ -288,10 +276,18 @@ impl HttpClient {
             .map_err(|message| Refusal::new(StatusCode::BAD_GATEWAY, message))
     }
 
-    fn pass_on(&self, mut response: reqwest::Response, asked: &Url, mask: Mask) -> Response {
+    fn pass_on(
+        &self,
+        shared: &Arc<Shared>,
+        mut response: reqwest::Response,
+        mut asked: Url,
+        mask: Mask,
+    ) -> Response {
         let (status, mut headers) = (response.status(), std::mem::take(response.headers_mut()));
         strip_hop_by_hop(&mut headers);
-        // A redirect within the client's URL stays with the client. Any other is the skill's to follow, bare.
+        // A relative redirect could inherit the query, with the credential in it.
+        asked.set_query(None);
+        // One within the client's URL stays with the client. Any other is the skill's to follow, bare.
         let location = headers
             .get(header::LOCATION)
             .and_then(|to| asked.join(to.to_str().ok()?).ok());
@@ -299,16 +295,26 @@ impl HttpClient {
             let within = to[Position::BeforePath..]
                 .strip_prefix(self.base())
                 .filter(|rest| to.origin() == asked.origin() && rest.starts_with('/'));
-            headers.extend(
-                HeaderValue::from_str(within.unwrap_or(to.as_str()))
-                    .map(|to| (header::LOCATION, to)),
-            );
+            if let Ok(to) = HeaderValue::from_str(within.unwrap_or(to.as_str())) {
+                headers.insert(header::LOCATION, to);
+            }
         }
-        for value in headers.values_mut() {
+        for (_, value) in headers
+            .iter_mut()
+            .filter(|(name, _)| *name != header::CONTENT_LENGTH)
+        {
             *value = HeaderValue::from_bytes(&mask.bytes(value.as_bytes()))
                 .unwrap_or(HeaderValue::from_static("*"));
         }
-        let mut passed = Response::new(masked(response, mask));
+        let (shared, what) = (
+            Arc::clone(shared),
+            format!("read all of the client {}'s answer", self.name),
+        );
+        let body = masked(response, mask).map_err(move |error| {
+            shared.note(&Refusal::failed(&what, &*error));
+            error
+        });
+        let mut passed = Response::new(body.boxed_unsync());
         (*passed.status_mut(), *passed.headers_mut()) = (status, headers);
         passed
     }
@@ -316,6 +322,25 @@ impl HttpClient {
     fn base(&self) -> &str {
         self.config.url.path().trim_end_matches('/')
     }
+}
+
+/// A body is taken whole before anything is sent, so that a slow skill cannot hold the server's time.
+async fn take_whole(mut body: Incoming, most: usize) -> Result<Bytes, Refusal> {
+    let mut whole = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let frame = frame
+            .map_err(|_| Refusal::new(StatusCode::BAD_REQUEST, "the request's body broke off"))?;
+        // Copied, as the smallest frame would keep a whole buffer of the connection's alive.
+        whole.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+        if whole.len() > most {
+            let message = format!(
+                "a request's body can be {} at most",
+                Unit::Size.show(most as u64)
+            );
+            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+    }
+    Ok(whole.into())
 }
 
 fn header_value(text: &str) -> Result<HeaderValue, Refusal> {

@@ -11,6 +11,7 @@ use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use sandbox_runner::door_address;
 use tokio::io::copy_bidirectional;
+use tokio_util::sync::CancellationToken;
 
 use super::dial::{Line, unreachable};
 use super::http::{self, Body, Refusal, Response, full, strip_hop_by_hop};
@@ -91,7 +92,7 @@ async fn open_tunnel(shared: &Shared, target: &Target) -> Result<Box<dyn Stream>
     let request = Request::connect(target.to_string())
         .header(HOST, target.to_string())
         .body(full(String::new()));
-    let response = send(
+    let mut response = send(
         shared,
         target,
         line,
@@ -105,7 +106,7 @@ async fn open_tunnel(shared: &Shared, target: &Target) -> Result<Box<dyn Stream>
         );
         return Err(Refusal::new(StatusCode::BAD_GATEWAY, message));
     }
-    let far = upgrade::on(response)
+    let far = upgrade::on(&mut response)
         .await
         .map_err(|error| unreachable(target, &error))?;
     Ok(Box::new(TokioIo::new(far)))
@@ -118,6 +119,14 @@ async fn forward(
     request: Request<Incoming>,
 ) -> Result<Response, Refusal> {
     let line = shared.dialer.granted(target, "http").await?;
+    if request.method().as_str().eq_ignore_ascii_case("TRACE")
+        && matches!(line.proxy, Some(Some(_)))
+    {
+        return Err(Refusal::new(
+            StatusCode::FORBIDDEN,
+            "TRACE could echo the credential of the operator's proxy",
+        ));
+    }
     let mut request = request.map(|body| body.map_err(Into::into).boxed_unsync());
     let host = if target.port == 80 {
         target.host.to_string()
@@ -143,7 +152,7 @@ async fn forward(
 
     let mut response = send(shared, target, line, request).await?;
     strip_hop_by_hop(response.headers_mut());
-    Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
+    Ok(response)
 }
 
 /// The line serves this one request, and closes with its response.
@@ -152,7 +161,7 @@ async fn send(
     target: &Target,
     line: Line,
     mut request: Request<Body>,
-) -> Result<hyper::Response<Incoming>, Refusal> {
+) -> Result<Response, Refusal> {
     request.headers_mut().extend(
         line.proxy
             .flatten()
@@ -164,9 +173,18 @@ async fn send(
     let (mut sender, connection) = handshake
         .await
         .map_err(|error| unreachable(target, &error))?;
-    shared.spawn(connection.with_upgrades());
-    sender
+    // Otherwise it would stay open, uncounted, for a server that has answered and reads no more.
+    let answered = CancellationToken::new();
+    shared.spawn(
+        answered
+            .clone()
+            .run_until_cancelled_owned(connection.with_upgrades()),
+    );
+    let closer = answered.drop_guard();
+    let response = sender
         .send_request(request)
         .await
-        .map_err(|error| unreachable(target, &error))
+        .map_err(|error| unreachable(target, &error))?;
+    let holding = move |error| (&closer, Box::from(error)).1;
+    Ok(response.map(|body| body.map_err(holding).boxed_unsync()))
 }

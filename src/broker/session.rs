@@ -31,6 +31,7 @@ const MAX_WAITING: usize = 32;
 /// How long what a program sent just before it exited is given to arrive.
 const DRAIN_WAIT: Duration = Duration::from_millis(200);
 const MAX_NOTES: usize = 32;
+const MAX_BODY: u64 = 16 << 20;
 
 /// What is behind a door.
 pub enum Service {
@@ -50,8 +51,9 @@ pub struct Shared {
     pub dialer: Dialer,
     pub owner: String,
     pub mask: Mask,
-    /// A little before the call's timeout, so that the skill can still say what happened.
-    pub deadline: Mutex<Option<Instant>>,
+    /// The largest body of a request to a client. Those of all its connections fit its memory limit.
+    pub most_body: usize,
+    deadline: Mutex<Option<Instant>>,
     timeout: Option<Duration>,
     most: u64,
     room: Semaphore,
@@ -78,6 +80,7 @@ impl Session {
             dialer: Dialer::new(granted.hosts.clone()),
             owner: owner.into(),
             mask,
+            most_body: MAX_BODY.min(granted.limits.amount(Limit::Memory) / most.max(1)) as usize,
             deadline: Mutex::default(),
             timeout: granted.limits.time(Limit::Timeout),
             most,
@@ -93,9 +96,7 @@ impl Session {
     /// Serves the doors of a program that has just started.
     pub fn open(&self, mut doors: Doors) {
         let shared = Arc::clone(&self.0);
-        *lock(&shared.deadline) = shared
-            .timeout
-            .map(|timeout| Instant::now() + timeout - (timeout / 5).min(Duration::from_secs(1)));
+        *lock(&shared.deadline) = shared.timeout.map(|timeout| Instant::now() + timeout);
         self.0.spawn(async move {
             while let Some((door, stream)) = doors.accept().await {
                 shared.spawn(Arc::clone(&shared).admit(door, stream));
@@ -138,6 +139,14 @@ impl Shared {
         );
     }
 
+    /// A little less than the call has, so that the skill can still say what happened.
+    pub fn time_left(&self) -> Duration {
+        let left = lock(&self.deadline).map_or(Duration::MAX, |deadline| {
+            deadline.saturating_duration_since(Instant::now())
+        });
+        left - (left / 5).min(Duration::from_secs(1))
+    }
+
     /// Puts a refusal in the call's result.
     pub fn note(&self, refusal: &Refusal) {
         let mut notes = lock(&self.notes);
@@ -172,7 +181,7 @@ impl Shared {
             return self.serve(door, self.counted(stream)).await;
         }
         let message = format!(
-            "the skill already has its limit of {} connections open",
+            "the skill already has its limit of {} connections open, or waiting for a server",
             self.most
         );
         let refusal = Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message).denies(

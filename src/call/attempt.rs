@@ -96,7 +96,7 @@ impl Attempt<'_> {
         let judged = verdict::judge(
             skill,
             &finished.outcome,
-            || mask.bytes(&stdout),
+            || mask.document(&stdout),
             &result.stderr,
         );
         let judged = judged.map_err(|failure| verdict::with_denied(failure, &result.denied));
@@ -220,7 +220,7 @@ fn context(skill: &Skill, request: &Request, result: &CallResult) -> String {
 
 fn metadata(scratch: &Scratch, mask: &Mask) -> Result<Option<Json>, String> {
     let bytes = match scratch.read(Path::new(view::METADATA), MAX_METADATA) {
-        Ok(bytes) => mask.bytes(&bytes),
+        Ok(bytes) => mask.document(&bytes),
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
             return Err(format!("is larger than {}", Unit::Size.show(MAX_METADATA)));

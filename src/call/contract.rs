@@ -64,7 +64,7 @@ pub fn output(
 ) -> Result<Json, Failure> {
     check_output(skill, exit, warnings).map_err(|failure| {
         // A complaint quotes the output, and may cut a secret in two.
-        let stdout = mask.bytes(&exit.stdout);
+        let stdout = mask.document(&exit.stdout);
         if stdout == exit.stdout {
             return failure;
         }

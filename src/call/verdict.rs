@@ -189,13 +189,23 @@ fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
     match (hints::from_log(log), &outcome.denied[..], &outcome.ending) {
         (Some(hint), ..) => failure.suggest(hint),
         (_, denied @ [_, ..], _) => failure.suggest(format!(
-            "It was denied {}, which may be why. See --allow-syscall.",
-            denied.join(", ")
+            "It was denied {}, which may be why. See {}.",
+            denied.join(", "),
+            flag_for(denied)
         )),
         (.., Ending::Exited(_)) => failure.suggest(
             "If that exit is no crash, give it a meaning under [exit_codes] in its manifest.",
         ),
         _ => failure,
+    }
+}
+
+/// The flag to look up, for these denied system calls. No flag allows a direct connection.
+pub fn flag_for(denied: &[String]) -> &'static str {
+    if denied.iter().any(|call| call == "connect") {
+        "--allow-host, whose proxy is the only way out"
+    } else {
+        "--allow-syscall"
     }
 }
 

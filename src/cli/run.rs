@@ -110,8 +110,9 @@ fn report(outcome: &Outcome, granted: &Granted) -> u8 {
     }
     if outcome.ending != Ending::Exited(0) && !outcome.denied.is_empty() {
         say(&format!(
-            "sandbox: denied {}; see --allow-syscall",
-            outcome.denied.join(", ")
+            "sandbox: denied {}; see {}",
+            outcome.denied.join(", "),
+            verdict::flag_for(&outcome.denied)
         ));
     }
     match outcome.ending {

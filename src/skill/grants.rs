@@ -231,6 +231,13 @@ impl Grants {
                 "a program can have at most {MAX_DEVICES} devices and {MAX_CLIENTS} clients"
             )));
         }
+        if (granted.has_proxy() || !granted.clients.is_empty())
+            && granted.syscalls.get("socket") != Action::Allow
+        {
+            return Err(invalid(
+                "a granted host or client needs sockets, which the policy denies".into(),
+            ));
+        }
         Ok(granted)
     }
 

@@ -72,6 +72,15 @@ impl Target {
         (port > 0).then_some(Self { host, port })
     }
 
+    /// An error quotes `whole`, of which `part` is the host and the port.
+    fn read(part: &str, whole: &str) -> Result<Self, String> {
+        let parts = part.trim().rsplit_once(':');
+        parts.and_then(|(host, port)| Self::new(host, port.parse().ok()?)).ok_or_else(|| {
+            let shown = text::shorten(whole, 80);
+            format!("{shown:?} is not a host with a port, such as \"api.example.com:443\" or \"[::1]:5432\"")
+        })
+    }
+
     pub fn at(address: IpAddr, port: u16) -> Self {
         let host = match address.to_canonical() {
             IpAddr::V4(address) => Host::Ipv4(address),
@@ -93,11 +102,7 @@ impl TryFrom<String> for Target {
     type Error = String;
 
     fn try_from(written: String) -> Result<Self, String> {
-        let parts = written.trim().rsplit_once(':');
-        parts.and_then(|(host, port)| Self::new(host, port.parse().ok()?)).ok_or_else(|| {
-            let shown = text::shorten(&written, 80);
-            format!("{shown:?} is not a host with a port, such as \"api.example.com:443\" or \"[::1]:5432\"")
-        })
+        Self::read(&written, &written)
     }
 }
 
@@ -106,7 +111,7 @@ impl TryFrom<String> for HostRule {
 
     fn try_from(written: String) -> Result<Self, String> {
         let suffix = written.trim().strip_prefix("*.");
-        let target = Target::try_from(suffix.unwrap_or(&written).to_owned())?;
+        let target = Target::read(suffix.unwrap_or(&written), &written)?;
         if suffix.is_some() && target.address().is_some() {
             return Err(format!("{written:?} cannot have a *, as it is an address"));
         }
@@ -149,9 +154,11 @@ impl Hosts {
 
     pub fn include_loopback(&self) -> bool {
         self.0.iter().any(|rule| {
-            rule.target
-                .address()
-                .is_some_and(|address| address.is_loopback())
+            rule.target.host == Host::Domain("localhost")
+                || rule
+                    .target
+                    .address()
+                    .is_some_and(|address| address.is_loopback())
         })
     }
 }

@@ -1,7 +1,5 @@
 //! The operator's clients: a skill uses a credential, and never sees it.
 
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
@@ -10,7 +8,7 @@ use sandbox::Sandbox;
 use serde_json::json;
 
 use crate::support::server::{Server, request, response};
-use crate::support::{Fixture, Reply, assert_holds, eventually, has, host, layers, needs};
+use crate::support::{Fixture, Reply, assert_holds, layers, needs};
 
 const KEY: &str = "s3cret-key";
 const CRM: [&str; 2] = ["--allow-client", "crm"];
@@ -166,10 +164,9 @@ fn the_credential_goes_to_no_other_origin() {
         ask(&skill, &request("GET /away", &[])).text(),
         &["302", &elsewhere],
     );
-    assert_holds(
-        ask(&skill, &request("GET /near", &[])).text(),
-        &["302", ": /moved?a\r"],
-    );
+    let near = ask(&skill, &request("GET /near", &[]));
+    assert_holds(near.text(), &["302", ": /moved?a\r"]);
+    assert_eq!(near.text().matches("moved").count(), 1);
     for target in [
         elsewhere,
         format!("//{}/x", other.address()),
@@ -436,65 +433,30 @@ fn a_missing_or_broken_client_is_named_and_no_error_quotes_a_credential() {
 }
 
 #[test]
-#[ignore = "needs Debian's postgresql"]
-fn psql_reaches_postgresql_through_a_tcp_client() {
+fn a_redirect_does_not_inherit_a_credential_in_the_query() {
     needs!("walls");
-    let (skill, port) = (
-        Fixture::empty(),
-        std::net::TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port(),
+    let server = Server::new(|_| response("302 Found\r\nLocation: #top", ""));
+    let reply = ask(
+        &plain(&server, "query.key = 'literal'"),
+        &request("GET /a", &[]),
     );
-    let bin = host(
-        &skill.path(""),
-        "chmod 777 .; ls -d /usr/lib/postgresql/*/bin | tail -1",
+    assert_holds(reply.text(), &[": /a#top\r"]);
+}
+
+#[test]
+fn a_body_over_the_limit_is_not_sent_and_one_that_breaks_off_is_reported() {
+    needs!("walls");
+    let server = Server::new(|_| "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf".into());
+    let skill = plain(&server, "timeout = '1s'");
+    let post = request("POST /", &["Content-Length: 2000"]) + &"x".repeat(2000);
+    let reply = skill.call(
+        json!({"say": post}),
+        &[&CRM[..], &["--memory", "32MiB", "--connections", "32768"]].concat(),
     );
-    // It will not run as root.
-    let postgres = |program: &str| {
-        let mut command = Command::new(format!("{}/{program}", bin.trim()));
-        if has("root") {
-            command.uid(65534).gid(65534);
-        }
-        command
-            .current_dir(skill.path(""))
-            .args(["-D", "data"])
-            .stderr(std::process::Stdio::null());
-        command
-    };
-    assert!(
-        postgres("initdb")
-            .args(["-U", "test", "-A", "trust", "--no-sync"])
-            .output()
-            .unwrap()
-            .status
-            .success()
+    assert_holds(reply.text(), &["413", "1KiB at most"]);
+    assert_eq!(server.connections(), 0);
+    assert_holds(
+        &ask(&skill, &post).json["warnings"],
+        &["cannot read all of the client crm's answer"],
     );
-    let mut server = postgres("postgres")
-        .args(["-h", "127.0.0.1", "-k", "", "-p", &port.to_string()])
-        .spawn()
-        .unwrap();
-    skill.write(
-        "home/config.toml",
-        format!("clients.db.tcp = 'localhost:{port}'"),
-    );
-    skill.set(
-        &[
-            "sh",
-            "-c",
-            r#"psql -XAtc 'select 6 * 7' "postgres://test@$SKILL_CLIENT_DB/postgres""#,
-        ],
-        "exit_codes.other = 'NOT_YET'",
-    );
-    let answered = std::panic::catch_unwind(|| {
-        eventually(|| skill.exec(&["--allow-client", "db"]).json["payload"] == 42)
-    });
-    nix::sys::signal::kill(
-        nix::unistd::Pid::from_raw(server.id() as i32),
-        nix::sys::signal::SIGINT,
-    )
-    .unwrap();
-    server.wait().unwrap();
-    assert!(answered.is_ok());
 }

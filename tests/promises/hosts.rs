@@ -181,7 +181,7 @@ fn the_operators_own_proxy_is_used_and_its_password_stays_with_the_supervisor() 
     });
     let (server, skill) = (Server::hello(), Fixture::talker("HTTP_PROXY", ""));
     let host = server.address();
-    let through = |text: String, direct| {
+    let through = |text: String, direct, end| {
         let mut exec = skill.exec_command(&[
             "--allow-host",
             &host,
@@ -197,14 +197,20 @@ fn the_operators_own_proxy_is_used_and_its_password_stays_with_the_supervisor() 
                 .unwrap(),
         );
         assert!(
-            reply.text().ends_with("hello") && !reply.stdout.contains("bWU6cHc"),
+            reply.text().ends_with(end) && !reply.stdout.contains("bWU6cHc"),
             "{reply:?}"
         );
     };
-    through(request(&format!("GET http://{host}/a"), &[]), "");
+    through(request(&format!("GET http://{host}/a"), &[]), "", "hello");
+    through(
+        request(&format!("TRACE http://{host}/a"), &[]),
+        "",
+        "operator's proxy\n",
+    );
     through(
         request(&format!("CONNECT {host}"), &[]) + &request("GET /b", &[]),
         "",
+        "hello",
     );
     let seen = upstream.requests();
     assert_holds(
@@ -213,8 +219,19 @@ fn the_operators_own_proxy_is_used_and_its_password_stays_with_the_supervisor() 
     );
     assert_holds(&seen[1], &[&format!("CONNECT {host} "), "Basic bWU6cHc="]);
     assert_eq!(server.connections(), 0);
-    through(request(&format!("GET http://{host}/a"), &[]), "127.0.0.1");
+    through(
+        request(&format!("GET http://{host}/a"), &[]),
+        "127.0.0.1",
+        "hello",
+    );
     assert_eq!(server.connections(), 1);
+}
+
+#[test]
+fn a_grant_that_the_policy_would_defeat_is_refused() {
+    let reply =
+        Fixture::sh("echo 1", "").exec(&["--policy", "strict", "--allow-host", "127.0.0.1:9"]);
+    reply.fails("INVALID_CONFIG", "needs sockets");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod authors;
 mod clients;
 mod contract;
+mod databases;
 mod devices;
 mod examples;
 mod explanations;

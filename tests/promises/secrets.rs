@@ -87,6 +87,11 @@ fn a_secret_is_masked_in_logs_and_errors_and_is_stored_nowhere() {
             "",
             "success",
         ),
+        (
+            r#"printf %s '{"error": {"code": "NO", "message": "hunter2\u0022hunter3"}}'; exit 1"#,
+            "",
+            "NO",
+        ),
         // Only its second half is within the last 8 KiB.
         (r#"printf '%s%8185s' "$KEY" x >&2; echo 1"#, "", "success"),
     ];
