@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 /// Why a call failed, or a skill would not load.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Failure {
     /// Such as `TIMEOUT`. A skill may use any code, ours included: `source` says whose it is.
@@ -17,14 +17,26 @@ pub struct Failure {
     pub source: Source,
     /// Whether making the same call again is safe, and may help.
     pub retryable: bool,
+    /// Whether the call was tried as often as it may be. This is the last attempt's error.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub retries_exhausted: bool,
     /// What happened. It can quote a skill, so escape it to show it.
     pub message: String,
     /// What to do about it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub suggestion: Option<String>,
     /// Facts for programs, which depend on the code.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "details",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub details: Option<Box<Value>>,
+}
+
+/// They may be a skill's, which `Value`'s own reader is not made for.
+fn details<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Box<Value>>, D::Error> {
+    crate::Json::deserialize(from).map(|details| Some(Box::new(details.into_value())))
 }
 
 impl fmt::Display for Failure {
@@ -40,7 +52,7 @@ impl fmt::Display for Failure {
 impl std::error::Error for Failure {}
 
 /// How bad a failure is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Level {
@@ -55,7 +67,7 @@ pub enum Level {
 }
 
 /// Whose word a failure is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Source {
@@ -83,7 +95,8 @@ macro_rules! codes {
 codes! {
     Transient: TIMEOUT BUSY DEVICE_UNAVAILABLE SKILL_UNHEALTHY STORE_UNAVAILABLE INTERNAL CANCELLED;
     Recoverable: INVALID_INPUT INVALID_OUTPUT;
-    Unrecoverable: SKILL_NOT_FOUND CONFIRMATION_REQUIRED
+    Unrecoverable: SKILL_NOT_FOUND UNAUTHENTICATED PERMISSION_DENIED CONFIRMATION_REQUIRED
+        IDEMPOTENCY_CONFLICT OUTCOME_UNKNOWN AUDIT_BROKEN RECORD_NOT_FOUND CHANGE_REFUSED BREAKING_CHANGE
         INVALID_MANIFEST INVALID_CONFIG GRANT_REQUIRED ISOLATION_UNAVAILABLE START_FAILED;
     Catastrophic: EXECUTION_CRASHED MEMORY_LIMIT CPU_LIMIT DISK_LIMIT OUTPUT_LIMIT PROCESS_LIMIT SYSCALL_DENIED;
 }
@@ -96,6 +109,7 @@ impl Code {
             level: self.level,
             source: Source::Sandbox,
             retryable: [Self::TIMEOUT, Self::BUSY, Self::DEVICE_UNAVAILABLE].contains(&self),
+            retries_exhausted: false,
             message: message.into(),
             suggestion: None,
             details: None,
@@ -128,6 +142,8 @@ impl Failure {
             Code::GRANT_REQUIRED,
             Code::ISOLATION_UNAVAILABLE,
             Code::START_FAILED,
+            Code::CHANGE_REFUSED,
+            Code::BREAKING_CHANGE,
         ];
         match self.level {
             _ if for_operator.into_iter().any(|code| self.is(code)) => 2,

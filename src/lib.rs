@@ -21,11 +21,14 @@
 //! Calls need a Tokio runtime with I/O and time enabled. The first one executes the current program
 //! again, to get a small process to fork from; that copy never reaches `main`.
 
+mod access;
+mod admin;
 mod author;
 mod broker;
 mod call;
 #[doc(hidden)]
 pub mod cli;
+mod clock;
 mod config;
 mod failure;
 mod home;
@@ -38,7 +41,7 @@ mod store;
 mod text;
 
 pub use call::{
-    CallResult, Denied, Health, Isolation, OutputFile, Request, Sandbox, Status, Usage,
+    CallResult, Denied, Fallback, Health, Isolation, OutputFile, Request, Sandbox, Status, Usage,
 };
 pub use failure::{Failure, Level, Source};
 pub use json::Json;

@@ -15,7 +15,7 @@ use crate::skill::document::{Document, to_json};
 use crate::skill::folder::Folder;
 use crate::{CallResult, Request, text};
 
-const STATUSES: [&str; 4] = ["success", "temp_failure", "perm_failure", "catastrophic"];
+pub const STATUSES: [&str; 4] = ["success", "temp_failure", "perm_failure", "catastrophic"];
 /// The most bytes that the files of all of a manifest's cases hold together.
 const MAX_FILES: u64 = 4 * Request::MAX_INPUT as u64;
 
@@ -178,6 +178,14 @@ impl Samples<'_> {
 }
 
 impl Expected {
+    /// Whether `INVALID_INPUT` would pass.
+    pub fn may_be_refused(&self) -> bool {
+        match &self.code {
+            Some(code) => code == Code::INVALID_INPUT.name,
+            None => self.status.as_deref() == Some("perm_failure"),
+        }
+    }
+
     /// An error says how `result` differs.
     pub fn check(&self, result: &CallResult) -> Result<(), String> {
         let got = || {
@@ -190,7 +198,7 @@ impl Expected {
         let status = self
             .status
             .as_ref()
-            .filter(|status| json!(result.status) != **status);
+            .filter(|status| result.status.name() != **status);
         if let Some(wanted) = status.or(self.code.as_ref().filter(|wanted| Some(*wanted) != code)) {
             return Err(format!("expected {wanted}, got {}", got()));
         }

@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::failure::{Code, Failure};
 use crate::skill::command::Word;
 use crate::skill::environment::PATH;
-use crate::skill::grants::Granted;
+use crate::skill::granted::Granted;
 use crate::skill::schema::Shape;
 use crate::skill::template::{Field, Template};
 use crate::skill::{Grants, Source, script};
@@ -52,10 +52,13 @@ pub fn check(source: &Source, grants: &Grants, config: &Config) -> Result<Findin
         Ok(schema) => checker.fields(&Shape::of(schema.as_ref())),
         Err(failure) => checker.findings.mistakes.push(failure),
     }
-    checker
-        .findings
-        .mistakes
-        .extend(source.output_schema().err());
+    let blank = source
+        .output_schema()
+        .and_then(|schema| source.blank_fallback(schema.as_ref()));
+    checker.findings.mistakes.extend(blank.err());
+    if source.manifest.retry.is_some() && !source.manifest.idempotent {
+        checker.warn("[retry] does nothing, as only an idempotent skill is retried".into());
+    }
     checker.findings.mistakes.extend(cases::read(source).err());
     checker.input_as_code();
     if let Err(cause) = checker.program(&granted) {

@@ -20,7 +20,7 @@ use crate::config::clients::{Client, ClientName};
 use crate::config::{self, Config};
 use crate::failure::{Code, Failure};
 use crate::mask::Mask;
-use crate::skill::grants::Granted;
+use crate::skill::granted::Granted;
 use crate::text;
 use client::HttpClient;
 pub use session::Traffic;

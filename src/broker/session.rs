@@ -20,7 +20,7 @@ use super::http::{self, Refusal};
 use super::{lock, proxy};
 use crate::Denied;
 use crate::mask::Mask;
-use crate::skill::grants::Granted;
+use crate::skill::granted::Granted;
 use crate::skill::hosts::Target;
 use crate::skill::limits::Limit;
 

@@ -6,11 +6,13 @@ use std::time::Duration;
 use tokio::sync::SemaphorePermit;
 
 use super::health::{self, Admission, Sign};
-use super::{CallResult, Health};
+use super::progress::Call;
+use super::{CallResult, Health, Purpose, Sandbox};
+use crate::clock;
 use crate::failure::{Code, Failure};
 use crate::skill::Skill;
 use crate::skill::limits::Limit;
-use crate::store::{self, HealthRecord, Outage, Standing, Store};
+use crate::store::{HealthRecord, Outage, Standing, Store};
 
 /// How long after its timeout a trial is taken to be lost.
 const LEASE_MARGIN: Duration = Duration::from_secs(2);
@@ -25,15 +27,6 @@ pub fn take_turn(skill: &Skill) -> Result<SemaphorePermit<'_>, Failure> {
     })
 }
 
-/// Where health is kept.
-pub enum Ledger {
-    Store(Store),
-    /// Nowhere, by the operator's choice.
-    None,
-    /// It should be kept, and there is no place for it.
-    Homeless,
-}
-
 /// A call that was let in.
 pub struct Ticket<'a> {
     store: Option<&'a Store>,
@@ -43,18 +36,13 @@ pub struct Ticket<'a> {
     digests: OnceLock<(String, String)>,
 }
 
-impl Ledger {
-    pub fn admit<'a>(
+impl Sandbox {
+    pub(super) fn admit<'a>(
         &'a self,
         skill: &'a Skill,
-        force: bool,
-        result: &mut CallResult,
+        call: &mut Call,
     ) -> Result<Ticket<'a>, Failure> {
-        let store = match self {
-            Self::Store(store) => Some(store),
-            Self::None => None,
-            Self::Homeless => return Err(store::homeless()),
-        };
+        let (store, force, result) = (self.store()?, call.request.force, &mut call.result);
         let mut ticket = Ticket {
             store,
             skill,
@@ -68,7 +56,7 @@ impl Ledger {
             .unwrap_or_default()
             + LEASE_MARGIN;
         match ticket.update(result, |standing| {
-            health::admit(standing, force, lease, health::now())
+            health::admit(standing, force, lease, clock::now())
         })? {
             Some(Admission::Refused(outage)) => return Err(unhealthy(skill, &outage)),
             Some(admitted) => ticket.admitted = admitted,
@@ -79,11 +67,26 @@ impl Ledger {
 }
 
 impl Ticket<'_> {
+    pub fn is_trial(&self) -> bool {
+        self.admitted != Admission::Healthy
+    }
+
     /// The call has happened, so a store that fails now must not cost the caller its answer.
-    pub fn record(self, failure: Option<&Failure>, result: &mut CallResult) {
-        let (sign, rules) = (Sign::of(failure), &self.skill.granted.health);
+    pub fn record(
+        self,
+        failure: Option<&Failure>,
+        Call {
+            request, result, ..
+        }: &mut Call,
+    ) {
+        let sign = if request.purpose == Purpose::Probe {
+            Sign::of_probe(failure)
+        } else {
+            Sign::of(failure)
+        };
+        let rules = &self.skill.granted.health;
         let observe = |standing: &mut Standing| {
-            health::observe(standing, &self.admitted, &sign, rules, health::now())
+            health::observe(standing, &self.admitted, &sign, rules, clock::now())
         };
         if let Err(failure) = self.update(result, observe) {
             result.health = None;
@@ -105,13 +108,18 @@ impl Ticket<'_> {
         let source = &self.skill.source;
         let digests = || {
             self.digests.get_or_init(|| {
+                let published = self
+                    .skill
+                    .published
+                    .as_ref()
+                    .map(|published| published.digest.clone());
                 (
-                    source.folder.digest(store.folder()),
+                    published.unwrap_or_else(|| source.folder.digest(store.folder())),
                     self.skill.grants_digest(),
                 )
             })
         };
-        let (answer, health) = store.update_health(&source.path, |old| {
+        let (answer, health) = store.update_health(&self.skill.health_key(), |old| {
             let stands = |old: &&HealthRecord| {
                 old.standing != Standing::default()
                     && (&old.content_digest, &old.grants_digest) == (&digests().0, &digests().1)
@@ -154,7 +162,7 @@ impl Ticket<'_> {
 fn unhealthy(skill: &Skill, outage: &Outage) -> Failure {
     let (cause, wait) = (
         outage.cause.as_str(),
-        (outage.next_trial - health::now()).max(0),
+        (outage.next_trial - clock::now()).max(0),
     );
     let seconds = (wait + 999) / 1000;
     Code::SKILL_UNHEALTHY
@@ -164,7 +172,7 @@ fn unhealthy(skill: &Skill, outage: &Outage) -> Failure {
         ))
         .suggest("Wait for the trial, mend the skill, or pass --force to run it now.")
         .detail("cause", cause)
-        .detail("since", health::timestamp(outage.since))
-        .detail("next_trial", health::timestamp(outage.next_trial))
+        .detail("since", clock::timestamp(outage.since))
+        .detail("next_trial", clock::timestamp(outage.next_trial))
         .detail("retry_after_ms", wait)
 }

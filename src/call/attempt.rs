@@ -2,7 +2,6 @@
 
 use std::io;
 use std::path::Path;
-use std::pin::pin;
 
 use sandbox_runner::{
     Call, Capture, Captured, Ending, Error, Extras, Finished, Pipes, Resource, Running, Scratch,
@@ -10,12 +9,12 @@ use sandbox_runner::{
 };
 use serde_json::json;
 
-use super::files::inputs::Files;
-use super::files::out_folder::OutFolder;
+use super::contract::Input;
 use super::files::outputs;
 use super::files::state::State;
 use super::invocation::Invocation;
-use super::{CallResult, Request, unless, verdict};
+use super::retry::Turn;
+use super::{progress, verdict};
 use crate::broker::Provision;
 use crate::failure::{Code, Failure, Source};
 use crate::json::{self, Json};
@@ -31,13 +30,10 @@ const MAX_METADATA: u64 = 16 << 10;
 
 pub struct Attempt<'a> {
     pub skill: &'a Skill,
-    pub request: &'a Request,
-    pub input: Json,
-    pub invocation: Invocation,
+    pub input: &'a mut Input,
     pub state: Option<State>,
     pub provision: &'a Provision,
-    pub files: Files,
-    pub out: Option<OutFolder>,
+    pub turn: Turn,
 }
 
 /// An exit that means success.
@@ -47,18 +43,15 @@ pub struct Exit {
 }
 
 impl Attempt<'_> {
-    /// What the program used, logged and left goes into `result`.
-    pub async fn run(
-        mut self,
-        cancel: impl Future<Output = ()>,
-        result: &mut CallResult,
-    ) -> Result<Exit, Failure> {
-        let (skill, mut cancel) = (self.skill, pin!(cancel));
-        let (running, mut pipes) = unless(&mut cancel, self.start(result)).await?;
+    /// What the program used, logged and left goes into the call's result.
+    pub async fn run(mut self, call: &mut progress::Call<'_>) -> Result<Exit, Failure> {
+        let (skill, context) = (self.skill, self.context(call));
+        let (running, mut pipes) = call.unless_cancelled(self.start(&context)).await?;
+        let (cancel, result) = (call.cancel.cancelled(), &mut call.result);
         self.provision.open(&mut pipes);
         let mask = &self.provision.mask;
         let capture = Capture {
-            stdin: self.invocation.stdin.as_bytes(),
+            stdin: self.input.invocation.stdin.as_bytes(),
             stdout: skill.granted.limits.amount(Limit::Output) as usize,
             // Enough more that a secret which is cut short lies before the part that is kept.
             stderr: STDERR + mask.longest(),
@@ -100,16 +93,17 @@ impl Attempt<'_> {
             &result.stderr,
         );
         let judged = judged.map_err(|failure| verdict::with_denied(failure, &result.denied));
+        let is_final = |failure: &Failure| self.turn.is_last || !failure.retryable;
         if judged
             .as_ref()
             .err()
-            .is_none_or(|failure| failure.source == Source::Skill)
+            .is_none_or(|failure| failure.source == Source::Skill && is_final(failure))
         {
             let collected = outputs::collect(
                 skill,
                 &finished.scratch,
                 stdout.len(),
-                self.out.as_ref(),
+                self.input.out.as_ref(),
                 result,
             );
             collected.map_err(|failure| verdict::cut_short(failure, &skill.source.manifest))?;
@@ -120,7 +114,7 @@ impl Attempt<'_> {
         })
     }
 
-    async fn start(&mut self, result: &CallResult) -> Result<(Running, Pipes), Failure> {
+    async fn start(&mut self, context: &str) -> Result<(Running, Pipes), Failure> {
         let Skill {
             pool,
             layout,
@@ -131,8 +125,9 @@ impl Attempt<'_> {
         let start = start
             .as_ref()
             .map_err(|cause| verdict::not_run(Error::Program(cause.clone())))?;
-        let view = (!self.files.host.is_empty()).then(|| layout.with_files(&self.files.host));
-        let inputs = std::mem::take(&mut self.files.inline);
+        let view =
+            (!self.input.files.host.is_empty()).then(|| layout.with_files(&self.input.files.host));
+        let inputs = std::mem::take(&mut self.input.files.inline);
         let extras = Extras {
             view: view
                 .transpose()
@@ -141,19 +136,20 @@ impl Attempt<'_> {
             patience: granted.limits.time(Limit::Timeout),
         };
         let started = pool
-            .start(extras, |root| self.call(start, root, result))
+            .start(extras, |root| self.call(start, root, context))
             .await;
-        self.files.inline = inputs;
+        self.input.files.inline = inputs;
         started.map_err(verdict::not_run)
     }
 
     /// The call for a sandbox whose private folders are under `root`.
-    fn call(&mut self, start: &[String], root: &str, result: &CallResult) -> Result<Call, Error> {
+    fn call(&mut self, start: &[String], root: &str, context: &str) -> Result<Call, Error> {
         let skill = self.skill;
         if !root.is_empty() {
-            self.files.put_paths(&mut self.input, root);
+            self.input.files.put_paths(&mut self.input.document, root);
             let too_long = |failure: Failure| Error::Program(Unstartable::Other(failure.message));
-            self.invocation = Invocation::new(skill, &self.input, root).map_err(too_long)?;
+            self.input.invocation =
+                Invocation::new(skill, &self.input.document, root).map_err(too_long)?;
         }
         let cwd = if skill.source.manifest.output.cwd {
             view::CWD
@@ -164,13 +160,10 @@ impl Attempt<'_> {
         let mut env = skill.env(root);
         env.extend(self.provision.env.clone());
         let mut files = environment::files(root);
-        files.push((
-            [root, view::CONTEXT].concat().into(),
-            context(skill, self.request, result).into(),
-        ));
+        files.push(([root, view::CONTEXT].concat().into(), context.into()));
         Ok(Call {
             argv: start
-                .chain(self.invocation.arguments.iter().cloned())
+                .chain(self.input.invocation.arguments.iter().cloned())
                 .map(Into::into)
                 .collect(),
             env: env.into_iter().collect(),
@@ -191,7 +184,7 @@ impl Attempt<'_> {
             return;
         };
         let most = self.skill.granted.limits.amount(Limit::Disk);
-        match state.keep(&finished.scratch, &self.files.inline, most, warnings) {
+        match state.keep(&finished.scratch, &self.input.files.inline, most, warnings) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
                 finished.outcome.ending = Ending::Exceeded(Resource::Disk)
@@ -199,23 +192,30 @@ impl Attempt<'_> {
             Err(error) => warnings.push(format!("$SKILL_STATE was not kept: {error}")),
         }
     }
-}
 
-/// The content of `$SKILL_CONTEXT`. The caller is the operator, who holds every permission; a skill
-/// is told only of those that it lists.
-fn context(skill: &Skill, request: &Request, result: &CallResult) -> String {
-    json::to_string(&json!({
-        "execution_id": result.execution_id,
-        "trace_id": result.trace_id,
-        "session_id": null,
-        "user_id": request.user,
-        "permissions": skill.source.manifest.permissions,
-        "retry_count": 0,
-        "backoff_delay_ms": 0,
-        "original_input_hash": result.input_hash,
-        "idempotency_key": result.execution_id,
-        "timeout_ms": skill.granted.limits.amount(Limit::Timeout),
-    }))
+    /// The content of `$SKILL_CONTEXT`. Of its caller's permissions, a skill is told only those that it needs.
+    fn context(
+        &self,
+        progress::Call {
+            request,
+            result,
+            caller,
+            ..
+        }: &progress::Call,
+    ) -> String {
+        json::to_string(&json!({
+            "execution_id": result.execution_id,
+            "trace_id": result.trace_id,
+            "session_id": null,
+            "user_id": caller.user,
+            "permissions": self.skill.permissions(),
+            "retry_count": self.turn.retry_count,
+            "backoff_delay_ms": self.turn.waited.as_millis() as u64,
+            "original_input_hash": result.input_hash,
+            "idempotency_key": request.key.as_ref().unwrap_or(&result.execution_id),
+            "timeout_ms": self.skill.granted.limits.amount(Limit::Timeout),
+        }))
+    }
 }
 
 fn metadata(scratch: &Scratch, mask: &Mask) -> Result<Option<Json>, String> {

@@ -14,7 +14,7 @@ use crate::failure::{Code, Failure};
 use crate::host::Host;
 use crate::skill::Grants;
 use crate::skill::environment::{self, environment};
-use crate::skill::grants::{Granted, GrantedPath};
+use crate::skill::granted::{Granted, GrantedPath};
 use crate::skill::limits::Limit;
 use crate::skill::view::Layout;
 

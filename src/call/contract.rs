@@ -1,14 +1,18 @@
 //! Holds a call's input and output to the skill's schemas.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use serde_json::json;
 
 use super::Request;
 use super::attempt::Exit;
 use super::files::inputs::{self, Files};
+use super::files::out_folder::OutFolder;
+use super::invocation::Invocation;
+use super::progress::Call;
 use crate::failure::{Code, Failure};
-use crate::json::{self, Json};
+use crate::json::{self, Json, Part};
 use crate::mask::Mask;
 use crate::skill::Skill;
 use crate::skill::limits::Limit;
@@ -21,10 +25,52 @@ use crate::text;
 const IN_MESSAGE: usize = 5;
 /// How much of an output that is not JSON is quoted.
 const QUOTED: usize = 200;
+/// How much of a field goes into the audit log.
+const AUDITED: usize = 256;
 
 /// The input as the skill will get it.
-pub fn input(skill: &Skill, request: &Request) -> Result<(Json, Files), Failure> {
-    let bytes = &request.input[..];
+pub struct Input {
+    pub(super) document: Json,
+    pub(super) files: Files,
+    pub(super) invocation: Invocation,
+    pub(super) out: Option<OutFolder>,
+}
+
+impl Input {
+    pub(super) async fn check(skill: &Skill, call: &mut Call<'_>) -> Result<Self, Failure> {
+        let document = parse_input(&call.request.input)?;
+        call.record.fields = audited(skill, &document);
+        let mut input = Self::new(skill, call.request, document)?;
+        call.record.fields = audited(skill, &input.document);
+        call.result.input_hash = Some(
+            call.unless_cancelled(input.files.hash(skill, &input.document))
+                .await?,
+        );
+        input.out = call
+            .request
+            .out
+            .as_ref()
+            .map(|path| OutFolder::open(path, skill))
+            .transpose()?;
+        Ok(input)
+    }
+
+    /// `document` is the request's.
+    pub fn new(skill: &Skill, request: &Request, mut document: Json) -> Result<Self, Failure> {
+        inputs::reserve(skill, request, &mut document)?;
+        let files = conform(skill, request, &mut document);
+        let files = files.map_err(|problems| mismatch(Code::INVALID_INPUT, "input", &problems))?;
+        files.put_paths(&mut document, "");
+        Ok(Self {
+            invocation: Invocation::new(skill, &document, "")?,
+            document,
+            files,
+            out: None,
+        })
+    }
+}
+
+pub fn parse_input(bytes: &[u8]) -> Result<Json, Failure> {
     let invalid = |reason| Code::INVALID_INPUT.because(format!("the input {reason}"));
     if bytes.len() > Request::MAX_INPUT {
         return Err(invalid(format!(
@@ -33,13 +79,20 @@ pub fn input(skill: &Skill, request: &Request) -> Result<(Json, Files), Failure>
         )));
     }
     let is_blank = bytes.len() < 64 && text::decode(bytes).is_ok_and(|text| text.trim().is_empty());
-    let mut input =
-        Json::parse(if is_blank { b"{}" } else { bytes }, json::MAX_VALUES).map_err(invalid)?;
-    inputs::reserve(skill, request, &mut input)?;
-    let files = conform(skill, request, &mut input);
-    let files = files.map_err(|problems| mismatch(Code::INVALID_INPUT, "input", &problems))?;
-    files.put_paths(&mut input, "");
-    Ok((input, files))
+    Json::parse(if is_blank { b"{}" } else { bytes }, json::MAX_VALUES).map_err(invalid)
+}
+
+/// The fields that the operator wants in the audit log, as text.
+fn audited(skill: &Skill, input: &Json) -> BTreeMap<String, String> {
+    let names = skill
+        .published
+        .iter()
+        .flat_map(|published| &published.terms.audit_fields);
+    let found =
+        names.filter_map(|name| Some((name, name.split('.').try_fold(input.part(), Part::get)?)));
+    found
+        .map(|(name, part)| (name.clone(), text::shorten(&part.text(), AUDITED).into()))
+        .collect()
 }
 
 fn conform(skill: &Skill, request: &Request, input: &mut Json) -> Result<Files, Vec<Problem>> {
@@ -56,7 +109,7 @@ fn conform(skill: &Skill, request: &Request, input: &mut Json) -> Result<Files, 
 }
 
 /// The payload of a skill whose exit means success.
-pub fn output(
+pub(super) fn output(
     skill: &Skill,
     exit: &Exit,
     mask: &Mask,

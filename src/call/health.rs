@@ -1,8 +1,9 @@
 //! When a skill becomes unhealthy, and when it gets another chance. Plain functions of its standing
 //! and the time, in milliseconds since 1970.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use crate::clock::millis;
 use crate::failure::{Code, Failure, Level, Source};
 use crate::skill::policy::HealthRules;
 use crate::store::{Outage, Standing};
@@ -15,6 +16,8 @@ pub enum Sign {
     /// An answer that breaks its contract.
     BrokeContract,
     TimedOut,
+    PassedProbe,
+    FailedProbe,
     /// With the code.
     Catastrophic(String),
     /// Nothing: it never started, or was cancelled.
@@ -35,6 +38,16 @@ impl Sign {
             Some(failure) if failure.is(Code::TIMEOUT) => Self::TimedOut,
             Some(failure) if failure.is(Code::INVALID_OUTPUT) => Self::BrokeContract,
             Some(_) => Self::Nothing,
+        }
+    }
+
+    /// A probe's input is one that should succeed, so the skill's own error counts against it too.
+    pub fn of_probe(failure: Option<&Failure>) -> Self {
+        match (failure, Self::of(failure)) {
+            (None, _) => Self::PassedProbe,
+            (Some(failure), _) if failure.is(Code::START_FAILED) => Self::FailedProbe,
+            (_, sign @ (Self::Catastrophic(_) | Self::Nothing)) => sign,
+            _ => Self::FailedProbe,
         }
     }
 }
@@ -79,6 +92,7 @@ pub fn observe(
     let cause = match sign {
         Sign::Catastrophic(code) => code,
         Sign::BrokeContract => Code::INVALID_OUTPUT.name,
+        Sign::FailedProbe => "PROBE_FAILED",
         _ => Code::TIMEOUT.name,
     };
     let outage = |since, wait: i64| {
@@ -97,13 +111,15 @@ pub fn observe(
         (None, _, Sign::TimedOut) if standing.timeouts + 1 < rules.timeouts => {
             standing.timeouts += 1
         }
+        (None, _, Sign::PassedProbe) => standing.probes = 0,
+        (None, _, Sign::FailedProbe) if standing.probes + 1 < rules.probes => standing.probes += 1,
         (None, ..) => {
             *standing = Standing {
-                timeouts: 0,
                 outage: outage(now, millis(rules.wait)),
+                ..Standing::default()
             }
         }
-        (Some(_), Admission::Trial | Admission::Forced, Sign::KeptContract) => {
+        (Some(_), Admission::Trial | Admission::Forced, Sign::KeptContract | Sign::PassedProbe) => {
             *standing = Standing::default()
         }
         (Some(old), Admission::Trial, Sign::Nothing) => (old.decided, old.next_trial) = (now, now),
@@ -113,23 +129,6 @@ pub fn observe(
         // A call that began before the outage says nothing new, and forcing one costs no longer wait.
         (Some(_), ..) => {}
     }
-}
-
-fn millis(time: Duration) -> i64 {
-    time.as_millis() as i64
-}
-
-pub fn now() -> i64 {
-    SystemTime::now()
-        .duration_since(SystemTime::UNIX_EPOCH)
-        .map_or(0, millis)
-}
-
-/// A time as RFC 3339, in UTC.
-pub fn timestamp(time: i64) -> String {
-    const YEAR_9999: i64 = 253_402_300_799_000;
-    let time = SystemTime::UNIX_EPOCH + Duration::from_millis(time.clamp(0, YEAR_9999) as u64);
-    humantime::format_rfc3339_millis(time).to_string()
 }
 
 #[cfg(test)]

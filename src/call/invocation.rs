@@ -195,8 +195,9 @@ impl<'a> Filler<'a> {
 
     /// `None` if it is absent or null.
     fn find(&self, field: &Field) -> Option<Part<'a>> {
-        let part = field.segments().try_fold(self.input.part(), Part::get);
-        part.filter(|part| !part.value.is_null())
+        field
+            .find(self.input.part())
+            .filter(|part| !part.value.is_null())
     }
 
     fn shape(&self, field: &Field) -> Shape<'a> {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use crate::access::Credential;
 use crate::json;
 
 /// One call's input, and who makes it. A [`Value`] converts into one.
@@ -15,6 +16,21 @@ pub struct Request {
     pub(crate) force: bool,
     pub(crate) confirm: bool,
     pub(crate) user: Option<String>,
+    pub(crate) credential: Credential,
+    pub(crate) key: Option<String>,
+    /// That of the call which makes this one.
+    pub(crate) trace_id: Option<String>,
+    pub(crate) purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    #[default]
+    Ordinary,
+    /// It is another call's fallback, and has none of its own.
+    StandIn,
+    /// It only shows the skill's health: it runs once, whatever came before.
+    Probe,
 }
 
 impl Request {
@@ -59,6 +75,18 @@ impl Request {
     /// Says on whose behalf the call is made. The skill sees it as `user_id`.
     pub fn user(mut self, id: impl Into<String>) -> Self {
         self.user = Some(id.into());
+        self
+    }
+
+    /// Makes the call with a token's permissions, and not as the operator.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.credential = Credential::Token(token.into());
+        self
+    }
+
+    /// Runs the skill once for all of this caller's calls with this key, and gives each the result.
+    pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
+        self.key = Some(key.into());
         self
     }
 }

@@ -1,35 +1,39 @@
 //! The one result that every door gives.
 
 use sandbox_runner::{Finished, Gap};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::broker::Traffic;
-use crate::failure::{Failure, Level};
-use crate::json::Json;
-use crate::skill::manifest::Manifest;
+use crate::failure::{Code, Failure, Level};
+use crate::json::{self, Json};
+use crate::skill::limits::Limits;
 
 /// How a call went. It serializes to the JSON that `sandbox exec` prints, where a key with nothing
 /// to say is left out.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct CallResult {
     /// The outcome in one word.
     pub status: Status,
     /// The skill's answer. There exactly on success.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "json::present",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub payload: Option<Json>,
     /// There exactly on failure.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<Failure>,
     /// From the manifest, if that could be read.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub skill_id: Option<String>,
     /// From the manifest, if that could be read.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
     /// The skill's health after this call, if the call got as far as asking.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
     /// This call's own id.
     pub execution_id: String,
@@ -40,36 +44,76 @@ pub struct CallResult {
     /// Wall time, checks included.
     pub duration_ms: f64,
     /// What the program used, if it ran.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     /// What confined it, if it ran.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub isolation: Option<Isolation>,
     /// What it tried and was refused, without being ended for it.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denied: Vec<Denied>,
     /// What it left in `$SKILL_OUT`, if it ended by itself and did not crash.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<OutputFile>,
+    /// What to use in place of the payload, after a failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Fallback>,
+    /// Whether this is an earlier call's result, and the skill did not run again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub deduplicated: bool,
+    /// That call's `execution_id`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub duplicate_of: Option<String>,
     /// The object that it wrote to `$SKILL_METADATA`.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Json>,
     /// What went wrong around the call without changing its outcome.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     /// SHA-256 of the input, with defaults filled in and files by their content.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub input_hash: Option<String>,
     /// SHA-256 of the payload.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output_hash: Option<String>,
     /// The last 8 KiB of the skill's log. Escape it to show it.
-    #[serde(skip_serializing_if = "String::is_empty")]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub stderr: String,
+    /// Those that it ran under, for explaining it.
+    #[serde(skip)]
+    pub(crate) limits: Limits,
+}
+
+/// A stand-in for the answer that a call did not get. The call has failed all the same.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Fallback {
+    /// `cache`, `skill` or `static`.
+    pub tier: String,
+    /// It meets the skill's output schema. A static fallback may have only words.
+    #[serde(
+        default,
+        deserialize_with = "json::present",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub payload: Option<Json>,
+    /// When a cached payload was made, as RFC 3339.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_of: Option<String>,
+    /// The skill that stood in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skill_id: Option<String>,
+    /// For the person who is waiting. It may be the skill's own text, so escape it to show it.
+    pub user_message: String,
+    /// What they can do.
+    pub next_actions: Vec<String>,
+    /// For an admin: the `trace_id`, and the `input_hashes` of the skill's last three calls.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alert: Option<Json>,
 }
 
 /// A call's outcome in one word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Status {
@@ -83,8 +127,28 @@ pub enum Status {
     Catastrophic,
 }
 
+impl Status {
+    pub(crate) fn of(failure: Option<&Failure>) -> Self {
+        match failure.map(|failure| failure.level) {
+            None => Self::Success,
+            Some(Level::Transient) => Self::TempFailure,
+            Some(Level::Recoverable | Level::Unrecoverable) => Self::PermFailure,
+            Some(Level::Catastrophic) => Self::Catastrophic,
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::TempFailure => "temp_failure",
+            Self::PermFailure => "perm_failure",
+            Self::Catastrophic => "catastrophic",
+        }
+    }
+}
+
 /// Whether a skill takes calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Health {
@@ -94,8 +158,17 @@ pub enum Health {
     Unhealthy,
 }
 
+impl Health {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Unhealthy => "unhealthy",
+        }
+    }
+}
+
 /// What a skill's whole process tree used.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// User and system time.
@@ -103,15 +176,15 @@ pub struct Usage {
     /// The most that it held at once.
     pub peak_memory_bytes: u64,
     /// What it sent to its proxy and its clients, if it had any.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_sent: Option<u64>,
     /// What they sent to it.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_received: Option<u64>,
 }
 
 /// What confined a call.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Isolation {
     /// `full`, `landlock` or `weak`.
@@ -122,12 +195,12 @@ pub struct Isolation {
     pub memory: String,
     /// What its level usually has, and this host would not give: `proc`, `seccomp_listener`,
     /// `unprivileged_user` or `file_modes`.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing: Vec<String>,
 }
 
 /// Something that a skill was refused.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Denied {
     /// `syscall`, `host`, `connections` or `client`.
@@ -135,12 +208,12 @@ pub struct Denied {
     /// Which one. Escape it to show it.
     pub name: String,
     /// The flag that would allow a host, or more connections.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flag: Option<String>,
 }
 
 /// A regular file that a skill made.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct OutputFile {
     /// Its path within the output folder.
@@ -150,25 +223,25 @@ pub struct OutputFile {
     /// Of its content, in hex.
     pub sha256: String,
     /// Whether it has the execute bit.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub executable: bool,
     /// Its content, unless it has a `path`.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base64: Option<String>,
     /// Where it was written on the host.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
 }
 
 impl CallResult {
     /// A result that is still to be concluded.
-    pub(crate) fn begin(manifest: Option<&Manifest>) -> Self {
+    pub(crate) fn begin() -> Self {
         Self {
             status: Status::TempFailure,
             payload: None,
             error: None,
-            skill_id: manifest.map(|manifest| manifest.id.to_string()),
-            version: manifest.map(|manifest| manifest.version.0.to_string()),
+            skill_id: None,
+            version: None,
             health: None,
             execution_id: Uuid::now_v7().to_string(),
             trace_id: Uuid::new_v4().simple().to_string(),
@@ -178,42 +251,47 @@ impl CallResult {
             isolation: None,
             denied: Vec::new(),
             files: Vec::new(),
+            fallback: None,
+            deduplicated: false,
+            duplicate_of: None,
             metadata: None,
             warnings: Vec::new(),
             input_hash: None,
             output_hash: None,
             stderr: String::new(),
+            limits: Limits::default(),
         }
     }
 
-    pub(crate) fn conclude(
-        mut self,
-        answer: Result<Json, Failure>,
-        took: std::time::Duration,
-    ) -> Self {
-        self.duration_ms = millis(took);
-        self.status = match answer.as_ref().map_err(|failure| failure.level) {
-            Ok(_) => Status::Success,
-            Err(Level::Transient) => Status::TempFailure,
-            Err(Level::Recoverable | Level::Unrecoverable) => Status::PermFailure,
-            Err(Level::Catastrophic) => Status::Catastrophic,
-        };
+    pub(crate) fn conclude(&mut self, answer: Result<Json, Failure>) {
+        self.status = Status::of(answer.as_ref().err());
         self.output_hash = answer.as_ref().ok().map(Json::hash);
-        match answer {
-            Ok(payload) => self.payload = Some(payload),
-            Err(failure) => self.error = Some(failure),
-        }
-        self
+        (self.payload, self.error) = match answer {
+            Ok(payload) => (Some(payload), None),
+            Err(failure) => (None, Some(failure)),
+        };
     }
 
-    /// Takes in the runner's measurements.
+    /// Whether the sandbox failed it with one of `codes`.
+    pub(crate) fn is_any(&self, codes: &[Code]) -> bool {
+        self.error
+            .as_ref()
+            .is_some_and(|failure| codes.iter().any(|code| failure.is(*code)))
+    }
+
+    /// Takes in the runner's measurements. Usage adds up over the attempts.
     pub(crate) fn note(
         &mut self,
         Finished {
             outcome, isolation, ..
         }: &Finished,
     ) {
-        self.usage = Some(Usage::new(outcome.usage));
+        let usage = Usage::new(outcome.usage);
+        self.usage = Some(self.usage.map_or(usage, |earlier| Usage {
+            cpu_ms: ((earlier.cpu_ms + usage.cpu_ms) * 1000.0).round() / 1000.0,
+            peak_memory_bytes: earlier.peak_memory_bytes.max(usage.peak_memory_bytes),
+            ..earlier
+        }));
         self.isolation = Some(Isolation::new(isolation));
         let denied = outcome.denied.iter().map(|name| Denied {
             kind: "syscall".into(),
@@ -226,7 +304,8 @@ impl CallResult {
     /// Takes in the broker's, after those.
     pub(crate) fn note_traffic(&mut self, traffic: Traffic) {
         if let Some(usage) = &mut self.usage {
-            (usage.bytes_sent, usage.bytes_received) = (Some(traffic.sent), Some(traffic.received));
+            *usage.bytes_sent.get_or_insert(0) += traffic.sent;
+            *usage.bytes_received.get_or_insert(0) += traffic.received;
         }
         self.denied.extend(traffic.denied);
         self.warnings.extend(traffic.warnings);
@@ -277,6 +356,6 @@ impl Isolation {
     }
 }
 
-fn millis(time: std::time::Duration) -> f64 {
+pub fn millis(time: std::time::Duration) -> f64 {
     time.as_micros() as f64 / 1000.0
 }

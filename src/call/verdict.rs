@@ -9,7 +9,7 @@ use super::{Denied, contract, hints};
 use crate::failure::{Code, Failure, Level, Source};
 use crate::skill::Skill;
 use crate::skill::exit_codes::{Meaning, is_error_code};
-use crate::skill::grants::Granted;
+use crate::skill::granted::Granted;
 use crate::skill::limits::{Limit, Limits};
 use crate::skill::manifest::{Format, Manifest};
 use crate::text;
@@ -274,6 +274,7 @@ fn skills_own(code: &str, said: Level, message: &str, manifest: &Manifest) -> Fa
         level,
         source: Source::Skill,
         retryable: level == Level::Transient,
+        retries_exhausted: false,
         message: text::shorten(message, MAX_WORDS).into(),
         suggestion: suggestion.map(|words| text::shorten(words, MAX_WORDS).into()),
         details: None,

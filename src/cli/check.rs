@@ -5,15 +5,14 @@ use std::path::PathBuf;
 use clap::Args;
 use sandbox_runner::Runner;
 
-use super::exec::as_path;
 use super::grants::GrantFlags;
+use super::target::{self, TokenFlag};
 use super::{complain, say, show};
 use crate::author::{asks, check};
 use crate::config::Config;
 use crate::failure::Failure;
 use crate::home::Home;
 use crate::host::Host;
-use crate::skill::folder::find_manifests;
 use crate::skill::{Grants, Source};
 
 const EXAMPLES: &str = "\
@@ -26,8 +25,10 @@ It exits with 2 if it finds a mistake. A request that you have not granted is no
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Check {
-    /// The path of a manifest, or of a folder of them
+    /// The path of a manifest or of a folder of them, or a published id
     skill: PathBuf,
+    #[command(flatten)]
+    token: TokenFlag,
     #[command(flatten)]
     grants: GrantFlags,
 }
@@ -36,10 +37,9 @@ impl Check {
     pub fn main(self) -> Result<u8, Failure> {
         let (grants, host) = (self.grants.into(), Host::new(Runner::new(), Home::find()));
         let config = host.config()?;
-        let manifests = find_manifests(as_path(&self.skill)?)?;
-        let checked = manifests
-            .iter()
-            .map(|path| Source::read(path).and_then(|source| report(&source, &grants, config)));
+        let sources = target::sources(&self.skill, &grants, &self.token)?.into_iter();
+        let checked = sources
+            .map(|opened| opened.and_then(|(source, grants)| report(&source, &grants, config)));
         Ok(checked
             .map(|checked| checked.unwrap_or_else(|failure| complain(&failure)))
             .max()

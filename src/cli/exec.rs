@@ -14,17 +14,17 @@ use sandbox_runner::Runner;
 
 use super::grants::GrantFlags;
 use super::signals::Signals;
-use super::{complain, explain, internal, runtime, say};
-use crate::call::verdict;
+use super::target::{self, TokenFlag};
+use super::{complain, explain, internal, period, runtime, say};
+use crate::call::{Target, verdict};
 use crate::failure::{Code, Failure};
 use crate::skill::Source;
-use crate::skill::limits::Limits;
-use crate::skill::units::Unit;
 use crate::{CallResult, Level, Request, Sandbox, Skill, json};
 
 const EXAMPLES: &str = "\
 Examples:
   sandbox exec skills/system-load
+  sandbox exec payment.refund --input @refund.json --user ada --idempotency-key order-17
   sandbox exec ./report --input @request.json --allow-read /srv/data --timeout 30s
   sandbox exec skills/image-resize --file image=photo.jpg --input '{\"width\": 640}' --out small
   sandbox exec ./plots/plot.skill.toml --runtime .venv --input '{\"args\": [\"--help\"]}'
@@ -37,7 +37,7 @@ Exit codes: 0 success, 1 permanent failure, 2 the operator must act, 3 temporary
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Exec {
-    /// The path of a manifest, or of its folder
+    /// The path of a manifest or of its folder; or a published ID, ID@1.3.0, ID@1, ID@canary or ID@latest
     skill: PathBuf,
     /// The input: JSON, @FILE, or - for stdin [default: stdin unless it is a terminal, else {}]
     #[arg(long, value_name = "JSON|@FILE|-", allow_negative_numbers = true)]
@@ -57,40 +57,51 @@ pub struct Exec {
     /// On whose behalf the call is made
     #[arg(long, value_name = "ID")]
     user: Option<String>,
+    /// Run it once for all your calls with this key, and give each that result
+    #[arg(long, value_name = "KEY", conflicts_with = "every")]
+    idempotency_key: Option<String>,
     /// Call it again at this interval, such as 1s, and print each result on a line
     #[arg(long, value_name = "TIME", value_parser = period)]
     every: Option<Duration>,
-    /// Use no state folder: health and $SKILL_STATE are neither read nor kept
+    /// Use no state folder: no health, no record, no registry and no $SKILL_STATE
     #[arg(long)]
     no_state: bool,
+    #[command(flatten)]
+    token: TokenFlag,
     #[command(flatten)]
     grants: GrantFlags,
 }
 
 impl Exec {
     pub fn main(self, runner: Runner) -> u8 {
-        let began = Instant::now();
         let sandbox = if self.no_state {
             Sandbox::stateless()
         } else {
             Sandbox::new()
         };
-        let sandbox = sandbox.with_runner(runner);
-        let mut refusal = CallResult::begin(None);
-        self.call(&sandbox, &mut refusal).unwrap_or_else(|failure| {
-            let result = refusal.conclude(Err(failure), began.elapsed());
-            let told = tell(&result, &Limits::default(), io::stdout().is_terminal());
-            told.unwrap_or_else(|failure| complain(&failure))
-        })
+        self.call(&sandbox.with_runner(runner))
+            .unwrap_or_else(|failure| complain(&failure))
     }
 
-    /// Returns the exit code. An error here came before the call, and belongs in `refusal`.
-    fn call(self, sandbox: &Sandbox, refusal: &mut CallResult) -> Result<u8, Failure> {
-        let signals = Signals::catch().map_err(internal)?;
-        let source = Source::read(as_path(&self.skill)?)?;
-        *refusal = CallResult::begin(Some(&source.manifest));
-        let skill = sandbox.grant(source, &self.grants.into())?;
-        let input = read_input(self.input.as_deref(), &skill, &signals)?;
+    /// Returns the exit code.
+    fn call(self, sandbox: &Sandbox) -> Result<u8, Failure> {
+        let (signals, flags) = (Signals::catch().map_err(internal)?, self.grants.into());
+        let (name, mut named) = (self.skill.to_string_lossy(), None);
+        let skill = target::is_path(&self.skill).then(|| {
+            let source = Source::read(&self.skill)?;
+            named = Some(source.named());
+            Skill::load(source, &flags, &sandbox.host)
+        });
+        let ready = skill.transpose().and_then(|skill| {
+            Ok((
+                read_input(self.input.as_deref(), skill.as_ref(), &signals)?,
+                skill,
+            ))
+        });
+        let (input, skill) = match ready {
+            Ok((input, skill)) => (input, Ok(skill)),
+            Err(refusal) => (Vec::new(), Err(refusal)),
+        };
         let request = Request {
             input,
             files: self.file,
@@ -98,19 +109,23 @@ impl Exec {
             force: self.force,
             confirm: self.confirm,
             user: self.user,
+            key: self.idempotency_key,
+            credential: self.token.credential(),
+            ..Request::default()
         };
-        let calls = async {
-            let (first, limits) = (Instant::now(), &skill.granted.limits);
+        runtime()?.block_on(async {
+            let first = Instant::now();
             loop {
-                let result = sandbox.call_until(&skill, &request, signals.wait()).await;
-                let exit = tell(
-                    &result,
-                    limits,
-                    self.every.is_none() && io::stdout().is_terminal(),
-                )?;
+                let target = match &skill {
+                    Ok(Some(skill)) => Target::Loaded(skill),
+                    Ok(None) => Target::Published(&name, &flags),
+                    Err(refusal) => Target::Refused(named.clone(), refusal.clone()),
+                };
+                let result = sandbox.call_until(target, &request, signals.wait()).await;
+                let exit = tell(&result, self.every.is_none() && io::stdout().is_terminal())?;
                 let Some(period) = self
                     .every
-                    .filter(|_| !result.error.as_ref().is_some_and(would_recur))
+                    .filter(|_| skill.is_ok() && !result.error.as_ref().is_some_and(would_recur))
                 else {
                     return Ok(exit);
                 };
@@ -120,15 +135,12 @@ impl Exec {
                     () = tokio::time::sleep(until_next_tick(first.elapsed(), period)) => {}
                 }
             }
-        };
-        Ok(runtime()?
-            .block_on(calls)
-            .unwrap_or_else(|failure| complain(&failure)))
+        })
     }
 }
 
 /// Prints a result, and returns its exit code.
-fn tell(result: &CallResult, limits: &Limits, pretty: bool) -> Result<u8, Failure> {
+fn tell(result: &CallResult, pretty: bool) -> Result<u8, Failure> {
     let printed = json::print(io::stdout(), result, pretty);
     printed.map_err(|error| Code::INTERNAL.because(format!("cannot write the result: {error}")))?;
     for warning in &result.warnings {
@@ -138,10 +150,17 @@ fn tell(result: &CallResult, limits: &Limits, pretty: bool) -> Result<u8, Failur
         return Ok(0);
     };
     // A program that reads stderr has the same facts in the result.
-    let facts = io::stderr()
-        .is_terminal()
-        .then(|| explain::facts(result, limits));
+    let facts = io::stderr().is_terminal().then(|| explain::facts(result));
     explain::failure(failure, &facts.unwrap_or_default());
+    if failure.retries_exhausted {
+        say("sandbox: that was the last of its retries");
+    }
+    if let Some(fallback) = &result.fallback {
+        say(&format!(
+            "sandbox: the result has a fallback of the tier {}; its trace is {}",
+            fallback.tier, result.trace_id
+        ));
+    }
     Ok(failure.exit_code())
 }
 
@@ -156,31 +175,6 @@ fn until_next_tick(elapsed: Duration, period: Duration) -> Duration {
     period - Duration::from_nanos((elapsed.as_nanos() % period.as_nanos()) as u64)
 }
 
-fn period(written: &str) -> Result<Duration, String> {
-    let millis = Unit::Time.parse(written)?;
-    (millis > 0)
-        .then(|| Duration::from_millis(millis))
-        .ok_or_else(|| "it must be at least 1ms".into())
-}
-
-/// `skill`, if it is written as a path. A bare word is an id, and never a folder that happens to be
-/// in the current one.
-pub fn as_path(skill: &Path) -> Result<&Path, Failure> {
-    let written = skill.as_os_str().as_bytes();
-    let endings = [".toml", ".yaml", ".yml"].map(str::as_bytes);
-    if written.contains(&b'/')
-        || written == b"."
-        || endings.iter().any(|ending| written.ends_with(ending))
-    {
-        return Ok(skill);
-    }
-    let failure = Code::SKILL_NOT_FOUND.because(format!("no published skill has the id {skill:?}"));
-    Err(failure.suggest(format!(
-        "For a folder, write its path with a slash: ./{}",
-        skill.display()
-    )))
-}
-
 fn field_and_path(flag: OsString) -> Result<(String, PathBuf), &'static str> {
     let mut parts = flag.as_bytes().splitn(2, |byte| *byte == b'=');
     match (parts.next(), parts.next()) {
@@ -192,7 +186,11 @@ fn field_and_path(flag: OsString) -> Result<(String, PathBuf), &'static str> {
     }
 }
 
-fn read_input(flag: Option<&OsStr>, skill: &Skill, signals: &Signals) -> Result<Vec<u8>, Failure> {
+fn read_input(
+    flag: Option<&OsStr>,
+    skill: Option<&Skill>,
+    signals: &Signals,
+) -> Result<Vec<u8>, Failure> {
     let stdin = || {
         (
             Path::new("stdin"),
@@ -205,9 +203,9 @@ fn read_input(flag: Option<&OsStr>, skill: &Skill, signals: &Signals) -> Result<
         Some([b'@', path @ ..]) => {
             let path = Path::new(OsStr::from_bytes(path));
             let checked = skill
-                .source
-                .folder
-                .check_not_redirected(path)
+                .map_or(Ok(()), |skill| {
+                    skill.source.folder.check_not_redirected(path)
+                })
                 .map_err(io::Error::other);
             (path, checked.and_then(|()| File::open(path)))
         }

@@ -27,7 +27,7 @@ pub fn failure(failure: &Failure, facts: &[String]) {
 }
 
 /// What a call logged, was denied and used.
-pub fn facts(result: &CallResult, limits: &Limits) -> Vec<String> {
+pub fn facts(result: &CallResult) -> Vec<String> {
     let told = |failure: &Failure| result.stderr.trim_end().ends_with(&failure.message);
     let mut facts = if result.error.as_ref().is_some_and(told) {
         Vec::new()
@@ -35,7 +35,7 @@ pub fn facts(result: &CallResult, limits: &Limits) -> Vec<String> {
         quote(&result.stderr)
     };
     facts.extend(denied(&result.denied));
-    facts.extend(result.usage.map(|usage| used(usage, limits)));
+    facts.extend(result.usage.map(|usage| used(usage, &result.limits)));
     facts
 }
 

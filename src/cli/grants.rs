@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use crate::Grants;
+use crate::skill::grants::Given;
 use crate::skill::limits::Limit;
 
 #[derive(Args)]
@@ -40,6 +41,9 @@ pub struct GrantFlags {
     /// Give it a serial port or GPIO chip, one call at a time
     #[arg(long, value_name = "PATH")]
     allow_device: Vec<PathBuf>,
+    /// Let this published skill be its fallback
+    #[arg(long, value_name = "ID")]
+    allow_skill: Vec<String>,
     /// Give it a private folder, $SKILL_STATE, that lasts between calls
     #[arg(long)]
     allow_state: bool,
@@ -94,44 +98,27 @@ impl From<GrantFlags> for Grants {
         ];
         let limits = limits
             .into_iter()
-            .filter_map(|(limit, amount)| Some((limit.key(), amount?)));
-        let grants = limits.fold(Self::new(), |grants, (key, amount)| {
-            grants.limit(key, amount)
-        });
-        let grants = flags.policy.into_iter().fold(grants, Self::policy);
-        let grants = flags.runtime.into_iter().fold(grants, Self::runtime);
-        let grants = flags.allow_read.into_iter().fold(grants, Self::allow_read);
-        let grants = flags
-            .allow_write
-            .into_iter()
-            .fold(grants, Self::allow_write);
-        let grants = flags.allow_env.into_iter().fold(grants, Self::allow_env);
-        let grants = flags.allow_host.into_iter().fold(grants, Self::allow_host);
-        let grants = flags
-            .allow_client
-            .into_iter()
-            .fold(grants, Self::allow_client);
-        let grants = flags
-            .allow_secret
-            .into_iter()
-            .fold(grants, Self::allow_secret);
-        let grants = flags
-            .allow_device
-            .into_iter()
-            .fold(grants, Self::allow_device);
-        let grants = if flags.allow_state {
-            grants.allow_state()
-        } else {
-            grants
+            .filter_map(|(limit, amount)| Some((limit.key().into(), amount?)));
+        let given = Given {
+            policy: flags.policy,
+            runtime: flags.runtime,
+            allow_read: flags.allow_read,
+            allow_write: flags.allow_write,
+            allow_device: flags.allow_device,
+            allow_env: flags.allow_env,
+            allow_host: flags.allow_host,
+            allow_client: flags.allow_client,
+            allow_secret: flags.allow_secret,
+            allow_syscall: flags.allow_syscall,
+            allow_skill: flags.allow_skill,
+            allow_state: flags.allow_state,
+            allow_weak_isolation: flags.allow_weak_isolation,
+            ..Given::default()
         };
-        let grants = if flags.allow_weak_isolation {
-            grants.allow_weak_isolation()
-        } else {
-            grants
-        };
-        flags
-            .allow_syscall
-            .into_iter()
-            .fold(grants, Self::allow_syscall)
+        Self {
+            given,
+            limit_flags: limits.collect(),
+            ..Self::new()
+        }
     }
 }

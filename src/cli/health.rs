@@ -1,23 +1,29 @@
 //! `sandbox health`.
 
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use super::{exec, internal, say, table};
-use crate::call::health::timestamp;
+use super::grants::GrantFlags;
+use super::table::{self, or_dash};
+use super::target::{self, TokenFlag};
+use super::{internal, runtime, say, show};
+use crate::admin::Desk;
+use crate::call::{Purpose, Target};
+use crate::clock::timestamp;
 use crate::failure::{Code, Failure};
-use crate::home::Home;
-use crate::json;
 use crate::skill::folder::{Folder, find_manifest};
-use crate::store::{self, HealthRecord, Standing, Store};
+use crate::skill::{Grants, Source};
+use crate::store::{HealthRecord, Standing};
+use crate::{Request, access};
 
 const EXAMPLES: &str = "\
 Examples:
   sandbox health --json
-  sandbox health reset ./report";
+  sandbox health probe
+  sandbox health reset ./report
+  sandbox health reset weather.forecast@1.3.0";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -25,6 +31,8 @@ pub struct Health {
     /// Print a JSON array
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    token: TokenFlag,
     #[command(subcommand)]
     action: Option<Action>,
 }
@@ -33,18 +41,33 @@ pub struct Health {
 enum Action {
     /// Make a skill healthy again
     Reset {
-        /// The path of a manifest or of its folder, or an id from the list
+        /// The path of a manifest or of its folder, or an id from the list, with or without its version
         skill: PathBuf,
     },
+    /// Call a skill with the probe of its manifest; exit with 1 if one fails
+    Probe(Box<Probe>),
+}
+
+#[derive(Args)]
+struct Probe {
+    /// A path or a published id [default: each stable version and canary that has a probe]
+    skill: Option<PathBuf>,
+    /// Confirm the call, for a skill that asks for that
+    #[arg(long)]
+    confirm: bool,
+    #[command(flatten)]
+    grants: GrantFlags,
 }
 
 #[derive(Serialize)]
 struct Entry {
     skill_id: String,
     version: String,
-    health: &'static str,
-    path: String,
+    health: crate::Health,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
     timeouts: u32,
+    failed_probes: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -54,104 +77,164 @@ struct Entry {
 }
 
 impl Health {
-    pub fn main(self) -> Result<(), Failure> {
-        let home = Home::find().ok_or_else(store::homeless)?;
-        let store = Store::new(home.state);
-        let records = if store.exists() {
-            store.all_health()?
-        } else {
-            Vec::new()
-        };
-        if let Some(Action::Reset { skill }) = self.action {
-            return reset(&store, &records, &skill);
-        }
-        let entries: Vec<_> = records
-            .into_iter()
-            .filter_map(|(path, record)| entry(&store, &path, record))
-            .collect();
-        let printed = if self.json {
-            json::print(io::stdout(), &entries, io::stdout().is_terminal())
-        } else {
-            print(entries)
-        };
-        printed.or_else(|error| {
-            if error.kind() == io::ErrorKind::BrokenPipe {
-                Ok(())
-            } else {
-                Err(internal(error))
+    pub fn main(self) -> Result<u8, Failure> {
+        self.token.at_desk(|desk| {
+            desk.require_admin("see or change health")?;
+            let records = || desk.store.look(|tx| tx.all_health());
+            match self.action {
+                Some(Action::Probe(probe)) => probe.run(desk),
+                Some(Action::Reset { skill }) => reset(desk, records()?, &skill).map(|()| 0),
+                None => list(desk, records()?, self.json).map(|()| 0),
             }
         })
     }
 }
 
+fn list(desk: &Desk, records: Vec<(PathBuf, HealthRecord)>, as_json: bool) -> Result<(), Failure> {
+    let entries: Vec<_> = records
+        .into_iter()
+        .filter_map(|(key, record)| entry(desk, &key, record))
+        .collect();
+    table::list(
+        as_json,
+        &entries,
+        ["SKILL", "VERSION", "HEALTH", "CAUSE", "NEXT TRIAL", "PATH"],
+        |entry| {
+            let [cause, next_trial, path] =
+                [&entry.cause, &entry.next_trial, &entry.path].map(|cell| or_dash(cell.as_ref()));
+            [
+                entry.skill_id.clone(),
+                entry.version.clone(),
+                entry.health.name().into(),
+                cause,
+                next_trial,
+                path,
+            ]
+        },
+    )
+}
+
 /// What the next call would find. `None` for a skill that is no longer there.
-fn entry(store: &Store, path: &Path, record: HealthRecord) -> Option<Entry> {
-    let folder = Folder::of(path).ok().filter(|_| path.exists())?;
-    let stands = record.standing != Standing::default()
-        && folder.digest(store.folder()) == record.content_digest;
-    let Standing { timeouts, outage } = if stands {
-        record.standing
-    } else {
-        Standing::default()
-    };
+fn entry(desk: &Desk, key: &Path, mut record: HealthRecord) -> Option<Entry> {
+    if key.is_absolute() {
+        let folder = Folder::of(key).ok().filter(|_| key.exists())?;
+        if record.standing != Standing::default()
+            && folder.digest(desk.store.folder()) != record.content_digest
+        {
+            record.standing = Standing::default();
+        }
+    }
+    let Standing {
+        timeouts,
+        probes,
+        outage,
+    } = record.standing;
     Some(Entry {
         skill_id: record.skill_id,
         version: record.version,
-        health: if outage.is_some() {
-            "unhealthy"
-        } else {
-            "healthy"
-        },
-        path: path.to_string_lossy().into(),
+        health: outage
+            .as_ref()
+            .map_or(crate::Health::Healthy, |_| crate::Health::Unhealthy),
+        path: key.is_absolute().then(|| key.to_string_lossy().into()),
         timeouts,
+        failed_probes: probes,
         since: outage.as_ref().map(|outage| timestamp(outage.since)),
         next_trial: outage.as_ref().map(|outage| timestamp(outage.next_trial)),
         cause: outage.map(|outage| outage.cause),
     })
 }
 
-fn print(entries: Vec<Entry>) -> io::Result<()> {
-    let heading = ["SKILL", "VERSION", "HEALTH", "CAUSE", "NEXT TRIAL", "PATH"].map(String::from);
-    let rows = entries.into_iter().map(|entry| {
-        let [cause, next_trial] =
-            [entry.cause, entry.next_trial].map(|cell| cell.unwrap_or_else(|| "-".into()));
-        [
-            entry.skill_id,
-            entry.version,
-            entry.health.into(),
-            cause,
-            next_trial,
-            entry.path,
+fn reset(desk: &Desk, records: Vec<(PathBuf, HealthRecord)>, skill: &Path) -> Result<(), Failure> {
+    let keys = if target::is_path(skill) {
+        let manifest = find_manifest(skill)?;
+        vec![
+            Folder::of(&manifest)
+                .map_err(internal)?
+                .path
+                .join(manifest.file_name().unwrap_or_default()),
         ]
-    });
-    table::print(std::iter::once(heading).chain(rows))
-}
-
-fn reset(store: &Store, records: &[(PathBuf, HealthRecord)], skill: &Path) -> Result<(), Failure> {
-    let path = match exec::as_path(skill) {
-        Ok(path) => {
-            let manifest = find_manifest(path)?;
-            Some(
-                Folder::of(&manifest)
-                    .map_err(internal)?
-                    .path
-                    .join(manifest.file_name().unwrap_or_default()),
-            )
+    } else {
+        let name = target::published(skill)?;
+        let all = records
+            .into_iter()
+            .filter(|(_, record)| name.is_bare() && record.skill_id == name.id.as_str());
+        match Vec::from_iter(all.map(|(key, _)| key)) {
+            none if none.is_empty() => vec![desk.show(&name)?.release.health_key()],
+            all => all,
         }
-        Err(_) => None,
     };
-    let id = skill.to_string_lossy().replace(':', ".");
-    let named = |(known, record): &&(PathBuf, HealthRecord)| {
-        path.as_ref()
-            .map_or(record.skill_id == id, |path| path == known)
-    };
-    let found: Vec<_> = records.iter().filter(named).collect();
-    if found.is_empty() && path.is_none() {
-        return Err(Code::SKILL_NOT_FOUND.because(format!("no skill with the id {id:?} has run")));
-    }
-    for (path, _) in found {
-        store.forget_health(path)?;
-    }
+    desk.reset_health(&keys)?;
     say(&format!("{} is healthy", skill.display()));
     Ok(())
+}
+
+impl Probe {
+    fn run(self, desk: &Desk) -> Result<u8, Failure> {
+        let (flags, runtime, mut exit): (Grants, _, _) = (self.grants.into(), runtime()?, 0);
+        let mut probe = |source: &Source, target| {
+            let request = Request {
+                credential: access::Credential::Known(desk.caller.clone()),
+                purpose: Purpose::Probe,
+                force: true,
+                confirm: self.confirm,
+                ..Request::from_json(source.manifest.health.probe.as_ref()?.0.clone())
+            };
+            let result = runtime.block_on(desk.sandbox.call_until(
+                target,
+                &request,
+                std::future::pending(),
+            ));
+            let (name, health) = (
+                format!("{}@{}", source.manifest.id, source.manifest.version.0),
+                or_dash(result.health.map(crate::Health::name)),
+            );
+            show(
+                &result
+                    .error
+                    .as_ref()
+                    .map_or(format!("ok    {name} is {health}"), |failure| {
+                        format!("FAIL  {name} is {health}: {failure}")
+                    }),
+            );
+            exit |= u8::from(result.error.is_some());
+            Some(())
+        };
+        let unprobed = |name: &Path| {
+            Code::INVALID_MANIFEST
+                .because(format!("{} has no probe under [health]", name.display()))
+        };
+        let names = match &self.skill {
+            Some(path) if target::is_path(path) => {
+                let skill = desk.sandbox.load(path, &flags)?;
+                probe(&skill.source, Target::Loaded(&skill)).ok_or_else(|| unprobed(path))?;
+                return Ok(exit);
+            }
+            Some(name) => vec![name.clone()],
+            None => in_use(desk)?,
+        };
+        let releases = names
+            .iter()
+            .map(|name| Ok(desk.show(&target::published(name)?)?.release));
+        let releases = releases
+            .map(|release| release.map(|release: crate::store::Release| (release.name(), release)))
+            .collect::<Result<Vec<_>, Failure>>()?;
+        for (name, release) in &releases {
+            let (source, _) = desk.sandbox.open_release(desk.store, release, &flags)?;
+            if probe(&source, Target::Published(name, &flags)).is_none() && self.skill.is_some() {
+                return Err(unprobed(name.as_ref()));
+            }
+        }
+        Ok(exit)
+    }
+}
+
+/// Each stable version and canary.
+fn in_use(desk: &Desk) -> Result<Vec<PathBuf>, Failure> {
+    let names = desk.list(false)?.into_iter().flat_map(|listing| {
+        let versions = [listing.stable]
+            .into_iter()
+            .chain(listing.canary.map(|canary| canary.version));
+        versions.map(move |version| format!("{}@{version}", listing.skill_id).into())
+    });
+    Ok(names.collect())
 }

@@ -30,7 +30,7 @@ impl Init {
         for name in init::init(&self.folder, self.language)? {
             show(&format!("wrote {}", self.folder.join(name).display()));
         }
-        let is_path = super::exec::as_path(&self.folder).is_ok();
+        let is_path = super::target::is_path(&self.folder);
         let folder = Path::new(if is_path { "" } else { "." }).join(&self.folder);
         say(&format!(
             "Try: sandbox test {}",

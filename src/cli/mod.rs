@@ -1,5 +1,7 @@
 //! The command line: arguments and printing. Not part of the library's API.
 
+mod audit;
+mod catalogue;
 mod check;
 mod doctor;
 mod exec;
@@ -8,21 +10,27 @@ mod grants;
 mod health;
 mod import;
 mod init;
+mod publish;
 mod relay;
 mod run;
 mod signals;
 mod table;
+mod target;
 mod terminal;
 mod test;
+mod token;
+mod versions;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use sandbox_runner::Runner;
 
 use crate::failure::{Code, Failure};
+use crate::skill::units::Unit;
 use crate::text::printable;
 
 const EXAMPLES: &str = "\
@@ -32,6 +40,7 @@ Examples:
   sandbox exec ./greet --input '{\"name\": \"Ada\"}'
   sandbox run --allow-read . -- sh ./untrusted.sh
   sandbox init ./my-skill && sandbox test ./my-skill
+  sandbox publish ./my-skill && sandbox exec my-skill && sandbox audit
 
 `sandbox COMMAND --help` has more.";
 
@@ -48,7 +57,9 @@ struct Cli {
     command: Command,
 }
 
+// Deferred, so that a call builds no other command's flags.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Call a skill, and print the result as JSON
     Exec(exec::Exec),
@@ -62,7 +73,29 @@ enum Command {
     Check(check::Check),
     /// Run a skill's test cases
     Test(test::Test),
-    /// List the skills that have run and their health, or reset one
+    /// Store a version of a skill, with its grants, to be called by its id
+    Publish(publish::Publish),
+    /// List the published skills
+    List(catalogue::List),
+    /// Say what there is to know of a published skill
+    Show(catalogue::Show),
+    /// Give a version a share of the calls to the stable one
+    Canary(versions::Canary),
+    /// Make a version the stable one
+    Promote(versions::Promote),
+    /// Withdraw the canary, or else go back to the stable version before
+    Rollback(versions::Rollback),
+    /// Keep a version for those who name it exactly, and for nobody else
+    Deprecate(versions::Deprecate),
+    /// Delete a version and its files
+    Remove(versions::Remove),
+    /// Make, list and revoke callers' tokens
+    Token(token::Token),
+    /// Say who called what, and check that nobody has changed that
+    Audit(audit::Audit),
+    /// Print the attempts and stderr of a call or a trace, as JSON lines
+    Logs(audit::Logs),
+    /// List the skills that have run and their health; probe or reset one
     Health(health::Health),
     /// Say what this host can enforce, and how to get the rest
     Doctor(doctor::Doctor),
@@ -87,7 +120,20 @@ pub fn main() -> ExitCode {
         Ok(Command::Init(init)) => finish(init.main()),
         Ok(Command::Check(check)) => check.main().unwrap_or_else(|failure| complain(&failure)),
         Ok(Command::Test(test)) => test.main().unwrap_or_else(|failure| complain(&failure)),
-        Ok(Command::Health(health)) => finish(health.main()),
+        Ok(Command::Publish(publish)) => {
+            publish.main().unwrap_or_else(|failure| complain(&failure))
+        }
+        Ok(Command::List(list)) => finish(list.main()),
+        Ok(Command::Show(show)) => finish(show.main()),
+        Ok(Command::Canary(canary)) => finish(canary.main()),
+        Ok(Command::Promote(promote)) => finish(promote.main()),
+        Ok(Command::Rollback(rollback)) => finish(rollback.main()),
+        Ok(Command::Deprecate(deprecate)) => finish(deprecate.main()),
+        Ok(Command::Remove(remove)) => finish(remove.main()),
+        Ok(Command::Token(token)) => finish(token.main()),
+        Ok(Command::Audit(audit)) => finish(audit.main()),
+        Ok(Command::Logs(logs)) => finish(logs.main()),
+        Ok(Command::Health(health)) => health.main().unwrap_or_else(|failure| complain(&failure)),
         Ok(Command::Completions { shell }) => finish(completions(shell)),
         Ok(Command::Doctor(doctor)) => doctor.main(runner),
         Err(error) => {
@@ -135,6 +181,22 @@ fn runtime() -> Result<&'static tokio::runtime::Runtime, Failure> {
         .enable_all()
         .build();
     Ok(Box::leak(Box::new(runtime.map_err(internal)?)))
+}
+
+/// A reader that has had enough is no failure.
+fn printed(done: io::Result<()>) -> Result<(), Failure> {
+    done.or_else(|error| {
+        (error.kind() == io::ErrorKind::BrokenPipe)
+            .then_some(())
+            .ok_or_else(|| internal(error))
+    })
+}
+
+fn period(written: &str) -> Result<Duration, String> {
+    let millis = Unit::Time.parse(written)?;
+    (millis > 0)
+        .then(|| Duration::from_millis(millis))
+        .ok_or_else(|| "it must be at least 1ms".into())
 }
 
 fn internal(error: io::Error) -> Failure {

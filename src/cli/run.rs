@@ -16,7 +16,7 @@ use crate::call::{Usage, verdict};
 use crate::failure::Failure;
 use crate::home::Home;
 use crate::host::Host;
-use crate::skill::grants::Granted;
+use crate::skill::granted::Granted;
 use crate::skill::limits::Limit;
 
 const TIMED_OUT: u8 = 124;

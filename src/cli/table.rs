@@ -1,8 +1,36 @@
-//! Prints rows in columns.
+//! Prints a list: in columns, or as JSON.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
+use serde::Serialize;
+
+use super::printed;
+use crate::failure::Failure;
+use crate::json;
 use crate::text::printable;
+
+pub fn list<T: Serialize, const N: usize>(
+    as_json: bool,
+    entries: &[T],
+    heading: [&str; N],
+    row: impl Fn(&T) -> [String; N],
+) -> Result<(), Failure> {
+    if as_json {
+        return json(&entries);
+    }
+    printed(print(
+        std::iter::once(heading.map(String::from)).chain(entries.iter().map(row)),
+    ))
+}
+
+pub fn json(value: &impl Serialize) -> Result<(), Failure> {
+    printed(json::print(io::stdout(), value, io::stdout().is_terminal()))
+}
+
+/// A cell that may be empty.
+pub fn or_dash(cell: Option<impl ToString>) -> String {
+    cell.map_or_else(|| "-".into(), |cell| cell.to_string())
+}
 
 pub fn print<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
     let rows: Vec<_> = rows

@@ -5,13 +5,12 @@ use std::path::PathBuf;
 use clap::Args;
 use tokio::runtime::Runtime;
 
-use super::exec::as_path;
 use super::grants::GrantFlags;
+use super::target::{self, TokenFlag};
 use super::{explain, runtime, show};
 use crate::author::cases;
 use crate::author::generate::Generator;
 use crate::failure::{Code, Failure};
-use crate::skill::folder::find_manifests;
 use crate::{CallResult, Request, Sandbox, Skill, Source, text};
 
 /// How many inputs in a row a schema may refuse before making more is given up.
@@ -31,7 +30,7 @@ Exit codes: 0 all passed, 1 one failed, 2 the skill or its cases would not load,
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Test {
-    /// The path of a manifest, or of a folder of them
+    /// The path of a manifest or of a folder of them, or a published id
     skill: PathBuf,
     /// Also try this many inputs made from the schema; each must get a payload or the skill's own error
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -42,6 +41,8 @@ pub struct Test {
     /// Confirm each call, for a skill that asks for that
     #[arg(long)]
     confirm: bool,
+    #[command(flatten)]
+    token: TokenFlag,
     #[command(flatten)]
     grants: GrantFlags,
 }
@@ -57,8 +58,9 @@ impl Test {
             passed: 0,
             failed: 0,
         };
-        for path in find_manifests(as_path(&self.skill)?)? {
-            let skill = run.sandbox.load(path, &grants)?;
+        for opened in target::sources(&self.skill, &grants, &self.token)? {
+            let (source, grants) = opened?;
+            let skill = Skill::load(source, &grants, &run.sandbox.host)?;
             for case in cases::read(&skill.source)? {
                 let result = run.call(&skill, case.input.clone());
                 run.judge(&skill, &case.name, case.expected.check(&result), &result);
@@ -151,7 +153,7 @@ impl Run {
             .and_then(|error| error.suggestion.clone());
         for line in [reason]
             .into_iter()
-            .chain(explain::facts(result, &skill.granted.limits))
+            .chain(explain::facts(result))
             .chain(suggestion)
         {
             show(&format!("      {line}"));

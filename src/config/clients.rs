@@ -12,7 +12,7 @@ use url::Url;
 use super::secrets::WithSecrets;
 use crate::skill::hosts::Target;
 use crate::skill::manifest::{HostPath, Variable};
-use crate::skill::units::{Rate, optional_time};
+use crate::skill::units::{Rate, time};
 use crate::text;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -77,7 +77,7 @@ pub struct Written {
     ca: Option<HostPath>,
     methods: Option<Vec<String>>,
     paths: Option<Vec<String>>,
-    #[serde(deserialize_with = "optional_time")]
+    #[serde(deserialize_with = "time")]
     timeout: Option<Duration>,
     rate: Option<Rate>,
     breaker: Option<WrittenBreaker>,
@@ -87,7 +87,7 @@ pub struct Written {
 #[serde(default, deny_unknown_fields)]
 struct WrittenBreaker {
     failures: Option<NonZeroU32>,
-    #[serde(deserialize_with = "optional_time")]
+    #[serde(deserialize_with = "time")]
     wait: Option<Duration>,
 }
 

@@ -1,6 +1,8 @@
 //! `config.toml`: the operator's word on this machine.
 
 pub mod clients;
+pub mod keeping;
+pub mod roles;
 pub mod secrets;
 
 use std::collections::BTreeMap;
@@ -11,8 +13,12 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::skill::document::{Document, read_small};
+use crate::skill::grants::Given;
+use crate::skill::id::SkillId;
 use crate::skill::manifest::HostPath;
 use clients::{Client, ClientName};
+use keeping::{Audit, Results};
+use roles::Roles;
 use secrets::Secrets;
 
 pub const FILE: &str = "config.toml";
@@ -22,6 +28,11 @@ pub struct Config {
     pub cgroup: Option<HostPath>,
     pub secrets: Secrets,
     pub clients: BTreeMap<ClientName, Client>,
+    pub roles: Roles,
+    pub audit: Audit,
+    pub results: Results,
+    /// More for each published skill.
+    pub skills: BTreeMap<SkillId, Given>,
 }
 
 #[derive(Default, Deserialize)]
@@ -30,6 +41,10 @@ struct Written {
     cgroup: Option<HostPath>,
     secrets: Secrets,
     clients: BTreeMap<ClientName, Spanned<clients::Written>>,
+    roles: Roles,
+    audit: Audit,
+    results: Results,
+    skills: BTreeMap<SkillId, Spanned<Given>>,
 }
 
 impl Config {
@@ -46,6 +61,10 @@ impl Config {
             cgroup,
             secrets,
             clients: written,
+            roles,
+            audit,
+            results,
+            skills,
         } = document.parse()?;
         let mut clients = BTreeMap::<ClientName, _>::new();
         for (name, written) in written {
@@ -63,10 +82,26 @@ impl Config {
                     .map_err(|reason| document.at(span, &format!("the client {name} {reason}")))?,
             );
         }
+        for given in skills.values() {
+            // It would be taken from the current folder, which may be a skill's.
+            if let Some(path) = given.get_ref().relative_path() {
+                return Err(
+                    document.at(given.span(), &format!("{path:?} must be an absolute path"))
+                );
+            }
+        }
+        let skills = skills
+            .into_iter()
+            .map(|(id, given)| (id, given.into_inner()))
+            .collect();
         Ok(Self {
             cgroup,
             secrets,
             clients,
+            roles,
+            audit,
+            results,
+            skills,
         })
     }
 }

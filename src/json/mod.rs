@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::{fmt, io};
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
@@ -98,6 +98,18 @@ impl Serialize for Json {
     }
 }
 
+impl<'de> Deserialize<'de> for Json {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let written = Box::<RawValue>::deserialize(from)?;
+        Self::parse(written.get().as_bytes(), usize::MAX).map_err(serde::de::Error::custom)
+    }
+}
+
+/// For `deserialize_with`, where `null` is a document like any other.
+pub(crate) fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Json>, D::Error> {
+    Json::deserialize(from).map(Some)
+}
+
 /// A value within a document, which serializes each number as it was written.
 #[derive(Clone, Copy)]
 pub(crate) struct Part<'a> {
@@ -109,6 +121,13 @@ pub(crate) struct Part<'a> {
 impl<'a> Part<'a> {
     pub fn get(self, key: &str) -> Option<Self> {
         Some(self.child(key, self.value.get(key)?))
+    }
+
+    /// A string as it is, and anything else as JSON.
+    pub fn text(self) -> String {
+        self.value
+            .as_str()
+            .map_or_else(|| to_string(&self), String::from)
     }
 
     /// An array's items, or anything else by itself.
@@ -159,14 +178,20 @@ pub fn to_string(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("every key is a string")
 }
 
-/// Writes `value` and a newline for people or programs to read. JSON itself escapes only the lower
-/// control characters; a terminal acts on others too. Outside strings there are none but newlines.
+/// Writes `value` and a newline for people or programs to read.
 pub fn print(mut to: impl io::Write, value: &impl Serialize, pretty: bool) -> io::Result<()> {
     let text = if pretty {
         serde_json::to_string_pretty(value)?
     } else {
         serde_json::to_string(value)?
     };
+    to.write_all((harmless(&text) + "\n").as_bytes())?;
+    to.flush()
+}
+
+/// The same JSON, with nothing that a terminal acts on. JSON itself escapes only the lower control
+/// characters. Outside strings there are none but newlines.
+pub fn harmless(text: &str) -> String {
     let mut safe = String::with_capacity(text.len() + 1);
     for character in text.chars() {
         if character != '\n' && crate::text::is_control(character) {
@@ -175,9 +200,7 @@ pub fn print(mut to: impl io::Write, value: &impl Serialize, pretty: bool) -> io
             safe.push(character);
         }
     }
-    safe.push('\n');
-    to.write_all(safe.as_bytes())?;
-    to.flush()
+    safe
 }
 
 #[cfg(test)]

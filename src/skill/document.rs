@@ -16,7 +16,7 @@ pub const MAX_FILE: u64 = 1 << 20;
 pub struct Document {
     /// The file, as the user would name it.
     name: String,
-    text: String,
+    pub text: String,
     may_quote: bool,
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use super::grants::Granted;
+use super::granted::Granted;
 use super::limits::Limit;
 use super::manifest::{Argument, Variable};
 use super::view::{Layout, placed};

@@ -21,7 +21,7 @@ pub const MANIFEST: &str = "skill.toml";
 /// What the kernel reads of a program to tell how to start it.
 const HEAD: u64 = 256;
 /// How many of a folder's entries are looked at.
-const MAX_ENTRIES: usize = 20_000;
+pub const MAX_ENTRIES: usize = 20_000;
 /// As many symlinks as the kernel follows in one path.
 pub const MAX_LINKS: usize = 40;
 /// Past this much content, a file counts in a digest by its size and time.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, PathBuf};
+use std::time::Duration;
 
 use sandbox_runner::Syscalls;
 use serde::Deserialize;
@@ -12,6 +13,7 @@ use super::exit_codes::ExitCodes;
 use super::hosts::HostRule;
 use super::id::SkillId;
 use super::limits::Limits;
+use super::recovery::{Fallback, HealthCheck, Retry, window};
 use super::template::{Field, Template};
 use crate::config::clients::ClientName;
 use crate::failure::Level;
@@ -29,7 +31,7 @@ pub struct Manifest {
     pub version: Version,
     pub command: Command,
     name: Option<String>,
-    description: Option<String>,
+    pub description: Option<String>,
     boundary: Option<String>,
     #[serde(default)]
     tags: Vec<String>,
@@ -43,6 +45,12 @@ pub struct Manifest {
     pub idempotent: bool,
     #[serde(default)]
     pub confirm: bool,
+    #[serde(default, deserialize_with = "window")]
+    pub dedupe: Option<Duration>,
+    pub retry: Option<Retry>,
+    pub fallback: Option<Fallback>,
+    #[serde(default)]
+    pub health: HealthCheck,
     #[serde(default)]
     pub env: BTreeMap<Variable, Argument>,
     #[serde(default)]
@@ -156,7 +164,7 @@ pub struct Needs {
     pub secrets: Vec<Variable>,
     pub clients: Vec<ClientName>,
     pub devices: Vec<HostPath>,
-    pub skills: Vec<String>,
+    pub skills: Vec<SkillId>,
     pub state: bool,
 }
 

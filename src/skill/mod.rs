@@ -6,20 +6,24 @@ pub(crate) mod document;
 pub(crate) mod environment;
 pub(crate) mod exit_codes;
 pub(crate) mod folder;
+pub(crate) mod granted;
 pub(crate) mod grants;
 pub(crate) mod hosts;
 pub(crate) mod id;
 pub(crate) mod limits;
 pub(crate) mod manifest;
 pub(crate) mod policy;
+pub(crate) mod recovery;
 mod runtime;
 pub(crate) mod schema;
 pub(crate) mod script;
+pub(crate) mod snapshot;
+pub(crate) mod stencil;
 pub(crate) mod template;
 pub(crate) mod units;
 pub(crate) mod view;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -30,13 +34,16 @@ use tokio::sync::Semaphore;
 
 use crate::failure::{Code, Failure};
 use crate::host::Host;
+use crate::json::Json;
 use document::Document;
 use folder::Folder;
-use grants::Granted;
+use granted::Granted;
 pub use grants::Grants;
+pub(crate) use grants::Terms;
 use limits::Limit;
 use manifest::Manifest;
 use schema::Schema;
+use std::os::unix::ffi::OsStrExt;
 use view::Layout;
 
 /// The most placeholders and file fields in a manifest. Each costs a look through its schema.
@@ -48,13 +55,24 @@ pub struct Skill {
     pub(crate) source: Source,
     pub(crate) input: Option<Schema>,
     pub(crate) output: Option<Schema>,
+    /// Its static fallback with nothing filled in, which meets the output's schema.
+    pub(crate) blank: Option<Json>,
     pub(crate) granted: Granted,
+    pub(crate) published: Option<Published>,
     /// The words that start its program.
     pub(crate) start: Result<Vec<String>, Unstartable>,
     pub(crate) layout: Layout,
     pub(crate) pool: Pool,
     /// A permit for each call that may run at once.
     pub(crate) turns: Semaphore,
+}
+
+/// What a skill has from the registry.
+#[derive(PartialEq)]
+pub(crate) struct Published {
+    pub lineage: String,
+    pub digest: String,
+    pub terms: Terms,
 }
 
 /// A manifest that has been read, and where it is.
@@ -66,7 +84,23 @@ pub(crate) struct Source {
     document: Document,
 }
 
+/// What a skill that is run by its path is known by.
+#[derive(Clone)]
+pub(crate) struct Named {
+    pub id: String,
+    pub version: String,
+    pub path: String,
+}
+
 impl Source {
+    pub fn named(&self) -> Named {
+        Named {
+            id: self.manifest.id.to_string(),
+            version: self.manifest.version.0.to_string(),
+            path: self.path.to_string_lossy().into(),
+        }
+    }
+
     pub fn read(path: &Path) -> Result<Self, Failure> {
         let named = folder::find_manifest(path)?;
         let invalid = |message| Code::INVALID_MANIFEST.because(message);
@@ -75,7 +109,18 @@ impl Source {
         let name = Path::new(named.file_name().unwrap_or_default());
         let bytes = folder.read(name).map_err(unreadable)?;
         let document = Document::new(named.to_string_lossy(), &bytes).map_err(invalid)?;
-        let manifest: Manifest = document.parse().map_err(invalid)?;
+        let mut manifest: Manifest = document.parse().map_err(invalid)?;
+        let stand_in = manifest
+            .fallback
+            .as_ref()
+            .and_then(|fallback| fallback.skill.as_ref())
+            .map(|name| &name.id);
+        if manifest.needs.skills.iter().any(|id| Some(id) != stand_in) {
+            return Err(Code::GRANT_REQUIRED.because(
+                "the skill asks for needs.skills, which this version grants only for a fallback",
+            ));
+        }
+        manifest.needs.skills = stand_in.into_iter().cloned().collect();
         if manifest.fields().count() + manifest.input.files.len() > MAX_FIELDS {
             return Err(invalid(format!(
                 "{} has more than {MAX_FIELDS} placeholders and file fields",
@@ -90,12 +135,43 @@ impl Source {
         })
     }
 
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.document.text == other.document.text
+    }
+
     pub fn input_schema(&self) -> Result<Option<Schema>, Failure> {
         self.schema(self.manifest.input.schema.as_ref())
     }
 
     pub fn output_schema(&self) -> Result<Option<Schema>, Failure> {
         self.schema(self.manifest.output.schema.as_ref())
+    }
+
+    /// A static fallback cannot fail, so it must meet the schema even with nothing to fill it.
+    pub fn blank_fallback(&self, output: Option<&Schema>) -> Result<Option<Json>, Failure> {
+        let Some(stencil) = self
+            .manifest
+            .fallback
+            .as_ref()
+            .and_then(|fallback| fallback.payload.as_ref())
+        else {
+            return Ok(None);
+        };
+        let blank = stencil.get_ref().fill(&|_| None).and_then(|blank| {
+            match output.map(|schema| schema.check(&blank)) {
+                Some(Err(problems)) => Err(format!(
+                    "must meet the output's schema, even with every placeholder empty: {}",
+                    problems[0]
+                )),
+                _ => Ok(Some(blank)),
+            }
+        });
+        blank.map_err(|reason| {
+            Code::INVALID_MANIFEST.because(
+                self.document
+                    .at(stencil.span(), &format!("the fallback's payload {reason}")),
+            )
+        })
     }
 
     fn schema(
@@ -135,9 +211,12 @@ impl Skill {
         if !takes_files {
             pool.warm();
         }
+        let (input, output) = (source.input_schema()?, source.output_schema()?);
         Ok(Self {
-            input: source.input_schema()?,
-            output: source.output_schema()?,
+            blank: source.blank_fallback(output.as_ref())?,
+            input,
+            output,
+            published: None,
             start: script::start(&manifest.command.program, &source.folder),
             turns: Semaphore::new(granted.limits.amount(Limit::Concurrency) as usize),
             source,
@@ -150,6 +229,39 @@ impl Skill {
     /// Its id, such as `weather.forecast`.
     pub fn id(&self) -> &str {
         self.source.manifest.id.as_str()
+    }
+
+    /// A name that no other skill can take, for what is kept of it. The operator chose where the
+    /// manifest is, or published it; an id alone is the skill's own word, which any can copy.
+    pub(crate) fn identity(&self) -> String {
+        let place = match &self.published {
+            Some(published) => published.lineage.as_bytes(),
+            None => self.source.path.as_os_str().as_bytes(),
+        };
+        let digest = Sha256::digest([place, b"\0", self.id().as_bytes()].concat());
+        format!("{}-{}", self.id(), hex::encode(&digest[..16]))
+    }
+
+    /// What its health is kept under.
+    pub(crate) fn health_key(&self) -> PathBuf {
+        match self.published {
+            Some(_) => format!("{}@{}", self.id(), self.source.manifest.version.0).into(),
+            None => self.source.path.clone(),
+        }
+    }
+
+    /// What its callers must hold.
+    pub(crate) fn permissions(&self) -> BTreeSet<&String> {
+        let added = self
+            .published
+            .iter()
+            .flat_map(|published| &published.terms.permissions);
+        self.source
+            .manifest
+            .permissions
+            .iter()
+            .chain(added)
+            .collect()
     }
 
     /// Its variables, in a sandbox whose private folders are under `root`.
@@ -185,6 +297,8 @@ impl Skill {
             clients,
             least: _,
             health: _,
+            recovery: _,
+            skills: _,
         } = &self.granted;
         let mut paths: Vec<_> = paths
             .iter()

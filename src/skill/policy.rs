@@ -1,6 +1,8 @@
 //! A policy: the operator's word on what any skill gets, and what a manifest may ask for.
 
+use std::collections::BTreeMap;
 use std::fs::File;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,9 +12,10 @@ use toml::Spanned;
 
 use super::document::{Document, read_small};
 use super::hosts::HostRule;
+use super::id::SkillId;
 use super::limits::{Limit, Limits};
 use super::manifest::{HostPath, SyscallName, Variable};
-use super::units::{optional_size, optional_time};
+use super::units::{size, time};
 use crate::config::clients::ClientName;
 use crate::text;
 
@@ -32,6 +35,7 @@ pub struct Policy {
     pub isolation: Option<Level>,
     pub memory_slack: u64,
     pub health: HealthRules,
+    pub recovery: RecoveryCaps,
     pub on_request: OnRequest,
     /// Host paths that every program sees, read-only. The last component may end in `*`.
     pub system: Vec<PathBuf>,
@@ -42,6 +46,8 @@ pub struct Policy {
 pub struct HealthRules {
     /// This many timeouts in a row make a skill unhealthy.
     pub timeouts: u32,
+    /// And so do this many failed probes.
+    pub probes: u32,
     /// The wait for the first trial, which doubles after each one that fails.
     pub wait: Duration,
     pub max_wait: Duration,
@@ -51,11 +57,44 @@ impl Default for HealthRules {
     fn default() -> Self {
         Self {
             timeouts: 3,
+            probes: 3,
             wait: Duration::from_secs(30),
             max_wait: Duration::from_secs(600),
         }
     }
 }
+
+impl HealthRules {
+    pub fn overlay(&mut self, layer: &HealthLayer) {
+        *self = Self {
+            timeouts: layer.timeouts.map_or(self.timeouts, u32::from),
+            probes: layer.probes.map_or(self.probes, u32::from),
+            wait: layer.wait.unwrap_or(self.wait),
+            max_wait: layer.max_wait.unwrap_or(self.max_wait),
+        };
+    }
+}
+
+/// The most that a manifest's `[retry]` and `[fallback]` get.
+#[derive(Clone, Copy, Debug)]
+pub struct RecoveryCaps {
+    pub max_attempts: u32,
+    pub max_delay: Duration,
+    pub max_cache: Duration,
+}
+
+impl Default for RecoveryCaps {
+    fn default() -> Self {
+        Self {
+            max_attempts: 6,
+            max_delay: Duration::from_secs(10),
+            max_cache: Duration::from_secs(7 * 86_400),
+        }
+    }
+}
+
+/// The text of policy files, by their paths.
+pub type PolicyFiles = BTreeMap<PathBuf, String>;
 
 /// What a manifest gets by asking.
 #[derive(Debug, Default, Deserialize)]
@@ -70,6 +109,7 @@ pub struct OnRequest {
     pub hosts: Vec<HostRule>,
     pub secrets: Vec<Variable>,
     pub clients: Vec<ClientName>,
+    pub skills: Vec<SkillId>,
 }
 
 /// One file. Its amounts replace those of the policy that it extends, and its lists add to them.
@@ -82,6 +122,7 @@ struct Layer {
     ceiling: Limits,
     memory: MemoryLayer,
     health: HealthLayer,
+    recovery: RecoveryLayer,
     on_request: OnRequest,
     filesystem: FilesystemLayer,
     syscalls: SyscallLayer,
@@ -98,17 +139,28 @@ enum Demand {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct MemoryLayer {
-    #[serde(deserialize_with = "optional_size")]
+    #[serde(deserialize_with = "size")]
     slack: Option<u64>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct HealthLayer {
-    timeouts: Option<std::num::NonZeroU32>,
-    #[serde(deserialize_with = "optional_time")]
+struct RecoveryLayer {
+    max_attempts: Option<NonZeroU32>,
+    #[serde(deserialize_with = "time")]
+    max_delay: Option<Duration>,
+    #[serde(deserialize_with = "time")]
+    max_cache: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HealthLayer {
+    timeouts: Option<NonZeroU32>,
+    probes: Option<NonZeroU32>,
+    #[serde(deserialize_with = "time")]
     wait: Option<Duration>,
-    #[serde(deserialize_with = "optional_time")]
+    #[serde(deserialize_with = "time")]
     max_wait: Option<Duration>,
 }
 
@@ -129,8 +181,9 @@ struct SyscallLayer {
 
 impl Policy {
     /// A built-in policy by its name, or the operator's by a path that holds a `/` or ends in `.toml`.
-    pub fn load(name: &Path) -> Result<Self, String> {
-        let policy = Self::layered(name, Path::new(""), MAX_EXTENDS)?;
+    /// A file that `files` lacks is read from the host, and added.
+    pub fn load(name: &Path, files: &mut PolicyFiles) -> Result<Self, String> {
+        let policy = Self::layered(name, Path::new(""), MAX_EXTENDS, files)?;
         let hint = "begin it with extends = \"default\"";
         if let Some(limit) = Limit::ALL
             .into_iter()
@@ -156,9 +209,14 @@ impl Policy {
         self.limits.amount(limit).max(self.ceiling.amount(limit))
     }
 
-    fn layered(name: &Path, base: &Path, depth: usize) -> Result<Self, String> {
+    fn layered(
+        name: &Path,
+        base: &Path,
+        depth: usize,
+        files: &mut PolicyFiles,
+    ) -> Result<Self, String> {
         let path = base.join(name);
-        let document = read(name, &path)?;
+        let document = read(name, &path, files)?;
         let layer: Layer = document.parse()?;
         let mut policy = match &layer.extends {
             None => Self::default(),
@@ -168,9 +226,12 @@ impl Policy {
                 );
                 return Err(document.at(parent.span(), &message));
             }
-            Some(parent) => {
-                Self::layered(parent.get_ref(), path.parent().unwrap_or(base), depth - 1)?
-            }
+            Some(parent) => Self::layered(
+                parent.get_ref(),
+                path.parent().unwrap_or(base),
+                depth - 1,
+                files,
+            )?,
         };
         policy.add(layer, &document)?;
         Ok(policy)
@@ -191,14 +252,16 @@ impl Policy {
             None => self.isolation,
         };
         self.memory_slack = layer.memory.slack.unwrap_or(self.memory_slack);
-        self.health = HealthRules {
-            timeouts: layer
-                .health
-                .timeouts
-                .map_or(self.health.timeouts, u32::from),
-            wait: layer.health.wait.unwrap_or(self.health.wait),
-            max_wait: layer.health.max_wait.unwrap_or(self.health.max_wait),
+        self.health.overlay(&layer.health);
+        self.recovery = RecoveryCaps {
+            max_attempts: layer
+                .recovery
+                .max_attempts
+                .map_or(self.recovery.max_attempts, u32::from),
+            max_delay: layer.recovery.max_delay.unwrap_or(self.recovery.max_delay),
+            max_cache: layer.recovery.max_cache.unwrap_or(self.recovery.max_cache),
         };
+        self.on_request.skills.extend(layer.on_request.skills);
         self.on_request.read.extend(layer.on_request.read);
         self.on_request.write.extend(layer.on_request.write);
         self.on_request.env.extend(layer.on_request.env);
@@ -241,14 +304,24 @@ impl Policy {
 }
 
 /// A bare name is never looked for in the current folder, which may be a skill's.
-fn read(name: &Path, path: &Path) -> Result<Document, String> {
+pub fn is_file(name: &Path) -> bool {
     let written = name.to_string_lossy();
-    if written.contains('/') || written.ends_with(".toml") {
+    written.contains('/') || written.ends_with(".toml")
+}
+
+fn read(name: &Path, path: &Path, files: &mut PolicyFiles) -> Result<Document, String> {
+    if let Some(text) = files.get(path).filter(|_| is_file(name)) {
+        return Document::new(path.to_string_lossy(), text.as_bytes());
+    }
+    if is_file(name) {
         let bytes = File::open(path).and_then(read_small);
         let bytes =
             bytes.map_err(|error| format!("cannot read the policy {}: {error}", path.display()))?;
-        return Document::new(path.to_string_lossy(), &bytes);
+        let document = Document::new(path.to_string_lossy(), &bytes)?;
+        files.insert(path.into(), document.text.clone());
+        return Ok(document);
     }
+    let written = name.to_string_lossy();
     match BUILT_IN.iter().find(|(known, _)| *known == written) {
         Some((name, text)) => Document::new(*name, text.as_bytes()),
         None => Err(format!(

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use sandbox_runner::Access;
 
 use super::folder::{Folder, MAX_LINKS};
-use super::grants::GrantedPath;
+use super::granted::GrantedPath;
 
 /// What Python reads under its prefix. The prefix itself may be `~/.local`.
 const BASE_PARTS: [&str; 5] = [

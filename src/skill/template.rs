@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 
+use crate::json::Part;
 use crate::text;
 
 /// How a template spells two braces that begin no placeholder.
@@ -96,6 +97,15 @@ impl TryFrom<String> for Template {
 }
 
 impl Field {
+    /// What `{{out}}` is where there is no output folder.
+    pub fn out() -> Self {
+        Self("out".into())
+    }
+
+    pub fn find<'a>(&self, within: Part<'a>) -> Option<Part<'a>> {
+        self.segments().try_fold(within, Part::get)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -37,8 +37,8 @@ impl Unit {
                 ));
             }
             // A lone letter is binary, as it is to Docker, the JVM and dd.
-            Self::Size if written.ends_with(['k', 'm', 'g', 't']) => size(&format!("{written}ib")),
-            Self::Size => size(&written),
+            Self::Size if written.ends_with(['k', 'm', 'g', 't']) => bytes(&format!("{written}ib")),
+            Self::Size => bytes(&written),
             Self::Time => humantime::parse_duration(&written)
                 .ok()
                 .map(|time| time.as_millis()),
@@ -114,7 +114,7 @@ impl TryFrom<String> for Rate {
     }
 }
 
-fn size(written: &str) -> Option<u128> {
+fn bytes(written: &str) -> Option<u128> {
     written.parse().ok().map(|ByteSize(bytes)| bytes.into())
 }
 
@@ -147,17 +147,16 @@ impl Visitor<'_> for Unit {
     }
 }
 
-/// For `deserialize_with`.
-pub fn optional_time<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+/// For `deserialize_with`, on a `Duration` or an optional one.
+pub fn time<'de, D: Deserializer<'de>, T: From<Duration>>(from: D) -> Result<T, D::Error> {
     Unit::Time
         .deserialize(from)
-        .map(Duration::from_millis)
-        .map(Some)
+        .map(|millis| Duration::from_millis(millis).into())
 }
 
-/// For `deserialize_with`.
-pub fn optional_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
-    Unit::Size.deserialize(from).map(Some)
+/// The same for a number of bytes.
+pub fn size<'de, D: Deserializer<'de>, T: From<u64>>(from: D) -> Result<T, D::Error> {
+    Unit::Size.deserialize(from).map(T::from)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 
 use sandbox_runner::{Access, Node, Owner, SKILL_ID, View};
 
-use super::grants::{Granted, GrantedPath};
+use super::granted::{Granted, GrantedPath};
 use crate::failure::{Code, Failure};
 use crate::host::Host;
 

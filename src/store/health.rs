@@ -1,29 +1,14 @@
-//! Each skill's health, as it is stored. `call::health` decides what it becomes.
+//! Each skill's health, as it is stored. `call::health` decides what it becomes. A key is a
+//! manifest's absolute path, or `ID@VERSION`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
+use rusqlite::{Row, params};
 
-use super::Store;
+use super::{Store, Tx};
 use crate::failure::Failure;
-
-/// Times are milliseconds since 1970. The last five columns are null together, while it is healthy.
-pub(super) const TABLE: &str = "
-    CREATE TABLE health (
-        skill BLOB PRIMARY KEY,
-        skill_id TEXT NOT NULL,
-        version TEXT NOT NULL,
-        content_digest TEXT NOT NULL,
-        grants_digest TEXT NOT NULL,
-        timeouts INTEGER NOT NULL,
-        cause TEXT,
-        since INTEGER,
-        decided INTEGER,
-        wait INTEGER,
-        next_trial INTEGER
-    ) STRICT, WITHOUT ROWID";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthRecord {
@@ -40,6 +25,8 @@ pub struct HealthRecord {
 pub struct Standing {
     /// Timeouts in a row.
     pub timeouts: u32,
+    /// Failed probes in a row.
+    pub probes: u32,
     pub outage: Option<Outage>,
 }
 
@@ -57,73 +44,82 @@ pub struct Outage {
 }
 
 impl Store {
-    /// Replaces the record of the manifest at `path` by what `change` makes of it, atomically among
-    /// all processes. `change` may run twice: when it changes nothing, no write lock is taken.
+    /// Replaces a record by what `change` makes of it, atomically among all processes. `change` may
+    /// run twice: when it changes nothing, no write lock is taken.
     pub fn update_health<T>(
         &self,
-        path: &Path,
-        mut change: impl FnMut(Option<&HealthRecord>) -> (HealthRecord, T),
+        key: &Path,
+        change: impl Fn(Option<&HealthRecord>) -> (HealthRecord, T),
     ) -> Result<T, Failure> {
-        self.with(|connection| {
-            let old = read(connection, path)?;
-            let (new, answer) = change(old.as_ref());
-            if old == Some(new) {
-                return Ok(answer);
-            }
-            let transaction =
-                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            let old = read(&transaction, path)?;
-            let (new, answer) = change(old.as_ref());
-            if old.as_ref() != Some(&new) {
-                write(&transaction, path, &new)?;
-            }
-            transaction.commit()?;
+        let old = self.read(|tx| tx.health(key))?;
+        let (new, answer) = change(old.as_ref());
+        if old == Some(new) {
+            return Ok(answer);
+        }
+        self.write(|tx| {
+            let (new, answer) = change(tx.health(key)?.as_ref());
+            tx.set_health(key, &new)?;
             Ok(answer)
         })
     }
+}
 
-    /// Every record, by id.
+impl Tx<'_> {
+    pub fn health(&self, key: &Path) -> Result<Option<HealthRecord>, Failure> {
+        self.one("SELECT * FROM health WHERE skill = ?", [bytes(key)], record)
+    }
+
+    /// Every record with its key, by id.
     pub fn all_health(&self) -> Result<Vec<(PathBuf, HealthRecord)>, Failure> {
-        self.with(|connection| {
-            let mut all = connection.prepare("SELECT * FROM health ORDER BY skill_id, skill")?;
-            let entry = |row: &Row| {
-                Ok((
-                    OsStr::from_bytes(&row.get::<_, Vec<u8>>(0)?).into(),
-                    record(row)?,
-                ))
-            };
-            all.query_map([], entry)?.collect()
+        self.all("SELECT * FROM health ORDER BY skill_id, skill", [], |row| {
+            Ok((
+                OsStr::from_bytes(row.get_ref(0)?.as_blob()?).into(),
+                record(row)?,
+            ))
         })
     }
 
-    pub fn forget_health(&self, path: &Path) -> Result<(), Failure> {
-        self.with(|connection| {
-            connection
-                .execute("DELETE FROM health WHERE skill = ?", [key(path)])
-                .map(drop)
-        })
+    pub fn forget_health(&self, key: &Path) -> Result<(), Failure> {
+        self.run("DELETE FROM health WHERE skill = ?", [bytes(key)])
+            .map(drop)
+    }
+
+    fn set_health(&self, key: &Path, record: &HealthRecord) -> Result<(), Failure> {
+        let outage = record.standing.outage.as_ref();
+        let values = params![
+            bytes(key),
+            record.skill_id,
+            record.version,
+            record.content_digest,
+            record.grants_digest,
+            record.standing.timeouts,
+            record.standing.probes,
+            outage.map(|outage| &outage.cause),
+            outage.map(|outage| outage.since),
+            outage.map(|outage| outage.decided),
+            outage.map(|outage| outage.wait),
+            outage.map(|outage| outage.next_trial),
+        ];
+        self.run(
+            "INSERT OR REPLACE INTO health VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            values,
+        )
+        .map(drop)
     }
 }
 
-fn key(path: &Path) -> &[u8] {
-    path.as_os_str().as_bytes()
-}
-
-fn read(connection: &Connection, path: &Path) -> rusqlite::Result<Option<HealthRecord>> {
-    connection
-        .prepare_cached("SELECT * FROM health WHERE skill = ?")?
-        .query_row([key(path)], record)
-        .optional()
+fn bytes(key: &Path) -> &[u8] {
+    key.as_os_str().as_bytes()
 }
 
 fn record(row: &Row) -> rusqlite::Result<HealthRecord> {
     let outage = |cause| -> rusqlite::Result<_> {
         Ok(Outage {
             cause,
-            since: row.get(7)?,
-            decided: row.get(8)?,
-            wait: row.get(9)?,
-            next_trial: row.get(10)?,
+            since: row.get(8)?,
+            decided: row.get(9)?,
+            wait: row.get(10)?,
+            next_trial: row.get(11)?,
         })
     };
     Ok(HealthRecord {
@@ -133,30 +129,8 @@ fn record(row: &Row) -> rusqlite::Result<HealthRecord> {
         grants_digest: row.get(4)?,
         standing: Standing {
             timeouts: row.get(5)?,
-            outage: row.get::<_, Option<String>>(6)?.map(outage).transpose()?,
+            probes: row.get(6)?,
+            outage: row.get::<_, Option<String>>(7)?.map(outage).transpose()?,
         },
     })
-}
-
-fn write(connection: &Connection, path: &Path, record: &HealthRecord) -> rusqlite::Result<()> {
-    let outage = record.standing.outage.as_ref();
-    let values = params![
-        key(path),
-        record.skill_id,
-        record.version,
-        record.content_digest,
-        record.grants_digest,
-        record.standing.timeouts,
-        outage.map(|outage| &outage.cause),
-        outage.map(|outage| outage.since),
-        outage.map(|outage| outage.decided),
-        outage.map(|outage| outage.wait),
-        outage.map(|outage| outage.next_trial),
-    ];
-    connection
-        .execute(
-            "INSERT OR REPLACE INTO health VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            values,
-        )
-        .map(drop)
 }

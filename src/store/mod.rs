@@ -1,28 +1,32 @@
 //! What lasts between calls: one SQLite file in the state folder, shared by every process that uses
-//! that folder. Nothing outside this module writes SQL.
+//! that folder, and the published skills' files beside it. Nothing outside this module writes SQL.
+//! Its callers decide, within a transaction that it gives them.
 
+mod audit;
+mod claims;
+mod contents;
 mod health;
+mod lease;
+mod open;
+mod record;
+mod registry;
+mod tokens;
 
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
-use nix::unistd::{AccessFlags, access};
-use rusqlite::{Connection, OpenFlags, TransactionBehavior};
+use rusqlite::{Connection, Params, Row, TransactionBehavior};
+use serde::de::DeserializeOwned;
 
 use crate::failure::{Code, Failure};
+pub use audit::{Entry, Filter};
+pub use claims::Claim;
 pub use health::{HealthRecord, Outage, Standing};
-
-const FILE: &str = "state.db";
-/// "sbox", in SQLite's header, so that another program's database is never taken for ours.
-const APPLICATION_ID: i32 = 0x7362_6f78;
-/// Each entry takes the store from the format version that is its index to the next. Once released,
-/// an entry never changes.
-const MIGRATIONS: &[&str] = &[health::TABLE];
-/// How long to wait for other processes' writes.
-const BUSY_WAIT: Duration = Duration::from_secs(10);
+pub use lease::Lease;
+pub use record::{Alert, Attempt, Kind, Record};
+pub use registry::{Aliases, Canary, Release, Sample, Withdrawn};
+pub use tokens::Token;
 
 pub struct Store {
     folder: PathBuf,
@@ -30,16 +34,17 @@ pub struct Store {
     connection: Mutex<Option<Connection>>,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error(transparent)]
-    Sql(#[from] rusqlite::Error),
-    #[error("{FILE} has format {0}, and this version reads up to {known}; upgrade sandbox", known = MIGRATIONS.len())]
-    Newer(u32),
-    #[error("{FILE} is another program's database")]
-    Foreign,
+/// A transaction. It is committed if the work that it is given succeeds.
+pub struct Tx<'a> {
+    sql: &'a Connection,
+    store: &'a Store,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Read,
+    Write,
+    Durable,
 }
 
 impl Store {
@@ -54,38 +59,158 @@ impl Store {
         &self.folder
     }
 
-    /// Whether anything has been stored. Commands that only look should create nothing.
-    pub fn exists(&self) -> bool {
-        self.folder.join(FILE).try_exists().unwrap_or(true)
-    }
-
     /// Opens the store, and creates it if need be.
     pub fn check(&self) -> Result<(), Failure> {
-        self.with(|_| Ok(()))
+        self.read(|_| Ok(()))
     }
 
-    fn with<T>(
+    /// Sees one state of the store, and waits for no writer.
+    pub fn read<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
+        self.transact(Mode::Read, work)
+    }
+
+    /// As `read`, for commands that only look: a store that is not there is empty, and is not created.
+    pub fn look<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
+        if self.exists() {
+            return self.read(work);
+        }
+        let sql = &open::empty().map_err(|error| self.failed(error))?;
+        work(&Tx { sql, store: self })
+    }
+
+    /// Alone among all processes. What it writes outlasts this process, and perhaps not a power cut.
+    pub fn write<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
+        self.transact(Mode::Write, work)
+    }
+
+    /// As `write`, and waits for the disk.
+    pub fn write_durably<T>(
         &self,
-        work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>,
+        work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let mut connection = self
+        self.transact(Mode::Durable, work)
+    }
+
+    /// Refuses to begin what there might be no room to finish.
+    pub fn check_room(&self) -> Result<(), Failure> {
+        const ROOM: u64 = 256 << 10;
+        let disk = rustix::fs::statvfs(&self.folder).map_err(|error| self.failed(error))?;
+        // A file system with no bound says that it has no blocks.
+        if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < ROOM {
+            return Err(self.failed(open::Error::Full));
+        }
+        Ok(())
+    }
+
+    pub fn exists(&self) -> bool {
+        self.folder.join(open::FILE).try_exists().unwrap_or(true)
+    }
+
+    fn transact<T>(
+        &self,
+        mode: Mode,
+        work: impl FnOnce(&Tx) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let mut kept = self
             .connection
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        let attempt = || -> Result<T, Error> {
-            let mut open = connection.take().map_or_else(|| open(&self.folder), Ok)?;
-            // After an error the connection is dropped, and the next use starts afresh.
-            let done = work(&mut open)?;
-            *connection = Some(open);
+        let connection = kept.take().map_or_else(|| open::open(&self.folder), Ok);
+        let mut connection = connection.map_err(|error| self.failed(error))?;
+        let attempt = || -> rusqlite::Result<_> {
+            if mode == Mode::Durable {
+                connection.pragma_update(None, "synchronous", "FULL")?;
+            }
+            let behavior = match mode {
+                Mode::Read => TransactionBehavior::Deferred,
+                Mode::Write | Mode::Durable => TransactionBehavior::Immediate,
+            };
+            let transaction = connection.transaction_with_behavior(behavior)?;
+            let done = work(&Tx {
+                sql: &transaction,
+                store: self,
+            });
+            match done {
+                Ok(_) => transaction.commit()?,
+                Err(_) => drop(transaction),
+            }
+            if mode == Mode::Durable {
+                connection.pragma_update(None, "synchronous", "NORMAL")?;
+            }
             Ok(done)
         };
-        attempt().map_err(|error| {
-            unavailable(format!(
-                "cannot use the state folder {}: {error}",
-                self.folder.display()
-            ))
-        })
+        let done = attempt().map_err(|error| self.failed(error))?;
+        // After an error of the store's the connection is dropped, and the next use starts afresh.
+        if !done
+            .as_ref()
+            .is_err_and(|failure| failure.is(Code::STORE_UNAVAILABLE))
+        {
+            *kept = Some(connection);
+        }
+        done
     }
+
+    fn failed(&self, error: impl Display) -> Failure {
+        unavailable(format!(
+            "cannot use the state folder {}: {error}",
+            self.folder.display()
+        ))
+    }
+}
+
+impl Tx<'_> {
+    /// Returns how many rows it changed.
+    fn run(&self, sql: &str, values: impl Params) -> Result<usize, Failure> {
+        let changed = self
+            .sql
+            .prepare_cached(sql)
+            .and_then(|mut statement| statement.execute(values));
+        changed.map_err(|error| self.store.failed(error))
+    }
+
+    fn each<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+        mut take: impl FnMut(T) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let failed = |error| self.store.failed(error);
+        let mut statement = self.sql.prepare_cached(sql).map_err(failed)?;
+        let mut rows = statement.query_map(values, read).map_err(failed)?;
+        rows.try_for_each(|row| take(row.map_err(failed)?))
+    }
+
+    fn all<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>, Failure> {
+        let mut all = Vec::new();
+        self.each(sql, values, read, |row| {
+            all.push(row);
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    /// For a query that gives one row at most.
+    fn one<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Option<T>, Failure> {
+        Ok(self.all(sql, values, read)?.pop())
+    }
+}
+
+/// What the JSON in a row's first column holds.
+fn body<T: DeserializeOwned>(row: &Row) -> rusqlite::Result<T> {
+    serde_json::from_str(row.get_ref(0)?.as_str()?).map_err(|error| {
+        rusqlite::Error::FromSqlConversionFailure(0, rusqlite::types::Type::Text, error.into())
+    })
 }
 
 /// For when there is no place for a store.
@@ -95,54 +220,6 @@ pub fn homeless() -> Failure {
 
 fn unavailable(message: impl Into<String>) -> Failure {
     Code::STORE_UNAVAILABLE.because(message).suggest(
-        "Set SANDBOX_HOME to a folder that you can write, or pass --no-state to run without keeping health.",
+        "Mend that, or set SANDBOX_HOME to a folder that you can write. `exec --no-state` runs a skill by its path with no health and no record.",
     )
-}
-
-fn open(folder: &Path) -> Result<Connection, Error> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)?;
-    // Most calls only read. One that could not record its crash must be refused before it runs.
-    let path = folder.join(FILE);
-    access(folder, AccessFlags::W_OK).map_err(std::io::Error::from)?;
-    // SQLite would create it readable by all. An existing file is never opened here: closing it
-    // would drop the locks of this process's other connections.
-    match File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(&path)
-    {
-        Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => return Err(error.into()),
-        _ => access(&path, AccessFlags::W_OK).map_err(std::io::Error::from)?,
-    }
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let mut connection = Connection::open_with_flags(path, flags)?;
-    connection.busy_timeout(BUSY_WAIT)?;
-    if !pending(&connection.transaction()?)?.is_empty() {
-        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        // Another process may have got here first.
-        for migration in pending(&transaction)? {
-            transaction.execute_batch(migration)?;
-        }
-        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-        transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
-        transaction.commit()?;
-    }
-    Ok(connection)
-}
-
-/// The migrations that the store lacks.
-fn pending(store: &rusqlite::Transaction) -> Result<&'static [&'static str], Error> {
-    let pragma = |name| store.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
-    let version = pragma("user_version")? as u32;
-    // A file in which no table was ever made is a new one.
-    if pragma("application_id")? != APPLICATION_ID && pragma("schema_version")? != 0 {
-        return Err(Error::Foreign);
-    }
-    MIGRATIONS
-        .get(version as usize..)
-        .ok_or(Error::Newer(version))
 }

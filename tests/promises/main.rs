@@ -1,12 +1,17 @@
 //! The promises of docs/security.md and the interface, each tried through the `sandbox` command.
 
+mod audit;
 mod authors;
+mod canaries;
 mod clients;
 mod contract;
 mod databases;
 mod devices;
+mod duplicates;
+mod durability;
 mod examples;
 mod explanations;
+mod fallbacks;
 mod files;
 mod grants;
 mod health;
@@ -18,8 +23,11 @@ mod lifetime;
 mod limits;
 mod manifests;
 mod outputs;
+mod permissions;
 mod polling;
 mod programs;
+mod publishing;
+mod retries;
 mod run;
 mod runtimes;
 mod secrets;
@@ -28,5 +36,6 @@ mod state;
 mod support;
 mod syscalls;
 mod templates;
+mod versions;
 mod vm;
 mod world;

@@ -8,6 +8,7 @@
 )]
 
 pub mod layers;
+pub mod registry;
 pub mod server;
 
 use std::fs;
@@ -157,7 +158,10 @@ impl Fixture {
                     .flat_map(|features| [features, BINARY]),
             )
             .arg(args[0]);
-        if ["exec", "run", "test"].contains(&args[0]) && self.lacking.is_none() && !has("walls") {
+        if ["exec", "run", "test", "publish"].contains(&args[0])
+            && self.lacking.is_none()
+            && !has("walls")
+        {
             command.arg("--allow-weak-isolation");
         }
         if self.lacking.is_none() && layers::root_cannot_lend() {
@@ -166,6 +170,7 @@ impl Fixture {
         command
             .args(&args[1..])
             .env("SANDBOX_HOME", self.path("home"))
+            .env_remove("SANDBOX_TOKEN")
             .current_dir(self.path(""));
         for name in ["http_proxy", "https_proxy", "all_proxy", "no_proxy"] {
             command.env_remove(name).env_remove(name.to_uppercase());

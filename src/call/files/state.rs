@@ -3,14 +3,12 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use sandbox_runner::{Entry, Input, Scratch};
-use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
 use crate::failure::{Code, Failure};
@@ -35,7 +33,7 @@ pub struct State {
 impl State {
     /// Waits for the skill's turn, and returns its files as the program is to find them.
     pub async fn take(home: &Path, skill: &Skill) -> Result<(Self, Vec<Input>), Failure> {
-        let folder = home.join(ALL).join(key(skill));
+        let folder = home.join(ALL).join(skill.identity());
         let unavailable = |error: io::Error| {
             Code::STORE_UNAVAILABLE.because(format!(
                 "cannot use the skill's state in {}: {error}",
@@ -124,19 +122,6 @@ impl State {
         let _ = fs::remove_dir_all(next);
         Ok(())
     }
-}
-
-/// The operator chose where the manifest is. Its id alone is the skill's own word, which any can copy.
-fn key(skill: &Skill) -> String {
-    let digest = Sha256::digest(
-        [
-            skill.source.path.as_os_str().as_bytes(),
-            b"\0",
-            skill.id().as_bytes(),
-        ]
-        .concat(),
-    );
-    format!("{}-{}", skill.id(), hex::encode(&digest[..16]))
 }
 
 fn size(files: &[Input]) -> u64 {

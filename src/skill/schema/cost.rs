@@ -128,7 +128,7 @@ pub fn errors_fit(graph: &Graph, document: &Value) -> bool {
         *room = room
             .checked_sub(each * (1 + node.required) + node.quoted + names.sum::<u64>())
             .ok_or(())?;
-        let copied = copied || node.has_alternatives;
+        let copied = copied || !node.alternatives.is_empty();
         each_subschema(node, value, |id, part, longer| {
             visit(graph, id, part, path + longer, copied, room)
         })

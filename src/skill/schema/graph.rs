@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use referencing::{Draft, Registry, Resolver};
 use serde_json::{Map, Value};
 
+use super::change::CONSTRAINTS;
 use super::pattern::Pattern;
 use crate::text;
 
@@ -33,6 +34,8 @@ pub struct Node {
     pub always: Vec<Id>,
     /// Subschemas that are only tried on it: `anyOf`, `if`, `not` and the like.
     pub tried: Vec<Id>,
+    /// Those of them under `anyOf` and `oneOf`.
+    pub alternatives: Vec<Id>,
     pub properties: BTreeMap<String, Id>,
     pub additional_properties: Option<Id>,
     /// Tried on any property.
@@ -50,8 +53,6 @@ pub struct Node {
     /// How many names it may find missing, and the size of what its errors quote of it.
     pub required: u64,
     pub quoted: u64,
-    /// Whether it has `anyOf` or `oneOf`.
-    pub has_alternatives: bool,
     pub has_format: bool,
     pub does_arithmetic: bool,
     pub unique_items: bool,
@@ -63,6 +64,8 @@ pub struct Node {
     /// The names under `type`, and under `required`.
     pub types: Vec<String>,
     pub required_names: Vec<String>,
+    /// Its keywords that are among [`CONSTRAINTS`].
+    pub constraints: Vec<(&'static str, Value)>,
     /// Whether it is the schema `false`.
     pub is_false: bool,
 }
@@ -213,8 +216,9 @@ impl<'r> Builder<'r> {
             match (keyword.as_str(), value) {
                 ("allOf", Value::Array(list)) => node.always.extend(each(&mut list.iter())?),
                 ("anyOf" | "oneOf", Value::Array(list)) => {
-                    node.tried.extend(each(&mut list.iter())?);
-                    node.has_alternatives = true;
+                    let alternatives = each(&mut list.iter())?;
+                    node.tried.extend(&alternatives);
+                    node.alternatives.extend(alternatives);
                 }
                 ("not" | "if" | "then" | "else", _) => node.tried.push(sub(value)?),
                 ("dependentSchemas" | "dependencies", Value::Object(map)) => {
@@ -287,6 +291,9 @@ impl<'r> Builder<'r> {
                 "required" => node.required_names = strings(value),
                 _ => {}
             }
+            let constraint = CONSTRAINTS.into_iter().find(|known| known == keyword);
+            node.constraints
+                .extend(constraint.map(|keyword| (keyword, value.clone())));
             node.unevaluated |= keyword.starts_with("unevaluated");
             match keyword.as_str() {
                 "required" | "dependentRequired" | "dependencies" => node.required += size(value),

@@ -2,6 +2,7 @@
 //! and often a document that the skill wrote, so the work is bounded first: `graph` refuses a schema
 //! that is dangerous by itself, and `cost` a document that would take too long under it.
 
+pub mod change;
 mod cost;
 mod defaults;
 mod graph;
@@ -105,7 +106,12 @@ impl Schema {
         }
         let mut problems = if cost::errors_fit(&self.graph, document) {
             problems::explain(self.validator.iter_errors(document), &self.graph, document)
-        } else if self.graph.nodes.iter().any(|node| node.has_alternatives) {
+        } else if self
+            .graph
+            .nodes
+            .iter()
+            .any(|node| !node.alternatives.is_empty())
+        {
             // One error under `anyOf` holds every error of every branch.
             Vec::new()
         } else {

@@ -1,0 +1,148 @@
+//! Who is calling, and what they may do.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use sha2::{Digest, Sha256};
+
+use crate::config::roles::{ADMIN, Roles};
+use crate::failure::{Code, Failure};
+use crate::store::Store;
+use crate::{clock, text};
+
+/// It lets a token make a call for another user.
+const ACT_AS: &str = "act_as";
+const MAX_NAME: usize = 256;
+
+/// What a caller shows.
+#[derive(Clone, Default)]
+pub enum Credential {
+    /// Nothing: whoever can open the state folder is its admin.
+    #[default]
+    Operator,
+    Token(String),
+    /// They have been authenticated already.
+    Known(Caller),
+}
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    /// `operator`, `token:NAME` or `unknown`.
+    pub name: String,
+    /// On whose behalf the call is made.
+    pub user: Option<String>,
+    permissions: BTreeSet<String>,
+}
+
+impl Caller {
+    /// One who holds nothing.
+    pub fn unknown() -> Self {
+        Self {
+            name: "unknown".into(),
+            user: None,
+            permissions: BTreeSet::new(),
+        }
+    }
+
+    /// Makes this the caller who shows `credential`. One whose token has lapsed gets its name, for
+    /// the record, and no permission.
+    pub fn authenticate(
+        &mut self,
+        credential: &Credential,
+        store: Option<&Store>,
+        roles: &Roles,
+    ) -> Result<(), Failure> {
+        let refuse = |why: &str| {
+            Code::UNAUTHENTICATED
+                .because(format!("the token {why}"))
+                .suggest("An admin can make one with `sandbox token create`.")
+        };
+        match credential {
+            Credential::Known(caller) => *self = caller.clone(),
+            Credential::Operator => {
+                *self = Self {
+                    name: "operator".into(),
+                    user: None,
+                    permissions: [ADMIN.into()].into(),
+                }
+            }
+            Credential::Token(secret) => {
+                let store =
+                    store.ok_or_else(|| refuse("cannot be checked without a state folder"))?;
+                let token = store
+                    .look(|tx| tx.token(&hash(secret)))?
+                    .ok_or_else(|| refuse("is not known"))?;
+                self.name = format!("token:{}", token.name);
+                if let Some(lapse) = token.lapse(clock::now()) {
+                    return Err(refuse(&format!("is {lapse}")));
+                }
+                (self.permissions, self.user) =
+                    (roles.expand(&token.permissions), Some(token.name));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn act_as(&mut self, user: &str) -> Result<(), Failure> {
+        check_name("a user's id", user).map_err(|message| Code::INVALID_INPUT.because(message))?;
+        if self.user.as_deref() != Some(user) {
+            self.require([ACT_AS], "call for another user")?;
+            self.user = Some(user.into());
+        }
+        Ok(())
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.permissions.contains(ADMIN)
+    }
+
+    pub fn holds(&self, permission: &str) -> bool {
+        self.is_admin() || self.permissions.contains(permission)
+    }
+
+    /// `what` completes "may not …".
+    pub fn require(
+        &self,
+        needed: impl IntoIterator<Item: AsRef<str>>,
+        what: &str,
+    ) -> Result<(), Failure> {
+        let missing = needed.into_iter().filter(|name| !self.holds(name.as_ref()));
+        let missing: Vec<_> = missing.map(|name| name.as_ref().to_owned()).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let message = format!(
+            "{} may not {what}: it lacks {}",
+            self.name,
+            text::shorten(&missing.join(", "), 1000)
+        );
+        Err(Code::PERMISSION_DENIED
+            .because(message)
+            .detail("missing", missing))
+    }
+}
+
+/// What is stored of a token. It is random and long, so a quick hash is enough.
+pub fn hash(secret: &str) -> String {
+    hex::encode(Sha256::digest(secret.trim()))
+}
+
+/// For a name that a caller chooses. `what` begins the error.
+pub fn check_name(what: &str, name: &str) -> Result<(), String> {
+    if name.is_empty() || name.len() > MAX_NAME || name.contains(text::is_control) {
+        return Err(format!(
+            "{what} must have 1 to {MAX_NAME} bytes, and no control character"
+        ));
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Operator => "the operator",
+            Self::Token(_) => "a token",
+            Self::Known(caller) => &caller.name,
+        })
+    }
+}

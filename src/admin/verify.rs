@@ -1,0 +1,148 @@
+//! Whether the audit log is as it was written.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::failure::{Code, Failure};
+use crate::store::{Entry, Filter, Kind, Tx};
+
+/// A record's place and hash. Saved elsewhere, it vouches for that record and all before it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Head {
+    pub seq: i64,
+    pub hash: String,
+}
+
+pub struct Verified {
+    pub records: u64,
+    pub head: Head,
+}
+
+pub fn verify(tx: &Tx, saved: Option<&Head>) -> Result<Verified, Failure> {
+    let mut chain = Chain {
+        saved,
+        ..Chain::default()
+    };
+    tx.audit(&Filter::default(), |entry| chain.add(&entry))?;
+    chain.finish()
+}
+
+#[derive(Default)]
+struct Chain<'a> {
+    saved: Option<&'a Head>,
+    /// What the first record says came before it.
+    before: Head,
+    /// What the last pruning says it removed up to.
+    pruned: Head,
+    last: Head,
+    records: u64,
+}
+
+impl Chain<'_> {
+    fn add(&mut self, entry: &Entry) -> Result<(), Failure> {
+        let (record, seq) = (entry.record(), entry.seq);
+        if self.records == 0 {
+            self.before = Head {
+                seq: seq - 1,
+                hash: record.prev.clone(),
+            };
+            self.last = self.before.clone();
+            self.compare_saved()?;
+        }
+        if !entry.is_intact() {
+            return Err(broken(seq, "was edited"));
+        } else if record.seq != seq {
+            return Err(broken(
+                seq,
+                &format!("is out of order: it was written as record {}", record.seq),
+            ));
+        } else if seq != self.last.seq + 1 {
+            return Err(broken(self.last.seq + 1, "was removed"));
+        } else if record.prev != self.last.hash {
+            return Err(broken(
+                self.last.seq,
+                "was edited or replaced: the next one holds another hash for it",
+            ));
+        }
+        if record.kind == Kind::Prune {
+            let (seq, hash) = (
+                record.details["through"].as_i64(),
+                record.details["hash"].as_str(),
+            );
+            self.pruned = Head {
+                seq: seq.unwrap_or_default(),
+                hash: hash.unwrap_or_default().into(),
+            };
+        }
+        self.last = Head {
+            seq,
+            hash: entry.hash.clone(),
+        };
+        self.records += 1;
+        self.compare_saved()
+    }
+
+    fn compare_saved(&self) -> Result<(), Failure> {
+        match self.saved {
+            Some(saved) if saved.seq == self.last.seq && *saved != self.last => Err(broken(
+                saved.seq,
+                "is not the saved head, so the log was rewritten at or before it",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn finish(self) -> Result<Verified, Failure> {
+        match self.saved {
+            _ if self.before != self.pruned => {
+                Err(broken(self.before.seq, "was removed, and not by retention"))
+            }
+            Some(saved) if saved.seq > self.last.seq => Err(broken(
+                saved.seq,
+                &format!(
+                    "was the saved head, and the log is cut after record {}",
+                    self.last.seq
+                ),
+            )),
+            Some(saved) if saved.seq < self.before.seq => {
+                let failure = broken(
+                    saved.seq,
+                    "was the saved head, and retention has removed it, so nothing can be checked against it",
+                );
+                Err(failure.suggest("Save a head more often than records are removed."))
+            }
+            _ => Ok(Verified {
+                records: self.records,
+                head: self.last,
+            }),
+        }
+    }
+}
+
+fn broken(seq: i64, what: &str) -> Failure {
+    Code::AUDIT_BROKEN.because(format!("record {seq} {what}"))
+}
+
+impl fmt::Display for Head {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}:{}", self.seq, self.hash)
+    }
+}
+
+impl FromStr for Head {
+    type Err = &'static str;
+
+    fn from_str(written: &str) -> Result<Self, Self::Err> {
+        let head = written.trim().split_once(':').and_then(|(seq, hash)| {
+            Some(Self {
+                seq: seq.parse().ok()?,
+                hash: hash.to_lowercase(),
+            })
+        });
+        let is_whole = |head: &Self| {
+            *head == Self::default() || (head.hash.len() == 64 && hex::decode(&head.hash).is_ok())
+        };
+        head.filter(is_whole)
+            .ok_or("a head is NUMBER:HASH, as `sandbox audit verify` prints it")
+    }
+}

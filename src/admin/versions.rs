@@ -1,0 +1,324 @@
+//! Moving `stable` and the canary, and retiring versions. Each returns what it did, in words.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use semver::Version;
+use serde_json::json;
+
+use super::Desk;
+use crate::clock;
+use crate::config::keeping::Recorded;
+use crate::failure::{Code, Failure};
+use crate::skill::id::{SkillId, SkillName, Which};
+use crate::store::{Aliases, Canary, Filter, Kind, Release, Sample, Tx, Withdrawn};
+
+/// How many steps back `rollback` can go.
+const MAX_FORMER: usize = 50;
+
+impl Desk<'_> {
+    /// A bare id means the canary, or else the latest version.
+    pub fn promote(&self, name: &SkillName) -> Result<String, Failure> {
+        self.change_aliases("promote a version", &name.id, |tx, aliases| {
+            let which = match &aliases.canary {
+                _ if !name.is_bare() => name.which.clone(),
+                Some(_) => Which::Canary,
+                None => Which::Highest(None),
+            };
+            let release = tx.find(&name.with(which), aliases)?;
+            if let Some(withdrawn) = aliases
+                .withdrawn
+                .as_ref()
+                .filter(|withdrawn| name.is_bare() && withdrawn.version == release.version)
+            {
+                let failure = Code::CHANGE_REFUSED.because(format!(
+                    "{} was withdrawn, as {}",
+                    release.name(),
+                    withdrawn.reason
+                ));
+                return Err(failure.suggest(format!(
+                    "To promote it all the same: sandbox promote {} {}",
+                    name.id, release.version
+                )));
+            }
+            self.make_stable(tx, aliases, &release)
+        })
+    }
+
+    pub(super) fn make_stable(
+        &self,
+        tx: &Tx,
+        aliases: &mut Aliases,
+        release: &Release,
+    ) -> Result<String, Failure> {
+        if aliases.stable == release.version {
+            return Ok(format!("{} is stable already", release.name()));
+        }
+        choosable(release)?;
+        let former = std::mem::replace(&mut aliases.stable, release.version.clone());
+        tx.append(
+            self.record(Kind::Promote)
+                .about(&release.skill_id, &release.version)
+                .with(json!({"from": former})),
+        )?;
+        aliases.former.push(former.clone());
+        aliases
+            .former
+            .drain(..aliases.former.len().saturating_sub(MAX_FORMER));
+        if aliases
+            .canary
+            .take_if(|canary| canary.version == release.version)
+            .is_none()
+            && aliases.canary.is_some()
+        {
+            tx.append(aliases.withdraw(
+                &release.skill_id,
+                &self.caller.name,
+                "another version was promoted".into(),
+            ))?;
+        }
+        aliases
+            .withdrawn
+            .take_if(|withdrawn| withdrawn.version == release.version);
+        Ok(format!(
+            "{} is stable, in place of {former}",
+            release.name()
+        ))
+    }
+
+    /// Takes back the last step: the canary if there is one, and else the last promotion.
+    pub fn rollback(&self, id: &SkillId) -> Result<String, Failure> {
+        self.change_aliases("roll back", id, |tx, aliases| {
+            if let Some(version) = aliases.canary.as_ref().map(|canary| canary.version.clone()) {
+                tx.append(aliases.withdraw(
+                    id.as_str(),
+                    &self.caller.name,
+                    "it was rolled back".into(),
+                ))?;
+                return Ok(format!(
+                    "the canary {id}@{version} is withdrawn; {} is still stable",
+                    aliases.stable
+                ));
+            }
+            while let Some(version) = aliases.former.pop() {
+                if version != aliases.stable
+                    && tx
+                        .release(id.as_str(), &version)?
+                        .is_some_and(|release| !release.deprecated)
+                {
+                    let undone = std::mem::replace(&mut aliases.stable, version.clone());
+                    tx.append(
+                        self.record(Kind::Rollback)
+                            .about(id.as_str(), &version)
+                            .with(json!({"from": undone})),
+                    )?;
+                    let said = format!("{id}@{version} is stable again, in place of {undone}");
+                    aliases.withdrawn = Some(Withdrawn {
+                        version: undone,
+                        reason: "it was rolled back".into(),
+                    });
+                    return Ok(said);
+                }
+            }
+            let failure = Code::CHANGE_REFUSED
+                .because(format!("{id} has no earlier stable version to go back to"));
+            Err(failure.suggest(format!(
+                "Any version can be made stable: sandbox promote {id} VERSION"
+            )))
+        })
+    }
+
+    /// `ramp` is the least time at each share.
+    pub fn start_canary(
+        &self,
+        name: &SkillName,
+        percent: u8,
+        ramp: Option<Duration>,
+    ) -> Result<String, Failure> {
+        self.change_aliases("start a canary", &name.id, |tx, aliases| {
+            let release = tx.find(name, aliases)?;
+            let refuse = |why: &str| {
+                Err(Code::CHANGE_REFUSED.because(format!(
+                    "{} cannot be a canary: it is {why}",
+                    release.name()
+                )))
+            };
+            choosable(&release)?;
+            if release.version == aliases.stable {
+                return refuse("stable");
+            } else if tx
+                .health(&release.health_key())?
+                .is_some_and(|health| health.standing.outage.is_some())
+            {
+                return refuse("unhealthy").map_err(|failure| {
+                    failure.suggest(format!(
+                        "Mend that, then: sandbox health reset {}",
+                        release.name()
+                    ))
+                });
+            }
+            let mut canary = Canary::new(
+                release.version.clone(),
+                percent,
+                ramp.map(clock::millis),
+                clock::now(),
+            );
+            match aliases
+                .canary
+                .take_if(|same| same.version == release.version)
+            {
+                Some(same) => (canary.own, canary.stable) = (same.own, same.stable),
+                // A log of failures alone would make `stable` look worse than it is.
+                None if self.sandbox.host.config()?.audit.record == Recorded::Failures => {}
+                None => canary.stable = recall(tx, &name.id, &aliases.stable)?,
+            }
+            if aliases.canary.is_some() {
+                tx.append(aliases.withdraw(
+                    name.id.as_str(),
+                    &self.caller.name,
+                    "another canary took its place".into(),
+                ))?;
+            }
+            (aliases.canary, aliases.withdrawn) = (Some(canary), None);
+            tx.append(
+                self.record(Kind::Canary)
+                    .about(name.id.as_str(), &release.version)
+                    .with(json!({"percent": percent, "ramp": ramp.is_some()})),
+            )?;
+            Ok(format!(
+                "{} gets {percent}% of the calls to {}, whose stable version is {}",
+                release.name(),
+                name.id,
+                aliases.stable
+            ))
+        })
+    }
+
+    /// A bare id means every version.
+    pub fn deprecate(&self, name: &SkillName, deprecated: bool) -> Result<String, Failure> {
+        self.change_aliases("deprecate a version", &name.id, |tx, aliases| {
+            let mut said = format!(
+                "{name} is {}deprecated",
+                if deprecated { "" } else { "no longer " }
+            );
+            for release in named(tx, name, aliases)?
+                .into_iter()
+                .filter(|release| release.deprecated != deprecated)
+            {
+                if aliases.is_canary(&release.version) {
+                    tx.append(aliases.withdraw(
+                        name.id.as_str(),
+                        &self.caller.name,
+                        "it was deprecated".into(),
+                    ))?;
+                } else if deprecated && release.version == aliases.stable {
+                    said += &format!("; calls to {} fail until a version is promoted", name.id);
+                }
+                tx.append(
+                    self.record(Kind::Deprecate)
+                        .about(name.id.as_str(), &release.version)
+                        .with(json!({"deprecated": deprecated})),
+                )?;
+                tx.set_release(&Release {
+                    deprecated,
+                    ..release
+                })?;
+            }
+            Ok(said)
+        })
+    }
+
+    /// A bare id means every version.
+    pub fn remove(&self, name: &SkillName) -> Result<String, Failure> {
+        let (id, what) = (name.id.as_str(), "remove a version");
+        self.require_admin(what)?;
+        let shelf = self.store.shelf()?;
+        let unused = self.change(what, Some(id), |tx| {
+            let mut aliases = tx.known(&name.id)?;
+            let (removed, mut unused) = (named(tx, name, &aliases)?, Vec::new());
+            for release in &removed {
+                if aliases.is_canary(&release.version) {
+                    tx.append(aliases.withdraw(id, &self.caller.name, "it was removed".into()))?;
+                }
+                aliases.former.retain(|former| *former != release.version);
+                aliases
+                    .withdrawn
+                    .take_if(|withdrawn| withdrawn.version == release.version);
+                tx.remove_release(release)?;
+                tx.append(self.record(Kind::Remove).about(id, &release.version))?;
+                unused.extend((!tx.uses(&release.digest)?).then(|| release.digest.clone()));
+            }
+            if tx.releases(id)?.is_empty() {
+                tx.remove_aliases(id)?;
+            } else if removed
+                .iter()
+                .any(|release| release.version == aliases.stable)
+            {
+                return Err(Code::CHANGE_REFUSED
+                    .because(format!("{id}@{} is stable", aliases.stable))
+                    .suggest("Promote another version first."));
+            } else {
+                tx.set_aliases(id, &aliases)?;
+            }
+            Ok(unused)
+        })?;
+        unused.iter().try_for_each(|digest| shelf.remove(digest))?;
+        Ok(format!("{name} is removed"))
+    }
+
+    fn change_aliases(
+        &self,
+        what: &str,
+        id: &SkillId,
+        work: impl FnOnce(&Tx, &mut Aliases) -> Result<String, Failure>,
+    ) -> Result<String, Failure> {
+        self.change(what, Some(id.as_str()), |tx| {
+            let mut aliases = tx.known(id)?;
+            let said = work(tx, &mut aliases)?;
+            tx.set_aliases(id.as_str(), &aliases)?;
+            Ok(said)
+        })
+    }
+}
+
+fn named(tx: &Tx, name: &SkillName, aliases: &Aliases) -> Result<Vec<Release>, Failure> {
+    if name.is_bare() {
+        tx.releases(name.id.as_str())
+    } else {
+        Ok(vec![tx.find(name, aliases)?])
+    }
+}
+
+fn choosable(release: &Release) -> Result<(), Failure> {
+    if release.deprecated {
+        let failure = Code::CHANGE_REFUSED.because(format!("{} is deprecated", release.name()));
+        return Err(failure.suggest(format!(
+            "To take that back: sandbox deprecate --undo {}",
+            release.name()
+        )));
+    }
+    Ok(())
+}
+
+/// Gives a new canary something to be compared with, however few calls it leaves to `stable`.
+fn recall(tx: &Tx, id: &SkillId, stable: &Version) -> Result<VecDeque<Sample>, Failure> {
+    let filter = Filter {
+        skill: Some(id.to_string()),
+        version: Some(stable.to_string()),
+        kind: Some(Kind::Call),
+        limit: Some(Canary::WINDOW as u32),
+        ..Filter::default()
+    };
+    let ran = tx
+        .records(&filter)?
+        .into_iter()
+        .filter(|record| record.digest.is_some() && record.attempts > Some(0));
+    Ok(ran
+        .map(|record| {
+            record
+                .duration_ms
+                .filter(|_| record.code.is_none())
+                .map(|time| time as u32)
+        })
+        .collect())
+}

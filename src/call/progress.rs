@@ -1,0 +1,100 @@
+//! One call on its way through the pipeline.
+
+use std::time::Instant;
+
+use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
+
+use super::{CallResult, Purpose, Request, verdict};
+use crate::access::Caller;
+use crate::failure::Failure;
+use crate::json;
+use crate::mask::Mask;
+use crate::store::{Attempt, Kind, Lease, Record};
+
+pub struct Call<'a> {
+    pub request: &'a Request,
+    pub cancel: CancellationToken,
+    pub began: Instant,
+    pub caller: Caller,
+    pub result: CallResult,
+    /// What the audit log is to have beside the result's own facts.
+    pub record: Record,
+    pub attempts: Vec<Attempt>,
+    /// Once the store knows of it.
+    pub lease: Option<Lease>,
+    /// Whether it counts in the comparison of a canary with `stable`.
+    pub compared: bool,
+    /// Whether another skill was started in its place.
+    pub stood_in: bool,
+    /// Of the secrets that the skill was given.
+    pub mask: Mask,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(request: &'a Request, cancel: CancellationToken) -> Self {
+        let (mut result, caller) = (CallResult::begin(), Caller::unknown());
+        result.trace_id = request.trace_id.clone().unwrap_or(result.trace_id);
+        let kind = if request.purpose == Purpose::Probe {
+            Kind::Probe
+        } else {
+            Kind::Call
+        };
+        Self {
+            request,
+            cancel,
+            began: Instant::now(),
+            record: Record::new(kind, &caller.name),
+            caller,
+            result,
+            attempts: Vec::new(),
+            lease: None,
+            compared: false,
+            stood_in: false,
+            mask: Mask::default(),
+        }
+    }
+
+    /// A step before the skill starts, unless the call is cancelled first.
+    pub async fn unless_cancelled<T>(
+        &self,
+        step: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        tokio::select! {
+            biased;
+            () = self.cancel.cancelled() => Err(verdict::cancelled_early()),
+            done = step => done,
+        }
+    }
+
+    /// Its record, as things stand.
+    pub fn as_record(&self) -> Record {
+        let result = &self.result;
+        Record {
+            caller: self.caller.name.clone(),
+            user_id: self.caller.user.clone(),
+            skill_id: result.skill_id.clone(),
+            version: result.version.clone(),
+            execution_id: Some(result.execution_id.clone()),
+            trace_id: Some(result.trace_id.clone()),
+            status: Some(result.status.name().into()),
+            code: result.error.as_ref().map(|failure| failure.code.clone()),
+            source: result.error.as_ref().map(|failure| failure.source),
+            attempts: Some(result.attempts),
+            duration_ms: Some(result.duration_ms),
+            input_hash: result.input_hash.clone(),
+            output_hash: result.output_hash.clone(),
+            duplicate_of: result.duplicate_of.clone(),
+            fallback: result
+                .fallback
+                .as_ref()
+                .map(|fallback| fallback.tier.clone()),
+            ..self.record.clone()
+        }
+    }
+}
+
+/// A key in the store that stands for all of `parts`.
+pub fn key(parts: &impl serde::Serialize) -> String {
+    hex::encode(Sha256::digest(json::to_string(parts)))
+}

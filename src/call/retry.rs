@@ -1,0 +1,141 @@
+//! Runs a skill, and again after a transient failure if it is idempotent.
+
+use std::time::{Duration, Instant};
+
+use super::attempt::Attempt;
+use super::contract::{self, Input};
+use super::files::state::State;
+use super::progress::Call;
+use super::result::millis;
+use super::{Purpose, Sandbox, Status, admission};
+use crate::failure::{Code, Failure};
+use crate::json::Json;
+use crate::skill::{Skill, view};
+use crate::{clock, store};
+
+impl Sandbox {
+    /// A trial is not retried: it is one call's worth of trust.
+    pub(super) async fn run_with_retries(
+        &self,
+        skill: &Skill,
+        input: &mut Input,
+        is_trial: bool,
+        call: &mut Call<'_>,
+    ) -> Result<Json, Failure> {
+        let manifest = &skill.source.manifest;
+        let retries = manifest.idempotent && !is_trial && call.request.purpose != Purpose::Probe;
+        let (mut made, mut waited) = (0, Duration::ZERO);
+        loop {
+            made += 1;
+            let wait = retries
+                .then(|| {
+                    manifest
+                        .retry
+                        .unwrap_or_default()
+                        .wait(made, &skill.granted.recovery, chance())
+                })
+                .flatten();
+            let (time, began) = (clock::timestamp(clock::now()), Instant::now());
+            let answer = self
+                .run_once(
+                    skill,
+                    input,
+                    Turn {
+                        retry_count: made - 1,
+                        waited,
+                        is_last: wait.is_none(),
+                    },
+                    call,
+                )
+                .await;
+            let failure = answer.as_ref().err();
+            call.attempts.push(store::Attempt {
+                attempt: made,
+                time,
+                backoff_delay_ms: waited.as_millis() as u64,
+                duration_ms: millis(began.elapsed()),
+                status: Status::of(failure).name().into(),
+                code: failure.map(|failure| failure.code.clone()),
+                denied: call
+                    .result
+                    .denied
+                    .iter()
+                    .map(|denied| format!("{} {}", denied.kind, denied.name))
+                    .collect(),
+                stderr: call.result.stderr.clone(),
+            });
+            waited = match (answer, wait) {
+                (Err(failure), Some(wait)) if failure.retryable => wait,
+                (Err(failure), None) if failure.retryable => {
+                    return Err(Failure {
+                        retries_exhausted: made > 1,
+                        ..failure
+                    });
+                }
+                (answer, _) => return answer,
+            };
+            if call
+                .cancel
+                .run_until_cancelled(tokio::time::sleep(waited))
+                .await
+                .is_none()
+            {
+                return Err(Code::CANCELLED
+                    .because("the call was cancelled while it waited to be tried again"));
+            }
+            (call.result.stderr, call.result.denied, call.result.metadata) = Default::default();
+        }
+    }
+
+    async fn run_once(
+        &self,
+        skill: &Skill,
+        input: &mut Input,
+        turn: Turn,
+        call: &mut Call<'_>,
+    ) -> Result<Json, Failure> {
+        let provision =
+            self.broker
+                .provide(self.host.config()?, &skill.granted, &skill.identity())?;
+        call.mask = provision.mask.clone();
+        let _permit = admission::take_turn(skill)?;
+        let state = call.unless_cancelled(self.take_state(skill, input)).await?;
+        let exit = Attempt {
+            skill,
+            input,
+            state,
+            provision: &provision,
+            turn,
+        }
+        .run(call)
+        .await?;
+        contract::output(skill, &exit, &provision.mask, &mut call.result.warnings)
+    }
+
+    /// Adds the skill's kept files to its input. Without a store, it starts with none and keeps none.
+    async fn take_state(&self, skill: &Skill, input: &mut Input) -> Result<Option<State>, Failure> {
+        let Some(store) = self.store()?.filter(|_| skill.granted.state) else {
+            return Ok(None);
+        };
+        let (state, kept) = State::take(store.folder(), skill).await?;
+        input
+            .files
+            .inline
+            .retain(|file| !file.path.starts_with(view::STATE));
+        input.files.inline.extend(kept);
+        Ok(Some(state))
+    }
+}
+
+/// Which of a call's attempts this is.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub retry_count: u32,
+    pub waited: Duration,
+    pub is_last: bool,
+}
+
+/// From 0 to 1.
+fn chance() -> f64 {
+    getrandom::u32().map_or(0.5, |number| f64::from(number) / f64::from(u32::MAX))
+}

@@ -1,0 +1,139 @@
+//! What a program holds in order to make calls.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+
+use sandbox_runner::Runner;
+use tokio_util::sync::CancellationToken;
+
+use super::progress::Call;
+use super::record::Tallies;
+use super::resolve::Loaded;
+use super::{CallResult, Request, Target};
+use crate::broker::Broker;
+use crate::failure::Failure;
+use crate::home::Home;
+use crate::host::Host;
+use crate::skill::{Grants, Skill, Source};
+use crate::store::{self, Store};
+
+/// Loads skills and calls them. One is enough for a program, and tasks can share it.
+pub struct Sandbox {
+    pub(crate) host: Host,
+    pub(super) broker: Broker,
+    /// `None` by the operator's choice. An error if there should be one, and there is no place for it.
+    store: Result<Option<Store>, Failure>,
+    pub(super) loaded: Loaded,
+    pub(super) tallies: Tallies,
+}
+
+impl Sandbox {
+    /// Uses the state folder of the `sandbox` command: `$SANDBOX_HOME`, or the XDG one.
+    pub fn new() -> Self {
+        Home::find().map_or_else(|| Self::assemble(None, Err(store::homeless())), Self::at)
+    }
+
+    /// Uses `folder` for its state and its `config.toml`, and creates it if need be.
+    pub fn with_home(folder: impl Into<PathBuf>) -> Self {
+        Self::at(Home::at(folder.into()))
+    }
+
+    /// Keeps nothing between calls: no health, no record and no `$SKILL_STATE`. It has no registry,
+    /// and knows no duplicate.
+    pub fn stateless() -> Self {
+        Self::assemble(Home::find(), Ok(None))
+    }
+
+    fn at(home: Home) -> Self {
+        let store = Store::new(home.state.clone());
+        Self::assemble(Some(home), Ok(Some(store)))
+    }
+
+    fn assemble(home: Option<Home>, store: Result<Option<Store>, Failure>) -> Self {
+        Self {
+            host: Host::new(Runner::new(), home),
+            broker: Broker::default(),
+            store,
+            loaded: Loaded::default(),
+            tallies: Tallies::default(),
+        }
+    }
+
+    pub(crate) fn with_runner(mut self, runner: Runner) -> Self {
+        self.host.runner = runner;
+        self
+    }
+
+    pub(crate) fn store(&self) -> Result<Option<&Store>, Failure> {
+        self.store
+            .as_ref()
+            .map(Option::as_ref)
+            .map_err(Failure::clone)
+    }
+
+    /// Loads the skill at `path`: a manifest, or the folder that holds one. None of its code runs.
+    pub fn load(&self, path: impl AsRef<Path>, grants: &Grants) -> Result<Skill, Failure> {
+        Skill::load(Source::read(path.as_ref())?, grants, &self.host)
+    }
+
+    /// Calls `skill`. Whatever happens is in the result. Dropping the future kills the call, and
+    /// leaves its outcome unknown.
+    pub async fn call(&self, skill: &Skill, request: impl Into<Request>) -> CallResult {
+        self.call_until(
+            Target::Loaded(skill),
+            &request.into(),
+            std::future::pending(),
+        )
+        .await
+    }
+
+    /// Calls a published skill, with the grants that it was published with. `name` is `ID`, or such as
+    /// `ID@1.3.0` or `ID@latest`.
+    pub async fn dispatch(&self, name: &str, request: impl Into<Request>) -> CallResult {
+        self.call_until(
+            Target::Published(name, &Grants::new()),
+            &request.into(),
+            std::future::pending(),
+        )
+        .await
+    }
+
+    /// If `cancel` completes first, the result is `CANCELLED`.
+    pub(crate) async fn call_until(
+        &self,
+        target: Target<'_>,
+        request: &Request,
+        cancel: impl Future<Output = ()>,
+    ) -> CallResult {
+        let cancelled = CancellationToken::new();
+        let mut call = pin!(self.pipeline(target, Call::new(request, cancelled.clone())));
+        tokio::select! {
+            biased;
+            () = cancel => cancelled.cancel(),
+            result = &mut call => return result,
+        }
+        call.await
+    }
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.save_tallies();
+    }
+}
+
+impl fmt::Debug for Sandbox {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter
+            .debug_struct("Sandbox")
+            .field("home", &self.host.home)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,346 @@
+//! `sandbox audit` and `sandbox logs`.
+
+use std::io::{self, BufWriter, Write};
+
+use clap::{Args, Subcommand};
+use jiff::civil::{Date, DateTime};
+use jiff::tz::Offset;
+use serde_json::json;
+
+use super::table::{self, or_dash};
+use super::target::{self, TokenFlag};
+use super::{printed, say, show};
+use crate::admin::verify::{Head, verify};
+use crate::failure::{Code, Failure};
+use crate::skill::id::{SkillName, Which};
+use crate::skill::units::Unit;
+use crate::store::{Filter, Kind, Record, Tx};
+use crate::{clock, json};
+
+/// How many records a table has, unless `--limit` says.
+const IN_TABLE: u32 = 100;
+const DAY: i64 = 86_400_000;
+
+const EXAMPLES: &str = "\
+Examples:
+  sandbox audit --skill payment.refund --since 7d
+  sandbox audit --field transaction_id=tx-17 --json
+  sandbox audit export --since 2026-07-01 --until 2026-07-31 > july.jsonl
+  sandbox audit verify --head \"$(cat saved-head)\"
+
+A time is 7d or 2h ago, a date, or RFC 3339. Without an offset it is UTC.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Audit {
+    /// An ID, or ID@VERSION
+    #[arg(long, global = true, value_name = "ID", value_parser = skill)]
+    skill: Option<SkillName>,
+    /// A user's id, a token's name, or operator
+    #[arg(long, global = true, value_name = "ID")]
+    user: Option<String>,
+    /// success, temp_failure, perm_failure, catastrophic, or an error's code
+    #[arg(long, global = true, value_name = "S", value_parser = status)]
+    status: Option<String>,
+    /// Only records of this kind
+    #[arg(long, global = true)]
+    kind: Option<Kind>,
+    /// From this time on
+    #[arg(long, global = true, value_name = "TIME", value_parser = |written: &str| time(written, 0))]
+    since: Option<i64>,
+    /// Before this time, or through this date
+    #[arg(long, global = true, value_name = "TIME", value_parser = |written: &str| time(written, DAY))]
+    until: Option<i64>,
+    /// An audited field of the input; may be repeated
+    #[arg(long, global = true, value_name = "K=V", value_parser = field)]
+    field: Vec<(String, String)>,
+    /// Only calls that fell back, or left a skill unhealthy
+    #[arg(long, global = true)]
+    alerts: bool,
+    /// Only the newest so many [default: 100 in a table, else all]
+    #[arg(long, global = true, value_name = "N")]
+    limit: Option<u32>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    token: TokenFlag,
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Print the records as JSON Lines
+    Export,
+    /// Check the whole chain, and print its head; exit with 1 if it is broken
+    Verify {
+        /// What an earlier `verify` printed, to find a cut tail or a rewritten log
+        #[arg(long, value_name = "NUMBER:HASH")]
+        head: Option<Head>,
+    },
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sandbox logs \"$(sandbox exec weather.forecast | jq -r .trace_id)\""
+)]
+pub struct Logs {
+    /// An execution_id or a trace_id
+    id: String,
+    #[command(flatten)]
+    token: TokenFlag,
+}
+
+impl Audit {
+    pub fn main(self) -> Result<(), Failure> {
+        let version = self.skill.as_ref().and_then(|name| match &name.which {
+            Which::Exact(version) => Some(version.to_string()),
+            _ => None,
+        });
+        let filter = Filter {
+            skill: self.skill.map(|name| name.id.to_string()),
+            version,
+            user: self.user,
+            status: self.status,
+            kind: self.kind,
+            since: self.since,
+            until: self.until,
+            fields: self.field,
+            id: None,
+            alerts: self.alerts,
+            limit: self.limit,
+        };
+        self.token.at_desk(|desk| {
+            desk.log(|tx| match &self.action {
+                Some(Action::Verify { head }) => check(tx, head.as_ref(), self.json),
+                Some(Action::Export) => stream(tx, &filter, ["", "", "\n", ""]),
+                None if self.json => stream(tx, &filter, ["[", ",\n", "", "]\n"]),
+                None => list(tx, filter),
+            })
+        })
+    }
+}
+
+impl Logs {
+    pub fn main(self) -> Result<(), Failure> {
+        let (filter, mut lines) = (
+            Filter {
+                id: Some(self.id.trim().to_lowercase()),
+                ..Filter::default()
+            },
+            Vec::new(),
+        );
+        self.token.at_desk(|desk| {
+            desk.log(|tx| {
+                tx.audit(&filter, |entry| {
+                    let Record { time, execution_id, trace_id, skill_id, version, status, code, duplicate_of, .. } = entry.record();
+                    let call = json!({"time": time, "execution_id": execution_id, "trace_id": trace_id, "skill_id": skill_id, "version": version});
+                    let mut attempts: Vec<_> = entry.attempts().iter().map(|attempt| json!(attempt)).collect();
+                    if attempts.is_empty() {
+                        attempts.push(json!({"status": status, "code": code, "duplicate_of": duplicate_of}));
+                    }
+                    lines.extend(attempts.iter().map(|attempt| {
+                        let both = [&call, attempt].into_iter().filter_map(|part| part.as_object()).flatten();
+                        serde_json::Map::from_iter(both.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.clone(), value.clone())))
+                    }));
+                    Ok(())
+                })
+            })
+        })?;
+        if lines.is_empty() {
+            return Err(Code::RECORD_NOT_FOUND.because(format!(
+                "no record has the execution_id or trace_id {:?}",
+                self.id
+            )));
+        }
+        lines.sort_by_key(|line| line.get("time").map(ToString::to_string));
+        printed(
+            lines
+                .iter()
+                .try_for_each(|line| json::print(io::stdout(), line, false)),
+        )
+    }
+}
+
+fn check(tx: &Tx, saved: Option<&Head>, as_json: bool) -> Result<(), Failure> {
+    let verified = verify(tx, saved)?;
+    if as_json {
+        return table::json(
+            &json!({"records": verified.records, "head": verified.head.to_string()}),
+        );
+    }
+    say(&format!(
+        "The chain of {} records is intact. Keep its head elsewhere, for --head:",
+        verified.records
+    ));
+    show(&verified.head.to_string());
+    Ok(())
+}
+
+/// With the text before all records, between two, after each and after all.
+fn stream(
+    tx: &Tx,
+    filter: &Filter,
+    [before, between, after_each, after]: [&str; 4],
+) -> Result<(), Failure> {
+    let (mut out, mut separator) = (BufWriter::new(io::stdout().lock()), "");
+    let mut written = write!(out, "{before}");
+    let read = tx.audit(filter, |entry| {
+        written = write!(
+            out,
+            "{separator}{}{after_each}",
+            json::harmless(&entry.line())
+        );
+        separator = between;
+        written
+            .as_ref()
+            .map(drop)
+            .map_err(|_| Code::CANCELLED.because("the output was closed"))
+    });
+    if written.is_ok() {
+        read?;
+    }
+    printed(
+        written
+            .and_then(|()| write!(out, "{after}"))
+            .and_then(|()| out.flush()),
+    )
+}
+
+fn list(tx: &Tx, filter: Filter) -> Result<(), Failure> {
+    let is_cut = filter.limit.is_none();
+    let records = tx.records(&Filter {
+        limit: filter.limit.or(Some(IN_TABLE)),
+        ..filter
+    })?;
+    table::list(
+        false,
+        &records,
+        [
+            "TIME",
+            "KIND",
+            "WHO",
+            "SKILL",
+            "VERSION",
+            "STATUS",
+            "MS",
+            "EXECUTION",
+            "DETAILS",
+        ],
+        row,
+    )?;
+    if is_cut && records.len() == IN_TABLE as usize {
+        say(&format!(
+            "These are the newest {IN_TABLE}. --limit and --json give more."
+        ));
+    }
+    Ok(())
+}
+
+fn row(record: &Record) -> [String; 9] {
+    let who = match &record.user_id {
+        Some(user) if record.caller.strip_prefix("token:") != Some(user) => {
+            format!("{user} ({})", record.caller)
+        }
+        _ => record.caller.clone(),
+    };
+    let given = record
+        .details
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(_, value)| !value.is_null() && **value != false && **value != json!([]));
+    let details = record
+        .fields
+        .iter()
+        .map(|(key, value)| format!("{key}={value}"))
+        .chain(given.map(|(key, value)| format!("{key}={value}")));
+    let marks = [
+        record.duplicate_of.as_ref().map(|_| "duplicate".into()),
+        record
+            .fallback
+            .as_ref()
+            .map(|tier| format!("fallback={tier}")),
+        record.path.clone(),
+    ];
+    [
+        record.time.clone(),
+        json!(record.kind).as_str().unwrap_or_default().into(),
+        who,
+        or_dash(record.skill_id.as_ref()),
+        or_dash(record.version.as_ref()),
+        or_dash(record.code.as_ref().or(record.status.as_ref())),
+        or_dash(record.duration_ms.map(f64::round)),
+        or_dash(record.execution_id.as_ref()),
+        Vec::from_iter(details.chain(marks.into_iter().flatten())).join(" "),
+    ]
+}
+
+/// A date by itself gets `into_day` added.
+fn time(written: &str, into_day: i64) -> Result<i64, &'static str> {
+    let written = written.trim();
+    let civil = || {
+        Offset::UTC
+            .to_timestamp(written.parse::<DateTime>().ok()?)
+            .ok()
+    };
+    let is_date = written.len() <= "2026-07-01".len() && written.parse::<Date>().is_ok();
+    let absolute = written
+        .parse()
+        .ok()
+        .or_else(civil)
+        .map(|time| time.as_millisecond() + if is_date { into_day } else { 0 });
+    let ago =
+        || Some(clock::now() - Unit::Time.parse(written.trim_end_matches("ago")).ok()? as i64);
+    absolute
+        .or_else(ago)
+        .ok_or("write a time such as 7d, 2026-07-01 or 2026-07-01T09:00:00+02:00")
+}
+
+fn skill(written: &str) -> Result<SkillName, String> {
+    let name = target::name(written)?;
+    let is_fixed = name.is_bare() || matches!(name.which, Which::Exact(_));
+    is_fixed
+        .then_some(name)
+        .ok_or_else(|| "write an id, or one with a whole version such as @1.3.0".into())
+}
+
+/// A slip would otherwise find nothing, and say nothing.
+fn status(written: &str) -> Result<String, String> {
+    let is_code = !written.contains(|letter: char| letter.is_lowercase());
+    match crate::text::nearest(written, crate::author::cases::STATUSES) {
+        Some(near) if near != written && !is_code => Err(format!("did you mean {near}?")),
+        _ => Ok(written.into()),
+    }
+}
+
+fn field(written: &str) -> Result<(String, String), &'static str> {
+    written
+        .split_once('=')
+        .map(|(key, value)| (key.into(), value.into()))
+        .ok_or("write it as in transaction_id=tx-17")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_read_as_people_type_them() {
+        let nine = time("2026-07-01T09:00:00Z", DAY).unwrap();
+        for written in [
+            "2026-07-01 09:00",
+            "2026-07-01T11:00:00+02:00",
+            " 2026-07-01t09:00:00.000z",
+        ] {
+            assert_eq!(time(written, DAY), Ok(nine), "{written}");
+        }
+        assert_eq!(
+            [time("2026-07-01", 0), time("2026-06-30", DAY)],
+            [Ok(nine - DAY * 9 / 24); 2]
+        );
+        assert!((clock::now() - 7 * DAY - time("7 days ago", 0).unwrap()).abs() < DAY);
+        assert!(time("01/07/2026", 0).is_err() && time("7", 0).is_err());
+    }
+}

@@ -1,0 +1,190 @@
+//! `sandbox list` and `sandbox show`.
+
+use clap::Args;
+use semver::Version;
+use serde_json::json;
+
+use super::table::{self, or_dash};
+use super::target::{self, TokenFlag};
+use super::{printed, show};
+use crate::admin::Desk;
+use crate::admin::catalogue::Listing;
+use crate::author::asks;
+use crate::failure::Failure;
+use crate::skill::id::SkillName;
+use crate::{Grants, clock, text};
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  sandbox list\n  sandbox list --all --json")]
+pub struct List {
+    /// With what is deprecated
+    #[arg(long)]
+    all: bool,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    token: TokenFlag,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sandbox show weather.forecast\n  sandbox show weather.forecast@1.2.0 --json"
+)]
+pub struct Show {
+    /// A published ID, or ID@VERSION
+    #[arg(value_parser = target::name)]
+    skill: SkillName,
+    /// Print a JSON object, with the schemas
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    token: TokenFlag,
+}
+
+impl List {
+    pub fn main(self) -> Result<(), Failure> {
+        let listings = self.token.at_desk(|desk| desk.list(self.all))?;
+        table::list(
+            self.json,
+            &listings,
+            [
+                "SKILL",
+                "STABLE",
+                "CANARY",
+                "LATEST",
+                "HEALTH",
+                "DESCRIPTION",
+            ],
+            |listing| {
+                let description = listing
+                    .description
+                    .as_deref()
+                    .and_then(|words| words.lines().next());
+                [
+                    listing.skill_id.clone(),
+                    version(listing),
+                    or_dash(canary(listing)),
+                    or_dash(listing.latest.as_ref()),
+                    listing.health.name().into(),
+                    or_dash(description.map(|words| text::shorten(words, 60))),
+                ]
+            },
+        )
+    }
+}
+
+impl Show {
+    pub fn main(self) -> Result<(), Failure> {
+        self.token.at_desk(|desk| self.print(desk))
+    }
+
+    fn print(&self, desk: &Desk) -> Result<(), Failure> {
+        let listing = desk.show(&self.skill)?;
+        let release = &listing.release;
+        let (source, grants) = desk
+            .sandbox
+            .open_release(desk.store, release, &Grants::new())?;
+        // What it can reach on the host is for an admin to know.
+        let flags = desk.caller.is_admin().then(|| grants.given.flags());
+        if self.json {
+            let mut all = json!(listing);
+            let more = [
+                ("digest", json!(release.digest)),
+                ("published", json!(clock::timestamp(release.published))),
+                ("permissions", json!(release.permissions)),
+                ("audit_fields", json!(release.terms.audit_fields)),
+                ("share_duplicates", json!(release.terms.share_duplicates)),
+                ("grants", json!(flags)),
+                ("idempotent", json!(source.manifest.idempotent)),
+                ("confirm", json!(source.manifest.confirm)),
+                (
+                    "input_schema",
+                    json!(source.input_schema()?.map(|schema| schema.written)),
+                ),
+                (
+                    "output_schema",
+                    json!(source.output_schema()?.map(|schema| schema.written)),
+                ),
+            ];
+            more.into_iter()
+                .filter(|(_, value)| !value.is_null())
+                .for_each(|(key, value)| all[key] = value);
+            return table::json(&all);
+        }
+        let joined = |items: Vec<String>, between| (!items.is_empty()).then(|| items.join(between));
+        let versions =
+            |versions: &[Version]| joined(versions.iter().map(Version::to_string).collect(), ", ");
+        let rows = [
+            (
+                "Skill",
+                Some(format!("{} {}", listing.skill_id, version(&listing))),
+            ),
+            ("Description", listing.description.clone()),
+            ("Health", Some(listing.health.name().into())),
+            ("Published", Some(clock::timestamp(release.published))),
+            ("Digest", Some(release.digest.clone())),
+            (
+                "Permissions",
+                joined(release.permissions.iter().cloned().collect(), ", "),
+            ),
+            (
+                "Audit fields",
+                joined(release.terms.audit_fields.iter().cloned().collect(), ", "),
+            ),
+            (
+                "Duplicates",
+                release
+                    .terms
+                    .share_duplicates
+                    .then(|| "shared among callers".into()),
+            ),
+            ("Grants", flags.and_then(|flags| joined(flags, " "))),
+            ("Stable", Some(listing.stable.to_string())),
+            ("Canary", canary(&listing)),
+            (
+                "Withdrawn",
+                listing
+                    .withdrawn
+                    .as_ref()
+                    .map(|withdrawn| format!("{}, as {}", withdrawn.version, withdrawn.reason)),
+            ),
+            ("Versions", versions(&listing.versions)),
+            ("Deprecated", versions(&listing.deprecated_versions)),
+        ];
+        printed(table::print(
+            rows.into_iter()
+                .filter_map(|(name, value)| Some([name.into(), value?])),
+        ))?;
+        if desk.caller.is_admin() {
+            show("");
+            asks::describe(&source.manifest, &grants)?
+                .iter()
+                .for_each(|sentence| show(sentence));
+        }
+        Ok(())
+    }
+}
+
+fn version(listing: &Listing) -> String {
+    format!(
+        "{}{}",
+        listing.version,
+        if listing.deprecated {
+            " (deprecated)"
+        } else {
+            ""
+        }
+    )
+}
+
+fn canary(listing: &Listing) -> Option<String> {
+    listing.canary.as_ref().map(|canary| {
+        format!(
+            "{} at {}%{}",
+            canary.version,
+            canary.percent,
+            if canary.ramp { ", ramping" } else { "" }
+        )
+    })
+}

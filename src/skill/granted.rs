@@ -1,0 +1,333 @@
+//! How what the operator gives settles what a manifest asks for.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use sandbox_runner::{Access, Action, Level, MAX_DEVICES, Pool, Spec, Stream, Syscalls, View};
+
+use super::folder::Folder;
+use super::grants::Grants;
+use super::hosts::Hosts;
+use super::id::SkillId;
+use super::limits::{Limit, Limits};
+use super::manifest::{HostPath, Needs, SyscallName, Variable};
+use super::policy::{HealthRules, Policy, RecoveryCaps};
+use super::runtime::Runtime;
+use crate::config::clients::ClientName;
+use crate::failure::{Code, Failure};
+use crate::host::Host;
+use crate::text;
+
+const MAX_CLIENTS: usize = 32;
+
+/// A host path that a program gets.
+#[derive(Clone, Debug)]
+pub struct GrantedPath {
+    /// Absolute, as it was named.
+    pub named: PathBuf,
+    pub canonical: PathBuf,
+    pub access: Access,
+}
+
+/// All that one program gets.
+#[derive(Debug)]
+pub struct Granted {
+    pub limits: Limits,
+    pub memory_slack: u64,
+    pub health: HealthRules,
+    pub recovery: RecoveryCaps,
+    pub system: Vec<PathBuf>,
+    pub runtimes: Vec<Runtime>,
+    pub paths: Vec<GrantedPath>,
+    pub env: BTreeSet<Variable>,
+    pub syscalls: Syscalls,
+    /// Absolute, and not resolved.
+    pub devices: BTreeSet<PathBuf>,
+    pub state: bool,
+    pub least: Level,
+    pub hosts: Hosts,
+    pub secrets: BTreeSet<Variable>,
+    pub clients: BTreeSet<ClientName>,
+    pub skills: BTreeSet<SkillId>,
+}
+
+impl Grants {
+    /// Settles a manifest's requests. A request that nothing covers is `GRANT_REQUIRED`.
+    pub(crate) fn settle(&self, asked: &Limits, needs: &Needs) -> Result<Granted, Failure> {
+        let invalid = |message| Code::INVALID_CONFIG.because(message);
+        let policy = self
+            .load_policy(&mut self.policy_files.clone())
+            .map_err(invalid)?;
+        let flags = self.limits().map_err(invalid)?;
+        let mut granted = self.outright(&policy).map_err(invalid)?;
+        let mut missing = Vec::new();
+        let mut want =
+            |flag: &str, value: &str| missing.push(format!("--{flag} {}", text::shell_word(value)));
+
+        for (limit, amount) in asked.iter() {
+            if amount > policy.ceiling(limit) && flags.get(limit).is_none() {
+                want(limit.flag(), &limit.unit().show(amount));
+            }
+        }
+        granted.limits.overlay(asked);
+        granted.limits.overlay(&flags);
+
+        let paths = [
+            (&needs.read, Access::Read, "allow-read"),
+            (&needs.write, Access::Write, "allow-write"),
+        ];
+        for (paths, access, flag) in paths {
+            for HostPath(path) in paths {
+                if !granted.covers(path, access) {
+                    match on_request(&policy, path, access) {
+                        Some(path) => granted.paths.push(path),
+                        None => want(flag, &path.to_string_lossy()),
+                    }
+                }
+            }
+        }
+        let offered = &policy.on_request;
+        for rule in &needs.hosts {
+            if granted.hosts.cover(rule) || offered.hosts.iter().any(|offered| offered.covers(rule))
+            {
+                granted.hosts.0.insert(rule.clone());
+            } else {
+                want("allow-host", &rule.to_string());
+            }
+        }
+        take(&needs.env, &offered.env, &mut granted.env)
+            .for_each(|name| want("allow-env", &name.0));
+        take(&needs.secrets, &offered.secrets, &mut granted.secrets)
+            .for_each(|name| want("allow-secret", &name.0));
+        take(&needs.clients, &offered.clients, &mut granted.clients)
+            .for_each(|name| want("allow-client", &name.to_string()));
+        take(&needs.skills, &offered.skills, &mut granted.skills)
+            .for_each(|id| want("allow-skill", id.as_str()));
+        for name in &needs.syscalls {
+            if policy.on_request.syscalls.contains(name) {
+                granted.syscalls.set(&name.0, Action::Allow);
+            } else if granted.syscalls.get(&name.0) != Action::Allow {
+                want("allow-syscall", &name.0);
+            }
+        }
+        for HostPath(path) in &needs.devices {
+            if granted.devices.contains(path)
+                || policy
+                    .on_request
+                    .devices
+                    .iter()
+                    .any(|given| given.0 == *path)
+            {
+                granted.devices.insert(path.clone());
+            } else {
+                want("allow-device", &path.to_string_lossy());
+            }
+        }
+        granted.state |= needs.state && policy.on_request.state == Some(true);
+        missing.extend((needs.state && !granted.state).then(|| "--allow-state".into()));
+        refuse_missing(missing)?;
+        if granted.devices.len() > MAX_DEVICES || granted.clients.len() > MAX_CLIENTS {
+            return Err(invalid(format!(
+                "a program can have at most {MAX_DEVICES} devices and {MAX_CLIENTS} clients"
+            )));
+        }
+        if (granted.has_proxy() || !granted.clients.is_empty())
+            && granted.syscalls.get("socket") != Action::Allow
+        {
+            return Err(invalid(
+                "a granted host or client needs sockets, which the policy denies".into(),
+            ));
+        }
+        Ok(granted)
+    }
+
+    /// Refuses a path that the skill in `folder` has redirected.
+    pub(crate) fn check_paths(&self, folder: &Folder) -> Result<(), Failure> {
+        let given = &self.given;
+        [
+            &given.allow_read,
+            &given.allow_write,
+            &given.runtime,
+            &given.allow_device,
+        ]
+        .into_iter()
+        .flatten()
+        .try_for_each(|path| {
+            folder.check_not_redirected(path).map_err(|reason| {
+                Code::INVALID_CONFIG.because(format!("cannot grant {}: {reason}", path.display()))
+            })
+        })
+    }
+
+    /// What a program with no manifest gets.
+    pub(crate) fn unasked(&self) -> Result<Granted, Failure> {
+        self.settle(&Limits::default(), &Needs::default())
+    }
+
+    /// What a program gets without asking.
+    fn outright(&self, policy: &Policy) -> Result<Granted, String> {
+        let given = &self.given;
+        let resolve = |(path, access): (&PathBuf, Access)| {
+            GrantedPath::new(path, access)
+                .map_err(|error| format!("cannot grant {}: {error}", path.display()))
+        };
+        let device = |path: &PathBuf| {
+            std::path::absolute(path).map_err(|error| format!("--allow-device: {error}"))
+        };
+        let mut syscalls = policy.syscalls.clone();
+        for name in &given.allow_syscall {
+            syscalls.set(&SyscallName::try_from(name.clone())?.0, Action::Allow);
+        }
+        let read = given.allow_read.iter().map(|path| (path, Access::Read));
+        let written = given.allow_write.iter().map(|path| (path, Access::Write));
+        let mut paths: Vec<_> = read.chain(written).map(resolve).collect::<Result<_, _>>()?;
+        let mut runtimes = Vec::new();
+        for folder in &given.runtime {
+            let (runtime, needed) = Runtime::find(folder)?;
+            runtimes.push(runtime);
+            paths.extend(
+                needed
+                    .into_iter()
+                    .filter(|path| !path.is_in(&policy.system)),
+            );
+        }
+        let mut health = policy.health;
+        health.overlay(&given.health);
+        Ok(Granted {
+            limits: policy.limits.clone(),
+            memory_slack: policy.memory_slack,
+            health,
+            recovery: policy.recovery,
+            system: policy.system.clone(),
+            runtimes,
+            paths,
+            env: parse_all(&given.allow_env)?,
+            hosts: Hosts(parse_all(&given.allow_host)?),
+            secrets: parse_all(&given.allow_secret)?,
+            clients: parse_all(&given.allow_client)?,
+            skills: parse_all(&given.allow_skill)?,
+            syscalls,
+            devices: given
+                .allow_device
+                .iter()
+                .map(device)
+                .collect::<Result<_, _>>()?,
+            state: given.allow_state,
+            least: policy.isolation.unwrap_or(if given.allow_weak_isolation {
+                Level::Weak
+            } else {
+                Level::Landlock
+            }),
+        })
+    }
+}
+
+impl GrantedPath {
+    pub fn new(path: &Path, access: Access) -> std::io::Result<Self> {
+        let named = std::path::absolute(path)?.components().collect();
+        Ok(Self {
+            named,
+            canonical: fs::canonicalize(path)?,
+            access,
+        })
+    }
+
+    /// Whether `folders` show it under both its names.
+    pub fn is_in(&self, folders: &[PathBuf]) -> bool {
+        [&self.named, &self.canonical]
+            .iter()
+            .all(|path| folders.iter().any(|folder| path.starts_with(folder)))
+    }
+}
+
+impl Granted {
+    /// If so, that is its first door, and its clients follow.
+    pub fn has_proxy(&self) -> bool {
+        !self.hosts.0.is_empty()
+    }
+
+    /// Whether `path` lies in a granted one. This does not look at the host.
+    pub fn covers(&self, path: &Path, access: Access) -> bool {
+        let enough = self
+            .paths
+            .iter()
+            .filter(|grant| grant.access == access || grant.access == Access::Write);
+        enough
+            .flat_map(|grant| [&grant.named, &grant.canonical])
+            .any(|root| path.starts_with(root))
+    }
+
+    pub fn pool(&self, host: &Host, view: View, stdio: [Stream; 3]) -> Result<Pool, Failure> {
+        let limits = sandbox_runner::Limits {
+            cpu: self.limits.time(Limit::Cpu),
+            memory: self.limits.amount(Limit::Memory),
+            memory_slack: self.memory_slack,
+            disk: self.limits.amount(Limit::Disk),
+            open_files: self.limits.amount(Limit::OpenFiles),
+            processes: self.limits.amount(Limit::Processes),
+        };
+        let spec = Spec {
+            view,
+            syscalls: self.syscalls.clone(),
+            limits,
+            stdio,
+            devices: self.devices.iter().cloned().collect(),
+            doors: u8::from(self.has_proxy()) + self.clients.len() as u8,
+            least: self.least,
+            cgroup: host.cgroup()?,
+        };
+        Ok(Pool::new(host.runner.clone(), spec))
+    }
+}
+
+fn parse_all<T: TryFrom<String, Error = String> + Ord>(
+    written: &[String],
+) -> Result<BTreeSet<T>, String> {
+    written.iter().cloned().map(T::try_from).collect()
+}
+
+/// Grants what is both asked and offered, and returns what is then still missing.
+fn take<'a, T: Clone + Ord>(
+    asked: &'a [T],
+    offered: &[T],
+    granted: &'a mut BTreeSet<T>,
+) -> impl Iterator<Item = &'a T> {
+    granted.extend(asked.iter().filter(|item| offered.contains(item)).cloned());
+    asked.iter().filter(|item| !granted.contains(item))
+}
+
+/// `path`, if the policy gives it to whoever asks. A symlink must not lead out of the policy's folder.
+fn on_request(policy: &Policy, path: &Path, access: Access) -> Option<GrantedPath> {
+    let readable = policy
+        .on_request
+        .read
+        .iter()
+        .filter(|_| access == Access::Read);
+    let mut roots = policy
+        .on_request
+        .write
+        .iter()
+        .chain(readable)
+        .filter(|root| path.starts_with(&root.0));
+    roots.find_map(|HostPath(root)| {
+        let granted = GrantedPath::new(path, access).ok()?;
+        granted
+            .canonical
+            .starts_with(fs::canonicalize(root).ok()?)
+            .then_some(granted)
+    })
+}
+
+fn refuse_missing(flags: Vec<String>) -> Result<(), Failure> {
+    if flags.is_empty() {
+        return Ok(());
+    }
+    let all = flags.join(" ");
+    let failure = Code::GRANT_REQUIRED.because(format!(
+        "the skill asks for more than it was granted: {all}"
+    ));
+    Err(failure
+        .suggest(format!("If you trust it with that, add: {all}"))
+        .detail("flags", flags))
+}

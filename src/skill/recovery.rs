@@ -1,0 +1,132 @@
+//! What a manifest says about failing: `[retry]`, `[fallback]` and `[health]`.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::document::to_json;
+use super::id::SkillName;
+use super::policy::RecoveryCaps;
+use super::stencil::Stencil;
+use super::template::Template;
+use super::units::time;
+
+/// How much longer each wait is than the last.
+const GROWTH: u32 = 3;
+/// By how much a wait may be shorter or longer, so that callers who failed together part.
+const JITTER: f64 = 0.2;
+const MAX_WINDOW: Duration = Duration::from_secs(31 * 86_400);
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retry {
+    /// With the first.
+    pub max_attempts: NonZeroU32,
+    #[serde(deserialize_with = "time")]
+    delay: Duration,
+    backoff: Backoff,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Backoff {
+    Exponential,
+    Fixed,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self {
+            max_attempts: NonZeroU32::MIN.saturating_add(3),
+            delay: Duration::from_millis(100),
+            backoff: Backoff::Exponential,
+        }
+    }
+}
+
+impl Retry {
+    /// The wait after `made` attempts, if there may be another. `chance` is from 0 to 1.
+    pub fn wait(&self, made: u32, caps: &RecoveryCaps, chance: f64) -> Option<Duration> {
+        let factor = match self.backoff {
+            Backoff::Exponential => GROWTH.saturating_pow(made - 1),
+            Backoff::Fixed => 1,
+        };
+        let wait = self.delay.saturating_mul(factor).min(caps.max_delay);
+        let wait = wait
+            .mul_f64(1.0 + JITTER * (2.0 * chance - 1.0))
+            .min(caps.max_delay);
+        (made < self.max_attempts.get().min(caps.max_attempts)).then_some(wait)
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Fallback {
+    /// How old the caller's last good result may be.
+    #[serde(deserialize_with = "time")]
+    pub cache: Option<Duration>,
+    pub skill: Option<SkillName>,
+    pub payload: Option<Spanned<Stencil>>,
+    pub user_message: Option<Template>,
+    pub next_actions: Option<Vec<String>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HealthCheck {
+    pub probe: Option<Probe>,
+}
+
+/// An input on which the skill should succeed, as JSON.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Probe(pub String);
+
+impl TryFrom<toml::Value> for Probe {
+    type Error = String;
+
+    fn try_from(written: toml::Value) -> Result<Self, String> {
+        to_json(&written)
+            .map(|input| Self(input.to_string()))
+            .map_err(|reason| format!("the probe {reason}"))
+    }
+}
+
+/// For `deserialize_with`. A claim takes up the operator's disk for as long as its window lasts.
+pub fn window<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    let window: Duration = time(from)?;
+    if window > MAX_WINDOW {
+        return Err(serde::de::Error::custom("dedupe can be 31 days at most"));
+    }
+    Ok(Some(window))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn waits(retry: &str, chance: f64) -> Vec<u128> {
+        let retry: Retry = toml::from_str(retry).unwrap();
+        let waits = (1..).map_while(|made| retry.wait(made, &RecoveryCaps::default(), chance));
+        waits.map(|wait| wait.as_millis()).collect()
+    }
+
+    #[test]
+    fn the_waits_triple_with_jitter_within_the_policys_caps() {
+        assert_eq!(waits("", 0.5), [100, 300, 900]);
+        assert_eq!(
+            [waits("", 0.0), waits("", 1.0)],
+            [[80, 240, 720], [120, 360, 1080]]
+        );
+        assert_eq!(
+            waits("max_attempts = 3\nbackoff = 'fixed'", 0.5),
+            [100, 100]
+        );
+        assert_eq!(
+            waits("max_attempts = 99\ndelay = '2s'", 1.0),
+            [2400, 7200, 10_000, 10_000, 10_000]
+        );
+    }
+}

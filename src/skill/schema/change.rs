@@ -1,0 +1,475 @@
+//! How a change of schema would break callers. Whether one schema allows all that another does
+//! cannot be told in general; this finds the changes that people make.
+
+use std::collections::{BTreeSet, HashSet};
+
+use serde_json::Value;
+
+use super::Schema;
+use super::graph::{Graph, Id, Node};
+
+/// The keywords that rule out some values of a type.
+pub const CONSTRAINTS: [&str; 16] = [
+    "const",
+    "enum",
+    "exclusiveMaximum",
+    "exclusiveMinimum",
+    "format",
+    "maxItems",
+    "maxLength",
+    "maxProperties",
+    "maximum",
+    "minItems",
+    "minLength",
+    "minProperties",
+    "minimum",
+    "multipleOf",
+    "pattern",
+    "uniqueItems",
+];
+const TYPES: [&str; 7] = [
+    "array", "boolean", "integer", "null", "number", "object", "string",
+];
+const MAX_STEPS: usize = 500_000;
+const MAX_DEPTH: usize = 64;
+const MAX_FOUND: usize = 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    /// What callers sent must still be taken.
+    Input,
+    /// What they get must still be what they were promised.
+    Output,
+}
+
+/// A sentence for each break.
+pub fn breaks(side: Side, old: Option<&Schema>, new: Option<&Schema>) -> Vec<String> {
+    if old.map(|schema| &schema.written) == new.map(|schema| &schema.written) {
+        return Vec::new();
+    }
+    let anything = Graph {
+        nodes: vec![Node::default()],
+        repeats_work: false,
+    };
+    let [old, new] = [old, new].map(|schema| schema.map_or(&anything, |schema| &schema.graph));
+    let (sent, taken) = if side == Side::Input {
+        (old, new)
+    } else {
+        (new, old)
+    };
+    let mut walk = Walk {
+        side,
+        sent,
+        taken,
+        open: HashSet::new(),
+        steps: 0,
+    };
+    let mut found = walk.compare(&[0], &[0], "");
+    if walk.steps > MAX_STEPS {
+        found = vec![walk.say("", "has a schema that is too intricate to compare")];
+    }
+    found.dedup();
+    found.truncate(MAX_FOUND);
+    found
+}
+
+/// Looks for values that `sent` allows and `taken` does not.
+struct Walk<'a> {
+    side: Side,
+    sent: &'a Graph,
+    taken: &'a Graph,
+    /// The pairs on the way here, which a schema that refers to itself comes back to.
+    open: HashSet<(Vec<Id>, Vec<Id>)>,
+    steps: usize,
+}
+
+/// The subschemas that all hold for one value.
+struct Place<'a>(Vec<&'a Node>);
+
+impl<'a> Walk<'a> {
+    fn compare(&mut self, sent: &[Id], taken: &[Id], path: &str) -> Vec<String> {
+        let pair = (sent.to_vec(), taken.to_vec());
+        if self.open.len() > MAX_DEPTH {
+            self.steps = usize::MAX;
+        }
+        if self.steps > MAX_STEPS || !self.open.insert(pair.clone()) {
+            return Vec::new();
+        }
+        let (sent, taken) = (
+            self.choices(self.sent, sent),
+            self.choices(self.taken, taken),
+        );
+        let mut found = Vec::new();
+        // Each type of each alternative that is sent needs one that takes it.
+        for one in sent.iter().filter(|one| !one.is_false()) {
+            let taken_types: BTreeSet<_> = taken.iter().flat_map(Place::types).collect();
+            let lost: Vec<_> = one.types().difference(&taken_types).copied().collect();
+            if !lost.is_empty() {
+                let verb = if self.side == Side::Input {
+                    "can no longer be"
+                } else {
+                    "can now be"
+                };
+                found.push(self.say(path, &format!("{verb} of the type {}", lost.join(" or "))));
+            }
+            for kind in one.types().intersection(&taken_types) {
+                let fitting = taken.iter().filter(|other| other.types().contains(kind));
+                let each: Vec<_> = fitting
+                    .map(|other| self.differences(one, other, kind, path))
+                    .collect();
+                found.extend(each.into_iter().min_by_key(Vec::len).unwrap_or_default());
+            }
+        }
+        self.open.remove(&pair);
+        found
+    }
+
+    /// The place under each of the alternatives at `ids`.
+    fn choices(&mut self, graph: &'a Graph, ids: &[Id]) -> Vec<Place<'a>> {
+        let holding = graph.holding(ids);
+        let mut choices = Vec::new();
+        for alternative in holding.iter().flat_map(|node| &node.alternatives) {
+            if self.steps <= MAX_STEPS {
+                let inner = self.choices(graph, &[*alternative]);
+                self.steps = self.steps.saturating_add(inner.len() * holding.len());
+                choices.extend(
+                    inner
+                        .into_iter()
+                        .map(|inner| Place([&holding[..], &inner.0].concat())),
+                );
+            }
+        }
+        self.steps = self.steps.saturating_add(holding.len());
+        if choices.is_empty() {
+            vec![Place(holding)]
+        } else {
+            choices
+        }
+    }
+
+    /// For values of the type `kind`.
+    fn differences(&mut self, sent: &Place, taken: &Place, kind: &str, path: &str) -> Vec<String> {
+        self.steps = self.steps.saturating_add(sent.size() * taken.size());
+        if self.steps > MAX_STEPS {
+            return Vec::new();
+        }
+        let unmet = taken
+            .constraints()
+            .filter(|(keyword, bound)| !sent.implies(keyword, bound, kind));
+        let mut found: Vec<_> = unmet
+            .map(|(keyword, _)| match self.side {
+                Side::Input => self.say(path, &format!("has a new or narrower {keyword:?}")),
+                Side::Output => self.say(path, &format!("no longer keeps to its {keyword:?}")),
+            })
+            .collect();
+        match kind {
+            "object" => found.extend(self.fields(sent, taken, path)),
+            "array" => {
+                let listed = sent
+                    .0
+                    .iter()
+                    .chain(&taken.0)
+                    .map(|node| node.prefix_items.len())
+                    .max();
+                for index in 0..=listed.unwrap_or(0) {
+                    let [sent, taken] =
+                        [sent, taken].map(|place| place.each(|node| node.item(index)));
+                    if !taken.is_empty() {
+                        found.extend(self.compare(&sent, &taken, &format!("{path}[]")));
+                    }
+                }
+            }
+            _ => {}
+        }
+        found
+    }
+
+    fn fields(&mut self, sent: &Place, taken: &Place, path: &str) -> Vec<String> {
+        let mut found = Vec::new();
+        let (ours, theirs) = (sent.names(), taken.names());
+        for name in ours.union(&theirs) {
+            let path = format!("{path}.{name}");
+            let [from, to] = [sent, taken].map(|place| place.each(|node| node.property(name)));
+            let (from_place, to_place) = (
+                Place(self.sent.holding(&from)),
+                Place(self.taken.holding(&to)),
+            );
+            // An input's defaults are filled in before it is checked.
+            let [sent_for_sure, needed] =
+                [(sent, &from_place), (taken, &to_place)].map(|(object, field)| {
+                    object.requires(name) && !(self.side == Side::Input && field.has_default())
+                });
+            let words = match (self.side, ours.contains(name), theirs.contains(name)) {
+                (Side::Output, false, true) => "is dropped",
+                (Side::Output, ..) if needed && !sent_for_sure => "may now be absent",
+                (Side::Input, ..) if needed && !sent_for_sure => "is newly required",
+                (Side::Input, true, _) if to_place.is_false() && !from_place.is_false() => {
+                    "is no longer taken"
+                }
+                // Callers are to ignore an output's new fields, and sent none of an input's.
+                (Side::Output, true, false) | (Side::Input, false, _) => continue,
+                _ => {
+                    found.extend(self.compare(&from, &to, &path));
+                    continue;
+                }
+            };
+            found.push(self.say(&path, words));
+        }
+        let [from, to] = [sent, taken].map(|place| place.each(|node| node.additional_properties));
+        match Place(self.taken.holding(&to)).is_false() {
+            true if self.side == Side::Input && !Place(self.sent.holding(&from)).is_false() => {
+                found.push(self.say(path, "no longer takes fields that it does not name"))
+            }
+            false if !to.is_empty() => found.extend(self.compare(&from, &to, &format!("{path}.*"))),
+            _ => {}
+        }
+        found
+    }
+
+    fn say(&self, path: &str, words: &str) -> String {
+        let side = if self.side == Side::Input {
+            "input"
+        } else {
+            "output"
+        };
+        match path.trim_start_matches('.') {
+            "" => format!("the {side} {words}"),
+            path => format!("the {side}'s {:?} {words}", crate::text::shorten(path, 200)),
+        }
+    }
+}
+
+impl<'a> Place<'a> {
+    fn each(&self, find: impl Fn(&Node) -> Option<Id>) -> Vec<Id> {
+        let ids: BTreeSet<_> = self.0.iter().filter_map(|node| find(node)).collect();
+        ids.into_iter().collect()
+    }
+
+    fn size(&self) -> usize {
+        self.0.iter().map(|node| 1 + node.weight as usize).sum()
+    }
+
+    fn is_false(&self) -> bool {
+        self.0.iter().any(|node| node.is_false)
+    }
+
+    fn has_default(&self) -> bool {
+        self.0.iter().any(|node| node.default.is_some())
+    }
+
+    fn requires(&self, name: &str) -> bool {
+        self.0
+            .iter()
+            .flat_map(|node| &node.required_names)
+            .any(|required| required == name)
+    }
+
+    fn names(&self) -> BTreeSet<&'a str> {
+        let names = self
+            .0
+            .iter()
+            .flat_map(|node| node.properties.keys().chain(&node.required_names));
+        names.map(String::as_str).collect()
+    }
+
+    /// Here `number` is those that are not integers.
+    fn types(&self) -> BTreeSet<&'static str> {
+        let allows = |node: &Node, kind: &str| {
+            let is_named = |kind| node.types.iter().any(|named| named == kind);
+            !node.is_false
+                && (node.types.is_empty()
+                    || is_named(kind)
+                    || (kind == "integer" && is_named("number")))
+        };
+        let is_listed = |kind| {
+            self.values()
+                .is_none_or(|values| values.iter().any(|value| type_of(value) == kind))
+        };
+        TYPES
+            .into_iter()
+            .filter(|kind| self.0.iter().all(|node| allows(node, kind)) && is_listed(*kind))
+            .collect()
+    }
+
+    fn constraints(&self) -> impl Iterator<Item = &'a (&'static str, Value)> {
+        self.0.iter().flat_map(|node| &node.constraints)
+    }
+
+    /// All that it allows, if it lists them.
+    fn values(&self) -> Option<&'a [Value]> {
+        self.constraints()
+            .find_map(|(keyword, value)| listed(keyword, value))
+    }
+
+    /// Whether each of its values of the type `kind` meets that keyword.
+    fn implies(&self, keyword: &str, bound: &Value, kind: &str) -> bool {
+        if let Some(allowed) = listed(keyword, bound) {
+            let within = |values: &[Value]| {
+                values
+                    .iter()
+                    .all(|value| type_of(value) != kind || allowed.contains(value))
+            };
+            return kind == "null" || self.values().is_some_and(within);
+        }
+        let applies = match kind {
+            "string" => keyword.ends_with("Length") || ["pattern", "format"].contains(&keyword),
+            "integer" | "number" => keyword.ends_with("imum") || keyword == "multipleOf",
+            "array" => keyword.ends_with("Items") && *bound != false,
+            "object" => keyword.ends_with("Properties"),
+            _ => false,
+        };
+        let meets = |(own, value): &(&str, Value)| {
+            let same = *own == keyword
+                || own.strip_prefix("exclusiveM") == keyword.strip_prefix('m').or(Some(""));
+            same && match value.as_f64().zip(bound.as_f64()) {
+                Some((value, bound)) if keyword == "multipleOf" => value % bound == 0.0,
+                Some((value, bound)) if keyword.to_lowercase().contains("max") => value <= bound,
+                Some((value, bound)) => value >= bound,
+                None => value == bound,
+            }
+        };
+        !applies || self.constraints().any(meets)
+    }
+}
+
+fn listed<'a>(keyword: &str, value: &'a Value) -> Option<&'a [Value]> {
+    match keyword {
+        "enum" => value.as_array().map(Vec::as_slice),
+        "const" => Some(std::slice::from_ref(value)),
+        _ => None,
+    }
+}
+
+fn type_of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.as_f64().is_some_and(|number| number.fract() == 0.0) => {
+            "integer"
+        }
+        Value::Number(_) => "number",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn between(side: Side, old: &Value, new: &Value) -> String {
+        let [old, new] = [old, new].map(|schema| Schema::new(schema.clone()).unwrap());
+        breaks(side, Some(&old), Some(&new)).join("; ")
+    }
+
+    #[test]
+    fn narrowing_breaks_an_input_and_widening_an_output() {
+        let tree = |leaf: &str| json!({"type": "object", "properties": {"next": {"$ref": "#/properties/a"}, "v": {"type": leaf}}});
+        let optional = |inner: Value| json!({"anyOf": [inner, {"type": "null"}]});
+        let wide_and_narrow = [
+            (
+                json!({"type": "number"}),
+                json!({"type": "integer"}),
+                "type number",
+            ),
+            (
+                json!({"type": ["string", "null"]}),
+                json!({"type": "string"}),
+                "type null",
+            ),
+            (
+                json!({"enum": ["x", "y"]}),
+                json!({"const": "x"}),
+                "\"const\"",
+            ),
+            (
+                json!({"type": "string"}),
+                json!({"enum": ["x"]}),
+                "\"enum\"",
+            ),
+            (json!({"maximum": 9}), json!({"maximum": 5}), "\"maximum\""),
+            (
+                json!({"minLength": 1}),
+                json!({"minLength": 2}),
+                "\"minLength\"",
+            ),
+            (
+                json!({"minimum": 0}),
+                json!({"exclusiveMinimum": 0}),
+                "\"exclusiveMinimum\"",
+            ),
+            (json!({}), json!({"pattern": "^a"}), "\"pattern\""),
+            (
+                json!({"items": {"type": "number"}}),
+                json!({"items": {"type": "integer"}}),
+                "\"a[]\"",
+            ),
+            (
+                optional(json!({"type": "string"})),
+                optional(json!({"type": "string", "maxLength": 3})),
+                "\"maxLength\"",
+            ),
+            (
+                optional(json!({"type": "string"})),
+                json!({"type": "string"}),
+                "type null",
+            ),
+            (
+                json!({"properties": {"b": {}}}),
+                json!({"properties": {"b": {}}, "required": ["b"]}),
+                "\"a.b\"",
+            ),
+            (tree("number"), tree("integer"), "\"a.v\""),
+        ];
+        for (wide, narrow, words) in wide_and_narrow {
+            let [wide, narrow] = [wide, narrow].map(|field| json!({"properties": {"a": field}}));
+            for (side, old, new) in [
+                (Side::Input, &wide, &narrow),
+                (Side::Output, &narrow, &wide),
+            ] {
+                let found = between(side, old, new);
+                assert!(found.contains(words), "{old} to {new}: {found}");
+                assert_eq!(between(side, new, old), "", "{new} to {old}");
+            }
+        }
+    }
+
+    #[test]
+    fn fields_may_come_and_may_not_go() {
+        let one = json!({"properties": {"a": {}}, "additionalProperties": false});
+        let two = json!({"properties": {"a": {}, "b": {"$ref": "#/$defs/b"}}, "required": ["b"], "additionalProperties": false, "$defs": {"b": {"default": 1}}});
+        assert_eq!(
+            [
+                between(Side::Input, &one, &two),
+                between(Side::Output, &one, &two)
+            ],
+            ["", ""]
+        );
+        assert_eq!(
+            between(Side::Input, &two, &one),
+            "the input's \"b\" is no longer taken"
+        );
+        assert_eq!(
+            between(Side::Output, &two, &one),
+            "the output's \"b\" is dropped"
+        );
+    }
+
+    #[test]
+    fn schemas_made_to_take_for_ever_count_as_a_break() {
+        let doubling = |title: &str| {
+            let next = |level: usize| json!({"$ref": format!("#/$defs/{}", level + 1)});
+            let levels = (0..40).map(|level| {
+                (
+                    level.to_string(),
+                    json!({"properties": {"a": next(level), "b": next(level)}}),
+                )
+            });
+            json!({"title": title, "$ref": "#/$defs/0", "$defs": Value::from_iter(levels.chain([("40".into(), json!({}))]))})
+        };
+        assert!(between(Side::Input, &doubling("old"), &doubling("new")).contains("too intricate"));
+    }
+}

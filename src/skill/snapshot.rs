@@ -1,0 +1,125 @@
+//! A copy of a skill's folder, and the digest of that copy. No symlink is followed.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+use walkdir::{DirEntry, WalkDir};
+
+use super::folder::{Folder, MAX_ENTRIES};
+use super::units::Unit;
+
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_PATH: usize = 1024;
+
+/// What is to be copied, in the order of its paths.
+pub struct Snapshot<'a> {
+    folder: &'a Folder,
+    entries: Vec<(PathBuf, Kind)>,
+}
+
+enum Kind {
+    Folder,
+    Link(PathBuf),
+    File { size: u64, executable: bool },
+}
+
+impl<'a> Snapshot<'a> {
+    /// Reads no content, so a folder that is too large is refused at once. It leaves out `.git`, and
+    /// the canonical paths in `skip`.
+    pub fn survey(folder: &'a Folder, skip: &[PathBuf]) -> io::Result<Self> {
+        let wanted = |entry: &DirEntry| {
+            entry.file_name() != ".git" && !skip.iter().any(|path| path == entry.path())
+        };
+        let (mut entries, mut bytes) = (Vec::new(), 0u64);
+        for entry in WalkDir::new(&folder.path)
+            .min_depth(1)
+            .into_iter()
+            .filter_entry(wanted)
+        {
+            let entry = entry?;
+            let (status, path) = (
+                entry.metadata()?,
+                entry
+                    .path()
+                    .strip_prefix(&folder.path)
+                    .map_err(io::Error::other)?,
+            );
+            let kind = if status.is_dir() {
+                Kind::Folder
+            } else if status.is_symlink() {
+                Kind::Link(fs::read_link(entry.path())?)
+            } else if status.is_file() {
+                bytes = bytes.saturating_add(status.len());
+                Kind::File {
+                    size: status.len(),
+                    executable: status.permissions().mode() & 0o100 != 0,
+                }
+            } else {
+                return Err(io::Error::other(format!(
+                    "{path:?} is not a file, a folder or a symlink"
+                )));
+            };
+            entries.push((path.to_owned(), kind));
+            let excess = [
+                (bytes > MAX_BYTES).then(|| format!("more than {}", Unit::Size.show(MAX_BYTES))),
+                (entries.len() > MAX_ENTRIES).then(|| format!("more than {MAX_ENTRIES} files")),
+                (path.as_os_str().len() > MAX_PATH)
+                    .then(|| format!("a path of more than {MAX_PATH} bytes")),
+            ];
+            if let Some(excess) = excess.into_iter().flatten().next() {
+                return Err(io::Error::other(format!("it holds {excess}")));
+            }
+        }
+        entries.sort_by(|one, other| one.0.cmp(&other.0));
+        Ok(Self { folder, entries })
+    }
+
+    /// Makes the folder `to`, waits for the disk, and returns the digest. Of modes, only the execute
+    /// bit is kept and counts.
+    pub fn copy(&self, to: &Path) -> io::Result<String> {
+        let mut hasher = Sha256::new();
+        fs::create_dir(to)?;
+        for (path, kind) in &self.entries {
+            let place = to.join(path);
+            let (tag, content) = match kind {
+                Kind::Folder => ("folder", fs::create_dir(place).map(|()| Vec::new())),
+                Kind::Link(target) => (
+                    "link",
+                    symlink(target, place).map(|()| target.as_os_str().as_bytes().into()),
+                ),
+                Kind::File {
+                    size,
+                    executable: true,
+                } => ("program", self.copy_file(path, *size, &place, 0o555)),
+                Kind::File { size, .. } => ("file", self.copy_file(path, *size, &place, 0o444)),
+            };
+            let content = content
+                .map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
+            hasher.update([tag.as_bytes(), path.as_os_str().as_bytes(), &content, b""].join(&0));
+        }
+        let real = self
+            .entries
+            .iter()
+            .filter(|(_, kind)| !matches!(kind, Kind::Link(_)));
+        for path in real.map(|(path, _)| to.join(path)).chain([to.into()]) {
+            File::open(path)?.sync_all()?;
+        }
+        Ok(hex::encode(hasher.finalize()))
+    }
+
+    /// Returns the digest of what was written, in hex.
+    fn copy_file(&self, path: &Path, size: u64, to: &Path, mode: u32) -> io::Result<Vec<u8>> {
+        let (mut from, mut to) = (self.folder.file(path)?.take(size), File::create_new(to)?);
+        let (mut hasher, mut chunk) = (Sha256::new(), [0; 1 << 16]);
+        while let read @ 1.. = from.read(&mut chunk)? {
+            hasher.update(&chunk[..read]);
+            to.write_all(&chunk[..read])?;
+        }
+        to.set_permissions(Permissions::from_mode(mode))?;
+        Ok(hex::encode(hasher.finalize()).into())
+    }
+}

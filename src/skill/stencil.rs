@@ -1,0 +1,137 @@
+//! JSON whose strings are templates. One that is a single placeholder keeps the type of its value.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::document::to_json;
+use super::template::{Field, Piece, Template};
+use crate::json::{self, Json, Part};
+
+/// The most bytes that one may be filled to.
+const MAX_FILLED: usize = 16 << 20;
+
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub enum Stencil {
+    Constant(Value),
+    Text(Template),
+    List(Vec<Stencil>),
+    Object(Vec<(String, Stencil)>),
+}
+
+impl TryFrom<toml::Value> for Stencil {
+    type Error = String;
+
+    fn try_from(written: toml::Value) -> Result<Self, String> {
+        Self::new(to_json(&written).map_err(|reason| format!("this {reason}"))?)
+    }
+}
+
+impl Stencil {
+    fn new(written: Value) -> Result<Self, String> {
+        Ok(match written {
+            Value::String(text) => Self::Text(text.try_into()?),
+            Value::Array(items) => {
+                Self::List(items.into_iter().map(Self::new).collect::<Result<_, _>>()?)
+            }
+            Value::Object(fields) => {
+                let fields = fields
+                    .into_iter()
+                    .map(|(key, field)| Self::new(field).map(|field| (key, field)));
+                Self::Object(fields.collect::<Result<_, _>>()?)
+            }
+            constant => Self::Constant(constant),
+        })
+    }
+
+    /// A value is put in once, and never read for placeholders. One that `find` lacks is empty text.
+    /// An error completes a sentence that begins with the document's name.
+    pub fn fill<'a>(&self, find: &impl Fn(&Field) -> Option<Part<'a>>) -> Result<Json, String> {
+        let mut text = String::new();
+        self.write(find, &mut text)?;
+        Json::parse(text.as_bytes(), json::MAX_VALUES)
+    }
+
+    fn write<'a>(
+        &self,
+        find: &impl Fn(&Field) -> Option<Part<'a>>,
+        to: &mut String,
+    ) -> Result<(), String> {
+        match self {
+            Self::Constant(value) => *to += &json::to_string(value),
+            Self::Text(template) => {
+                let whole = match &template.0[..] {
+                    [Piece::Field(field)] => find(field),
+                    _ => None,
+                };
+                *to += &match whole {
+                    Some(part) => json::to_string(&part),
+                    None => json::to_string(&text(template, find)?),
+                };
+            }
+            Self::List(items) => {
+                to.push('[');
+                for (index, item) in items.iter().enumerate() {
+                    to.extend((index > 0).then_some(','));
+                    item.write(find, to)?;
+                }
+                to.push(']');
+            }
+            Self::Object(fields) => {
+                to.push('{');
+                for (index, (key, field)) in fields.iter().enumerate() {
+                    to.extend((index > 0).then_some(','));
+                    to.extend([&json::to_string(key), ":"]);
+                    field.write(find, to)?;
+                }
+                to.push('}');
+            }
+        }
+        fits(to)
+    }
+}
+
+/// `template`, with each value as text.
+pub fn text<'a>(
+    template: &Template,
+    find: &impl Fn(&Field) -> Option<Part<'a>>,
+) -> Result<String, String> {
+    let mut filled = String::new();
+    for piece in &template.0 {
+        match piece {
+            Piece::Text(text) => filled += text,
+            Piece::Field(field) => filled.extend(find(field).map(Part::text)),
+            Piece::Out => filled.extend(find(&Field::out()).map(Part::text)),
+        }
+        fits(&filled)?;
+    }
+    Ok(filled)
+}
+
+fn fits(text: &str) -> Result<(), String> {
+    if text.len() > MAX_FILLED {
+        return Err(format!("would be larger than {} MiB", MAX_FILLED >> 20));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_value_stays_one_value(word in r#"(\{\{n\}\}|["\\,:{}\[\]]|\PC){0,12}"#) {
+            let stencil = Stencil::new(json!({"a": ["{{word}}", "<{{word}}>"], "n": "{{n}}", "none": "{{none}}", "c": 1})).unwrap();
+            let input = Json::parse(format!(r#"{{"word": {}, "n": 1E2}}"#, json!(word)).as_bytes(), 9).unwrap();
+            let filled = stencil.fill(&|field| field.find(input.part())).unwrap().to_string();
+            prop_assert_eq!(filled, format!(r#"{{"a":{},"n":1E2,"none":"","c":1}}"#, json!([word, format!("<{word}>")])));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Published skills' files: a folder for each digest, which is never changed.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use super::{Release, Store};
+use crate::failure::Failure;
+
+const ALL: &str = "registry";
+const DRAFT: &str = "draft";
+
+/// The right to add and remove folders, which one process has at a time.
+pub struct Shelf<'a> {
+    store: &'a Store,
+    folder: PathBuf,
+    turn: File,
+}
+
+impl Store {
+    pub fn manifest(&self, release: &Release) -> PathBuf {
+        self.folder
+            .join(ALL)
+            .join(&release.digest)
+            .join(&release.manifest)
+    }
+
+    /// Waits for its turn.
+    pub fn shelf(&self) -> Result<Shelf<'_>, Failure> {
+        self.check()?;
+        let folder = self.folder.join(ALL);
+        let take = || -> io::Result<_> {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&folder)?;
+            let turn = File::open(&folder)?;
+            turn.lock()?;
+            // What a process that was killed has left.
+            remove(&folder.join(DRAFT))?;
+            Ok(turn)
+        };
+        let turn = take().map_err(|error| self.failed(error))?;
+        Ok(Shelf {
+            store: self,
+            folder,
+            turn,
+        })
+    }
+}
+
+impl Shelf<'_> {
+    /// Where to make a folder. It goes with this, unless it is kept.
+    pub fn draft(&self) -> PathBuf {
+        self.folder.join(DRAFT)
+    }
+
+    pub fn keep_draft(&self, digest: &str) -> Result<(), Failure> {
+        let place = self.folder.join(digest);
+        if place.exists() {
+            return Ok(());
+        }
+        let kept = fs::rename(self.draft(), place).and_then(|()| self.turn.sync_all());
+        kept.map_err(|error| self.store.failed(error))
+    }
+
+    /// By way of the draft, so that no half of a folder ever has a digest for its name.
+    pub fn remove(&self, digest: &str) -> Result<(), Failure> {
+        let moved = unless_absent(fs::rename(self.folder.join(digest), self.draft()));
+        moved
+            .and_then(|()| remove(&self.draft()))
+            .map_err(|error| self.store.failed(error))
+    }
+}
+
+impl Drop for Shelf<'_> {
+    fn drop(&mut self) {
+        let _ = remove(&self.draft());
+    }
+}
+
+fn remove(folder: &Path) -> io::Result<()> {
+    unless_absent(fs::remove_dir_all(folder))
+}
+
+fn unless_absent(done: io::Result<()>) -> io::Result<()> {
+    done.or_else(|error| {
+        (error.kind() == io::ErrorKind::NotFound)
+            .then_some(())
+            .ok_or(error)
+    })
+}

@@ -1,0 +1,59 @@
+-- Times are milliseconds since 1970. Each `body` is the JSON of the Rust type that is named with it.
+
+-- By a manifest's path, or by ID@VERSION. The last five columns are null together, while it is healthy.
+CREATE TABLE health (
+    skill BLOB PRIMARY KEY,
+    skill_id TEXT NOT NULL,
+    version TEXT NOT NULL,
+    content_digest TEXT NOT NULL,
+    grants_digest TEXT NOT NULL,
+    timeouts INTEGER NOT NULL,
+    probes INTEGER NOT NULL,
+    cause TEXT,
+    since INTEGER,
+    decided INTEGER,
+    wait INTEGER,
+    next_trial INTEGER
+) STRICT, WITHOUT ROWID;
+
+-- Release
+CREATE TABLE releases (skill_id TEXT, version TEXT, digest TEXT, body TEXT, PRIMARY KEY (skill_id, version)) STRICT;
+
+-- Aliases
+CREATE TABLE aliases (skill_id TEXT PRIMARY KEY, body TEXT) STRICT;
+
+-- Token
+CREATE TABLE tokens (hash TEXT PRIMARY KEY, body TEXT) STRICT;
+
+-- Claim
+CREATE TABLE claims (slot TEXT PRIMARY KEY, execution_id TEXT, expires INTEGER, body TEXT) STRICT, WITHOUT ROWID;
+CREATE INDEX claims_by_execution ON claims (execution_id);
+CREATE INDEX claims_by_expiry ON claims (expires);
+
+-- Results for duplicates and fallbacks. `position` counts the bytes that were ever kept, up to this one.
+CREATE TABLE kept (position INTEGER PRIMARY KEY, key TEXT UNIQUE, time INTEGER, expires INTEGER, body TEXT) STRICT;
+CREATE INDEX kept_by_expiry ON kept (expires);
+
+-- The Record to write if a call that has begun never ends.
+CREATE TABLE running (execution_id TEXT PRIMARY KEY, body TEXT) STRICT, WITHOUT ROWID;
+
+-- Successes that have no record of their own, and are not yet in a count's.
+CREATE TABLE tallies (skill_id TEXT, version TEXT, since INTEGER, count INTEGER, PRIMARY KEY (skill_id, version)) STRICT, WITHOUT ROWID;
+
+-- Record. What a query goes by is read from the hashed text, so no edit of a column can hide a record.
+-- `position` counts the log's bytes up to this one, and `attempts` is a list of Attempt.
+CREATE TABLE audit (
+    seq INTEGER PRIMARY KEY,
+    position INTEGER NOT NULL,
+    hash TEXT NOT NULL,
+    body TEXT NOT NULL,
+    attempts TEXT,
+    time TEXT AS (body ->> 'time'),
+    skill_id TEXT AS (body ->> 'skill_id'),
+    execution_id TEXT AS (body ->> 'execution_id'),
+    trace_id TEXT AS (body ->> 'trace_id')
+) STRICT;
+CREATE INDEX audit_by_time ON audit (time);
+CREATE INDEX audit_by_skill ON audit (skill_id, time);
+CREATE INDEX audit_by_execution ON audit (execution_id);
+CREATE INDEX audit_by_trace ON audit (trace_id);

@@ -1,0 +1,109 @@
+//! Opens the database, and brings it to this version's format.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use nix::unistd::{AccessFlags, access};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
+
+pub const FILE: &str = "state.db";
+const WAL: &str = "state.db-wal";
+/// "sbox", in SQLite's header, so that another program's database is never taken for ours.
+const APPLICATION_ID: i32 = 0x7362_6f78;
+/// Each entry takes the store from the format version that is its index to the next. Once released,
+/// an entry never changes.
+const MIGRATIONS: &[&str] = &[include_str!("format-1.sql")];
+/// How long to wait for other processes' writes.
+const BUSY_WAIT: Duration = Duration::from_secs(10);
+/// A process that has the store to itself reads the whole write-ahead log when it opens it.
+const SHORT_WAL: u64 = 512 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Sql(#[from] rusqlite::Error),
+    #[error("its disk is full")]
+    Full,
+    #[error("{FILE} has format {0}, and this version reads up to {known}; upgrade sandbox", known = MIGRATIONS.len())]
+    Newer(u32),
+    #[error("{FILE} is another program's database")]
+    Foreign,
+}
+
+pub fn open(folder: &Path) -> Result<Connection, Error> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
+    let path = folder.join(FILE);
+    access(folder, AccessFlags::W_OK).map_err(io::Error::from)?;
+    // SQLite would create it readable by all. An existing file is never opened here: closing it
+    // would drop the locks of this process's other connections.
+    match File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&path)
+    {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error.into()),
+        _ => access(&path, AccessFlags::W_OK).map_err(io::Error::from)?,
+    }
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let mut connection = Connection::open_with_flags(path, flags)?;
+    connection.busy_timeout(BUSY_WAIT)?;
+    // That would be two waits for the disk at the end of every command.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    connection.set_prepared_statement_cache_capacity(48);
+    if !pending(&connection.transaction()?)?.is_empty() {
+        // A change of journal mode does not wait for its turn.
+        let turn = File::open(folder)?;
+        turn.lock()?;
+        connection.pragma_update(None, "journal_mode", "WAL")?;
+        migrate(&mut connection)?;
+    }
+    connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 8388608")?;
+    if fs::metadata(folder.join(WAL)).is_ok_and(|wal| wal.len() > SHORT_WAL) {
+        connection.busy_timeout(Duration::ZERO)?;
+        // If another process is at work, or the disk is full, a later one will do it.
+        let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+        connection.busy_timeout(BUSY_WAIT)?;
+    }
+    Ok(connection)
+}
+
+/// A store with nothing in it, in memory.
+pub fn empty() -> Result<Connection, Error> {
+    let mut connection = Connection::open_in_memory()?;
+    migrate(&mut connection)?;
+    Ok(connection)
+}
+
+fn migrate(connection: &mut Connection) -> Result<(), Error> {
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    // Another process may have got here first.
+    for migration in pending(&transaction)? {
+        transaction.execute_batch(migration)?;
+    }
+    transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+    transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
+    Ok(transaction.commit()?)
+}
+
+/// The migrations that the store lacks.
+fn pending(store: &Transaction) -> Result<&'static [&'static str], Error> {
+    let pragma = |name| store.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    let version = pragma("user_version")? as u32;
+    // A file in which no table was ever made is a new one.
+    if pragma("application_id")? != APPLICATION_ID && pragma("schema_version")? != 0 {
+        return Err(Error::Foreign);
+    }
+    MIGRATIONS
+        .get(version as usize..)
+        .ok_or(Error::Newer(version))
+}

@@ -1,0 +1,267 @@
+//! `publish`: what is stored, and what is refused.
+
+use std::fs::{self, File};
+
+use serde_json::json;
+
+use crate::support::registry::ID;
+use crate::support::{Fixture, assert_holds, host, needs};
+
+const PUBLISH: [&str; 4] = ["publish", "./skill", "--allow-write", "shared"];
+
+#[test]
+fn a_published_version_is_a_copy_that_keeps_its_grants() {
+    needs!("walls");
+    let place = Fixture::empty();
+    let data = place.write("data/n", "7");
+    place.write("p.toml", "extends = 'default'\nlimits.timeout = '7s'");
+    place.install("skill/main", format!("#!/bin/sh\necho \"[$(cat {data}), $(cat \"$SKILL_CONTEXT\"), $(touch new 2>/dev/null; echo $?)]\"").as_bytes());
+    place.publish(
+        "1.0.0",
+        "./main",
+        "",
+        &["--allow-read", "data", "--policy", "p.toml"],
+    );
+    host(&place.path(""), "rm -r skill p.toml");
+
+    let reply = crate::support::Reply::from(
+        place
+            .sandbox(&["exec", "test:skill"])
+            .current_dir("/")
+            .output()
+            .unwrap(),
+    );
+    let payload = reply.payload();
+    assert_eq!(
+        [&payload[0], &payload[1]["timeout_ms"], &payload[2]],
+        [7, 7000, 1]
+    );
+    place.write(
+        "home/config.toml",
+        "[skills.'test.skill']\nlimits.timeout = '8s'",
+    );
+    assert_eq!(place.dispatch(ID, &[]).payload()[1]["timeout_ms"], 8000);
+    assert_eq!(
+        place.dispatch(ID, &["--timeout", "9s"]).payload()[1]["timeout_ms"],
+        9000
+    );
+    place.write(
+        "home/config.toml",
+        "[skills.'test.skill']\nallow_read = ['data']",
+    );
+    place
+        .dispatch(ID, &[])
+        .fails("INVALID_CONFIG", "must be an absolute path");
+}
+
+#[test]
+fn a_version_never_changes() {
+    let place = Fixture::with_versions(&["1.0.0"]);
+    host(
+        &place.path("skill"),
+        "touch skill.toml; mkdir .git; echo new >.git/HEAD",
+    );
+    assert_holds(place.says(&PUBLISH, 0), &["Already published"]);
+    assert_holds(
+        place.says(&["publish", "./skill"], 2),
+        &["other grants", "--force"],
+    );
+    place.write("skill/more", "");
+    assert_holds(
+        place.says(&[&PUBLISH[..], &["--force"]].concat(), 2),
+        &["other content"],
+    );
+    assert_eq!(place.audit(&["--kind", "publish"]).len(), 1);
+    assert_eq!(
+        fs::read_dir(place.path("home/registry")).unwrap().count(),
+        1
+    );
+}
+
+#[test]
+fn a_new_version_shows_what_more_it_asks_for_and_inherits_no_grant() {
+    let place = Fixture::empty();
+    place.publish(
+        "1.0.0",
+        "echo 1",
+        "needs.env = ['A']",
+        &["--allow-env", "A", "--permission", "pay"],
+    );
+    place.version(
+        "1.1.0",
+        "echo 1",
+        "needs.env = ['A', 'B']\nlimits.memory = '1GiB'",
+    );
+    let more = "Beyond 1.0.0, it asks to see your variables B; have memory = 1GiB.";
+    assert_holds(
+        place.says(&PUBLISH, 2),
+        &["--allow-env A --allow-env B", more],
+    );
+    assert_holds(
+        place.says(
+            &["publish", "./skill", "--allow-env", "A", "--allow-env", "B"],
+            0,
+        ),
+        &[more],
+    );
+    assert_eq!(
+        place.json(&["show", "test.skill@1.1.0"])["permissions"],
+        json!(["pay"])
+    );
+    place.publish("1.2.0", "echo 1", "", &["--afresh"]);
+    assert_eq!(
+        place.json(&["show", "test.skill@1.2.0"])["permissions"],
+        json!([])
+    );
+}
+
+#[test]
+fn a_version_that_would_break_callers_is_refused_unless_forced_or_major() {
+    let schemas = |input: &str, output: &str| {
+        format!("input.schema = {{ {input} }}\noutput.schema = {{ properties = {{ {output} }} }}")
+    };
+    let (city, both) = (
+        "properties.city.type = ['string', 'null']",
+        "a = {}, b = {}",
+    );
+    let place = Fixture::empty();
+    place.write("skill/tests.toml", "[[case]]\nname = 'north'\ninput.city = 'Oslo'\n[[case]]\ninput.city = 1\ncode = 'INVALID_INPUT'");
+    place.publish("1.0.0", "echo {}", &schemas(city, both), &[]);
+    let changes = [
+        (
+            schemas(&format!("{city}, required = ['day']"), both),
+            "\"day\" is newly required",
+        ),
+        (
+            schemas("properties.city.type = 'string'", both),
+            "\"city\" can no longer be of the type null",
+        ),
+        (schemas(city, "a = {}"), "\"b\" is dropped"),
+        (
+            schemas(&format!("{city}, not.properties.city.const = 'Oslo'"), both),
+            "the test \"north\" is refused",
+        ),
+    ];
+    for (rest, words) in &changes {
+        place.version("1.1.0", "echo {}", rest);
+        assert_holds(
+            place.says(&PUBLISH, 2),
+            &["BREAKING_CHANGE", words, "2.0.0"],
+        );
+    }
+    assert_eq!(place.json(&["show", ID])["versions"], json!(["1.0.0"]));
+    place.publish(
+        "1.0.1",
+        "echo {}",
+        &schemas(
+            &format!("{city}, properties.day.default = 1, required = ['day']"),
+            "a = {}, b = {}, c = {}",
+        ),
+        &[],
+    );
+    place.publish("2.0.0", "echo {}", &changes[0].0, &[]);
+    assert_holds(
+        place.publish("1.1.0", "echo {}", &changes[2].0, &["--force"]),
+        &["It breaks callers"],
+    );
+}
+
+#[test]
+fn publishing_follows_no_symlink_and_runs_nothing() {
+    needs!("walls");
+    let place = Fixture::empty();
+    place.write("outside/file", "the-hosts-own");
+    place.write("skill/lib/n", "5");
+    host(
+        &place.path("skill"),
+        r#"ln -s "$PWD/../outside/file" file; ln -s ../outside folder; ln -s loop loop; ln -s lib/n near"#,
+    );
+    place.publish(
+        "1.0.0",
+        "echo ran >>$RUNS; cat file folder/file near 2>/dev/null; :",
+        "",
+        &[],
+    );
+    assert_eq!(
+        (
+            place.runs().len(),
+            host(&place.path("home"), "grep -rl the-hosts-own . || :")
+        ),
+        (0, "".into())
+    );
+    assert_eq!(place.dispatch(ID, &[]).payload(), 5);
+    place.says(&["remove", ID, "--all"], 0);
+    assert!(place.path("outside/file").exists());
+}
+
+#[test]
+fn a_special_file_or_an_enormous_folder_is_refused_and_leaves_nothing() {
+    let place = Fixture::empty();
+    place.version("1.0.0", "echo 1", "");
+    host(&place.path("skill"), "mkfifo pipe");
+    assert_holds(place.says(&PUBLISH, 2), &["\"pipe\" is not a file"]);
+    fs::remove_file(place.path("skill/pipe")).unwrap();
+    File::create(place.path("skill/sparse"))
+        .unwrap()
+        .set_len(257 << 20)
+        .unwrap();
+    assert_holds(place.says(&PUBLISH, 2), &["more than 256MiB"]);
+    fs::remove_file(place.path("skill/sparse")).unwrap();
+    for number in 0..20_000 {
+        fs::hard_link(
+            place.path("skill/skill.toml"),
+            place.path(&format!("skill/{number}")),
+        )
+        .unwrap();
+    }
+    assert_holds(place.says(&PUBLISH, 2), &["more than 20000 files"]);
+    assert_eq!(
+        (
+            place.json(&["list"]),
+            fs::read_dir(place.path("home/registry")).unwrap().count()
+        ),
+        (json!([]), 0)
+    );
+}
+
+#[test]
+fn the_sandboxs_own_folder_is_not_published_with_the_skill_around_it() {
+    let place = Fixture::empty();
+    place.write(
+        "skill.toml",
+        "id = 'a'\ncommand = ['sh', '-c', 'ls']\noutput.format = 'text'",
+    );
+    place.write("home/config.toml", "");
+    place.says(&["publish", "."], 0);
+    assert_eq!(place.dispatch("a", &[]).text(), "skill\nskill.toml\n");
+}
+
+#[test]
+fn kept_state_goes_from_version_to_version_and_not_to_a_stranger() {
+    let (place, count) = (
+        Fixture::empty(),
+        r#"echo >>"$SKILL_STATE/n"; wc -l <"$SKILL_STATE/n""#,
+    );
+    for (version, calls) in [("1.0.0", 1), ("1.1.0", 2)] {
+        place.publish(version, count, "", &["--allow-state", "--promote"]);
+        assert_eq!(place.dispatch(ID, &[]).payload(), calls);
+    }
+    assert_eq!(place.exec(&["--allow-state"]).payload(), 1);
+    place.says(&["remove", ID, "--all"], 0);
+    place.publish("1.1.0", count, "", &["--allow-state"]);
+    assert_eq!(place.dispatch(ID, &[]).payload(), 1);
+}
+
+#[test]
+fn check_and_test_take_an_id() {
+    let place = Fixture::empty();
+    place.write("skill/tests.toml", "[[case]]\npayload = 1");
+    place.publish(
+        "1.0.0",
+        "echo 1",
+        "needs.env = ['A']",
+        &["--allow-env", "A"],
+    );
+    assert_holds(place.says(&["test", ID], 0), &["1 passed"]);
+    assert!(!place.says(&["check", ID], 0).contains("will not run"));
+}

@@ -1,0 +1,110 @@
+//! For tests of published skills. The id is `test.skill`, unless the manifest's text begins with another.
+
+use std::fs;
+use std::process::Child;
+
+use serde_json::{Value, json};
+
+use super::{Fixture, Reply};
+
+pub const ID: &str = "test.skill";
+
+impl Fixture {
+    /// Writes a version whose program is `script`. `$RUNS` is a file that `--allow-write shared` lets it write.
+    pub fn version(&self, version: &str, script: &str, rest: &str) {
+        fs::create_dir_all(self.path("shared")).unwrap();
+        let (id, rest) = rest.strip_prefix("id = ").map_or((ID, rest), |rest| {
+            rest.split_once('\n').unwrap_or((rest, ""))
+        });
+        let (command, runs) = (json!(["sh", "-c", script]), self.path("shared/runs"));
+        self.write("skill/skill.toml", format!("id = '{id}'\nversion = '{version}'\ncommand = {command}\nenv.RUNS = {runs:?}\n{rest}\n"));
+    }
+
+    /// Publishes a version that may write `$RUNS`, and returns what was said.
+    #[track_caller]
+    pub fn publish(&self, version: &str, script: &str, rest: &str, flags: &[&str]) -> String {
+        self.version(version, script, rest);
+        self.says(
+            &[&["publish", "./skill", "--allow-write", "shared"], flags].concat(),
+            0,
+        )
+    }
+
+    /// A fixture in which each of `versions` is published, and answers with its own number.
+    pub fn with_versions(versions: &[&str]) -> Self {
+        let place = Self::empty();
+        for version in versions {
+            place.publish(version, &format!("echo '\"{version}\"'"), "", &[]);
+        }
+        place
+    }
+
+    pub fn start(&self, name: &str, flags: &[&str]) -> Child {
+        self.sandbox(&[&["exec", name], flags].concat())
+            .spawn()
+            .unwrap()
+    }
+
+    pub fn dispatch(&self, name: &str, flags: &[&str]) -> Reply {
+        self.start(name, flags).into()
+    }
+
+    /// The lines that skills have written to `$RUNS`.
+    pub fn runs(&self) -> Vec<String> {
+        fs::read_to_string(self.path("shared/runs"))
+            .unwrap_or_default()
+            .lines()
+            .map(String::from)
+            .collect()
+    }
+
+    /// What a command that succeeds prints on stdout.
+    #[track_caller]
+    pub fn prints(&self, args: &[&str]) -> String {
+        let output = self.sandbox(args).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap().trim_end().into()
+    }
+
+    #[track_caller]
+    pub fn json(&self, args: &[&str]) -> Value {
+        serde_json::from_str(&self.prints(&[args, &["--json"]].concat())).unwrap()
+    }
+
+    #[track_caller]
+    pub fn json_lines(&self, args: &[&str]) -> Vec<Value> {
+        self.prints(args)
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn audit(&self, flags: &[&str]) -> Vec<Value> {
+        self.json_lines(&[&["audit", "export"], flags].concat())
+    }
+
+    #[track_caller]
+    pub fn token(&self, name: &str, permissions: &str) -> String {
+        self.prints(&["token", "create", name, "--permission", permissions])
+    }
+
+    /// Changes the store behind the sandbox's back.
+    pub fn sql(&self, statements: &str) {
+        rusqlite::Connection::open(self.path("home/state.db"))
+            .unwrap()
+            .execute_batch(statements)
+            .unwrap();
+    }
+}
+
+impl From<Child> for Reply {
+    fn from(call: Child) -> Self {
+        call.wait_with_output().unwrap().into()
+    }
+}
+
+/// The value of `key` in each of `records`.
+pub fn each(records: &[Value], key: &str) -> Value {
+    records.iter().map(|record| record[key].clone()).collect()
+}
