@@ -55,7 +55,7 @@ fn a_process_cannot_hide_behind_its_dead_first_thread() {
 
 #[test]
 fn scratch_files_count_as_memory() {
-    let skill = Fixture::sh("head -c 40000000 /dev/zero >$TMPDIR/big; echo 1", "");
+    let skill = Fixture::sh("dd if=/dev/zero of=$TMPDIR/big bs=1M count=40; echo 1", "");
     needs_more(&skill, "--memory", ["64MiB", "32MiB"], "MEMORY_LIMIT");
 }
 
@@ -187,14 +187,18 @@ fn output_is_limited_to_the_byte() {
         ["10B", "9B"],
         "OUTPUT_LIMIT",
     );
-    Fixture::sh("yes | head -c 200000000", "")
+    Fixture::sh("dd if=/dev/zero bs=1M count=200", "")
         .exec(&[])
         .fails("OUTPUT_LIMIT", "8MiB");
 }
 
 #[test]
 fn only_the_end_of_stderr_is_kept() {
-    let reply = Fixture::sh("yes | head -c 10000000 >&2; echo end >&2; echo 1", "").exec(&[]);
+    let reply = Fixture::sh(
+        "(dd if=/dev/zero bs=1M count=10; yes | head -c 10000; echo end) >&2; echo 1",
+        "",
+    )
+    .exec(&[]);
     assert_eq!(reply.json["stderr"], format!("{}end\n", "y\n".repeat(4094)));
 }
 

@@ -1,5 +1,7 @@
 //! What one call costs, beside a bare spawn and bubblewrap. docs/performance.md has the method.
 
+mod crowd;
+
 use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -29,6 +31,7 @@ const SCHEMA: &str = r#"{
 
 const BARE: &str = "bare spawn";
 const BWRAP: &str = "bwrap, like mounts";
+const BY_ID: &str = "exec by id";
 
 struct Contender<'a> {
     name: &'static str,
@@ -41,13 +44,15 @@ struct Contender<'a> {
 
 fn main() {
     let scratch = tempfile::tempdir().unwrap();
-    let (folder, home) = (scratch.path().join("skill"), scratch.path().join("home"));
+    // Each has a store of its own: one that another process holds open is quicker to open.
+    let [folder, own, home, small, large] =
+        ["skill", "library", "home", "small", "large"].map(|name| scratch.path().join(name));
     let echo = build_skill(&folder);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .unwrap();
-    let sandbox = Sandbox::with_home(&home);
+    let sandbox = Sandbox::with_home(&own);
     let skill = sandbox.load(&folder, &Grants::new()).unwrap();
     let library = || {
         let result = runtime.block_on(sandbox.call(&skill, Request::from_json(INPUT)));
@@ -56,13 +61,14 @@ fn main() {
             .unwrap_or_else(|| panic!("{:?}", result.error))
             .to_string()
     };
-    let command = |words: &[&str]| {
-        let mut command = Command::new(words[0]);
-        command.args(&words[1..]).env("SANDBOX_HOME", &home);
-        Box::new(move || pipe_through(&mut command))
-    };
+    let command = |words: &[&str]| at(&home, words);
 
     let folder = folder.to_str().unwrap();
+    for home in [&small, &large] {
+        at(home, &[BINARY, "publish", folder])();
+        at(home, &[BINARY, "exec", "bench.echo"])();
+    }
+    crowd::fill(&large).unwrap();
     let system = system_mounts();
     let bwrap = |wanted: &dyn Fn(&str) -> bool| {
         let mut words = vec![
@@ -111,6 +117,16 @@ fn main() {
             Some((BWRAP, 1.0)),
             command(&[BINARY, "exec", folder]),
         ),
+        contender(
+            BY_ID,
+            Some((BWRAP, 1.0)),
+            at(&small, &[BINARY, "exec", "bench.echo"]),
+        ),
+        contender(
+            "the same, large store",
+            Some((BY_ID, 1.1)),
+            at(&large, &[BINARY, "exec", "bench.echo"]),
+        ),
         contender("library, reused slot", Some((BARE, 1.8)), Box::new(library)),
     ];
 
@@ -132,6 +148,33 @@ fn main() {
         contender.target = contender.target.map(|(peer, _)| (peer, f64::INFINITY));
     }
     report(&mut contenders);
+
+    println!(
+        "\nWith {} skills and {} records, the worst of five:",
+        crowd::SKILLS,
+        crowd::RECORDS
+    );
+    for words in [
+        "audit export --skill bench.echo --since 7d",
+        "audit export --skill other.7 --since 7d",
+        "list",
+    ] {
+        let mut query = at(
+            &large,
+            &Vec::from_iter([BINARY].into_iter().chain(words.split(' '))),
+        );
+        let timed = (0..5)
+            .map(|_| (Instant::now(), query()))
+            .map(|(began, said)| (began.elapsed(), said.lines().count()));
+        let (took, lines) = timed.max().unwrap();
+        println!("  {words:44} {took:8.0?} for {lines} lines");
+    }
+}
+
+fn at(home: &Path, words: &[&str]) -> Box<dyn FnMut() -> String> {
+    let mut command = Command::new(words[0]);
+    command.args(&words[1..]).env("SANDBOX_HOME", home);
+    Box::new(move || pipe_through(&mut command))
 }
 
 impl Contender<'_> {
