@@ -92,6 +92,13 @@ impl Caller {
         Ok(())
     }
 
+    /// What tells them from every other caller and user.
+    pub fn key(&self) -> String {
+        hex::encode(Sha256::digest(crate::json::to_string(&(
+            &self.name, &self.user,
+        ))))
+    }
+
     pub fn is_admin(&self) -> bool {
         self.permissions.contains(ADMIN)
     }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use uuid::Uuid;
@@ -12,11 +12,12 @@ use super::Desk;
 use crate::author::{asks, cases};
 use crate::call::contract::{self, Input};
 use crate::failure::{Code, Failure};
+use crate::skill::folder::find_manifests;
 use crate::skill::schema::change::{self, Side};
-use crate::skill::snapshot::Snapshot;
+use crate::skill::snapshot::{self, Snapshot};
 use crate::skill::template::Field;
 use crate::skill::{Grants, Skill, Source, Terms, view};
-use crate::store::{Aliases, Kind, Record, Release, Tx};
+use crate::store::{Aliases, Kind, Record, Release, Shelf, Tx};
 use crate::{Request, clock, text};
 
 const WHAT: &str = "publish";
@@ -41,6 +42,12 @@ pub struct Published {
     pub notes: Vec<String>,
 }
 
+/// A folder in the store.
+struct Copy {
+    digest: String,
+    place: PathBuf,
+}
+
 /// What the registry has of the skill already.
 #[derive(Default)]
 struct Earlier {
@@ -51,23 +58,35 @@ struct Earlier {
 }
 
 impl Desk<'_> {
+    /// Each manifest at `path`, by itself.
     pub fn publish(
         &self,
-        manifest: &Path,
+        path: &Path,
         publication: &Publication,
-    ) -> Result<Published, Failure> {
+    ) -> Result<Vec<Result<Published, Failure>>, Failure> {
         self.require_admin(WHAT)?;
-        let source = self.on_record(WHAT, None, Source::read(manifest))?;
-        let id = source.manifest.id.to_string();
-        self.on_record(WHAT, Some(&id), self.publish_source(source, publication))
+        let manifests = self.on_record(WHAT, None, find_manifests(path))?;
+        let (shelf, mut copy) = (self.store.shelf()?, None);
+        let mut publish = |manifest: &PathBuf| {
+            let source = self.on_record(WHAT, None, Source::read(manifest))?;
+            let id = source.manifest.id.to_string();
+            self.on_record(
+                WHAT,
+                Some(&id),
+                self.publish_source(source, publication, &shelf, &mut copy),
+            )
+        };
+        Ok(manifests.iter().map(&mut publish).collect())
     }
 
+    /// `copy` is that of its folder, once one of the folder's manifests has needed it.
     fn publish_source(
         &self,
         source: Source,
         publication: &Publication,
+        shelf: &Shelf,
+        copy: &mut Option<Result<Copy, Failure>>,
     ) -> Result<Published, Failure> {
-        let shelf = self.store.shelf()?;
         let earlier = self.store.read(|tx| Earlier::find(tx, &source))?;
         let (like, terms) = (earlier.stable.as_ref(), terms(publication, &earlier)?);
         let mut notes = Vec::from_iter(like.and_then(|stable| self.asks_more(&source, stable)));
@@ -80,11 +99,14 @@ impl Desk<'_> {
         };
         // The original first, for messages that name it, and for what its symlinks could redirect.
         let original = self.load(source, &terms).map_err(with_notes)?.source;
-        let digest = self.copy(&original, &shelf.draft())?;
+        let copy = copy
+            .get_or_insert_with(|| self.copy(&original, shelf.draft()))
+            .as_mut()
+            .map_err(|failure| failure.clone())?;
         let name = original.path.file_name().and_then(|name| name.to_str());
         let name =
             name.ok_or_else(|| Code::INVALID_MANIFEST.because("the manifest's name is not UTF-8"))?;
-        let skill = self.load(Source::read(&shelf.draft().join(name))?, &terms)?;
+        let skill = self.load(Source::read(&copy.place.join(name))?, &terms)?;
         if !skill.source.is_same(&original) {
             return Err(
                 Code::CHANGE_REFUSED.because("the manifest changed while it was being copied")
@@ -94,7 +116,7 @@ impl Desk<'_> {
         let release = Release {
             skill_id: skill.id().into(),
             version: manifest.version.0.clone(),
-            digest,
+            digest: copy.digest.clone(),
             manifest: name.into(),
             description: manifest
                 .description
@@ -125,7 +147,9 @@ impl Desk<'_> {
         notes.extend(like.and_then(|stable| other_policy(stable, &release)));
         drop(skill);
 
-        shelf.keep_draft(&release.digest)?;
+        if copy.place == shelf.draft() {
+            copy.place = shelf.keep_draft(&copy.digest)?;
+        }
         let is_new = earlier.same.as_ref() != Some(&release);
         let (is_stable, standing) = self.store.write_durably(|tx| {
             if is_new {
@@ -159,8 +183,7 @@ impl Desk<'_> {
         Skill::load(source, &grants, host)
     }
 
-    /// Returns the digest.
-    fn copy(&self, source: &Source, to: &Path) -> Result<String, Failure> {
+    fn copy(&self, source: &Source, place: PathBuf) -> Result<Copy, Failure> {
         let private: Vec<_> = self
             .sandbox
             .host
@@ -169,7 +192,13 @@ impl Desk<'_> {
             .map(|path| view::resolve(path))
             .collect();
         let copied =
-            Snapshot::survey(&source.folder, &private).and_then(|snapshot| snapshot.copy(to));
+            Snapshot::survey(&source.folder, &private).and_then(|snapshot| snapshot.copy(&place));
+        let copied = copied.and_then(|()| {
+            Ok(Copy {
+                digest: snapshot::digest(&place)?,
+                place,
+            })
+        });
         copied.map_err(|error: io::Error| {
             let is_full =
                 [ErrorKind::StorageFull, ErrorKind::QuotaExceeded].contains(&error.kind());

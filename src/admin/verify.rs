@@ -15,6 +15,8 @@ pub struct Head {
 
 pub struct Verified {
     pub records: u64,
+    /// How many came before those.
+    pub pruned: i64,
     pub head: Head,
 }
 
@@ -47,7 +49,6 @@ impl Chain<'_> {
                 hash: record.prev.clone(),
             };
             self.last = self.before.clone();
-            self.compare_saved()?;
         }
         if !entry.is_intact() {
             return Err(broken(seq, "was edited"));
@@ -104,7 +105,7 @@ impl Chain<'_> {
                     self.last.seq
                 ),
             )),
-            Some(saved) if saved.seq < self.before.seq => {
+            Some(saved) if (1..=self.before.seq).contains(&saved.seq) => {
                 let failure = broken(
                     saved.seq,
                     "was the saved head, and retention has removed it, so nothing can be checked against it",
@@ -113,6 +114,7 @@ impl Chain<'_> {
             }
             _ => Ok(Verified {
                 records: self.records,
+                pruned: self.before.seq,
                 head: self.last,
             }),
         }

@@ -37,9 +37,11 @@ pub fn observe(tx: &Tx, skill: &Skill, call: &Call) -> Result<(), Failure> {
     if result.health == Some(Health::Unhealthy) {
         withdraw(tx, id, version, "it turned unhealthy".into())?;
     }
-    // A version can fail a call without running.
-    let shows = result.attempts > 0 || result.is_any(&[Code::INVALID_INPUT, Code::START_FAILED]);
-    if !call.compared || !shows || result.deduplicated || result.is_any(&[Code::CANCELLED]) {
+    // A version can fail a call without running. But whoever picks the side can pick a bad input too.
+    let is_misfit = result.is_any(&[Code::INVALID_INPUT]) && call.compared == Some(true);
+    let shows = result.attempts > 0 || is_misfit || result.is_any(&[Code::START_FAILED]);
+    if call.compared.is_none() || !shows || result.deduplicated || result.is_any(&[Code::CANCELLED])
+    {
         return Ok(());
     }
     let Some(mut aliases) = tx.aliases(id)? else {

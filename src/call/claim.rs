@@ -30,8 +30,8 @@ struct Slot {
 
 enum Turn {
     Ours,
-    Running(String),
-    Answered(Box<CallResult>),
+    Running(Claim),
+    Answered(Claim, Box<CallResult>),
 }
 
 impl Sandbox {
@@ -44,50 +44,73 @@ impl Sandbox {
         let Some(store) = self.store()? else {
             return without_store(skill, call);
         };
-        let config = self.host.config()?;
-        let ours = Claim {
-            execution_id: call.result.execution_id.clone(),
-            inputs: inputs(skill, call),
-            idempotent: skill.source.manifest.idempotent,
-        };
-        let slots = || slots(skill, call, &ours.inputs, &config.results);
-        let is_guarded = !slots()?.is_empty();
+        let (config, is_guarded) = (self.host.config()?, is_guarded(skill, call));
         if !is_guarded && config.audit.record == Recorded::Failures {
             return Ok(None);
         }
         store.check()?;
         store.check_room()?;
-        let (lease, if_lost) = (store.lease(&ours.execution_id)?, if_lost(call));
-        loop {
-            let slots = slots()?;
-            let take = |tx: &Tx| {
-                let turn = if is_guarded {
-                    take(tx, store, &slots, &ours)?
-                } else {
-                    Turn::Ours
-                };
-                if let Turn::Ours = turn {
-                    tx.record_lost_calls()?;
-                    tx.begin(&ours.execution_id, &if_lost)?;
-                }
-                Ok(turn)
+        let (id, if_lost) = (&call.result.execution_id, if_lost(call));
+        let lease = store.lease(id)?;
+        if is_guarded {
+            let ours = Claim {
+                execution_id: id.clone(),
+                inputs: inputs(call),
+                idempotent: skill.source.manifest.idempotent,
+                permissions: skill.permissions().into_iter().cloned().collect(),
+                caller: call.caller.key(),
+                identity: skill.identity(),
             };
-            match if is_guarded {
-                store.write_durably(take)
-            } else {
-                store.write(take)
-            }? {
-                Turn::Ours => break,
-                Turn::Answered(first) => return Ok(Some(*first)),
-                Turn::Running(first) => {
-                    if let Some(first) = call.unless_cancelled(wait_for(store, &first)).await? {
-                        return Ok(Some(first));
-                    }
-                }
+            let slots = || slots(skill, call, &ours.inputs, &config.results);
+            let first = call
+                .unless_cancelled(contend(store, slots, &ours, &if_lost))
+                .await?;
+            if let Some((first, mut result)) = first {
+                // The first call may have been another caller's, of another version.
+                call.caller.require(
+                    &first.permissions,
+                    "have the result of the call that this one repeats",
+                )?;
+                result.fallback.take_if(|_| first.caller != ours.caller);
+                return Ok(Some(result));
             }
+        } else {
+            store.write(|tx| tx.record_lost_calls().and_then(|()| tx.begin(id, &if_lost)))?;
         }
         call.lease = Some(lease);
         Ok(None)
+    }
+}
+
+/// Whether a duplicate of it must not run.
+pub fn is_guarded(skill: &Skill, call: &Call) -> bool {
+    call.request.key.is_some()
+        || (skill.source.manifest.dedupe.is_some() && call.request.purpose != Purpose::Probe)
+}
+
+/// Returns once the slots are ours, or with the call that has them and its result.
+async fn contend(
+    store: &Store,
+    slots: impl Fn() -> Result<Vec<Slot>, Failure>,
+    ours: &Claim,
+    if_lost: &Record,
+) -> Result<Option<(Claim, CallResult)>, Failure> {
+    loop {
+        let slots = slots()?;
+        let first = match store.write_durably(|tx| take(tx, store, &slots, ours, if_lost))? {
+            Turn::Ours => return Ok(None),
+            Turn::Answered(first, result) => return Ok(Some((first, *result))),
+            Turn::Running(first) => first,
+        };
+        while store.is_running(&first.execution_id)? {
+            tokio::time::sleep(POLL).await;
+        }
+        if let Some((result, _)) = store
+            .read(|tx| tx.kept(&first.execution_id))?
+            .filter(|_| first.identity == ours.identity)
+        {
+            return Ok(Some((first, result)));
+        }
     }
 }
 
@@ -103,18 +126,20 @@ fn without_store(skill: &Skill, call: &mut Call) -> Result<Option<CallResult>, F
 }
 
 /// The input's hash, and its hash as it was sent, which a new version's defaults do not change.
-fn inputs(skill: &Skill, call: &Call) -> Vec<String> {
-    let request = call.request;
-    let is_guarded = request.key.is_some() || skill.source.manifest.dedupe.is_some();
-    let sent = (is_guarded && request.files.is_empty())
-        .then(|| super::contract::parse_input(&request.input).ok());
+fn inputs(call: &Call) -> Vec<String> {
+    let sent = call
+        .request
+        .files
+        .is_empty()
+        .then(|| super::contract::parse_input(&call.request.input).ok());
     let mut hashes = Vec::from_iter(call.result.input_hash.clone());
     hashes.extend(sent.flatten().map(|sent| sent.hash()));
     hashes.dedup();
     hashes
 }
 
-/// The key's comes first. All versions of a published skill share them.
+/// The key's come first. All versions of a published skill share them, so a caller's own are claimed
+/// whether or not this version shares duplicates among callers.
 fn slots(
     skill: &Skill,
     call: &Call,
@@ -125,34 +150,43 @@ fn slots(
         Some(published) => (format!("{}@", skill.id()), published.terms.share_duplicates),
         None => (skill.identity(), false),
     };
-    let scope = (!shared).then_some((&call.caller.name, &call.caller.user));
-    let slot = |is_key, word: &str, lasts| Slot {
-        name: key(&(&owner, scope, is_key, word)),
-        expires: clock::now() + clock::millis(lasts),
-        is_key,
-    };
-    let mut slots = Vec::new();
+    let mut words = Vec::new();
     if let Some(key) = &call.request.key {
         access::check_name("an idempotency key", key)
             .map_err(|message| Code::INVALID_INPUT.because(message))?;
-        slots.push(slot(true, key, results.key_age));
+        words.push((true, key, results.key_age));
     }
-    if let Some(window) = skill
-        .source
-        .manifest
-        .dedupe
-        .filter(|_| call.request.purpose != Purpose::Probe)
-    {
-        slots.extend(inputs.iter().map(|input| slot(false, input, window)));
+    if let Some(window) = skill.source.manifest.dedupe {
+        words.extend(inputs.iter().map(|input| (false, input, window)));
     }
-    Ok(slots)
+    let scopes = Vec::from_iter(
+        [call.caller.key()]
+            .into_iter()
+            .chain(shared.then(String::new)),
+    );
+    let slots = words.into_iter().flat_map(|(is_key, word, lasts)| {
+        let (owner, expires) = (&owner, clock::now() + clock::millis(lasts));
+        scopes.iter().map(move |scope| Slot {
+            name: key(&(owner, scope, is_key, word)),
+            expires,
+            is_key,
+        })
+    });
+    Ok(slots.collect())
 }
 
 /// A call writes its result before it lets go of its lease, and cannot write during `tx`. So one
 /// that has neither will never have a result.
-fn take(tx: &Tx, store: &Store, slots: &[Slot], ours: &Claim) -> Result<Turn, Failure> {
+fn take(
+    tx: &Tx,
+    store: &Store,
+    slots: &[Slot],
+    ours: &Claim,
+    if_lost: &Record,
+) -> Result<Turn, Failure> {
+    tx.record_lost_calls()?;
     tx.expire_claims(clock::now())?;
-    for slot in slots {
+    for (index, slot) in slots.iter().enumerate() {
         let Some(first) = tx.claim(&slot.name)? else {
             continue;
         };
@@ -164,30 +198,25 @@ fn take(tx: &Tx, store: &Store, slots: &[Slot], ours: &Claim) -> Result<Turn, Fa
                 .suggest("Use a new key for a new input.")
                 .detail("first_execution_id", &**id));
         }
-        let turn = match tx.kept(id)? {
-            Some((result, _)) => Turn::Answered(result),
-            None if store.is_running(id)? => Turn::Running(id.clone()),
+        // The id may have been removed since, and published by somebody else.
+        let turn = match tx.kept(id)?.filter(|_| first.identity == ours.identity) {
+            Some((result, _)) => Turn::Answered(first.clone(), result),
+            None if store.is_running(id)? => Turn::Running(first.clone()),
             None if first.idempotent && ours.idempotent => continue,
             None => return Err(unknown(id)),
         };
         // A new key for an input that has run stands for that run, after the window too.
-        if slots[0].is_key && !slot.is_key {
-            tx.set_claim(&slots[0].name, &first, slots[0].expires)?;
-            tx.keep_longer(id, slots[0].expires)?;
+        for key in slots[..index].iter().filter(|earlier| earlier.is_key) {
+            tx.set_claim(&key.name, &first, key.expires)?;
+            tx.keep_longer(id, key.expires)?;
         }
         return Ok(turn);
     }
     slots
         .iter()
         .try_for_each(|slot| tx.set_claim(&slot.name, ours, slot.expires))?;
+    tx.begin(&ours.execution_id, if_lost)?;
     Ok(Turn::Ours)
-}
-
-async fn wait_for(store: &Store, first: &str) -> Result<Option<CallResult>, Failure> {
-    while store.is_running(first)? {
-        tokio::time::sleep(POLL).await;
-    }
-    Ok(store.read(|tx| tx.kept(first))?.map(|(result, _)| result))
 }
 
 fn unknown(first: &str) -> Failure {

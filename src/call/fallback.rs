@@ -31,7 +31,11 @@ impl Sandbox {
         if !wanted {
             return;
         }
-        let input = contract::parse_input(&call.request.input).unwrap_or_default();
+        let mut input = contract::parse_input(&call.request.input).unwrap_or_default();
+        let _ = skill
+            .input
+            .as_ref()
+            .map(|schema| schema.fill_defaults(&mut input));
         let error = Json::new(json!({"error": failure}));
         let find = |field: &Field| {
             field
@@ -120,6 +124,16 @@ impl Sandbox {
         failure: &Failure,
         call: &mut Call<'_>,
     ) -> Result<Fallback, String> {
+        if !call.request.files.is_empty() {
+            return Err("was not called, as it cannot be given the host's files".into());
+        } else if let (true, Ok(Some(store))) = (claim::is_guarded(skill, call), self.store()) {
+            // Its work counts as this call's, so it needs this call's claim.
+            call.lease
+                .as_ref()
+                .ok_or("was not called, as a duplicate could call it again")?;
+            let hardened = store.write_durably(|tx| tx.harden_claims(&call.result.execution_id));
+            hardened.map_err(|failure| format!("was not called: {failure}"))?;
+        }
         let request = Request {
             credential: Credential::Known(call.caller.clone()),
             key: call.request.key.as_ref().map(|own| key(&(skill.id(), own))),
@@ -136,7 +150,11 @@ impl Sandbox {
             Call::new(&request, call.cancel.clone()),
         ))
         .await;
-        call.stood_in = result.attempts > 0;
+        call.stood_in = result.attempts > 0
+            && result
+                .error
+                .as_ref()
+                .is_none_or(|failure| !failure.retryable);
         let payload = result
             .error
             .map_or(Ok(result.payload.unwrap_or_default()), |failure| {
@@ -179,12 +197,7 @@ pub fn cache(skill: &Skill, Call { caller, result, .. }: &Call) -> Option<(Strin
         .cache?
         .min(skill.granted.recovery.max_cache);
     Some((
-        key(&(
-            skill.identity(),
-            &caller.name,
-            &caller.user,
-            result.input_hash.as_ref()?,
-        )),
+        key(&(skill.identity(), caller.key(), result.input_hash.as_ref()?)),
         clock::millis(lasts),
     ))
 }

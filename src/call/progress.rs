@@ -23,9 +23,9 @@ pub struct Call<'a> {
     pub attempts: Vec<Attempt>,
     /// Once the store knows of it.
     pub lease: Option<Lease>,
-    /// Whether it counts in the comparison of a canary with `stable`.
-    pub compared: bool,
-    /// Whether another skill was started in its place.
+    /// If there is a canary, and it counts in the comparison with `stable`: whether its side was chosen for it.
+    pub compared: Option<bool>,
+    /// Whether another skill may have done its work.
     pub stood_in: bool,
     /// Of the secrets that the skill was given.
     pub mask: Mask,
@@ -49,7 +49,7 @@ impl<'a> Call<'a> {
             result,
             attempts: Vec::new(),
             lease: None,
-            compared: false,
+            compared: None,
             stood_in: false,
             mask: Mask::default(),
         }

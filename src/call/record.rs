@@ -70,7 +70,10 @@ impl Sandbox {
             if self.tallies.add(&call.result) >= clock::millis(config.audit.count_every) {
                 self.save_tallies();
             }
-            if call.lease.is_none() && !call.compared && fallback::cache(skill, call).is_none() {
+            if call.lease.is_none()
+                && call.compared.is_none()
+                && fallback::cache(skill, call).is_none()
+            {
                 return Ok(None);
             }
         }

@@ -90,8 +90,10 @@ impl Sandbox {
         };
         let store = self.store()?.ok_or_else(stateless)?;
         let (aliases, named, canary) = store.read(|tx| choose(tx, name, call))?;
-        call.compared =
+        let is_compared =
             aliases.canary.is_some() && matches!(name.which, Which::Stable | Which::Canary);
+        call.compared = is_compared.then_some(name.which == Which::Stable);
+        let confirmed = call.request.confirm;
         let mut load = |release: &Release| {
             call.result.version = Some(release.version.to_string());
             call.record.digest = Some(release.digest.clone());
@@ -105,15 +107,19 @@ impl Sandbox {
         let Some(canary) = canary else {
             return load(&named);
         };
-        load(&canary).or_else(|failure| {
-            let stable = load(&named)?;
-            if !failure.is(Code::PERMISSION_DENIED) {
-                let reason = format!("it would not load: {}", failure.code);
+        match load(&canary) {
+            Ok(skill) if confirmed || !skill.source.manifest.confirm => Ok(skill),
+            Ok(_) => load(&named),
+            Err(failure) => {
+                let (stable, reason) = (
+                    load(&named)?,
+                    format!("it would not load: {}", failure.code),
+                );
                 store
                     .write(|tx| canary::withdraw(tx, &canary.skill_id, &canary.version, reason))?;
+                Ok(stable)
             }
-            Ok(stable)
-        })
+        }
     }
 
     /// A version's manifest, and its grants under these flags.
@@ -168,7 +174,7 @@ impl Sandbox {
     }
 }
 
-/// The version that `name` means, and the canary if this call falls to its share.
+/// The version that `name` means, and the canary if this call falls to its share and may call it.
 fn choose(
     tx: &Tx,
     name: &SkillName,
@@ -189,7 +195,12 @@ fn choose(
         .as_ref()
         .filter(takes)
         .map(|canary| tx.release(&named.skill_id, &canary.version));
-    let canary = canary.transpose()?.flatten();
+    let canary = canary.transpose()?.flatten().filter(|canary| {
+        canary
+            .permissions
+            .iter()
+            .all(|name| call.caller.holds(name))
+    });
     Ok((aliases, named, canary))
 }
 

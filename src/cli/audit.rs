@@ -167,8 +167,14 @@ fn check(tx: &Tx, saved: Option<&Head>, as_json: bool) -> Result<(), Failure> {
     let verified = verify(tx, saved)?;
     if as_json {
         return table::json(
-            &json!({"records": verified.records, "head": verified.head.to_string()}),
+            &json!({"records": verified.records, "pruned": verified.pruned, "head": verified.head.to_string()}),
         );
+    }
+    if verified.pruned > 0 {
+        say(&format!(
+            "By its own word, retention has removed the first {} records.",
+            verified.pruned
+        ));
     }
     say(&format!(
         "The chain of {} records is intact. Keep its head elsewhere, for --head:",

@@ -10,7 +10,6 @@ use super::target::TokenFlag;
 use super::{complain, show, table};
 use crate::admin::Publication;
 use crate::failure::Failure;
-use crate::skill::folder::find_manifests;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -66,8 +65,8 @@ impl Publish {
         };
         self.token.at_desk(|desk| {
             let (mut exit, mut all) = (0, Vec::new());
-            for manifest in find_manifests(&self.path)? {
-                match desk.publish(&manifest, &publication) {
+            for published in desk.publish(&self.path, &publication)? {
+ match published {
                     Err(failure) => exit = exit.max(complain(&failure)),
                     Ok(done) if self.json => {
                         let release = done.release;

@@ -1,7 +1,7 @@
-//! A copy of a skill's folder, and the digest of that copy. No symlink is followed.
+//! A copy of a skill's folder, and its digest. No symlink is followed.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -78,48 +78,67 @@ impl<'a> Snapshot<'a> {
         Ok(Self { folder, entries })
     }
 
-    /// Makes the folder `to`, waits for the disk, and returns the digest. Of modes, only the execute
-    /// bit is kept and counts.
-    pub fn copy(&self, to: &Path) -> io::Result<String> {
+    /// Of modes, only the execute bit counts.
+    pub fn digest(&self) -> io::Result<String> {
         let mut hasher = Sha256::new();
+        for (path, kind) in &self.entries {
+            let (tag, content) = match kind {
+                Kind::Folder => ("folder", Vec::new()),
+                Kind::Link(target) => ("link", target.as_os_str().as_bytes().into()),
+                Kind::File { size, executable } => {
+                    let (mut file, mut own, mut chunk) = (
+                        self.folder.file(path)?.take(*size),
+                        Sha256::new(),
+                        [0; 1 << 16],
+                    );
+                    while let read @ 1.. = file.read(&mut chunk)? {
+                        own.update(&chunk[..read]);
+                    }
+                    (
+                        if *executable { "program" } else { "file" },
+                        hex::encode(own.finalize()).into(),
+                    )
+                }
+            };
+            hasher.update([tag.as_bytes(), path.as_os_str().as_bytes(), &content, b""].join(&0));
+        }
+        Ok(hex::encode(hasher.finalize()))
+    }
+
+    /// Makes the folder `to`, with read-only files, and waits for the disk.
+    pub fn copy(&self, to: &Path) -> io::Result<()> {
         fs::create_dir(to)?;
         for (path, kind) in &self.entries {
-            let place = to.join(path);
-            let (tag, content) = match kind {
-                Kind::Folder => ("folder", fs::create_dir(place).map(|()| Vec::new())),
-                Kind::Link(target) => (
-                    "link",
-                    symlink(target, place).map(|()| target.as_os_str().as_bytes().into()),
-                ),
-                Kind::File {
-                    size,
-                    executable: true,
-                } => ("program", self.copy_file(path, *size, &place, 0o555)),
-                Kind::File { size, .. } => ("file", self.copy_file(path, *size, &place, 0o444)),
-            };
-            let content = content
-                .map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
-            hasher.update([tag.as_bytes(), path.as_os_str().as_bytes(), &content, b""].join(&0));
+            let copied = self.copy_one(path, kind, &to.join(path));
+            copied.map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
         }
         let real = self
             .entries
             .iter()
             .filter(|(_, kind)| !matches!(kind, Kind::Link(_)));
-        for path in real.map(|(path, _)| to.join(path)).chain([to.into()]) {
-            File::open(path)?.sync_all()?;
-        }
-        Ok(hex::encode(hasher.finalize()))
+        real.map(|(path, _)| to.join(path))
+            .chain([to.into()])
+            .try_for_each(|path| File::open(path)?.sync_all())
     }
 
-    /// Returns the digest of what was written, in hex.
-    fn copy_file(&self, path: &Path, size: u64, to: &Path, mode: u32) -> io::Result<Vec<u8>> {
-        let (mut from, mut to) = (self.folder.file(path)?.take(size), File::create_new(to)?);
-        let (mut hasher, mut chunk) = (Sha256::new(), [0; 1 << 16]);
-        while let read @ 1.. = from.read(&mut chunk)? {
-            hasher.update(&chunk[..read]);
-            to.write_all(&chunk[..read])?;
+    fn copy_one(&self, path: &Path, kind: &Kind, to: &Path) -> io::Result<()> {
+        match kind {
+            Kind::Folder => fs::create_dir(to),
+            Kind::Link(target) => symlink(target, to),
+            Kind::File { size, executable } => {
+                let mut copy = File::create_new(to)?;
+                io::copy(&mut self.folder.file(path)?.take(*size), &mut copy)?;
+                copy.set_permissions(Permissions::from_mode(if *executable {
+                    0o555
+                } else {
+                    0o444
+                }))
+            }
         }
-        to.set_permissions(Permissions::from_mode(mode))?;
-        Ok(hex::encode(hasher.finalize()).into())
     }
+}
+
+/// The digest of the folder at `path`.
+pub fn digest(path: &Path) -> io::Result<String> {
+    Snapshot::survey(&Folder::open(path)?, &[])?.digest()
 }

@@ -18,6 +18,11 @@ pub struct Claim {
     pub inputs: Vec<String>,
     /// Whether the version that it ran is.
     pub idempotent: bool,
+    /// What its caller had to hold.
+    pub permissions: Vec<String>,
+    /// A key for its caller and user, and one for the skill that had the id then.
+    pub caller: String,
+    pub identity: String,
 }
 
 impl Tx<'_> {
@@ -36,6 +41,11 @@ impl Tx<'_> {
         let values = params![slot, claim.execution_id, expires, json::to_string(claim)];
         self.run("INSERT OR REPLACE INTO claims VALUES (?, ?, ?, ?)", values)
             .map(drop)
+    }
+
+    /// From here on, a call's claims stand even if it is lost.
+    pub fn harden_claims(&self, execution_id: &str) -> Result<(), Failure> {
+        self.run("UPDATE claims SET body = json_set(body, '$.idempotent', json('false')) WHERE execution_id = ?", [execution_id]).map(drop)
     }
 
     /// When a call's last claim expires, if it has any.

@@ -5,8 +5,11 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
 use super::{Release, Store};
 use crate::failure::Failure;
+use crate::skill::snapshot;
 
 const ALL: &str = "registry";
 const DRAFT: &str = "draft";
@@ -56,13 +59,20 @@ impl Shelf<'_> {
         self.folder.join(DRAFT)
     }
 
-    pub fn keep_draft(&self, digest: &str) -> Result<(), Failure> {
+    /// Returns its place. It takes that of a folder which has been damaged.
+    pub fn keep_draft(&self, digest: &str) -> Result<PathBuf, Failure> {
         let place = self.folder.join(digest);
-        if place.exists() {
-            return Ok(());
-        }
-        let kept = fs::rename(self.draft(), place).and_then(|()| self.turn.sync_all());
-        kept.map_err(|error| self.store.failed(error))
+        let kept = match snapshot::digest(&place) {
+            Ok(there) if there == digest => Ok(()),
+            _ if place.exists() => {
+                renameat_with(CWD, self.draft(), CWD, &place, RenameFlags::EXCHANGE)
+                    .map_err(io::Error::from)
+            }
+            _ => fs::rename(self.draft(), &place),
+        };
+        kept.and_then(|()| self.turn.sync_all())
+            .map_err(|error| self.store.failed(error))?;
+        Ok(place)
     }
 
     /// By way of the draft, so that no half of a folder ever has a digest for its name.

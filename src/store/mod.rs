@@ -22,6 +22,7 @@ use serde::de::DeserializeOwned;
 use crate::failure::{Code, Failure};
 pub use audit::{Entry, Filter};
 pub use claims::Claim;
+pub use contents::Shelf;
 pub use health::{HealthRecord, Outage, Standing};
 pub use lease::Lease;
 pub use record::{Alert, Attempt, Kind, Record};

@@ -133,3 +133,17 @@ fn three_failed_probes_make_a_version_unhealthy_and_one_good_one_heals_it() {
     );
     assert_holds(place.says(&["health", "probe", ID], 2), &["has no probe"]);
 }
+
+#[test]
+fn a_canary_gets_no_call_that_it_would_refuse_and_stable_would_not() {
+    for rest in ["confirm = true", "permissions = ['pay']"] {
+        let place = with_canary("echo 1", rest, &["100"]);
+        assert_eq!(
+            place
+                .dispatch(ID, &["--token", &place.token("agent", "read_only")])
+                .payload(),
+            "1.0.0"
+        );
+        assert_eq!(place.dispatch(ID, &["--confirm"]).payload(), 1);
+    }
+}

@@ -246,3 +246,45 @@ fn a_result_that_was_dropped_for_room_leaves_its_claim() {
         .dispatch(ID, &KEY)
         .fails("OUTCOME_UNKNOWN", "left no result");
 }
+
+#[test]
+fn a_lost_calls_claim_ends_with_its_window() {
+    let place = published(PAY_SLOWLY, "dedupe = '1h'", &[]);
+    let shut = place.write("shared/runs.shut", "");
+    let mut first = place.start(ID, &[]);
+    eventually(|| !place.runs().is_empty());
+    first.kill().and_then(|()| first.wait()).unwrap();
+    fs::remove_file(shut).unwrap();
+    place.dispatch(ID, &[]).fails("OUTCOME_UNKNOWN", "");
+    place.sql("UPDATE claims SET expires = 0");
+    assert_eq!(place.dispatch(ID, &[]).payload(), 2);
+}
+
+#[test]
+fn sharing_repeats_nothing_and_gives_no_result_to_who_may_not_have_it() {
+    let place = published(PAY, "", &[]);
+    place.dispatch(ID, &KEY).payload();
+    place.publish("1.1.0", PAY, "", &["--share-duplicates", "--promote"]);
+    assert_eq!(place.dispatch(ID, &KEY).payload(), 1);
+
+    place.publish("2.0.0", PAY, "permissions = ['hr']", &[]);
+    place
+        .dispatch("test.skill@2", &["--idempotency-key", "private"])
+        .payload();
+    place
+        .dispatch(
+            ID,
+            &[
+                "--idempotency-key",
+                "private",
+                "--token",
+                &place.token("agent", "read_only"),
+            ],
+        )
+        .fails("PERMISSION_DENIED", "lacks hr");
+
+    place.says(&["remove", ID, "--all"], 0);
+    place.publish("1.0.0", PAY, "", &[]);
+    place.dispatch(ID, &KEY).fails("OUTCOME_UNKNOWN", "");
+    assert_eq!(place.runs().len(), 2);
+}

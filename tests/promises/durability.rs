@@ -41,7 +41,10 @@ fn after_a_kill_at_any_point_the_store_verifies_and_holds_each_answer() {
         }
         let output = first.wait_with_output().unwrap();
         let answer = serde_json::from_slice::<Value>(&output.stdout).ok();
-        cut_off += usize::from(answer.is_none());
+        cut_off += usize::from(answer.is_none() && !publishes);
+        if publishes && !output.stdout.is_empty() {
+            place.says(&["show", &format!("{ID}@1.{point}.1")], 0);
+        }
         whole = whole.or(Some(began.elapsed()));
 
         let began = Instant::now();

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::registry::{ID, each};
-use crate::support::{Fixture, Reply, assert_holds};
+use crate::support::{Fixture, Reply, assert_holds, eventually};
 
 /// It answers until `$RUNS` exists.
 const FAILING: &str =
@@ -179,4 +179,44 @@ fn a_template_that_could_fail_is_a_mistake_in_the_manifest() {
         "skill.toml:4: the fallback's payload must meet",
     );
     place.says(&["check", "./skill"], 2);
+}
+
+#[test]
+fn a_stand_in_works_once_under_the_calls_own_claim() {
+    let place = Fixture::empty();
+    place.publish("1.0.0", "cat >>$RUNS; sleep 20", "id = spare", &[]);
+    let rest = "idempotent = true\ndedupe = '1h'\nfallback.skill = 'spare'\ninput.schema.properties.n = { maximum = 9, default = 7 }";
+    place.publish("1.0.0", "echo x", rest, &GRANT);
+    assert_holds(
+        &place.dispatch(ID, &["--input", r#"{"n": 10}"#]).json["warnings"],
+        &["was not called"],
+    );
+
+    let mut first = place.start(ID, &[]);
+    eventually(|| !place.runs().is_empty());
+    first.kill().and_then(|()| first.wait()).unwrap();
+    place.dispatch(ID, &[]).fails("OUTCOME_UNKNOWN", "");
+    assert!(matches!(&place.runs()[..], [one] if one.starts_with(r#"{"input":{"n":7},"#)));
+}
+
+#[test]
+fn a_stand_in_that_did_nothing_leaves_the_key_free() {
+    let (place, later) = (
+        Fixture::empty(),
+        r#"echo '{"error": {"code": "DOWN", "retryable": true}}'; exit 1"#,
+    );
+    place.publish("1.0.0", &format!("touch $RUNS; {later}"), "id = spare", &[]);
+    place.publish(
+        "1.0.0",
+        &format!("test -e $RUNS && echo 1 && exit; {later}"),
+        "fallback.skill = 'spare'",
+        &GRANT,
+    );
+    assert_eq!(
+        [(); 2].map(|()| place
+            .dispatch(ID, &["--idempotency-key", "k"])
+            .code()
+            .to_owned()),
+        ["DOWN", "success"]
+    );
 }

@@ -61,7 +61,10 @@ fn a_version_never_changes() {
         &place.path("skill"),
         "touch skill.toml; mkdir .git; echo new >.git/HEAD",
     );
+    host(&place.path("home"), "rm registry/*/skill.toml");
+    place.dispatch(ID, &[]).fails("INVALID_MANIFEST", "");
     assert_holds(place.says(&PUBLISH, 0), &["Already published"]);
+    place.dispatch(ID, &[]).payload();
     assert_holds(
         place.says(&["publish", "./skill"], 2),
         &["other grants", "--force"],

@@ -27,6 +27,23 @@ pub const CONSTRAINTS: [&str; 16] = [
     "pattern",
     "uniqueItems",
 ];
+/// Those that are only compared for being the same.
+pub const OPAQUE: [&str; 14] = [
+    "contains",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "else",
+    "if",
+    "maxContains",
+    "minContains",
+    "not",
+    "patternProperties",
+    "propertyNames",
+    "then",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+];
 const TYPES: [&str; 7] = [
     "array", "boolean", "integer", "null", "number", "object", "string",
 ];
@@ -83,8 +100,8 @@ struct Walk<'a> {
     steps: usize,
 }
 
-/// The subschemas that all hold for one value.
-struct Place<'a>(Vec<&'a Node>);
+/// The subschemas that all hold for one value, and that value if it is one of an `enum`'s.
+struct Place<'a>(Vec<&'a Node>, Option<&'a Value>);
 
 impl<'a> Walk<'a> {
     fn compare(&mut self, sent: &[Id], taken: &[Id], path: &str) -> Vec<String> {
@@ -99,11 +116,26 @@ impl<'a> Walk<'a> {
             self.choices(self.sent, sent),
             self.choices(self.taken, taken),
         );
-        let mut found = Vec::new();
-        // Each type of each alternative that is sent needs one that takes it.
-        for one in sent.iter().filter(|one| !one.is_false()) {
-            let taken_types: BTreeSet<_> = taken.iter().flat_map(Place::types).collect();
-            let lost: Vec<_> = one.types().difference(&taken_types).copied().collect();
+        let (offered, mut found) = (Vec::from_iter(taken.iter().map(Place::types)), Vec::new());
+        let all_offered: BTreeSet<_> = offered.iter().flatten().copied().collect();
+        // Each type of each alternative that is sent needs one that takes it, and so does each value of an enum.
+        let sent = sent
+            .into_iter()
+            .filter(|one| !one.is_false())
+            .flat_map(|one| match one.values() {
+                Some(values) if taken.len() > 1 => values
+                    .iter()
+                    .map(|value| Place(one.0.clone(), Some(value)))
+                    .collect(),
+                _ => vec![one],
+            });
+        for (index, one) in sent.enumerate() {
+            self.steps = self.steps.saturating_add(one.size());
+            if self.steps > MAX_STEPS {
+                break;
+            }
+            let kinds = one.types();
+            let lost: Vec<_> = kinds.difference(&all_offered).copied().collect();
             if !lost.is_empty() {
                 let verb = if self.side == Side::Input {
                     "can no longer be"
@@ -112,12 +144,22 @@ impl<'a> Walk<'a> {
                 };
                 found.push(self.say(path, &format!("{verb} of the type {}", lost.join(" or "))));
             }
-            for kind in one.types().intersection(&taken_types) {
-                let fitting = taken.iter().filter(|other| other.types().contains(kind));
-                let each: Vec<_> = fitting
-                    .map(|other| self.differences(one, other, kind, path))
-                    .collect();
-                found.extend(each.into_iter().min_by_key(Vec::len).unwrap_or_default());
+            for kind in kinds.intersection(&all_offered) {
+                let mut nearest: Option<Vec<String>> = None;
+                // From its own place on, where it most likely still is.
+                for other in (0..taken.len()).map(|step| (index + step) % taken.len()) {
+                    self.steps = self.steps.saturating_add(1);
+                    if nearest.as_ref().is_some_and(Vec::is_empty) || self.steps > MAX_STEPS {
+                        break;
+                    } else if offered[other].contains(kind) {
+                        let differences = self.differences(&one, &taken[other], kind, path);
+                        nearest = nearest
+                            .into_iter()
+                            .chain([differences])
+                            .min_by_key(Vec::len);
+                    }
+                }
+                found.extend(nearest.unwrap_or_default());
             }
         }
         self.open.remove(&pair);
@@ -135,13 +177,13 @@ impl<'a> Walk<'a> {
                 choices.extend(
                     inner
                         .into_iter()
-                        .map(|inner| Place([&holding[..], &inner.0].concat())),
+                        .map(|inner| Place([&holding[..], &inner.0].concat(), None)),
                 );
             }
         }
         self.steps = self.steps.saturating_add(holding.len());
         if choices.is_empty() {
-            vec![Place(holding)]
+            vec![Place(holding, None)]
         } else {
             choices
         }
@@ -191,8 +233,8 @@ impl<'a> Walk<'a> {
             let path = format!("{path}.{name}");
             let [from, to] = [sent, taken].map(|place| place.each(|node| node.property(name)));
             let (from_place, to_place) = (
-                Place(self.sent.holding(&from)),
-                Place(self.taken.holding(&to)),
+                Place(self.sent.holding(&from), None),
+                Place(self.taken.holding(&to), None),
             );
             // An input's defaults are filled in before it is checked.
             let [sent_for_sure, needed] =
@@ -200,14 +242,19 @@ impl<'a> Walk<'a> {
                     object.requires(name) && !(self.side == Side::Input && field.has_default())
                 });
             let words = match (self.side, ours.contains(name), theirs.contains(name)) {
-                (Side::Output, false, true) => "is dropped",
+                (Side::Output, ours, true)
+                    if !to_place.is_false() && (!ours || from_place.is_false()) =>
+                {
+                    "is dropped"
+                }
                 (Side::Output, ..) if needed && !sent_for_sure => "may now be absent",
                 (Side::Input, ..) if needed && !sent_for_sure => "is newly required",
                 (Side::Input, true, _) if to_place.is_false() && !from_place.is_false() => {
                     "is no longer taken"
                 }
                 // Callers are to ignore an output's new fields, and sent none of an input's.
-                (Side::Output, true, false) | (Side::Input, false, _) => continue,
+                (Side::Output, true, false) if to.is_empty() || to_place.is_false() => continue,
+                (Side::Input, false, _) if from.is_empty() => continue,
                 _ => {
                     found.extend(self.compare(&from, &to, &path));
                     continue;
@@ -216,8 +263,10 @@ impl<'a> Walk<'a> {
             found.push(self.say(&path, words));
         }
         let [from, to] = [sent, taken].map(|place| place.each(|node| node.additional_properties));
-        match Place(self.taken.holding(&to)).is_false() {
-            true if self.side == Side::Input && !Place(self.sent.holding(&from)).is_false() => {
+        match Place(self.taken.holding(&to), None).is_false() {
+            true if self.side == Side::Input
+                && !Place(self.sent.holding(&from), None).is_false() =>
+            {
                 found.push(self.say(path, "no longer takes fields that it does not name"))
             }
             false if !to.is_empty() => found.extend(self.compare(&from, &to, &format!("{path}.*"))),
@@ -297,8 +346,11 @@ impl<'a> Place<'a> {
 
     /// All that it allows, if it lists them.
     fn values(&self) -> Option<&'a [Value]> {
-        self.constraints()
-            .find_map(|(keyword, value)| listed(keyword, value))
+        let one = self.1.map(std::slice::from_ref);
+        one.or_else(|| {
+            self.constraints()
+                .find_map(|(keyword, value)| listed(keyword, value))
+        })
     }
 
     /// Whether each of its values of the type `kind` meets that keyword.
@@ -312,23 +364,46 @@ impl<'a> Place<'a> {
             return kind == "null" || self.values().is_some_and(within);
         }
         let applies = match kind {
+            _ if ["if", "then", "else", "not"].contains(&keyword) => true,
             "string" => keyword.ends_with("Length") || ["pattern", "format"].contains(&keyword),
             "integer" | "number" => keyword.ends_with("imum") || keyword == "multipleOf",
-            "array" => keyword.ends_with("Items") && *bound != false,
-            "object" => keyword.ends_with("Properties"),
+            "array" => keyword.ends_with("Items") || keyword.ends_with("ontains"),
+            "object" => keyword.contains("ropert") || keyword.starts_with("depend"),
             _ => false,
         };
-        let meets = |(own, value): &(&str, Value)| {
+        let is_idle =
+            *bound == false || (keyword.starts_with("min") && keyword != "minimum" && *bound == 0);
+        let keeps = |number: f64| {
+            bound.as_f64().is_some_and(|bound| match keyword {
+                "multipleOf" => (number / bound - (number / bound).round()).abs() < 1e-9,
+                _ if keyword.to_lowercase().contains("max") => number <= bound,
+                _ => number >= bound,
+            })
+        };
+        let has_own = |(own, value): &(&str, Value)| {
             let same = *own == keyword
                 || own.strip_prefix("exclusiveM") == keyword.strip_prefix('m').or(Some(""));
-            same && match value.as_f64().zip(bound.as_f64()) {
-                Some((value, bound)) if keyword == "multipleOf" => value % bound == 0.0,
-                Some((value, bound)) if keyword.to_lowercase().contains("max") => value <= bound,
-                Some((value, bound)) => value >= bound,
-                None => value == bound,
-            }
+            same && value.as_f64().map_or(value == bound, keeps)
         };
-        !applies || self.constraints().any(meets)
+        let measure = |value: &Value| {
+            value
+                .as_f64()
+                .or(value.as_str().map(|text| text.chars().count() as f64))
+        };
+        let each_keeps = |values: &[Value]| {
+            let is_on_bound =
+                |number| keyword.starts_with("exclusive") && bound.as_f64() == Some(number);
+            values
+                .iter()
+                .filter(|value| type_of(value) == kind)
+                .all(|value| {
+                    measure(value).is_some_and(|number| keeps(number) && !is_on_bound(number))
+                })
+        };
+        !applies
+            || is_idle
+            || self.constraints().any(has_own)
+            || self.values().is_some_and(each_keeps)
     }
 }
 
@@ -423,6 +498,26 @@ mod tests {
                 "\"a.b\"",
             ),
             (tree("number"), tree("integer"), "\"a.v\""),
+            (
+                json!({"multipleOf": 0.01}),
+                json!({"multipleOf": 0.1}),
+                "\"multipleOf\"",
+            ),
+            (
+                json!({"type": "string", "maxLength": 9}),
+                json!({"enum": ["x"]}),
+                "\"enum\"",
+            ),
+            (
+                json!({"minItems": 0}),
+                json!({"contains": {"const": 1}}),
+                "\"contains\"",
+            ),
+            (
+                json!({"oneOf": [{"const": 1}, {"const": 2}, {"const": 3}]}),
+                json!({"enum": [2, 1]}),
+                "\"enum\"",
+            ),
         ];
         for (wide, narrow, words) in wide_and_narrow {
             let [wide, narrow] = [wide, narrow].map(|field| json!({"properties": {"a": field}}));
@@ -456,6 +551,27 @@ mod tests {
             between(Side::Output, &two, &one),
             "the output's \"b\" is dropped"
         );
+    }
+
+    #[test]
+    fn a_new_field_must_fit_what_was_said_of_unnamed_ones() {
+        let map = json!({"additionalProperties": {"type": "string"}});
+        let named = json!({"additionalProperties": {"type": "string"}, "properties": {"n": {"type": "integer"}}});
+        assert!(
+            [Side::Input, Side::Output]
+                .iter()
+                .all(|side| between(*side, &map, &named).contains("\"n\""))
+        );
+        assert!(
+            between(Side::Output, &named, &json!({"properties": {"n": false}}))
+                .contains("is dropped")
+        );
+    }
+
+    #[test]
+    fn a_long_list_of_alternatives_is_compared_within_the_bound() {
+        let list = |title: &str| json!({"title": title, "oneOf": Value::from_iter((0..2000).map(|number| json!({"const": number})))});
+        assert_eq!(between(Side::Input, &list("old"), &list("new")), "");
     }
 
     #[test]

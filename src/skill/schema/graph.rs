@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use referencing::{Draft, Registry, Resolver};
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 
-use super::change::CONSTRAINTS;
+use super::change::{CONSTRAINTS, OPAQUE};
 use super::pattern::Pattern;
 use crate::text;
 
@@ -64,7 +65,7 @@ pub struct Node {
     /// The names under `type`, and under `required`.
     pub types: Vec<String>,
     pub required_names: Vec<String>,
-    /// Its keywords that are among [`CONSTRAINTS`].
+    /// Its keywords that are among [`CONSTRAINTS`], and a digest of each among [`OPAQUE`].
     pub constraints: Vec<(&'static str, Value)>,
     /// Whether it is the schema `false`.
     pub is_false: bool,
@@ -294,6 +295,13 @@ impl<'r> Builder<'r> {
             let constraint = CONSTRAINTS.into_iter().find(|known| known == keyword);
             node.constraints
                 .extend(constraint.map(|keyword| (keyword, value.clone())));
+            let opaque = OPAQUE.into_iter().find(|known| known == keyword);
+            node.constraints.extend(opaque.map(|keyword| {
+                (
+                    keyword,
+                    hex::encode(Sha256::digest(value.to_string())).into(),
+                )
+            }));
             node.unevaluated |= keyword.starts_with("unevaluated");
             match keyword.as_str() {
                 "required" | "dependentRequired" | "dependencies" => node.required += size(value),
