@@ -27,7 +27,7 @@ pub enum Credential {
 
 #[derive(Clone, Debug)]
 pub struct Caller {
-    /// `operator`, `token:NAME` or `unknown`.
+    /// Such as `operator`, `token:NAME`, `jwt:SUBJECT` or `unknown`.
     pub name: String,
     /// On whose behalf the call is made.
     pub user: Option<String>,
@@ -41,6 +41,24 @@ impl Caller {
             name: "unknown".into(),
             user: None,
             permissions: BTreeSet::new(),
+        }
+    }
+
+    /// The server, when it acts by itself.
+    pub fn ourselves() -> Self {
+        Self::admin(crate::store::Record::OURSELVES)
+    }
+
+    pub fn admin(name: &str) -> Self {
+        Self::known(name.into(), None, [ADMIN.into()].into())
+    }
+
+    /// One whom a door has authenticated by its own means.
+    pub fn known(name: String, user: Option<String>, permissions: BTreeSet<String>) -> Self {
+        Self {
+            name,
+            user,
+            permissions,
         }
     }
 
@@ -59,13 +77,7 @@ impl Caller {
         };
         match credential {
             Credential::Known(caller) => *self = caller.clone(),
-            Credential::Operator => {
-                *self = Self {
-                    name: "operator".into(),
-                    user: None,
-                    permissions: [ADMIN.into()].into(),
-                }
-            }
+            Credential::Operator => *self = Self::admin("operator"),
             Credential::Token(secret) => {
                 let store =
                     store.ok_or_else(|| refuse("cannot be checked without a state folder"))?;

@@ -2,11 +2,12 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 /// Why a call failed, or a skill would not load.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Failure {
     /// Such as `TIMEOUT`. A skill may use any code, ours included: `source` says whose it is.
@@ -52,7 +53,7 @@ impl fmt::Display for Failure {
 impl std::error::Error for Failure {}
 
 /// How bad a failure is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Level {
@@ -67,7 +68,7 @@ pub enum Level {
 }
 
 /// Whose word a failure is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Source {
@@ -94,9 +95,9 @@ macro_rules! codes {
 
 codes! {
     Transient: TIMEOUT BUSY DEVICE_UNAVAILABLE SKILL_UNHEALTHY STORE_UNAVAILABLE INTERNAL CANCELLED;
-    Recoverable: INVALID_INPUT INVALID_OUTPUT;
+    Recoverable: INVALID_INPUT INVALID_OUTPUT BAD_REQUEST REQUEST_TOO_LARGE;
     Unrecoverable: SKILL_NOT_FOUND UNAUTHENTICATED PERMISSION_DENIED CONFIRMATION_REQUIRED
-        IDEMPOTENCY_CONFLICT OUTCOME_UNKNOWN AUDIT_BROKEN RECORD_NOT_FOUND CHANGE_REFUSED BREAKING_CHANGE
+        IDEMPOTENCY_CONFLICT OUTCOME_UNKNOWN AUDIT_BROKEN RECORD_NOT_FOUND ROUTE_NOT_FOUND CHANGE_REFUSED BREAKING_CHANGE
         INVALID_MANIFEST INVALID_CONFIG GRANT_REQUIRED ISOLATION_UNAVAILABLE START_FAILED;
     Catastrophic: EXECUTION_CRASHED MEMORY_LIMIT CPU_LIMIT DISK_LIMIT OUTPUT_LIMIT PROCESS_LIMIT SYSCALL_DENIED;
 }

@@ -2,7 +2,7 @@
 //! configuration, and the cgroup.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use sandbox_runner::{Cgroup, Runner};
 
@@ -10,11 +10,12 @@ use crate::config::{self, Config, secrets};
 use crate::failure::{Code, Failure};
 use crate::home::Home;
 use crate::skill::manifest::HostPath;
+use crate::sync::lock;
 
 pub struct Host {
     pub runner: Runner,
     pub home: Option<Home>,
-    config: OnceLock<Result<Config, Failure>>,
+    config: Mutex<Option<Result<Arc<Config>, Failure>>>,
     cgroup: OnceLock<Result<Option<Arc<Cgroup>>, Failure>>,
 }
 
@@ -23,21 +24,31 @@ impl Host {
         Self {
             runner,
             home,
-            config: OnceLock::new(),
+            config: Mutex::default(),
             cgroup: OnceLock::new(),
         }
     }
 
-    pub fn config(&self) -> Result<&Config, Failure> {
-        let read = || {
-            self.home
-                .as_ref()
-                .map_or_else(|| Ok(Config::default()), |home| Config::read(&home.config))
-        };
+    pub fn config(&self) -> Result<Arc<Config>, Failure> {
+        lock(&self.config)
+            .get_or_insert_with(|| self.read_config())
+            .clone()
+    }
+
+    /// After an error, the one that there was stays.
+    pub fn reload_config(&self) -> Result<(), Failure> {
+        *lock(&self.config) = Some(Ok(self.read_config()?));
+        Ok(())
+    }
+
+    fn read_config(&self) -> Result<Arc<Config>, Failure> {
         let config = self
-            .config
-            .get_or_init(|| read().map_err(|message| Code::INVALID_CONFIG.because(message)));
-        config.as_ref().map_err(Failure::clone)
+            .home
+            .as_ref()
+            .map_or_else(|| Ok(Config::default()), |home| Config::read(&home.config));
+        config
+            .map(Arc::new)
+            .map_err(|message| Code::INVALID_CONFIG.because(message))
     }
 
     /// The folders that no grant may show.

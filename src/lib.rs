@@ -36,9 +36,13 @@ mod host;
 mod json;
 mod mask;
 mod pace;
+mod serve;
 mod skill;
+mod stats;
 mod store;
+mod sync;
 mod text;
+mod tls;
 
 pub use call::{
     CallResult, Denied, Fallback, Health, Isolation, OutputFile, Request, Sandbox, Status, Usage,

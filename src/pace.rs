@@ -12,6 +12,11 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// Whether a new one would do the same.
+    pub fn is_idle(&self, now: Instant) -> bool {
+        self.caught_up.is_none_or(|then| then <= now)
+    }
+
     /// An error says how long until there is room.
     pub fn admit(&mut self, rate: Rate, now: Instant) -> Result<(), Duration> {
         let next = self.caught_up.map_or(now, |then| then.max(now)) + rate.period / rate.count;

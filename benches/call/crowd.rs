@@ -24,7 +24,7 @@ pub fn fill(home: &Path) -> rusqlite::Result<()> {
         "CREATE TEMP TABLE ids AS WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i + 1 < {SKILLS}) SELECT 'other.' || i AS id FROM n;
          INSERT INTO releases SELECT id, version, digest, json_set(body, '$.skill_id', id) FROM releases, ids;
          INSERT INTO aliases SELECT id, body FROM aliases, ids;
-         INSERT INTO health SELECT CAST(id || '@0.0.0' AS BLOB), id, '0.0.0', '', '', 0, 0, NULL, NULL, NULL, NULL, NULL FROM ids"
+         INSERT INTO health SELECT CAST(id || '@0.0.0' AS BLOB), json_set(body, '$.skill_id', id) FROM health, ids"
     ))?;
     let last = "SELECT seq, position, hash, body, attempts FROM audit ORDER BY seq DESC";
     let (seq, mut position, mut hash, body, attempts): (u32, i64, String, String, String) =

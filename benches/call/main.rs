@@ -1,21 +1,31 @@
-//! What one call costs, beside a bare spawn and bubblewrap. docs/performance.md has the method.
+//! What a call costs, beside a bare spawn and bubblewrap. docs/performance.md has the method.
 
+mod contest;
 mod crowd;
+#[path = "../../tests/support/http.rs"]
+mod http;
 
-use std::io::Write;
+use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
+use contest::{Call, Contender, INPUT, command};
+use http::Served;
 use sandbox::{Grants, Request, Sandbox};
 
 const ROUNDS: usize = 500;
-const WARM_UP: usize = 20;
-/// After each measurement, so that none pays for the clean-up that another left to the kernel.
 const SETTLE: Duration = Duration::from_millis(5);
+/// Long enough for the next Python to start.
+const PYTHON_SETTLE: Duration = Duration::from_millis(50);
+const CALLERS: usize = 8;
+const SATURATION: Duration = Duration::from_secs(10);
 const BINARY: &str = env!("CARGO_BIN_EXE_sandbox");
-const INPUT: &str = r#"{"city":"Oslo","days":3}"#;
+const PYTHON: [&str; 3] = [
+    "/usr/bin/python3",
+    "-c",
+    "import json, sys; json.dump(json.load(sys.stdin), sys.stdout, separators=(',', ':'))",
+];
 const MANIFEST: &str = r#"
 id = "bench.echo"
 command = ["./echo"]
@@ -33,122 +43,130 @@ const BARE: &str = "bare spawn";
 const BWRAP: &str = "bwrap, like mounts";
 const BY_ID: &str = "exec by id";
 
-struct Contender<'a> {
-    name: &'static str,
-    /// The peer, and the most that this may take as a multiple of it.
-    target: Option<(&'static str, f64)>,
-    /// Returns what the program echoed, or a result that holds it.
-    call: Box<dyn FnMut() -> String + 'a>,
-    times: Vec<Duration>,
-}
-
 fn main() {
     let scratch = tempfile::tempdir().unwrap();
     // Each has a store of its own: one that another process holds open is quicker to open.
-    let [folder, own, home, small, large] =
-        ["skill", "library", "home", "small", "large"].map(|name| scratch.path().join(name));
+    let [folder, python, own, home, small, large, served] = [
+        "skill", "python", "library", "home", "small", "large", "served",
+    ]
+    .map(|name| scratch.path().join(name));
     let echo = build_skill(&folder);
+    fs::create_dir(&python).unwrap();
+    fs::write(
+        python.join("skill.toml"),
+        format!("id = 'bench.python'\nprestart = true\ncommand = {PYTHON:?}"),
+    )
+    .unwrap();
+    let [folder, python] = [&folder, &python].map(|path| path.to_str().unwrap());
+    for home in [&small, &large, &served] {
+        command(home, &[BINARY, "publish", folder])();
+        command(home, &[BINARY, "exec", "bench.echo"])();
+    }
+    crowd::fill(&large).unwrap();
+
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .unwrap();
     let sandbox = Sandbox::with_home(&own);
-    let skill = sandbox.load(&folder, &Grants::new()).unwrap();
+    let skill = sandbox.load(folder, &Grants::new()).unwrap();
     let library = || {
-        let result = runtime.block_on(sandbox.call(&skill, Request::from_json(INPUT)));
-        result
-            .payload
-            .unwrap_or_else(|| panic!("{:?}", result.error))
-            .to_string()
+        serde_json::to_string(&runtime.block_on(sandbox.call(&skill, Request::from_json(INPUT))))
+            .unwrap()
     };
-    let command = |words: &[&str]| at(&home, words);
 
-    let folder = folder.to_str().unwrap();
-    for home in [&small, &large] {
-        at(home, &[BINARY, "publish", folder])();
-        at(home, &[BINARY, "exec", "bench.echo"])();
-    }
-    crowd::fill(&large).unwrap();
-    let system = system_mounts();
-    let bwrap = |wanted: &dyn Fn(&str) -> bool| {
-        let mut words = vec![
-            "bwrap",
-            "--unshare-all",
-            "--die-with-parent",
-            "--new-session",
-        ];
-        words.extend([
-            "--proc",
-            "/proc",
-            "--dev",
-            "/dev",
-            "--tmpfs",
-            "/tmp",
-            "--ro-bind",
-            folder,
-            "/skill",
-        ]);
+    fs::write(served.join("config.toml"), "serve.pool_idle = '5s'").unwrap();
+    let server = Served::start(
+        Command::new(BINARY)
+            .args(["serve", python, "--listen", "0"])
+            .env("SANDBOX_HOME", &served),
+        &served.join("log"),
+    );
+    let over_http = |id| -> Call {
+        let (mut connection, request) = (
+            server.connect(),
+            server.dispatch(id, INPUT.parse().unwrap(), &[]),
+        );
+        Box::new(move || connection.ask(&request).text)
+    };
+
+    let system = system_mounts(&home);
+    let bwrap = |wanted: fn(&str) -> bool| {
+        let mut words = Vec::from_iter("bwrap --unshare-all --die-with-parent --new-session --proc /proc --dev /dev --tmpfs /tmp".split(' '));
         words.extend(
             system
                 .iter()
                 .filter(|path| wanted(path))
                 .flat_map(|path| ["--ro-bind", path, path]),
         );
-        words.push("/skill/echo");
-        command(&words)
+        words.extend(["--ro-bind", folder, "/skill", "/skill/echo"]);
+        command(&home, &words)
     };
-    let contender = |name, target, call| Contender {
-        name,
-        target,
-        call,
-        times: Vec::new(),
-    };
+
     let mut contenders = [
-        contender(BARE, None, command(&[&echo])),
-        contender(BWRAP, None, bwrap(&|_| true)),
-        contender("bwrap, /usr only", None, bwrap(&|path| path == "/usr")),
-        contender(
+        Contender::new(BARE, None, command(&home, &[&echo])),
+        Contender::new("over HTTP", Some((BARE, 2.0)), over_http("bench.echo")),
+        Contender::new("library, reused slot", Some((BARE, 1.8)), Box::new(library)),
+        Contender::new(BWRAP, None, bwrap(|_| true)),
+        Contender::new("bwrap, /usr only", None, bwrap(|path| path == "/usr")),
+        Contender::new(
             "sandbox run",
             Some((BWRAP, 0.8)),
-            command(&[BINARY, "run", "--", &echo]),
+            command(&home, &[BINARY, "run", "--", &echo]),
         ),
-        contender(
+        Contender::new(
             "sandbox exec",
             Some((BWRAP, 1.0)),
-            command(&[BINARY, "exec", folder]),
+            command(&home, &[BINARY, "exec", folder]),
         ),
-        contender(
+        Contender::new(
             BY_ID,
             Some((BWRAP, 1.0)),
-            at(&small, &[BINARY, "exec", "bench.echo"]),
+            command(&small, &[BINARY, "exec", "bench.echo"]),
         ),
-        contender(
+        Contender::new(
             "the same, large store",
             Some((BY_ID, 1.1)),
-            at(&large, &[BINARY, "exec", "bench.echo"]),
+            command(&large, &[BINARY, "exec", "bench.echo"]),
         ),
-        contender("library, reused slot", Some((BARE, 1.8)), Box::new(library)),
     ];
+    contest::interleave(&mut contenders, ROUNDS, SETTLE);
+    contest::back_to_back(&mut contenders[..3], ROUNDS);
 
-    for round in 0..WARM_UP + ROUNDS {
-        for turn in 0..contenders.len() {
-            // Each round starts one further on, so that nobody always follows the same one.
-            let contender = &mut contenders[(round + turn) % contenders.len()];
-            let took = contender.measure();
-            contender.times.extend((round >= WARM_UP).then_some(took));
-            thread::sleep(SETTLE);
-        }
-    }
-    println!("Interleaved, {ROUNDS} rounds:");
-    report(&mut contenders);
+    let pythons = &mut [
+        Contender::new("python3", None, command(&home, &PYTHON)),
+        Contender::new(
+            "prestarted, over HTTP",
+            Some(("python3", 1.0 / 3.0)),
+            over_http("bench.python"),
+        ),
+    ];
+    contest::interleave(pythons, ROUNDS / 2, PYTHON_SETTLE);
 
-    println!("\nBack to back, {ROUNDS} calls each:");
-    for contender in &mut contenders {
-        contender.times = (0..ROUNDS).map(|_| contender.measure()).collect();
-        contender.target = contender.target.map(|(peer, _)| (peer, f64::INFINITY));
-    }
-    report(&mut contenders);
+    println!("\nWith {CALLERS} callers for {SATURATION:?}:");
+    let theirs = contest::saturate(BWRAP, CALLERS, SATURATION, || bwrap(|_| true));
+    let ours = contest::saturate("over HTTP", CALLERS, SATURATION, || over_http("bench.echo"));
+    println!("  {:.2} x {BWRAP} (at least 3)", ours / theirs);
+    memory(&server, "with its pools full");
+    queries(&large);
+    std::thread::sleep(Duration::from_secs(11));
+    memory(&server, "idle (at most 25)");
+}
 
+fn memory(server: &Served, when: &str) {
+    let tree = server.tree();
+    let held: u64 = tree
+        .iter()
+        .map(|process| http::kilobytes(process, "smaps_rollup", "Pss:"))
+        .sum();
+    println!(
+        "\nThe server holds {:.1} MB in {} processes, {when}",
+        held as f64 * 1.024e-3,
+        tree.len()
+    );
+}
+
+fn queries(home: &Path) {
     println!(
         "\nWith {} skills and {} records, the worst of five:",
         crowd::SKILLS,
@@ -159,8 +177,8 @@ fn main() {
         "audit export --skill other.7 --since 7d",
         "list",
     ] {
-        let mut query = at(
-            &large,
+        let mut query = command(
+            home,
             &Vec::from_iter([BINARY].into_iter().chain(words.split(' '))),
         );
         let timed = (0..5)
@@ -169,74 +187,6 @@ fn main() {
         let (took, lines) = timed.max().unwrap();
         println!("  {words:44} {took:8.0?} for {lines} lines");
     }
-}
-
-fn at(home: &Path, words: &[&str]) -> Box<dyn FnMut() -> String> {
-    let mut command = Command::new(words[0]);
-    command.args(&words[1..]).env("SANDBOX_HOME", home);
-    Box::new(move || pipe_through(&mut command))
-}
-
-impl Contender<'_> {
-    fn measure(&mut self) -> Duration {
-        let began = Instant::now();
-        let output = (self.call)();
-        let took = began.elapsed();
-        assert!(output.contains(INPUT), "{} gave {output:?}", self.name);
-        took
-    }
-
-    fn percentile(&self, percent: usize) -> f64 {
-        self.times[self.times.len() * percent / 100].as_secs_f64() * 1000.0
-    }
-}
-
-fn report(contenders: &mut [Contender]) {
-    contenders
-        .iter_mut()
-        .for_each(|contender| contender.times.sort());
-    for contender in &*contenders {
-        let (median, p95) = (contender.percentile(50), contender.percentile(95));
-        print!(
-            "  {:22} median {median:6.2} ms   p95 {p95:6.2} ms",
-            contender.name
-        );
-        if let Some((peer, most)) = contender.target {
-            let ratio = median
-                / contenders
-                    .iter()
-                    .find(|other| other.name == peer)
-                    .unwrap()
-                    .percentile(50);
-            print!("   {ratio:.2} x {peer}");
-            if most.is_finite() {
-                print!(
-                    " ({} {most})",
-                    if ratio <= most { "within" } else { "OVER" }
-                );
-            }
-        }
-        println!();
-    }
-}
-
-fn pipe_through(command: &mut Command) -> String {
-    let piped = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = piped
-        .spawn()
-        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    child
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(INPUT.as_bytes())
-        .unwrap();
-    let output = child.wait_with_output().unwrap();
-    assert!(output.status.success(), "{command:?}: {output:?}");
-    String::from_utf8(output.stdout).unwrap()
 }
 
 /// Returns the program's path.
@@ -260,9 +210,11 @@ fn build_skill(folder: &Path) -> String {
 }
 
 /// The host paths that the default policy really mounts on this machine.
-fn system_mounts() -> Vec<String> {
-    let mounts =
-        pipe_through(Command::new(BINARY).args(["run", "--", "cat", "-", "/proc/self/mounts"]));
+fn system_mounts(home: &Path) -> Vec<String> {
+    let mounts = command(
+        home,
+        &[BINARY, "run", "--", "cat", "-", "/proc/self/mounts"],
+    )();
     let paths = mounts.lines().filter_map(|line| line.split(' ').nth(1));
     let ours = |path: &&str| {
         ["/", "/etc"].contains(path) || path.starts_with("/dev") || path.starts_with("/proc")

@@ -89,7 +89,8 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
     }
     program.devices.iter().for_each(Held::release);
 
-    let go_on = watched.outcome.ending != Ending::Cancelled;
+    // A `Go` that is on its way must not reach the next init.
+    let go_on = watched.outcome.ending != Ending::Cancelled && !watched.held;
     let mut report = Some(Report::Ended(watched.outcome));
     // Taking the namespaces down is slow, and with no process left nobody need wait for that.
     if let Some(report) = report.take_if(|_| watched.all_reaped) {

@@ -32,6 +32,7 @@ pub struct Launched {
     pub pid: Pid,
     pub listener: Option<OwnedFd>,
     pub call: Call,
+    pub held: bool,
     pub cgroup: Option<Member>,
     pub devices: Vec<Held>,
     /// Keeps the rules on its own files in `/proc` alive.
@@ -45,6 +46,7 @@ struct Shared {
     own_files: Vec<OwnedFd>,
     listener: Option<OwnedFd>,
     call: Option<Call>,
+    held: bool,
     cgroup: Option<Member>,
     devices: Vec<Held>,
     program: Option<Program>,
@@ -77,6 +79,7 @@ pub fn launch(
         (None, Some(call), Some(_)) => Ok(Some(Launched {
             pid,
             call,
+            held: shared.held,
             listener: shared.listener,
             cgroup: shared.cgroup,
             devices: shared.devices,
@@ -111,6 +114,7 @@ fn become_program(
         shared.devices = start.devices.into_iter().zip(fds).map(Held::new).collect();
     }
 
+    shared.held = start.held;
     let call = shared.call.insert(start.call.into_owned());
     let arranged = arrange(call).map_err(|fault| Unstartable::Other(fault.to_string()));
     arranged.map_err(unstartable)?;

@@ -64,7 +64,7 @@ pub use pool::{Extras, Pool};
 pub use program::{Unstartable, foreign_machine};
 pub use scratch::{Entry, Scratch};
 pub use seccomp::{Action, Syscalls};
-pub use slot::{Finished, Pipes, Running, Slot};
+pub use slot::{Finished, Pipes, Running, Slot, Warmth};
 pub use spawner::Runner;
 pub use spec::{Call, Input, Limits, Spec, Stream};
 pub use view::{Access, Node, Owner, View};

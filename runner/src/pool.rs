@@ -1,21 +1,44 @@
-//! Slots for one spec, kept between calls.
+//! Sandboxes for one spec, kept ready between calls: slots, and programs that have been started.
 
 use std::borrow::Cow;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::device::{self, Device};
 use crate::slot::Ready;
-use crate::{Call, Error, Input, Pipes, Runner, Running, Slot, Spec, View};
+use crate::view::Sources;
+use crate::wire::Go;
+use crate::{Call, Error, Input, Pipes, Runner, Running, Slot, Spec, View, Warmth};
 
-/// An idle slot holds three small processes. Slots beyond this many close after their call.
+/// Without a budget, slots beyond this many close after their call.
 const MAX_IDLE: usize = 8;
+/// What an idle slot's three small processes and its namespaces hold, about.
+const SLOT_BYTES: u64 = 2 << 20;
 
 /// As many slots for one [`Spec`] as there are calls at once.
 pub struct Pool {
-    idle: Mutex<Vec<Slot>>,
+    idle: Mutex<Stock<Slot>>,
+    held: Mutex<Stock<Held>>,
     spec: Spec,
     runner: Runner,
+}
+
+/// A program that waits for its call.
+struct Held {
+    running: Running,
+    pipes: Pipes,
+    call: Call,
+    root: String,
+}
+
+/// The oldest has had the longest to get ready, so it goes out first.
+struct Stock<T> {
+    items: VecDeque<(T, Option<OwnedSemaphorePermit>)>,
+    /// The fewest that there have been since it last shrank. So many were not needed.
+    fewest: usize,
 }
 
 /// What comes with one call.
@@ -34,22 +57,23 @@ impl Pool {
     /// A pool with no slot yet.
     pub fn new(runner: Runner, spec: Spec) -> Self {
         Self {
-            idle: Mutex::default(),
+            idle: Stock::new(),
+            held: Stock::new(),
             spec,
             runner,
         }
     }
 
-    /// Starts building a slot if none is idle, so that the caller's own work overlaps with that.
-    /// An error is left for the call to find.
+    /// For a command's one call: starts building its slot, so that the caller's own work overlaps with
+    /// that. An error is left for the call to find. Under a budget, only calls bring slots.
     pub fn warm(&self) {
-        let mut idle = self.idle();
-        if idle.is_empty() && self.spec.devices.is_empty() {
-            idle.extend(self.runner.open(&self.spec, &self.spec.view, &[]).ok());
+        if self.runner.budget.is_none() {
+            self.open_spare();
         }
     }
 
-    /// Sends a call to an idle slot, or to a new one. If this fails, no program has run.
+    /// Sends a call to a program that is held, an idle slot, or a new one. If this fails, no program
+    /// has had any of it.
     ///
     /// `call` is given the sandbox's root. Without namespaces, the program finds each private folder
     /// of its view, and each bind that is not at its own path, under that. With them it is empty.
@@ -59,38 +83,140 @@ impl Pool {
         mut call: impl FnMut(&str) -> Result<Call, Error>,
     ) -> Result<(Running, Pipes), Error> {
         let devices = device::take(&self.spec.devices, extras.patience).await?;
-        let apart = extras.view.is_some();
+        let (apart, sources) = (extras.view.is_some(), self.spec.view.sources());
+        if !apart && let Some(started) = self.go(&sources, &mut call).await? {
+            return Ok(started);
+        }
         let mut view = extras
             .view
             .map_or(Cow::Borrowed(&self.spec.view), Cow::Owned);
         for device in &devices {
             device.show(view.to_mut());
         }
-        let mut idle = if apart { None } else { self.take(&devices) };
+        let mut idle = (!apart)
+            .then(|| lock(&self.idle).take(|slot| slot.shows(&devices, &sources)))
+            .flatten();
+        // Calls come faster than one slot can get ready.
+        if self.runner.budget.is_some() && idle.as_ref().is_some_and(|slot| !slot.stands()) {
+            self.open_spare();
+        }
         loop {
-            let was_idle = idle.is_some();
+            let warmth = if idle.is_some() {
+                Warmth::Warm
+            } else {
+                Warmth::Cold
+            };
             let started = async {
                 let ready = self.ready(idle.take(), &view, &devices).await?;
                 let ready = if apart { ready.once() } else { ready };
                 let call = call(ready.root())?;
                 ready
-                    .start(&self.spec, &call, extras.inputs, &devices)
+                    .start(&self.spec, &call, extras.inputs, &devices, false)
                     .await
             };
             match started.await {
                 // It was killed while it waited, as it is first to be when memory runs out.
-                Err(Error::Internal(_)) if was_idle => {}
-                started => return started,
+                Err(Error::Internal(_)) if warmth == Warmth::Warm => {}
+                Err(error) => return Err(error),
+                Ok((mut running, pipes)) => {
+                    running.warmth = warmth;
+                    return Ok((running, pipes));
+                }
             }
         }
     }
 
     /// Keeps the slot that a finished call gave back.
     pub fn release(&self, slot: Slot) {
-        let mut idle = self.idle();
-        // The oldest has had the longest to get ready, so it goes out first.
-        if idle.len() < MAX_IDLE {
-            idle.insert(0, slot);
+        let mut idle = lock(&self.idle);
+        if let Some(share) = self.reserve(SLOT_BYTES, idle.items.len()) {
+            idle.items.push_back((slot, share));
+        }
+    }
+
+    /// Starts a program for a later call, if the budget has room for all the memory that it may use.
+    /// Its limits hold from now, but for its timeout. The call that gets it must be the same as
+    /// `call`, but for more files. An error is left for that call to find.
+    pub async fn prestart(&self, call: impl FnOnce(&str) -> Call) {
+        let can_wait = self.spec.devices.is_empty() && !self.spec.view.takes_inputs();
+        let share = self
+            .reserve(self.spec.limits.memory + SLOT_BYTES, MAX_IDLE)
+            .filter(|_| can_wait);
+        let Some(share) = share else { return };
+        let sources = self.spec.view.sources();
+        let idle = lock(&self.idle).take(|slot| slot.shows(&[], &sources));
+        let Ok(ready) = self.ready(idle, &self.spec.view, &[]).await else {
+            return;
+        };
+        let (root, call) = (ready.root().to_owned(), call(ready.root()));
+        if let Ok((running, pipes)) = ready.start(&self.spec, &call, &[], &[], true).await {
+            lock(&self.held).items.push_back((
+                Held {
+                    running,
+                    pipes,
+                    call,
+                    root,
+                },
+                share,
+            ));
+        }
+    }
+
+    /// Closes what has not been needed since the last time. Returns whether anything is left.
+    pub fn shrink(&self) -> bool {
+        lock(&self.idle).shrink() + lock(&self.held).shrink() > 0
+    }
+
+    async fn go(
+        &self,
+        sources: &Sources,
+        call: &mut impl FnMut(&str) -> Result<Call, Error>,
+    ) -> Result<Option<(Running, Pipes)>, Error> {
+        loop {
+            let Some(mut held) = lock(&self.held).take(|held| held.running.shows(sources)) else {
+                return Ok(None);
+            };
+            let Call {
+                argv,
+                env,
+                cwd,
+                mut files,
+                timeout,
+            } = call(&held.root)?;
+            let early = &held.call;
+            files.retain(|file| !early.files.contains(file));
+            if (&argv, &env, &cwd, timeout) == (&early.argv, &early.env, &early.cwd, early.timeout)
+                && held.running.go(Go(files)).await
+            {
+                held.running.warmth = Warmth::Prestarted;
+                return Ok(Some((held.running, held.pipes)));
+            }
+        }
+    }
+
+    fn open_spare(&self) {
+        let mut idle = lock(&self.idle);
+        if idle.items.is_empty()
+            && self.spec.devices.is_empty()
+            && let Some(share) = self.reserve(SLOT_BYTES, 0)
+        {
+            idle.items.extend(
+                self.runner
+                    .open(&self.spec, &self.spec.view, &[])
+                    .ok()
+                    .map(|slot| (slot, share)),
+            );
+        }
+    }
+
+    /// Room for one more beside `kept`, with its share of the budget if there is one.
+    fn reserve(&self, bytes: u64, kept: usize) -> Option<Option<OwnedSemaphorePermit>> {
+        match &self.runner.budget {
+            Some(budget) => Arc::clone(budget)
+                .try_acquire_many_owned((bytes >> 20) as u32)
+                .ok()
+                .map(Some),
+            None => (kept < MAX_IDLE).then_some(None),
         }
     }
 
@@ -115,15 +241,31 @@ impl Pool {
             }
         }
     }
+}
 
-    /// A device that was plugged in again is another file, which no older slot has.
-    fn take(&self, devices: &[Device]) -> Option<Slot> {
-        let mut idle = self.idle();
-        idle.retain(|slot| slot.shows(devices));
-        idle.pop()
+impl<T> Stock<T> {
+    fn new() -> Mutex<Self> {
+        Mutex::new(Self {
+            items: VecDeque::new(),
+            fewest: 0,
+        })
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Slot>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Drops those that are not `current`.
+    fn take(&mut self, current: impl Fn(&T) -> bool) -> Option<T> {
+        self.items.retain(|(item, _)| current(item));
+        let taken = self.items.pop_front();
+        self.fewest = self.fewest.min(self.items.len());
+        taken.map(|(item, _)| item)
     }
+
+    fn shrink(&mut self) -> usize {
+        self.items.drain(..self.fewest);
+        self.fewest = self.items.len();
+        self.fewest
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

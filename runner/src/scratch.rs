@@ -9,6 +9,10 @@ use std::path::Path;
 
 use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat2};
 
+const WITHIN: ResolveFlags = ResolveFlags::IN_ROOT
+    .union(ResolveFlags::NO_SYMLINKS)
+    .union(ResolveFlags::NO_XDEV);
+
 /// A call's scratch space, which lives until this is dropped. Everything in it is hostile.
 ///
 /// Paths are as the program named them. No symlink is followed and no mount is entered.
@@ -70,7 +74,12 @@ impl Scratch {
 
     fn handle(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
         let flags = flags | OFlags::RDONLY | OFlags::CLOEXEC;
-        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-        Ok(openat2(&self.0, path, flags, Mode::empty(), resolve)?)
+        Ok(openat2(&self.0, path, flags, Mode::empty(), WITHIN)?)
     }
+}
+
+/// Makes a read-only file in the scratch space of a program that is running.
+pub(crate) fn create(scratch: &OwnedFd, path: &Path) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    Ok(openat2(scratch, path, flags, 0o444.into(), WITHIN)?.into())
 }

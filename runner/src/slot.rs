@@ -17,8 +17,8 @@ use crate::doors::Doors;
 use crate::error::{Error, Fault, Step};
 use crate::seccomp::Filter;
 use crate::spawner::Keeper;
-use crate::view::inputs;
-use crate::wire::{self, Delivery, Inbox, Lifetime, Order, Report, Start};
+use crate::view::{Sources, inputs};
+use crate::wire::{self, Delivery, Go, Inbox, Lifetime, Order, Report, Start};
 use crate::{
     Call, Ending, Input, Isolation, Level, Outcome, Runner, Scratch, Spec, Stream, Unstartable,
     Usage, View, bare,
@@ -48,6 +48,18 @@ struct Kind {
     takes_inputs: bool,
     has_doors: bool,
     devices: Vec<Stamp>,
+    sources: Sources,
+}
+
+/// How much of a call's sandbox stood when the call came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Warmth {
+    /// None of it.
+    Cold,
+    /// It had a slot.
+    Warm,
+    /// Its program was running.
+    Prestarted,
 }
 
 /// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`], and of its doors.
@@ -76,6 +88,8 @@ pub struct Running {
     isolation: Isolation,
     cgroup: Option<Leaf>,
     turns: Vec<Turn>,
+    /// How much of it stood beforehand.
+    pub warmth: Warmth,
     timeout: Option<Duration>,
     kind: Kind,
     runner: Runner,
@@ -116,6 +130,7 @@ impl Slot {
         if !terminals.iter().all(io::IsTerminal::is_terminal) {
             return Err(io::Error::from_raw_os_error(libc::ENOTTY));
         }
+        let sources = view.sources();
         let order = Order {
             view: Cow::Borrowed(view),
             limits: spec.limits,
@@ -134,6 +149,7 @@ impl Slot {
             takes_inputs: view.takes_inputs(),
             has_doors: spec.doors > 0,
             devices: devices.iter().map(Device::stamp).collect(),
+            sources,
         };
         Ok(Self {
             socket,
@@ -146,9 +162,15 @@ impl Slot {
         self.kind.level
     }
 
-    pub(crate) fn shows(&self, devices: &[Device]) -> bool {
+    /// A device that was plugged in again, or a path that was replaced, is another file.
+    pub(crate) fn shows(&self, devices: &[Device], sources: &Sources) -> bool {
         let stamps = devices.iter().map(Device::stamp);
-        stamps.eq(self.kind.devices.iter().cloned())
+        stamps.eq(self.kind.devices.iter().cloned()) && self.kind.sources == *sources
+    }
+
+    /// Whether [`Self::ready`] would not have to wait.
+    pub(crate) fn stands(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.socket).is_ok_and(|bytes| bytes > 0)
     }
 
     /// Waits until the sandbox stands.
@@ -164,7 +186,7 @@ impl Slot {
         let (root, isolation, mut fds) = match ready.map_err(lost)?.map_err(lost)? {
             (Report::Ready { root, isolation }, fds) => (root, isolation, fds.into_iter()),
             (Report::Failed(error), _) => return Err(error),
-            (Report::Ended(_), _) => return Err(lost(io::ErrorKind::InvalidData)),
+            (Report::Ended(_) | Report::Going, _) => return Err(lost(io::ErrorKind::InvalidData)),
         };
         // The kernel drops descriptors for which this process has no room.
         let mut next = || {
@@ -192,6 +214,7 @@ impl Slot {
             isolation,
             cgroup: None,
             turns: Vec::new(),
+            warmth: Warmth::Cold,
             timeout: None,
             kind,
             runner,
@@ -222,6 +245,7 @@ impl Ready {
         call: &Call,
         files: &[Input],
         devices: &[Device],
+        held: bool,
     ) -> Result<(Running, Pipes), Error> {
         let mut running = self.running;
         let leaf = spec.cgroup.as_ref().map(|cgroup| cgroup.leaf(&spec.limits));
@@ -234,6 +258,7 @@ impl Ready {
             cgroup: controllers,
             devices: devices.iter().map(Device::names).collect(),
             bystanders: bystanders.transpose().map_err(Error::isolation)?,
+            held,
         };
         let fds = handles.iter().flatten().map(AsFd::as_fd);
         let fds: Vec<_> = fds.chain(devices.iter().map(AsFd::as_fd)).collect();
@@ -263,6 +288,20 @@ impl Ready {
 }
 
 impl Running {
+    pub(crate) fn shows(&self, sources: &Sources) -> bool {
+        self.kind.sources == *sources
+    }
+
+    /// Gives a program that was held its call. If this says no, it has ended, and had none of it.
+    pub(crate) async fn go(&mut self, files: Go) -> bool {
+        let sent = wire::send_async(&self.socket, &files, &[]).await;
+        sent.is_ok()
+            && matches!(
+                self.report(Some(Instant::now() + GRACE)).await,
+                Ok(Some((Report::Going, _)))
+            )
+    }
+
     /// Waits for the call's end. If `stop` completes first, the call is ended for that reason.
     ///
     /// After [`Error::Internal`] the program may have run; after the other errors it has not.
@@ -286,7 +325,9 @@ impl Running {
         let mut outcome = match report {
             Some((Report::Ended(outcome), _)) => outcome,
             Some((Report::Failed(error), _)) => return Err(error),
-            Some((Report::Ready { .. }, _)) => return Err(lost(io::ErrorKind::InvalidData)),
+            Some((Report::Ready { .. } | Report::Going, _)) => {
+                return Err(lost(io::ErrorKind::InvalidData));
+            }
             None => {
                 self.kill(stopped.clone().unwrap_or(Ending::TimedOut))
                     .await?

@@ -15,6 +15,8 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Pid};
 use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 
+use tokio::sync::Semaphore;
+
 use crate::device::Device;
 use crate::error::{Error, Step};
 use crate::level::Findings;
@@ -31,6 +33,8 @@ const EXIT_WAIT_MS: u16 = 2000;
 pub struct Runner {
     helpers: Arc<Mutex<Helpers>>,
     findings: Arc<Mutex<Findings>>,
+    /// A permit for each MiB.
+    pub(crate) budget: Option<Arc<Semaphore>>,
 }
 
 /// Each helper exits when its socket closes, so the sockets are declared, and dropped, first.
@@ -59,7 +63,15 @@ impl Runner {
         helpers.spare = helpers.start(fork).ok();
         Self {
             helpers: Arc::new(Mutex::new(helpers)),
-            findings: Arc::default(),
+            ..Self::default()
+        }
+    }
+
+    /// For a server: its pools grow with demand, and together keep sandboxes ready within this many bytes.
+    pub fn with_budget(self, bytes: u64) -> Self {
+        Self {
+            budget: Some(Arc::new(Semaphore::new((bytes >> 20) as usize))),
+            ..self
         }
     }
 
@@ -130,6 +142,7 @@ impl Helpers {
         let (ours, theirs) = wire::pair()?;
         let pid = rustix::process::Pid::from_raw(make(theirs.as_fd())?.as_raw());
         let pidfd = pidfd_open(pid.ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
+        self.children.retain(|child| !child.has_exited(0));
         self.children.push(Child(pidfd));
         Ok(ours)
     }
@@ -138,11 +151,22 @@ impl Helpers {
 /// A helper's pidfd.
 struct Child(OwnedFd);
 
+impl Child {
+    fn has_exited(&self, wait_ms: u16) -> bool {
+        let exited = &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
+        loop {
+            match poll(exited, wait_ms) {
+                Err(nix::Error::EINTR) => {}
+                ready => return ready == Ok(1),
+            }
+        }
+    }
+}
+
 impl Drop for Child {
     /// Reaps it, so that it leaves no zombie in a container whose PID 1 reaps none.
     fn drop(&mut self) {
-        let exited = &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
-        while poll(exited, EXIT_WAIT_MS) == Err(nix::Error::EINTR) {}
+        self.has_exited(EXIT_WAIT_MS);
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
         let _ = waitid(WaitId::PidFd(self.0.as_fd()), options);
     }

@@ -46,7 +46,14 @@ pub struct Start<'a> {
     pub devices: Vec<[OsString; 2]>,
     /// Without a user namespace, the most tasks that the program's user can have besides.
     pub bystanders: Option<u64>,
+    /// Whether the program starts ahead of its call. Its clock then waits for a [`Go`].
+    pub held: bool,
 }
+
+/// The call of a program that is held, with the files that it still lacks. It is answered with
+/// `Going`, unless the program has ended.
+#[derive(Serialize, Deserialize)]
+pub struct Go(pub Vec<(OsString, Vec<u8>)>);
 
 /// What a slot tells the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,6 +61,8 @@ pub enum Report {
     /// A sandbox is built and waits for its call. With it come a pidfd whose death ends the call,
     /// the root of scratch space, and the supervisor's end of each pipe and of the doors.
     Ready { root: String, isolation: Isolation },
+    /// A program that was held has its files, and its clock runs.
+    Going,
     /// The call's processes are all gone.
     Ended(Outcome),
     /// The slot is of no more use.

@@ -1,66 +1,119 @@
-//! What is published, as far as the caller may call it.
+//! The skills that there are, as far as the caller may call them: those published, and a server's folders.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
 use semver::Version;
 use serde::Serialize;
 
 use super::Desk;
 use crate::call::Health;
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
+use crate::skill::card::Card;
 use crate::skill::id::SkillName;
-use crate::store::{Aliases, Release, Tx, Withdrawn};
+use crate::skill::{Grants, Skill, Source};
+use crate::store::{Aliases, Filter, Kind, Release, Tx, Withdrawn};
+use crate::{clock, stats};
 
 /// One skill. Its `version`, and what follows from that, is `stable` unless another was named.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Listing {
     pub skill_id: String,
+    #[schemars(with = "String")]
     pub version: Version,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
     pub health: Health,
+    pub permissions: BTreeSet<String>,
     pub deprecated: bool,
+    #[schemars(with = "String")]
     pub stable: Version,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
     pub latest: Option<Version>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub canary: Option<Share>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub withdrawn: Option<Withdrawn>,
+    #[schemars(with = "Vec<String>")]
     pub versions: Vec<Version>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Option<Vec<String>>")]
     pub deprecated_versions: Vec<Version>,
     #[serde(skip)]
-    pub release: Release,
+    pub origin: Origin,
 }
 
-#[derive(Serialize)]
+pub enum Origin {
+    Published(Box<Release>),
+    Served(Arc<Skill>),
+}
+
+#[derive(Serialize, JsonSchema)]
 pub struct Share {
+    #[schemars(with = "String")]
     pub version: Version,
     pub percent: u8,
     pub ramp: bool,
 }
 
+/// All that there is to say of one version.
+#[derive(Serialize, JsonSchema)]
+pub struct Details {
+    #[serde(flatten)]
+    pub listing: Listing,
+    #[serde(flatten)]
+    pub card: Card,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub published: Option<String>,
+    /// From its recorded calls, once there are enough.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suggested_timeout_ms: Option<u64>,
+}
+
 impl Desk<'_> {
+    /// In the order of their ids.
     pub fn list(&self, with_deprecated: bool) -> Result<Vec<Listing>, Failure> {
         self.store.look(|tx| {
             let mut listings = Vec::new();
-            for (id, aliases) in tx.all_aliases()? {
-                let stable = tx.release(&id, &aliases.stable)?.filter(|stable| {
-                    stable
-                        .permissions
-                        .iter()
-                        .all(|name| self.caller.holds(name))
-                });
-                let listing = stable
-                    .map(|stable| listing(tx, aliases, stable, with_deprecated))
-                    .transpose()?;
-                listings.extend(listing.filter(|listing| with_deprecated || !listing.deprecated));
+            for skill in self.sandbox.served() {
+                if tx.aliases(skill.id())?.is_none() {
+                    listings.push(served(tx, skill)?);
+                }
             }
+            for (id, aliases) in tx.all_aliases()? {
+                let stable = tx
+                    .release(&id, &aliases.stable)?
+                    .filter(|stable| with_deprecated || !stable.deprecated);
+                listings.extend(
+                    stable
+                        .map(|stable| published(tx, aliases, stable, with_deprecated))
+                        .transpose()?,
+                );
+            }
+            listings.retain(|listing| {
+                listing
+                    .permissions
+                    .iter()
+                    .all(|name| self.caller.holds(name))
+            });
+            listings.sort_by(|one, other| one.skill_id.cmp(&other.skill_id));
             Ok(listings)
         })
     }
 
-    pub fn show(&self, name: &SkillName) -> Result<Listing, Failure> {
-        self.store.look(|tx| {
+    pub fn find(&self, name: &SkillName) -> Result<Listing, Failure> {
+        let folder = self.sandbox.served().into_iter().find(|skill| {
+            skill.id() == name.id.as_str() && name.which.fits(&skill.source.manifest.version.0)
+        });
+        let listing = self.store.look(|tx| {
+            if let (Some(skill), None) = (folder, tx.aliases(name.id.as_str())?) {
+                return served(tx, skill);
+            }
             let aliases = if self.caller.is_admin() {
                 tx.known(&name.id)?
             } else {
@@ -73,14 +126,73 @@ impl Desk<'_> {
                 .transpose()?
                 .flatten();
             let release = stable.map_or_else(|| tx.find(name, &aliases), Ok)?;
-            self.caller
-                .require(&release.permissions, &format!("see {}", name.id))?;
-            listing(tx, aliases, release, true)
+            published(tx, aliases, release, true)
+        })?;
+        self.caller
+            .require(&listing.permissions, &format!("see {}", name.id))?;
+        Ok(listing)
+    }
+
+    /// As `find`, where there is no server.
+    pub fn release(&self, name: &SkillName) -> Result<Release, Failure> {
+        match self.find(name)?.origin {
+            Origin::Published(release) => Ok(*release),
+            Origin::Served(_) => {
+                Err(Code::SKILL_NOT_FOUND.because(format!("{name} is not published")))
+            }
+        }
+    }
+
+    pub fn details(&self, name: &SkillName) -> Result<Details, Failure> {
+        let listing = self.find(name)?;
+        let release = listing.release();
+        Ok(Details {
+            card: self.card(&listing)?,
+            digest: release.map(|release| release.digest.clone()),
+            published: release.map(|release| clock::timestamp(release.published)),
+            suggested_timeout_ms: self.store.look(|tx| suggest_timeout(tx, &listing))?,
+            listing,
         })
+    }
+
+    pub fn card(&self, listing: &Listing) -> Result<Card, Failure> {
+        match &listing.origin {
+            Origin::Served(skill) => Ok(skill.card()),
+            Origin::Published(release) => {
+                let (source, grants) =
+                    self.sandbox
+                        .open_release(self.store, release, &Grants::new())?;
+                Ok(source.card(
+                    grants
+                        .settle(&source.manifest.limits, &source.manifest.needs)
+                        .ok()
+                        .as_ref(),
+                ))
+            }
+        }
+    }
+
+    /// The `SKILL.md` beside its manifest.
+    pub fn instructions(&self, listing: &Listing) -> Option<String> {
+        let read = |source: &Source| source.folder.read(Path::new("SKILL.md")).ok();
+        let bytes = match &listing.origin {
+            Origin::Served(skill) => read(&skill.source),
+            Origin::Published(release) => read(&Source::read(&self.store.manifest(release)).ok()?),
+        };
+        crate::text::decode(&bytes?).ok().map(String::from)
     }
 }
 
-fn listing(
+impl Listing {
+    pub fn release(&self) -> Option<&Release> {
+        match &self.origin {
+            Origin::Published(release) => Some(release),
+            Origin::Served(_) => None,
+        }
+    }
+}
+
+fn published(
     tx: &Tx,
     aliases: Aliases,
     release: Release,
@@ -92,18 +204,12 @@ fn listing(
             .filter(move |other| other.deprecated == deprecated)
             .map(|other| other.version.clone())
     };
-    let is_out = tx
-        .health(&release.health_key())?
-        .is_some_and(|health| health.standing.outage.is_some());
     Ok(Listing {
         skill_id: release.skill_id.clone(),
         version: release.version.clone(),
         description: release.description.clone(),
-        health: if is_out {
-            Health::Unhealthy
-        } else {
-            Health::Healthy
-        },
+        health: health(tx, &release.health_key(), Some(&release.digest))?,
+        permissions: release.permissions.clone(),
         deprecated: release.deprecated,
         stable: aliases.stable,
         latest: versions(false).next_back(),
@@ -115,6 +221,56 @@ fn listing(
         withdrawn: aliases.withdrawn,
         versions: versions(false).collect(),
         deprecated_versions: versions(true).filter(|_| with_deprecated).collect(),
-        release,
+        origin: Origin::Published(Box::new(release)),
     })
+}
+
+fn served(tx: &Tx, skill: Arc<Skill>) -> Result<Listing, Failure> {
+    let (manifest, version) = (&skill.source.manifest, &skill.source.manifest.version.0);
+    Ok(Listing {
+        skill_id: skill.id().into(),
+        version: version.clone(),
+        description: manifest.description.clone(),
+        health: health(tx, &skill.health_key(), skill.digest.as_ref())?,
+        permissions: manifest.permissions.iter().cloned().collect(),
+        deprecated: false,
+        stable: version.clone(),
+        latest: Some(version.clone()),
+        canary: None,
+        withdrawn: None,
+        versions: vec![version.clone()],
+        deprecated_versions: Vec::new(),
+        origin: Origin::Served(skill),
+    })
+}
+
+fn health(tx: &Tx, key: &Path, digest: Option<&String>) -> Result<Health, Failure> {
+    let record = tx
+        .health(key)?
+        .filter(|record| Some(&record.content_digest) == digest);
+    Ok(record
+        .and_then(|record| record.standing.outage)
+        .map_or(Health::Healthy, |_| Health::Unhealthy))
+}
+
+/// Three times the p99 of its last successes, in whole seconds.
+fn suggest_timeout(tx: &Tx, listing: &Listing) -> Result<Option<u64>, Failure> {
+    const ENOUGH: usize = 20;
+    let filter = Filter {
+        skill: Some(listing.skill_id.clone()),
+        version: Some(listing.version.to_string()),
+        kind: Some(Kind::Call),
+        status: Some("success".into()),
+        limit: Some(1000),
+        ..Filter::default()
+    };
+    let calls = tx
+        .records(&filter)?
+        .into_iter()
+        .filter(|record| record.attempts == Some(1));
+    let times: Vec<_> = calls.filter_map(|record| record.duration_ms).collect();
+    let p99 = (times.len() >= ENOUGH)
+        .then(|| stats::percentile(times, 99))
+        .flatten();
+    Ok(p99.map(|p99| (p99 * 3.0 / 1000.0).ceil() as u64 * 1000))
 }

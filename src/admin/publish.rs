@@ -128,6 +128,7 @@ impl Desk<'_> {
                 .chain(&terms.permissions)
                 .cloned()
                 .collect(),
+            probed: manifest.health.probe.is_some(),
             published: earlier
                 .same
                 .as_ref()

@@ -202,17 +202,8 @@ impl HttpClient {
         Ok(self.pass_on(shared, response, url, mask))
     }
 
-    /// It follows no redirect and tries nothing again, so the credential goes to one origin, once.
     fn build(&self) -> Result<reqwest::Client, Refusal> {
-        #[expect(
-            deprecated,
-            reason = "it has no post-quantum key exchange, but is small enough for a gateway"
-        )]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut builder = reqwest::Client::builder()
-            .redirect(redirect::Policy::none())
-            .retry(retry::never())
-            .pool_max_idle_per_host(MAX_IDLE);
+        let mut builder = web().pool_max_idle_per_host(MAX_IDLE);
         if let Some(path) = &self.config.ca {
             let what = format!("read {}", path.0.display());
             let pem = std::fs::read(&path.0).map_err(|error| Refusal::failed(&what, &error))?;
@@ -322,6 +313,14 @@ impl HttpClient {
     fn base(&self) -> &str {
         self.config.url.path().trim_end_matches('/')
     }
+}
+
+/// It follows no redirect and tries nothing again, so a credential goes to one origin, once.
+pub fn web() -> reqwest::ClientBuilder {
+    let _ = crate::tls::provider().install_default();
+    reqwest::Client::builder()
+        .redirect(redirect::Policy::none())
+        .retry(retry::never())
 }
 
 /// A body is taken whole before anything is sent, so that a slow skill cannot hold the server's time.

@@ -12,7 +12,7 @@ mod session;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use sandbox_runner::{Pipes, door_address};
 
@@ -21,8 +21,10 @@ use crate::config::{self, Config};
 use crate::failure::{Code, Failure};
 use crate::mask::Mask;
 use crate::skill::granted::Granted;
+use crate::sync::lock;
 use crate::text;
 use client::HttpClient;
+pub use client::web;
 pub use session::Traffic;
 use session::{Service, Session};
 
@@ -55,6 +57,11 @@ impl Provision {
 }
 
 impl Broker {
+    /// For when the configuration has changed.
+    pub fn forget(&self) {
+        lock(&self.clients).clear();
+    }
+
     /// `owner` names the skill. Its failures open a breaker for it alone.
     pub fn provide(
         &self,
@@ -124,9 +131,4 @@ fn missing_secret(message: String) -> Failure {
         "Set a variable of its name, or say where it is under [secrets] in {}.",
         config::FILE
     ))
-}
-
-/// Nothing here panics with a lock held and its value half-changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

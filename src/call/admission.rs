@@ -3,8 +3,7 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use tokio::sync::SemaphorePermit;
-
+use super::gate::{Bounds, Turn};
 use super::health::{self, Admission, Sign};
 use super::progress::Call;
 use super::{CallResult, Health, Purpose, Sandbox};
@@ -17,47 +16,64 @@ use crate::store::{HealthRecord, Outage, Standing, Store};
 /// How long after its timeout a trial is taken to be lost.
 const LEASE_MARGIN: Duration = Duration::from_secs(2);
 
-pub fn take_turn(skill: &Skill) -> Result<SemaphorePermit<'_>, Failure> {
-    skill.turns.try_acquire().map_err(|_| {
-        let limit = skill.granted.limits.amount(Limit::Concurrency);
-        Code::BUSY.because(format!(
-            "{} already has its limit of {limit} calls running",
-            skill.id()
-        ))
-    })
-}
-
 /// A call that was let in.
 pub struct Ticket<'a> {
     store: Option<&'a Store>,
     skill: &'a Skill,
     admitted: Admission,
+    /// Who is blamed if it goes badly.
+    caller: Option<String>,
+    _turn: Turn<'a>,
     /// Reading the whole folder is slow, and only needed when there is something against the skill.
     digests: OnceLock<(String, String)>,
 }
 
 impl Sandbox {
-    pub(super) fn admit<'a>(
+    pub(super) async fn admit<'a>(
         &'a self,
         skill: &'a Skill,
-        call: &mut Call,
+        call: &mut Call<'_>,
     ) -> Result<Ticket<'a>, Failure> {
-        let (store, force, result) = (self.store()?, call.request.force, &mut call.result);
+        let config = self.host.config()?;
+        let bounds = self
+            .service
+            .get()
+            .map(|service| Bounds::new(&config.serve, service.machine_memory));
+        let turn = call
+            .unless_cancelled(
+                self.gate
+                    .enter(skill, &call.caller, bounds.unwrap_or(Bounds::NONE)),
+            )
+            .await?;
+        // With no user, the operator is everybody.
+        let caller = (call.caller.user.is_some() && call.request.purpose != Purpose::Probe)
+            .then(|| call.caller.key());
         let mut ticket = Ticket {
-            store,
+            store: self.store()?,
             skill,
             admitted: Admission::Healthy,
+            caller,
             digests: OnceLock::new(),
+            _turn: turn,
         };
-        let lease = skill
-            .granted
-            .limits
-            .time(Limit::Timeout)
-            .unwrap_or_default()
-            + LEASE_MARGIN;
-        match ticket.update(result, |standing| {
-            health::admit(standing, force, lease, clock::now())
-        })? {
+        let (force, lease) = (
+            call.request.force,
+            skill
+                .granted
+                .limits
+                .time(Limit::Timeout)
+                .unwrap_or_default()
+                + LEASE_MARGIN,
+        );
+        let admit = |standing: &mut Standing| match health::barred(
+            standing,
+            ticket.caller.as_deref(),
+            clock::now(),
+        ) {
+            Some(own) if !force => Admission::Refused(own.clone()),
+            _ => health::admit(standing, force, lease, clock::now()),
+        };
+        match ticket.update(&mut call.result, admit)? {
             Some(Admission::Refused(outage)) => return Err(unhealthy(skill, &outage)),
             Some(admitted) => ticket.admitted = admitted,
             None => {}
@@ -86,7 +102,16 @@ impl Ticket<'_> {
         };
         let rules = &self.skill.granted.health;
         let observe = |standing: &mut Standing| {
-            health::observe(standing, &self.admitted, &sign, rules, clock::now())
+            let (before, now) = (standing.outage.clone(), clock::now());
+            health::observe(standing, &self.admitted, &sign, rules, now);
+            health::blame(
+                standing,
+                before.as_ref(),
+                self.caller.as_deref(),
+                &sign,
+                rules,
+                now,
+            );
         };
         if let Err(failure) = self.update(result, observe) {
             result.health = None;
@@ -108,13 +133,11 @@ impl Ticket<'_> {
         let source = &self.skill.source;
         let digests = || {
             self.digests.get_or_init(|| {
-                let published = self
-                    .skill
-                    .published
-                    .as_ref()
-                    .map(|published| published.digest.clone());
                 (
-                    published.unwrap_or_else(|| source.folder.digest(store.folder())),
+                    self.skill
+                        .digest
+                        .clone()
+                        .unwrap_or_else(|| source.folder.digest(store.folder())),
                     self.skill.grants_digest(),
                 )
             })

@@ -1,5 +1,6 @@
 //! One run of a skill's program.
 
+use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 
@@ -47,6 +48,7 @@ impl Attempt<'_> {
     pub async fn run(mut self, call: &mut progress::Call<'_>) -> Result<Exit, Failure> {
         let (skill, context) = (self.skill, self.context(call));
         let (running, mut pipes) = call.unless_cancelled(self.start(&context)).await?;
+        call.warmth.push(running.warmth);
         let (cancel, result) = (call.cancel.cancelled(), &mut call.result);
         self.provision.open(&mut pipes);
         let mask = &self.provision.mask;
@@ -122,7 +124,7 @@ impl Attempt<'_> {
             start,
             ..
         } = self.skill;
-        let start = start
+        start
             .as_ref()
             .map_err(|cause| verdict::not_run(Error::Program(cause.clone())))?;
         let view =
@@ -135,15 +137,13 @@ impl Attempt<'_> {
             inputs: &inputs,
             patience: granted.limits.time(Limit::Timeout),
         };
-        let started = pool
-            .start(extras, |root| self.call(start, root, context))
-            .await;
+        let started = pool.start(extras, |root| self.call(root, context)).await;
         self.input.files.inline = inputs;
         started.map_err(verdict::not_run)
     }
 
     /// The call for a sandbox whose private folders are under `root`.
-    fn call(&mut self, start: &[String], root: &str, context: &str) -> Result<Call, Error> {
+    fn call(&mut self, root: &str, context: &str) -> Result<Call, Error> {
         let skill = self.skill;
         if !root.is_empty() {
             self.input.files.put_paths(&mut self.input.document, root);
@@ -151,26 +151,15 @@ impl Attempt<'_> {
             self.input.invocation =
                 Invocation::new(skill, &self.input.document, root).map_err(too_long)?;
         }
-        let cwd = if skill.source.manifest.output.cwd {
-            view::CWD
-        } else {
-            view::FOLDER
-        };
-        let start = start.iter().map(|word| view::placed(root, word));
-        let mut env = skill.env(root);
-        env.extend(self.provision.env.clone());
-        let mut files = environment::files(root);
-        files.push(([root, view::CONTEXT].concat().into(), context.into()));
-        Ok(Call {
-            argv: start
-                .chain(self.input.invocation.arguments.iter().cloned())
-                .map(Into::into)
-                .collect(),
-            env: env.into_iter().collect(),
-            cwd: [root, cwd].concat().into(),
-            files,
-            timeout: skill.granted.limits.time(Limit::Timeout),
-        })
+        let mut call = program(
+            skill,
+            &self.input.invocation.arguments,
+            &self.provision.env,
+            root,
+        );
+        call.files
+            .push(([root, view::CONTEXT].concat().into(), context.into()));
+        Ok(call)
     }
 
     /// A program that was killed may have been in the middle of a file. And the call has happened, so
@@ -206,7 +195,7 @@ impl Attempt<'_> {
         json::to_string(&json!({
             "execution_id": result.execution_id,
             "trace_id": result.trace_id,
-            "session_id": null,
+            "session_id": request.session_id,
             "user_id": caller.user,
             "permissions": self.skill.permissions(),
             "retry_count": self.turn.retry_count,
@@ -215,6 +204,47 @@ impl Attempt<'_> {
             "idempotency_key": request.key.as_ref().unwrap_or(&result.execution_id),
             "timeout_ms": self.skill.granted.limits.amount(Limit::Timeout),
         }))
+    }
+}
+
+/// The program of a skill whose command takes nothing from its input, and so can start without it.
+pub fn ahead(skill: &Skill, given: &[(OsString, OsString)], root: &str) -> Call {
+    program(
+        skill,
+        &Invocation::constant_arguments(skill, root),
+        given,
+        root,
+    )
+}
+
+/// `given` are the variables of its secrets and clients.
+fn program(
+    skill: &Skill,
+    arguments: &[String],
+    given: &[(OsString, OsString)],
+    root: &str,
+) -> Call {
+    let cwd = if skill.source.manifest.output.cwd {
+        view::CWD
+    } else {
+        view::FOLDER
+    };
+    let start = skill
+        .start
+        .iter()
+        .flatten()
+        .map(|word| view::placed(root, word));
+    let mut env = skill.env(root);
+    env.extend(given.iter().cloned());
+    Call {
+        argv: start
+            .chain(arguments.iter().cloned())
+            .map(Into::into)
+            .collect(),
+        env: env.into_iter().collect(),
+        cwd: [root, cwd].concat().into(),
+        files: environment::files(root),
+        timeout: skill.granted.limits.time(Limit::Timeout),
     }
 }
 

@@ -9,10 +9,10 @@ use uuid::Uuid;
 
 use super::progress::Call;
 use super::{Health, Status};
-use crate::clock;
 use crate::failure::{Code, Failure};
 use crate::skill::Skill;
 use crate::store::{Canary, Kind, Record, Sample, Tx};
+use crate::{clock, stats};
 
 /// Fewer calls than this show nothing.
 const ENOUGH: usize = 20;
@@ -153,9 +153,10 @@ fn slowness(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) 
 }
 
 fn p95(samples: &VecDeque<Sample>) -> Option<u32> {
-    let mut times: Vec<_> = samples.iter().flatten().copied().collect();
-    times.sort_unstable();
-    (times.len() >= ENOUGH / 2).then(|| times[(times.len() * 95).div_ceil(100) - 1])
+    let times = samples.iter().flatten().map(|time| f64::from(*time));
+    stats::percentile(times.clone(), 95)
+        .filter(|_| times.count() >= ENOUGH / 2)
+        .map(|time| time as u32)
 }
 
 #[cfg(test)]

@@ -41,6 +41,9 @@ impl Sandbox {
         skill: &Skill,
         call: &mut Call<'_>,
     ) -> Result<Option<CallResult>, Failure> {
+        // A standby's calls are duplicates of its primary's, and the other way round.
+        let (idempotent, primary) = (skill.source.manifest.idempotent, call.primary.clone());
+        let skill = primary.as_deref().unwrap_or(skill);
         let Some(store) = self.store()? else {
             return without_store(skill, call);
         };
@@ -56,7 +59,7 @@ impl Sandbox {
             let ours = Claim {
                 execution_id: id.clone(),
                 inputs: inputs(call),
-                idempotent: skill.source.manifest.idempotent,
+                idempotent,
                 permissions: skill.permissions().into_iter().cloned().collect(),
                 caller: call.caller.key(),
                 identity: skill.identity(),
@@ -84,6 +87,7 @@ impl Sandbox {
 
 /// Whether a duplicate of it must not run.
 pub fn is_guarded(skill: &Skill, call: &Call) -> bool {
+    let skill = call.primary.as_deref().unwrap_or(skill);
     call.request.key.is_some()
         || (skill.source.manifest.dedupe.is_some() && call.request.purpose != Purpose::Probe)
 }
@@ -242,7 +246,9 @@ fn if_lost(call: &Call) -> Record {
 pub fn share(first: CallResult, input: &Input, result: &mut CallResult) -> Result<Json, Failure> {
     result.deduplicated = true;
     result.duplicate_of = Some(first.execution_id);
-    (result.version, result.isolation) = (first.version, first.isolation);
+    (result.skill_id, result.version, result.standby_for) =
+        (first.skill_id, first.version, first.standby_for);
+    result.isolation = first.isolation;
     (result.metadata, result.fallback, result.files) =
         (first.metadata, first.fallback, first.files);
     for file in &mut result.files {

@@ -57,7 +57,7 @@ impl Command {
             lend_program(program, &mut granted)?;
         }
         let layout = Layout::new(&granted, None, host)?;
-        let provision = Broker::default().provide(host.config()?, &granted, "")?;
+        let provision = Broker::default().provide(&*host.config()?, &granted, "")?;
         let pool = granted.pool(host, layout.view.clone(), stdio)?;
         pool.warm();
         Ok(Self {

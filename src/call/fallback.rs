@@ -137,7 +137,8 @@ impl Sandbox {
         let request = Request {
             credential: Credential::Known(call.caller.clone()),
             key: call.request.key.as_ref().map(|own| key(&(skill.id(), own))),
-            trace_id: Some(call.result.trace_id.clone()),
+            parent: Some((call.result.trace_id.clone(), call.span_id())),
+            session_id: call.request.session_id.clone(),
             purpose: Purpose::StandIn,
             ..Request::from_json(format!(
                 r#"{{"input":{input},"error":{}}}"#,
@@ -145,11 +146,12 @@ impl Sandbox {
             ))
         };
         let (name, flags) = (name.to_string(), Grants::new());
-        let result = Box::pin(self.pipeline(
-            Target::Published(&name, &flags),
-            Call::new(&request, call.cancel.clone()),
-        ))
-        .await;
+        let result = self
+            .nested(
+                Target::Published(&name, &flags),
+                Call::new(&request, call.cancel.clone()),
+            )
+            .await;
         call.stood_in = result.attempts > 0
             && result
                 .error

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::clock::millis;
 use crate::failure::{Code, Failure, Level, Source};
 use crate::skill::policy::HealthRules;
-use crate::store::{Outage, Standing};
+use crate::store::{Outage, Standing, Suspect};
 
 /// What a call shows of a skill.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,14 +68,79 @@ pub fn admit(standing: &mut Standing, force: bool, lease: Duration, now: i64) ->
     match &mut standing.outage {
         None => Admission::Healthy,
         Some(_) if force => Admission::Forced,
-        // A gateway's clock may go back by years when it boots.
-        Some(outage) if (outage.decided - CLOCK_SLACK..outage.next_trial).contains(&now) => {
-            Admission::Refused(outage.clone())
-        }
+        Some(outage) if holds(outage, now) => Admission::Refused(outage.clone()),
         Some(outage) => {
             (outage.decided, outage.next_trial) = (now, now + millis(lease));
             Admission::Trial
         }
+    }
+}
+
+/// A gateway's clock may go back by years when it boots.
+fn holds(outage: &Outage, now: i64) -> bool {
+    (outage.decided - CLOCK_SLACK..outage.next_trial).contains(&now)
+}
+
+/// The outage of a caller who is suspected, if that is `caller`.
+pub fn barred<'a>(standing: &'a Standing, caller: Option<&str>, now: i64) -> Option<&'a Outage> {
+    let suspect = standing
+        .suspect
+        .as_ref()
+        .filter(|suspect| Some(&*suspect.caller) == caller)?;
+    holds(&suspect.outage, now).then_some(&suspect.outage)
+}
+
+/// After `observe`, which found the outage `before`. One caller's input must not keep a skill down
+/// for all: whoever brings it down gets their trial after the others, and if they do it again, only
+/// their own wait grows.
+pub fn blame(
+    standing: &mut Standing,
+    before: Option<&Outage>,
+    caller: Option<&str>,
+    sign: &Sign,
+    rules: &HealthRules,
+    now: i64,
+) {
+    /// How long the others' trial comes first, at most.
+    const HEAD_START: i64 = 5000;
+    let (least, most) = (
+        millis(rules.wait.min(rules.max_wait)),
+        millis(rules.max_wait),
+    );
+    standing
+        .suspect
+        .take_if(|suspect| now > suspect.outage.next_trial + most);
+    let Some(caller) = caller else { return };
+    let known = standing
+        .suspect
+        .as_mut()
+        .filter(|suspect| suspect.caller == caller);
+    let fresh = standing
+        .outage
+        .as_mut()
+        .filter(|outage| *sign != Sign::Nothing && Some(&**outage) != before);
+    match (fresh, known) {
+        (Some(outage), Some(suspect)) => {
+            let wait = (suspect.outage.wait * 2).clamp(least, most);
+            suspect.outage = Outage {
+                wait,
+                next_trial: now + wait,
+                ..outage.clone()
+            };
+            (outage.wait, outage.next_trial) = (before.map_or(least, |before| before.wait), now);
+        }
+        (Some(outage), None) => {
+            let outage = Outage {
+                next_trial: outage.next_trial + outage.wait.min(HEAD_START),
+                ..outage.clone()
+            };
+            standing.suspect = Some(Suspect {
+                caller: caller.into(),
+                outage,
+            });
+        }
+        (None, Some(suspect)) if *sign == Sign::KeptContract => suspect.outage.wait = 0,
+        (None, _) => {}
     }
 }
 
@@ -114,13 +179,11 @@ pub fn observe(
         (None, _, Sign::PassedProbe) => standing.probes = 0,
         (None, _, Sign::FailedProbe) if standing.probes + 1 < rules.probes => standing.probes += 1,
         (None, ..) => {
-            *standing = Standing {
-                outage: outage(now, millis(rules.wait)),
-                ..Standing::default()
-            }
+            (standing.timeouts, standing.probes, standing.outage) =
+                (0, 0, outage(now, millis(rules.wait)))
         }
         (Some(_), Admission::Trial | Admission::Forced, Sign::KeptContract | Sign::PassedProbe) => {
-            *standing = Standing::default()
+            standing.outage = None
         }
         (Some(old), Admission::Trial, Sign::Nothing) => (old.decided, old.next_trial) = (now, now),
         (Some(old), Admission::Trial, _) => {
@@ -169,6 +232,35 @@ mod tests {
             Admission::Trial
         );
         assert_eq!(standing, Standing::default());
+    }
+
+    #[test]
+    fn one_callers_crashes_cost_the_others_one_outage() {
+        let (mut standing, rules, mut refused) =
+            (Standing::default(), HealthRules::default(), [0, 0]);
+        for now in (0..3_600_000).step_by(1000) {
+            for (index, (caller, sign)) in [("mallory", crash()), ("alice", Sign::KeptContract)]
+                .into_iter()
+                .enumerate()
+            {
+                let before = standing.outage.clone();
+                if barred(&standing, Some(caller), now).is_some()
+                    || matches!(call(&mut standing, &sign, now), Admission::Refused(_))
+                {
+                    refused[index] += 1;
+                } else {
+                    blame(
+                        &mut standing,
+                        before.as_ref(),
+                        Some(caller),
+                        &sign,
+                        &rules,
+                        now,
+                    );
+                }
+            }
+        }
+        assert_eq!(refused, [3590, 30]);
     }
 
     #[test]

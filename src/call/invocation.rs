@@ -28,17 +28,18 @@ pub struct Invocation {
 }
 
 impl Invocation {
+    /// For a command with no placeholder. If they are too long, a call will say so.
+    pub fn constant_arguments(skill: &Skill, root: &str) -> Vec<String> {
+        let nothing = Json::default();
+        let mut filler = Filler::new(skill, &nothing, root);
+        let _ = filler.words(&skill.source.manifest.command.words);
+        filler.arguments
+    }
+
     /// `root` is what the sandbox's private folders are under.
     pub fn new(skill: &Skill, input: &Json, root: &str) -> Result<Self, Failure> {
         let manifest = &skill.source.manifest;
-        let mut filler = Filler {
-            skill,
-            input,
-            root,
-            arguments: Vec::new(),
-            size: 0,
-            options_ended: false,
-        };
+        let mut filler = Filler::new(skill, input, root);
         let filled =
             filler
                 .words(&manifest.command.words)
@@ -71,6 +72,17 @@ struct Filler<'a> {
 }
 
 impl<'a> Filler<'a> {
+    fn new(skill: &'a Skill, input: &'a Json, root: &'a str) -> Self {
+        Self {
+            skill,
+            input,
+            root,
+            arguments: Vec::new(),
+            size: 0,
+            options_ended: false,
+        }
+    }
+
     fn words(&mut self, words: &[Word]) -> Result<(), Problem> {
         for word in words {
             match word {

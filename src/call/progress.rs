@@ -1,7 +1,10 @@
 //! One call on its way through the pipeline.
 
+use std::ffi::OsString;
+use std::sync::Arc;
 use std::time::Instant;
 
+use sandbox_runner::Warmth;
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
@@ -10,6 +13,7 @@ use crate::access::Caller;
 use crate::failure::Failure;
 use crate::json;
 use crate::mask::Mask;
+use crate::skill::Skill;
 use crate::store::{Attempt, Kind, Lease, Record};
 
 pub struct Call<'a> {
@@ -29,12 +33,21 @@ pub struct Call<'a> {
     pub stood_in: bool,
     /// Of the secrets that the skill was given.
     pub mask: Mask,
+    /// The variables of those, and of its clients.
+    pub env: Vec<(OsString, OsString)>,
+    /// Of each attempt that started.
+    pub warmth: Vec<Warmth>,
+    /// The skill that was asked for, if its standby takes the call.
+    pub primary: Option<Arc<Skill>>,
 }
 
 impl<'a> Call<'a> {
     pub fn new(request: &'a Request, cancel: CancellationToken) -> Self {
         let (mut result, caller) = (CallResult::begin(), Caller::unknown());
-        result.trace_id = request.trace_id.clone().unwrap_or(result.trace_id);
+        result.trace_id = request
+            .parent
+            .clone()
+            .map_or(result.trace_id, |(trace, _)| trace);
         let kind = if request.purpose == Purpose::Probe {
             Kind::Probe
         } else {
@@ -52,6 +65,9 @@ impl<'a> Call<'a> {
             compared: None,
             stood_in: false,
             mask: Mask::default(),
+            env: Vec::new(),
+            warmth: Vec::new(),
+            primary: None,
         }
     }
 
@@ -65,6 +81,11 @@ impl<'a> Call<'a> {
             () = self.cancel.cancelled() => Err(verdict::cancelled_early()),
             done = step => done,
         }
+    }
+
+    /// Its id as a span of its trace: the random end of its own.
+    pub fn span_id(&self) -> String {
+        self.result.execution_id[19..].replace('-', "")
     }
 
     /// Its record, as things stand.
@@ -85,6 +106,7 @@ impl<'a> Call<'a> {
             input_hash: result.input_hash.clone(),
             output_hash: result.output_hash.clone(),
             duplicate_of: result.duplicate_of.clone(),
+            standby_for: result.standby_for.clone(),
             fallback: result
                 .fallback
                 .as_ref()

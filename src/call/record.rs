@@ -1,7 +1,7 @@
 //! A call's last step: all that it leaves in the store, in one transaction, before the answer.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use serde_json::json;
 
@@ -11,10 +11,11 @@ use super::{CallResult, Health, Sandbox, Status, canary, claim, fallback};
 use crate::clock;
 use crate::config::Config;
 use crate::config::keeping::Recorded;
-use crate::failure::{Code, Failure};
+use crate::failure::{Code, Failure, Source};
 use crate::json::Json;
 use crate::skill::Skill;
 use crate::store::{Alert, Filter, Kind, Store, Tx};
+use crate::sync::lock;
 
 /// For each skill and version, since when successes have gone unrecorded here, and how many.
 #[derive(Default)]
@@ -25,6 +26,7 @@ impl Sandbox {
         call.result.duration_ms = millis(call.began.elapsed());
         // A mistake in the configuration must not get a record removed, or left out.
         let config = self.host.config().ok();
+        let config = config.as_deref();
         let counted = call.result.status == Status::Success
             && config.is_some_and(|config| config.audit.record == Recorded::Failures);
         let written = match self.store() {
@@ -54,6 +56,19 @@ impl Sandbox {
             Err(failure) => result
                 .warnings
                 .push(format!("the result was not recorded: {}", failure.message)),
+        }
+        if let Some(service) = self.service.get() {
+            (service.observer)(&call, skill);
+        }
+        // A program that did not mean to end may have said anything.
+        if !call.caller.is_admin()
+            && call
+                .result
+                .error
+                .as_ref()
+                .is_some_and(|failure| failure.source == Source::Sandbox)
+        {
+            call.result.stderr.clear();
         }
         call.result
     }
@@ -102,8 +117,8 @@ impl Sandbox {
     }
 
     /// Adds this process's counts to the store's. If that fails they are lost.
-    pub(super) fn save_tallies(&self) {
-        let tallies = std::mem::take(&mut *self.tallies.lock());
+    pub(crate) fn save_tallies(&self) {
+        let tallies = std::mem::take(&mut *lock(&self.tallies.0));
         if let (false, Ok(Some(store)), Ok(config)) =
             (tallies.is_empty(), self.store(), self.host.config())
         {
@@ -123,7 +138,7 @@ impl Sandbox {
 impl Tallies {
     /// Returns for how long that version's have been counted.
     fn add(&self, result: &CallResult) -> i64 {
-        let (mut all, now) = (self.lock(), clock::now());
+        let (mut all, now) = (lock(&self.0), clock::now());
         let key = (
             result.skill_id.clone().unwrap_or_default(),
             result.version.clone().unwrap_or_default(),
@@ -131,10 +146,6 @@ impl Tallies {
         let (since, count) = all.entry(key).or_insert((now, 0));
         *count += 1;
         now - *since
-    }
-
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<(String, String), (i64, u32)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -18,8 +18,11 @@ pub struct Request {
     pub(crate) user: Option<String>,
     pub(crate) credential: Credential,
     pub(crate) key: Option<String>,
-    /// That of the call which makes this one.
-    pub(crate) trace_id: Option<String>,
+    pub(crate) session_id: Option<String>,
+    /// Whether it asks for the canary, if there is one.
+    pub(crate) canary: bool,
+    /// The trace and the span of whatever makes it.
+    pub(crate) parent: Option<(String, String)>,
     pub(crate) purpose: Purpose,
 }
 

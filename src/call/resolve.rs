@@ -2,16 +2,17 @@
 
 use std::collections::HashMap;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::progress::Call;
-use super::{Sandbox, canary};
+use super::{Purpose, Sandbox, canary};
 use crate::failure::{Code, Failure};
 use crate::skill::id::{SkillName, Which};
 use crate::skill::{Grants, Named, Published, Skill, Source};
 use crate::store::{Aliases, Release, Store, Tx};
+use crate::sync::lock;
 
-/// Past this many, the published skills that have no call running are unloaded.
+/// Past this many, the published skills that have no call running are unloaded. A server goes by time.
 const MAX_LOADED: usize = 32;
 
 /// What a call is for.
@@ -29,8 +30,7 @@ pub enum Resolved<'a> {
 }
 
 /// Published skills that are ready for another call, by `ID@VERSION`.
-#[derive(Default)]
-pub struct Loaded(Mutex<HashMap<String, (Grants, Arc<Skill>)>>);
+pub type Loaded = Mutex<HashMap<String, (Grants, Arc<Skill>)>>;
 
 impl Sandbox {
     pub(super) fn resolve<'a>(
@@ -54,7 +54,17 @@ impl Sandbox {
                         .because(reason)
                         .suggest("For a folder, write its path with a slash, as in ./NAME")
                 })?;
-                Resolved::Shared(self.published(&name, flags, call)?)
+                let mut skill = self.named(&name, flags, call)?;
+                if let Some(standby) = self.standby(&name, call) {
+                    call.caller
+                        .require(skill.permissions(), &format!("call {}", name.id))?;
+                    (call.result.standby_for, call.result.skill_id) =
+                        (Some(name.id.to_string()), Some(standby.id.to_string()));
+                    (call.record.path, call.record.digest) = (None, None);
+                    let standby = self.named(&standby, flags, call)?;
+                    call.primary = Some(std::mem::replace(&mut skill, standby));
+                }
+                Resolved::Shared(skill)
             }
             Target::Refused(named, refusal) => {
                 named.into_iter().for_each(|named| name(call, named));
@@ -77,6 +87,41 @@ impl Sandbox {
             .map_or(Ok(()), |user| call.caller.act_as(user))
     }
 
+    /// For a call that has been given its version.
+    fn standby(&self, name: &SkillName, call: &Call) -> Option<SkillName> {
+        let (version, standby) = lock(&self.service.get()?.standbys)
+            .get(name.id.as_str())
+            .cloned()?;
+        let switches = name.which == Which::Stable && call.request.purpose == Purpose::Ordinary;
+        (switches && call.result.version == Some(version)).then_some(standby)
+    }
+
+    /// A served folder cannot shadow a published id.
+    fn named(
+        &self,
+        name: &SkillName,
+        flags: &Grants,
+        call: &mut Call,
+    ) -> Result<Arc<Skill>, Failure> {
+        let served = self
+            .service
+            .get()
+            .and_then(|service| lock(&service.folders).get(name.id.as_str()).cloned());
+        let is_published =
+            |store: &Store| store.read(|tx| Ok(tx.aliases(name.id.as_str())?.is_some()));
+        match served.filter(|served| served.is_ok() || call.caller.is_admin()) {
+            Some(skill) if !self.store()?.map_or(Ok(false), is_published)? => {
+                let skill = skill?;
+                if !name.which.fits(&skill.source.manifest.version.0) {
+                    return Err(Code::SKILL_NOT_FOUND.because(format!("there is no {name}")));
+                }
+                self::name(call, skill.source.named());
+                Ok(skill)
+            }
+            _ => self.published(name, flags, call),
+        }
+    }
+
     fn published(
         &self,
         name: &SkillName,
@@ -92,7 +137,7 @@ impl Sandbox {
         let (aliases, named, canary) = store.read(|tx| choose(tx, name, call))?;
         let is_compared =
             aliases.canary.is_some() && matches!(name.which, Which::Stable | Which::Canary);
-        call.compared = is_compared.then_some(name.which == Which::Stable);
+        call.compared = is_compared.then_some(name.which == Which::Stable && !call.request.canary);
         let confirmed = call.request.confirm;
         let mut load = |release: &Release| {
             call.result.version = Some(release.version.to_string());
@@ -156,7 +201,7 @@ impl Sandbox {
             digest: release.digest.clone(),
             terms: release.terms.clone(),
         };
-        let mut loaded = self.loaded.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = lock(&self.loaded);
         if let Some((its_flags, skill)) = loaded.get(&release.name())
             && (its_flags, skill.published.as_ref()) == (flags, Some(&published))
         {
@@ -164,9 +209,9 @@ impl Sandbox {
         }
         let (source, grants) = self.open_release(store, release, flags)?;
         let mut skill = Skill::load(source, &grants, &self.host)?;
-        skill.published = Some(published);
+        (skill.digest, skill.published) = (Some(release.digest.clone()), Some(published));
         let skill = Arc::new(skill);
-        if loaded.len() >= MAX_LOADED {
+        if loaded.len() >= MAX_LOADED && self.service.get().is_none() {
             loaded.retain(|_, (_, skill)| Arc::strong_count(skill) > 1);
         }
         loaded.insert(release.name(), (flags.clone(), Arc::clone(&skill)));
@@ -188,7 +233,8 @@ fn choose(
     let named = tx.find(name, &aliases)?;
     let takes = |canary: &&_| {
         name.which == Which::Stable
-            && canary::takes(canary, &named.skill_id, call.caller.user.as_deref())
+            && (call.request.canary
+                || canary::takes(canary, &named.skill_id, call.caller.user.as_deref()))
     };
     let canary = aliases
         .canary

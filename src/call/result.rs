@@ -1,6 +1,7 @@
 //! The one result that every door gives.
 
 use sandbox_runner::{Finished, Gap};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -11,7 +12,7 @@ use crate::skill::limits::Limits;
 
 /// How a call went. It serializes to the JSON that `sandbox exec` prints, where a key with nothing
 /// to say is left out.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct CallResult {
     /// The outcome in one word.
@@ -64,6 +65,9 @@ pub struct CallResult {
     /// That call's `execution_id`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub duplicate_of: Option<String>,
+    /// The skill that was asked for, if it is in breach of its SLA and this one took the call.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standby_for: Option<String>,
     /// The object that it wrote to `$SKILL_METADATA`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Json>,
@@ -85,7 +89,7 @@ pub struct CallResult {
 }
 
 /// A stand-in for the answer that a call did not get. The call has failed all the same.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Fallback {
     /// `cache`, `skill` or `static`.
@@ -113,7 +117,7 @@ pub struct Fallback {
 }
 
 /// A call's outcome in one word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Status {
@@ -148,7 +152,7 @@ impl Status {
 }
 
 /// Whether a skill takes calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Health {
@@ -168,7 +172,7 @@ impl Health {
 }
 
 /// What a skill's whole process tree used.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Usage {
     /// User and system time.
@@ -184,7 +188,7 @@ pub struct Usage {
 }
 
 /// What confined a call.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Isolation {
     /// `full`, `landlock` or `weak`.
@@ -200,7 +204,7 @@ pub struct Isolation {
 }
 
 /// Something that a skill was refused.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Denied {
     /// `syscall`, `host`, `connections` or `client`.
@@ -213,7 +217,7 @@ pub struct Denied {
 }
 
 /// A regular file that a skill made.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct OutputFile {
     /// Its path within the output folder.
@@ -254,6 +258,7 @@ impl CallResult {
             fallback: None,
             deduplicated: false,
             duplicate_of: None,
+            standby_for: None,
             metadata: None,
             warnings: Vec::new(),
             input_hash: None,
@@ -261,6 +266,13 @@ impl CallResult {
             stderr: String::new(),
             limits: Limits::default(),
         }
+    }
+
+    /// Of a failure that is no call's.
+    pub(crate) fn of(failure: Failure) -> Self {
+        let mut result = Self::begin();
+        result.conclude(Err(failure));
+        result
     }
 
     pub(crate) fn conclude(&mut self, answer: Result<Json, Failure>) {

@@ -7,7 +7,7 @@ use super::contract::{self, Input};
 use super::files::state::State;
 use super::progress::Call;
 use super::result::millis;
-use super::{Purpose, Sandbox, Status, admission};
+use super::{Purpose, Sandbox, Status};
 use crate::failure::{Code, Failure};
 use crate::json::Json;
 use crate::skill::{Skill, view};
@@ -96,9 +96,9 @@ impl Sandbox {
     ) -> Result<Json, Failure> {
         let provision =
             self.broker
-                .provide(self.host.config()?, &skill.granted, &skill.identity())?;
+                .provide(&*self.host.config()?, &skill.granted, &skill.identity())?;
         call.mask = provision.mask.clone();
-        let _permit = admission::take_turn(skill)?;
+        call.env = provision.env.clone();
         let state = call.unless_cancelled(self.take_state(skill, input)).await?;
         let exit = Attempt {
             skill,

@@ -3,14 +3,16 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
+use std::sync::OnceLock;
 
 use sandbox_runner::Runner;
 use tokio_util::sync::CancellationToken;
 
+use super::gate::Gate;
 use super::progress::Call;
 use super::record::Tallies;
 use super::resolve::Loaded;
-use super::{CallResult, Request, Target};
+use super::{CallResult, Request, Service, Target};
 use crate::broker::Broker;
 use crate::failure::Failure;
 use crate::home::Home;
@@ -26,6 +28,8 @@ pub struct Sandbox {
     store: Result<Option<Store>, Failure>,
     pub(super) loaded: Loaded,
     pub(super) tallies: Tallies,
+    pub(super) gate: Gate,
+    pub(crate) service: OnceLock<Service>,
 }
 
 impl Sandbox {
@@ -57,12 +61,19 @@ impl Sandbox {
             store,
             loaded: Loaded::default(),
             tallies: Tallies::default(),
+            gate: Gate::default(),
+            service: OnceLock::new(),
         }
     }
 
     pub(crate) fn with_runner(mut self, runner: Runner) -> Self {
         self.host.runner = runner;
         self
+    }
+
+    /// How many calls are running, and how many wait for their turn.
+    pub(crate) fn load_now(&self) -> (usize, usize) {
+        self.gate.load()
     }
 
     pub(crate) fn store(&self) -> Result<Option<&Store>, Failure> {

@@ -107,9 +107,9 @@ impl Audit {
             since: self.since,
             until: self.until,
             fields: self.field,
-            id: None,
             alerts: self.alerts,
             limit: self.limit,
+            ..Filter::default()
         };
         self.token.at_desk(|desk| {
             desk.log(|tx| match &self.action {
@@ -272,7 +272,7 @@ fn row(record: &Record) -> [String; 9] {
     ];
     [
         record.time.clone(),
-        json!(record.kind).as_str().unwrap_or_default().into(),
+        record.kind.name(),
         who,
         or_dash(record.skill_id.as_ref()),
         or_dash(record.version.as_ref()),

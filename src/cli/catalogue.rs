@@ -12,6 +12,7 @@ use crate::admin::catalogue::Listing;
 use crate::author::asks;
 use crate::failure::Failure;
 use crate::skill::id::SkillName;
+use crate::skill::units::Unit;
 use crate::{Grants, clock, text};
 
 #[derive(Args)]
@@ -80,36 +81,21 @@ impl Show {
     }
 
     fn print(&self, desk: &Desk) -> Result<(), Failure> {
-        let listing = desk.show(&self.skill)?;
-        let release = &listing.release;
-        let (source, grants) = desk
-            .sandbox
-            .open_release(desk.store, release, &Grants::new())?;
+        let (details, release) = (desk.details(&self.skill)?, &desk.release(&self.skill)?);
+        let (listing, (source, grants)) = (
+            &details.listing,
+            desk.sandbox
+                .open_release(desk.store, release, &Grants::new())?,
+        );
         // What it can reach on the host is for an admin to know.
         let flags = desk.caller.is_admin().then(|| grants.given.flags());
         if self.json {
-            let mut all = json!(listing);
-            let more = [
-                ("digest", json!(release.digest)),
-                ("published", json!(clock::timestamp(release.published))),
-                ("permissions", json!(release.permissions)),
-                ("audit_fields", json!(release.terms.audit_fields)),
-                ("share_duplicates", json!(release.terms.share_duplicates)),
-                ("grants", json!(flags)),
-                ("idempotent", json!(source.manifest.idempotent)),
-                ("confirm", json!(source.manifest.confirm)),
-                (
-                    "input_schema",
-                    json!(source.input_schema()?.map(|schema| schema.written)),
-                ),
-                (
-                    "output_schema",
-                    json!(source.output_schema()?.map(|schema| schema.written)),
-                ),
-            ];
-            more.into_iter()
-                .filter(|(_, value)| !value.is_null())
-                .for_each(|(key, value)| all[key] = value);
+            let mut all = json!(details);
+            if let Some(flags) = flags {
+                (all["grants"], all["audit_fields"]) =
+                    (json!(flags), json!(release.terms.audit_fields));
+                all["share_duplicates"] = json!(release.terms.share_duplicates);
+            }
             return table::json(&all);
         }
         let joined = |items: Vec<String>, between| (!items.is_empty()).then(|| items.join(between));
@@ -118,7 +104,7 @@ impl Show {
         let rows = [
             (
                 "Skill",
-                Some(format!("{} {}", listing.skill_id, version(&listing))),
+                Some(format!("{} {}", listing.skill_id, version(listing))),
             ),
             ("Description", listing.description.clone()),
             ("Health", Some(listing.health.name().into())),
@@ -140,8 +126,14 @@ impl Show {
                     .then(|| "shared among callers".into()),
             ),
             ("Grants", flags.and_then(|flags| joined(flags, " "))),
+            (
+                "Suggested timeout",
+                details
+                    .suggested_timeout_ms
+                    .map(|time| format!("{}, from its recorded calls", Unit::Time.show(time))),
+            ),
             ("Stable", Some(listing.stable.to_string())),
-            ("Canary", canary(&listing)),
+            ("Canary", canary(listing)),
             (
                 "Withdrawn",
                 listing

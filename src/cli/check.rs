@@ -36,7 +36,7 @@ pub struct Check {
 impl Check {
     pub fn main(self) -> Result<u8, Failure> {
         let (grants, host) = (self.grants.into(), Host::new(Runner::new(), Home::find()));
-        let config = host.config()?;
+        let config = &host.config()?;
         let sources = target::sources(&self.skill, &grants, &self.token)?.into_iter();
         let checked = sources
             .map(|opened| opened.and_then(|(source, grants)| report(&source, &grants, config)));

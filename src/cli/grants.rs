@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::Grants;
 use crate::skill::grants::Given;
-use crate::skill::limits::Limit;
+use crate::skill::limits::{Limit, RATE};
 
 #[derive(Args)]
 #[command(next_help_heading = "Grants")]
@@ -80,6 +80,9 @@ pub struct GrantFlags {
     /// Calls at once, within one supervisor
     #[arg(long, value_name = "N")]
     concurrency: Option<String>,
+    /// Calls in a period within one supervisor, such as 500/s
+    #[arg(long, value_name = "N/TIME")]
+    rate: Option<String>,
 }
 
 impl From<GrantFlags> for Grants {
@@ -117,7 +120,9 @@ impl From<GrantFlags> for Grants {
         };
         Self {
             given,
-            limit_flags: limits.collect(),
+            limit_flags: limits
+                .chain(flags.rate.map(|rate| (RATE.into(), rate)))
+                .collect(),
             ..Self::new()
         }
     }

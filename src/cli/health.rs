@@ -128,6 +128,7 @@ fn entry(desk: &Desk, key: &Path, mut record: HealthRecord) -> Option<Entry> {
         timeouts,
         probes,
         outage,
+        ..
     } = record.standing;
     Some(Entry {
         skill_id: record.skill_id,
@@ -159,7 +160,7 @@ fn reset(desk: &Desk, records: Vec<(PathBuf, HealthRecord)>, skill: &Path) -> Re
             .into_iter()
             .filter(|(_, record)| name.is_bare() && record.skill_id == name.id.as_str());
         match Vec::from_iter(all.map(|(key, _)| key)) {
-            none if none.is_empty() => vec![desk.show(&name)?.release.health_key()],
+            none if none.is_empty() => vec![desk.release(&name)?.health_key()],
             all => all,
         }
     };
@@ -212,12 +213,11 @@ impl Probe {
             Some(name) => vec![name.clone()],
             None => in_use(desk)?,
         };
-        let releases = names
-            .iter()
-            .map(|name| Ok(desk.show(&target::published(name)?)?.release));
-        let releases = releases
-            .map(|release| release.map(|release: crate::store::Release| (release.name(), release)))
-            .collect::<Result<Vec<_>, Failure>>()?;
+        let found = |name: &PathBuf| {
+            desk.release(&target::published(name)?)
+                .map(|release| (release.name(), release))
+        };
+        let releases: Vec<_> = names.iter().map(found).collect::<Result<_, _>>()?;
         for (name, release) in &releases {
             let (source, _) = desk.sandbox.open_release(desk.store, release, &flags)?;
             if probe(&source, Target::Published(name, &flags)).is_none() && self.skill.is_some() {

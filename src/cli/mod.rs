@@ -13,6 +13,7 @@ mod init;
 mod publish;
 mod relay;
 mod run;
+mod serve;
 mod signals;
 mod table;
 mod target;
@@ -65,6 +66,10 @@ enum Command {
     Exec(exec::Exec),
     /// Run any command in a sandbox
     Run(run::Run),
+    /// Serve skills over HTTP and MCP, with a page for people
+    Serve(serve::Serve),
+    /// Serve skills as MCP tools, over stdin and stdout
+    Mcp(serve::Mcp),
     /// Write a manifest for each script of a SKILL.md folder
     Import(import::Import),
     /// Start a new skill, with tests
@@ -116,6 +121,8 @@ pub fn main() -> ExitCode {
     let code = match Cli::try_parse().map(|cli| cli.command) {
         Ok(Command::Exec(exec)) => exec.main(runner),
         Ok(Command::Run(run)) => run.main(runner),
+        Ok(Command::Serve(serve)) => finish(serve.main()),
+        Ok(Command::Mcp(mcp)) => finish(mcp.main()),
         Ok(Command::Import(import)) => finish(import.main()),
         Ok(Command::Init(init)) => finish(init.main()),
         Ok(Command::Check(check)) => check.main().unwrap_or_else(|failure| complain(&failure)),

@@ -69,7 +69,7 @@ pub fn sources(skill: &Path, flags: &Grants, token: &TokenFlag) -> Result<Vec<Op
         desk.require_admin("check or test a published skill")?;
         Ok(vec![desk.sandbox.open_release(
             desk.store,
-            &desk.show(&published(skill)?)?.release,
+            &desk.release(&published(skill)?)?,
             flags,
         )])
     })

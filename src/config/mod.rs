@@ -4,6 +4,7 @@ pub mod clients;
 pub mod keeping;
 pub mod roles;
 pub mod secrets;
+pub mod serve;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -20,6 +21,7 @@ use clients::{Client, ClientName};
 use keeping::{Audit, Results};
 use roles::Roles;
 use secrets::Secrets;
+use serve::Serve;
 
 pub const FILE: &str = "config.toml";
 
@@ -31,6 +33,7 @@ pub struct Config {
     pub roles: Roles,
     pub audit: Audit,
     pub results: Results,
+    pub serve: Serve,
     /// More for each published skill.
     pub skills: BTreeMap<SkillId, Given>,
 }
@@ -44,6 +47,7 @@ struct Written {
     roles: Roles,
     audit: Audit,
     results: Results,
+    serve: Serve,
     skills: BTreeMap<SkillId, Spanned<Given>>,
 }
 
@@ -64,6 +68,7 @@ impl Config {
             roles,
             audit,
             results,
+            serve,
             skills,
         } = document.parse()?;
         let mut clients = BTreeMap::<ClientName, _>::new();
@@ -101,6 +106,7 @@ impl Config {
             roles,
             audit,
             results,
+            serve,
             skills,
         })
     }

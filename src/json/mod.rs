@@ -15,7 +15,8 @@ use sha2::{Digest, Sha256};
 pub use read::{MAX_DEPTH, MAX_VALUES};
 
 /// A JSON document. It dereferences to a [`Value`], and serializes each number as it was written.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, schemars::JsonSchema)]
+#[schemars(with = "Value", description = "Any JSON", inline)]
 pub struct Json {
     value: Value,
     spelling: Spelling,

@@ -1,6 +1,7 @@
 //! A skill's folder. Every file in it is hostile, and none may lead a read outside it.
 
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -189,6 +190,30 @@ impl Folder {
             ));
         }
         Ok(())
+    }
+
+    /// As `digest`, from the files' times and sizes: quick enough to poll, and changed by more.
+    pub fn stamp(path: &Path, skip: &Path) -> u64 {
+        let wanted = |entry: &DirEntry| entry.file_name() != ".git" && entry.path() != skip;
+        let mut hasher = DefaultHasher::new();
+        for entry in WalkDir::new(path)
+            .same_file_system(true)
+            .into_iter()
+            .filter_entry(wanted)
+            .take(MAX_ENTRIES)
+            .flatten()
+        {
+            let status = entry.metadata().ok().map(|status| {
+                (
+                    status.ino(),
+                    status.len(),
+                    status.ctime(),
+                    status.ctime_nsec(),
+                )
+            });
+            (entry.path(), status).hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
     /// A digest that changes when the skill is edited. It leaves out `.git`, and `skip`, where the

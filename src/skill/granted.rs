@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use sandbox_runner::{Access, Action, Level, MAX_DEVICES, Pool, Spec, Stream, Syscalls, View};
 
 use super::folder::Folder;
-use super::grants::Grants;
+use super::grants::{Given, Grants};
 use super::hosts::Hosts;
 use super::id::SkillId;
 use super::limits::{Limit, Limits};
 use super::manifest::{HostPath, Needs, SyscallName, Variable};
-use super::policy::{HealthRules, Policy, RecoveryCaps};
+use super::policy::{HealthRules, OnRequest, Policy, RecoveryCaps};
 use super::runtime::Runtime;
+use super::units::Rate;
 use crate::config::clients::ClientName;
 use crate::failure::{Code, Failure};
 use crate::host::Host;
@@ -56,11 +57,21 @@ impl Grants {
     /// Settles a manifest's requests. A request that nothing covers is `GRANT_REQUIRED`.
     pub(crate) fn settle(&self, asked: &Limits, needs: &Needs) -> Result<Granted, Failure> {
         let invalid = |message| Code::INVALID_CONFIG.because(message);
-        let policy = self
+        let mut policy = self
             .load_policy(&mut self.policy_files.clone())
             .map_err(invalid)?;
-        let flags = self.limits().map_err(invalid)?;
+        let mut flags = self.limits().map_err(invalid)?;
         let mut granted = self.outright(&policy).map_err(invalid)?;
+        if self.on_request {
+            self.offer(granted, &mut policy.on_request);
+            granted = self.without_needs().outright(&policy).map_err(invalid)?;
+            for (limit, most) in flags.clone().iter() {
+                flags.set(
+                    limit,
+                    most.min(asked.get(limit).unwrap_or(granted.limits.amount(limit))),
+                );
+            }
+        }
         let mut missing = Vec::new();
         let mut want =
             |flag: &str, value: &str| missing.push(format!("--{flag} {}", text::shell_word(value)));
@@ -71,6 +82,11 @@ impl Grants {
             }
         }
         granted.limits.overlay(asked);
+        granted.limits.rate = asked
+            .rate
+            .into_iter()
+            .chain(policy.limits.rate)
+            .reduce(Rate::slower);
         granted.limits.overlay(&flags);
 
         let paths = [
@@ -140,6 +156,47 @@ impl Grants {
             ));
         }
         Ok(granted)
+    }
+
+    /// Makes what these grants would give outright an offer.
+    fn offer(&self, outright: Granted, offered: &mut OnRequest) {
+        for path in outright.paths {
+            let roots = if path.access == Access::Write {
+                &mut offered.write
+            } else {
+                &mut offered.read
+            };
+            roots.extend([path.named, path.canonical].map(HostPath));
+        }
+        offered.env.extend(outright.env);
+        offered.hosts.extend(outright.hosts.0);
+        offered.secrets.extend(outright.secrets);
+        offered.clients.extend(outright.clients);
+        offered.skills.extend(outright.skills);
+        offered
+            .devices
+            .extend(outright.devices.into_iter().map(HostPath));
+        offered
+            .syscalls
+            .extend(self.given.allow_syscall.iter().cloned().map(SyscallName));
+        offered.state = offered.state.max(Some(outright.state));
+    }
+
+    /// Those for which a manifest has no way to ask.
+    fn without_needs(&self) -> Self {
+        let Given {
+            runtime,
+            allow_weak_isolation,
+            ..
+        } = self.given.clone();
+        Self {
+            given: Given {
+                runtime,
+                allow_weak_isolation,
+                ..Given::default()
+            },
+            ..Self::new()
+        }
     }
 
     /// Refuses a path that the skill in `folder` has redirected.

@@ -5,8 +5,10 @@ use std::path::{self, Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::limits::{Limit, Limits};
+use super::id::SkillName;
+use super::limits::{Key, Limit, Limits};
 use super::policy::{self, HealthLayer, Policy, PolicyFiles};
+use super::recovery::Sla;
 use crate::text;
 
 /// What the operator gives a skill: a policy, and more beyond it. The same as the command line's
@@ -17,6 +19,8 @@ pub struct Grants {
     /// Each by its key, as it was written.
     pub(crate) limit_flags: Vec<(String, String)>,
     pub(crate) policy_files: PolicyFiles,
+    /// Whether they reach only a skill that asks for them, as when they are for many.
+    pub(crate) on_request: bool,
 }
 
 /// Grants as `config.toml` spells them, and as they are stored.
@@ -40,6 +44,10 @@ pub struct Given {
     /// No flag sets these.
     #[serde(skip_serializing)]
     pub health: HealthLayer,
+    #[serde(skip_serializing)]
+    pub sla: Option<Sla>,
+    #[serde(skip_serializing)]
+    pub standby: Option<SkillName>,
 }
 
 /// The operator's word on one published version.
@@ -159,16 +167,15 @@ impl Grants {
     pub(crate) fn limits(&self) -> Result<Limits, String> {
         let mut limits = self.given.limits.clone();
         for (key, written) in &self.limit_flags {
-            let unknown = || {
-                format!(
-                    "unknown limit {key:?}{}",
-                    text::did_you_mean(key, Limit::ALL.map(Limit::key))
-                )
+            let Key(Some(limit)) = Key::try_from(key.clone())? else {
+                limits.rate = Some(
+                    written
+                        .clone()
+                        .try_into()
+                        .map_err(|reason| format!("--rate: {reason}"))?,
+                );
+                continue;
             };
-            let limit = Limit::ALL
-                .into_iter()
-                .find(|limit| limit.key() == key)
-                .ok_or_else(unknown)?;
             let amount = limit
                 .unit()
                 .parse(written)
@@ -223,6 +230,7 @@ impl Grants {
             given: terms.grants.clone(),
             limit_flags: self.limit_flags.clone(),
             policy_files: terms.policy_files.clone(),
+            on_request: false,
         };
         for given in configured.into_iter().chain([&self.given]) {
             if given.policy.is_some() {
@@ -261,12 +269,12 @@ impl Given {
         ];
         let limits = self
             .limits
-            .iter()
-            .map(|(limit, _)| (limit.flag(), vec![self.limits.show(limit)]));
+            .written()
+            .map(|(key, amount)| (key, vec![amount]));
         let valued = lists.into_iter().chain(limits).flat_map(|(flag, values)| {
-            values
-                .into_iter()
-                .map(move |value| format!("--{flag} {}", text::shell_word(&value)))
+            values.into_iter().map(move |value| {
+                format!("--{} {}", flag.replace('_', "-"), text::shell_word(&value))
+            })
         });
         let switches = [
             (self.allow_state, "--allow-state"),

@@ -10,7 +10,7 @@ use crate::text;
 const MAX_LENGTH: usize = 128;
 
 /// Segments of `a-z 0-9 _ -`, joined by dots.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "String")]
 pub struct SkillId(String);
 
@@ -60,6 +60,18 @@ pub enum Which {
     Exact(Version),
     /// Of a series, such as 1 or 1.3, or of all.
     Highest(Option<VersionReq>),
+}
+
+impl Which {
+    /// For a skill that has just this one version.
+    pub fn fits(&self, version: &Version) -> bool {
+        match self {
+            Self::Stable | Self::Highest(None) => true,
+            Self::Canary => false,
+            Self::Exact(exact) => exact == version,
+            Self::Highest(Some(series)) => series.matches(version),
+        }
+    }
 }
 
 impl SkillName {

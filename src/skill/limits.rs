@@ -7,10 +7,10 @@ use std::time::Duration;
 use serde::de::{Deserializer, Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::units::Unit;
+use super::units::{Rate, Unit};
+use crate::text;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(field_identifier, rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Limit {
     Timeout,
     Cpu,
@@ -97,11 +97,38 @@ impl Limit {
 
 /// An amount for each limit that has one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Limits(BTreeMap<Limit, u64>);
+pub struct Limits {
+    amounts: BTreeMap<Limit, u64>,
+    pub rate: Option<Rate>,
+}
+
+/// The one limit that is no amount.
+pub const RATE: &str = "rate";
+
+/// A key of `[limits]`. `None` is [`RATE`].
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct Key(pub Option<Limit>);
+
+impl TryFrom<String> for Key {
+    type Error = String;
+
+    fn try_from(key: String) -> Result<Self, String> {
+        let known = Limit::ALL.map(Limit::key).into_iter().chain([RATE]);
+        match Limit::ALL.into_iter().find(|limit| limit.key() == key) {
+            None if key != RATE => Err(format!(
+                "unknown key {:?}{}",
+                text::shorten(&key, 40),
+                text::did_you_mean(&key, known)
+            )),
+            limit => Ok(Self(limit)),
+        }
+    }
+}
 
 impl Limits {
     pub fn get(&self, limit: Limit) -> Option<u64> {
-        self.0.get(&limit).copied()
+        self.amounts.get(&limit).copied()
     }
 
     /// For a limit that must have an amount, as after a policy has filled them all in.
@@ -118,26 +145,36 @@ impl Limits {
     }
 
     pub fn set(&mut self, limit: Limit, amount: u64) {
-        self.0.insert(limit, amount);
+        self.amounts.insert(limit, amount);
     }
 
     pub fn lift(&mut self, limit: Limit) {
-        self.0.remove(&limit);
+        self.amounts.remove(&limit);
     }
 
     /// Takes on every amount that `other` has.
     pub fn overlay(&mut self, other: &Self) {
-        self.0.extend(&other.0);
+        self.amounts.extend(&other.amounts);
+        self.rate = other.rate.or(self.rate);
+    }
+
+    /// Each key, with its value as it would be written.
+    pub fn written(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let amounts = self
+            .amounts
+            .keys()
+            .map(|limit| (limit.key(), self.show(*limit)));
+        amounts.chain(self.rate.map(|rate| (RATE, rate.to_string())))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Limit, u64)> {
-        self.0.iter().map(|(limit, amount)| (*limit, *amount))
+        self.amounts.iter().map(|(limit, amount)| (*limit, *amount))
     }
 }
 
 impl Serialize for Limits {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_map(self.0.keys().map(|limit| (limit.key(), self.show(*limit))))
+        to.collect_map(self.written())
     }
 }
 
@@ -155,7 +192,11 @@ impl<'de> Visitor<'de> for Limits {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut table: A) -> Result<Self, A::Error> {
-        while let Some(limit) = table.next_key::<Limit>()? {
+        while let Some(Key(limit)) = table.next_key()? {
+            let Some(limit) = limit else {
+                self.rate = Some(table.next_value()?);
+                continue;
+            };
             let amount = table.next_value_seed(limit.unit())?;
             self.set(limit, limit.check(amount).map_err(A::Error::custom)?);
         }

@@ -13,7 +13,7 @@ use super::exit_codes::ExitCodes;
 use super::hosts::HostRule;
 use super::id::SkillId;
 use super::limits::Limits;
-use super::recovery::{Fallback, HealthCheck, Retry, window};
+use super::recovery::{Fallback, HealthCheck, Retry, Sla, window};
 use super::template::{Field, Template};
 use crate::config::clients::ClientName;
 use crate::failure::Level;
@@ -21,22 +21,18 @@ use crate::text;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[expect(
-    dead_code,
-    reason = "some keys are for people and models: checked here, and read by them"
-)]
 pub struct Manifest {
     pub id: SkillId,
     #[serde(default)]
     pub version: Version,
     pub command: Command,
-    name: Option<String>,
+    pub name: Option<String>,
     pub description: Option<String>,
-    boundary: Option<String>,
+    pub boundary: Option<String>,
     #[serde(default)]
-    tags: Vec<String>,
+    pub tags: Vec<String>,
     #[serde(default)]
-    examples: Vec<String>,
+    pub examples: Vec<String>,
     #[serde(default)]
     pub side_effects: Vec<String>,
     #[serde(default)]
@@ -47,6 +43,9 @@ pub struct Manifest {
     pub confirm: bool,
     #[serde(default, deserialize_with = "window")]
     pub dedupe: Option<Duration>,
+    #[serde(default)]
+    pub prestart: bool,
+    pub sla: Option<Sla>,
     pub retry: Option<Retry>,
     pub fallback: Option<Fallback>,
     #[serde(default)]

@@ -1,6 +1,7 @@
 //! A skill: its manifest, its schemas, and what the operator grants it. Loading one runs none of
 //! its code, and reads nothing outside its folder on its word.
 
+pub(crate) mod card;
 pub(crate) mod command;
 pub(crate) mod document;
 pub(crate) mod environment;
@@ -30,7 +31,6 @@ use std::path::{Path, PathBuf};
 
 use sandbox_runner::{Node, Pool, Stream, Unstartable};
 use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
 
 use crate::failure::{Code, Failure};
 use crate::host::Host;
@@ -40,7 +40,6 @@ use folder::Folder;
 use granted::Granted;
 pub use grants::Grants;
 pub(crate) use grants::Terms;
-use limits::Limit;
 use manifest::Manifest;
 use schema::Schema;
 use std::os::unix::ffi::OsStrExt;
@@ -63,8 +62,8 @@ pub struct Skill {
     pub(crate) start: Result<Vec<String>, Unstartable>,
     pub(crate) layout: Layout,
     pub(crate) pool: Pool,
-    /// A permit for each call that may run at once.
-    pub(crate) turns: Semaphore,
+    /// Of its folder, if somebody loads it again when that changes.
+    pub(crate) digest: Option<String>,
 }
 
 /// What a skill has from the registry.
@@ -110,6 +109,19 @@ impl Source {
         let bytes = folder.read(name).map_err(unreadable)?;
         let document = Document::new(named.to_string_lossy(), &bytes).map_err(invalid)?;
         let mut manifest: Manifest = document.parse().map_err(invalid)?;
+        if manifest.prestart
+            && (manifest
+                .command
+                .words
+                .iter()
+                .any(|word| !word.fields().is_empty())
+                || !manifest.input.files.is_empty())
+        {
+            return Err(invalid(format!(
+                "{}: prestart needs all of the input on stdin, with no placeholder in the command and no files",
+                named.display()
+            )));
+        }
         let stand_in = manifest
             .fallback
             .as_ref()
@@ -218,7 +230,7 @@ impl Skill {
             output,
             published: None,
             start: script::start(&manifest.command.program, &source.folder),
-            turns: Semaphore::new(granted.limits.amount(Limit::Concurrency) as usize),
+            digest: None,
             source,
             layout,
             granted,

@@ -75,12 +75,14 @@ impl HealthRules {
     }
 }
 
-/// The most that a manifest's `[retry]` and `[fallback]` get.
+/// The most that a manifest's `[retry]`, `[fallback]`, `[health]` and `[sla]` get.
 #[derive(Clone, Copy, Debug)]
 pub struct RecoveryCaps {
     pub max_attempts: u32,
     pub max_delay: Duration,
     pub max_cache: Duration,
+    pub min_probe_every: Duration,
+    pub max_window: Duration,
 }
 
 impl Default for RecoveryCaps {
@@ -89,6 +91,8 @@ impl Default for RecoveryCaps {
             max_attempts: 6,
             max_delay: Duration::from_secs(10),
             max_cache: Duration::from_secs(7 * 86_400),
+            min_probe_every: Duration::from_secs(5),
+            max_window: Duration::from_secs(3600),
         }
     }
 }
@@ -151,6 +155,10 @@ struct RecoveryLayer {
     max_delay: Option<Duration>,
     #[serde(deserialize_with = "time")]
     max_cache: Option<Duration>,
+    #[serde(deserialize_with = "time")]
+    min_probe_every: Option<Duration>,
+    #[serde(deserialize_with = "time")]
+    max_window: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -260,6 +268,14 @@ impl Policy {
                 .map_or(self.recovery.max_attempts, u32::from),
             max_delay: layer.recovery.max_delay.unwrap_or(self.recovery.max_delay),
             max_cache: layer.recovery.max_cache.unwrap_or(self.recovery.max_cache),
+            min_probe_every: layer
+                .recovery
+                .min_probe_every
+                .unwrap_or(self.recovery.min_probe_every),
+            max_window: layer
+                .recovery
+                .max_window
+                .unwrap_or(self.recovery.max_window),
         };
         self.on_request.skills.extend(layer.on_request.skills);
         self.on_request.read.extend(layer.on_request.read);

@@ -1,4 +1,4 @@
-//! What a manifest says about failing: `[retry]`, `[fallback]` and `[health]`.
+//! What a manifest says about failing: `[retry]`, `[fallback]`, `[health]` and `[sla]`.
 
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -77,6 +77,51 @@ pub struct Fallback {
 #[serde(default, deny_unknown_fields)]
 pub struct HealthCheck {
     pub probe: Option<Probe>,
+    /// How often a server probes it.
+    #[serde(deserialize_with = "time")]
+    pub every: Option<Duration>,
+}
+
+/// What a skill promises of its calls over a window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sla {
+    #[serde(deserialize_with = "time")]
+    pub p95: Option<Duration>,
+    pub availability: Option<Share>,
+    #[serde(deserialize_with = "time")]
+    pub window: Option<Duration>,
+}
+
+/// From 0 to 1. It is written as that, or as a percentage with its sign.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Share(pub f64);
+
+impl TryFrom<toml::Value> for Share {
+    type Error = &'static str;
+
+    fn try_from(written: toml::Value) -> Result<Self, Self::Error> {
+        let percent = || {
+            Some(
+                written
+                    .as_str()?
+                    .strip_suffix('%')?
+                    .trim()
+                    .parse::<f64>()
+                    .ok()?
+                    / 100.0,
+            )
+        };
+        let share = written
+            .as_float()
+            .or(written.as_integer().map(|whole| whole as f64))
+            .or_else(percent);
+        share
+            .filter(|share| (0.0..=1.0).contains(share))
+            .map(Self)
+            .ok_or("this must be a share, such as 0.999 or \"99.9%\"")
+    }
 }
 
 /// An input on which the skill should succeed, as JSON.

@@ -114,6 +114,23 @@ impl TryFrom<String> for Rate {
     }
 }
 
+impl Rate {
+    pub fn slower(self, other: Self) -> Self {
+        std::cmp::max_by_key(self, other, |rate| rate.period / rate.count)
+    }
+}
+
+impl fmt::Display for Rate {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "{}/{}",
+            self.count,
+            Unit::Time.show(self.period.as_millis() as u64)
+        )
+    }
+}
+
 fn bytes(written: &str) -> Option<u128> {
     written.parse().ok().map(|ByteSize(bytes)| bytes.into())
 }

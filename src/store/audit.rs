@@ -40,6 +40,12 @@ pub struct Filter {
     /// An execution's or a trace's.
     pub id: Option<String>,
     pub alerts: bool,
+    /// Exactly this `caller`.
+    pub caller: Option<String>,
+    /// Only those after this `seq`, and of them the oldest if there is a limit.
+    pub after: Option<i64>,
+    /// No call or probe but one with an alert.
+    pub notable: bool,
     /// Only the newest so many.
     pub limit: Option<u32>,
 }
@@ -87,6 +93,11 @@ impl Tx<'_> {
             .map(drop)
     }
 
+    /// That of the last record, or 0.
+    pub fn last_seq(&self) -> Result<i64, Failure> {
+        Ok(self.head()?.map_or(0, |(seq, ..)| seq))
+    }
+
     fn head(&self) -> Result<Option<(i64, i64, String)>, Failure> {
         self.one(
             "SELECT seq, position, hash FROM audit ORDER BY seq DESC LIMIT 1",
@@ -104,19 +115,20 @@ impl Tx<'_> {
         let (condition, mut values) = filter.condition();
         // In the order of the index that fits, so that the newest few are found without a look at the rest.
         let order = match filter {
-            Filter { id: Some(_), .. } => "+seq",
+            Filter { id: Some(_), .. } => "+seq DESC",
+            Filter { after: Some(_), .. } => "seq",
             Filter {
                 skill: None,
                 since: None,
                 until: None,
                 ..
-            } => "seq",
-            _ => "time DESC, seq",
+            } => "seq DESC",
+            _ => "time DESC, seq DESC",
         };
         values.push(filter.limit.map_or(-1, i64::from).into());
         let sql = format!(
             "SELECT seq, hash, body, attempts FROM audit WHERE seq IN \
-             (SELECT seq FROM audit WHERE {condition} ORDER BY {order} DESC LIMIT ?) ORDER BY seq"
+             (SELECT seq FROM audit WHERE {condition} ORDER BY {order} LIMIT ?) ORDER BY seq"
         );
         let entry = |row: &Row| {
             Ok(Entry {
@@ -231,6 +243,11 @@ impl Filter {
     fn condition(&self) -> (String, Vec<Sql>) {
         let simple = [
             ("skill_id = ?", self.skill.clone()),
+            ("body ->> 'caller' = ?", self.caller.clone()),
+            (
+                "seq > CAST(? AS INTEGER)",
+                self.after.map(|seq| seq.to_string()),
+            ),
             ("body ->> 'version' = ?", self.version.clone()),
             (
                 "? IN (body ->> 'user_id', body ->> 'caller', replace(body ->> 'caller', 'token:', ''))",
@@ -270,6 +287,10 @@ impl Filter {
             },
             Vec::new(),
         ));
+        parts.extend(self.notable.then_some((
+            "(body -> 'alert' NOT NULL OR body ->> 'kind' NOT IN ('call', 'probe'))",
+            Vec::new(),
+        )));
         let (sql, values): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
         (
             sql.join(" AND "),

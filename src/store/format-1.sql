@@ -1,20 +1,7 @@
 -- Times are milliseconds since 1970. Each `body` is the JSON of the Rust type that is named with it.
 
--- By a manifest's path, or by ID@VERSION. The last five columns are null together, while it is healthy.
-CREATE TABLE health (
-    skill BLOB PRIMARY KEY,
-    skill_id TEXT NOT NULL,
-    version TEXT NOT NULL,
-    content_digest TEXT NOT NULL,
-    grants_digest TEXT NOT NULL,
-    timeouts INTEGER NOT NULL,
-    probes INTEGER NOT NULL,
-    cause TEXT,
-    since INTEGER,
-    decided INTEGER,
-    wait INTEGER,
-    next_trial INTEGER
-) STRICT, WITHOUT ROWID;
+-- HealthRecord, by a manifest's path or by ID@VERSION
+CREATE TABLE health (skill BLOB PRIMARY KEY, body TEXT) STRICT, WITHOUT ROWID;
 
 -- Release
 CREATE TABLE releases (skill_id TEXT, version TEXT, digest TEXT, body TEXT, PRIMARY KEY (skill_id, version)) STRICT;

@@ -5,12 +5,14 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rusqlite::{Row, params};
+use rusqlite::params;
+use serde::{Deserialize, Serialize};
 
-use super::{Store, Tx};
+use super::{Store, Tx, body};
 use crate::failure::Failure;
+use crate::json;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct HealthRecord {
     pub skill_id: String,
     pub version: String,
@@ -21,17 +23,25 @@ pub struct HealthRecord {
 }
 
 /// What there is against a skill. The default is nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Standing {
     /// Timeouts in a row.
     pub timeouts: u32,
     /// Failed probes in a row.
     pub probes: u32,
     pub outage: Option<Outage>,
+    pub suspect: Option<Suspect>,
+}
+
+/// The caller whose call last made it unhealthy, with an outage of their own.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Suspect {
+    pub caller: String,
+    pub outage: Outage,
 }
 
 /// A time of being unhealthy.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Outage {
     /// The code of the last failure.
     pub cause: String,
@@ -66,17 +76,25 @@ impl Store {
 
 impl Tx<'_> {
     pub fn health(&self, key: &Path) -> Result<Option<HealthRecord>, Failure> {
-        self.one("SELECT * FROM health WHERE skill = ?", [bytes(key)], record)
+        self.one(
+            "SELECT body FROM health WHERE skill = ?",
+            [bytes(key)],
+            body,
+        )
     }
 
     /// Every record with its key, by id.
     pub fn all_health(&self) -> Result<Vec<(PathBuf, HealthRecord)>, Failure> {
-        self.all("SELECT * FROM health ORDER BY skill_id, skill", [], |row| {
-            Ok((
-                OsStr::from_bytes(row.get_ref(0)?.as_blob()?).into(),
-                record(row)?,
-            ))
-        })
+        self.all(
+            "SELECT body, skill FROM health ORDER BY body ->> 'skill_id', skill",
+            [],
+            |row| {
+                Ok((
+                    OsStr::from_bytes(row.get_ref(1)?.as_blob()?).into(),
+                    body(row)?,
+                ))
+            },
+        )
     }
 
     pub fn forget_health(&self, key: &Path) -> Result<(), Failure> {
@@ -85,24 +103,9 @@ impl Tx<'_> {
     }
 
     fn set_health(&self, key: &Path, record: &HealthRecord) -> Result<(), Failure> {
-        let outage = record.standing.outage.as_ref();
-        let values = params![
-            bytes(key),
-            record.skill_id,
-            record.version,
-            record.content_digest,
-            record.grants_digest,
-            record.standing.timeouts,
-            record.standing.probes,
-            outage.map(|outage| &outage.cause),
-            outage.map(|outage| outage.since),
-            outage.map(|outage| outage.decided),
-            outage.map(|outage| outage.wait),
-            outage.map(|outage| outage.next_trial),
-        ];
         self.run(
-            "INSERT OR REPLACE INTO health VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            values,
+            "INSERT OR REPLACE INTO health VALUES (?, ?)",
+            params![bytes(key), json::to_string(record)],
         )
         .map(drop)
     }
@@ -110,27 +113,4 @@ impl Tx<'_> {
 
 fn bytes(key: &Path) -> &[u8] {
     key.as_os_str().as_bytes()
-}
-
-fn record(row: &Row) -> rusqlite::Result<HealthRecord> {
-    let outage = |cause| -> rusqlite::Result<_> {
-        Ok(Outage {
-            cause,
-            since: row.get(8)?,
-            decided: row.get(9)?,
-            wait: row.get(10)?,
-            next_trial: row.get(11)?,
-        })
-    };
-    Ok(HealthRecord {
-        skill_id: row.get(1)?,
-        version: row.get(2)?,
-        content_digest: row.get(3)?,
-        grants_digest: row.get(4)?,
-        standing: Standing {
-            timeouts: row.get(5)?,
-            probes: row.get(6)?,
-            outage: row.get::<_, Option<String>>(7)?.map(outage).transpose()?,
-        },
-    })
 }

@@ -14,16 +14,17 @@ mod tokens;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use rusqlite::{Connection, Params, Row, TransactionBehavior};
 use serde::de::DeserializeOwned;
 
 use crate::failure::{Code, Failure};
+use crate::sync::lock;
 pub use audit::{Entry, Filter};
 pub use claims::Claim;
 pub use contents::Shelf;
-pub use health::{HealthRecord, Outage, Standing};
+pub use health::{HealthRecord, Outage, Standing, Suspect};
 pub use lease::Lease;
 pub use record::{Alert, Attempt, Kind, Record};
 pub use registry::{Aliases, Canary, Release, Sample, Withdrawn};
@@ -112,10 +113,7 @@ impl Store {
         mode: Mode,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let mut kept = self
-            .connection
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut kept = lock(&self.connection);
         let connection = kept.take().map_or_else(|| open::open(&self.folder), Ok);
         let mut connection = connection.map_err(|error| self.failed(error))?;
         let attempt = || -> rusqlite::Result<_> {

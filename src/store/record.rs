@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::clock;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema, clap::ValueEnum,
+)]
 #[serde(rename_all = "snake_case")]
 #[value(rename_all = "snake_case")]
 pub enum Kind {
@@ -23,6 +26,8 @@ pub enum Kind {
     CanaryWithdrawn,
     Deprecate,
     Remove,
+    SlaBreach,
+    SlaRestored,
     HealthReset,
     TokenCreate,
     TokenRevoke,
@@ -30,7 +35,7 @@ pub enum Kind {
     Prune,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
 pub struct Record {
     pub seq: i64,
@@ -73,6 +78,8 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fallback: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub standby_for: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub alert: Option<Alert>,
     #[serde(skip_serializing_if = "Value::is_null")]
     pub details: Value,
@@ -81,7 +88,7 @@ pub struct Record {
 }
 
 /// Something for the operator to look into.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Alert {
     pub trace_id: String,
     /// Of the skill's last three calls, this one last.
@@ -89,7 +96,7 @@ pub struct Alert {
 }
 
 /// One try of a call, for `sandbox logs`.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Attempt {
     pub attempt: u32,
     pub time: String,
@@ -103,6 +110,12 @@ pub struct Attempt {
     pub denied: Vec<String>,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub stderr: String,
+}
+
+impl Kind {
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
 }
 
 impl Record {

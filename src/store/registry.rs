@@ -26,6 +26,8 @@ pub struct Release {
     pub description: Option<String>,
     /// Those of its manifest and its terms together.
     pub permissions: BTreeSet<String>,
+    /// Whether its manifest has a probe.
+    pub probed: bool,
     pub published: i64,
     pub deprecated: bool,
     pub terms: Terms,
@@ -61,8 +63,9 @@ pub struct Canary {
 pub type Sample = Option<u32>;
 
 /// The last canary, if it did not become `stable`.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
 pub struct Withdrawn {
+    #[schemars(with = "String")]
     pub version: Version,
     pub reason: String,
 }

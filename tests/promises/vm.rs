@@ -141,7 +141,16 @@ fn on_a_small_gateway_a_flood_of_memory_ends_only_the_skill() {
     let mut bystander = Command::new("sleep").arg("600").spawn().unwrap();
     let skill = Fixture::probe("flood 1024", "");
     let peaks = (0..20).map(|_| {
-        let reply = skill.exec(&["--policy", "edge", "--force"]);
+        // An emulated processor can take longer than edge allows to fill its memory.
+        let reply = skill.exec(&[
+            "--policy",
+            "edge",
+            "--force",
+            "--timeout",
+            "60s",
+            "--cpu",
+            "60s",
+        ]);
         reply.fails("MEMORY_LIMIT", "50MB");
         assert_eq!(
             reply.json["isolation"]["memory"] == "cgroup",

@@ -37,6 +37,9 @@ pub(crate) const MACHINE_FACTS: [&str; 7] = [
 #[serde(from = "Vec<(OsString, Node)>", into = "Vec<(OsString, Node)>")]
 pub struct View(BTreeMap<PathBuf, Node>);
 
+/// The device and inode at each host path that is not the system's.
+pub(crate) type Sources = Vec<Option<(u64, u64)>>;
+
 /// One thing in a [`View`]. Inside a `Bind`, only another `Bind` or a `Shelf` has any effect, and
 /// only over something that exists: nothing is ever created in a host folder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +110,20 @@ impl View {
             "{path:?}"
         );
         self.0.insert(path, node);
+    }
+
+    /// A sandbox holds what was at each path when it was built, so this says when it is out of date.
+    pub(crate) fn sources(&self) -> Sources {
+        let own = self.0.values().filter_map(|node| match node {
+            Node::Bind { source, owner, .. } if *owner != Owner::System => Some(source),
+            _ => None,
+        });
+        own.map(|source| {
+            rustix::fs::stat(source)
+                .ok()
+                .map(|status| (status.st_dev, status.st_ino))
+        })
+        .collect()
     }
 
     /// What was put at exactly `path`.

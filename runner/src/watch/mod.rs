@@ -9,8 +9,9 @@ mod memory;
 mod meter;
 pub(crate) mod procfs;
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -24,7 +25,8 @@ use crate::error::{Fault, Step};
 use crate::init::Cell;
 use crate::keeper::Plan;
 use crate::launch::Launched;
-use crate::{Ending, Outcome, Resource};
+use crate::wire::{self, Go, Report};
+use crate::{Ending, Outcome, Resource, scratch};
 use listener::Listener;
 pub use memory::large_mapping;
 use meter::Meter;
@@ -37,6 +39,8 @@ pub struct Watched {
     /// Whether init is the only process left.
     pub all_reaped: bool,
     pub used_network: bool,
+    /// Whether it ended before its call came.
+    pub held: bool,
 }
 
 /// Returns when the program has ended, or must be ended.
@@ -47,10 +51,13 @@ pub fn watch(
     mut porter: Option<&mut Porter>,
 ) -> Result<Watched, Fault> {
     let started = Instant::now();
-    let deadline = program
-        .call
-        .timeout
-        .and_then(|timeout| started.checked_add(timeout));
+    let from_now = || {
+        program
+            .call
+            .timeout
+            .and_then(|timeout| Instant::now().checked_add(timeout))
+    };
+    let (mut held, mut deadline) = (program.held, from_now().filter(|_| !program.held));
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
     let deaths =
         SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).step("watch children")?;
@@ -94,7 +101,9 @@ pub fn watch(
             };
         }
         let now = Instant::now();
-        if stop {
+        if stop && held && go(plan, cell).is_ok() {
+            (held, deadline) = (false, from_now());
+        } else if stop {
             break Ending::Cancelled;
         }
         if deadline.is_some_and(|deadline| now >= deadline) {
@@ -124,7 +133,21 @@ pub fn watch(
         outcome,
         all_reaped: children.all_reaped,
         used_network: listener.used_network,
+        held,
     })
+}
+
+/// Takes the call of a program that was held. That has had its scratch space to itself, so a path there
+/// may lead anywhere or be taken, which is its own loss.
+fn go(plan: &Plan, cell: &Cell) -> io::Result<()> {
+    let (Go(files), _) = wire::receive(&plan.socket)?;
+    for (path, content) in files {
+        let path = Path::new(&path)
+            .strip_prefix(&cell.root)
+            .map_err(io::Error::other)?;
+        let _ = scratch::create(&cell.scratch, path).and_then(|mut file| file.write_all(&content));
+    }
+    wire::send(&plan.socket, &Report::Going, &[])
 }
 
 /// Which of `sources` have something to read, at `until` or when any of them or of `more` has.

@@ -38,6 +38,12 @@ pub struct Schema {
 impl Schema {
     /// The schema that a manifest gives: the name of a file in `folder`, or a table.
     pub fn load(written: &toml::Value, folder: &Folder) -> Result<Self, String> {
+        let (name, schema) = Self::read(written, folder)?;
+        Self::new(schema).map_err(|reason| format!("{name} {reason}"))
+    }
+
+    /// What to call it, and its JSON, which is not checked to be a schema.
+    pub fn read(written: &toml::Value, folder: &Folder) -> Result<(String, Value), String> {
         let (name, bytes) = match written {
             toml::Value::String(name) => {
                 let bytes = folder.read(Path::new(name));
@@ -55,8 +61,8 @@ impl Schema {
             _ => return Err("schema must be a file's name or a table".into()),
         };
         let schema =
-            Json::parse(&bytes, MAX_VALUES).and_then(|schema| Self::new(schema.into_value()));
-        schema.map_err(|reason| format!("{name} {reason}"))
+            Json::parse(&bytes, MAX_VALUES).map_err(|reason| format!("{name} {reason}"))?;
+        Ok((name, schema.into_value()))
     }
 
     /// An error completes a sentence that begins with the schema's name.

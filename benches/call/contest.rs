@@ -1,0 +1,149 @@
+//! Timing contenders against each other.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub const INPUT: &str = r#"{"city":"Oslo","days":3}"#;
+const WARM_UP: usize = 20;
+
+/// Returns what the program echoed, or a result that holds it.
+pub type Call<'a> = Box<dyn FnMut() -> String + 'a>;
+
+pub struct Contender<'a> {
+    name: &'static str,
+    /// The peer, and the most that this may take as a multiple of it.
+    target: Option<(&'static str, f64)>,
+    call: Call<'a>,
+    times: Vec<Duration>,
+}
+
+impl<'a> Contender<'a> {
+    pub fn new(name: &'static str, target: Option<(&'static str, f64)>, call: Call<'a>) -> Self {
+        Self {
+            name,
+            target,
+            call,
+            times: Vec::new(),
+        }
+    }
+
+    fn percentile(&self, percent: usize) -> f64 {
+        self.times[self.times.len() * percent / 100].as_secs_f64() * 1000.0
+    }
+}
+
+fn measure(call: &mut Call) -> Duration {
+    let began = Instant::now();
+    let output = call();
+    let took = began.elapsed();
+    assert!(output.contains(INPUT), "{output:?}");
+    took
+}
+
+/// `settle` passes after each call, so that none pays for the clean-up that another has left.
+pub fn interleave(contenders: &mut [Contender], rounds: usize, settle: Duration) {
+    for round in 0..WARM_UP + rounds {
+        for turn in 0..contenders.len() {
+            // Each round starts one further on, so that nobody always follows the same one.
+            let contender = &mut contenders[(round + turn) % contenders.len()];
+            let took = measure(&mut contender.call);
+            contender.times.extend((round >= WARM_UP).then_some(took));
+            thread::sleep(settle);
+        }
+    }
+    println!("\nInterleaved, {rounds} rounds:");
+    report(contenders, true);
+}
+
+pub fn back_to_back(contenders: &mut [Contender], calls: usize) {
+    for contender in &mut *contenders {
+        contender.times = (0..calls).map(|_| measure(&mut contender.call)).collect();
+    }
+    println!("\nBack to back, {calls} calls each:");
+    report(contenders, false);
+}
+
+/// Returns the calls per second of `threads` callers, each of which `make` gives its call.
+pub fn saturate<'a>(
+    name: &str,
+    threads: usize,
+    time: Duration,
+    make: impl Fn() -> Call<'a> + Sync,
+) -> f64 {
+    let began = Instant::now();
+    let caller = || {
+        let mut call = make();
+        Vec::from_iter(std::iter::from_fn(|| {
+            (began.elapsed() < time).then(|| measure(&mut call))
+        }))
+    };
+    let mut times: Vec<_> = thread::scope(|scope| {
+        Vec::from_iter((0..threads).map(|_| scope.spawn(caller)))
+            .into_iter()
+            .flat_map(|one| one.join().unwrap())
+            .collect()
+    });
+    let rate = times.len() as f64 / began.elapsed().as_secs_f64();
+    times.sort();
+    println!(
+        "  {name:22} {rate:6.0} calls/s   p99 {:6.2?}",
+        times[times.len() * 99 / 100]
+    );
+    rate
+}
+
+fn report(contenders: &mut [Contender], judged: bool) {
+    contenders
+        .iter_mut()
+        .for_each(|contender| contender.times.sort());
+    for contender in &*contenders {
+        let [median, p95, p99] = [50, 95, 99].map(|percent| contender.percentile(percent));
+        print!(
+            "  {:22} median {median:6.2} ms   p95 {p95:6.2}   p99 {p99:6.2}",
+            contender.name
+        );
+        if let Some((peer, most)) = contender.target {
+            let ratio = median
+                / contenders
+                    .iter()
+                    .find(|other| other.name == peer)
+                    .unwrap()
+                    .percentile(50);
+            print!("   {ratio:.2} x {peer}");
+            if judged {
+                print!(
+                    " ({} {most:.2})",
+                    if ratio <= most { "within" } else { "OVER" }
+                );
+            }
+        }
+        println!();
+    }
+}
+
+/// A command that is given the input on stdin, with `home` for its state folder.
+pub fn command(home: &Path, words: &[&str]) -> Call<'static> {
+    let mut command = Command::new(words[0]);
+    command.args(&words[1..]).env("SANDBOX_HOME", home);
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    Box::new(move || {
+        let mut child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        child
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(INPUT.as_bytes())
+            .unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert!(output.status.success(), "{command:?}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    })
+}

@@ -1,0 +1,114 @@
+//! `sandbox serve` and `sandbox mcp`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::Args;
+
+use super::grants::GrantFlags;
+use super::internal;
+use super::target::TokenFlag;
+use crate::failure::{Code, Failure};
+use crate::serve::listen::{self, Address, Options};
+use crate::serve::{Gateway, mcp};
+
+/// The work is in the skills' processes. These only keep one slow step from holding up all calls.
+const MAX_THREADS: usize = 4;
+
+const SERVE_EXAMPLES: &str = r#"Examples:
+  sandbox serve ./skills
+  curl -H "Authorization: Bearer $(cat ~/.local/state/sandbox/token)" localhost:7878/dispatch \
+      -d '{"skill_id": "system.load", "input_data": {}}'
+  sandbox serve --listen 0.0.0.0:7878 --tls-cert chain.pem --tls-key key.pem
+
+A grant reaches only the folders' skills that ask for it, and no published one."#;
+
+#[derive(Args)]
+#[command(after_help = SERVE_EXAMPLES)]
+pub struct Serve {
+    /// Skills to serve beside the published ones: each a skill's folder, or a folder of those
+    #[arg(value_name = "DIR")]
+    folders: Vec<PathBuf>,
+    /// A port, HOST:PORT, or unix:PATH
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7878")]
+    listen: Address,
+    /// Take every request as an admin's; for loopback only
+    #[arg(long)]
+    no_auth: bool,
+    /// Serve HTTPS with this PEM chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its PEM key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+const MCP_EXAMPLES: &str = r#"Examples:
+  sandbox import ~/skills/citations
+  sandbox mcp ~/skills --out ~/results
+
+In a client's settings:
+  {"mcpServers": {"sandbox": {"command": "sandbox", "args": ["mcp", "/home/me/skills"]}}}"#;
+
+#[derive(Args)]
+#[command(after_help = MCP_EXAMPLES)]
+pub struct Mcp {
+    /// Skills to serve beside the published ones: each a skill's folder, or a folder of those
+    #[arg(value_name = "DIR")]
+    folders: Vec<PathBuf>,
+    /// Save each call's files in a new folder under this one, and answer with links
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    token: TokenFlag,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+impl Serve {
+    pub fn main(self) -> Result<(), Failure> {
+        let options = Options {
+            address: self.listen,
+            tls: self.tls_cert.zip(self.tls_key),
+            no_auth: self.no_auth,
+        };
+        run(self.folders, self.grants, |gateway| {
+            listen::serve(gateway, options)
+        })
+    }
+}
+
+impl Mcp {
+    pub fn main(self) -> Result<(), Failure> {
+        if let Some(out) = &self.out {
+            std::fs::create_dir_all(out).map_err(|error| {
+                Code::INVALID_CONFIG
+                    .because(format!("cannot write to --out {}: {error}", out.display()))
+            })?;
+        }
+        run(self.folders, self.grants, |gateway| {
+            mcp::over_stdio(gateway, self.token.credential(), self.out)
+        })
+    }
+}
+
+fn run<F: Future<Output = Result<(), Failure>>>(
+    folders: Vec<PathBuf>,
+    flags: GrantFlags,
+    door: impl FnOnce(Arc<Gateway>) -> F,
+) -> Result<(), Failure> {
+    let threads = std::thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(MAX_THREADS);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .enable_all()
+        .build()
+        .map_err(internal)?;
+    let served = runtime.block_on(async { door(Gateway::start(folders, flags.into())?).await });
+    // A read of stdin cannot be cancelled.
+    runtime.shutdown_background();
+    served
+}

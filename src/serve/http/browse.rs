@@ -1,0 +1,111 @@
+//! The routes that say what there is, and how it is doing.
+
+use axum::Extension;
+use axum::extract::Path;
+use axum::response::{IntoResponse, Response};
+use hyper::header::CONTENT_TYPE;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::{Refusal, State, reply};
+use crate::access::Caller;
+use crate::call::Health;
+use crate::failure::{Code, Failure};
+use crate::serve::watch::sla::Summary;
+use crate::skill::id::SkillName;
+
+#[derive(Serialize, JsonSchema)]
+pub struct Figures {
+    skill_id: String,
+    version: String,
+    health: Health,
+    #[serde(flatten)]
+    summary: Summary,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Readiness {
+    status: &'static str,
+}
+
+pub async fn skills(
+    door: State,
+    Extension(caller): Extension<Caller>,
+) -> Result<Response, Refusal> {
+    Ok(door
+        .gateway
+        .look(caller, |desk| Ok(reply(&desk.list(false)?)))
+        .await?)
+}
+
+pub async fn skill(
+    door: State,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+) -> Result<Response, Refusal> {
+    Ok(door
+        .gateway
+        .look(caller, |desk| {
+            Ok(reply(&desk.details(&name(id)?).map_err(unseen)?))
+        })
+        .await?)
+}
+
+pub async fn figures(
+    door: State,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+) -> Result<Response, Refusal> {
+    let (name, slas) = (name(id)?, &door.gateway.watch.slas);
+    let id = name.id.clone();
+    let listing = door
+        .gateway
+        .look(caller, move |desk| desk.find(&name).map_err(unseen))
+        .await?;
+    let version = listing.version.to_string();
+    Ok(reply(&Figures {
+        summary: slas.summary(&id, version.clone()),
+        skill_id: listing.skill_id,
+        version,
+        health: listing.health,
+    }))
+}
+
+pub async fn metrics(
+    door: State,
+    Extension(caller): Extension<Caller>,
+) -> Result<Response, Refusal> {
+    let load = caller.is_admin().then(|| door.gateway.sandbox.load_now());
+    let skills = door.gateway.look(caller, |desk| desk.list(true)).await?;
+    let text = door
+        .gateway
+        .watch
+        .metrics
+        .text(&skills, load)
+        .map_err(|error| Code::INTERNAL.because(error.to_string()))?;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+}
+
+/// Anybody may ask, so the answer names no cause.
+pub async fn healthz(door: State) -> Result<Response, Refusal> {
+    let store = door.gateway.sandbox.store()?.map_or(Ok(()), |store| {
+        store.check().and_then(|()| store.check_room())
+    });
+    store.map_err(|_| Code::STORE_UNAVAILABLE.because("the server cannot use its state folder"))?;
+    Ok(reply(&Readiness { status: "ok" }))
+}
+
+fn name(id: String) -> Result<SkillName, Failure> {
+    id.try_into()
+        .map_err(|reason: String| Code::SKILL_NOT_FOUND.because(reason))
+}
+
+/// A skill that is not for this caller looks like one that is not there.
+fn unseen(failure: Failure) -> Failure {
+    if failure.is(Code::PERMISSION_DENIED) || failure.is(Code::SKILL_NOT_FOUND) {
+        return Code::SKILL_NOT_FOUND
+            .because("there is no such skill")
+            .suggest("/skills lists them.");
+    }
+    failure
+}

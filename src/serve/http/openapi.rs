@@ -1,0 +1,51 @@
+//! The OpenAPI document, from the routes and the types that they take and give.
+
+use schemars::generate::SchemaSettings;
+use serde_json::{Value, json};
+
+use super::{Gives, Route};
+use crate::CallResult;
+
+pub fn document(routes: &[Route]) -> Value {
+    let settings = SchemaSettings::draft2020_12()
+        .with(|settings| settings.definitions_path = "/components/schemas".into());
+    let (mut requests, mut responses) = (
+        settings.clone().for_deserialize().into_generator(),
+        settings.for_serialize().into_generator(),
+    );
+    let content = |schema| json!({"application/json": {"schema": schema}});
+    let mut paths = json!({});
+    for route in routes {
+        let gives = match route.gives {
+            Gives::Json(describe) => content(describe(&mut responses)),
+            Gives::Other(kind) => json!({kind: {"schema": {"type": "string"}}}),
+        };
+        let refusal = json!({"description": "A refusal: 400, 401, 403, 404, 413, 422, 429 or 503", "content": content(responses.subschema_for::<CallResult>())});
+        let parameters = route.parameters.iter().map(|(place, name, description)| {
+            json!({"in": place, "name": name, "description": description, "required": *place == "path", "schema": {"type": "string"}})
+        });
+        let operation = &mut paths[route.path][route.method];
+        *operation = json!({
+            "summary": route.summary,
+            "parameters": Value::from_iter(parameters),
+            "security": if route.is_public { json!([]) } else { json!([{"token": []}]) },
+            "responses": {"200": {"description": "The answer", "content": gives}, "default": refusal},
+        });
+        if let Some(describe) = route.takes {
+            operation["requestBody"] =
+                json!({"required": true, "content": content(describe(&mut requests))});
+        }
+    }
+    let schemas = Value::from_iter(
+        requests
+            .take_definitions(true)
+            .into_iter()
+            .chain(responses.take_definitions(true)),
+    );
+    json!({
+        "openapi": "3.1.0",
+        "info": {"title": "sandbox", "version": env!("CARGO_PKG_VERSION"), "description": "Accept keys and codes that you do not know. MCP is at /mcp."},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    })
+}

@@ -1,0 +1,210 @@
+//! JSON Web Tokens, checked against the operator's keys.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use jsonwebtoken::crypto::{CryptoProvider, JwtVerifier, KeyUtils};
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use jsonwebtoken::{
+    Algorithm, AlgorithmFamily, DecodingKey, DecodingKeyKind, Validation, signature,
+};
+use ring::signature::{self as ring_signature, RsaPublicKeyComponents, UnparsedPublicKey};
+use serde_json::Value;
+use tokio::sync::Mutex;
+
+use crate::broker::web;
+use crate::config::serve::{Jwks, Jwt};
+use crate::failure::{Code, Failure};
+use crate::json::{self, Json};
+use crate::skill::document::{MAX_FILE, read_small};
+
+/// Keys are read again when they are this old, and if a token's is not among them, no sooner than this.
+const FRESH: Duration = Duration::from_secs(300);
+const SOONEST: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// It only verifies, with the `ring` that TLS has brought.
+static RING: CryptoProvider = CryptoProvider {
+    signer_factory: |_, _| Err(ErrorKind::InvalidAlgorithm.into()),
+    verifier_factory: |algorithm, key| Ok(Box::new(Verifier(*algorithm, key.clone()))),
+    key_utils: KeyUtils::new_unimplemented(),
+};
+
+#[derive(Default)]
+pub struct Keys(Mutex<Option<Fetched>>);
+
+struct Fetched {
+    from: Jwks,
+    time: Instant,
+    keys: Result<Vec<Jwk>, String>,
+}
+
+impl Keys {
+    /// Returns the token's subject, and the permissions that it claims.
+    pub async fn verify(
+        &self,
+        token: &str,
+        settings: &Jwt,
+    ) -> Result<(String, BTreeSet<String>), Failure> {
+        let refuse = |why: &dyn std::fmt::Display| {
+            Code::UNAUTHENTICATED.because(format!("the JWT is not accepted: {why}"))
+        };
+        let _ = RING.install_default();
+        let header =
+            jsonwebtoken::decode_header(token).map_err(|_| refuse(&"its header cannot be read"))?;
+        let mut validation = Validation::new(header.alg);
+        validation.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
+        validation.set_issuer(&[&settings.issuer]);
+        validation.set_audience(&[&settings.audience]);
+        validation.validate_nbf = true;
+
+        let mut refusal = refuse(&"none of the operator's keys is its key");
+        for key in self.find(&settings.jwks, header.kid.as_deref()).await? {
+            // A key that is published must never be taken for a shared secret.
+            let Some(key) = DecodingKey::from_jwk(&key).ok().filter(|key| {
+                key.family() == header.alg.family() && key.family() != AlgorithmFamily::Hmac
+            }) else {
+                continue;
+            };
+            match jsonwebtoken::decode::<Json>(token, &key, &validation) {
+                Ok(token) => {
+                    return identity(&token.claims, &settings.claim).map_err(|why| refuse(&why));
+                }
+                Err(error) => refusal = refuse(&error),
+            }
+        }
+        Err(refusal)
+    }
+
+    async fn find(&self, from: &Jwks, id: Option<&str>) -> Result<Vec<Jwk>, Failure> {
+        let named = |fetched: &Fetched| {
+            let is_named =
+                |key: &&Jwk| id.is_none_or(|id| key.common.key_id.as_deref() == Some(id));
+            fetched
+                .keys
+                .as_ref()
+                .map(|keys| Vec::from_iter(keys.iter().filter(is_named).cloned()))
+                .map_err(Clone::clone)
+        };
+        let mut last = self.0.lock().await;
+        let is_current = |last: &Fetched| {
+            let has_it = named(last).is_ok_and(|keys| !keys.is_empty());
+            last.from == *from
+                && matches!(from, Jwks::Web(_))
+                && last.time.elapsed() < if has_it { FRESH } else { SOONEST }
+        };
+        let fetched = match last.take().filter(is_current) {
+            Some(current) => current,
+            None => Fetched {
+                from: from.clone(),
+                keys: fetch(from).await,
+                time: Instant::now(),
+            },
+        };
+        named(last.insert(fetched))
+            .map_err(|why| Code::INTERNAL.because(format!("cannot read the keys for JWTs: {why}")))
+    }
+}
+
+fn identity(claims: &Value, claim: &str) -> Result<(String, BTreeSet<String>), String> {
+    let subject = claims["sub"].as_str().unwrap_or_default();
+    crate::access::check_name("its subject", subject)?;
+    let permissions = match &claims[claim] {
+        Value::String(list) => list.split_whitespace().map(String::from).collect(),
+        list => list
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .map(String::from)
+            .collect(),
+    };
+    Ok((subject.into(), permissions))
+}
+
+/// A key of a kind that is not known spoils no other.
+async fn fetch(from: &Jwks) -> Result<Vec<Jwk>, String> {
+    let bytes = match from {
+        Jwks::File(path) => std::fs::File::open(path)
+            .and_then(read_small)
+            .map_err(|error| error.to_string())?,
+        Jwks::Web(url) => download(url.clone())
+            .await
+            .map_err(|error| error.without_url().to_string())?,
+    };
+    let set =
+        Json::parse(&bytes, json::MAX_VALUES).map_err(|reason| format!("the JWKS {reason}"))?;
+    let keys = set["keys"]
+        .as_array()
+        .ok_or("the JWKS has no \"keys\"")?
+        .iter()
+        .filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
+    Ok(keys
+        .filter(|key| {
+            key.common
+                .public_key_use
+                .as_ref()
+                .is_none_or(|purpose| *purpose == PublicKeyUse::Signature)
+        })
+        .collect())
+}
+
+async fn download(url: url::Url) -> reqwest::Result<Vec<u8>> {
+    let (mut response, mut bytes) = (
+        web()
+            .timeout(TIMEOUT)
+            .build()?
+            .get(url)
+            .send()
+            .await?
+            .error_for_status()?,
+        Vec::new(),
+    );
+    while let Some(chunk) = response
+        .chunk()
+        .await?
+        .filter(|_| bytes.len() as u64 <= MAX_FILE)
+    {
+        bytes.extend(chunk);
+    }
+    Ok(bytes)
+}
+
+struct Verifier(Algorithm, DecodingKey);
+
+impl signature::Verifier<Vec<u8>> for Verifier {
+    fn verify(&self, message: &[u8], signed: &Vec<u8>) -> Result<(), signature::Error> {
+        let verified = match self.1.kind() {
+            DecodingKeyKind::RsaModulusExponent { n, e } => RsaPublicKeyComponents { n, e }.verify(
+                match self.0 {
+                    Algorithm::RS256 => &ring_signature::RSA_PKCS1_2048_8192_SHA256,
+                    Algorithm::RS384 => &ring_signature::RSA_PKCS1_2048_8192_SHA384,
+                    Algorithm::RS512 => &ring_signature::RSA_PKCS1_2048_8192_SHA512,
+                    Algorithm::PS256 => &ring_signature::RSA_PSS_2048_8192_SHA256,
+                    Algorithm::PS384 => &ring_signature::RSA_PSS_2048_8192_SHA384,
+                    Algorithm::PS512 => &ring_signature::RSA_PSS_2048_8192_SHA512,
+                    _ => return Err(signature::Error::new()),
+                },
+                message,
+                signed,
+            ),
+            DecodingKeyKind::SecretOrDer(key) => {
+                let algorithm: &dyn ring_signature::VerificationAlgorithm = match self.0 {
+                    Algorithm::ES256 => &ring_signature::ECDSA_P256_SHA256_FIXED,
+                    Algorithm::ES384 => &ring_signature::ECDSA_P384_SHA384_FIXED,
+                    Algorithm::EdDSA => &ring_signature::ED25519,
+                    _ => return Err(signature::Error::new()),
+                };
+                UnparsedPublicKey::new(algorithm, key).verify(message, signed)
+            }
+        };
+        verified.map_err(|_| signature::Error::new())
+    }
+}
+
+impl JwtVerifier for Verifier {
+    fn algorithm(&self) -> Algorithm {
+        self.0
+    }
+}

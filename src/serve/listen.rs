@@ -1,0 +1,279 @@
+//! The server's socket and its connections, from the first to the last.
+
+use std::fmt::{self, Display};
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
+use tokio_util::task::TaskTracker;
+use tower_service::Service;
+
+use super::auth::{self, Auth};
+use super::{Gateway, http};
+use crate::failure::{Code, Failure};
+
+/// Further ones wait in the kernel's backlog.
+const MAX_CONNECTIONS: usize = 2048;
+const MAX_HEAD: usize = 64 << 10;
+/// How long a peer may leave what it was sent unread.
+const STALL_MS: u32 = 30_000;
+/// How long the last answers have to go out.
+const LINGER: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+pub struct Options {
+    pub address: Address,
+    /// A chain of certificates and its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    pub no_auth: bool,
+}
+
+enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener, PathBuf),
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
+
+/// Returns once the server has been told to stop, and has drained.
+pub async fn serve(gateway: Arc<Gateway>, options: Options) -> Result<(), Failure> {
+    let is_remote = matches!(options.address, Address::Tcp(address) if !address.ip().to_canonical().is_loopback());
+    if options.no_auth && is_remote {
+        return Err(Code::INVALID_CONFIG.because(format!(
+            "--no-auth is for loopback only, and {} is not that",
+            options.address
+        )));
+    }
+    let tls = options
+        .tls
+        .as_ref()
+        .map(|(chain, key)| acceptor(chain, key))
+        .transpose()?;
+    let listener = Listener::bind(&options.address).await;
+    let (listener, address) = listener.map_err(|error| {
+        Code::INVALID_CONFIG.because(format!("cannot listen on {}: {error}", options.address))
+    })?;
+    let token_file = (!options.no_auth)
+        .then(|| auth::first_token(&gateway))
+        .transpose()?
+        .flatten();
+    let url = match address {
+        Address::Tcp(address) => format!(
+            "{}://{address}",
+            if tls.is_some() { "https" } else { "http" }
+        ),
+        Address::Unix(_) => address.to_string(),
+    };
+    let hint = token_file.as_ref().map_or_else(String::new, |file| {
+        format!("; an admin's token is in {}", file.display())
+    });
+    gateway.log.info(
+        "listening",
+        &format!("listening on {url}{hint}"),
+        json!({"url": url, "token_file": token_file.map(|file| file.display().to_string())}),
+    );
+    if is_remote && tls.is_none() {
+        gateway.log.warn(
+            "no_tls",
+            "tokens will cross the network in the clear; see --tls-cert",
+            json!({}),
+        );
+    }
+
+    let auth = if options.no_auth {
+        Auth::Open
+    } else {
+        Auth::Required(Default::default())
+    };
+    let router = http::router(&gateway, auth, matches!(listener, Listener::Tcp(_)));
+    let (connections, room) = (
+        TaskTracker::new(),
+        Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+    );
+    let accept = || async {
+        (
+            Arc::clone(&room).acquire_owned().await,
+            listener.accept().await,
+        )
+    };
+    while let Some((place, accepted)) = gateway.closing.run_until_cancelled(accept()).await {
+        match accepted {
+            Ok(stream) => {
+                let served = converse(Arc::clone(&gateway), stream, tls.clone(), router.clone());
+                connections.spawn(async { (served.await, place) });
+            }
+            // Out of descriptors, most likely, until a connection ends.
+            Err(_) => sleep(Duration::from_millis(50)).await,
+        }
+    }
+    drop(listener);
+    connections.close();
+    gateway.drain().await;
+    let _ = timeout(LINGER, connections.wait()).await;
+    Ok(())
+}
+
+/// Whatever goes wrong here is the peer's doing, and ends only its connection.
+async fn converse(
+    gateway: Arc<Gateway>,
+    stream: impl Stream,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+) -> Option<()> {
+    let patience = gateway.sandbox.host.config().ok()?.serve.request_timeout;
+    let stream = match tls {
+        Some(tls) => Either::Left(timeout(patience, tls.accept(stream)).await.ok()?.ok()?),
+        None => Either::Right(stream),
+    };
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .max_buf_size(MAX_HEAD);
+    let mut connection = std::pin::pin!(builder.serve_connection(
+        TokioIo::new(stream),
+        service_fn(|request| router.clone().call(request))
+    ));
+    if gateway
+        .closing
+        .run_until_cancelled(&mut connection)
+        .await
+        .is_none()
+    {
+        connection.as_mut().graceful_shutdown();
+        connection.await.ok()?;
+    }
+    Some(())
+}
+
+impl Listener {
+    /// Returns the address with its real port.
+    async fn bind(address: &Address) -> io::Result<(Self, Address)> {
+        match address {
+            Address::Tcp(address) => {
+                let listener = TcpListener::bind(address).await?;
+                rustix::net::listen(&listener, MAX_CONNECTIONS as i32)?;
+                listener
+                    .local_addr()
+                    .map(|address| (Self::Tcp(listener), Address::Tcp(address)))
+            }
+            Address::Unix(path) => {
+                let is_socket = path
+                    .symlink_metadata()
+                    .is_ok_and(|status| status.file_type().is_socket());
+                // One that a killed server has left.
+                if is_socket
+                    && std::os::unix::net::UnixStream::connect(path)
+                        .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+                {
+                    fs::remove_file(path)?;
+                }
+                // Nobody can connect until it listens.
+                let socket = tokio::net::UnixSocket::new_stream()?;
+                socket.bind(path)?;
+                fs::set_permissions(path, Permissions::from_mode(0o600))?;
+                Ok((
+                    Self::Unix(socket.listen(MAX_CONNECTIONS as u32)?, path.clone()),
+                    address.clone(),
+                ))
+            }
+        }
+    }
+
+    async fn accept(&self) -> io::Result<impl Stream + use<>> {
+        Ok(match self {
+            Self::Unix(listener, _) => Either::Left(listener.accept().await?.0),
+            Self::Tcp(listener) => {
+                let (stream, _) = listener.accept().await?;
+                let _ = (
+                    stream.set_nodelay(true),
+                    rustix::net::sockopt::set_tcp_user_timeout(&stream, STALL_MS),
+                );
+                Either::Right(stream)
+            }
+        })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Self::Unix(_, path) = self {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, Failure> {
+    let invalid = |path: &Path, error: &dyn Display| {
+        Code::INVALID_CONFIG.because(format!("cannot use {} for TLS: {error}", path.display()))
+    };
+    let certificates = CertificateDer::pem_file_iter(chain)
+        .and_then(Iterator::collect)
+        .map_err(|error| invalid(chain, &error))?;
+    let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| invalid(key, &error))?;
+    let builder = ServerConfig::builder_with_provider(crate::tls::provider().into())
+        .with_safe_default_protocol_versions();
+    let config = builder.and_then(|builder| {
+        builder
+            .with_no_client_auth()
+            .with_single_cert(certificates, secret)
+    });
+    Ok(Arc::new(config.map_err(|error| invalid(chain, &error))?).into())
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(written: &str) -> Result<Self, Self::Err> {
+        if let Some(path) = written.strip_prefix("unix:").or(written
+            .contains('/')
+            .then_some(written)
+            .filter(|path| !path.contains("://")))
+        {
+            return Ok(Self::Unix(path.into()));
+        }
+        let found = written.trim_start_matches(':').parse::<u16>().map_or_else(
+            |_| written.to_socket_addrs(),
+            |port| ("127.0.0.1", port).to_socket_addrs(),
+        );
+        let address = found
+            .ok()
+            .and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+        address
+            .map(Self::Tcp)
+            .ok_or("write it as 8080, 127.0.0.1:8080 or unix:/run/sandbox.sock")
+    }
+}
+
+impl Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(formatter),
+            Self::Unix(path) => write!(formatter, "unix:{}", path.display()),
+        }
+    }
+}

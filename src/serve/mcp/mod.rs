@@ -1,0 +1,342 @@
+//! The Model Context Protocol, over stdio and Streamable HTTP. Each skill is a tool, and its
+//! `SKILL.md` a resource.
+
+mod confirm;
+mod names;
+mod tools;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::http::request::Parts;
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, Implementation, ListResourcesResult, ListToolsResult,
+    PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult,
+    Resource, ResourceContents, ServerCapabilities, ServerConfig, SubscriptionFilter,
+};
+use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
+use rmcp::transport::async_rw::AsyncRwTransport;
+use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
+use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use uuid::Uuid;
+
+use super::{Gateway, trace_parent};
+use crate::access::{Caller, Credential};
+use crate::admin::Desk;
+use crate::admin::catalogue::Listing;
+use crate::failure::{Code, Failure};
+use crate::{CallResult, Request};
+use confirm::Answer;
+
+/// How many tools or resources one answer lists.
+const PAGE: usize = 500;
+/// How often a session that is told of changes looks whether its client is still there.
+const LOOK: Duration = Duration::from_secs(30);
+
+type Context = RequestContext<RoleServer>;
+
+#[derive(Clone)]
+pub struct Mcp {
+    gateway: Arc<Gateway>,
+    /// Over stdio, that of every request. Over HTTP each has been authenticated.
+    credential: Option<Credential>,
+    out: Option<PathBuf>,
+}
+
+/// Returns when the client has gone, or a signal has come and the calls have ended.
+pub async fn over_stdio(
+    gateway: Arc<Gateway>,
+    credential: Credential,
+    out: Option<PathBuf>,
+) -> Result<(), Failure> {
+    Desk::new(&gateway.sandbox, &credential)?;
+    let (stdin, stdout) = rmcp::transport::stdio();
+    let transport =
+        AsyncRwTransport::new_server(stdin, stdout).with_max_line_length(2 * Request::MAX_INPUT);
+    let mcp = Mcp {
+        gateway: Arc::clone(&gateway),
+        credential: Some(credential),
+        out,
+    };
+    let session = tokio::spawn(async {
+        if let Ok(service) = mcp.serve(transport).await {
+            let _ = service.waiting().await;
+        }
+    });
+    tokio::select! {
+        () = gateway.closing.cancelled() => {}
+        _ = session => gateway.abort.cancel(),
+    }
+    gateway.drain().await;
+    Ok(())
+}
+
+pub fn over_http(
+    gateway: &Arc<Gateway>,
+    max_body: usize,
+) -> StreamableHttpService<Mcp, LocalSessionManager> {
+    let mcp = Mcp {
+        gateway: Arc::clone(gateway),
+        credential: None,
+        out: None,
+    };
+    // Host and Origin have been checked, as for every route.
+    let config = StreamableHttpServerConfig::default()
+        .disable_allowed_hosts()
+        .with_max_request_body_bytes(max_body);
+    StreamableHttpService::new(move || Ok(mcp.clone()), Default::default(), config)
+}
+
+impl Mcp {
+    fn caller(&self, context: &Context) -> Result<Caller, ErrorData> {
+        let over_http = || {
+            context
+                .extensions
+                .get::<Parts>()?
+                .extensions
+                .get::<Caller>()
+                .cloned()
+        };
+        match &self.credential {
+            Some(credential) => Desk::new(&self.gateway.sandbox, credential)
+                .map(|desk| desk.caller)
+                .map_err(failed),
+            None => over_http()
+                .ok_or_else(|| ErrorData::internal_error("the request has no caller", None)),
+        }
+    }
+
+    /// What `make` makes of the skills after the cursor, and the next cursor.
+    async fn page<T: Send + 'static>(
+        &self,
+        page: Option<PaginatedRequestParams>,
+        context: &Context,
+        make: fn(&Desk, &Listing) -> Option<T>,
+    ) -> Result<(Vec<T>, Option<String>), ErrorData> {
+        let after = page.and_then(|page| page.cursor).unwrap_or_default();
+        let listed = self.gateway.look(self.caller(context)?, move |desk| {
+            let rest = Vec::from_iter(
+                desk.list(false)?
+                    .into_iter()
+                    .filter(|listing| listing.skill_id > after),
+            );
+            let next = (rest.len() > PAGE).then(|| rest[PAGE - 1].skill_id.clone());
+            Ok((
+                rest.iter()
+                    .take(PAGE)
+                    .filter_map(|listing| make(desk, listing))
+                    .collect(),
+                next,
+            ))
+        });
+        listed.await.map_err(failed)
+    }
+
+    /// With `--out`, each call's files get a folder of their own.
+    async fn run(&self, id: &str, request: Request, context: &Context) -> CallResult {
+        let out = self
+            .out
+            .as_ref()
+            .map(|out| out.join(Uuid::now_v7().to_string()));
+        let result = self
+            .gateway
+            .call(
+                id.into(),
+                Request {
+                    out: out.clone(),
+                    ..request
+                },
+                &context.ct,
+            )
+            .await;
+        let _ = out.map(std::fs::remove_dir);
+        result
+    }
+}
+
+impl ServerHandler for Mcp {
+    fn get_info(&self) -> ServerConfig {
+        let capabilities = ServerCapabilities::builder()
+            .enable_tools()
+            .enable_tool_list_changed()
+            .enable_resources()
+            .enable_resources_list_changed();
+        ServerConfig::new(capabilities.build())
+            .with_server_info(Implementation::new("sandbox", env!("CARGO_PKG_VERSION")))
+    }
+
+    async fn list_tools(
+        &self,
+        page: Option<PaginatedRequestParams>,
+        context: Context,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let (tools, next_cursor) = self
+            .page(page, &context, |desk, listing| {
+                Some(tools::tool(listing, &desk.card(listing).ok()?))
+            })
+            .await?;
+        Ok(ListToolsResult {
+            tools,
+            next_cursor,
+            ..Default::default()
+        })
+    }
+
+    async fn call_tool(
+        &self,
+        call: CallToolRequestParams,
+        context: Context,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let (caller, name) = (self.caller(&context)?, call.name.to_string());
+        let found = self.gateway.look(caller.clone(), move |desk| {
+            let hashed = || {
+                desk.list(false)
+                    .ok()?
+                    .into_iter()
+                    .map(|listing| listing.skill_id)
+                    .find(|id| names::of(id) == name)
+            };
+            let id = names::plain(&name)
+                .or_else(hashed)
+                .unwrap_or_else(|| name.clone());
+            let listing = id
+                .clone()
+                .try_into()
+                .ok()
+                .and_then(|name| desk.find(&name).ok());
+            Ok((id, listing.and_then(|listing| desk.card(&listing).ok())))
+        });
+        let (id, card) = found.await.map_err(failed)?;
+        let input = tools::input(
+            card.as_ref(),
+            call.arguments.as_ref().unwrap_or(&Default::default()),
+        );
+        let headers = context
+            .extensions
+            .get::<Parts>()
+            .map(|parts| &parts.headers);
+        let header = |name| headers?.get(name)?.to_str().ok();
+        let request = Request {
+            credential: Credential::Known(caller),
+            confirm: confirm::given(&call) == Some(true),
+            canary: header("x-skill-canary")
+                .is_some_and(|value| value.eq_ignore_ascii_case("true")),
+            parent: context
+                .meta
+                .get("traceparent")
+                .and_then(|parent| parent.as_str())
+                .or(header("traceparent"))
+                .and_then(trace_parent),
+            ..Request::from_json(&*input)
+        };
+        let mut result = self.run(&id, request.clone(), &context).await;
+        if result.is_any(&[Code::CONFIRMATION_REQUIRED]) {
+            match confirm::ask(&call, &id, &input, &context).await {
+                Answer::Yes => result = self.run(&id, request.confirm(), &context).await,
+                Answer::No(why) => result.error = result.error.map(|failure| failure.suggest(why)),
+                Answer::Later(question) => return Ok(question.into()),
+            }
+        } else if result.is_any(&[Code::SKILL_NOT_FOUND]) {
+            return Err(ErrorData::invalid_params(
+                format!(
+                    "there is no tool called {:?}",
+                    crate::text::shorten(&call.name, 100)
+                ),
+                None,
+            ));
+        }
+        Ok(tools::result(result, card.as_ref()).into())
+    }
+
+    async fn list_resources(
+        &self,
+        page: Option<PaginatedRequestParams>,
+        context: Context,
+    ) -> Result<ListResourcesResult, ErrorData> {
+        let resource = |desk: &Desk, listing: &Listing| {
+            let (id, size) = (&listing.skill_id, desk.instructions(listing)?.len() as u64);
+            let resource =
+                Resource::new(format!("skill://{id}/SKILL.md"), format!("{id}/SKILL.md"))
+                    .with_size(size)
+                    .with_mime_type("text/markdown");
+            Some(resource.with_description(format!("How to use the tool {}", names::of(id))))
+        };
+        let (resources, next_cursor) = self.page(page, &context, resource).await?;
+        Ok(ListResourcesResult {
+            resources,
+            next_cursor,
+            ..Default::default()
+        })
+    }
+
+    async fn read_resource(
+        &self,
+        wanted: ReadResourceRequestParams,
+        context: Context,
+    ) -> Result<ReadResourceResponse, ErrorData> {
+        let id = wanted
+            .uri
+            .strip_prefix("skill://")
+            .and_then(|rest| rest.strip_suffix("/SKILL.md"));
+        let name = id.and_then(|id| id.to_owned().try_into().ok());
+        let text = self.gateway.look(self.caller(&context)?, move |desk| {
+            Ok(name.and_then(|name| desk.instructions(&desk.find(&name).ok()?)))
+        });
+        let text = text
+            .await
+            .map_err(failed)?
+            .ok_or_else(|| ErrorData::resource_not_found("there is no such resource", None))?;
+        Ok(ReadResourceResult::new(vec![
+            ResourceContents::text(text, wanted.uri).with_mime_type("text/markdown"),
+        ])
+        .into())
+    }
+
+    fn accepted_subscription_filter(
+        &self,
+        requested: &SubscriptionFilter,
+    ) -> Option<SubscriptionFilter> {
+        Some(requested.clone())
+    }
+
+    /// How a client of 2026-07-28 hears of changes.
+    async fn listen(&self, subscription: SubscriptionContext) -> Result<(), ErrorData> {
+        let mut changes = self.gateway.changes.subscribe();
+        loop {
+            tokio::select! {
+                () = subscription.cancelled() => return Ok(()),
+                () = self.gateway.closing.cancelled() => return Ok(()),
+                _ = changes.changed() => {}
+            }
+            // The sink refuses a kind that was not asked for.
+            let _ = (
+                subscription.sink().notify_tool_list_changed().await,
+                subscription.sink().notify_resource_list_changed().await,
+            );
+        }
+    }
+
+    /// How an earlier one does.
+    async fn on_initialized(
+        &self,
+        NotificationContext { peer, .. }: NotificationContext<RoleServer>,
+    ) {
+        let mut changes = self.gateway.changes.subscribe();
+        tokio::spawn(async move {
+            while !peer.is_transport_closed() {
+                if let Ok(Ok(())) = tokio::time::timeout(LOOK, changes.changed()).await {
+                    let _ = (
+                        peer.notify_tool_list_changed().await,
+                        peer.notify_resource_list_changed().await,
+                    );
+                }
+            }
+        });
+    }
+}
+
+fn failed(failure: Failure) -> ErrorData {
+    ErrorData::internal_error(failure.to_string(), None)
+}

@@ -1,0 +1,216 @@
+//! A skill as a tool, and a result as a tool's.
+
+use std::fs;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rmcp::model::{
+    CallToolResult, ContentBlock, JsonObject, MetaObject, Resource, ResourceContents, Tool,
+    ToolAnnotations,
+};
+use serde_json::{Value, json};
+use url::Url;
+
+use super::names;
+use crate::admin::catalogue::Listing;
+use crate::skill::card::Card;
+use crate::{CallResult, OutputFile, json};
+
+/// The one argument of a tool whose skill takes something other than an object.
+const WRAPPED: &str = "input";
+/// What the result has for programs.
+const META: &str = "sandbox/result";
+/// An image that was saved comes back too, up to this size.
+const MAX_IMAGE: u64 = 8 << 20;
+
+pub fn tool(listing: &Listing, card: &Card) -> Tool {
+    let files = (!card.files.is_empty()).then(|| {
+        format!(
+            r#"A file in {} is {{"name", "text"}} or {{"name", "base64"}}."#,
+            card.files.join(" or ")
+        )
+    });
+    let parts = [
+        listing
+            .description
+            .clone()
+            .or(Some(listing.skill_id.clone())),
+        card.boundary
+            .as_ref()
+            .map(|boundary| format!("Boundary: {boundary}")),
+        files,
+    ];
+    let description = Vec::from_iter(parts.into_iter().flatten()).join("\n\n");
+    // A client may skip its own question for a tool that only reads, so that is not the skill's to say.
+    let hints = ToolAnnotations::new()
+        .read_only(card.read_only)
+        .destructive(!card.read_only)
+        .open_world(card.open_world)
+        .idempotent(card.idempotent);
+    let mut tool = Tool::new(
+        names::of(&listing.skill_id),
+        description,
+        object(input_schema(card)),
+    )
+    .with_annotations(hints);
+    tool.title = card.name.clone();
+    tool.output_schema = card
+        .output_schema
+        .clone()
+        .filter(|schema| schema["type"] == "object")
+        .map(|schema| Arc::new(object(schema)));
+    tool
+}
+
+/// MCP wants `"type": "object"`. Nothing else of a schema is changed.
+fn input_schema(card: &Card) -> Value {
+    let mut schema = card
+        .input_schema
+        .clone()
+        .filter(Value::is_object)
+        .unwrap_or_else(|| json!({}));
+    if !is_wrapped(card) {
+        schema["type"] = "object".into();
+        return schema;
+    }
+    // With an id of its own, its references still lead into itself.
+    schema["$id"] = schema
+        .get("$id")
+        .cloned()
+        .unwrap_or_else(|| "urn:sandbox:input".into());
+    json!({"type": "object", "required": [WRAPPED], "properties": {WRAPPED: schema}})
+}
+
+fn is_wrapped(card: &Card) -> bool {
+    card.input_schema
+        .as_ref()
+        .and_then(|schema| schema.get("type"))
+        .is_some_and(|kind| kind != "object")
+}
+
+/// The skill's input, as JSON.
+pub fn input(card: Option<&Card>, arguments: &JsonObject) -> String {
+    match arguments
+        .get(WRAPPED)
+        .filter(|_| card.is_some_and(is_wrapped))
+    {
+        Some(inner) => json::to_string(inner),
+        None => json::to_string(arguments),
+    }
+}
+
+/// A client checks structured content against the tool's output schema, so an error has none.
+pub fn result(result: CallResult, card: Option<&Card>) -> CallToolResult {
+    let text = match &result.payload {
+        Some(payload) if card.is_some_and(|card| card.text_output) => {
+            payload["text"].as_str().unwrap_or_default().into()
+        }
+        Some(payload) => payload.part().text(),
+        None => {
+            let mut told = json!({"status": result.status, "error": result.error, "fallback": result.fallback, "denied": result.denied, "stderr": result.stderr});
+            told.as_object_mut().into_iter().for_each(|told| {
+                told.retain(|_, value| !value.is_null() && *value != "" && *value != json!([]))
+            });
+            told.to_string()
+        }
+    };
+    let content = [ContentBlock::text(text)]
+        .into_iter()
+        .chain(result.files.iter().flat_map(file))
+        .collect();
+    let mut answer = if result.error.is_some() {
+        CallToolResult::error(content)
+    } else {
+        CallToolResult::success(content)
+    };
+    let structured = result
+        .payload
+        .as_deref()
+        .filter(|payload| payload.is_object());
+    answer.structured_content = structured
+        .filter(|_| card.is_none_or(|card| !card.text_output || card.output_schema.is_some()))
+        .cloned();
+    let facts = CallResult {
+        payload: None,
+        error: None,
+        fallback: None,
+        files: Vec::new(),
+        stderr: String::new(),
+        ..result
+    };
+    answer.meta = Some(MetaObject(object(json!({META: facts}))));
+    answer
+}
+
+fn file(file: &OutputFile) -> Vec<ContentBlock> {
+    let saved = || fs::read(file.path.as_ref().filter(|_| file.size <= MAX_IMAGE)?).ok();
+    let content = file
+        .base64
+        .as_ref()
+        .map_or_else(saved, |content| BASE64_STANDARD.decode(content).ok());
+    let image = content
+        .as_deref()
+        .and_then(image_type)
+        .zip(content.as_ref());
+    let mut blocks = Vec::from_iter(
+        image.map(|(kind, content)| ContentBlock::image(BASE64_STANDARD.encode(content), kind)),
+    );
+    if let Some(url) = file
+        .path
+        .as_ref()
+        .and_then(|path| Url::from_file_path(path).ok())
+    {
+        blocks.push(ContentBlock::resource_link(
+            Resource::new(url, &file.name).with_size(file.size),
+        ));
+    } else if let Some(content) = content.filter(|_| blocks.is_empty()) {
+        let uri = format!(
+            "out:///{}",
+            percent_encoding::utf8_percent_encode(&file.name, URI)
+        );
+        blocks.push(ContentBlock::resource(match String::from_utf8(content) {
+            Ok(text) => ResourceContents::text(text, uri).with_mime_type("text/plain"),
+            Err(binary) => ResourceContents::blob(BASE64_STANDARD.encode(binary.as_bytes()), uri)
+                .with_mime_type("application/octet-stream"),
+        }));
+    }
+    blocks
+}
+
+const URI: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
+    .remove(b'/')
+    .remove(b'.')
+    .remove(b'-')
+    .remove(b'_');
+
+/// Those that models read, by their first bytes.
+fn image_type(content: &[u8]) -> Option<&'static str> {
+    Some(match content {
+        [0x89, b'P', b'N', b'G', ..] => "image/png",
+        [0xff, 0xd8, 0xff, ..] => "image/jpeg",
+        [b'G', b'I', b'F', b'8', ..] => "image/gif",
+        [
+            b'R',
+            b'I',
+            b'F',
+            b'F',
+            _,
+            _,
+            _,
+            _,
+            b'W',
+            b'E',
+            b'B',
+            b'P',
+            ..,
+        ] => "image/webp",
+        _ => return None,
+    })
+}
+
+fn object(value: Value) -> JsonObject {
+    match value {
+        Value::Object(object) => object,
+        _ => JsonObject::new(),
+    }
+}

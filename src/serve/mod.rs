@@ -1,0 +1,226 @@
+//! A gateway that stays up: the pipeline behind HTTP and MCP, with warm sandboxes and a watch on them.
+
+mod auth;
+mod folders;
+mod http;
+mod jwt;
+pub mod listen;
+mod log;
+pub mod mcp;
+mod upkeep;
+mod watch;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandbox_runner::Runner;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::access::{Caller, Credential};
+use crate::admin::Desk;
+use crate::call::{Call, Service, Target};
+use crate::config::serve::machine_memory;
+use crate::failure::{Code, Failure};
+use crate::store::{self, Store};
+use crate::{CallResult, Grants, Request, Sandbox, Skill};
+use folders::Folders;
+use log::Log;
+use watch::Watch;
+
+pub struct Gateway {
+    sandbox: Sandbox,
+    /// A second connection, so that a long look holds up no call.
+    reader: Store,
+    log: Log,
+    watch: Arc<Watch>,
+    /// Marked when the skills that there are may have changed.
+    changes: tokio::sync::watch::Sender<()>,
+    /// From this on, it takes no new work.
+    closing: CancellationToken,
+    /// This cancels the calls that are left.
+    abort: CancellationToken,
+    calls: TaskTracker,
+}
+
+impl Gateway {
+    /// Serves the registry, and the skills in `folders` with what they ask of `flags`. It needs a runtime.
+    pub fn start(folders: Vec<PathBuf>, flags: Grants) -> Result<Arc<Self>, Failure> {
+        // Each skill holds a descriptor, and each call a dozen. A skill has a limit of its own.
+        let _ = setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: getrlimit(Resource::Nofile).maximum,
+                ..getrlimit(Resource::Nofile)
+            },
+        );
+        let (sandbox, machine_memory) = (Sandbox::new(), machine_memory());
+        let (config, store) = (
+            sandbox.host.config()?,
+            sandbox.store()?.ok_or_else(store::homeless)?,
+        );
+        store.check()?;
+        let (reader, log) = (Store::new(store.folder().into()), Log::start());
+        let sandbox = sandbox.with_runner(
+            Runner::new().with_budget(config.serve.pool_memory.unwrap_or(machine_memory / 4)),
+        );
+        let watch = Arc::new(Watch::new(&config, log.clone())?);
+        let observer = Arc::clone(&watch);
+        let observer =
+            Box::new(move |call: &Call, skill: Option<&Skill>| observer.observe(call, skill));
+        sandbox.service.get_or_init(|| Service {
+            folders: Default::default(),
+            standbys: Default::default(),
+            observer,
+            machine_memory,
+        });
+        let gateway = Arc::new(Self {
+            sandbox,
+            reader,
+            log,
+            watch,
+            changes: Default::default(),
+            closing: CancellationToken::new(),
+            abort: CancellationToken::new(),
+            calls: TaskTracker::new(),
+        });
+        upkeep::start(
+            &gateway,
+            Folders::new(
+                &gateway,
+                folders,
+                Grants {
+                    on_request: true,
+                    ..flags
+                },
+            )?,
+        )?;
+        gateway
+            .close_on_signals()
+            .map_err(|error| Code::INTERNAL.because(error.to_string()))?;
+        Ok(gateway)
+    }
+
+    /// Dropping the future cancels the call, which is recorded all the same.
+    async fn call(
+        self: &Arc<Self>,
+        name: String,
+        request: Request,
+        cancel: &CancellationToken,
+    ) -> CallResult {
+        let (gateway, cancel) = (Arc::clone(self), cancel.child_token());
+        let _hang_up = cancel.clone().drop_guard();
+        let call = self.calls.spawn(async move {
+            let flags = Grants::new();
+            let target = if gateway.closing.is_cancelled() {
+                Target::Refused(None, Code::BUSY.because("the server is shutting down"))
+            } else {
+                Target::Published(&name, &flags)
+            };
+            let cancelled =
+                async { _ = cancel.run_until_cancelled(gateway.abort.cancelled()).await };
+            gateway
+                .sandbox
+                .call_until(target, &request, cancelled)
+                .await
+        });
+        call.await.unwrap_or_else(|error| {
+            CallResult::of(
+                Code::INTERNAL
+                    .because(error.to_string())
+                    .detail("outcome", "unknown"),
+            )
+        })
+    }
+
+    /// A call that its door turns away, on record.
+    async fn refuse(&self, caller: Caller, refusal: Failure) -> CallResult {
+        let request = Request {
+            credential: Credential::Known(caller),
+            ..Request::default()
+        };
+        self.sandbox
+            .call_until(
+                Target::Refused(None, refusal),
+                &request,
+                std::future::pending(),
+            )
+            .await
+    }
+
+    /// Reads the store or the skills' files for `caller`, off the threads that serve calls.
+    async fn look<T: Send + 'static>(
+        self: &Arc<Self>,
+        caller: Caller,
+        work: impl FnOnce(&Desk) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let gateway = Arc::clone(self);
+        let looked = tokio::task::spawn_blocking(move || work(&gateway.desk(caller))).await;
+        looked.map_err(|error| Code::INTERNAL.because(error.to_string()))?
+    }
+
+    fn desk(&self, caller: Caller) -> Desk<'_> {
+        Desk {
+            sandbox: &self.sandbox,
+            store: &self.reader,
+            caller,
+        }
+    }
+
+    /// The first signal lets the calls finish, and the second cancels them.
+    fn close_on_signals(&self) -> std::io::Result<()> {
+        let (mut interrupt, mut terminate) = (
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        );
+        let steps = [self.closing.clone(), self.abort.clone()];
+        tokio::spawn(async move {
+            for step in steps {
+                tokio::select! { _ = interrupt.recv() => step.cancel(), _ = terminate.recv() => step.cancel() }
+            }
+        });
+        Ok(())
+    }
+
+    /// Returns when every call has ended, by itself or for taking too long.
+    async fn drain(&self) {
+        self.closing.cancel();
+        self.calls.close();
+        self.log.info(
+            "draining",
+            "no new call is taken",
+            serde_json::json!({"running": self.calls.len()}),
+        );
+        let patience = self
+            .sandbox
+            .host
+            .config()
+            .map(|config| config.serve.drain)
+            .unwrap_or_default();
+        let _ = tokio::time::timeout(patience, self.calls.wait()).await;
+        self.abort.cancel();
+        self.calls.wait().await;
+        self.sandbox.save_tallies();
+        self.watch.flush().await;
+        self.log.flush().await;
+    }
+}
+
+/// The trace and the span of a W3C `traceparent`. One that is not valid begins a new trace.
+fn trace_parent(header: &str) -> Option<(String, String)> {
+    let is_id = |id: &str, length| {
+        id.len() == length
+            && id
+                .bytes()
+                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+            && id.contains(|digit| digit != '0')
+    };
+    match header.trim().split('-').collect::<Vec<_>>()[..] {
+        [version, trace, span, _, ..] if version != "ff" && is_id(trace, 32) && is_id(span, 16) => {
+            Some((trace.into(), span.into()))
+        }
+        _ => None,
+    }
+}
