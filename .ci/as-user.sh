@@ -36,5 +36,5 @@ if [ -n "$closed" ]; then
     exec 3<&-
     cd "$checkout"
 fi
-exec "${as_user[@]}" env -i PATH=/usr/local/bin:/usr/bin:/bin NUMPY_VENV="${NUMPY_VENV-}" \
+exec "${as_user[@]}" env -i PATH=/usr/local/bin:/usr/bin:/bin TEST_VENV="${TEST_VENV-}" \
     CURRENT_NODE="${CURRENT_NODE-}" TEST_HOST_LACKS="${TEST_HOST_LACKS-}" "$@"

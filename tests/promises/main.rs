@@ -1,7 +1,9 @@
 //! The promises of docs/security.md and the interface, each tried through the `sandbox` command.
 
+mod admission;
 mod audit;
 mod authors;
+mod callers;
 mod canaries;
 mod clients;
 mod contract;
@@ -22,15 +24,19 @@ mod levels;
 mod lifetime;
 mod limits;
 mod manifests;
+mod mcp;
 mod outputs;
 mod permissions;
 mod polling;
+mod pools;
 mod programs;
 mod publishing;
 mod retries;
 mod run;
 mod runtimes;
 mod secrets;
+mod serving;
+mod soak;
 mod state;
 #[path = "../support/mod.rs"]
 mod support;
@@ -38,4 +44,5 @@ mod syscalls;
 mod templates;
 mod versions;
 mod vm;
+mod watching;
 mod world;

@@ -138,9 +138,9 @@ fn a_venv_brings_its_base_interpreter() {
 }
 
 #[test]
-#[ignore = "needs a venv with numpy, named by $NUMPY_VENV"]
+#[ignore = "needs a venv with numpy, named by $TEST_VENV"]
 fn numpy_from_a_venv() {
-    let venv = std::env::var("NUMPY_VENV").expect("NUMPY_VENV names a venv with numpy");
+    let venv = std::env::var("TEST_VENV").expect("TEST_VENV names a venv with numpy");
     let script = "import json, numpy; print(json.dumps([numpy.__file__, numpy.linalg.det([[2, 0], [0, 4]]).round()]))";
     let skill = Fixture::command(&["python3", "-c", script], "");
     let reply = skill.exec(&["--runtime", &venv]);

@@ -7,6 +7,7 @@
     reason = "each test binary uses its own part"
 )]
 
+pub mod http;
 pub mod layers;
 pub mod registry;
 pub mod server;
@@ -158,7 +159,7 @@ impl Fixture {
                     .flat_map(|features| [features, BINARY]),
             )
             .arg(args[0]);
-        if ["exec", "run", "test", "publish"].contains(&args[0])
+        if ["exec", "run", "test", "publish", "serve", "mcp"].contains(&args[0])
             && self.lacking.is_none()
             && !has("walls")
         {
@@ -201,6 +202,43 @@ impl Fixture {
         let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert_eq!(output.status.code(), Some(exit), "{said}");
         said
+    }
+
+    /// `sandbox serve`, on a port of its own unless `flags` say where.
+    pub fn serve(&self, flags: &[&str]) -> http::Served {
+        let listen = if flags.contains(&"--listen") {
+            &[][..]
+        } else {
+            &["--listen", "0"]
+        };
+        http::Served::start(
+            &mut self.sandbox(&[&["serve"], listen, flags].concat()),
+            &self.path("serve.log"),
+        )
+    }
+
+    /// Writes the skill `id` under `skills/`. It asks to write `$RUNS`, which `--allow-write shared` grants.
+    pub fn offer(&self, id: &str, script: &str, rest: &str) {
+        let (command, shared) = (
+            json!(["sh", "-c", script]),
+            self.write("shared/.keep", "").replace("/.keep", ""),
+        );
+        let needs = if script.contains("RUNS") {
+            format!("needs.write = [{shared:?}]\nenv.RUNS = '{shared}/runs'")
+        } else {
+            String::new()
+        };
+        // By a rename, so that a server never sees half of it.
+        self.write(
+            "draft",
+            format!("id = '{id}'\ncommand = {command}\n{needs}\n{rest}\n"),
+        );
+        fs::create_dir_all(self.path(&format!("skills/{id}"))).unwrap();
+        fs::rename(
+            self.path("draft"),
+            self.path(&format!("skills/{id}/skill.toml")),
+        )
+        .unwrap();
     }
 
     /// What the probe prints with no sandbox around it.

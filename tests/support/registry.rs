@@ -89,6 +89,11 @@ impl Fixture {
         self.prints(&["token", "create", name, "--permission", permissions])
     }
 
+    /// The header with a new token.
+    pub fn bearer(&self, name: &str, permissions: &str) -> String {
+        format!("Authorization: Bearer {}", self.token(name, permissions))
+    }
+
     /// Changes the store behind the sandbox's back.
     pub fn sql(&self, statements: &str) {
         rusqlite::Connection::open(self.path("home/state.db"))

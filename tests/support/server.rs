@@ -46,9 +46,7 @@ impl Server {
             .signed_by(&key, &authority)
             .unwrap();
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-        #[expect(deprecated, reason = "the provider that the product is built with")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let config = ServerConfig::builder_with_provider(provider)
+        let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth()
@@ -122,6 +120,11 @@ impl Server {
     pub fn requests(&self) -> Vec<String> {
         self.requests.lock().unwrap().clone()
     }
+}
+
+pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    #[expect(deprecated, reason = "the one that the product is built with")]
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 /// `head` is the status, and any headers after it.

@@ -148,13 +148,7 @@ fn file(file: &OutputFile) -> Vec<ContentBlock> {
         .base64
         .as_ref()
         .map_or_else(saved, |content| BASE64_STANDARD.decode(content).ok());
-    let image = content
-        .as_deref()
-        .and_then(image_type)
-        .zip(content.as_ref());
-    let mut blocks = Vec::from_iter(
-        image.map(|(kind, content)| ContentBlock::image(BASE64_STANDARD.encode(content), kind)),
-    );
+    let mut blocks = Vec::from_iter(content.as_deref().and_then(media));
     if let Some(url) = file
         .path
         .as_ref()
@@ -183,9 +177,9 @@ const URI: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
     .remove(b'-')
     .remove(b'_');
 
-/// Those that models read, by their first bytes.
-fn image_type(content: &[u8]) -> Option<&'static str> {
-    Some(match content {
+/// The images and sounds that models read, known by their first bytes.
+fn media(content: &[u8]) -> Option<ContentBlock> {
+    let kind = match content {
         [0x89, b'P', b'N', b'G', ..] => "image/png",
         [0xff, 0xd8, 0xff, ..] => "image/jpeg",
         [b'G', b'I', b'F', b'8', ..] => "image/gif",
@@ -204,8 +198,30 @@ fn image_type(content: &[u8]) -> Option<&'static str> {
             b'P',
             ..,
         ] => "image/webp",
+        [
+            b'R',
+            b'I',
+            b'F',
+            b'F',
+            _,
+            _,
+            _,
+            _,
+            b'W',
+            b'A',
+            b'V',
+            b'E',
+            ..,
+        ] => "audio/wav",
+        [b'I', b'D', b'3', 2..=4, ..] => "audio/mpeg",
         _ => return None,
-    })
+    };
+    let block = if kind.starts_with("image") {
+        ContentBlock::image
+    } else {
+        ContentBlock::audio
+    };
+    Some(block(BASE64_STANDARD.encode(content), kind))
 }
 
 fn object(value: Value) -> JsonObject {

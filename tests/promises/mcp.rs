@@ -1,0 +1,233 @@
+//! `sandbox mcp`, message by message. `tests/peers.rs` has the official clients.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, ChildStdout, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::support::registry::each;
+use crate::support::{Fixture, assert_holds, eventually};
+
+const PNG: &str = r#"printf '\211PNG' >"$SKILL_OUT/a b.png"; echo hi >"$SKILL_OUT/note"; echo {}"#;
+
+struct Session {
+    child: Child,
+    from: BufReader<ChildStdout>,
+}
+
+impl Session {
+    fn start(place: &Fixture, flags: &[&str], capabilities: Value) -> Self {
+        let mut command = place.sandbox(&[&["mcp", "skills"], flags].concat());
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut session = Self {
+            from: BufReader::new(child.stdout.take().unwrap()),
+            child,
+        };
+        session.ask("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": {"name": "test", "version": "1"}}));
+        session.send(json!({"method": "notifications/initialized"}));
+        session
+    }
+
+    fn send(&mut self, mut message: Value) {
+        message["jsonrpc"] = json!("2.0");
+        writeln!(self.child.stdin.as_mut().unwrap(), "{message}").unwrap();
+    }
+
+    fn next(&mut self) -> Value {
+        self.from
+            .by_ref()
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+
+    fn ask(&mut self, method: &str, params: Value) -> Value {
+        self.send(json!({"id": 1, "method": method, "params": params}));
+        self.next()
+    }
+
+    fn call(&mut self, name: &str, arguments: Value) -> Value {
+        self.ask("tools/call", json!({"name": name, "arguments": arguments}))["result"].take()
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+#[test]
+fn each_skill_is_a_tool_with_its_schemas_unchanged_and_an_error_has_no_structure() {
+    let (place, long) = (Fixture::empty(), "x".repeat(100));
+    let schema = json!({"type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "number"}}});
+    place.offer("a.b", "cat", "description = 'Echoes.'\nboundary = 'Numbers only.'\ninput.schema = 's.json'\noutput.schema = 's.json'");
+    place.write("skills/a.b/s.json", schema.to_string());
+    place.offer("a__b", "echo >>$RUNS; echo 2", "");
+    place.offer(&long, "cat", "input.schema.type = 'array'");
+    place.offer("private", "echo 1", "permissions = ['hr']");
+    let mut session = Session::start(
+        &place,
+        &[
+            "--allow-write",
+            "shared",
+            "--token",
+            &place.token("agent", "read_only"),
+        ],
+        json!({}),
+    );
+    let tools = session.ask("tools/list", json!({}))["result"]["tools"].take();
+    let [first, second, third] = &tools.as_array().unwrap()[..] else {
+        panic!("{tools}")
+    };
+    assert_eq!(
+        [&first["name"], &first["description"]],
+        ["a__b", "Echoes.\n\nBoundary: Numbers only."]
+    );
+    assert_eq!(
+        [&first["inputSchema"], &first["outputSchema"]],
+        [&schema; 2]
+    );
+    assert_eq!(
+        [first, second].map(|tool| &tool["annotations"]["readOnlyHint"]),
+        [true, false]
+    );
+
+    let number: Value = r#"{"n": 12345678901234567890.10}"#.parse().unwrap();
+    assert_eq!(
+        session.call("a__b", number.clone())["structuredContent"],
+        number
+    );
+    assert_eq!(
+        session.call(second["name"].as_str().unwrap(), json!({}))["content"][0]["text"],
+        "2"
+    );
+    assert_eq!(
+        session.call(third["name"].as_str().unwrap(), json!({"input": [1]}))["content"][0]["text"],
+        "[1]"
+    );
+    let refused = session.call("a__b", json!({"n": "x"}));
+    assert_eq!(
+        (&refused["isError"], refused.get("structuredContent")),
+        (&json!(true), None)
+    );
+    assert_holds(&refused["content"], &["INVALID_INPUT"]);
+    assert_holds(session.call("private", json!({})), &["PERMISSION_DENIED"]);
+    assert_eq!(
+        session.ask("tools/call", json!({"name": "absent"}))["error"]["code"],
+        -32602
+    );
+}
+
+#[test]
+fn an_image_comes_back_as_one_and_with_out_each_file_is_saved_and_linked() {
+    let place = Fixture::empty();
+    place.offer("draw", PNG, "");
+    let content = |flags: &[&str]| {
+        Session::start(&place, flags, json!({})).call("draw", json!({}))["content"].take()
+    };
+    let inline = content(&[]);
+    assert_eq!(
+        [
+            &inline[1]["mimeType"],
+            &inline[1]["data"],
+            &inline[2]["resource"]["text"]
+        ],
+        ["image/png", "iVBORw==", "hi\n"]
+    );
+    let saved = content(&["--out", "out"]);
+    assert_eq!(
+        each(saved.as_array().unwrap(), "type"),
+        json!(["text", "image", "resource_link", "resource_link"])
+    );
+    let file = url::Url::parse(saved[2]["uri"].as_str().unwrap())
+        .unwrap()
+        .to_file_path()
+        .unwrap();
+    assert!(file.starts_with(place.path("out")) && std::fs::read(file).unwrap() == b"\x89PNG");
+}
+
+#[test]
+fn a_downloaded_skill_takes_import_and_mcp() {
+    let place = Fixture::empty();
+    place.write(
+        "skills/greet/SKILL.md",
+        "---\nname: greet\ndescription: Greets.\n---\nRun hello.sh with a name.\n",
+    );
+    place.write(
+        "skills/greet/scripts/hello.sh",
+        "#!/bin/sh\necho \"Hello, $1\"\n",
+    );
+    place.says(&["import", "skills/greet"], 0);
+    let mut session = Session::start(&place, &[], json!({}));
+    assert_eq!(
+        session.call("greet__hello", json!({"args": ["Ada"]}))["content"][0]["text"],
+        "Hello, Ada\n"
+    );
+    let uri = session.ask("resources/list", json!({}))["result"]["resources"][0]["uri"].take();
+    assert_holds(
+        session.ask("resources/read", json!({"uri": uri})),
+        &["Run hello.sh with a name."],
+    );
+    assert_holds(
+        session.ask(
+            "resources/read",
+            json!({"uri": "skill://greet.hello/../../home/state.db"}),
+        ),
+        &["no such resource"],
+    );
+}
+
+#[test]
+fn only_the_user_confirms_a_call() {
+    let place = Fixture::empty();
+    place.offer("pay", "echo >>$RUNS; echo 1", "confirm = true");
+    let flags = ["--allow-write", "shared"];
+    assert_holds(
+        Session::start(&place, &flags, json!({})).call("pay", json!({"confirm": true})),
+        &["CONFIRMATION_REQUIRED", "cannot ask"],
+    );
+    let mut session = Session::start(&place, &flags, json!({"elicitation": {}}));
+    for (action, runs) in [("decline", 0), ("accept", 1)] {
+        let question = session.ask(
+            "tools/call",
+            json!({"name": "pay", "arguments": {"to": "bob"}}),
+        );
+        assert_holds(&question, &["elicitation/create", "Run pay", "bob"]);
+        session.send(json!({"id": question["id"], "result": {"action": action, "content": {}}}));
+        assert_eq!(
+            (
+                session.next()["result"]["isError"] == true,
+                place.runs().len()
+            ),
+            (runs == 0, runs)
+        );
+    }
+}
+
+#[test]
+fn a_call_ends_when_it_is_cancelled_or_its_client_goes_and_a_change_is_announced() {
+    let place = Fixture::empty();
+    place.offer("slow", "echo >>$RUNS; sleep 25", "limits.timeout = '30s'");
+    let mut session = Session::start(&place, &["--allow-write", "shared"], json!({}));
+    let cancelled = || place.audit(&["--status", "CANCELLED"]).len();
+    session.send(json!({"id": 7, "method": "tools/call", "params": {"name": "slow"}}));
+    eventually(|| place.runs().len() == 1);
+    session.send(json!({"method": "notifications/cancelled", "params": {"requestId": 7}}));
+    eventually(|| cancelled() == 1);
+
+    place.publish("1.0.0", "echo 1", "", &[]);
+    assert_eq!(session.next()["method"], "notifications/tools/list_changed");
+    session.send(json!({"id": 8, "method": "tools/call", "params": {"name": "slow"}}));
+    eventually(|| place.runs().len() == 2);
+    drop(session.child.stdin.take());
+    assert!(session.child.wait().unwrap().success());
+    assert_eq!(cancelled(), 2);
+}
