@@ -100,6 +100,10 @@ impl Ticket<'_> {
         } else {
             Sign::of(failure)
         };
+        if sign == Sign::KeptContract && self.digests.get().is_none() && !self.is_trial() {
+            // There was nothing against it, and there is nothing new.
+            return;
+        }
         let rules = &self.skill.granted.health;
         let observe = |standing: &mut Standing| {
             let (before, now) = (standing.outage.clone(), clock::now());

@@ -70,6 +70,7 @@ impl Attempt<'_> {
                 }
                 Err(error) => return Err(verdict::not_run(error)),
             };
+        let is_reused = finished.slot.is_some();
         if let Some(slot) = finished.slot.take() {
             skill.pool.release(slot);
         }
@@ -109,6 +110,10 @@ impl Attempt<'_> {
                 result,
             );
             collected.map_err(|failure| verdict::cut_short(failure, &skill.source.manifest))?;
+        }
+        if is_reused {
+            // Whoever lets go of its mounts last waits for the kernel to take them down.
+            tokio::task::spawn_blocking(move || drop(finished.scratch));
         }
         Ok(Exit {
             code: judged?,

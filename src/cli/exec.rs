@@ -6,6 +6,7 @@ use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -79,8 +80,15 @@ impl Exec {
         } else {
             Sandbox::new()
         };
-        self.call(&sandbox.with_runner(runner))
-            .unwrap_or_else(|failure| complain(&failure))
+        let sandbox = sandbox.with_runner(runner);
+        let called = thread::scope(|scope| {
+            // The store is opened while the skill loads. If that fails, the call finds out again.
+            if let Ok(Some(store)) = sandbox.store() {
+                let _ = thread::Builder::new().spawn_scoped(scope, || store.check());
+            }
+            self.call(&sandbox)
+        });
+        called.unwrap_or_else(|failure| complain(&failure))
     }
 
     /// Returns the exit code.

@@ -16,7 +16,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use rusqlite::{Connection, Params, Row, TransactionBehavior};
+use rusqlite::{Connection, Params, Row};
 use serde::de::DeserializeOwned;
 
 use crate::failure::{Code, Failure};
@@ -115,36 +115,35 @@ impl Store {
     ) -> Result<T, Failure> {
         let mut kept = lock(&self.connection);
         let connection = kept.take().map_or_else(|| open::open(&self.folder), Ok);
-        let mut connection = connection.map_err(|error| self.failed(error))?;
-        let attempt = || -> rusqlite::Result<_> {
-            if mode == Mode::Durable {
-                connection.pragma_update(None, "synchronous", "FULL")?;
-            }
-            let behavior = match mode {
-                Mode::Read => TransactionBehavior::Deferred,
-                Mode::Write | Mode::Durable => TransactionBehavior::Immediate,
-            };
-            let transaction = connection.transaction_with_behavior(behavior)?;
-            let done = work(&Tx {
-                sql: &transaction,
-                store: self,
-            });
-            match done {
-                Ok(_) => transaction.commit()?,
-                Err(_) => drop(transaction),
-            }
-            if mode == Mode::Durable {
-                connection.pragma_update(None, "synchronous", "NORMAL")?;
-            }
-            Ok(done)
+        let connection = connection.map_err(|error| self.failed(error))?;
+        let tx = Tx {
+            sql: &connection,
+            store: self,
         };
-        let done = attempt().map_err(|error| self.failed(error))?;
-        // After an error of the store's the connection is dropped, and the next use starts afresh.
+        let wait_for_disk = |level| match mode {
+            Mode::Durable => connection
+                .pragma_update(None, "synchronous", level)
+                .map_err(|error| self.failed(error)),
+            Mode::Read | Mode::Write => Ok(()),
+        };
+        // Closing the connection, as each early return does, rolls back.
+        wait_for_disk("FULL")?;
+        tx.run(
+            if mode == Mode::Read {
+                "BEGIN"
+            } else {
+                "BEGIN IMMEDIATE"
+            },
+            [],
+        )?;
+        let done = work(&tx);
+        // After an error of the store's, the next use starts afresh.
         if !done
             .as_ref()
             .is_err_and(|failure| failure.is(Code::STORE_UNAVAILABLE))
         {
-            *kept = Some(connection);
+            tx.run(if done.is_ok() { "COMMIT" } else { "ROLLBACK" }, [])?;
+            *kept = wait_for_disk("NORMAL").ok().map(|()| connection);
         }
         done
     }
