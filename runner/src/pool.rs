@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::device::{self, Device};
 use crate::slot::Ready;
 use crate::view::Sources;
 use crate::wire::Go;
-use crate::{Call, Error, Input, Pipes, Runner, Running, Slot, Spec, View, Warmth};
+use crate::{Call, Ending, Error, Input, Pipes, Runner, Running, Slot, Spec, View, Warmth};
 
 /// Without a budget, slots beyond this many close after their call.
 const MAX_IDLE: usize = 8;
@@ -22,6 +23,8 @@ const SLOT_BYTES: u64 = 2 << 20;
 pub struct Pool {
     idle: Mutex<Stock<Slot>>,
     held: Mutex<Stock<Held>>,
+    /// Whether one of those was ended while it waited. No other is then started.
+    misbehaved: AtomicBool,
     spec: Spec,
     runner: Runner,
 }
@@ -59,6 +62,7 @@ impl Pool {
         Self {
             idle: Stock::new(),
             held: Stock::new(),
+            misbehaved: AtomicBool::new(false),
             spec,
             runner,
         }
@@ -84,7 +88,8 @@ impl Pool {
     ) -> Result<(Running, Pipes), Error> {
         let devices = device::take(&self.spec.devices, extras.patience).await?;
         let (apart, sources) = (extras.view.is_some(), self.spec.view.sources());
-        if !apart && let Some(started) = self.go(&sources, &mut call).await? {
+        let mut forerunner = None;
+        if !apart && let Some(started) = self.go(&sources, &mut call, &mut forerunner).await? {
             return Ok(started);
         }
         let mut view = extras
@@ -119,7 +124,7 @@ impl Pool {
                 Err(Error::Internal(_)) if warmth == Warmth::Warm => {}
                 Err(error) => return Err(error),
                 Ok((mut running, pipes)) => {
-                    running.warmth = warmth;
+                    (running.warmth, running.forerunner) = (warmth, forerunner);
                     return Ok((running, pipes));
                 }
             }
@@ -138,7 +143,9 @@ impl Pool {
     /// Its limits hold from now, but for its timeout. The call that gets it must be the same as
     /// `call`, but for more files. An error is left for that call to find.
     pub async fn prestart(&self, call: impl FnOnce(&str) -> Call) {
-        let can_wait = self.spec.devices.is_empty() && !self.spec.view.takes_inputs();
+        let can_wait = self.spec.devices.is_empty()
+            && !self.spec.view.takes_inputs()
+            && !self.misbehaved.load(Ordering::Relaxed);
         let share = self
             .reserve(self.spec.limits.memory + SLOT_BYTES, MAX_IDLE)
             .filter(|_| can_wait);
@@ -171,6 +178,7 @@ impl Pool {
         &self,
         sources: &Sources,
         call: &mut impl FnMut(&str) -> Result<Call, Error>,
+        forerunner: &mut Option<Ending>,
     ) -> Result<Option<(Running, Pipes)>, Error> {
         loop {
             let Some(mut held) = lock(&self.held).take(|held| held.running.shows(sources)) else {
@@ -185,11 +193,20 @@ impl Pool {
             } = call(&held.root)?;
             let early = &held.call;
             files.retain(|file| !early.files.contains(file));
-            if (&argv, &env, &cwd, timeout) == (&early.argv, &early.env, &early.cwd, early.timeout)
-                && held.running.go(Go(files)).await
+            if (&argv, &env, &cwd, timeout) != (&early.argv, &early.env, &early.cwd, early.timeout)
             {
-                held.running.warmth = Warmth::Prestarted;
-                return Ok(Some((held.running, held.pipes)));
+                continue;
+            }
+            match held.running.go(Go(files)).await {
+                Ok(()) => {
+                    held.running.warmth = Warmth::Prestarted;
+                    return Ok(Some((held.running, held.pipes)));
+                }
+                Err(None | Some(Ending::Exited(_))) => {}
+                Err(ending) => {
+                    self.misbehaved.store(true, Ordering::Relaxed);
+                    *forerunner = ending;
+                }
             }
         }
     }

@@ -90,6 +90,8 @@ pub struct Running {
     turns: Vec<Turn>,
     /// How much of it stood beforehand.
     pub warmth: Warmth,
+    /// How a program that was started ahead for it came to end, if not by exiting.
+    pub forerunner: Option<Ending>,
     timeout: Option<Duration>,
     kind: Kind,
     runner: Runner,
@@ -215,6 +217,7 @@ impl Slot {
             cgroup: None,
             turns: Vec::new(),
             warmth: Warmth::Cold,
+            forerunner: None,
             timeout: None,
             kind,
             runner,
@@ -292,14 +295,14 @@ impl Running {
         self.kind.sources == *sources
     }
 
-    /// Gives a program that was held its call. If this says no, it has ended, and had none of it.
-    pub(crate) async fn go(&mut self, files: Go) -> bool {
-        let sent = wire::send_async(&self.socket, &files, &[]).await;
-        sent.is_ok()
-            && matches!(
-                self.report(Some(Instant::now() + GRACE)).await,
-                Ok(Some((Report::Going, _)))
-            )
+    /// Gives a program that was held its call. After an error it has had none of that, and the error says how it ended if that is known.
+    pub(crate) async fn go(&mut self, files: Go) -> Result<(), Option<Ending>> {
+        let _ = wire::send_async(&self.socket, &files, &[]).await;
+        match self.report(Some(Instant::now() + GRACE)).await {
+            Ok(Some((Report::Going, _))) => Ok(()),
+            Ok(Some((Report::Ended(outcome), _))) => Err(Some(outcome.ending)),
+            _ => Err(None),
+        }
     }
 
     /// Waits for the call's end. If `stop` completes first, the call is ended for that reason.

@@ -45,6 +45,12 @@ impl Sandbox {
                     .enter(skill, &call.caller, bounds.unwrap_or(Bounds::NONE)),
             )
             .await?;
+        if turn.waited && !self.is_current(skill, call)? {
+            return Err(Code::BUSY.because(format!(
+                "{} was changed while the call waited for its turn",
+                skill.id()
+            )));
+        }
         // With no user, the operator is everybody.
         let caller = (call.caller.user.is_some() && call.request.purpose != Purpose::Probe)
             .then(|| call.caller.key());
@@ -70,13 +76,14 @@ impl Sandbox {
             ticket.caller.as_deref(),
             clock::now(),
         ) {
-            Some(own) if !force => Admission::Refused(own.clone()),
-            _ => health::admit(standing, force, lease, clock::now()),
+            Some(own) if !force => (Admission::Refused(own.clone()), true),
+            _ => (health::admit(standing, force, lease, clock::now()), false),
         };
-        match ticket.update(&mut call.result, admit)? {
-            Some(Admission::Refused(outage)) => return Err(unhealthy(skill, &outage)),
-            Some(admitted) => ticket.admitted = admitted,
-            None => {}
+        if let Some(admission) = ticket.update(&mut call.result, admit)? {
+            (ticket.admitted, call.barred) = admission;
+        }
+        if let Admission::Refused(outage) = &ticket.admitted {
+            return Err(unhealthy(skill, outage));
         }
         Ok(ticket)
     }

@@ -49,6 +49,13 @@ impl Attempt<'_> {
         let (skill, context) = (self.skill, self.context(call));
         let (running, mut pipes) = call.unless_cancelled(self.start(&context)).await?;
         call.warmth.push(running.warmth);
+        if let Some(ending) = &running.forerunner {
+            let why = verdict::stopped(ending, &skill.granted)
+                .map_or("it was killed by a signal".into(), |failure| {
+                    failure.to_string()
+                });
+            call.result.warnings.push(format!("prestart is off until the skill is loaded again, as its program was ended while it waited: {why}"));
+        }
         let (cancel, result) = (call.cancel.cancelled(), &mut call.result);
         self.provision.open(&mut pipes);
         let mask = &self.provision.mask;

@@ -86,6 +86,7 @@ struct Need {
 pub struct Turn<'a> {
     gate: &'a Gate,
     number: u64,
+    pub waited: bool,
 }
 
 impl Gate {
@@ -104,7 +105,11 @@ impl Gate {
             bounds,
         };
         let (number, waits) = lock(&self.0).arrive(need, limits.rate, Instant::now())?;
-        let turn = Turn { gate: self, number };
+        let turn = Turn {
+            gate: self,
+            number,
+            waited: waits.is_some(),
+        };
         if let Some((woken, why)) = waits {
             tokio::time::timeout(bounds.wait, woken)
                 .await

@@ -84,9 +84,9 @@ fn holds(outage: &Outage, now: i64) -> bool {
 /// The outage of a caller who is suspected, if that is `caller`.
 pub fn barred<'a>(standing: &'a Standing, caller: Option<&str>, now: i64) -> Option<&'a Outage> {
     let suspect = standing
-        .suspect
-        .as_ref()
-        .filter(|suspect| Some(&*suspect.caller) == caller)?;
+        .suspects
+        .iter()
+        .find(|suspect| Some(&*suspect.caller) == caller)?;
     holds(&suspect.outage, now).then_some(&suspect.outage)
 }
 
@@ -103,18 +103,19 @@ pub fn blame(
 ) {
     /// How long the others' trial comes first, at most.
     const HEAD_START: i64 = 5000;
+    const MAX_SUSPECTS: usize = 16;
     let (least, most) = (
         millis(rules.wait.min(rules.max_wait)),
         millis(rules.max_wait),
     );
     standing
-        .suspect
-        .take_if(|suspect| now > suspect.outage.next_trial + most);
+        .suspects
+        .retain(|suspect| now <= suspect.outage.next_trial + most);
     let Some(caller) = caller else { return };
     let known = standing
-        .suspect
-        .as_mut()
-        .filter(|suspect| suspect.caller == caller);
+        .suspects
+        .iter_mut()
+        .find(|suspect| suspect.caller == caller);
     let fresh = standing
         .outage
         .as_mut()
@@ -134,10 +135,13 @@ pub fn blame(
                 next_trial: outage.next_trial + outage.wait.min(HEAD_START),
                 ..outage.clone()
             };
-            standing.suspect = Some(Suspect {
+            standing.suspects.push(Suspect {
                 caller: caller.into(),
                 outage,
             });
+            standing
+                .suspects
+                .drain(..standing.suspects.len().saturating_sub(MAX_SUSPECTS));
         }
         (None, Some(suspect)) if *sign == Sign::KeptContract => suspect.outage.wait = 0,
         (None, _) => {}

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use sandbox_runner::Warmth;
+use semver::Version;
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
@@ -39,6 +40,10 @@ pub struct Call<'a> {
     pub warmth: Vec<Warmth>,
     /// The skill that was asked for, if its standby takes the call.
     pub primary: Option<Arc<Skill>>,
+    /// `stable` and the canary, when its name was resolved.
+    pub aliases: Option<(Version, Option<Version>)>,
+    /// Whether it was refused for its caller's own crashes.
+    pub barred: bool,
 }
 
 impl<'a> Call<'a> {
@@ -68,6 +73,8 @@ impl<'a> Call<'a> {
             env: Vec::new(),
             warmth: Vec::new(),
             primary: None,
+            aliases: None,
+            barred: false,
         }
     }
 

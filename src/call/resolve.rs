@@ -138,6 +138,7 @@ impl Sandbox {
         let is_compared =
             aliases.canary.is_some() && matches!(name.which, Which::Stable | Which::Canary);
         call.compared = is_compared.then_some(name.which == Which::Stable && !call.request.canary);
+        call.aliases = Some(aliases.in_use());
         let confirmed = call.request.confirm;
         let mut load = |release: &Release| {
             call.result.version = Some(release.version.to_string());
@@ -165,6 +166,27 @@ impl Sandbox {
                 Ok(stable)
             }
         }
+    }
+
+    /// Whether a server would still give `call` this skill, with these grants.
+    pub(super) fn is_current(&self, skill: &Skill, call: &Call) -> Result<bool, Failure> {
+        let (Some(published), Some(store)) = (&skill.published, self.store()?) else {
+            return Ok(self
+                .served()
+                .iter()
+                .any(|served| std::ptr::eq(&**served, skill)));
+        };
+        let (aliases, release) = store.read(|tx| {
+            Ok((
+                tx.aliases(skill.id())?,
+                tx.release(skill.id(), &skill.source.manifest.version.0)?,
+            ))
+        })?;
+        Ok(lock(&self.loaded)
+            .values()
+            .any(|(_, loaded)| std::ptr::eq(&**loaded, skill))
+            && aliases.map(|aliases| aliases.in_use()) == call.aliases
+            && release.is_some_and(|release| release.terms == published.terms))
     }
 
     /// A version's manifest, and its grants under these flags.

@@ -47,7 +47,7 @@ pub fn judge(
             return Err(failure);
         }
     }
-    let failure = stopped(outcome, &skill.granted).or_else(|| unplugged(&skill.granted));
+    let failure = stopped(&outcome.ending, &skill.granted).or_else(|| unplugged(&skill.granted));
     let failure = failure.unwrap_or_else(|| crashed(outcome, limits, log));
     Err(cut_short(failure, manifest))
 }
@@ -79,9 +79,9 @@ pub fn cut_short(failure: Failure, manifest: &Manifest) -> Failure {
 }
 
 /// The reason, if it was the sandbox that ended the program.
-pub fn stopped(outcome: &Outcome, granted: &Granted) -> Option<Failure> {
+pub fn stopped(ending: &Ending, granted: &Granted) -> Option<Failure> {
     let limits = &granted.limits;
-    Some(match &outcome.ending {
+    Some(match ending {
         Ending::Exited(_) | Ending::Signaled(_) => return None,
         Ending::Cancelled => Code::CANCELLED.because("the call was cancelled"),
         Ending::TimedOut => over(

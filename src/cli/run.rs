@@ -104,7 +104,7 @@ impl Run {
 
 /// Says what the sandbox had to do with a failure, and returns the exit code.
 fn report(outcome: &Outcome, granted: &Granted) -> u8 {
-    if let Some(failure) = verdict::stopped(outcome, granted) {
+    if let Some(failure) = verdict::stopped(&outcome.ending, granted) {
         let used = explain::used(Usage::new(outcome.usage), &granted.limits);
         explain::failure(&failure, &[used]);
     }

@@ -21,7 +21,7 @@ const FILE: &str = "token";
 pub enum Auth {
     /// Everybody is the operator.
     Open,
-    Required(Keys),
+    Required(Box<Keys>),
 }
 
 impl Auth {

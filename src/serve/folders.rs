@@ -52,11 +52,17 @@ impl Folders {
         Ok(folders)
     }
 
-    /// After the operator's word has changed, no old version may stay, good as it was.
+    /// After the operator's word has changed no old version may stay, good as it was. Each keeps its id.
     pub fn forget(&mut self) {
-        self.known
-            .values_mut()
-            .for_each(|known| *known = Known::default());
+        for known in self.known.values_mut() {
+            known.stamp = None;
+            known.state = known.state.take().map(|(id, _)| {
+                (
+                    id,
+                    Err(Code::INVALID_MANIFEST.because("its manifest no longer loads")),
+                )
+            });
+        }
     }
 
     /// Returns whether anything changed.
@@ -76,7 +82,7 @@ impl Folders {
             *known = old.remove(path).unwrap_or_default();
         }
         let (mut changed, mut stamps) = (!old.is_empty(), BTreeMap::new());
-        for path in self.known.keys().cloned().collect::<Vec<_>>() {
+        for path in paths {
             let folder = path
                 .parent()
                 .filter(|folder| !folder.as_os_str().is_empty())
@@ -129,7 +135,7 @@ impl Folders {
         };
         let source = Source::read(path).and_then(|source| self.check_id(path, source));
         let Ok(source) = source.inspect_err(broken) else {
-            return last_good;
+            return self.known[path].state.clone();
         };
         let id = source.manifest.id.to_string();
         match Skill::load(source, &self.flags, &gateway.sandbox.host).inspect_err(broken) {

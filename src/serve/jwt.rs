@@ -1,6 +1,7 @@
 //! JSON Web Tokens, checked against the operator's keys.
 
 use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use jsonwebtoken::crypto::{CryptoProvider, JwtVerifier, KeyUtils};
@@ -10,18 +11,23 @@ use jsonwebtoken::{
     Algorithm, AlgorithmFamily, DecodingKey, DecodingKeyKind, Validation, signature,
 };
 use ring::signature::{self as ring_signature, RsaPublicKeyComponents, UnparsedPublicKey};
-use serde_json::Value;
-use tokio::sync::Mutex;
+use serde_json::{Value, json};
 
 use crate::broker::web;
+use crate::clock;
 use crate::config::serve::{Jwks, Jwt};
 use crate::failure::{Code, Failure};
 use crate::json::{self, Json};
 use crate::skill::document::{MAX_FILE, read_small};
+use crate::sync::lock;
 
 /// Keys are read again when they are this old, and if a token's is not among them, no sooner than this.
 const FRESH: Duration = Duration::from_secs(300);
 const SOONEST: Duration = Duration::from_secs(10);
+/// While that fails, the old ones serve until they are this old.
+const STALE: Duration = Duration::from_secs(3600);
+/// For clocks that differ, in seconds.
+const LEEWAY: f64 = 60.0;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// It only verifies, with the `ring` that TLS has brought.
@@ -32,12 +38,19 @@ static RING: CryptoProvider = CryptoProvider {
 };
 
 #[derive(Default)]
-pub struct Keys(Mutex<Option<Fetched>>);
+pub struct Keys {
+    known: Mutex<Known>,
+    /// One request at a time fetches.
+    turn: tokio::sync::Mutex<()>,
+}
 
-struct Fetched {
-    from: Jwks,
-    time: Instant,
-    keys: Result<Vec<Jwk>, String>,
+#[derive(Default)]
+struct Known {
+    /// The last keys that came, from where and when.
+    keys: Option<(Vec<Jwk>, Jwks, Instant)>,
+    /// When a fetch last began, and why it failed.
+    tried: Option<Instant>,
+    trouble: Option<String>,
 }
 
 impl Keys {
@@ -47,68 +60,109 @@ impl Keys {
         token: &str,
         settings: &Jwt,
     ) -> Result<(String, BTreeSet<String>), Failure> {
-        let refuse = |why: &dyn std::fmt::Display| {
-            Code::UNAUTHENTICATED.because(format!("the JWT is not accepted: {why}"))
-        };
+        let refuse =
+            |why: &str| Code::UNAUTHENTICATED.because(format!("the JWT is not accepted: {why}"));
         let _ = RING.install_default();
         let header =
-            jsonwebtoken::decode_header(token).map_err(|_| refuse(&"its header cannot be read"))?;
+            jsonwebtoken::decode_header(token).map_err(|_| refuse("its header cannot be read"))?;
         let mut validation = Validation::new(header.alg);
-        validation.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
+        validation.set_required_spec_claims(&["iss", "aud", "sub"]);
         validation.set_issuer(&[&settings.issuer]);
         validation.set_audience(&[&settings.audience]);
-        validation.validate_nbf = true;
+        // Its times may have fractions, so `identity` reads them.
+        validation.validate_exp = false;
 
-        let mut refusal = refuse(&"none of the operator's keys is its key");
+        let mut refusal = refuse("none of the operator's keys is its key");
         for key in self.find(&settings.jwks, header.kid.as_deref()).await? {
+            let fits = key
+                .common
+                .key_algorithm
+                .is_none_or(|only| json!(only) == json!(header.alg));
             // A key that is published must never be taken for a shared secret.
-            let Some(key) = DecodingKey::from_jwk(&key).ok().filter(|key| {
+            let is_public = |key: &DecodingKey| {
                 key.family() == header.alg.family() && key.family() != AlgorithmFamily::Hmac
-            }) else {
+            };
+            let Some(key) = DecodingKey::from_jwk(&key)
+                .ok()
+                .filter(|key| fits && is_public(key))
+            else {
                 continue;
             };
-            match jsonwebtoken::decode::<Json>(token, &key, &validation) {
+            refusal = match jsonwebtoken::decode::<Json>(token, &key, &validation)
+                .map_err(|error| error.into_kind())
+            {
                 Ok(token) => {
                     return identity(&token.claims, &settings.claim).map_err(|why| refuse(&why));
                 }
-                Err(error) => refusal = refuse(&error),
-            }
+                Err(ErrorKind::InvalidSignature) => refuse("its signature is wrong"),
+                Err(ErrorKind::InvalidIssuer | ErrorKind::InvalidAudience) => {
+                    refuse("it has another issuer or audience")
+                }
+                Err(ErrorKind::MissingRequiredClaim(claim)) => {
+                    refuse(&format!("it has no {claim}"))
+                }
+                Err(_) => refuse("its claims cannot be read"),
+            };
         }
         Err(refusal)
     }
 
+    /// No stranger's token can cost the others the keys that they have, or make them wait.
     async fn find(&self, from: &Jwks, id: Option<&str>) -> Result<Vec<Jwk>, Failure> {
-        let named = |fetched: &Fetched| {
-            let is_named =
-                |key: &&Jwk| id.is_none_or(|id| key.common.key_id.as_deref() == Some(id));
-            fetched
+        let named = |age| {
+            let known = lock(&self.known);
+            let (keys, ..) = known
                 .keys
                 .as_ref()
-                .map(|keys| Vec::from_iter(keys.iter().filter(is_named).cloned()))
-                .map_err(Clone::clone)
+                .filter(|(_, place, time)| place == from && time.elapsed() < age)?;
+            Some(Vec::from_iter(
+                keys.iter()
+                    .filter(|key| id.is_none_or(|id| key.common.key_id.as_deref() == Some(id)))
+                    .cloned(),
+            ))
         };
-        let mut last = self.0.lock().await;
-        let is_current = |last: &Fetched| {
-            let has_it = named(last).is_ok_and(|keys| !keys.is_empty());
-            last.from == *from
-                && matches!(from, Jwks::Web(_))
-                && last.time.elapsed() < if has_it { FRESH } else { SOONEST }
+        let (fresh, soonest) = if let Jwks::Web(_) = from {
+            (FRESH, SOONEST)
+        } else {
+            Default::default()
         };
-        let fetched = match last.take().filter(is_current) {
-            Some(current) => current,
-            None => Fetched {
-                from: from.clone(),
-                keys: fetch(from).await,
-                time: Instant::now(),
-            },
-        };
-        named(last.insert(fetched))
-            .map_err(|why| Code::INTERNAL.because(format!("cannot read the keys for JWTs: {why}")))
+        if let Some(keys) = named(fresh).filter(|keys| !keys.is_empty()) {
+            return Ok(keys);
+        }
+        let _turn = self.turn.lock().await;
+        if lock(&self.known)
+            .tried
+            .is_none_or(|tried| tried.elapsed() >= soonest)
+        {
+            lock(&self.known).tried = Some(Instant::now());
+            let (fetched, mut known) = (fetch(from).await, lock(&self.known));
+            known.trouble = fetched
+                .map(|keys| known.keys = Some((keys, from.clone(), Instant::now())))
+                .err();
+        }
+        named(STALE).ok_or_else(|| {
+            let why = lock(&self.known)
+                .trouble
+                .clone()
+                .unwrap_or_else(|| "they have not come yet".into());
+            Code::INTERNAL.because(format!("cannot read the keys for JWTs: {why}"))
+        })
     }
 }
 
 fn identity(claims: &Value, claim: &str) -> Result<(String, BTreeSet<String>), String> {
-    let subject = claims["sub"].as_str().unwrap_or_default();
+    let (now, subject) = (
+        clock::now() as f64 / 1000.0,
+        claims["sub"].as_str().unwrap_or_default(),
+    );
+    if claims["exp"].as_f64().ok_or("it has no exp")? + LEEWAY < now {
+        return Err("it has expired".into());
+    } else if claims
+        .get("nbf")
+        .is_some_and(|start| start.as_f64().is_none_or(|start| start - LEEWAY > now))
+    {
+        return Err("it is not valid yet".into());
+    }
     crate::access::check_name("its subject", subject)?;
     let permissions = match &claims[claim] {
         Value::String(list) => list.split_whitespace().map(String::from).collect(),

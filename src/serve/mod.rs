@@ -121,10 +121,12 @@ impl Gateway {
             };
             let cancelled =
                 async { _ = cancel.run_until_cancelled(gateway.abort.cancelled()).await };
-            gateway
+            let mut result = gateway
                 .sandbox
                 .call_until(target, &request, cancelled)
-                .await
+                .await;
+            result.error = result.error.map(without_flags);
+            result
         });
         call.await.unwrap_or_else(|error| {
             CallResult::of(
@@ -205,6 +207,25 @@ impl Gateway {
         self.sandbox.save_tallies();
         self.watch.flush().await;
         self.log.flush().await;
+    }
+}
+
+/// A server's caller has no command line.
+fn without_flags(failure: Failure) -> Failure {
+    let remedies = [
+        (
+            Code::CONFIRMATION_REQUIRED,
+            "If this call is what the user wants, repeat it with context.confirm.",
+        ),
+        (Code::SKILL_UNHEALTHY, "Try again at its next trial."),
+        (
+            Code::SKILL_NOT_FOUND,
+            "GET /skills lists those that you may call.",
+        ),
+    ];
+    match remedies.into_iter().find(|(code, _)| failure.is(*code)) {
+        Some((_, remedy)) => failure.suggest(remedy),
+        None => failure,
     }
 }
 

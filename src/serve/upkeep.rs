@@ -27,18 +27,18 @@ struct Upkeep {
     next_scan: Instant,
     last_shrink: Instant,
     /// The operator's files, as they were when last read.
-    word: Word,
+    config: Option<Vec<u8>>,
+    policies: PolicyFiles,
     /// The last record that has been seen.
     seen: i64,
     probes: Probes,
     webhook: Webhook,
 }
 
-type Word = (Option<Vec<u8>>, Result<PolicyFiles, String>);
-
 pub fn start(gateway: &Arc<Gateway>, folders: Folders) -> Result<(), Failure> {
     let mut upkeep = Upkeep {
-        word: word(gateway, &folders.flags),
+        config: config_text(gateway),
+        policies: policies(gateway, &folders.flags),
         seen: gateway.reader.read(|tx| tx.last_seq())?,
         gateway: Arc::clone(gateway),
         folders,
@@ -107,25 +107,31 @@ impl Upkeep {
         gateway.watch.slas.judge(gateway, &config)
     }
 
-    /// Returns whether `config.toml` or a policy file has changed, and still loads.
+    /// Returns whether `config.toml` or a policy file has changed.
     fn reread_word(&mut self) -> bool {
-        let gateway = &self.gateway;
-        let now = word(gateway, &self.folders.flags);
-        if std::mem::replace(&mut self.word, now) == self.word {
-            return false;
-        }
-        let reloaded = gateway
-            .sandbox
-            .host
-            .reload_config()
-            .map_err(|failure| failure.message);
-        self.word = word(gateway, &self.folders.flags);
-        if let Err(message) = reloaded.and(self.word.1.clone()) {
-            gateway.log.warn("edit_ignored", &message, json!({}));
+        let (gateway, flags) = (&self.gateway, &self.folders.flags);
+        let ignore = |failure: &Failure| {
+            gateway
+                .log
+                .warn("edit_ignored", &failure.message, json!({}))
+        };
+        let text = config_text(gateway);
+        let reloaded = std::mem::replace(&mut self.config, text) != self.config
+            && gateway
+                .sandbox
+                .host
+                .reload_config()
+                .inspect_err(ignore)
+                .is_ok();
+        if std::mem::replace(&mut self.policies, policies(gateway, flags)) == self.policies
+            && !reloaded
+        {
             return false;
         }
         gateway.sandbox.forget_loaded();
-        self.folders.forget();
+        if flags.unasked().inspect_err(ignore).is_ok() {
+            self.folders.forget();
+        }
         gateway.log.info(
             "reloaded",
             "the configuration has been read again",
@@ -135,21 +141,31 @@ impl Upkeep {
     }
 }
 
-fn word(gateway: &Gateway, flags: &Grants) -> Word {
-    let host = &gateway.sandbox.host;
-    let text = host
-        .home
-        .as_ref()
-        .and_then(|home| std::fs::read(home.config.join(config::FILE)).ok());
-    let config = host.config().ok();
+fn config_text(gateway: &Gateway) -> Option<Vec<u8>> {
+    std::fs::read(
+        gateway
+            .sandbox
+            .host
+            .home
+            .as_ref()?
+            .config
+            .join(config::FILE),
+    )
+    .ok()
+}
+
+/// The text of each policy file that is in use, whether or not it loads.
+fn policies(gateway: &Gateway, flags: &Grants) -> PolicyFiles {
+    let (config, mut files) = (gateway.sandbox.host.config().ok(), PolicyFiles::new());
     let named = config
         .iter()
         .flat_map(|config| config.skills.values())
         .chain([&flags.given]);
-    let mut files = PolicyFiles::new();
-    let mut policies = named
+    for name in named
         .filter_map(|given| given.policy.as_deref())
-        .filter(|name| policy::is_file(name));
-    let loaded = policies.try_for_each(|name| Policy::load(name, &mut files).map(drop));
-    (text, loaded.map(|()| files))
+        .filter(|name| policy::is_file(name))
+    {
+        let _ = Policy::load(name, &mut files);
+    }
+    files
 }

@@ -30,10 +30,11 @@ pub struct Standing {
     /// Failed probes in a row.
     pub probes: u32,
     pub outage: Option<Outage>,
-    pub suspect: Option<Suspect>,
+    /// The most recent last.
+    pub suspects: Vec<Suspect>,
 }
 
-/// The caller whose call last made it unhealthy, with an outage of their own.
+/// A caller whose call made it unhealthy, with an outage of their own.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Suspect {
     pub caller: String,

@@ -71,6 +71,13 @@ pub struct Withdrawn {
 }
 
 impl Aliases {
+    pub fn in_use(&self) -> (Version, Option<Version>) {
+        (
+            self.stable.clone(),
+            self.canary.as_ref().map(|canary| canary.version.clone()),
+        )
+    }
+
     pub fn is_canary(&self, version: &Version) -> bool {
         self.canary
             .as_ref()

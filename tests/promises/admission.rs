@@ -234,7 +234,7 @@ fn one_callers_crashes_do_not_keep_a_skill_from_the_others() {
         place.sql(
             &[
                 "$.standing.outage.next_trial",
-                "$.standing.suspect.outage.next_trial",
+                "$.standing.suspects[0].outage.next_trial",
             ]
             .map(earlier)
             .concat(),
@@ -250,5 +250,26 @@ fn one_callers_crashes_do_not_keep_a_skill_from_the_others() {
             ["EXECUTION_CRASHED", "success"],
             ["SKILL_UNHEALTHY", "success"]
         ]
+    );
+}
+
+#[test]
+fn a_call_that_waited_does_not_run_a_version_that_has_gone() {
+    let (place, server) = shut("serve.queue_wait = '30s'", "limits.concurrency = 1");
+    let mut running = begin(&server, "one", &[]);
+    eventually(|| place.runs().len() == 1);
+    let mut waiting = begin(&server, "one", &[]);
+    eventually(|| {
+        server
+            .get("/metrics", &[])
+            .text
+            .contains("{state=\"waiting\"} 1")
+    });
+    place.offer("one", "echo 2", "version = '2.0.0'");
+    eventually(|| server.get("/skills/one", &[]).json["version"] == "2.0.0");
+    open(&place);
+    assert_eq!(
+        [running.answer().outcome(), waiting.answer().outcome()],
+        [(200, "success"), (429, "BUSY")]
     );
 }

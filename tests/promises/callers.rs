@@ -195,7 +195,7 @@ fn a_jwt_is_checked_against_the_operators_keys() {
     assert_eq!(
         [
             json!({}),
-            json!({"scope": ["read_only"]}),
+            json!({"scope": ["read_only"], "exp": now as f64 + 600.5, "nbf": 0.5}),
             json!({"scope": "other"})
         ]
         .map(|change| status(usual.clone(), change, &signed)),
@@ -246,5 +246,64 @@ fn a_jwt_is_checked_against_the_operators_keys() {
             issuer.requests().len()
         ),
         (json!(["jwt:ada", "jwt:ada"]), 1)
+    );
+}
+
+#[test]
+fn an_mcp_session_is_its_callers_alone_and_they_have_only_so_many() {
+    let place = Fixture::empty();
+    let (server, bob) = (place.serve(&[]), place.bearer("bob", "read_only"));
+    let post = |headers: &[&str], body: &str| {
+        let usual = [
+            "Accept: application/json, text/event-stream",
+            "Content-Type: application/json",
+        ];
+        server
+            .connect()
+            .ask(&server.request("POST /mcp", &[&usual, headers].concat(), body))
+    };
+    let hello = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}});
+    let begin = |headers: &[&str]| {
+        let answer = post(
+            headers,
+            &json!({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello})
+                .to_string(),
+        );
+        answer
+            .head
+            .lines()
+            .find(|line| line.starts_with("mcp-session-id"))
+            .unwrap()
+            .to_owned()
+    };
+    let (ours, his, ping) = (
+        begin(&[]),
+        begin(&[&bob]),
+        r#"{"jsonrpc": "2.0", "id": 2, "method": "ping"}"#,
+    );
+    assert_eq!(
+        [
+            post(&[&ours, &bob], ping).status,
+            post(&[&his, &bob], ping).status
+        ],
+        [404, 200]
+    );
+    for _ in 0..64 {
+        begin(&[&bob]);
+    }
+    assert_eq!(
+        [
+            post(&[&ours], ping).status,
+            post(&[&his, &bob], ping).status
+        ],
+        [200, 404]
+    );
+    assert_eq!(
+        post(
+            &[&ours],
+            &ping.replace('}', r#", "params": {"a": 1, "a": 2}}"#)
+        )
+        .status,
+        400
     );
 }

@@ -194,6 +194,11 @@ fn only_the_user_confirms_a_call() {
         Session::start(&place, &flags, json!({})).call("pay", json!({"confirm": true})),
         &["CONFIRMATION_REQUIRED", "cannot ask"],
     );
+    let unasked = json!({"name": "pay", "inputResponses": {"confirm": {"action": "accept"}}});
+    assert_holds(
+        Session::start(&place, &flags, json!({})).ask("tools/call", unasked),
+        &["CONFIRMATION_REQUIRED"],
+    );
     let mut session = Session::start(&place, &flags, json!({"elicitation": {}}));
     for (action, runs) in [("decline", 0), ("accept", 1)] {
         let question = session.ask(

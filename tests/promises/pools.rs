@@ -49,12 +49,8 @@ fn a_prestarted_program_serves_one_call_and_its_wait_is_not_charged() {
 
 #[test]
 fn a_prestarted_program_has_its_limits_while_it_waits_and_its_timeout_after() {
-    let greedy = "echo >>$RUNS; test $(wc -l <$RUNS) = 2 && { dd if=/dev/zero of=$TMPDIR/f bs=1M count=40; sleep 20; }; grep -q hang && sleep 20; echo 1";
-    let (place, server) = served(
-        greedy,
-        "prestart = true\nlimits = { memory = '16MiB', timeout = '2s' }",
-        "",
-    );
+    let greedy = "echo >>$RUNS; test $(wc -l <$RUNS) = 2 && { dd if=/dev/zero of=$TMPDIR/f bs=1M count=40; sleep 20; }; echo 1";
+    let (place, server) = served(greedy, "prestart = true\nlimits = { memory = '16MiB' }", "");
     server.call("early", json!({}), &[]);
     eventually(|| place.runs().len() == 2);
     eventually(|| {
@@ -62,8 +58,24 @@ fn a_prestarted_program_has_its_limits_while_it_waits_and_its_timeout_after() {
             std::fs::read_to_string(process.join("comm")).is_ok_and(|name| name == "sh\n")
         })
     });
-    assert_eq!(server.call("early", json!({}), &[]).json["payload"], 1);
-    eventually(|| place.runs().len() == 4);
+    let after = server.call("early", json!({}), &[]).json;
+    assert_holds(&after["warnings"], &["prestart is off", "MEMORY_LIMIT"]);
+    assert_eq!(
+        [
+            after["payload"].clone(),
+            server.call("early", json!({}), &[]).json["payload"].take()
+        ],
+        [1, 1]
+    );
+    assert_eq!(place.runs().len(), 4);
+
+    let (place, server) = served(
+        "echo >>$RUNS; grep -q hang && sleep 20; echo 1",
+        "prestart = true\nlimits.timeout = '2s'",
+        "",
+    );
+    server.call("early", json!({}), &[]);
+    eventually(|| place.runs().len() == 2);
     assert_eq!(
         server.call("early", json!("hang"), &[]).outcome(),
         (200, "TIMEOUT")

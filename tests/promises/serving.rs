@@ -144,7 +144,12 @@ fn it_sees_publishes_and_edits_and_keeps_the_last_good_version() {
         "id = 'new'\ncommand = ['echo', '666']",
     );
     eventually(|| !server.logged("not_served").is_empty());
-    assert_eq!(server.call("new", json!({}), &[]).json["payload"], 4);
+    place.write(
+        "home/config.toml",
+        "# A change of the configuration loads each again.",
+    );
+    eventually(|| server.logged("not_served").len() == 3);
+    becomes("new", json!(4));
     fs::remove_dir_all(place.path("skills/new")).unwrap();
     becomes("new", json!(666));
 
@@ -212,7 +217,7 @@ fn no_call_runs_under_a_grant_that_was_taken_back_or_a_file_that_was_replaced() 
     .unwrap();
     eventually(|| !server.logged("edit_ignored").is_empty());
     assert_eq!(both(), [2, 2]);
-    place.write("home/config.toml", "");
+    place.write("home/config.toml", "skills.other.policy = '/absent.toml'");
     place.write("p.toml", "extends = 'default'");
     eventually(|| both() == [json!(0), Value::Null]);
 }

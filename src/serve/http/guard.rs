@@ -113,7 +113,10 @@ pub async fn admit(door: State, request: Request, next: Next) -> Response {
     }
     match read(&door, body).await {
         Err(failure) => answer(&door.gateway.refuse(caller, failure).await),
-        Ok((body, _room)) => {
+        Ok((body, room)) => {
+            // A call over MCP outlasts its response's head, and keeps the extensions.
+            let room = Arc::new(room);
+            head.extensions.insert(Arc::clone(&room));
             head.extensions.insert(caller);
             next.run(Request::from_parts(head, body.into())).await
         }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, any, get, post};
-use axum::{Router, middleware};
+use axum::{Extension, Router, middleware};
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
@@ -19,6 +19,7 @@ use tokio::sync::Semaphore;
 
 use super::Gateway;
 use super::auth::Auth;
+use super::mcp::sessions::Sessions;
 use crate::admin::catalogue::{Details, Listing};
 use crate::failure::{Code, Failure};
 use crate::pace::Pace;
@@ -191,10 +192,10 @@ pub fn router(gateway: &Arc<Gateway>, auth: Auth, checks_host: bool) -> Router {
         bodies,
         strangers: Mutex::default(),
     });
-    let mcp = super::mcp::over_http(gateway, guard::MAX_BODY);
+    let mcp = Arc::new(Sessions::new(gateway, guard::MAX_BODY));
     let mut private = Router::new().route(
         "/mcp",
-        any(async move |request: axum::extract::Request| mcp.handle(request).await),
+        any(async move |Extension(caller), request| mcp.handle(caller, request).await),
     );
     let mut public = Router::new()
         .route(

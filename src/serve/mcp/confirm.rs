@@ -8,6 +8,7 @@ use rmcp::model::{
     ElicitationSchema, InputRequest, InputRequiredResult, ProtocolVersion,
 };
 use rmcp::service::RequestContext;
+use sha2::{Digest, Sha256};
 
 use crate::text;
 
@@ -26,9 +27,29 @@ pub enum Answer {
 
 const DECLINED: Answer = Answer::No("The user did not confirm it.");
 
-/// The answer that a repeated request brings.
-pub fn given(call: &CallToolRequestParams) -> Option<bool> {
-    Some(call.input_responses.as_ref()?.get(KEY)?["action"] == "accept")
+/// Whether a repeated request brings a yes to the question about this very input.
+pub fn is_given(
+    call: &CallToolRequestParams,
+    id: &str,
+    input: &str,
+    context: &RequestContext<RoleServer>,
+) -> bool {
+    let accepts = call
+        .input_responses
+        .as_ref()
+        .and_then(|answers| answers.get(KEY))
+        .is_some_and(|answer| answer["action"] == "accept");
+    accepts && can_ask(context) && call.request_state == Some(state(id, input))
+}
+
+fn state(id: &str, input: &str) -> String {
+    hex::encode(Sha256::digest(format!("{id} {input}")))
+}
+
+fn can_ask(context: &RequestContext<RoleServer>) -> bool {
+    context
+        .client_capabilities()
+        .is_some_and(|client| client.elicitation.is_some())
 }
 
 pub async fn ask(
@@ -37,12 +58,9 @@ pub async fn ask(
     input: &str,
     context: &RequestContext<RoleServer>,
 ) -> Answer {
-    if given(call).is_some() {
+    if call.request_state == Some(state(id, input)) {
         return DECLINED;
-    } else if context
-        .client_capabilities()
-        .is_none_or(|client| client.elicitation.is_none())
-    {
+    } else if !can_ask(context) {
         return Answer::No(
             "This client cannot ask the user, as it has no elicitation. No argument confirms a call.",
         );
@@ -69,7 +87,10 @@ pub async fn ask(
             KEY.into(),
             InputRequest::Elicitation(ElicitRequest::new(question)),
         )];
-        return Answer::Later(InputRequiredResult::from_input_requests(requests.into()));
+        return Answer::Later(InputRequiredResult::new(
+            Some(requests.into()),
+            Some(state(id, input)),
+        ));
     }
     match context
         .ct

@@ -3,10 +3,12 @@
 
 mod confirm;
 mod names;
+pub mod sessions;
 mod tools;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use hyper::http::request::Parts;
@@ -17,8 +19,6 @@ use rmcp::model::{
 };
 use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::transport::async_rw::AsyncRwTransport;
-use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
-use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use uuid::Uuid;
 
@@ -37,12 +37,13 @@ const LOOK: Duration = Duration::from_secs(30);
 
 type Context = RequestContext<RoleServer>;
 
-#[derive(Clone)]
 pub struct Mcp {
     gateway: Arc<Gateway>,
     /// Over stdio, that of every request. Over HTTP each has been authenticated.
     credential: Option<Credential>,
     out: Option<PathBuf>,
+    /// Whether a task tells its client of changes.
+    announces: AtomicBool,
 }
 
 /// Returns when the client has gone, or a signal has come and the calls have ended.
@@ -55,11 +56,7 @@ pub async fn over_stdio(
     let (stdin, stdout) = rmcp::transport::stdio();
     let transport =
         AsyncRwTransport::new_server(stdin, stdout).with_max_line_length(2 * Request::MAX_INPUT);
-    let mcp = Mcp {
-        gateway: Arc::clone(&gateway),
-        credential: Some(credential),
-        out,
-    };
+    let mcp = Mcp::new(&gateway, Some(credential), out);
     let session = tokio::spawn(async {
         if let Ok(service) = mcp.serve(transport).await {
             let _ = service.waiting().await;
@@ -73,23 +70,16 @@ pub async fn over_stdio(
     Ok(())
 }
 
-pub fn over_http(
-    gateway: &Arc<Gateway>,
-    max_body: usize,
-) -> StreamableHttpService<Mcp, LocalSessionManager> {
-    let mcp = Mcp {
-        gateway: Arc::clone(gateway),
-        credential: None,
-        out: None,
-    };
-    // Host and Origin have been checked, as for every route.
-    let config = StreamableHttpServerConfig::default()
-        .disable_allowed_hosts()
-        .with_max_request_body_bytes(max_body);
-    StreamableHttpService::new(move || Ok(mcp.clone()), Default::default(), config)
-}
-
 impl Mcp {
+    fn new(gateway: &Arc<Gateway>, credential: Option<Credential>, out: Option<PathBuf>) -> Self {
+        Self {
+            gateway: Arc::clone(gateway),
+            credential,
+            out,
+            announces: AtomicBool::new(false),
+        }
+    }
+
     fn caller(&self, context: &Context) -> Result<Caller, ErrorData> {
         let over_http = || {
             context
@@ -220,7 +210,7 @@ impl ServerHandler for Mcp {
         let header = |name| headers?.get(name)?.to_str().ok();
         let request = Request {
             credential: Credential::Known(caller),
-            confirm: confirm::given(&call) == Some(true),
+            confirm: confirm::is_given(&call, &id, &input, &context),
             canary: header("x-skill-canary")
                 .is_some_and(|value| value.eq_ignore_ascii_case("true")),
             parent: context
@@ -323,6 +313,9 @@ impl ServerHandler for Mcp {
         &self,
         NotificationContext { peer, .. }: NotificationContext<RoleServer>,
     ) {
+        if self.announces.swap(true, Ordering::Relaxed) {
+            return;
+        }
         let mut changes = self.gateway.changes.subscribe();
         tokio::spawn(async move {
             while !peer.is_transport_closed() {

@@ -1,9 +1,10 @@
 //! A skill as a tool, and a result as a tool's.
 
 use std::fs;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use regex::Regex;
 use rmcp::model::{
     CallToolResult, ContentBlock, JsonObject, MetaObject, Resource, ResourceContents, Tool,
     ToolAnnotations,
@@ -50,19 +51,65 @@ pub fn tool(listing: &Listing, card: &Card) -> Tool {
     let mut tool = Tool::new(
         names::of(&listing.skill_id),
         description,
-        object(input_schema(card)),
+        portable(input_schema(card)),
     )
     .with_annotations(hints);
     tool.title = card.name.clone();
     tool.output_schema = card
         .output_schema
         .clone()
-        .filter(|schema| schema["type"] == "object")
-        .map(|schema| Arc::new(object(schema)));
+        .filter(|schema| schema["type"] == "object" && has_plain_patterns(schema))
+        .map(|schema| Arc::new(portable(schema)));
     tool
 }
 
-/// MCP wants `"type": "object"`. Nothing else of a schema is changed.
+/// One tool that a client cannot read costs it the whole list. Some take no `true` for a property's schema.
+fn portable(mut schema: Value) -> JsonObject {
+    for property in schema
+        .get_mut("properties")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .flat_map(|all| all.values_mut())
+    {
+        if let Value::Bool(allowed) = *property {
+            *property = if allowed {
+                json!({})
+            } else {
+                json!({"not": {}})
+            };
+        }
+    }
+    object(schema)
+}
+
+/// Clients compile an output schema, and JavaScript's patterns lack some of what ours allow.
+fn has_plain_patterns(schema: &Value) -> bool {
+    static PLAIN: LazyLock<Regex> = LazyLock::new(|| {
+        let class = r"\[([^\[\]\\]|\\[-dDwWsSnrt^$\\.*+?()\[\]{}|/])+\]";
+        let other = r"\\[dDwWsSbBnrt^$\\.*+?()\[\]{}|/]|\(\?[:=!]|\{\d+(,\d*)?\}|[^\\\[\]{}]";
+        Regex::new(&format!("^({class}|{other})*$")).expect("it is constant")
+    });
+    let is_plain = |pattern: &str| {
+        PLAIN.is_match(pattern)
+            && pattern
+                .split("(?")
+                .skip(1)
+                .all(|rest| rest.starts_with([':', '=', '!']))
+    };
+    match schema {
+        Value::Array(items) => items.iter().all(has_plain_patterns),
+        Value::Object(keys) => keys.iter().all(|(key, value)| match (key.as_str(), value) {
+            ("pattern", Value::String(pattern)) => is_plain(pattern),
+            ("patternProperties", Value::Object(all)) => {
+                all.keys().all(|pattern| is_plain(pattern)) && has_plain_patterns(value)
+            }
+            _ => has_plain_patterns(value),
+        }),
+        _ => true,
+    }
+}
+
+/// MCP wants `"type": "object"`.
 fn input_schema(card: &Card) -> Value {
     let mut schema = card
         .input_schema
@@ -228,5 +275,31 @@ fn object(value: Value) -> JsonObject {
     match value {
         Value::Object(object) => object,
         _ => JsonObject::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_schema_is_given_to_clients_only_as_they_can_read_it() {
+        let plain =
+            |pattern| has_plain_patterns(&json!({"properties": {"a": {"pattern": pattern}}}));
+        assert_eq!(
+            [
+                r"^[A-Z\-]{2,3}(?:\.\d+)?$",
+                "(?i)a",
+                r"a\z",
+                "[[:alpha:]]",
+                r"\-"
+            ]
+            .map(plain),
+            [true, false, false, false, false]
+        );
+        assert_eq!(
+            portable(json!({"properties": {"a": true, "b": false}}))["properties"],
+            json!({"a": {}, "b": {"not": {}}})
+        );
     }
 }

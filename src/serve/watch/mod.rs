@@ -49,6 +49,7 @@ impl Watch {
             "code": code,
             "attempts": result.attempts,
             "duration_ms": result.duration_ms,
+        "warnings": Some(&result.warnings).filter(|warnings| !warnings.is_empty()),
         });
         let tell = if code.is_some() { Log::warn } else { Log::info };
         tell(
@@ -60,6 +61,7 @@ impl Watch {
         if call.request.purpose != Purpose::Probe {
             self.metrics.observe(call, skill);
             skill
+                .filter(|_| !call.barred)
                 .into_iter()
                 .for_each(|skill| self.slas.observe(skill, result));
         }
