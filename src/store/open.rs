@@ -59,6 +59,8 @@ pub fn open(folder: &Path) -> Result<Connection, Error> {
     connection.busy_timeout(BUSY_WAIT)?;
     // That would be two waits for the disk at the end of every command.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    // Otherwise a statement such as `LIMIT ?` is compiled again each time that it is given its values.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     connection.set_prepared_statement_cache_capacity(48);
     if !pending(&connection.transaction()?)?.is_empty() {
         // A change of journal mode does not wait for its turn.
@@ -106,4 +108,20 @@ fn pending(store: &Transaction) -> Result<&'static [&'static str], Error> {
     MIGRATIONS
         .get(version as usize..)
         .ok_or(Error::Newer(version))
+}
+
+#[cfg(test)]
+mod tests {
+    use rusqlite::StatementStatus;
+
+    #[test]
+    fn a_statement_is_compiled_once_whatever_its_values() {
+        let folder = tempfile::tempdir().unwrap();
+        let connection = super::open(folder.path()).unwrap();
+        let mut statement = connection.prepare("SELECT seq FROM audit LIMIT ?").unwrap();
+        for limit in 1..4 {
+            assert!(!statement.exists([limit]).unwrap());
+        }
+        assert_eq!(statement.get_status(StatementStatus::RePrepare), 0);
+    }
 }
