@@ -55,4 +55,5 @@ with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedrive
     )
     assert all(name.startswith(URL) for name in loaded), loaded
     if "SCREENSHOT" in os.environ:
+        browser.set_window_size(1280, 1800)
         browser.save_screenshot(os.environ["SCREENSHOT"])
