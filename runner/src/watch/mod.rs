@@ -69,15 +69,16 @@ pub fn watch(
         all_reaped: false,
     };
 
+    let mut sources = [
+        Some(deaths.as_fd()),
+        listener.fd(),
+        Some(plan.socket.as_fd()),
+    ];
+
     let ending = loop {
         let until = deadline.map_or(meter.due(), |deadline| deadline.min(meter.due()));
-        let sources = [
-            deaths.as_fd(),
-            listener.fd().unwrap_or(deaths.as_fd()),
-            plan.socket.as_fd(),
-        ];
         let doors = porter.iter().flat_map(|porter| porter.listeners());
-        let [died, asked, stop] = wait_for(sources, doors, until).step("wait")?;
+        let [died, asked, stop] = wait_for(&mut sources, doors, until).step("wait")?;
         porter.as_deref().into_iter().for_each(Porter::admit);
         if asked
             && let Some(name) = listener
@@ -151,25 +152,29 @@ fn go(plan: &Plan, cell: &Cell) -> io::Result<()> {
 }
 
 /// Which of `sources` have something to read, at `until` or when any of them or of `more` has.
-fn wait_for<'a, const N: usize>(
-    sources: [BorrowedFd<'a>; N],
-    more: impl Iterator<Item = BorrowedFd<'a>>,
+///
+/// One that has hung up with nothing to read is taken out. The listener does so as the last process
+/// begins to exit, and init would spin from then until it could reap that.
+fn wait_for<'a, 'b, const N: usize>(
+    sources: &mut [Option<BorrowedFd<'a>>; N],
+    more: impl Iterator<Item = BorrowedFd<'b>>,
     until: Instant,
 ) -> io::Result<[bool; N]> {
-    let mut sources: Vec<_> = sources
-        .into_iter()
-        .chain(more)
-        .map(|source| PollFd::new(source, PollFlags::POLLIN))
-        .collect();
+    let reading = |source| PollFd::new(source, PollFlags::POLLIN);
+    let mut polled: Vec<_> = sources.iter().copied().flatten().map(reading).collect();
+    for source in more {
+        polled.push(reading(source));
+    }
     let timeout = until.saturating_duration_since(Instant::now());
-    match ppoll(&mut sources, Some(timeout.into()), None) {
+    match ppoll(&mut polled, Some(timeout.into()), None) {
         Ok(_) | Err(nix::Error::EINTR) => {}
         Err(error) => return Err(error.into()),
     }
-    Ok(std::array::from_fn(|index| {
-        sources[index]
-            .revents()
-            .is_some_and(|events| events.contains(PollFlags::POLLIN))
+    let mut heard = polled.iter().map(PollFd::revents);
+    Ok(sources.each_mut().map(|source| {
+        let events = source.and_then(|_| heard.next()?);
+        source.take_if(|_| events == Some(PollFlags::POLLHUP));
+        events.is_some_and(|events| events.contains(PollFlags::POLLIN))
     }))
 }
 
@@ -199,5 +204,25 @@ impl Children {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_source_that_hung_up_is_waited_on_no_more_unless_its_end_can_be_read() {
+        let (hung_up, _) = io::pipe().unwrap();
+        let (quiet, _writer) = io::pipe().unwrap();
+        let (closed, _) = UnixStream::pair().unwrap();
+        let mut sources = [hung_up.as_fd(), quiet.as_fd(), closed.as_fd()].map(Some);
+        for _ in 0..2 {
+            let ready = wait_for(&mut sources, std::iter::empty(), Instant::now()).unwrap();
+            assert_eq!(ready, [false, false, true]);
+            assert_eq!(sources.map(|source| source.is_some()), [false, true, true]);
+        }
     }
 }
