@@ -173,8 +173,15 @@ fn calls_go_on_after_the_helpers_are_killed() {
     let fixture = Fixture::sh("echo 1", "");
     let (sandbox, skill) = load(&fixture);
     payload(block_on(sandbox.call(&skill, json!({}))));
-    let helpers = descendants()[..2].to_vec();
-    for pid in &helpers {
+    // The spawner and the keeper. With namespaces, the next call's init and program die with that.
+    let doomed = if has("namespaces") { 4 } else { 2 };
+    let mut helpers = Vec::new();
+    eventually(|| {
+        helpers = descendants();
+        helpers.truncate(doomed);
+        helpers.len() == doomed
+    });
+    for pid in &helpers[..2] {
         kill(Pid::from_raw(*pid), Signal::SIGKILL).unwrap();
     }
     let dead = |pid: &i32| {
@@ -182,6 +189,7 @@ fn calls_go_on_after_the_helpers_are_killed() {
             .first()
             .is_none_or(|state| state == "Z")
     };
+    // A call that came while its sandbox was still dying would have an unknown outcome.
     eventually(|| helpers.iter().all(dead));
     assert_eq!(payload(block_on(sandbox.call(&skill, json!({})))), 1);
 }
