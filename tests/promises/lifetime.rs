@@ -49,14 +49,7 @@ fn assert_init_reported(reply: &Reply) {
 
 #[test]
 fn the_timeout_holds_against_a_skill_that_is_slow_to_measure() {
-    // Emulation is many times slower to list mappings, and to take them down before init reports.
-    let emulated = std::env::var_os("TEST_IN_VM").is_some();
-    let stall = if emulated {
-        "stall 2000"
-    } else {
-        "stall 10000"
-    };
-    let reply = Fixture::probe(stall, "limits.timeout = '2s'").exec(&[]);
+    let reply = Fixture::probe("stall", "limits.timeout = '2s'").exec(&[]);
     reply.fails("TIMEOUT", "2s");
     assert_init_reported(&reply);
 }

@@ -197,14 +197,14 @@ static int headless(void) {
     pthread_exit(0);
 }
 
-/* stall COUNT: has lists of mappings that take seconds to read, and a reason for the watchdog to try. */
+/* stall: has lists of mappings that take seconds to read, and a reason for the watchdog to try. */
 static int stall(void) {
     char name[201] = {0};
     if (chdir(getenv("TMPDIR"))) return 1;
     for (int i = 0; i < 50; i++)
         if (mkdir(memset(name, 'd', 200), 0700) || chdir(name)) return 1;
     int fd = open("file", O_RDWR | O_CREAT, 0600);
-    for (long i = number(0); i > 0; i--) mmap(0, 4096, PROT_READ, MAP_PRIVATE, fd, 0);
+    for (int i = 0; i < 10000; i++) mmap(0, 4096, PROT_READ, MAP_PRIVATE, fd, 0);
     for (int i = 0; i < 20; i++)
         if (fork() == 0) return sleep(LIFETIME);
     return touch(1, MAP_SHARED), sleep(LIFETIME);
