@@ -28,7 +28,7 @@ use crate::{
 const BUILD_WAIT: Duration = Duration::from_secs(30);
 /// Init enforces the timeout and answers a stop. This long after either, the slot is killed.
 const GRACE: Duration = Duration::from_secs(2);
-/// How long the kernel is then given to take it down.
+/// How long the kernel is given to take a call down. A skill can make that slow, with many mappings.
 const TEARDOWN_WAIT: Duration = Duration::from_secs(10);
 
 /// A sandbox for one [`Spec`], which serves one call at a time and carries nothing between calls.
@@ -93,6 +93,8 @@ pub struct Running {
     /// How a program that was started ahead for it came to end, if not by exiting.
     pub forerunner: Option<Ending>,
     timeout: Option<Duration>,
+    /// Once init has said that the call is over, when its report is due.
+    closing: Option<Instant>,
     kind: Kind,
     runner: Runner,
 }
@@ -188,7 +190,7 @@ impl Slot {
         let (root, isolation, mut fds) = match ready.map_err(lost)?.map_err(lost)? {
             (Report::Ready { root, isolation }, fds) => (root, isolation, fds.into_iter()),
             (Report::Failed(error), _) => return Err(error),
-            (Report::Ended(_) | Report::Going, _) => return Err(lost(io::ErrorKind::InvalidData)),
+            _ => return Err(lost(io::ErrorKind::InvalidData)),
         };
         // The kernel drops descriptors for which this process has no room.
         let mut next = || {
@@ -219,6 +221,7 @@ impl Slot {
             warmth: Warmth::Cold,
             forerunner: None,
             timeout: None,
+            closing: None,
             kind,
             runner,
         };
@@ -328,7 +331,7 @@ impl Running {
         let mut outcome = match report {
             Some((Report::Ended(outcome), _)) => outcome,
             Some((Report::Failed(error), _)) => return Err(error),
-            Some((Report::Ready { .. } | Report::Going, _)) => {
+            Some(_) => {
                 return Err(lost(io::ErrorKind::InvalidData));
             }
             None => {
@@ -363,10 +366,16 @@ impl Running {
 
     /// `None` if there is none by the time it is `overdue`.
     async fn report(&mut self, overdue: Option<Instant>) -> io::Result<Option<Delivery<Report>>> {
-        let report = self.inbox.receive(&self.socket);
-        match overdue {
-            Some(overdue) => timeout_at(overdue, report).await.ok().transpose(),
-            None => report.await.map(Some),
+        loop {
+            let report = self.inbox.receive(&self.socket);
+            let report = match self.closing.or(overdue) {
+                Some(overdue) => timeout_at(overdue, report).await.ok().transpose()?,
+                None => Some(report.await?),
+            };
+            if !matches!(report, Some((Report::Closing, _))) {
+                return Ok(report);
+            }
+            self.closing.get_or_insert(Instant::now() + TEARDOWN_WAIT);
         }
     }
 

@@ -63,6 +63,8 @@ pub enum Report {
     Ready { root: String, isolation: Isolation },
     /// A program that was held has its files, and its clock runs.
     Going,
+    /// The call is over, and its processes are still to be measured and taken down.
+    Closing,
     /// The call's processes are all gone.
     Ended(Outcome),
     /// The slot is of no more use.

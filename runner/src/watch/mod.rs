@@ -117,6 +117,10 @@ pub fn watch(
         }
     };
 
+    if !children.all_reaped {
+        // The supervisor may have gone, and the processes must be ended all the same.
+        let _ = wire::send(&plan.socket, &Report::Closing, &[]);
+    }
     let exceeded = meter
         .finish(children.all_reaped)
         .step("measure the processes")?;
