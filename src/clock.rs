@@ -18,3 +18,11 @@ pub fn timestamp(time: i64) -> String {
     let time = SystemTime::UNIX_EPOCH + Duration::from_millis(time.clamp(0, YEAR_9999) as u64);
     humantime::format_rfc3339_millis(time).to_string()
 }
+
+/// With no deadline, for ever.
+pub async fn until(deadline: Option<tokio::time::Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

@@ -97,7 +97,7 @@ codes! {
     Transient: TIMEOUT BUSY DEVICE_UNAVAILABLE SKILL_UNHEALTHY STORE_UNAVAILABLE INTERNAL CANCELLED;
     Recoverable: INVALID_INPUT INVALID_OUTPUT BAD_REQUEST REQUEST_TOO_LARGE;
     Unrecoverable: SKILL_NOT_FOUND UNAUTHENTICATED PERMISSION_DENIED CONFIRMATION_REQUIRED
-        IDEMPOTENCY_CONFLICT OUTCOME_UNKNOWN AUDIT_BROKEN RECORD_NOT_FOUND ROUTE_NOT_FOUND CHANGE_REFUSED BREAKING_CHANGE
+        CALL_CYCLE_DETECTED CALL_LIMIT IDEMPOTENCY_CONFLICT OUTCOME_UNKNOWN AUDIT_BROKEN RECORD_NOT_FOUND ROUTE_NOT_FOUND CHANGE_REFUSED BREAKING_CHANGE
         INVALID_MANIFEST INVALID_CONFIG GRANT_REQUIRED ISOLATION_UNAVAILABLE START_FAILED;
     Catastrophic: EXECUTION_CRASHED MEMORY_LIMIT CPU_LIMIT DISK_LIMIT OUTPUT_LIMIT PROCESS_LIMIT SYSCALL_DENIED;
 }
@@ -122,6 +122,26 @@ impl Failure {
     /// Whether the sandbox, and not a skill that borrowed the name, gave `code`.
     pub(crate) fn is(&self, code: Code) -> bool {
         self.source == Source::Sandbox && self.code == code.name
+    }
+
+    /// Whether the call's work may have happened.
+    pub(crate) fn is_outcome_unknown(&self) -> bool {
+        self.details
+            .as_ref()
+            .is_some_and(|details| details["outcome"] == "unknown")
+    }
+
+    /// Says that it may have, so that the call is not made again.
+    pub(crate) fn unknown(mut self) -> Self {
+        let other = self.details.take_if(|details| !details.is_object());
+        self.details = self
+            .details
+            .or(other.map(|other| Box::new(json!({"details": other}))));
+        Self {
+            retryable: false,
+            ..self
+        }
+        .detail("outcome", "unknown")
     }
 
     pub(crate) fn suggest(mut self, suggestion: impl Into<String>) -> Self {

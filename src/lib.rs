@@ -31,6 +31,7 @@ pub mod cli;
 mod clock;
 mod config;
 mod failure;
+mod flow;
 mod home;
 mod host;
 mod json;
@@ -48,5 +49,6 @@ pub use call::{
     CallResult, Denied, Fallback, Health, Isolation, OutputFile, Request, Sandbox, Status, Usage,
 };
 pub use failure::{Failure, Level, Source};
+pub use flow::StepResult;
 pub use json::Json;
 pub use skill::{Grants, Skill};

@@ -6,6 +6,9 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use sandbox::{Request, Sandbox, Skill};
+use tokio::runtime::Runtime;
+
 pub const INPUT: &str = r#"{"city":"Oslo","days":3}"#;
 const WARM_UP: usize = 20;
 
@@ -145,5 +148,13 @@ pub fn command(home: &Path, words: &[&str]) -> Call<'static> {
         let output = child.wait_with_output().unwrap();
         assert!(output.status.success(), "{command:?}: {output:?}");
         String::from_utf8(output.stdout).unwrap()
+    })
+}
+
+/// A call through the library.
+pub fn library<'a>(runtime: &'a Runtime, sandbox: &'a Sandbox, skill: &'a Skill) -> Call<'a> {
+    Box::new(move || {
+        serde_json::to_string(&runtime.block_on(sandbox.call(skill, Request::from_json(INPUT))))
+            .unwrap()
     })
 }

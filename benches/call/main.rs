@@ -4,6 +4,7 @@ mod contest;
 mod crowd;
 #[path = "../../tests/support/http.rs"]
 mod http;
+mod nesting;
 
 use std::fs;
 use std::path::Path;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use contest::{Call, Contender, INPUT, command};
 use http::Served;
-use sandbox::{Grants, Request, Sandbox};
+use sandbox::{Grants, Sandbox};
 
 const ROUNDS: usize = 500;
 const SETTLE: Duration = Duration::from_millis(5);
@@ -41,13 +42,21 @@ const SCHEMA: &str = r#"{
 
 const BARE: &str = "bare spawn";
 const BWRAP: &str = "bwrap, like mounts";
+const LIBRARY: &str = "library, reused slot";
 const BY_ID: &str = "exec by id";
 
 fn main() {
     let scratch = tempfile::tempdir().unwrap();
     // Each has a store of its own: one that another process holds open is quicker to open.
-    let [folder, python, own, home, small, large, served] = [
-        "skill", "python", "library", "home", "small", "large", "served",
+    let [folder, python, own, networked, home, small, large, served] = [
+        "skill",
+        "python",
+        "library",
+        "networked",
+        "home",
+        "small",
+        "large",
+        "served",
     ]
     .map(|name| scratch.path().join(name));
     let echo = build_skill(&folder);
@@ -70,10 +79,20 @@ fn main() {
         .unwrap();
     let sandbox = Sandbox::with_home(&own);
     let skill = sandbox.load(folder, &Grants::new()).unwrap();
-    let library = || {
-        serde_json::to_string(&runtime.block_on(sandbox.call(&skill, Request::from_json(INPUT))))
-            .unwrap()
-    };
+    let library = |sandbox, skill| contest::library(&runtime, sandbox, skill);
+    // One supervisor serves a skill with no network beside one that has it.
+    fs::create_dir(&networked).unwrap();
+    fs::write(
+        networked.join("config.toml"),
+        "clients.crm.url = 'https://localhost:1'",
+    )
+    .unwrap();
+    let brokering = Sandbox::with_home(&networked);
+    let [offline, online] = [
+        Grants::new(),
+        Grants::new().allow_host("localhost:1").allow_client("crm"),
+    ]
+    .map(|grants| brokering.load(folder, &grants).unwrap());
 
     fs::write(served.join("config.toml"), "serve.pool_idle = '5s'").unwrap();
     let server = Served::start(
@@ -106,7 +125,13 @@ fn main() {
     let mut contenders = [
         Contender::new(BARE, None, command(&home, &[&echo])),
         Contender::new("over HTTP", Some((BARE, 2.0)), over_http("bench.echo")),
-        Contender::new("library, reused slot", Some((BARE, 1.8)), Box::new(library)),
+        Contender::new(LIBRARY, Some((BARE, 1.8)), library(&sandbox, &skill)),
+        Contender::new(
+            "beside a broker",
+            Some((LIBRARY, 1.05)),
+            library(&brokering, &offline),
+        ),
+        Contender::new("with a host and client", None, library(&brokering, &online)),
         Contender::new(BWRAP, None, bwrap(|_| true)),
         Contender::new("bwrap, /usr only", None, bwrap(|path| path == "/usr")),
         Contender::new(
@@ -132,6 +157,14 @@ fn main() {
     ];
     contest::interleave(&mut contenders, ROUNDS, SETTLE);
     contest::back_to_back(&mut contenders[..3], ROUNDS);
+
+    nesting::compare(
+        scratch.path(),
+        &runtime,
+        Path::new(folder),
+        ROUNDS / 2,
+        SETTLE,
+    );
 
     let pythons = &mut [
         Contender::new("python3", None, command(&home, &PYTHON)),

@@ -28,8 +28,13 @@ pub fn describe(manifest: &Manifest, grants: &Grants) -> Result<Vec<String>, Fai
         Limit::Processes,
     ]
     .map(|limit| limits.show(limit));
+    let subject = if manifest.command.program.is_empty() {
+        "Each of its own skills"
+    } else {
+        "It"
+    };
     sentences.push(format!(
-        "It may run for {timeout}, with {cpu} of CPU time, {memory} of memory, {disk} of scratch space and {processes} processes."
+        "{subject} may run for {timeout}, with {cpu} of CPU time, {memory} of memory, {disk} of scratch space and {processes} processes."
     ));
 
     let facts = [
@@ -165,7 +170,11 @@ fn requests(manifest: &Manifest) -> [(&'static str, Vec<String>); 10] {
         ),
         (
             "call the skills",
-            needs.skills.iter().map(ToString::to_string).collect(),
+            needs
+                .all_skills()
+                .into_iter()
+                .map(ToString::to_string)
+                .collect(),
         ),
         (
             "keep",

@@ -12,10 +12,9 @@ use toml::Spanned;
 use crate::failure::{Code, Failure};
 use crate::skill::Source;
 use crate::skill::document::{Document, to_json};
-use crate::skill::folder::Folder;
-use crate::{CallResult, Request, text};
+use crate::skill::folder::{self, Folder};
+use crate::{CallResult, Request, Status, text};
 
-pub const STATUSES: [&str; 4] = ["success", "temp_failure", "perm_failure", "catastrophic"];
 /// The most bytes that the files of all of a manifest's cases hold together.
 const MAX_FILES: u64 = 4 * Request::MAX_INPUT as u64;
 
@@ -41,6 +40,10 @@ struct Written {
     payload: Option<toml::Value>,
     contains: Option<toml::Value>,
     outputs: Option<Vec<String>>,
+    /// The ids of the steps that a flow runs.
+    steps: Option<Vec<String>>,
+    /// What the fallback's payload contains.
+    fallback: Option<toml::Value>,
 }
 
 pub struct Case {
@@ -56,6 +59,8 @@ pub struct Expected {
     payload: Option<Value>,
     contains: Option<Value>,
     outputs: Option<Vec<String>>,
+    steps: Option<Vec<String>>,
+    fallback: Option<Value>,
 }
 
 /// The cases beside `source`. There are none if it has no such file.
@@ -65,7 +70,15 @@ pub fn read(source: &Source) -> Result<Vec<Case>, Failure> {
         .file_name()
         .unwrap_or_default()
         .to_string_lossy();
-    let name = match manifest.strip_suffix("skill.toml") {
+    // Where a folder has both, the cases of flow.yaml are in flow.tests.toml.
+    let endings = folder::NAMES.iter().filter(|ending| {
+        **ending == folder::MANIFEST || !source.folder.path.join(folder::MANIFEST).exists()
+    });
+    let name = match endings.into_iter().find_map(|ending| {
+        manifest
+            .strip_suffix(ending)
+            .filter(|stem| stem.is_empty() || stem.ends_with('.'))
+    }) {
         Some(stem) => PathBuf::from(format!("{stem}tests.toml")),
         None => Path::new(&*manifest).with_extension("tests.toml"),
     };
@@ -114,11 +127,11 @@ impl Written {
         if let Some(status) = self
             .status
             .as_ref()
-            .filter(|status| !STATUSES.contains(&status.as_str()))
+            .filter(|status| !Status::NAMES.contains(&status.as_str()))
         {
             return Err(format!(
                 "has the status {status:?}; it can be {}",
-                STATUSES.join(", ")
+                Status::NAMES.join(", ")
             ));
         }
         let expected = Expected {
@@ -129,6 +142,8 @@ impl Written {
             payload: convert(&self.payload)?,
             contains: convert(&self.contains)?,
             outputs: self.outputs,
+            steps: self.steps,
+            fallback: convert(&self.fallback)?,
         };
         Ok(Case {
             name: self.name.unwrap_or_else(|| format!("case {number}")),
@@ -211,6 +226,20 @@ impl Expected {
                 strictness.compare(wanted, payload, "payload")?;
             }
         }
+        self.steps
+            .as_ref()
+            .map_or(Ok(()), |wanted| check_steps(wanted, result))?;
+        if let Some(wanted) = &self.fallback {
+            let given = result
+                .fallback
+                .as_ref()
+                .and_then(|fallback| fallback.payload.as_ref());
+            Match::Part.compare(
+                wanted,
+                given.ok_or("expected a fallback, got none")?,
+                "fallback",
+            )?;
+        }
         let made: Vec<_> = result.files.iter().map(|file| &file.name).collect();
         match &self.outputs {
             Some(wanted)
@@ -221,6 +250,20 @@ impl Expected {
             _ => Ok(()),
         }
     }
+}
+
+/// Those that were skipped do not count.
+pub fn check_steps(wanted: &[String], result: &CallResult) -> Result<(), String> {
+    let run = Vec::from_iter(
+        result
+            .steps
+            .iter()
+            .filter(|step| step.status != "skipped")
+            .map(|step| step.id.clone()),
+    );
+    (run == wanted)
+        .then_some(())
+        .ok_or_else(|| format!("expected the steps {wanted:?}, got {run:?}"))
 }
 
 #[derive(Clone, Copy, PartialEq)]

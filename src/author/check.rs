@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use sandbox_runner::{Error, Unstartable, foreign_machine};
 
 use super::cases;
+use super::check_flow::{self, Lookup};
 use crate::broker;
 use crate::call::verdict;
 use crate::config::Config;
@@ -42,7 +43,12 @@ pub struct Findings {
     pub warnings: Vec<String>,
 }
 
-pub fn check(source: &Source, grants: &Grants, config: &Config) -> Result<Findings, Failure> {
+pub fn check(
+    source: &Source,
+    grants: &Grants,
+    config: &Config,
+    lookup: Lookup,
+) -> Result<Findings, Failure> {
     let mut checker = Checker {
         source,
         findings: Findings::default(),
@@ -60,6 +66,20 @@ pub fn check(source: &Source, grants: &Grants, config: &Config) -> Result<Findin
         checker.warn("[retry] does nothing, as only an idempotent skill is retried".into());
     }
     checker.findings.mistakes.extend(cases::read(source).err());
+    if let Some(plan) = &source.plan {
+        let mistakes = check_flow::mistakes(source, plan, lookup).into_iter();
+        let mut findings = checker.findings;
+        findings
+            .mistakes
+            .extend(mistakes.map(|message| Code::INVALID_MANIFEST.because(message)));
+        findings.warnings.extend(check_flow::warnings(source, plan));
+        for part in source.parts.values() {
+            let Findings { mistakes, warnings } = check(part, grants, config, lookup)?;
+            findings.mistakes.extend(mistakes);
+            findings.warnings.extend(warnings);
+        }
+        return Ok(findings);
+    }
     checker.input_as_code();
     if let Err(cause) = checker.program(&granted) {
         checker

@@ -3,6 +3,7 @@
 pub mod asks;
 pub mod cases;
 pub mod check;
+mod check_flow;
 pub mod generate;
 pub mod import;
 pub mod init;

@@ -1,6 +1,7 @@
-//! A skill's way to the network: a proxy for its granted hosts, and the operator's clients. Each is
-//! a door of the runner's, and so belongs to one call.
+//! A skill's way to the network: a proxy for its granted hosts, the operator's clients, and other skills.
+//! Each is a door of the runner's, and so belongs to one call.
 
+mod api;
 mod breaker;
 mod client;
 mod dial;
@@ -13,8 +14,10 @@ mod session;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use sandbox_runner::{Pipes, door_address};
+use tokio::sync::mpsc;
 
 use crate::config::clients::{Client, ClientName};
 use crate::config::{self, Config};
@@ -23,6 +26,7 @@ use crate::mask::Mask;
 use crate::skill::granted::Granted;
 use crate::sync::lock;
 use crate::text;
+pub use api::Question;
 use client::HttpClient;
 pub use client::web;
 pub use session::Traffic;
@@ -39,14 +43,16 @@ pub struct Provision {
     pub env: Vec<(OsString, OsString)>,
     /// Of every secret that it or its clients use.
     pub mask: Mask,
+    /// What it asks of `$SKILL_API`, if it has that.
+    pub questions: Option<mpsc::Receiver<Question>>,
     session: Option<Session>,
 }
 
 impl Provision {
     /// Serves the doors of a program that has just started, until this is dropped.
-    pub fn open(&self, pipes: &mut Pipes) {
+    pub fn open(&self, pipes: &mut Pipes, timeout: Option<Duration>) {
         if let Some((session, doors)) = self.session.as_ref().zip(pipes.doors.take()) {
-            session.open(doors);
+            session.open(doors, timeout);
         }
     }
 
@@ -109,9 +115,23 @@ impl Broker {
             env.push((name.variable().into(), address.into()));
             services.push(service);
         }
+        let questions = granted.api.then(|| {
+            let (sender, questions) = mpsc::channel(1);
+            env.push((
+                "SKILL_API".into(),
+                format!("http://{}", door_address(services.len() as u8)).into(),
+            ));
+            services.push(Service::Api(sender));
+            questions
+        });
         let session =
             (!services.is_empty()).then(|| Session::new(services, granted, owner, mask.clone()));
-        Ok(Provision { env, mask, session })
+        Ok(Provision {
+            env,
+            mask,
+            questions,
+            session,
+        })
     }
 }
 

@@ -77,6 +77,9 @@ async fn answer(
     let far = match client {
         Some((door, _)) if connects => FarEnd::Client(door),
         Some((_, Service::Http(client))) => return client.answer(shared, request).await,
+        Some((_, Service::Api(questions))) => {
+            return super::api::answer(questions, shared, request).await;
+        }
         _ if connects => FarEnd::Host(open_tunnel(shared, &target).await?),
         _ => return forward(shared, &target, request).await,
     };

@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use sandbox_runner::Doors;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
 use tokio_util::io::{InspectReader, InspectWriter};
 use tokio_util::sync::CancellationToken;
@@ -17,7 +17,7 @@ use tokio_util::task::TaskTracker;
 use super::client::HttpClient;
 use super::dial::Dialer;
 use super::http::{self, Refusal};
-use super::{lock, proxy};
+use super::{api, lock, proxy};
 use crate::Denied;
 use crate::mask::Mask;
 use crate::skill::granted::Granted;
@@ -38,6 +38,7 @@ pub enum Service {
     Proxy,
     Tcp(Target),
     Http(Arc<HttpClient>),
+    Api(mpsc::Sender<api::Question>),
 }
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -54,7 +55,6 @@ pub struct Shared {
     /// The largest body of a request to a client. Those of all its connections fit its memory limit.
     pub most_body: usize,
     deadline: Mutex<Option<Instant>>,
-    timeout: Option<Duration>,
     most: u64,
     room: Semaphore,
     waiting: Semaphore,
@@ -82,7 +82,6 @@ impl Session {
             mask,
             most_body: MAX_BODY.min(granted.limits.amount(Limit::Memory) / most.max(1)) as usize,
             deadline: Mutex::default(),
-            timeout: granted.limits.time(Limit::Timeout),
             most,
             room: Semaphore::new(most as usize),
             waiting: Semaphore::new(MAX_WAITING),
@@ -94,9 +93,9 @@ impl Session {
     }
 
     /// Serves the doors of a program that has just started.
-    pub fn open(&self, mut doors: Doors) {
+    pub fn open(&self, mut doors: Doors, timeout: Option<Duration>) {
         let shared = Arc::clone(&self.0);
-        *lock(&shared.deadline) = shared.timeout.map(|timeout| Instant::now() + timeout);
+        *lock(&shared.deadline) = timeout.map(|timeout| Instant::now() + timeout);
         self.0.spawn(async move {
             while let Some((door, stream)) = doors.accept().await {
                 shared.spawn(Arc::clone(&shared).admit(door, stream));
@@ -212,6 +211,12 @@ impl Shared {
         match self.services.get(usize::from(door)) {
             Some(Service::Http(client)) => {
                 http::serve(self, stream, |request| client.answer(self, request)).await
+            }
+            Some(Service::Api(questions)) => {
+                http::serve(self, stream, |request| {
+                    api::answer(questions, self, request)
+                })
+                .await
             }
             Some(Service::Tcp(target)) => match self.dialer.trusted(target).await {
                 Ok(mut server) => drop(copy_bidirectional(&mut stream, &mut server).await),

@@ -40,12 +40,15 @@ impl Sandbox {
             .get()
             .map(|service| Bounds::new(&config.serve, service.machine_memory));
         let turn = call
-            .unless_cancelled(
-                self.gate
-                    .enter(skill, &call.caller, bounds.unwrap_or(Bounds::NONE)),
-            )
+            .unless_cancelled(self.gate.enter(
+                skill,
+                &call.caller,
+                bounds.unwrap_or(Bounds::NONE),
+                call.request.nesting.lender,
+            ))
             .await?;
-        if turn.waited && !self.is_current(skill, call)? {
+        // A flow keeps the versions that it began with.
+        if turn.waited && call.request.nesting.lender.is_none() && !self.is_current(skill, call)? {
             return Err(Code::BUSY.because(format!(
                 "{} was changed while the call waited for its turn",
                 skill.id()
@@ -54,8 +57,9 @@ impl Sandbox {
         // With no user, the operator is everybody.
         let caller = (call.caller.user.is_some() && call.request.purpose != Purpose::Probe)
             .then(|| call.caller.key());
+        let number = turn.number;
         let mut ticket = Ticket {
-            store: self.store()?,
+            store: self.store_of(skill)?,
             skill,
             admitted: Admission::Healthy,
             caller,
@@ -85,6 +89,7 @@ impl Sandbox {
         if let Admission::Refused(outage) = &ticket.admitted {
             return Err(unhealthy(skill, outage));
         }
+        call.turn = Some(number);
         Ok(ticket)
     }
 }
@@ -99,10 +104,20 @@ impl Ticket<'_> {
         self,
         failure: Option<&Failure>,
         Call {
-            request, result, ..
+            request,
+            result,
+            turn,
+            cut_short,
+            ..
         }: &mut Call,
     ) {
-        let sign = if request.purpose == Purpose::Probe {
+        *turn = None;
+        // Each of a flow's steps has its own health, and its handlers must go on running.
+        let sign = if self.skill.is_flow() {
+            Sign::KeptContract
+        } else if *cut_short {
+            Sign::Nothing
+        } else if request.purpose == Purpose::Probe {
             Sign::of_probe(failure)
         } else {
             Sign::of(failure)
@@ -174,7 +189,7 @@ impl Ticket<'_> {
                 digests().clone()
             };
             let (skill_id, version) = (
-                source.manifest.id.to_string(),
+                self.skill.id().to_owned(),
                 source.manifest.version.0.to_string(),
             );
             (

@@ -3,27 +3,31 @@
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use sandbox_runner::{
     Call, Capture, Captured, Ending, Error, Extras, Finished, Pipes, Resource, Running, Scratch,
     Unstartable,
 };
 use serde_json::json;
+use tokio::sync::mpsc::Receiver;
+use tokio::time::Instant;
 
+use super::api::Api;
 use super::contract::Input;
 use super::files::outputs;
 use super::files::state::State;
 use super::invocation::Invocation;
 use super::retry::Turn;
 use super::{progress, verdict};
-use crate::broker::Provision;
+use crate::broker::{Provision, Question};
 use crate::failure::{Code, Failure, Source};
 use crate::json::{self, Json};
 use crate::mask::Mask;
 use crate::skill::limits::Limit;
 use crate::skill::units::Unit;
-use crate::skill::{Skill, environment, view};
-use crate::text;
+use crate::skill::{Program, Skill, environment, view};
+use crate::{clock, text};
 
 /// How much of the end of stderr a result has.
 const STDERR: usize = 8 << 10;
@@ -31,9 +35,11 @@ const MAX_METADATA: u64 = 16 << 10;
 
 pub struct Attempt<'a> {
     pub skill: &'a Skill,
+    pub program: &'a Program,
     pub input: &'a mut Input,
     pub state: Option<State>,
     pub provision: &'a Provision,
+    pub api: Option<(Api<'a>, Receiver<Question>)>,
     pub turn: Turn,
 }
 
@@ -46,7 +52,13 @@ pub struct Exit {
 impl Attempt<'_> {
     /// What the program used, logged and left goes into the call's result.
     pub async fn run(mut self, call: &mut progress::Call<'_>) -> Result<Exit, Failure> {
-        let (skill, context) = (self.skill, self.context(call));
+        let (skill, own) = (self.skill, self.skill.granted.limits.time(Limit::Timeout));
+        let shorter = call
+            .request
+            .nesting
+            .time_left()
+            .filter(|left| own.is_none_or(|own| *left < own));
+        let context = self.context(call, shorter.or(own).unwrap_or_default());
         let (running, mut pipes) = call.unless_cancelled(self.start(&context)).await?;
         call.warmth.push(running.warmth);
         if let Some(ending) = &running.forerunner {
@@ -56,8 +68,13 @@ impl Attempt<'_> {
                 });
             call.result.warnings.push(format!("prestart is off until the skill is loaded again, as its program was ended while it waited: {why}"));
         }
-        let (cancel, result) = (call.cancel.cancelled(), &mut call.result);
-        self.provision.open(&mut pipes);
+        let (cancel, result) = (&call.cancel, &mut call.result);
+        let stop = async {
+            _ = cancel
+                .run_until_cancelled(clock::until(shorter.map(|time| Instant::now() + time)))
+                .await;
+        };
+        self.provision.open(&mut pipes, shorter.or(own));
         let mask = &self.provision.mask;
         let capture = Capture {
             stdin: self.input.invocation.stdin.as_bytes(),
@@ -65,26 +82,38 @@ impl Attempt<'_> {
             // Enough more that a secret which is cut short lies before the part that is kept.
             stderr: STDERR + mask.longest(),
         };
-        let (mut finished, Captured { stdout, stderr }) =
-            match running.exchange(pipes, capture, cancel).await {
-                Ok(ended) => ended,
-                Err(error @ Error::Internal(_)) => {
-                    result.attempts += 1;
-                    return Err(verdict::cut_short(
-                        verdict::not_run(error),
-                        &skill.source.manifest,
-                    ));
-                }
-                Err(error) => return Err(verdict::not_run(error)),
-            };
+        let exchange = running.exchange(pipes, capture, stop);
+        let (ended, refused) = match self.api.take() {
+            None => (exchange.await, Vec::new()),
+            Some((api, questions)) => {
+                let over = cancel.child_token();
+                let exchange = async { (exchange.await, over.cancel()).0 };
+                tokio::join!(exchange, Box::pin(api.serve(questions, &over)))
+            }
+        };
+        let (mut finished, Captured { stdout, stderr }) = match ended {
+            Ok(ended) => ended,
+            Err(error @ Error::Internal(_)) => {
+                result.attempts += 1;
+                return Err(verdict::cut_short(
+                    verdict::not_run(error),
+                    &skill.source.manifest,
+                ));
+            }
+            Err(error) => return Err(verdict::not_run(error)),
+        };
         let is_reused = finished.slot.is_some();
         if let Some(slot) = finished.slot.take() {
-            skill.pool.release(slot);
+            self.program.pool.release(slot);
         }
 
+        let passed = shorter
+            .filter(|_| finished.outcome.ending == Ending::Cancelled && !cancel.is_cancelled());
+        call.cut_short = passed.is_some();
         result.attempts += 1;
         self.keep_state(&mut finished, &mut result.warnings);
         result.note(&finished);
+        result.denied.extend(refused);
         if let Some(traffic) = self.provision.close().await {
             result.note_traffic(traffic);
         }
@@ -102,7 +131,10 @@ impl Attempt<'_> {
             || mask.document(&stdout),
             &result.stderr,
         );
-        let judged = judged.map_err(|failure| verdict::with_denied(failure, &result.denied));
+        let judged = judged.map_err(|failure| match passed {
+            Some(time) => verdict::out_of_lent_time(time, &skill.source.manifest),
+            None => verdict::with_denied(failure, &result.denied),
+        });
         let is_final = |failure: &Failure| self.turn.is_last || !failure.retryable;
         if judged
             .as_ref()
@@ -129,13 +161,12 @@ impl Attempt<'_> {
     }
 
     async fn start(&mut self, context: &str) -> Result<(Running, Pipes), Failure> {
-        let Skill {
-            pool,
-            layout,
-            granted,
-            start,
-            ..
-        } = self.skill;
+        let (
+            Skill {
+                layout, granted, ..
+            },
+            Program { pool, start },
+        ) = (self.skill, self.program);
         start
             .as_ref()
             .map_err(|cause| verdict::not_run(Error::Program(cause.clone())))?;
@@ -163,8 +194,9 @@ impl Attempt<'_> {
             self.input.invocation =
                 Invocation::new(skill, &self.input.document, root).map_err(too_long)?;
         }
-        let mut call = program(
+        let mut call = command(
             skill,
+            self.program,
             &self.input.invocation.arguments,
             &self.provision.env,
             root,
@@ -203,6 +235,7 @@ impl Attempt<'_> {
             caller,
             ..
         }: &progress::Call,
+        timeout: Duration,
     ) -> String {
         json::to_string(&json!({
             "execution_id": result.execution_id,
@@ -214,15 +247,16 @@ impl Attempt<'_> {
             "backoff_delay_ms": self.turn.waited.as_millis() as u64,
             "original_input_hash": result.input_hash,
             "idempotency_key": request.key.as_ref().unwrap_or(&result.execution_id),
-            "timeout_ms": self.skill.granted.limits.amount(Limit::Timeout),
+            "timeout_ms": timeout.as_millis() as u64,
         }))
     }
 }
 
 /// The program of a skill whose command takes nothing from its input, and so can start without it.
-pub fn ahead(skill: &Skill, given: &[(OsString, OsString)], root: &str) -> Call {
-    program(
+pub fn ahead(skill: &Skill, program: &Program, given: &[(OsString, OsString)], root: &str) -> Call {
+    command(
         skill,
+        program,
         &Invocation::constant_arguments(skill, root),
         given,
         root,
@@ -230,8 +264,9 @@ pub fn ahead(skill: &Skill, given: &[(OsString, OsString)], root: &str) -> Call 
 }
 
 /// `given` are the variables of its secrets and clients.
-fn program(
+fn command(
     skill: &Skill,
+    program: &Program,
     arguments: &[String],
     given: &[(OsString, OsString)],
     root: &str,
@@ -241,7 +276,7 @@ fn program(
     } else {
         view::FOLDER
     };
-    let start = skill
+    let start = program
         .start
         .iter()
         .flatten()

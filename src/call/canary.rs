@@ -40,7 +40,11 @@ pub fn observe(tx: &Tx, skill: &Skill, call: &Call) -> Result<(), Failure> {
     // A version can fail a call without running. But whoever picks the side can pick a bad input too.
     let is_misfit = result.is_any(&[Code::INVALID_INPUT]) && call.compared == Some(true);
     let shows = result.attempts > 0 || is_misfit || result.is_any(&[Code::START_FAILED]);
-    if call.compared.is_none() || !shows || result.deduplicated || result.is_any(&[Code::CANCELLED])
+    if call.compared.is_none()
+        || !shows
+        || result.deduplicated
+        || call.cut_short
+        || result.is_any(&[Code::CANCELLED])
     {
         return Ok(());
     }

@@ -29,7 +29,8 @@ struct Slot {
 }
 
 enum Turn {
-    Ours,
+    /// With how far an earlier run of a flow came.
+    Ours(Option<String>),
     Running(Claim),
     Answered(Claim, Box<CallResult>),
 }
@@ -42,9 +43,13 @@ impl Sandbox {
         call: &mut Call<'_>,
     ) -> Result<Option<CallResult>, Failure> {
         // A standby's calls are duplicates of its primary's, and the other way round.
-        let (idempotent, primary) = (skill.source.manifest.idempotent, call.primary.clone());
+        let (idempotent, primary) = (
+            skill.source.manifest.idempotent || skill.is_flow(),
+            call.primary.clone(),
+        );
+        let is_flow = skill.is_flow();
         let skill = primary.as_deref().unwrap_or(skill);
-        let Some(store) = self.store()? else {
+        let Some(store) = self.store_of(skill)? else {
             return without_store(skill, call);
         };
         let (config, is_guarded) = (self.host.config()?, is_guarded(skill, call));
@@ -63,11 +68,15 @@ impl Sandbox {
                 permissions: skill.permissions().into_iter().cloned().collect(),
                 caller: call.caller.key(),
                 identity: skill.identity(),
+                is_flow,
+                progress: None,
             };
             let slots = || slots(skill, call, &ours.inputs, &config.results);
+            let mut progress = None;
             let first = call
-                .unless_cancelled(contend(store, slots, &ours, &if_lost))
+                .unless_cancelled(contend(store, slots, &ours, &if_lost, &mut progress))
                 .await?;
+            call.progress = progress;
             if let Some((first, mut result)) = first {
                 // The first call may have been another caller's, of another version.
                 call.caller.require(
@@ -98,11 +107,15 @@ async fn contend(
     slots: impl Fn() -> Result<Vec<Slot>, Failure>,
     ours: &Claim,
     if_lost: &Record,
+    progress: &mut Option<String>,
 ) -> Result<Option<(Claim, CallResult)>, Failure> {
     loop {
         let slots = slots()?;
         let first = match store.write_durably(|tx| take(tx, store, &slots, ours, if_lost))? {
-            Turn::Ours => return Ok(None),
+            Turn::Ours(earlier) => {
+                *progress = earlier;
+                return Ok(None);
+            }
             Turn::Answered(first, result) => return Ok(Some((first, *result))),
             Turn::Running(first) => first,
         };
@@ -190,11 +203,15 @@ fn take(
 ) -> Result<Turn, Failure> {
     tx.record_lost_calls()?;
     tx.expire_claims(clock::now())?;
+    let mut ours = ours.clone();
     for (index, slot) in slots.iter().enumerate() {
         let Some(first) = tx.claim(&slot.name)? else {
             continue;
         };
         let id = &first.execution_id;
+        if *id == ours.execution_id {
+            continue;
+        }
         if slot.is_key && !first.inputs.iter().any(|input| ours.inputs.contains(input)) {
             let failure = Code::IDEMPOTENCY_CONFLICT
                 .because("this idempotency key was used with another input");
@@ -203,10 +220,21 @@ fn take(
                 .detail("first_execution_id", &**id));
         }
         // The id may have been removed since, and published by somebody else.
-        let turn = match tx.kept(id)?.filter(|_| first.identity == ours.identity) {
+        let is_same = first.identity == ours.identity;
+        let turn = match tx.kept(id)?.filter(|_| is_same && first.progress.is_none()) {
             Some((result, _)) => Turn::Answered(first.clone(), result),
             None if store.is_running(id)? => Turn::Running(first.clone()),
-            None if first.idempotent && ours.idempotent => continue,
+            None if first.progress.is_none() && first.idempotent && ours.idempotent => continue,
+            // The claims of a flow's steps are one caller's.
+            None if first.progress.is_some()
+                && ours.is_flow
+                && is_same
+                && first.caller == ours.caller =>
+            {
+                ours.progress = ours.progress.or(first.progress);
+                tx.pass_claims(id, &ours)?;
+                continue;
+            }
             None => return Err(unknown(id)),
         };
         // A new key for an input that has run stands for that run, after the window too.
@@ -218,9 +246,9 @@ fn take(
     }
     slots
         .iter()
-        .try_for_each(|slot| tx.set_claim(&slot.name, ours, slot.expires))?;
+        .try_for_each(|slot| tx.set_claim(&slot.name, &ours, slot.expires))?;
     tx.begin(&ours.execution_id, if_lost)?;
-    Ok(Turn::Ours)
+    Ok(Turn::Ours(ours.progress))
 }
 
 fn unknown(first: &str) -> Failure {
@@ -251,20 +279,8 @@ pub fn share(first: CallResult, input: &Input, result: &mut CallResult) -> Resul
     result.isolation = first.isolation;
     (result.metadata, result.fallback, result.files) =
         (first.metadata, first.fallback, first.files);
-    for file in &mut result.files {
-        let content = file
-            .base64
-            .as_ref()
-            .and_then(|content| BASE64_STANDARD.decode(content).ok());
-        if let Some(Ok(path)) = input
-            .out
-            .as_ref()
-            .zip(content)
-            .map(|(out, content)| out.save(&file.name, &content, file.executable))
-        {
-            (file.base64, file.path) = (None, Some(path.to_string_lossy().into()));
-        }
-    }
+    result.steps = first.steps;
+    input.save_files(result);
     first
         .error
         .map_or(Ok(first.payload.unwrap_or_default()), Err)
@@ -276,9 +292,17 @@ pub fn settle(tx: &Tx, skill: &Skill, call: &Call, results: &Results) -> Result<
     let Some(expires) = tx.claimed_until(&result.execution_id)? else {
         return Ok(());
     };
-    let stands = call.stood_in
-        || (result.attempts > 0 && stands(result.error.as_ref(), skill.source.manifest.idempotent));
-    let expires = expires.max(clock::now() + HANDOVER);
+    let has_run = result.attempts > 0 && !skill.is_flow();
+    let stands =
+        call.stands || (has_run && stands(result.error.as_ref(), skill.source.manifest.idempotent));
+    let (expires, progress) = (
+        expires.max(clock::now() + HANDOVER),
+        call.progress.as_deref().filter(|_| !stands),
+    );
+    if skill.is_flow() {
+        tx.set_progress(&result.execution_id, progress)?;
+        tx.harden_claims(&result.execution_id)?;
+    }
     if stands {
         return tx.keep(
             &result.execution_id,
@@ -287,7 +311,9 @@ pub fn settle(tx: &Tx, skill: &Skill, call: &Call, results: &Results) -> Result<
             results.max_size,
         );
     }
-    tx.release_claims(&result.execution_id)?;
+    if progress.is_none() {
+        tx.release_claims(&result.execution_id)?;
+    }
     if result.attempts == 0 || result.is_any(&[Code::CANCELLED]) {
         return Ok(());
     }
@@ -301,11 +327,14 @@ pub fn settle(tx: &Tx, skill: &Skill, call: &Call, results: &Results) -> Result<
 
 /// Whether a skill that ran and ended so must not run again.
 fn stands(failure: Option<&Failure>, idempotent: bool) -> bool {
-    match failure {
-        None => true,
-        Some(own) if own.source == Source::Skill => own.level != Level::Transient,
-        Some(_) => !idempotent,
-    }
+    failure.is_none_or(|failure| {
+        is_final(failure) || (failure.source == Source::Sandbox && !idempotent)
+    })
+}
+
+/// Whether it is a skill's own last word.
+pub fn is_final(failure: &Failure) -> bool {
+    failure.source == Source::Skill && failure.level != Level::Transient
 }
 
 /// No secret is written to the state folder, even in a payload.

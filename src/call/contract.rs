@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use super::Request;
 use super::attempt::Exit;
 use super::files::inputs::{self, Files};
 use super::files::out_folder::OutFolder;
 use super::invocation::Invocation;
 use super::progress::Call;
+use super::{CallResult, Request};
 use crate::failure::{Code, Failure};
 use crate::json::{self, Json, Part};
 use crate::mask::Mask;
@@ -53,6 +54,30 @@ impl Input {
             .map(|path| OutFolder::open(path, skill))
             .transpose()?;
         Ok(input)
+    }
+
+    /// Moves the files that another call made to the folder that this one has for them.
+    pub(super) fn save_files(&self, result: &mut CallResult) {
+        for (file, out) in result
+            .files
+            .iter_mut()
+            .filter_map(|file| Some((file, self.out.as_ref()?)))
+        {
+            let Some(Ok(content)) = file
+                .base64
+                .as_ref()
+                .map(|content| BASE64_STANDARD.decode(content))
+            else {
+                continue;
+            };
+            match out.save(&file.name, &content, file.executable) {
+                Ok(path) => (file.base64, file.path) = (None, Some(path.to_string_lossy().into())),
+                Err(error) => result.warnings.push(format!(
+                    "{:?} is in the result, as it could not be written: {error}",
+                    file.name
+                )),
+            }
+        }
     }
 
     /// `document` is the request's.

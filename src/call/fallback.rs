@@ -5,23 +5,22 @@ use serde_json::json;
 
 use super::progress::{Call, key};
 use super::{Fallback, Purpose, Request, Sandbox, Target, claim, contract};
-use crate::access::Credential;
 use crate::clock;
 use crate::config::keeping::Results;
 use crate::failure::{Code, Failure, Level, Source};
 use crate::json::{self, Json};
 use crate::skill::id::SkillName;
+use crate::skill::stencil::Absent;
 use crate::skill::template::Field;
 use crate::skill::{Grants, Skill, stencil};
 use crate::store::Tx;
 use crate::text;
 
-/// The most bytes of a message for the user.
-const MAX_WORDS: usize = 4096;
-
 impl Sandbox {
     pub(super) async fn fall_back(&self, skill: &Skill, call: &mut Call<'_>) {
-        let wanted = call.request.purpose == Purpose::Ordinary && !call.result.deduplicated;
+        let wanted = call.request.purpose == Purpose::Ordinary
+            && !call.result.deduplicated
+            && call.result.precheck.is_none();
         let (Some(plan), Some(failure)) = (
             &skill.source.manifest.fallback,
             call.result.error.clone().filter(follows),
@@ -68,7 +67,7 @@ impl Sandbox {
             let filled = plan
                 .payload
                 .as_ref()
-                .and_then(|payload| payload.get_ref().fill(&find).ok());
+                .and_then(|payload| payload.get_ref().fill(&find, Absent::Blank).ok());
             let payload = filled
                 .filter(|payload| fits(skill, payload).is_ok())
                 .or_else(|| skill.blank.clone());
@@ -82,11 +81,11 @@ impl Sandbox {
             let words = plan
                 .user_message
                 .as_ref()
-                .and_then(|words| stencil::text(words, &find).ok());
+                .and_then(|words| stencil::text(words, &find, Absent::Blank).ok());
             Fallback {
                 user_message: text::shorten(
                     words.as_ref().unwrap_or(&fallback.user_message),
-                    MAX_WORDS,
+                    Fallback::MAX_WORDS,
                 )
                 .into(),
                 next_actions: plan
@@ -100,7 +99,11 @@ impl Sandbox {
 
     fn cached(&self, skill: &Skill, call: &Call) -> Option<Fallback> {
         let (key, lasts) = cache(skill, call)?;
-        let (payload, time): (Json, _) = self.store().ok()??.read(|tx| tx.kept(&key)).ok()??;
+        let (payload, time): (Json, _) = self
+            .store_of(skill)
+            .ok()??
+            .read(|tx| tx.kept(&key))
+            .ok()??;
         // It may be an earlier version's.
         (clock::now() < time + lasts && fits(skill, &payload).is_ok()).then(|| {
             let as_of = clock::timestamp(time);
@@ -135,15 +138,14 @@ impl Sandbox {
             hardened.map_err(|failure| format!("was not called: {failure}"))?;
         }
         let request = Request {
-            credential: Credential::Known(call.caller.clone()),
             key: call.request.key.as_ref().map(|own| key(&(skill.id(), own))),
-            parent: Some((call.result.trace_id.clone(), call.span_id())),
-            session_id: call.request.session_id.clone(),
             purpose: Purpose::StandIn,
-            ..Request::from_json(format!(
+            input: format!(
                 r#"{{"input":{input},"error":{}}}"#,
                 json::to_string(failure)
-            ))
+            )
+            .into(),
+            ..call.child(skill)
         };
         let (name, flags) = (name.to_string(), Grants::new());
         let result = self
@@ -152,7 +154,7 @@ impl Sandbox {
                 Call::new(&request, call.cancel.clone()),
             )
             .await;
-        call.stood_in = result.attempts > 0
+        call.stands = result.attempts > 0
             && result
                 .error
                 .as_ref()
@@ -222,13 +224,8 @@ fn fits(skill: &Skill, payload: &Json) -> Result<(), String> {
 
 fn tier(tier: &str, payload: Option<Json>, user_message: String) -> Fallback {
     Fallback {
-        tier: tier.into(),
         payload,
-        as_of: None,
-        skill_id: None,
-        user_message,
-        next_actions: Vec::new(),
-        alert: None,
+        ..Fallback::new(tier, user_message)
     }
 }
 

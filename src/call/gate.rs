@@ -1,5 +1,9 @@
 //! How many calls run at once, and how fast they may come: for a skill, for a caller and overall.
 //! One that does not fit waits in a bounded queue, or is `BUSY`.
+//!
+//! A call that makes calls holds its turn meanwhile. So that none waits for what only its own end
+//! would free, it lends that turn to one of them at a time, and a skill that makes calls is never
+//! waited for from within another.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
@@ -21,6 +25,8 @@ const QUEUE_PER_TURN: u64 = 2;
 const MAX_PACES: usize = 4096;
 /// When to come back, where nothing says.
 const USUAL_WAIT: Duration = Duration::from_secs(1);
+/// How long a call within another waits, as that may have done half of its work.
+const NESTED_WAIT: Duration = Duration::from_secs(60);
 
 /// A supervisor's own limits.
 #[derive(Clone, Copy)]
@@ -80,12 +86,14 @@ struct Need {
     caller: String,
     memory: u64,
     bounds: Bounds,
+    lender: Option<u64>,
+    makes_calls: bool,
 }
 
 /// A place among the running calls, or in the queue, until this is dropped.
 pub struct Turn<'a> {
     gate: &'a Gate,
-    number: u64,
+    pub number: u64,
     pub waited: bool,
 }
 
@@ -94,8 +102,12 @@ impl Gate {
         &self,
         skill: &Skill,
         caller: &Caller,
-        bounds: Bounds,
+        mut bounds: Bounds,
+        lender: Option<u64>,
     ) -> Result<Turn<'_>, Failure> {
+        if lender.is_some() {
+            (bounds.rate, bounds.caller_rate, bounds.wait) = (None, None, NESTED_WAIT);
+        }
         let limits = &skill.granted.limits;
         let need = Need {
             skill: skill.health_key().to_string_lossy().into(),
@@ -103,6 +115,8 @@ impl Gate {
             caller: caller.name.clone(),
             memory: limits.amount(Limit::Memory),
             bounds,
+            lender,
+            makes_calls: skill.is_flow() || skill.granted.api,
         };
         let (number, waits) = lock(&self.0).arrive(need, limits.rate, Instant::now())?;
         let turn = Turn {
@@ -177,7 +191,9 @@ impl State {
             || waiting(&|other| other.caller == need.caller) >= need.bounds.queue.div_ceil(2)
             || waiting(&|other| other.skill == need.skill) as u64
                 >= need.skill_calls * QUEUE_PER_TURN;
-        if is_full {
+        let could_deadlock =
+            need.makes_calls && self.count(|other| other.skill == need.skill) >= need.skill_calls;
+        if need.lender.map_or(is_full, |_| could_deadlock) {
             return Err(busy(&why, USUAL_WAIT));
         }
         let (wake, woken) = oneshot::channel();
@@ -201,21 +217,24 @@ impl State {
         }
     }
 
+    fn count(&self, same: impl Fn(&Need) -> bool) -> u64 {
+        self.running.values().filter(|other| same(other)).count() as u64
+    }
+
     fn obstacle(&self, need: &Need) -> Option<String> {
-        let count = |same: &dyn Fn(&Need) -> bool| {
-            self.running.values().filter(|other| same(other)).count() as u64
-        };
+        let is_lent = need.lender.is_some() && self.count(|other| other.lender == need.lender) == 0;
+        let bounds = if is_lent { Bounds::NONE } else { need.bounds };
         let limits = [
-            ("the server", self.running.len() as u64, need.bounds.calls),
+            ("the server", self.running.len() as u64, bounds.calls),
             (
                 "the skill",
-                count(&|other| other.skill == need.skill),
+                self.count(|other| other.skill == need.skill),
                 need.skill_calls,
             ),
             (
                 "the caller",
-                count(&|other| other.caller == need.caller),
-                need.bounds.caller_calls,
+                self.count(|other| other.caller == need.caller),
+                bounds.caller_calls,
             ),
         ];
         if let Some((whose, _, most)) = limits
@@ -228,7 +247,7 @@ impl State {
         }
         // One call may always run, or a skill with a large limit never would.
         let memory: u64 = self.running.values().map(|other| other.memory).sum();
-        (memory > 0 && memory + need.memory > need.bounds.memory)
+        (memory > 0 && memory + need.memory > bounds.memory)
             .then(|| "the calls that are running may need all of the server's memory".into())
     }
 }
@@ -258,7 +277,7 @@ mod tests {
                 match leaving.filter(|_| !present.is_empty() && caller > 0) {
                     Some(which) => state.leave(present.remove(which.index(present.len()))),
                     None => {
-                        let need = Need { skill: skill.to_string(), skill_calls: skill + 2, caller: caller.to_string(), memory: skill + 1, bounds };
+                        let need = Need { skill: skill.to_string(), skill_calls: skill + 2, caller: caller.to_string(), memory: skill + 1, bounds, lender: None, makes_calls: false };
                         present.extend(state.arrive(need, None, Instant::now()).map(|(number, _)| number));
                     }
                 }

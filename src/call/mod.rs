@@ -1,24 +1,30 @@
 //! The pipeline that every call goes through, whatever its door.
 
 mod admission;
+mod api;
 mod attempt;
 mod canary;
 mod claim;
 pub(crate) mod command;
 pub(crate) mod contract;
+pub(crate) mod dispatch;
 mod fallback;
 mod files;
 mod gate;
 mod health;
 mod hints;
 mod invocation;
+mod nesting;
+mod pins;
 mod progress;
 mod record;
 mod request;
 mod resolve;
 mod result;
 mod retry;
+mod rules;
 mod service;
+mod steps;
 mod supervisor;
 pub(crate) mod verdict;
 
@@ -27,7 +33,7 @@ use std::pin::Pin;
 use crate::config::roles::ADMIN;
 use crate::failure::{Code, Failure};
 use crate::json::Json;
-use crate::skill::Skill;
+use crate::skill::{Skill, Work};
 use contract::Input;
 pub(crate) use progress::Call;
 pub(crate) use request::Purpose;
@@ -57,6 +63,7 @@ impl Sandbox {
     }
 
     async fn answer(&self, skill: &Skill, call: &mut Call<'_>) -> Result<Json, Failure> {
+        call.request.nesting.check(skill)?;
         call.primary
             .as_deref()
             .into_iter()
@@ -67,21 +74,29 @@ impl Sandbox {
         if let Some(first) = self.claim(skill, call).await? {
             return claim::share(first, &input, &mut call.result);
         }
+        self.precheck(skill, &input, call).await?;
         let ticket = self.admit(skill, call).await?;
-        let answer = self
-            .run_with_retries(skill, &mut input, ticket.is_trial(), call)
-            .await;
+        let answer = match &skill.work {
+            Work::Program(program) => {
+                self.run_with_retries(skill, program, &mut input, ticket.is_trial(), call)
+                    .await
+            }
+            Work::Flow(_) => Box::pin(self.run_flow(skill, &input, call)).await,
+        };
         ticket.record(answer.as_ref().err(), call);
         answer
     }
 
-    /// A call that another call makes.
+    /// A call that another call makes. Those past the limit leave no record, or a skill could fill the log.
     fn nested<'a>(
         &'a self,
         target: Target<'a>,
         call: Call<'a>,
     ) -> Pin<Box<dyn Future<Output = CallResult> + Send + 'a>> {
-        Box::pin(self.pipeline(target, call))
+        match call.request.nesting.count() {
+            Ok(()) => Box::pin(self.pipeline(target, call)),
+            Err(refusal) => Box::pin(std::future::ready(CallResult::of(refusal))),
+        }
     }
 }
 
@@ -94,11 +109,13 @@ fn authorize(
     caller.require(skill.permissions(), &format!("call {}", skill.id()))?;
     caller.require(request.force.then_some(ADMIN), "force a call")?;
     if skill.source.manifest.confirm && !request.confirm {
-        let failure = Code::CONFIRMATION_REQUIRED
-            .because(format!("{} must be confirmed for each call", skill.id()));
-        return Err(
-            failure.suggest("If this call is what the user wants, repeat it with --confirm.")
-        );
+        return Err(unconfirmed(skill.id()));
     }
     Ok(())
+}
+
+fn unconfirmed(subject: &str) -> Failure {
+    let failure =
+        Code::CONFIRMATION_REQUIRED.because(format!("{subject} must be confirmed for each call"));
+    failure.suggest("If this call is what the user wants, repeat it with --confirm.")
 }

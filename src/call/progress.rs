@@ -1,7 +1,8 @@
 //! One call on its way through the pipeline.
 
 use std::ffi::OsString;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use sandbox_runner::Warmth;
@@ -9,13 +10,13 @@ use semver::Version;
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
-use super::{CallResult, Purpose, Request, verdict};
+use super::{CallResult, Purpose, Request, nesting, verdict};
 use crate::access::Caller;
 use crate::failure::Failure;
-use crate::json;
 use crate::mask::Mask;
 use crate::skill::Skill;
 use crate::store::{Attempt, Kind, Lease, Record};
+use crate::{clock, json};
 
 pub struct Call<'a> {
     pub request: &'a Request,
@@ -30,8 +31,16 @@ pub struct Call<'a> {
     pub lease: Option<Lease>,
     /// If there is a canary, and it counts in the comparison with `stable`: whether its side was chosen for it.
     pub compared: Option<bool>,
-    /// Whether another skill may have done its work.
-    pub stood_in: bool,
+    /// Whether other calls may have done its work, a stand-in or a flow's steps, so that it must not run again.
+    pub stands: bool,
+    /// Where a flow goes on from: first what its claim held, and then what that is to hold.
+    pub progress: Option<String>,
+    /// Its turn at the gate, while it has one.
+    pub turn: Option<u64>,
+    /// The counts of the calls that it leads to, if it is made from outside.
+    pub made: OnceLock<Arc<[AtomicU32; 2]>>,
+    /// Whether it ran out of a shorter time than its own, which is not held against the skill.
+    pub cut_short: bool,
     /// Of the secrets that the skill was given.
     pub mask: Mask,
     /// The variables of those, and of its clients.
@@ -68,7 +77,11 @@ impl<'a> Call<'a> {
             attempts: Vec::new(),
             lease: None,
             compared: None,
-            stood_in: false,
+            stands: false,
+            progress: None,
+            turn: None,
+            made: OnceLock::new(),
+            cut_short: false,
             mask: Mask::default(),
             env: Vec::new(),
             warmth: Vec::new(),
@@ -78,15 +91,20 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// A step before the skill starts, unless the call is cancelled first.
+    /// A step before the skill starts, unless the call is cancelled or overdue first.
     pub async fn unless_cancelled<T>(
         &self,
         step: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
+        let nesting = &self.request.nesting;
+        if nesting.is_overdue() {
+            return Err(nesting::overdue());
+        }
         tokio::select! {
             biased;
             () = self.cancel.cancelled() => Err(verdict::cancelled_early()),
             done = step => done,
+            () = clock::until(nesting.deadline) => Err(nesting::overdue()),
         }
     }
 
@@ -114,6 +132,7 @@ impl<'a> Call<'a> {
             output_hash: result.output_hash.clone(),
             duplicate_of: result.duplicate_of.clone(),
             standby_for: result.standby_for.clone(),
+            step: self.request.nesting.step.clone(),
             fallback: result
                 .fallback
                 .as_ref()

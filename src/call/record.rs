@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::progress::Call;
 use super::result::millis;
-use super::{CallResult, Health, Sandbox, Status, canary, claim, fallback};
+use super::{CallResult, Fallback, Health, Sandbox, Status, canary, claim, fallback, rules};
 use crate::clock;
 use crate::config::Config;
 use crate::config::keeping::Recorded;
@@ -29,9 +29,10 @@ impl Sandbox {
         let config = config.as_deref();
         let counted = call.result.status == Status::Success
             && config.is_some_and(|config| config.audit.record == Recorded::Failures);
+        let kept = skill.filter(|skill| matches!(self.store_of(skill), Ok(Some(_))));
         let written = match self.store() {
             Ok(None) => Ok(None),
-            Ok(Some(store)) => self.write(store, skill.zip(config), config, counted, &call),
+            Ok(Some(store)) => self.write(store, kept.zip(config), config, counted, &call),
             Err(homeless) => Err(homeless),
         };
         let result = &mut call.result;
@@ -101,6 +102,7 @@ impl Sandbox {
                     tx.append_call(record.clone(), &call.attempts)?;
                 }
                 if let Some((skill, config)) = resolved {
+                    rules::observe(tx, skill, call, &config.rules)?;
                     claim::settle(tx, skill, call, &config.results)?;
                     fallback::remember(tx, skill, call, &config.results)?;
                     skill
@@ -154,7 +156,12 @@ fn alert(tx: &Tx, result: &CallResult) -> Result<Option<Alert>, Failure> {
     /// How many calls to look through for two that got as far as a hash.
     const RECENT: u32 = 10;
     let sickened = result.health == Some(Health::Unhealthy) && result.attempts > 0;
-    if result.deduplicated || !(sickened || result.fallback.is_some()) {
+    // A flow's handler is part of its plan.
+    let fell_back = result
+        .fallback
+        .as_ref()
+        .is_some_and(|fallback| fallback.tier != Fallback::HANDLER);
+    if result.deduplicated || !(sickened || fell_back) {
         return Ok(None);
     }
     let earlier = tx.records(&Filter {

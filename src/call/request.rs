@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use super::nesting::Nesting;
 use crate::access::Credential;
 use crate::json;
 
@@ -24,6 +25,7 @@ pub struct Request {
     /// The trace and the span of whatever makes it.
     pub(crate) parent: Option<(String, String)>,
     pub(crate) purpose: Purpose,
+    pub(crate) nesting: Nesting,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

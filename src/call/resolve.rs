@@ -8,7 +8,7 @@ use super::progress::Call;
 use super::{Purpose, Sandbox, canary};
 use crate::failure::{Code, Failure};
 use crate::skill::id::{SkillName, Which};
-use crate::skill::{Grants, Named, Published, Skill, Source};
+use crate::skill::{Grants, Named, Published, Skill, Source, Start};
 use crate::store::{Aliases, Release, Store, Tx};
 use crate::sync::lock;
 
@@ -18,6 +18,8 @@ const MAX_LOADED: usize = 32;
 /// What a call is for.
 pub enum Target<'a> {
     Loaded(&'a Skill),
+    /// One that is shared, and is not in the registry.
+    Held(Arc<Skill>),
     /// A name in the registry, with the operator's flags for this call.
     Published(&'a str, &'a Grants),
     /// One that its door had to refuse, with its name if its manifest could be read.
@@ -44,6 +46,16 @@ impl Sandbox {
             Target::Loaded(skill) => {
                 name(call, skill.source.named());
                 known.map(|()| Resolved::Lent(skill))?
+            }
+            Target::Held(skill) => {
+                name(
+                    call,
+                    Named {
+                        id: skill.id().into(),
+                        ..skill.source.named()
+                    },
+                );
+                known.map(|()| Resolved::Shared(skill))?
             }
             Target::Published(written, flags) => {
                 let name = SkillName::try_from(written.to_owned());
@@ -92,12 +104,14 @@ impl Sandbox {
         let (version, standby) = lock(&self.service.get()?.standbys)
             .get(name.id.as_str())
             .cloned()?;
-        let switches = name.which == Which::Stable && call.request.purpose == Purpose::Ordinary;
+        let switches = name.which == Which::Stable
+            && call.request.purpose == Purpose::Ordinary
+            && call.request.nesting.pins.is_none();
         (switches && call.result.version == Some(version)).then_some(standby)
     }
 
     /// A served folder cannot shadow a published id.
-    fn named(
+    pub(super) fn named(
         &self,
         name: &SkillName,
         flags: &Grants,
@@ -140,6 +154,12 @@ impl Sandbox {
         call.compared = is_compared.then_some(name.which == Which::Stable && !call.request.canary);
         call.aliases = Some(aliases.in_use());
         let confirmed = call.request.confirm;
+        // A flow loads all of its steps' skills, and may call few of them.
+        let start = if call.request.nesting.lender.is_some() {
+            Start::Cold
+        } else {
+            Start::Warm
+        };
         let mut load = |release: &Release| {
             call.result.version = Some(release.version.to_string());
             call.record.digest = Some(release.digest.clone());
@@ -147,7 +167,7 @@ impl Sandbox {
             let refused = call
                 .caller
                 .require(&release.permissions, &format!("call {}", name.id));
-            self.load_release(store, &aliases, release, flags)
+            self.load_release(store, &aliases, release, flags, start)
                 .map_err(|failure| refused.err().unwrap_or(failure))
         };
         let Some(canary) = canary else {
@@ -217,6 +237,7 @@ impl Sandbox {
         aliases: &Aliases,
         release: &Release,
         flags: &Grants,
+        start: Start,
     ) -> Result<Arc<Skill>, Failure> {
         let published = Published {
             lineage: aliases.lineage.clone(),
@@ -230,9 +251,13 @@ impl Sandbox {
             return Ok(Arc::clone(skill));
         }
         let (source, grants) = self.open_release(store, release, flags)?;
-        let mut skill = Skill::load(source, &grants, &self.host)?;
-        (skill.digest, skill.published) = (Some(release.digest.clone()), Some(published));
-        let skill = Arc::new(skill);
+        let skill = Arc::new(Skill::load_as(
+            source,
+            Some(published),
+            &grants,
+            &self.host,
+            start,
+        )?);
         if loaded.len() >= MAX_LOADED && self.service.get().is_none() {
             loaded.retain(|_, (_, skill)| Arc::strong_count(skill) > 1);
         }
@@ -252,6 +277,19 @@ fn choose(
     } else {
         tx.known_quietly(&name.id)?
     };
+    if let Some(pinned) = call
+        .request
+        .nesting
+        .pins
+        .as_ref()
+        .and_then(|pins| pins.get(&name.to_string()))
+    {
+        let named = tx.find(
+            &name.with(Which::Exact(pinned.source.manifest.version.0.clone())),
+            &aliases,
+        )?;
+        return Ok((aliases, named, None));
+    }
     let named = tx.find(name, &aliases)?;
     let takes = |canary: &&_| {
         name.which == Which::Stable

@@ -7,6 +7,7 @@ use uuid::Uuid;
 
 use crate::broker::Traffic;
 use crate::failure::{Code, Failure, Level};
+use crate::flow::StepResult;
 use crate::json::{self, Json};
 use crate::skill::limits::Limits;
 
@@ -40,7 +41,7 @@ pub struct CallResult {
     pub execution_id: String,
     /// The id of the piece of work that it belongs to, as in W3C Trace Context.
     pub trace_id: String,
-    /// How often the skill's program was started.
+    /// How often the skill's program was started. For a flow it is 1 once any step has run.
     pub attempts: u32,
     /// Wall time, checks included.
     pub duration_ms: f64,
@@ -56,6 +57,12 @@ pub struct CallResult {
     /// What it left in `$SKILL_OUT`, if it ended by itself and did not crash.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<OutputFile>,
+    /// Those of a flow's steps that were reached, each after the steps that led to it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<StepResult>,
+    /// The skill that a rule put in front of this one, if the error is that skill's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub precheck: Option<String>,
     /// What to use in place of the payload, after a failure.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fallback: Option<Fallback>,
@@ -92,9 +99,9 @@ pub struct CallResult {
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Fallback {
-    /// `cache`, `skill` or `static`.
+    /// `cache`, `skill` or `static`; or `handler`, for the step that a flow routed the failure to.
     pub tier: String,
-    /// It meets the skill's output schema. A static fallback may have only words.
+    /// Unless it is a handler's, it meets the skill's output schema. A static fallback may have only words.
     #[serde(
         default,
         deserialize_with = "json::present",
@@ -116,6 +123,24 @@ pub struct Fallback {
     pub alert: Option<Json>,
 }
 
+impl Fallback {
+    pub(crate) const HANDLER: &str = "handler";
+    /// The most bytes of a message for the user.
+    pub(crate) const MAX_WORDS: usize = 4096;
+
+    pub(crate) fn new(tier: &str, user_message: String) -> Self {
+        Self {
+            tier: tier.into(),
+            payload: None,
+            as_of: None,
+            skill_id: None,
+            user_message,
+            next_actions: Vec::new(),
+            alert: None,
+        }
+    }
+}
+
 /// A call's outcome in one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -132,6 +157,8 @@ pub enum Status {
 }
 
 impl Status {
+    pub(crate) const NAMES: [&str; 4] = ["success", "temp_failure", "perm_failure", "catastrophic"];
+
     pub(crate) fn of(failure: Option<&Failure>) -> Self {
         match failure.map(|failure| failure.level) {
             None => Self::Success,
@@ -207,7 +234,7 @@ pub struct Isolation {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Denied {
-    /// `syscall`, `host`, `connections` or `client`.
+    /// `syscall`, `host`, `connections`, `client` or `skill`.
     pub kind: String,
     /// Which one. Escape it to show it.
     pub name: String,
@@ -255,6 +282,8 @@ impl CallResult {
             isolation: None,
             denied: Vec::new(),
             files: Vec::new(),
+            steps: Vec::new(),
+            precheck: None,
             fallback: None,
             deduplicated: false,
             duplicate_of: None,
@@ -298,12 +327,7 @@ impl CallResult {
             outcome, isolation, ..
         }: &Finished,
     ) {
-        let usage = Usage::new(outcome.usage);
-        self.usage = Some(self.usage.map_or(usage, |earlier| Usage {
-            cpu_ms: ((earlier.cpu_ms + usage.cpu_ms) * 1000.0).round() / 1000.0,
-            peak_memory_bytes: earlier.peak_memory_bytes.max(usage.peak_memory_bytes),
-            ..earlier
-        }));
+        self.add_usage(Usage::new(outcome.usage));
         self.isolation = Some(Isolation::new(isolation));
         let denied = outcome.denied.iter().map(|name| Denied {
             kind: "syscall".into(),
@@ -313,7 +337,41 @@ impl CallResult {
         self.denied = denied.collect();
     }
 
-    /// Takes in the broker's, after those.
+    /// Takes in what one of a flow's calls used and was denied. The flow's isolation is the weakest of theirs.
+    pub(crate) fn note_step(&mut self, step: &mut Self) {
+        step.usage
+            .into_iter()
+            .for_each(|usage| self.add_usage(usage));
+        let strength = |isolation: &Isolation| {
+            (
+                isolation.level == "full",
+                isolation.layers.len(),
+                std::cmp::Reverse(isolation.missing.len()),
+            )
+        };
+        self.isolation = self
+            .isolation
+            .take()
+            .into_iter()
+            .chain(step.isolation.take())
+            .min_by_key(strength);
+        step.denied.retain(|denied| !self.denied.contains(denied));
+        self.denied.append(&mut step.denied);
+    }
+
+    fn add_usage(&mut self, usage: Usage) {
+        let sum = |one: Option<u64>, other: Option<u64>| {
+            one.into_iter().chain(other).reduce(u64::saturating_add)
+        };
+        self.usage = Some(self.usage.map_or(usage, |earlier| Usage {
+            cpu_ms: ((earlier.cpu_ms + usage.cpu_ms) * 1000.0).round() / 1000.0,
+            peak_memory_bytes: earlier.peak_memory_bytes.max(usage.peak_memory_bytes),
+            bytes_sent: sum(earlier.bytes_sent, usage.bytes_sent),
+            bytes_received: sum(earlier.bytes_received, usage.bytes_received),
+        }));
+    }
+
+    /// Takes in the broker's measurements, after the runner's.
     pub(crate) fn note_traffic(&mut self, traffic: Traffic) {
         if let Some(usage) = &mut self.usage {
             *usage.bytes_sent.get_or_insert(0) += traffic.sent;

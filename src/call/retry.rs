@@ -2,15 +2,16 @@
 
 use std::time::{Duration, Instant};
 
+use super::api::Api;
 use super::attempt::Attempt;
 use super::contract::{self, Input};
 use super::files::state::State;
 use super::progress::Call;
 use super::result::millis;
-use super::{Purpose, Sandbox, Status};
+use super::{Purpose, Request, Sandbox, Status};
 use crate::failure::{Code, Failure};
 use crate::json::Json;
-use crate::skill::{Skill, view};
+use crate::skill::{Program, Skill, view};
 use crate::{clock, store};
 
 impl Sandbox {
@@ -18,27 +19,31 @@ impl Sandbox {
     pub(super) async fn run_with_retries(
         &self,
         skill: &Skill,
+        program: &Program,
         input: &mut Input,
         is_trial: bool,
         call: &mut Call<'_>,
     ) -> Result<Json, Failure> {
         let manifest = &skill.source.manifest;
         let retries = manifest.idempotent && !is_trial && call.request.purpose != Purpose::Probe;
+        let nesting = &call.request.nesting;
+        let retry = nesting.retry.or(manifest.retry).unwrap_or_default();
+        let is_in_time = |wait: &Duration| {
+            nesting
+                .deadline
+                .is_none_or(|deadline| Instant::now() + *wait < deadline.into_std())
+        };
         let (mut made, mut waited) = (0, Duration::ZERO);
         loop {
             made += 1;
             let wait = retries
-                .then(|| {
-                    manifest
-                        .retry
-                        .unwrap_or_default()
-                        .wait(made, &skill.granted.recovery, chance())
-                })
+                .then(|| retry.wait(made, &skill.granted.recovery, chance()))
                 .flatten();
             let (time, began) = (clock::timestamp(clock::now()), Instant::now());
             let answer = self
                 .run_once(
                     skill,
+                    program,
                     input,
                     Turn {
                         retry_count: made - 1,
@@ -64,7 +69,7 @@ impl Sandbox {
                     .collect(),
                 stderr: call.result.stderr.clone(),
             });
-            waited = match (answer, wait) {
+            waited = match (answer, wait.filter(is_in_time)) {
                 (Err(failure), Some(wait)) if failure.retryable => wait,
                 (Err(failure), None) if failure.retryable => {
                     return Err(Failure {
@@ -90,21 +95,38 @@ impl Sandbox {
     async fn run_once(
         &self,
         skill: &Skill,
+        program: &Program,
         input: &mut Input,
         turn: Turn,
         call: &mut Call<'_>,
     ) -> Result<Json, Failure> {
-        let provision =
+        let mut provision =
             self.broker
                 .provide(&*self.host.config()?, &skill.granted, &skill.identity())?;
         call.mask = provision.mask.clone();
         call.env = provision.env.clone();
         let state = call.unless_cancelled(self.take_state(skill, input)).await?;
+        let api = provision.questions.take().map(|questions| {
+            let request = Request {
+                confirm: call.request.confirm,
+                ..call.child(skill)
+            };
+            (
+                Api {
+                    sandbox: self,
+                    skill,
+                    request,
+                },
+                questions,
+            )
+        });
         let exit = Attempt {
             skill,
+            program,
             input,
             state,
             provision: &provision,
+            api,
             turn,
         }
         .run(call)
@@ -114,7 +136,7 @@ impl Sandbox {
 
     /// Adds the skill's kept files to its input. Without a store, it starts with none and keeps none.
     async fn take_state(&self, skill: &Skill, input: &mut Input) -> Result<Option<State>, Failure> {
-        let Some(store) = self.store()?.filter(|_| skill.granted.state) else {
+        let Some(store) = self.store_of(skill)?.filter(|_| skill.granted.state) else {
             return Ok(None);
         };
         let (state, kept) = State::take(store.folder(), skill).await?;

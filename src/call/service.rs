@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use super::progress::Call;
 use super::{Sandbox, attempt};
 use crate::failure::Failure;
-use crate::skill::Skill;
 use crate::skill::id::SkillName;
+use crate::skill::{Skill, Work};
 use crate::sync::lock;
 
 /// It is told of each call that has ended, and of its skill if it had one.
@@ -30,10 +30,12 @@ impl Sandbox {
         if is_well && skill.source.manifest.prestart && self.service.get().is_some() {
             let (skill, env) = (Arc::clone(skill), call.env.clone());
             tokio::spawn(async move {
-                skill
-                    .pool
-                    .prestart(|root| attempt::ahead(&skill, &env, root))
-                    .await
+                if let Work::Program(program) = &skill.work {
+                    program
+                        .pool
+                        .prestart(|root| attempt::ahead(&skill, program, &env, root))
+                        .await
+                }
             });
         }
     }
@@ -47,10 +49,9 @@ impl Sandbox {
     /// Closes the sandboxes that no call has needed since the last time, and unloads the published
     /// skills that then have none.
     pub(crate) fn shrink(&self) {
-        lock(&self.loaded)
-            .retain(|_, (_, skill)| skill.pool.shrink() || Arc::strong_count(skill) > 1);
+        lock(&self.loaded).retain(|_, (_, skill)| skill.shrink() || Arc::strong_count(skill) > 1);
         for skill in self.served() {
-            skill.pool.shrink();
+            skill.shrink();
         }
     }
 

@@ -26,6 +26,8 @@ pub struct Sandbox {
     pub(super) broker: Broker,
     /// `None` by the operator's choice. An error if there should be one, and there is no place for it.
     store: Result<Option<Store>, Failure>,
+    /// Whether a skill that is not published leaves no trace but its records.
+    for_tests: bool,
     pub(super) loaded: Loaded,
     pub(super) tallies: Tallies,
     pub(super) gate: Gate,
@@ -59,11 +61,19 @@ impl Sandbox {
             host: Host::new(Runner::new(), home),
             broker: Broker::default(),
             store,
+            for_tests: false,
             loaded: Loaded::default(),
             tallies: Tallies::default(),
             gate: Gate::default(),
             service: OnceLock::new(),
         }
+    }
+
+    /// For the test cases of a skill that calls published ones.
+    pub(crate) fn for_tests() -> Self {
+        let mut sandbox = Self::new();
+        sandbox.for_tests = true;
+        sandbox
     }
 
     pub(crate) fn with_runner(mut self, runner: Runner) -> Self {
@@ -83,7 +93,14 @@ impl Sandbox {
             .map_err(Failure::clone)
     }
 
-    /// Loads the skill at `path`: a manifest, or the folder that holds one. None of its code runs.
+    /// Where its health, its claims and its state are kept.
+    pub(super) fn store_of(&self, skill: &Skill) -> Result<Option<&Store>, Failure> {
+        Ok(self
+            .store()?
+            .filter(|_| !self.for_tests || skill.published.is_some()))
+    }
+
+    /// Loads the skill at `path`: a manifest, a flow, or the folder that holds one. None of its code runs.
     pub fn load(&self, path: impl AsRef<Path>, grants: &Grants) -> Result<Skill, Failure> {
         Skill::load(Source::read(path.as_ref())?, grants, &self.host)
     }

@@ -12,6 +12,7 @@ use crate::skill::exit_codes::{Meaning, is_error_code};
 use crate::skill::granted::Granted;
 use crate::skill::limits::{Limit, Limits};
 use crate::skill::manifest::{Format, Manifest};
+use crate::skill::units::Unit;
 use crate::text;
 
 /// The most bytes kept of a skill's message or suggestion.
@@ -71,11 +72,16 @@ pub fn cut_short(failure: Failure, manifest: &Manifest) -> Failure {
     if manifest.idempotent {
         return failure;
     }
-    Failure {
-        retryable: false,
-        ..failure
-    }
-    .detail("outcome", "unknown")
+    failure.unknown()
+}
+
+/// For a program that a flow or another skill gave less time than its own timeout.
+pub fn out_of_lent_time(time: std::time::Duration, manifest: &Manifest) -> Failure {
+    let amount = Unit::Time.show(time.as_millis() as u64);
+    let failure = Code::TIMEOUT.because(format!(
+        "the program ran for more than the {amount} that its caller gave it"
+    ));
+    cut_short(failure.detail("limit", amount), manifest)
 }
 
 /// The reason, if it was the sandbox that ended the program.

@@ -315,7 +315,7 @@ fn skill(written: &str) -> Result<SkillName, String> {
 /// A slip would otherwise find nothing, and say nothing.
 fn status(written: &str) -> Result<String, String> {
     let is_code = !written.contains(|letter: char| letter.is_lowercase());
-    match crate::text::nearest(written, crate::author::cases::STATUSES) {
+    match crate::text::nearest(written, crate::Status::NAMES) {
         Some(near) if near != written && !is_code => Err(format!("did you mean {near}?")),
         _ => Ok(written.into()),
     }

@@ -8,25 +8,31 @@ use sandbox_runner::Runner;
 use super::grants::GrantFlags;
 use super::target::{self, TokenFlag};
 use super::{complain, say, show};
-use crate::author::{asks, check};
-use crate::config::Config;
+use crate::author::asks;
+use crate::author::check::{self, Findings};
 use crate::failure::Failure;
+use crate::flow::mermaid;
 use crate::home::Home;
 use crate::host::Host;
+use crate::skill::id::SkillName;
 use crate::skill::{Grants, Source};
 
 const EXAMPLES: &str = "\
 Examples:
   sandbox check ./report
   sandbox check ./plots/plot.skill.toml --runtime .venv --policy edge
+  sandbox check skills/refund --mermaid > refund.mmd
 
 It exits with 2 if it finds a mistake. A request that you have not granted is none.";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Check {
-    /// The path of a manifest or of a folder of them, or a published id
+    /// The path of a manifest, a flow or a folder of them, or a published id
     skill: PathBuf,
+    /// Print a flow as a Mermaid graph, in place of what it asks for
+    #[arg(long)]
+    mermaid: bool,
     #[command(flatten)]
     token: TokenFlag,
     #[command(flatten)]
@@ -38,8 +44,19 @@ impl Check {
         let (grants, host) = (self.grants.into(), Host::new(Runner::new(), Home::find()));
         let config = &host.config()?;
         let sources = target::sources(&self.skill, &grants, &self.token)?.into_iter();
-        let checked = sources
-            .map(|opened| opened.and_then(|(source, grants)| report(&source, &grants, config)));
+        let lookup = |name: &SkillName| {
+            self.token
+                .at_desk(|desk| Source::read(&desk.store.manifest(&desk.release(name)?)))
+        };
+        let checked = sources.map(|opened| {
+            let (source, grants) = opened?;
+            report(
+                &source,
+                &grants,
+                check::check(&source, &grants, config, &lookup)?,
+                self.mermaid,
+            )
+        });
         Ok(checked
             .map(|checked| checked.unwrap_or_else(|failure| complain(&failure)))
             .max()
@@ -47,14 +64,24 @@ impl Check {
     }
 }
 
-fn report(source: &Source, grants: &Grants, config: &Config) -> Result<u8, Failure> {
-    let findings = check::check(source, grants, config)?;
-    show(&format!(
-        "{} {}",
-        source.manifest.id, source.manifest.version.0
-    ));
-    for sentence in asks::describe(&source.manifest, grants)? {
-        show(&format!("  {sentence}"));
+fn report(
+    source: &Source,
+    grants: &Grants,
+    findings: Findings,
+    as_graph: bool,
+) -> Result<u8, Failure> {
+    let (id, version) = (&source.manifest.id, &source.manifest.version.0);
+    match &source.plan {
+        Some(plan) if as_graph => mermaid::draw(plan).iter().for_each(|line| show(line)),
+        None if as_graph => say(&format!(
+            "sandbox: warning: {id} is no flow, and has no graph"
+        )),
+        _ => {
+            show(&format!("{id} {version}"));
+            asks::describe(&source.manifest, grants)?
+                .iter()
+                .for_each(|sentence| show(&format!("  {sentence}")));
+        }
     }
     for warning in &findings.warnings {
         say(&format!("sandbox: warning: {warning}"));

@@ -38,7 +38,7 @@ Exit codes: 0 success, 1 permanent failure, 2 the operator must act, 3 temporary
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Exec {
-    /// The path of a manifest or of its folder; or a published ID, ID@1.3.0, ID@1, ID@canary or ID@latest
+    /// The path of a manifest, a flow or its folder; or a published ID, ID@1.3.0, ID@1, ID@canary or ID@latest
     skill: PathBuf,
     /// The input: JSON, @FILE, or - for stdin [default: stdin unless it is a terminal, else {}]
     #[arg(long, value_name = "JSON|@FILE|-", allow_negative_numbers = true)]
@@ -162,6 +162,18 @@ fn tell(result: &CallResult, pretty: bool) -> Result<u8, Failure> {
     explain::failure(failure, &facts.unwrap_or_default());
     if failure.retries_exhausted {
         say("sandbox: that was the last of its retries");
+    }
+    if let Some(step) = result
+        .steps
+        .iter()
+        .find(|step| step.code.as_ref() == Some(&failure.code))
+    {
+        say(&format!("sandbox: that was in the step {}", step.id));
+    }
+    if let Some(precheck) = &result.precheck {
+        say(&format!(
+            "sandbox: that was {precheck}, which a rule has put in front of the skill"
+        ));
     }
     if let Some(fallback) = &result.fallback {
         say(&format!(

@@ -148,17 +148,19 @@ fn entry(desk: &Desk, key: &Path, mut record: HealthRecord) -> Option<Entry> {
 fn reset(desk: &Desk, records: Vec<(PathBuf, HealthRecord)>, skill: &Path) -> Result<(), Failure> {
     let keys = if target::is_path(skill) {
         let manifest = find_manifest(skill)?;
-        vec![
-            Folder::of(&manifest)
-                .map_err(internal)?
-                .path
-                .join(manifest.file_name().unwrap_or_default()),
-        ]
+        let path = Folder::of(&manifest)
+            .map_err(internal)?
+            .path
+            .join(manifest.file_name().unwrap_or_default());
+        let parts = Source::read(&manifest)
+            .into_iter()
+            .flat_map(|source| source.parts.into_values());
+        parts.map(|part| part.path).chain([path]).collect()
     } else {
         let name = target::published(skill)?;
-        let all = records
-            .into_iter()
-            .filter(|(_, record)| name.is_bare() && record.skill_id == name.id.as_str());
+        let all = records.into_iter().filter(|(_, record)| {
+            name.is_bare() && record.skill_id.split('/').next() == Some(name.id.as_str())
+        });
         match Vec::from_iter(all.map(|(key, _)| key)) {
             none if none.is_empty() => vec![desk.release(&name)?.health_key()],
             all => all,

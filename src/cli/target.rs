@@ -1,6 +1,5 @@
 //! What `SKILL` and `--token` mean, for every command.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use clap::Args;
@@ -10,6 +9,7 @@ use crate::access::Credential;
 use crate::admin::Desk;
 use crate::failure::{Code, Failure};
 use crate::skill::folder::find_manifests;
+pub use crate::skill::folder::is_path;
 use crate::skill::id::SkillName;
 use crate::skill::{Grants, Source};
 
@@ -30,15 +30,6 @@ impl TokenFlag {
     pub fn at_desk<T>(&self, work: impl FnOnce(&Desk) -> Result<T, Failure>) -> Result<T, Failure> {
         work(&Desk::new(&Sandbox::new(), &self.credential())?)
     }
-}
-
-/// A bare word is an id, and never a folder that happens to be in the current one.
-pub fn is_path(skill: &Path) -> bool {
-    let written = skill.as_os_str().as_bytes();
-    let endings = [".toml", ".yaml", ".yml"].map(str::as_bytes);
-    written.contains(&b'/')
-        || written == b"."
-        || endings.iter().any(|ending| written.ends_with(ending))
 }
 
 pub fn name(written: &str) -> Result<SkillName, String> {

@@ -20,7 +20,8 @@ const EXAMPLES: &str = r#"Examples:
   sandbox test ./greet
   sandbox test ./greet --generate 100 --seed 7
 
-The cases of skill.toml are in tests.toml beside it, and those of NAME.skill.toml in NAME.tests.toml:
+The cases of skill.toml or flow.yaml are in tests.toml beside it, and those of NAME.skill.toml or NAME.yaml
+in NAME.tests.toml:
   [[case]]
   input = { name = "Ada" }
   payload = "Hello, Ada"
@@ -60,6 +61,12 @@ impl Test {
         };
         for opened in target::sources(&self.skill, &grants, &self.token)? {
             let (source, grants) = opened?;
+            let calls_others = source.plan.is_some() || !source.manifest.needs.skills.is_empty();
+            run.sandbox = if calls_others && !source.manifest.needs.all_skills().is_empty() {
+                Sandbox::for_tests()
+            } else {
+                Sandbox::stateless()
+            };
             let skill = Skill::load(source, &grants, &run.sandbox.host)?;
             for case in cases::read(&skill.source)? {
                 let result = run.call(&skill, case.input.clone());

@@ -3,6 +3,7 @@
 pub mod clients;
 pub mod keeping;
 pub mod roles;
+pub mod rules;
 pub mod secrets;
 pub mod serve;
 
@@ -20,6 +21,7 @@ use crate::skill::manifest::HostPath;
 use clients::{Client, ClientName};
 use keeping::{Audit, Results};
 use roles::Roles;
+use rules::Rule;
 use secrets::Secrets;
 use serve::Serve;
 
@@ -34,6 +36,7 @@ pub struct Config {
     pub audit: Audit,
     pub results: Results,
     pub serve: Serve,
+    pub rules: Vec<Rule>,
     /// More for each published skill.
     pub skills: BTreeMap<SkillId, Given>,
 }
@@ -48,6 +51,7 @@ struct Written {
     audit: Audit,
     results: Results,
     serve: Serve,
+    rules: Vec<Rule>,
     skills: BTreeMap<SkillId, Spanned<Given>>,
 }
 
@@ -69,6 +73,7 @@ impl Config {
             audit,
             results,
             serve,
+            rules,
             skills,
         } = document.parse()?;
         let mut clients = BTreeMap::<ClientName, _>::new();
@@ -107,6 +112,7 @@ impl Config {
             audit,
             results,
             serve,
+            rules,
             skills,
         })
     }

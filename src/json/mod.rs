@@ -120,8 +120,16 @@ pub(crate) struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
+    /// An object's value, or an array's item by its number.
     pub fn get(self, key: &str) -> Option<Self> {
-        Some(self.child(key, self.value.get(key)?))
+        let item = || {
+            let index: usize = key.parse().ok()?;
+            Some(self.child(index, self.value.get(index)?))
+        };
+        self.value
+            .get(key)
+            .map(|value| self.child(key, value))
+            .or_else(item)
     }
 
     /// A string as it is, and anything else as JSON.

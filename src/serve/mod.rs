@@ -228,20 +228,3 @@ fn without_flags(failure: Failure) -> Failure {
         None => failure,
     }
 }
-
-/// The trace and the span of a W3C `traceparent`. One that is not valid begins a new trace.
-fn trace_parent(header: &str) -> Option<(String, String)> {
-    let is_id = |id: &str, length| {
-        id.len() == length
-            && id
-                .bytes()
-                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-            && id.contains(|digit| digit != '0')
-    };
-    match header.trim().split('-').collect::<Vec<_>>()[..] {
-        [version, trace, span, _, ..] if version != "ff" && is_id(trace, 32) && is_id(span, 16) => {
-            Some((trace.into(), span.into()))
-        }
-        _ => None,
-    }
-}

@@ -7,7 +7,7 @@ use super::manifest::Argument;
 use super::template::{Field, Piece, Template};
 use crate::text;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Command {
     pub program: String,

@@ -1,4 +1,4 @@
-//! A TOML file, read so that each complaint about it names the file and the line.
+//! A TOML or YAML file, read so that each complaint about it names the file and the line.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -64,13 +64,33 @@ impl Document {
 
     /// `message`, as a complaint about the text at `span`.
     pub fn at(&self, span: Range<usize>, message: &str) -> String {
-        let (line, _) = text::position(&self.text, span.start);
+        self.on_line(text::position(&self.text, span.start).0, message)
+    }
+
+    pub fn on_line(&self, line: usize, message: &str) -> String {
         format!("{}:{line}: {}", self.name, text::shorten(message, 1000))
+    }
+
+    /// The first line from `first` on that holds `words`, or else that one.
+    pub fn line_of(&self, words: &str, first: usize) -> usize {
+        let mut rest = self.text.lines().skip(first.saturating_sub(1));
+        first + rest.position(|line| line.contains(words)).unwrap_or(0)
+    }
+
+    /// The start of a line.
+    pub fn span_of(&self, line: usize) -> Range<usize> {
+        let start = self
+            .text
+            .split_inclusive('\n')
+            .take(line.saturating_sub(1))
+            .map(str::len)
+            .sum();
+        start..start
     }
 }
 
 /// Serde speaks of fields and variants, and lists every known one where the nearest would do.
-fn reword(message: &str) -> String {
+pub fn reword(message: &str) -> String {
     let unknown = [("unknown field `", "key"), ("unknown variant `", "value")];
     for (prefix, noun) in unknown {
         if let Some((name, known)) = message

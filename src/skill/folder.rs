@@ -19,6 +19,8 @@ use crate::failure::{Code, Failure};
 use crate::text;
 
 pub const MANIFEST: &str = "skill.toml";
+/// A manifest has one of these names, alone or after a dot.
+pub const NAMES: [&str; 3] = [MANIFEST, "flow.yaml", "flow.yml"];
 /// What the kernel reads of a program to tell how to start it.
 const HEAD: u64 = 256;
 /// How many of a folder's entries are looked at.
@@ -34,10 +36,26 @@ pub struct Folder {
     handle: OwnedFd,
 }
 
+/// A bare word is an id, and never a folder that happens to be in the current one.
+pub fn is_path(skill: &Path) -> bool {
+    let written = skill.as_os_str().as_bytes();
+    written.contains(&b'/') || written == b"." || names_file(skill)
+}
+
+pub fn is_flow(manifest: &Path) -> bool {
+    manifest
+        .extension()
+        .is_some_and(|ending| ending == "yaml" || ending == "yml")
+}
+
+fn names_file(path: &Path) -> bool {
+    is_flow(path) || path.extension().is_some_and(|ending| ending == "toml")
+}
+
 /// The one manifest that `path` means.
 pub fn find_manifest(path: &Path) -> Result<PathBuf, Failure> {
     match &find_manifests(path)?[..] {
-        [one, other, ..] if !one.ends_with(MANIFEST) => {
+        [one, other, ..] if !NAMES.iter().any(|name| one.ends_with(name)) => {
             let [one, other] = [one, other].map(|path| path.file_name().unwrap_or_default());
             Err(Code::SKILL_NOT_FOUND.because(format!(
                 "{} holds several manifests; name one, such as {one:?} or {other:?}",
@@ -48,7 +66,7 @@ pub fn find_manifest(path: &Path) -> Result<PathBuf, Failure> {
     }
 }
 
-/// `path` itself, or each manifest in that folder with `skill.toml` first. There is at least one.
+/// `path` itself, or each manifest in that folder with `skill.toml` and `flow.yaml` first. There is at least one.
 /// A last component may be a symlink, which only [`Folder::read`] follows.
 pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
     let not_found = |error: io::Error| {
@@ -56,7 +74,7 @@ pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
     };
     fs::symlink_metadata(path).map_err(not_found)?;
     // A skill could ship a "manifest" that is a link to some other folder.
-    if !path.is_dir() || (path.is_symlink() && path.extension() == Some("toml".as_ref())) {
+    if !path.is_dir() || (path.is_symlink() && names_file(path)) {
         return Ok(vec![path.into()]);
     }
     let names = fs::read_dir(path)
@@ -64,13 +82,23 @@ pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
         .flatten()
         .map(|entry| entry.file_name());
     let mut names: Vec<_> = names
-        .filter(|name| name == MANIFEST || name.as_bytes().ends_with(b".skill.toml"))
+        .filter(|name| {
+            NAMES.iter().any(|ending| {
+                matches!(
+                    name.as_bytes().strip_suffix(ending.as_bytes()),
+                    Some([] | [.., b'.'])
+                )
+            })
+        })
         .collect();
-    names.sort_by_key(|name| (name != MANIFEST, name.clone()));
+    names.sort_by_key(|name| (NAMES.map(|first| name != first), name.clone()));
     if !names.is_empty() {
         return Ok(names.iter().map(|name| path.join(name)).collect());
     }
-    let failure = Code::SKILL_NOT_FOUND.because(format!("{} holds no {MANIFEST}", path.display()));
+    let failure = Code::SKILL_NOT_FOUND.because(format!(
+        "{} holds no {MANIFEST} or flow.yaml",
+        path.display()
+    ));
     if path.join("SKILL.md").exists() {
         let folder = path.to_string_lossy();
         return Err(failure.suggest(format!(
@@ -144,23 +172,31 @@ impl Folder {
 
     /// Opens a regular file in the folder.
     pub fn file(&self, relative: &Path) -> io::Result<File> {
-        let open = |flags| {
-            let beneath = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_MAGICLINKS;
-            let how = OpenHow::new()
-                .flags(flags | OFlag::O_CLOEXEC)
-                .resolve(beneath);
-            openat2(&self.handle, relative, how)
-                .map(File::from)
-                .map_err(|errno| match errno {
-                    nix::Error::EXDEV => io::Error::other("it leads outside the skill's folder"),
-                    errno => errno.into(),
-                })
-        };
+        let open = |flags| self.beneath(relative, flags);
         // Merely opening a device can do something, so look first.
         if !open(OFlag::O_PATH)?.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
         open(OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY)
+    }
+
+    /// The whole path of a file or folder in it.
+    pub fn locate(&self, relative: &Path) -> io::Result<PathBuf> {
+        self.beneath(relative, OFlag::O_PATH)?;
+        Ok(self.path.join(relative).components().collect())
+    }
+
+    fn beneath(&self, relative: &Path, flags: OFlag) -> io::Result<File> {
+        let beneath = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_MAGICLINKS;
+        let how = OpenHow::new()
+            .flags(flags | OFlag::O_CLOEXEC)
+            .resolve(beneath);
+        openat2(&self.handle, relative, how)
+            .map(File::from)
+            .map_err(|errno| match errno {
+                nix::Error::EXDEV => io::Error::other("it leads outside the skill's folder"),
+                errno => errno.into(),
+            })
     }
 
     /// Refuses a path of the operator's that one of the skill's symlinks leads out of its folder:

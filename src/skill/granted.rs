@@ -51,6 +51,8 @@ pub struct Granted {
     pub secrets: BTreeSet<Variable>,
     pub clients: BTreeSet<ClientName>,
     pub skills: BTreeSet<SkillId>,
+    /// Whether it has `$SKILL_API`, which is its last door.
+    pub api: bool,
 }
 
 impl Grants {
@@ -118,8 +120,10 @@ impl Grants {
             .for_each(|name| want("allow-secret", &name.0));
         take(&needs.clients, &offered.clients, &mut granted.clients)
             .for_each(|name| want("allow-client", &name.to_string()));
-        take(&needs.skills, &offered.skills, &mut granted.skills)
+        let skills = Vec::from_iter(needs.all_skills().into_iter().cloned());
+        take(&skills, &offered.skills, &mut granted.skills)
             .for_each(|id| want("allow-skill", id.as_str()));
+        granted.api = !needs.skills.is_empty();
         for name in &needs.syscalls {
             if policy.on_request.syscalls.contains(name) {
                 granted.syscalls.set(&name.0, Action::Allow);
@@ -148,11 +152,10 @@ impl Grants {
                 "a program can have at most {MAX_DEVICES} devices and {MAX_CLIENTS} clients"
             )));
         }
-        if (granted.has_proxy() || !granted.clients.is_empty())
-            && granted.syscalls.get("socket") != Action::Allow
-        {
+        if granted.doors() > 0 && granted.syscalls.get("socket") != Action::Allow {
             return Err(invalid(
-                "a granted host or client needs sockets, which the policy denies".into(),
+                "a granted host, client or $SKILL_API needs sockets, which the policy denies"
+                    .into(),
             ));
         }
         Ok(granted)
@@ -264,6 +267,7 @@ impl Grants {
             secrets: parse_all(&given.allow_secret)?,
             clients: parse_all(&given.allow_client)?,
             skills: parse_all(&given.allow_skill)?,
+            api: false,
             syscalls,
             devices: given
                 .allow_device
@@ -304,6 +308,10 @@ impl Granted {
         !self.hosts.0.is_empty()
     }
 
+    fn doors(&self) -> u8 {
+        u8::from(self.has_proxy()) + self.clients.len() as u8 + u8::from(self.api)
+    }
+
     /// Whether `path` lies in a granted one. This does not look at the host.
     pub fn covers(&self, path: &Path, access: Access) -> bool {
         let enough = self
@@ -330,7 +338,7 @@ impl Granted {
             limits,
             stdio,
             devices: self.devices.iter().cloned().collect(),
-            doors: u8::from(self.has_proxy()) + self.clients.len() as u8,
+            doors: self.doors(),
             least: self.least,
             cgroup: host.cgroup()?,
         };

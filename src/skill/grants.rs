@@ -139,7 +139,7 @@ impl Grants {
         self
     }
 
-    /// Lets a published skill be its fallback.
+    /// Lets it call a published skill: as its fallback, as a step of its flow, or through `$SKILL_API`.
     pub fn allow_skill(mut self, id: impl Into<String>) -> Self {
         self.given.allow_skill.push(id.into());
         self

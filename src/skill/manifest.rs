@@ -14,6 +14,7 @@ use super::hosts::HostRule;
 use super::id::SkillId;
 use super::limits::Limits;
 use super::recovery::{Fallback, HealthCheck, Retry, Sla, window};
+use super::schema;
 use super::template::{Field, Template};
 use crate::config::clients::ClientName;
 use crate::failure::Level;
@@ -67,6 +68,37 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// One that says nothing, and has no command: a flow's begins so.
+    pub fn blank(id: SkillId) -> Self {
+        Self {
+            id,
+            version: Version::default(),
+            command: Command::default(),
+            name: None,
+            description: None,
+            boundary: None,
+            tags: Vec::new(),
+            examples: Vec::new(),
+            side_effects: Vec::new(),
+            permissions: Vec::new(),
+            idempotent: false,
+            confirm: false,
+            dedupe: None,
+            prestart: false,
+            sla: None,
+            retry: None,
+            fallback: None,
+            health: HealthCheck::default(),
+            env: BTreeMap::new(),
+            input: Input::default(),
+            output: Output::default(),
+            exit_codes: ExitCodes::default(),
+            errors: BTreeMap::new(),
+            limits: Limits::default(),
+            needs: Needs::default(),
+        }
+    }
+
     /// The fields that its templates read, once for each mention.
     pub fn fields(&self) -> impl Iterator<Item = &Field> {
         let in_stdin = self.input.stdin.iter().flat_map(Template::fields);
@@ -82,7 +114,7 @@ impl Manifest {
 #[serde(default, deny_unknown_fields)]
 pub struct Input {
     /// A file's name, or the schema as a table.
-    pub schema: Option<Spanned<toml::Value>>,
+    pub schema: Option<Spanned<schema::Written>>,
     pub files: BTreeSet<FileField>,
     /// Without one, stdin is the whole input.
     pub stdin: Option<Template>,
@@ -109,7 +141,7 @@ impl TryFrom<String> for FileField {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Output {
-    pub schema: Option<Spanned<toml::Value>>,
+    pub schema: Option<Spanned<schema::Written>>,
     pub format: Format,
     /// Whether it starts in a writable folder, whose new files come back.
     pub cwd: bool,
@@ -163,8 +195,46 @@ pub struct Needs {
     pub secrets: Vec<Variable>,
     pub clients: Vec<ClientName>,
     pub devices: Vec<HostPath>,
+    /// Those that its program may call.
     pub skills: Vec<SkillId>,
+    /// Those that are called for it: a fallback's target, or a flow's steps.
+    #[serde(skip)]
+    pub implied: Vec<SkillId>,
     pub state: bool,
+}
+
+impl Needs {
+    /// Takes on the requests of one of a flow's own skills.
+    pub fn add(&mut self, more: &Self) {
+        fn join<'a, T: Clone + PartialEq + 'a>(
+            all: &mut Vec<T>,
+            more: impl IntoIterator<Item = &'a T>,
+        ) {
+            for item in more {
+                all.extend((!all.contains(item)).then(|| item.clone()));
+            }
+        }
+        join(&mut self.read, &more.read);
+        join(&mut self.write, &more.write);
+        join(&mut self.env, &more.env);
+        join(&mut self.syscalls, &more.syscalls);
+        join(&mut self.hosts, &more.hosts);
+        join(&mut self.secrets, &more.secrets);
+        join(&mut self.clients, &more.clients);
+        join(&mut self.devices, &more.devices);
+        join(&mut self.implied, more.all_skills());
+        self.state |= more.state;
+    }
+
+    pub fn all_skills(&self) -> BTreeSet<&SkillId> {
+        self.skills.iter().chain(&self.implied).collect()
+    }
+
+    pub fn count(&self) -> usize {
+        let paths = self.read.len() + self.write.len() + self.devices.len();
+        let names = self.env.len() + self.syscalls.len() + self.secrets.len() + self.clients.len();
+        paths + names + self.hosts.len() + self.skills.len() + self.implied.len()
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -238,7 +308,7 @@ impl TryFrom<String> for Variable {
 }
 
 /// An absolute path with no `..`, so that its place can be judged without looking at the host.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct HostPath(pub PathBuf);
 

@@ -25,13 +25,13 @@ pub struct Retry {
     /// With the first.
     pub max_attempts: NonZeroU32,
     #[serde(deserialize_with = "time")]
-    delay: Duration,
-    backoff: Backoff,
+    pub delay: Duration,
+    pub backoff: Backoff,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Backoff {
+pub enum Backoff {
     Exponential,
     Fixed,
 }

@@ -9,7 +9,9 @@ use crate::text;
 
 /// How a template spells two braces that begin no placeholder.
 const BRACES: &str = r#"{{"{{"}}"#;
-const MAX_SEGMENTS: usize = 8;
+const MAX_SEGMENTS: usize = 16;
+/// What a flow's `{{.x}}` is a field of.
+pub const INPUT: &str = "input";
 
 #[derive(Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
@@ -23,12 +25,67 @@ pub enum Piece {
     Out,
 }
 
-/// The name of a field of the input. Dots lead into objects.
+/// The name of a field. Dots lead into objects and arrays.
 #[derive(Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Field(String);
+pub struct Field {
+    name: String,
+    /// Whether it was written with a `?`, and so may be absent.
+    pub optional: bool,
+}
+
+/// Whose text it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Manifest,
+    /// It has `{{.x}}` and `{{x?}}`, and no `{{out}}`.
+    Flow,
+}
 
 impl Template {
+    /// Braces that no name follows, as in `{{"a": 1}}`, are text.
+    pub fn parse(written: &str, dialect: Dialect) -> Result<Self, String> {
+        let (mut template, mut rest) = (Self(Vec::new()), written);
+        let example = match dialect {
+            Dialect::Manifest => "{{city}}",
+            Dialect::Flow => "{{.city}}",
+        };
+        while let Some(start) = rest.find("{{") {
+            template.push_text(&rest[..start]);
+            rest = &rest[start..];
+            let inside = rest[2..].trim_start_matches(' ');
+            let is_input = dialect == Dialect::Flow && inside.starts_with('.');
+            if let Some(after) = rest.strip_prefix(BRACES) {
+                template.push_text("{{");
+                rest = after;
+            } else if is_input || inside.starts_with(is_name_character) || inside.starts_with("}}")
+            {
+                let closed = inside
+                    .split_once("}}")
+                    .and_then(|(name, after)| Some((dialect.piece(name.trim_end())?, after)));
+                let (piece, after) = closed.ok_or_else(|| {
+                    let shown = text::shorten(rest, 40);
+                    format!("{shown:?} is not a placeholder, such as {example}; for two plain braces, write {BRACES}")
+                })?;
+                template.0.push(piece);
+                rest = after;
+            } else {
+                template.push_text("{");
+                rest = &rest[1..];
+            }
+        }
+        template.push_text(rest);
+        Ok(template)
+    }
+
+    /// Its placeholder, if that is all there is.
+    pub fn whole(&self) -> Option<&Field> {
+        match &self.0[..] {
+            [Piece::Field(field)] => Some(field),
+            _ => None,
+        }
+    }
+
     /// The template that stands for exactly `text`.
     pub fn escape(text: &str) -> String {
         text.replace("{{", BRACES)
@@ -62,44 +119,34 @@ impl Template {
 impl TryFrom<String> for Template {
     type Error = String;
 
-    /// Braces that no name follows, as in `{{"a": 1}}` or `{{.Name}}`, are text.
     fn try_from(written: String) -> Result<Self, String> {
-        let (mut template, mut rest) = (Self(Vec::new()), written.as_str());
-        while let Some(start) = rest.find("{{") {
-            template.push_text(&rest[..start]);
-            rest = &rest[start..];
-            let inside = rest[2..].trim_start_matches(' ');
-            if let Some(after) = rest.strip_prefix(BRACES) {
-                template.push_text("{{");
-                rest = after;
-            } else if inside.starts_with(is_name_character) || inside.starts_with("}}") {
-                let closed = inside.split_once("}}").and_then(|(name, after)| {
-                    Some((Field::try_from(name.trim_end().to_owned()).ok()?, after))
-                });
-                let (field, after) = closed.ok_or_else(|| {
-                    let shown = text::shorten(rest, 40);
-                    format!("{shown:?} is not a placeholder, such as {{{{city}}}}; for two plain braces, write {BRACES}")
-                })?;
-                template.0.push(if field.0 == "out" {
-                    Piece::Out
-                } else {
-                    Piece::Field(field)
-                });
-                rest = after;
-            } else {
-                template.push_text("{");
-                rest = &rest[1..];
-            }
-        }
-        template.push_text(rest);
-        Ok(template)
+        Self::parse(&written, Dialect::Manifest)
+    }
+}
+
+impl Dialect {
+    fn piece(self, name: &str) -> Option<Piece> {
+        let bare = name.strip_suffix('?').filter(|_| self == Self::Flow);
+        let whole = match (self, bare.unwrap_or(name)) {
+            (Self::Manifest, "out") => return Some(Piece::Out),
+            (Self::Flow, ".") => INPUT.into(),
+            (Self::Flow, name) if name.starts_with('.') => [INPUT, name].concat(),
+            (_, name) => name.into(),
+        };
+        Some(Piece::Field(Field {
+            optional: bare.is_some(),
+            ..whole.try_into().ok()?
+        }))
     }
 }
 
 impl Field {
     /// What `{{out}}` is where there is no output folder.
     pub fn out() -> Self {
-        Self("out".into())
+        Self {
+            name: "out".into(),
+            optional: false,
+        }
     }
 
     pub fn find<'a>(&self, within: Part<'a>) -> Option<Part<'a>> {
@@ -107,16 +154,25 @@ impl Field {
     }
 
     pub fn as_str(&self) -> &str {
-        &self.0
+        &self.name
     }
 
     pub fn segments(&self) -> impl Iterator<Item = &str> {
-        self.0.split('.')
+        self.name.split('.')
+    }
+
+    /// As a flow would write it.
+    pub fn in_braces(&self) -> String {
+        let within = self
+            .name
+            .strip_prefix(INPUT)
+            .filter(|rest| rest.starts_with('.'));
+        format!("{{{{{}}}}}", within.unwrap_or(&self.name))
     }
 
     /// As a JSON Pointer.
     pub fn pointer(&self) -> String {
-        format!("/{}", self.0.replace('.', "/"))
+        format!("/{}", self.name.replace('.', "/"))
     }
 }
 
@@ -126,11 +182,14 @@ impl TryFrom<String> for Field {
     fn try_from(name: String) -> Result<Self, String> {
         let is_segment =
             |segment: &str| !segment.is_empty() && segment.chars().all(is_name_character);
-        if name.len() <= 128
+        if name.len() <= 256
             && name.split('.').all(is_segment)
             && name.split('.').count() <= MAX_SEGMENTS
         {
-            return Ok(Self(name));
+            return Ok(Self {
+                name,
+                optional: false,
+            });
         }
         let shown = text::shorten(&name, 40);
         Err(format!(
@@ -141,7 +200,7 @@ impl TryFrom<String> for Field {
 
 impl fmt::Display for Field {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
+        formatter.write_str(&self.name)
     }
 }
 
@@ -164,7 +223,7 @@ mod tests {
     fn only_a_name_in_braces_is_a_placeholder() {
         let (text, field) = (
             |text: &str| Piece::Text(text.into()),
-            |name: &str| Piece::Field(Field(name.into())),
+            |name: &str| Piece::Field(name.to_owned().try_into().unwrap()),
         );
         let pieces = [text("{"), field("a.b"), text("}"), Piece::Out, text("/x")];
         assert_eq!(parse("{{{ a.b }}}{{out}}/x").unwrap().0, pieces);

@@ -159,6 +159,10 @@ impl Visitor<'_> for Unit {
         self.visit_str(&number.to_string())
     }
 
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<u64, E> {
+        self.visit_str(&number.to_string())
+    }
+
     fn visit_f64<E: de::Error>(self, number: f64) -> Result<u64, E> {
         self.visit_str(&number.to_string())
     }

@@ -281,7 +281,7 @@ impl Filter {
         }));
         parts.push((
             if self.alerts {
-                "body -> 'alert' NOT NULL"
+                "(body -> 'alert' NOT NULL OR body ->> 'kind' = 'rule')"
             } else {
                 "1"
             },

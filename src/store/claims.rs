@@ -23,6 +23,9 @@ pub struct Claim {
     /// A key for its caller and user, and one for the skill that had the id then.
     pub caller: String,
     pub identity: String,
+    pub is_flow: bool,
+    /// How far a flow has come, as JSON, for as long as another call could go on from there.
+    pub progress: Option<String>,
 }
 
 impl Tx<'_> {
@@ -46,6 +49,23 @@ impl Tx<'_> {
     /// From here on, a call's claims stand even if it is lost.
     pub fn harden_claims(&self, execution_id: &str) -> Result<(), Failure> {
         self.run("UPDATE claims SET body = json_set(body, '$.idempotent', json('false')) WHERE execution_id = ?", [execution_id]).map(drop)
+    }
+
+    pub fn set_progress(&self, execution_id: &str, progress: Option<&str>) -> Result<(), Failure> {
+        self.run(
+            "UPDATE claims SET body = json_set(body, '$.progress', ?) WHERE execution_id = ?",
+            params![progress, execution_id],
+        )
+        .map(drop)
+    }
+
+    /// Gives all of a call's claims to the one that goes on from it.
+    pub fn pass_claims(&self, execution_id: &str, to: &Claim) -> Result<(), Failure> {
+        self.run(
+            "UPDATE claims SET execution_id = ?, body = ? WHERE execution_id = ?",
+            [&to.execution_id, &json::to_string(to), execution_id],
+        )
+        .map(drop)
     }
 
     /// When a call's last claim expires, if it has any.

@@ -21,6 +21,9 @@ CREATE INDEX claims_by_expiry ON claims (expires);
 CREATE TABLE kept (position INTEGER PRIMARY KEY, key TEXT UNIQUE, time INTEGER, expires INTEGER, body TEXT) STRICT;
 CREATE INDEX kept_by_expiry ON kept (expires);
 
+-- Streak, by a key for its rule
+CREATE TABLE streaks (rule TEXT PRIMARY KEY, body TEXT) STRICT, WITHOUT ROWID;
+
 -- The Record to write if a call that has begun never ends.
 CREATE TABLE running (execution_id TEXT PRIMARY KEY, body TEXT) STRICT, WITHOUT ROWID;
 

@@ -10,6 +10,7 @@ mod lease;
 mod open;
 mod record;
 mod registry;
+mod rules;
 mod tokens;
 
 use std::fmt::Display;
@@ -28,6 +29,7 @@ pub use health::{HealthRecord, Outage, Standing, Suspect};
 pub use lease::Lease;
 pub use record::{Alert, Attempt, Kind, Record};
 pub use registry::{Aliases, Canary, Release, Sample, Withdrawn};
+pub use rules::Streak;
 pub use tokens::Token;
 
 pub struct Store {

@@ -28,6 +28,7 @@ pub enum Kind {
     Remove,
     SlaBreach,
     SlaRestored,
+    Rule,
     HealthReset,
     TokenCreate,
     TokenRevoke,
@@ -79,6 +80,9 @@ pub struct Record {
     pub fallback: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub standby_for: Option<String>,
+    /// The id of the flow's step that it is, or undoes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alert: Option<Alert>,
     #[serde(skip_serializing_if = "Value::is_null")]

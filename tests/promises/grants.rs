@@ -52,10 +52,10 @@ fn a_read_grant_does_not_cover_a_request_to_write() {
 }
 
 #[test]
-fn a_need_that_cannot_be_granted_is_refused_and_not_dropped() {
+fn a_need_for_another_skill_is_refused_and_not_dropped() {
     Fixture::sh("echo 1", "needs.skills = ['other']")
         .exec(&[])
-        .fails("GRANT_REQUIRED", "skills");
+        .fails("GRANT_REQUIRED", "--allow-skill other");
 }
 
 #[test]

@@ -236,3 +236,19 @@ fn a_call_ends_when_it_is_cancelled_or_its_client_goes_and_a_change_is_announced
     assert!(session.child.wait().unwrap().success());
     assert_eq!(cancelled(), 2);
 }
+
+#[test]
+fn a_flow_is_a_tool() {
+    let place = Fixture::empty();
+    place.offer("echo", "cat", "");
+    place.write("skills/twice/flow.yaml", "name: twice\ninput_schema: { required: [n] }\nsteps: [{ id: a, skill: echo, input: { both: ['{{.n}}', '{{.n}}'] } }]");
+    let mut session = Session::start(&place, &["--allow-skill", "echo"], json!({}));
+    assert_eq!(
+        session.ask("tools/list", json!({}))["result"]["tools"][1]["inputSchema"]["required"],
+        json!(["n"])
+    );
+    assert_eq!(
+        session.call("twice", json!({"n": 1}))["structuredContent"],
+        json!({"both": [1, 1]})
+    );
+}

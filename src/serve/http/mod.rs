@@ -11,8 +11,7 @@ use std::sync::{Arc, Mutex};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Extension, Router, middleware};
-use hyper::StatusCode;
-use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use hyper::header::CONTENT_TYPE;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Serialize;
 use tokio::sync::Semaphore;
@@ -77,7 +76,7 @@ fn routes() -> Vec<Route> {
     vec![
         Route {
             method: "post",
-            takes: Some(SchemaGenerator::subschema_for::<dispatch::Dispatch>),
+            takes: Some(SchemaGenerator::subschema_for::<crate::call::dispatch::Dispatch>),
             parameters: &[
                 (
                     "header",
@@ -261,58 +260,6 @@ impl IntoResponse for Refusal {
     }
 }
 
-/// Once anything has run the status is 200, so that no proxy repeats the call.
 fn answer(result: &CallResult) -> Response {
-    let stood_in = result
-        .fallback
-        .as_ref()
-        .is_some_and(|fallback| fallback.skill_id.is_some());
-    let mut response = reply(result);
-    let Some(failure) = result
-        .error
-        .as_ref()
-        .filter(|_| result.attempts == 0 && !result.deduplicated && !stood_in)
-    else {
-        return response;
-    };
-    let statuses: [(&[Code], _); 7] = [
-        (&[Code::BAD_REQUEST], StatusCode::BAD_REQUEST),
-        (&[Code::UNAUTHENTICATED], StatusCode::UNAUTHORIZED),
-        (
-            &[Code::PERMISSION_DENIED, Code::CONFIRMATION_REQUIRED],
-            StatusCode::FORBIDDEN,
-        ),
-        (
-            &[Code::SKILL_NOT_FOUND, Code::ROUTE_NOT_FOUND],
-            StatusCode::NOT_FOUND,
-        ),
-        (&[Code::REQUEST_TOO_LARGE], StatusCode::PAYLOAD_TOO_LARGE),
-        (
-            &[
-                Code::INVALID_INPUT,
-                Code::IDEMPOTENCY_CONFLICT,
-                Code::OUTCOME_UNKNOWN,
-            ],
-            StatusCode::UNPROCESSABLE_ENTITY,
-        ),
-        (&[Code::BUSY], StatusCode::TOO_MANY_REQUESTS),
-    ];
-    *response.status_mut() = statuses
-        .into_iter()
-        .find(|(codes, _)| result.is_any(codes))
-        .map_or(StatusCode::SERVICE_UNAVAILABLE, |(_, status)| status);
-    let wait = failure
-        .details
-        .as_ref()
-        .and_then(|details| details["retry_after_ms"].as_u64())
-        .or(failure.is(Code::BUSY).then_some(0));
-    response
-        .headers_mut()
-        .extend(wait.map(|wait| (RETRY_AFTER, wait.div_ceil(1000).max(1).into())));
-    response.headers_mut().extend(
-        failure
-            .is(Code::UNAUTHENTICATED)
-            .then_some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-    );
-    response
+    crate::call::dispatch::response(result).into_response()
 }

@@ -22,10 +22,11 @@ use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use uuid::Uuid;
 
-use super::{Gateway, trace_parent};
+use super::Gateway;
 use crate::access::{Caller, Credential};
 use crate::admin::Desk;
 use crate::admin::catalogue::Listing;
+use crate::call::dispatch::trace_parent;
 use crate::failure::{Code, Failure};
 use crate::{CallResult, Request};
 use confirm::Answer;
@@ -222,13 +223,13 @@ impl ServerHandler for Mcp {
             ..Request::from_json(&*input)
         };
         let mut result = self.run(&id, request.clone(), &context).await;
-        if result.is_any(&[Code::CONFIRMATION_REQUIRED]) {
+        if result.is_any(&[Code::CONFIRMATION_REQUIRED]) && result.attempts == 0 {
             match confirm::ask(&call, &id, &input, &context).await {
                 Answer::Yes => result = self.run(&id, request.confirm(), &context).await,
                 Answer::No(why) => result.error = result.error.map(|failure| failure.suggest(why)),
                 Answer::Later(question) => return Ok(question.into()),
             }
-        } else if result.is_any(&[Code::SKILL_NOT_FOUND]) {
+        } else if result.is_any(&[Code::SKILL_NOT_FOUND]) && card.is_none() {
             return Err(ErrorData::invalid_params(
                 format!(
                     "there is no tool called {:?}",

@@ -61,7 +61,7 @@ impl Watch {
         if call.request.purpose != Purpose::Probe {
             self.metrics.observe(call, skill);
             skill
-                .filter(|_| !call.barred)
+                .filter(|skill| !call.barred && !call.cut_short && !skill.is_part())
                 .into_iter()
                 .for_each(|skill| self.slas.observe(skill, result));
         }

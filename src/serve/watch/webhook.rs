@@ -61,6 +61,15 @@ fn describe(record: &Record) -> Option<(&'static str, String)> {
             "sla_breach",
             format!("{name} is in breach of its SLA: {reason}{standby}"),
         ),
+        (Kind::Rule, ..) => {
+            let precheck = record.details["precheck"]
+                .as_str()
+                .map(|precheck| format!("; its calls must now pass {precheck}"));
+            (
+                "rule",
+                format!("{name} gave {reason}{}", precheck.unwrap_or_default()),
+            )
+        }
         (Kind::SlaRestored, ..) => (
             "sla_restored",
             format!("{name} is no longer in breach of its SLA"),

@@ -35,29 +35,37 @@ pub struct Schema {
     pub written: Value,
 }
 
+/// How a manifest gives a schema: as the name of a file in its folder, or as a table.
+#[derive(Debug, serde::Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Written(pub Value);
+
+impl TryFrom<toml::Value> for Written {
+    type Error = String;
+
+    fn try_from(written: toml::Value) -> Result<Self, String> {
+        to_json(&written)
+            .map(Self)
+            .map_err(|reason| format!("the schema {reason}"))
+    }
+}
+
 impl Schema {
-    /// The schema that a manifest gives: the name of a file in `folder`, or a table.
-    pub fn load(written: &toml::Value, folder: &Folder) -> Result<Self, String> {
+    pub fn load(written: &Written, folder: &Folder) -> Result<Self, String> {
         let (name, schema) = Self::read(written, folder)?;
         Self::new(schema).map_err(|reason| format!("{name} {reason}"))
     }
 
     /// What to call it, and its JSON, which is not checked to be a schema.
-    pub fn read(written: &toml::Value, folder: &Folder) -> Result<(String, Value), String> {
+    pub fn read(Written(written): &Written, folder: &Folder) -> Result<(String, Value), String> {
         let (name, bytes) = match written {
-            toml::Value::String(name) => {
+            Value::String(name) => {
                 let bytes = folder.read(Path::new(name));
                 let name = format!("the schema {:?}", text::shorten(name, 200));
                 let bytes = bytes.map_err(|error| format!("cannot read {name}: {error}"))?;
                 (name, bytes)
             }
-            toml::Value::Table(_) => (
-                "the schema".into(),
-                json::to_string(
-                    &to_json(written).map_err(|reason| format!("the schema {reason}"))?,
-                )
-                .into(),
-            ),
+            Value::Object(_) => ("the schema".into(), json::to_string(written).into()),
             _ => return Err("schema must be a file's name or a table".into()),
         };
         let schema =
@@ -66,7 +74,7 @@ impl Schema {
     }
 
     /// An error completes a sentence that begins with the schema's name.
-    fn new(written: Value) -> Result<Self, String> {
+    pub fn new(written: Value) -> Result<Self, String> {
         let schema = &written;
         let draft = Draft::Draft202012.detect(schema);
         if draft == Draft::Unknown {

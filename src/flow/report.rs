@@ -1,0 +1,162 @@
+//! What a flow's result says of its steps.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::routing::State;
+use super::{Journal, Run};
+use crate::failure::Failure;
+use crate::json::Json;
+use crate::{CallResult, Fallback, text};
+
+/// How one step of a flow went.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct StepResult {
+    /// As the flow's file has it.
+    pub id: String,
+    /// A result's status, or `skipped`.
+    pub status: String,
+    /// How often its program was started.
+    pub attempts: u32,
+    /// Wall time.
+    pub duration_ms: f64,
+    /// Its error's, if it failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<String>,
+    /// That of its call, for `sandbox logs`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub execution_id: Option<String>,
+    /// Whether it had finished in an earlier run, and did not run again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub deduplicated: bool,
+    /// How the call that undoes it went, if that was made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub undo: Option<Box<StepResult>>,
+}
+
+pub struct Report {
+    pub answer: Result<Json, Failure>,
+    pub steps: Vec<StepResult>,
+    pub fallback: Option<Fallback>,
+    pub warnings: Vec<String>,
+    /// Each call's result. That of the step which speaks for the flow is last.
+    pub results: Vec<CallResult>,
+    /// Whether work stands that must not be done twice.
+    pub lasts: bool,
+    /// What a later run could go on from. There is none once a step was undone, or its outcome is unknown.
+    pub rest: Option<Journal>,
+}
+
+impl Run<'_> {
+    pub(super) fn report(mut self, answer: Result<Json, Failure>) -> Report {
+        let (mut steps, mut warnings, culprit) = (Vec::new(), Vec::new(), self.routing.culprit());
+        let mut is_unknown = false;
+        for &index in &self.plan.order {
+            let (id, state) = (&self.plan.steps[index].id.value, self.routing.state(index));
+            let Some(result) = &self.values.results[index] else {
+                steps.extend((state == State::Skipped).then(|| StepResult {
+                    id: id.clone(),
+                    status: "skipped".into(),
+                    ..StepResult::default()
+                }));
+                continue;
+            };
+            warnings.extend(
+                result
+                    .warnings
+                    .iter()
+                    .map(|warning| format!("in the step {id}: {warning}")),
+            );
+            if let (Some(failure), State::Failed(_)) = (&result.error, state) {
+                warnings.extend(
+                    (culprit != Some(index))
+                        .then(|| format!("the step {id} failed too: {}", short(failure))),
+                );
+                is_unknown |= failure.is_outcome_unknown();
+                self.journal.failures.remove(id);
+            }
+            let undo = self
+                .undone
+                .iter()
+                .find(|(undone, _)| *undone == index)
+                .map(|(_, result)| result);
+            warnings.extend(
+                undo.and_then(|undo| undo.error.as_ref())
+                    .map(|failure| format!("the step {id} was not undone: {}", short(failure))),
+            );
+            steps.push(StepResult {
+                undo: undo.map(|undo| Box::new(StepResult::new(id, undo))),
+                ..StepResult::new(id, result)
+            });
+        }
+        let handler = culprit
+            .and_then(|failed| self.values.results[self.routing.last(Some(failed))?].as_ref());
+        let fallback = handler
+            .zip(answer.as_ref().err())
+            .map(|(handler, failure)| fallback(handler, failure));
+        let speaker = culprit
+            .or(self.routing.last(None))
+            .and_then(|step| self.values.results[step].take());
+        let others = self
+            .values
+            .results
+            .into_iter()
+            .flatten()
+            .chain(self.undone.into_iter().map(|(_, result)| result));
+        Report {
+            answer: answer.map_err(|failure| {
+                if is_unknown {
+                    failure.unknown()
+                } else {
+                    failure
+                }
+            }),
+            steps,
+            fallback,
+            warnings,
+            results: others.chain(speaker).collect(),
+            lasts: !self.lasting.is_empty(),
+            rest: Some(self.journal).filter(|journal| journal.ending.is_none() && !is_unknown),
+        }
+    }
+}
+
+impl StepResult {
+    fn new(id: &str, result: &CallResult) -> Self {
+        Self {
+            id: id.into(),
+            status: result.status.name().into(),
+            attempts: result.attempts,
+            duration_ms: result.duration_ms,
+            code: result.error.as_ref().map(|failure| failure.code.clone()),
+            execution_id: result
+                .skill_id
+                .as_ref()
+                .map(|_| result.execution_id.clone()),
+            deduplicated: result.deduplicated,
+            undo: None,
+        }
+    }
+}
+
+fn fallback(handler: &CallResult, failure: &Failure) -> Fallback {
+    let own = handler.payload.as_ref().and_then(|payload| {
+        ["user_message", "message"]
+            .iter()
+            .find_map(|key| payload.get(key)?.as_str())
+    });
+    Fallback {
+        payload: handler.payload.clone(),
+        skill_id: handler.skill_id.clone(),
+        next_actions: Vec::from_iter(failure.suggestion.clone()),
+        ..Fallback::new(
+            Fallback::HANDLER,
+            text::shorten(own.unwrap_or(&failure.message), Fallback::MAX_WORDS).into(),
+        )
+    }
+}
+
+fn short(failure: &Failure) -> String {
+    text::shorten(&failure.to_string(), 300).into()
+}

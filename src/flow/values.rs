@@ -1,0 +1,113 @@
+//! What a running flow's templates can read.
+
+use std::sync::OnceLock;
+
+use serde_json::{Value, json};
+
+use crate::CallResult;
+use crate::failure::Failure;
+use crate::json::{self, Json, Part};
+use crate::skill::plan::{Condition, Index, Origin, Plan, Test};
+use crate::skill::stencil::{Absent, Stencil};
+use crate::skill::template::Field;
+
+pub struct Values<'a> {
+    plan: &'a Plan,
+    input: &'a Json,
+    pub results: Vec<Option<CallResult>>,
+    /// What each result has beside its payload, once a template has asked.
+    facts: Vec<OnceLock<Json>>,
+}
+
+impl<'a> Values<'a> {
+    pub fn new(plan: &'a Plan, input: &'a Json) -> Self {
+        Self {
+            plan,
+            input,
+            results: vec![None; plan.steps.len()],
+            facts: vec![OnceLock::new(); plan.steps.len()],
+        }
+    }
+
+    /// An error completes a sentence that begins with the document's name.
+    pub fn fill(&self, stencil: &Stencil, failure: Option<&Failure>) -> Result<Json, String> {
+        let error = failure.map(|failure| Json::new(error(failure)));
+        stencil.fill(&|field| self.find(field, error.as_ref()), Absent::Refused)
+    }
+
+    pub fn holds(&self, Condition { value, test }: &Condition, failure: Option<&Failure>) -> bool {
+        let value = self.fill(value, failure).unwrap_or_default();
+        let equals = |other: &Value| {
+            *value == *other
+                || (value.is_f64() || other.is_f64())
+                    && value.is_number()
+                    && value.as_f64() == other.as_f64()
+        };
+        match test {
+            Test::Equals(other) => equals(other),
+            Test::Differs(other) => !equals(other),
+            Test::Set => ![
+                json!(null),
+                json!(false),
+                json!(0),
+                json!(""),
+                json!([]),
+                json!({}),
+            ]
+            .iter()
+            .any(equals),
+        }
+    }
+
+    fn find<'b>(&'b self, field: &Field, error: Option<&'b Json>) -> Option<Part<'b>> {
+        let (origin, rest) = self.plan.origin(field).ok()?;
+        let document = match origin {
+            Origin::Input => self.input,
+            Origin::Error => error?,
+            Origin::Payload(step) => self.results[step].as_ref()?.payload.as_ref()?,
+            Origin::Facts(step) => self.facts(step)?,
+        };
+        rest.into_iter().try_fold(document.part(), Part::get)
+    }
+
+    /// Its files are as a file field takes them.
+    fn facts(&self, step: Index) -> Option<&Json> {
+        let result = self.results[step].as_ref()?;
+        Some(self.facts[step].get_or_init(|| {
+            let files = result
+                .files
+                .iter()
+                .map(|file| json!({"name": file.name.rsplit('/').next(), "base64": file.base64}));
+            let mut facts = json!({"status": result.status, "files": Value::from_iter(files)});
+            result
+                .error
+                .iter()
+                .for_each(|failure| facts["error"] = error(failure));
+            if let Some(payload) = result
+                .fallback
+                .as_ref()
+                .and_then(|fallback| fallback.payload.as_ref())
+            {
+                facts["fallback"] = Value::clone(payload);
+            }
+            Json::new(facts)
+        }))
+    }
+}
+
+/// With every key, so that a handler's template fits any failure.
+fn error(failure: &Failure) -> Value {
+    let mut error = json!({"code": failure.code, "level": failure.level, "source": failure.source, "retryable": failure.retryable, "message": failure.message});
+    error["suggestion"] = failure.suggestion.as_deref().unwrap_or_default().into();
+    error["details"] = failure
+        .details
+        .as_deref()
+        .cloned()
+        .unwrap_or_else(|| json!({}));
+    error
+}
+
+/// About how much of the supervisor's memory it takes, as text.
+pub fn size(result: &CallResult) -> usize {
+    json::to_string(result).len()
+}
