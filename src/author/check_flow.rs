@@ -6,7 +6,9 @@ use crate::failure::Failure;
 use crate::skill::Source;
 use crate::skill::id::SkillName;
 use crate::skill::manifest::Format;
-use crate::skill::plan::{Action, Callee, Lined, Link, Origin, Plan};
+use crate::skill::plan::{
+    Action, Callee, Lined, Link, MAX_MISTAKES, Origin, Plan, UNDO_WITH_DEDUPE,
+};
 use crate::skill::schema::{Schema, Shape};
 use crate::skill::stencil::Stencil;
 use crate::skill::template::Field;
@@ -21,6 +23,7 @@ struct Contract {
     input: Option<Schema>,
     output: Option<Schema>,
     idempotent: bool,
+    dedupes: bool,
     files: BTreeSet<String>,
 }
 
@@ -68,6 +71,19 @@ pub fn mistakes(source: &Source, plan: &Plan, lookup: Lookup) -> Vec<String> {
     };
     plan.actions()
         .for_each(|action| checker.action(action, &mut mistakes));
+    for step in &plan.steps {
+        let dedupes = checker
+            .contracts
+            .get(&step.action.skill.value.to_string())
+            .is_some_and(|contract| contract.dedupes);
+        let mistake = |undo: &Action| {
+            source.document.on_line(
+                undo.skill.line,
+                &format!("the step {:?} {UNDO_WITH_DEDUPE}", step.id.value),
+            )
+        };
+        mistakes.extend(step.undo.as_ref().filter(|_| dedupes).map(mistake));
+    }
     for when in plan.steps.iter().flat_map(|step| &step.when) {
         checker.value(
             &when.value.value,
@@ -126,6 +142,7 @@ impl Contract {
                 .flatten()
                 .or_else(|| (manifest.output.format == Format::Text).then(text)?),
             idempotent: manifest.idempotent,
+            dedupes: manifest.dedupe.is_some(),
             files: manifest
                 .input
                 .files
@@ -173,6 +190,9 @@ impl Checker<'_> {
         line: usize,
         mistakes: &mut Vec<String>,
     ) {
+        if mistakes.len() >= 2 * MAX_MISTAKES {
+            return;
+        }
         let document = &self.source.document;
         let (given, line) = match stencil {
             Stencil::Constant(value) => ([kind(value)].into(), line),
@@ -185,6 +205,9 @@ impl Checker<'_> {
             Stencil::Object(fields) => {
                 let names = wanted.names();
                 for (key, field) in fields {
+                    if mistakes.len() >= 2 * MAX_MISTAKES {
+                        return;
+                    }
                     let line = document.line_of(key, line);
                     if wanted.is_closed() && !names.contains(key.as_str()) {
                         mistakes.push(document.on_line(
@@ -207,7 +230,7 @@ impl Checker<'_> {
             }
             Stencil::Text(template) => {
                 let mut types = BTreeSet::new();
-                for field in template.fields() {
+                for field in template.fields().take(MAX_MISTAKES) {
                     let braced = field.in_braces();
                     match self.shape(field) {
                         Ok(shape) => types = shape.types(),

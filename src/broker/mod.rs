@@ -14,7 +14,6 @@ mod session;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use sandbox_runner::{Pipes, door_address};
 use tokio::sync::mpsc;
@@ -50,9 +49,9 @@ pub struct Provision {
 
 impl Provision {
     /// Serves the doors of a program that has just started, until this is dropped.
-    pub fn open(&self, pipes: &mut Pipes, timeout: Option<Duration>) {
+    pub fn open(&self, pipes: &mut Pipes) {
         if let Some((session, doors)) = self.session.as_ref().zip(pipes.doors.take()) {
-            session.open(doors, timeout);
+            session.open(doors);
         }
     }
 

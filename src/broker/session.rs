@@ -55,6 +55,7 @@ pub struct Shared {
     /// The largest body of a request to a client. Those of all its connections fit its memory limit.
     pub most_body: usize,
     deadline: Mutex<Option<Instant>>,
+    timeout: Option<Duration>,
     most: u64,
     room: Semaphore,
     waiting: Semaphore,
@@ -82,6 +83,7 @@ impl Session {
             mask,
             most_body: MAX_BODY.min(granted.limits.amount(Limit::Memory) / most.max(1)) as usize,
             deadline: Mutex::default(),
+            timeout: granted.limits.time(Limit::Timeout),
             most,
             room: Semaphore::new(most as usize),
             waiting: Semaphore::new(MAX_WAITING),
@@ -93,9 +95,9 @@ impl Session {
     }
 
     /// Serves the doors of a program that has just started.
-    pub fn open(&self, mut doors: Doors, timeout: Option<Duration>) {
+    pub fn open(&self, mut doors: Doors) {
         let shared = Arc::clone(&self.0);
-        *lock(&shared.deadline) = timeout.map(|timeout| Instant::now() + timeout);
+        *lock(&shared.deadline) = shared.timeout.map(|timeout| Instant::now() + timeout);
         self.0.spawn(async move {
             while let Some((door, stream)) = doors.accept().await {
                 shared.spawn(Arc::clone(&shared).admit(door, stream));

@@ -22,29 +22,38 @@ pub struct Api<'a> {
     pub request: Request,
 }
 
+/// What came of a skill's calls.
+#[derive(Default)]
+pub struct Served {
+    pub denied: Vec<Denied>,
+    /// Whether one was refused for where it stood among the calls around it.
+    pub hit_a_bound: bool,
+}
+
 impl Api<'_> {
-    /// Answers until `over`, which cancels the calls that are left. Returns when those are on record, with what was refused.
+    /// Answers until `over`, which cancels the calls that are left. Returns when those are on record.
     pub async fn serve(
         &self,
         mut questions: Receiver<Question>,
         over: &CancellationToken,
-    ) -> Vec<Denied> {
-        let (mut answers, mut denied) = (FuturesUnordered::new(), Vec::new());
+    ) -> Served {
+        let (mut answers, mut served) = (FuturesUnordered::new(), Served::default());
         loop {
             tokio::select! {
                 biased;
-                Some(refused) = answers.next() => {
-                    let refused: Option<Denied> = refused;
-                    denied.extend(refused.filter(|new| denied.len() < MAX_DENIED && !denied.contains(new)));
+                Some(Served { mut denied, hit_a_bound }) = answers.next() => {
+                    denied.retain(|new| served.denied.len() < MAX_DENIED && !served.denied.contains(new));
+                    served.denied.append(&mut denied);
+                    served.hit_a_bound |= hit_a_bound;
                 }
                 () = over.cancelled(), if !over.is_cancelled() => {}
                 Some(question) = questions.recv(), if !over.is_cancelled() => answers.push(self.answer(question, over)),
-                else => return denied,
+                else => return served,
             }
         }
     }
 
-    async fn answer(&self, question: Question, over: &CancellationToken) -> Option<Denied> {
+    async fn answer(&self, question: Question, over: &CancellationToken) -> Served {
         let (mut request, flags, mut denied) = (self.request.clone(), Grants::new(), None);
         request.nesting.end_within(Some(question.time_left));
         let name = dispatch::read(&question.headers, &question.body).and_then(|(name, asked)| {
@@ -61,10 +70,14 @@ impl Api<'_> {
             .sandbox
             .nested(target, Call::new(&request, over.clone()))
             .await;
+        let hit_a_bound = result.is_any(&[Code::CALL_LIMIT, Code::CALL_CYCLE_DETECTED]);
         let _ = question
             .reply
             .send(dispatch::response(&for_a_skill(result)));
-        denied
+        Served {
+            denied: Vec::from_iter(denied),
+            hit_a_bound,
+        }
     }
 
     fn check(&self, name: String, denied: &mut Option<Denied>) -> Result<String, Failure> {

@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::Instant;
 
-use super::api::Api;
+use super::api::{Api, Served};
 use super::contract::Input;
 use super::files::outputs;
 use super::files::state::State;
@@ -40,6 +40,8 @@ pub struct Attempt<'a> {
     pub state: Option<State>,
     pub provision: &'a Provision,
     pub api: Option<(Api<'a>, Receiver<Question>)>,
+    /// How long it waits for its devices.
+    pub patience: Option<Duration>,
     pub turn: Turn,
 }
 
@@ -69,12 +71,11 @@ impl Attempt<'_> {
             call.result.warnings.push(format!("prestart is off until the skill is loaded again, as its program was ended while it waited: {why}"));
         }
         let (cancel, result) = (&call.cancel, &mut call.result);
+        let end = shorter.map(|time| Instant::now() + time);
         let stop = async {
-            _ = cancel
-                .run_until_cancelled(clock::until(shorter.map(|time| Instant::now() + time)))
-                .await;
+            _ = cancel.run_until_cancelled(clock::until(end)).await;
         };
-        self.provision.open(&mut pipes, shorter.or(own));
+        self.provision.open(&mut pipes);
         let mask = &self.provision.mask;
         let capture = Capture {
             stdin: self.input.invocation.stdin.as_bytes(),
@@ -83,9 +84,10 @@ impl Attempt<'_> {
             stderr: STDERR + mask.longest(),
         };
         let exchange = running.exchange(pipes, capture, stop);
-        let (ended, refused) = match self.api.take() {
-            None => (exchange.await, Vec::new()),
-            Some((api, questions)) => {
+        let (ended, served) = match self.api.take() {
+            None => (exchange.await, Served::default()),
+            Some((mut api, questions)) => {
+                api.request.nesting.end_within(shorter);
                 let over = cancel.child_token();
                 let exchange = async { (exchange.await, over.cancel()).0 };
                 tokio::join!(exchange, Box::pin(api.serve(questions, &over)))
@@ -109,11 +111,16 @@ impl Attempt<'_> {
 
         let passed = shorter
             .filter(|_| finished.outcome.ending == Ending::Cancelled && !cancel.is_cancelled());
-        call.cut_short = passed.is_some();
+        // However it ended then, that may have been for want of what its caller left it.
+        let is_late = end
+            .into_iter()
+            .chain(call.request.nesting.deadline)
+            .any(|end| end <= Instant::now());
+        call.cut_short = is_late || (served.hit_a_bound && call.request.nesting.lender.is_some());
         result.attempts += 1;
         self.keep_state(&mut finished, &mut result.warnings);
         result.note(&finished);
-        result.denied.extend(refused);
+        result.denied.extend(served.denied);
         if let Some(traffic) = self.provision.close().await {
             result.note_traffic(traffic);
         }
@@ -161,12 +168,7 @@ impl Attempt<'_> {
     }
 
     async fn start(&mut self, context: &str) -> Result<(Running, Pipes), Failure> {
-        let (
-            Skill {
-                layout, granted, ..
-            },
-            Program { pool, start },
-        ) = (self.skill, self.program);
+        let (Skill { layout, .. }, Program { pool, start }) = (self.skill, self.program);
         start
             .as_ref()
             .map_err(|cause| verdict::not_run(Error::Program(cause.clone())))?;
@@ -178,7 +180,7 @@ impl Attempt<'_> {
                 .transpose()
                 .map_err(|message| Code::INVALID_INPUT.because(message))?,
             inputs: &inputs,
-            patience: granted.limits.time(Limit::Timeout),
+            patience: self.patience,
         };
         let started = pool.start(extras, |root| self.call(root, context)).await;
         self.input.files.inline = inputs;

@@ -98,7 +98,7 @@ impl Command {
             .start(extras, call)
             .await
             .map_err(verdict::not_run)?;
-        self.provision.open(&mut pipes, timeout);
+        self.provision.open(&mut pipes);
         Ok((running, pipes))
     }
 

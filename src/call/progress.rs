@@ -39,7 +39,7 @@ pub struct Call<'a> {
     pub turn: Option<u64>,
     /// The counts of the calls that it leads to, if it is made from outside.
     pub made: OnceLock<Arc<[AtomicU32; 2]>>,
-    /// Whether it ran out of a shorter time than its own, which is not held against the skill.
+    /// Whether it ran out of the time or the calls that its caller left it, which is not held against the skill.
     pub cut_short: bool,
     /// Of the secrets that the skill was given.
     pub mask: Mask,

@@ -11,6 +11,7 @@ use super::result::millis;
 use super::{Purpose, Request, Sandbox, Status};
 use crate::failure::{Code, Failure};
 use crate::json::Json;
+use crate::skill::limits::Limit;
 use crate::skill::{Program, Skill, view};
 use crate::{clock, store};
 
@@ -105,7 +106,16 @@ impl Sandbox {
                 .provide(&*self.host.config()?, &skill.granted, &skill.identity())?;
         call.mask = provision.mask.clone();
         call.env = provision.env.clone();
-        let state = call.unless_cancelled(self.take_state(skill, input)).await?;
+        // As at the gate: the call that has its state or its device may be waiting for ours.
+        let could_deadlock = skill.granted.api && call.request.nesting.lender.is_some();
+        let patience = if could_deadlock {
+            Some(Duration::ZERO)
+        } else {
+            skill.granted.limits.time(Limit::Timeout)
+        };
+        let state = call
+            .unless_cancelled(self.take_state(skill, input, patience))
+            .await?;
         let api = provision.questions.take().map(|questions| {
             let request = Request {
                 confirm: call.request.confirm,
@@ -127,6 +137,7 @@ impl Sandbox {
             state,
             provision: &provision,
             api,
+            patience,
             turn,
         }
         .run(call)
@@ -135,11 +146,16 @@ impl Sandbox {
     }
 
     /// Adds the skill's kept files to its input. Without a store, it starts with none and keeps none.
-    async fn take_state(&self, skill: &Skill, input: &mut Input) -> Result<Option<State>, Failure> {
+    async fn take_state(
+        &self,
+        skill: &Skill,
+        input: &mut Input,
+        patience: Option<Duration>,
+    ) -> Result<Option<State>, Failure> {
         let Some(store) = self.store_of(skill)?.filter(|_| skill.granted.state) else {
             return Ok(None);
         };
-        let (state, kept) = State::take(store.folder(), skill).await?;
+        let (state, kept) = State::take(store.folder(), skill, patience).await?;
         input
             .files
             .inline

@@ -7,8 +7,8 @@ use super::contract::Input;
 use super::progress::{Call, key};
 use super::{Purpose, Request, Sandbox, Target};
 use crate::clock::{self, millis};
-use crate::config::rules::Rule;
-use crate::failure::Failure;
+use crate::config::{self, rules::Rule};
+use crate::failure::{Code, Failure};
 use crate::skill::units::Unit;
 use crate::skill::{Grants, Skill};
 use crate::store::{Kind, Record, Streak, Tx};
@@ -56,7 +56,14 @@ impl Sandbox {
                     Call::new(&request, call.cancel.clone()),
                 )
                 .await;
-            if let Some(failure) = checked.error {
+            if let Some(mut failure) = checked.error {
+                if failure.is(Code::SKILL_NOT_FOUND) {
+                    failure = failure.suggest(format!(
+                        "A rule in {} has it as the precheck of {}.",
+                        config::FILE,
+                        rule.skill
+                    ));
+                }
                 call.result.precheck = Some(name);
                 return Err(failure);
             }

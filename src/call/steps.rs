@@ -1,9 +1,12 @@
 //! A call of a flow: each of its steps goes through the pipeline, and its progress into its claim.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use semver::Version;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::contract::Input;
@@ -11,12 +14,15 @@ use super::pins::Pins;
 use super::progress::{Call, key};
 use super::{CallResult, Request, Sandbox, Target, claim};
 use crate::failure::{Code, Failure};
-use crate::flow::{self, Answer, Journal, Means, Order, Report, Role};
+use crate::flow::{self, Answer, Journal, Means, Order, Report};
 use crate::json::Json;
 use crate::skill::id::{SkillName, Which};
-use crate::skill::plan::{Action, Callee};
+use crate::skill::plan::{self, Action, Callee, Step};
 use crate::skill::{Flow, Grants, Skill, Work};
 use crate::{clock, json};
+
+/// How long a flow has to undo its steps, past any deadline.
+const UNDO_TIME: Duration = Duration::from_secs(60);
 
 /// How far a flow with a claim has come. It is stored.
 #[derive(Clone, Deserialize, Serialize)]
@@ -27,7 +33,7 @@ struct Progress {
     version: Version,
     /// Of its file.
     digest: String,
-    pins: std::collections::BTreeMap<String, Version>,
+    pins: BTreeMap<String, Version>,
     journal: Journal,
 }
 
@@ -42,6 +48,7 @@ struct Steps<'a> {
     request: Request,
     /// If it has a claim.
     run: Option<&'a str>,
+    undo_by: OnceLock<Instant>,
 }
 
 impl Sandbox {
@@ -117,9 +124,6 @@ impl Sandbox {
             .as_ref()
             .map(|progress| progress.journal.clone())
             .unwrap_or_default();
-        if is_first {
-            keep(&journal)?;
-        }
 
         let mut request = Request {
             confirm: call.request.confirm,
@@ -138,6 +142,7 @@ impl Sandbox {
             cancel: call.cancel.clone(),
             call,
             request,
+            undo_by: OnceLock::new(),
             run: progress.as_ref().map(|progress| progress.run.as_str()),
         };
         let means = Means {
@@ -235,13 +240,30 @@ impl Steps<'_> {
         })
     }
 
+    /// What could not be undone is not done.
+    fn check_undo(&self, step: &Step) -> Result<(), Failure> {
+        let Some(undo) = &step.undo else {
+            return Ok(());
+        };
+        let (skill, undo, id) = (self.skill(&step.action)?, self.skill(undo)?, &step.id.value);
+        if skill.source.manifest.dedupe.is_some() {
+            return Err(
+                Code::INVALID_MANIFEST.because(format!("the step {id} {}", plan::UNDO_WITH_DEDUPE))
+            );
+        }
+        self.call.caller.require(
+            undo.permissions(),
+            &format!("call {}, which undoes the step {id}", undo.id()),
+        )
+    }
+
     async fn make(
         &self,
         Order {
             step,
             action,
             input,
-            role,
+            undoes,
         }: Order<'_>,
     ) -> Answer {
         let (name, flags, mut request) = (
@@ -249,32 +271,25 @@ impl Steps<'_> {
             Grants::new(),
             self.request.clone(),
         );
-        // What could not be undone is not done.
-        let undoable = |undo| {
-            let undo = self.skill(undo)?;
-            self.call.caller.require(
-                undo.permissions(),
-                &format!(
-                    "call {}, which undoes the step {}",
-                    undo.id(),
-                    step.id.value
-                ),
-            )
-        };
-        let skill = self
-            .skill(action)
-            .and_then(|skill| step.undo.as_ref().map_or(Ok(()), undoable).map(|()| skill));
+        let skill = self.check_undo(step).and_then(|()| self.skill(action));
         let target = match skill.clone() {
             // By its name, so that it has the grants of this moment.
             Ok(skill) if skill.published.is_some() => Target::Published(&name, &flags),
             Ok(skill) => Target::Held(Arc::clone(skill)),
             Err(refusal) => Target::Refused(None, refusal),
         };
-        // One handler may serve another failure in a later run.
-        let served = (role == Role::Handler).then(|| input.hash());
-        request.key = self
-            .run
-            .map(|run| key(&(run, &step.id.value, role, served)));
+        // In a later run, a handler may serve another failure. Only what can be repeated may have other input.
+        let is_repeatable = skill
+            .as_ref()
+            .is_ok_and(|skill| skill.source.manifest.idempotent);
+        request.key = self.run.map(|run| {
+            key(&(
+                run,
+                &step.id.value,
+                undoes,
+                is_repeatable.then(|| input.hash()),
+            ))
+        });
         request.input = input.to_string().into();
         let nesting = &mut request.nesting;
         (nesting.pins, nesting.step) = (Some(Arc::clone(&self.pins)), Some(step.id.value.clone()));
@@ -283,29 +298,33 @@ impl Steps<'_> {
             action.retry.as_ref().map(|retry| retry.value),
         );
         let mut cancel = self.cancel.clone();
-        if role == Role::Undo {
-            (nesting.undoes, nesting.deadline, cancel) = (true, None, CancellationToken::new());
+        if undoes && !nesting.undoes {
+            (nesting.undoes, cancel) = (true, CancellationToken::new());
+            nesting.deadline = Some(*self.undo_by.get_or_init(|| Instant::now() + UNDO_TIME));
         }
         let mut result = self
             .sandbox
             .nested(target, Call::new(&request, cancel))
             .await;
 
-        let is_repeatable = skill
-            .as_ref()
-            .is_ok_and(|skill| skill.source.manifest.idempotent);
-        // A program that ran and did not say that it failed may have done its work.
-        if !is_repeatable && result.steps.is_empty() && result.is_any(&[Code::INVALID_OUTPUT]) {
+        // It may have done its work, and it was not its own word that it failed.
+        let is_flow_part_done = result.steps.iter().any(|step| {
+            step.status == "success" && step.undo.as_ref().is_none_or(|undo| undo.code.is_some())
+        });
+        let has_run_through = result.steps.iter().all(|step| step.code.is_none());
+        let is_in_doubt = if result.steps.is_empty() {
+            result.is_any(&[Code::INVALID_OUTPUT])
+        } else {
+            is_flow_part_done && has_run_through
+        };
+        if is_in_doubt && !is_repeatable {
             result.error = result.error.map(Failure::unknown);
         }
-        let has_worked = result
-            .error
-            .as_ref()
-            .is_none_or(Failure::is_outcome_unknown)
+        let has_worked = is_flow_part_done
             || result
-                .steps
-                .iter()
-                .any(|step| step.code.is_none() && step.execution_id.is_some());
+                .error
+                .as_ref()
+                .is_none_or(Failure::is_outcome_unknown);
         let stood_in = result
             .fallback
             .as_ref()

@@ -1,7 +1,7 @@
-//! What a flow must remember to go on after a crash. A step that succeeded needs no entry: its own
-//! claim gives its result again.
+//! What a flow must remember to go on after a crash. A step's payload is not here: its own claim gives
+//! that again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,17 +14,12 @@ const MAX_DETAILS: usize = 16 << 10;
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Journal {
+    /// A later run asks how each of these went, whatever else has failed.
+    pub begun: BTreeSet<String>,
     /// By step. Without this, one that failed could succeed the next time, after its handler has run.
     pub failures: BTreeMap<String, Failure>,
-    /// From when it begins to undo its steps.
-    pub ending: Option<Ending>,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Ending {
-    pub failure: Failure,
-    /// The steps that had begun.
-    pub begun: Vec<String>,
+    /// The flow's failure, from when it begins to undo its steps.
+    pub ending: Option<Failure>,
 }
 
 pub fn brief(failure: &Failure) -> Failure {

@@ -6,6 +6,8 @@ mod report;
 mod routing;
 mod values;
 
+use std::collections::BTreeSet;
+
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
@@ -16,29 +18,33 @@ use crate::skill::plan::{Action, Index, Plan, Step};
 use crate::skill::schema::Schema;
 use crate::skill::units::Unit;
 pub use journal::Journal;
-use journal::{Ending, brief};
+use journal::brief;
 pub use report::{Report, StepResult};
-use routing::{Routing, State};
+use routing::Routing;
 use values::Values;
 
 const MAX_PARALLEL: usize = 8;
-/// The most that its steps' results may come to, as it holds them all.
+/// The most that its steps' results, and the inputs of those that can be undone, may come to.
 const MAX_HELD: usize = 64 << 20;
+
+/// The refusals that can come before a call finds out that it is a duplicate.
+const BEFORE_THE_CLAIM: [Code; 8] = [
+    Code::CANCELLED,
+    Code::TIMEOUT,
+    Code::STORE_UNAVAILABLE,
+    Code::INTERNAL,
+    Code::PERMISSION_DENIED,
+    Code::CONFIRMATION_REQUIRED,
+    Code::SKILL_NOT_FOUND,
+    Code::CALL_LIMIT,
+];
 
 /// A call that the flow wants made.
 pub struct Order<'a> {
     pub step: &'a Step,
     pub action: &'a Action,
     pub input: Json,
-    pub role: Role,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
-pub enum Role {
-    Step,
-    /// A step on the route of a failure.
-    Handler,
-    Undo,
+    pub undoes: bool,
 }
 
 /// What came of an order.
@@ -60,6 +66,10 @@ struct Run<'a> {
     routing: Routing<'a>,
     values: Values<'a>,
     journal: Journal,
+    /// The steps that an earlier run began, and whose ends this one has yet to learn.
+    unseen: BTreeSet<String>,
+    /// Whether one of those could not be asked, so that nothing may be concluded from what is known.
+    is_blind: bool,
     /// The steps that succeeded, in that order, with their inputs if they can be undone.
     finished: Vec<(Index, Option<Json>)>,
     lasting: Vec<Index>,
@@ -88,6 +98,8 @@ where
         plan,
         routing: Routing::new(plan),
         values: Values::new(plan, input),
+        unseen: journal.begun.clone(),
+        is_blind: false,
         journal,
         finished: Vec::new(),
         lasting: Vec::new(),
@@ -102,7 +114,7 @@ where
             .next(&means.stop)
             .filter(|_| running.len() < MAX_PARALLEL)
         {
-            match run.begin(step) {
+            match run.begin(step, &means.keep) {
                 Ok(Some(order)) => {
                     let (input, answer) = (
                         order.step.undo.as_ref().map(|_| order.input.clone()),
@@ -128,7 +140,7 @@ where
         run.end(step, input, answer, &means.keep);
     }
     let answer = run.answer(schema);
-    if let Err(failure) = &answer {
+    if let (Err(failure), false) = (&answer, run.is_blind) {
         run.undo(failure, &means.call, &means.keep).await;
     }
     run.report(answer)
@@ -136,19 +148,38 @@ where
 
 impl<'a> Run<'a> {
     fn next(&mut self, stop: impl Fn() -> Option<Failure>) -> Option<Index> {
-        let mut ready = self.routing.ready();
-        // One that crashed while it undid its steps only looks up what they gave.
-        if let Some(ending) = &self.journal.ending {
-            return ready.find(|step| ending.begun.contains(&self.plan.steps[*step].id.value));
+        let was_begun = |step: &Index| self.unseen.contains(&self.plan.steps[*step].id.value);
+        if let Some(step) = self
+            .routing
+            .ready()
+            .find(was_begun)
+            .filter(|_| !self.is_blind)
+        {
+            return Some(step);
         }
-        let step = ready.next().filter(|_| !self.routing.is_halted())?;
+        let step = self
+            .routing
+            .ready()
+            .next()
+            .filter(|_| !self.routing.is_halted() && self.journal.ending.is_none())?;
         self.stopped = self.stopped.take().or_else(stop);
         self.stopped.is_none().then_some(step)
     }
 
     /// `None` if it is skipped.
-    fn begin(&mut self, index: Index) -> Result<Option<Order<'a>>, Failure> {
+    fn begin(
+        &mut self,
+        index: Index,
+        keep: impl Fn(&Journal) -> Result<(), Failure>,
+    ) -> Result<Option<Order<'a>>, Failure> {
         self.routing.begin(index);
+        if self
+            .journal
+            .begun
+            .insert(self.plan.steps[index].id.value.clone())
+        {
+            keep(&self.journal)?;
+        }
         let (step, cause) = (
             &self.plan.steps[index],
             self.routing
@@ -167,12 +198,11 @@ impl<'a> Run<'a> {
         let input = self
             .input(step, &step.action, cause)?
             .unwrap_or_else(|| Json::new(serde_json::json!({})));
-        let role = cause.map_or(Role::Step, |_| Role::Handler);
         Ok(Some(Order {
             step,
             action: &step.action,
             input,
-            role,
+            undoes: false,
         }))
     }
 
@@ -201,23 +231,31 @@ impl<'a> Run<'a> {
         keep: impl Fn(&Journal) -> Result<(), Failure>,
     ) {
         self.lasting.extend(lasts.then_some(step));
-        self.held += values::size(&result);
+        self.held += values::size(&result) + input.as_ref().map_or(0, values::size);
         if self.held > MAX_HELD {
             let most = Unit::Size.show(MAX_HELD as u64);
             self.stopped.get_or_insert(Code::CALL_LIMIT.because(format!(
                 "the results of the flow's steps are larger than {most} together"
             )));
         }
+        let id = &self.plan.steps[step].id.value;
+        let was_asked = self.unseen.remove(id) && !self.journal.failures.contains_key(id);
         match &result.error {
+            Some(refusal)
+                if was_asked
+                    && result.attempts == 0
+                    && !result.deduplicated
+                    && result.is_any(&BEFORE_THE_CLAIM) =>
+            {
+                (self.is_blind, self.stopped) = (true, Some(refusal.clone()));
+            }
             None => {
                 self.routing.succeed(step);
                 self.finished.push((step, input));
             }
             Some(failure) => {
                 self.routing.fail(step, failure);
-                self.journal
-                    .failures
-                    .insert(self.plan.steps[step].id.value.clone(), brief(failure));
+                self.journal.failures.insert(id.clone(), brief(failure));
                 self.stopped = self.stopped.take().or(keep(&self.journal).err());
             }
         }
@@ -229,7 +267,11 @@ impl<'a> Run<'a> {
     }
 
     fn answer(&self, schema: Option<&Schema>) -> Result<Json, Failure> {
-        let ended = self.journal.ending.as_ref().map(|ending| &ending.failure);
+        let ended = self
+            .stopped
+            .as_ref()
+            .filter(|_| self.is_blind)
+            .or(self.journal.ending.as_ref());
         if let Some(failure) = ended
             .or(self.routing.culprit().and_then(|step| self.failure(step)))
             .or(self.stopped.as_ref())
@@ -266,11 +308,7 @@ impl<'a> Run<'a> {
         if finished.is_empty() {
             return;
         }
-        let begun = (0..steps.len()).filter(|step| self.routing.state(*step) != State::Waiting);
-        self.journal.ending = Some(Ending {
-            failure: brief(failure),
-            begun: begun.map(|step| steps[step].id.value.clone()).collect(),
-        });
+        self.journal.ending = Some(brief(failure));
         // Otherwise a later run could take a step that was undone for one that stands.
         let kept = keep(&self.journal);
         for (index, action, input) in finished {
@@ -295,7 +333,7 @@ impl<'a> Run<'a> {
                         step: &steps[index],
                         action,
                         input,
-                        role: Role::Undo,
+                        undoes: true,
                     })
                     .await
                     .result

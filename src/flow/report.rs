@@ -44,7 +44,8 @@ pub struct Report {
     pub results: Vec<CallResult>,
     /// Whether work stands that must not be done twice.
     pub lasts: bool,
-    /// What a later run could go on from. There is none once a step was undone, or its outcome is unknown.
+    /// What a later run could go on from. There is none once a step was undone, an outcome is unknown, or
+    /// lasting work was done for a failure.
     pub rest: Option<Journal>,
 }
 
@@ -74,7 +75,10 @@ impl Run<'_> {
                         .then(|| format!("the step {id} failed too: {}", short(failure))),
                 );
                 is_unknown |= failure.is_outcome_unknown();
-                self.journal.failures.remove(id);
+                if !self.is_blind {
+                    self.journal.failures.remove(id);
+                    self.journal.begun.remove(id);
+                }
             }
             let undo = self
                 .undone
@@ -90,6 +94,15 @@ impl Run<'_> {
                 ..StepResult::new(id, result)
             });
         }
+        // Another run could take another way, beside what was done on this one.
+        let is_committed = self.lasting.iter().any(|step| {
+            self.routing
+                .open(self.routing.cause(*step))
+                .next()
+                .is_some()
+        });
+        let is_over =
+            !self.is_blind && (self.journal.ending.is_some() || is_unknown || is_committed);
         let handler = culprit
             .and_then(|failed| self.values.results[self.routing.last(Some(failed))?].as_ref());
         let fallback = handler
@@ -117,7 +130,7 @@ impl Run<'_> {
             warnings,
             results: others.chain(speaker).collect(),
             lasts: !self.lasting.is_empty(),
-            rest: Some(self.journal).filter(|journal| journal.ending.is_none() && !is_unknown),
+            rest: (!is_over).then_some(self.journal),
         }
     }
 }

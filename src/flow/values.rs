@@ -108,6 +108,6 @@ fn error(failure: &Failure) -> Value {
 }
 
 /// About how much of the supervisor's memory it takes, as text.
-pub fn size(result: &CallResult) -> usize {
-    json::to_string(result).len()
+pub fn size(value: &impl serde::Serialize) -> usize {
+    json::to_string(value).len()
 }

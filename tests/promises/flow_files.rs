@@ -212,3 +212,24 @@ fn check_draws_a_flow_with_its_text_kept_as_text() {
     ];
     assert_holds(place.prints(&["check", "./skill", "--mermaid"]), &wanted);
 }
+
+#[test]
+fn only_so_many_mistakes_are_looked_for() {
+    let step = |number| {
+        format!(
+            "- {{ id: s{number}, skill: ./act, needs: [{}] }}\n",
+            "nobody, ".repeat(100)
+        )
+    };
+    let place = Fixture::flow(&format!(
+        "steps:\n{}",
+        String::from_iter((0..100).map(step))
+    ));
+    assert_eq!(
+        place
+            .says(&["check", "./skill"], 2)
+            .matches("unknown step")
+            .count(),
+        20
+    );
+}

@@ -261,3 +261,91 @@ fn a_running_flow_keeps_its_versions_through_a_promotion_and_a_crash() {
         assert_eq!(place.dispatch(FLOW, &[]).payload(), &json!([2]));
     }
 }
+
+#[test]
+fn a_step_that_another_way_reaches_in_a_later_run_is_not_repeated() {
+    for (recovers, retryable) in [(true, true), (false, false)] {
+        let other = format!(
+            "- {{ id: other, skill: ./safe, input: {{ as: other }}, on_success: pay, recovers: {recovers} }}\n"
+        );
+        let place = Fixture::flow(
+            &[
+                "steps:\n",
+                &step("a", "fail: LATER", "on_success: pay, on_failure: other"),
+                &other,
+                &step("pay", "", ""),
+                &step("z", "fail: LATER", ""),
+            ]
+            .concat(),
+        );
+        assert_eq!(
+            place.dispatch("./skill", &KEYED).fails("LATER", "")["retryable"],
+            retryable
+        );
+        place.let_go();
+        assert_eq!(
+            place.dispatch("./skill", &KEYED).code() == "success",
+            retryable
+        );
+        assert_eq!(place.runs().iter().filter(|run| *run == "pay").count(), 1);
+    }
+}
+
+#[test]
+fn after_a_crash_each_parallel_step_is_accounted_for() {
+    let place = Fixture::flow(
+        &[
+            "steps:\n- { id: a, skill: ./late }\n",
+            &step("b", "", &format!("needs: [], {}", undo("b", ""))),
+            &step("c", "fail: hold", ""),
+        ]
+        .concat(),
+    );
+    place.part("late", r#"for _ in $(seq 999); do grep -qs c $RUNS && break; sleep 0.01; done; echo '{"error": {"code": "NO"}}'; exit 1"#, "");
+    let child = start_until(&place, "./skill", &KEYED, "c");
+    eventually(|| !place.audit(&["--status", "NO"]).is_empty());
+    crash(child);
+    let reply = place.dispatch("./skill", &KEYED);
+    assert_eq!(
+        (
+            reply.steps().as_str(),
+            reply.json["error"]["details"]["outcome"].as_str()
+        ),
+        ("a:NO b c:OUTCOME_UNKNOWN", Some("unknown"))
+    );
+    assert_eq!(place.runs(), ["b", "c", "unb"]);
+}
+
+#[test]
+fn a_run_that_cannot_ask_how_a_step_went_undoes_nothing() {
+    let place = Fixture::flow(&["steps:\n", &step("a", "", &undo("a", "")), "- { id: b, skill: ./guarded, input: { as: b } }\n- { id: c, skill: ./safe, input: { as: c, fail: hold } }"].concat());
+    place.part("guarded", ACT, "permissions = ['money']");
+    let (role, token) = (
+        |holds: &str| place.write("home/config.toml", format!("roles.clerk = ['{holds}']")),
+        place.token("ada", "clerk"),
+    );
+    let flags = [&KEYED[..], &["--token", &token]].concat();
+    role("money");
+    crash(start_until(&place, "./skill", &flags, "c"));
+    role("nothing");
+    place
+        .dispatch("./skill", &flags)
+        .fails("PERMISSION_DENIED", "");
+    role("money");
+    place.let_go();
+    place.dispatch("./skill", &flags).payload();
+    assert_eq!(place.runs(), ["a", "b", "c", "c"]);
+}
+
+#[test]
+fn a_step_that_could_be_a_duplicate_cannot_be_undone() {
+    let place = Fixture::flow(&format!("steps:\n{}", step("a", "", &undo("a", ""))));
+    place.part("act", ACT, "dedupe = '1m'");
+    assert_holds(
+        place.says(&["check", "./skill"], 2),
+        &["flow.yaml:3: the step \"a\" has an undo"],
+    );
+    place
+        .run_flow(json!({}), &[])
+        .fails("INVALID_MANIFEST", "dedupe");
+}

@@ -342,3 +342,23 @@ fn a_server_runs_a_flow_within_one_turn() {
         json!([1])
     );
 }
+
+#[test]
+fn an_inner_flow_that_fails_after_its_work_has_an_unknown_outcome() {
+    let place = Fixture::flow(&format!(
+        "steps:\n- {{ id: a, skill: inner.yaml, on_failure: b }}\n{}",
+        step("b", "", "recovers: true")
+    ));
+    place.write(
+        "skill/inner.yaml",
+        format!(
+            "name: inner\noutput: '{{{{.none}}}}'\n{}",
+            steps(&[("pay", "", "")])
+        ),
+    );
+    assert_eq!(
+        place.run_flow(json!({}), &[]).fails("INVALID_OUTPUT", "")["details"]["outcome"],
+        "unknown"
+    );
+    assert_eq!(place.runs(), ["pay"]);
+}

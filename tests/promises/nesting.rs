@@ -218,3 +218,50 @@ fn nesting_cannot_deadlock_on_a_servers_limits() {
         }
     });
 }
+
+#[test]
+fn a_flow_cannot_make_a_step_crash_by_starving_the_calls_that_it_makes() {
+    needs!("walls");
+    let place = Fixture::probe("talk SKILL_API", "");
+    place.publish_as("slow", "sleep 20", "", &[]);
+    std::fs::create_dir(place.path("victim")).unwrap();
+    std::fs::rename(place.path("skill/probe"), place.path("victim/probe")).unwrap();
+    place.write("victim/skill.toml", "id = 'victim'\ncommand = ['sh', '-c', './probe talk SKILL_API; exit 9']\ninput.stdin = '{{say}}'\nneeds.skills = ['slow', 'victim']");
+    place.says(
+        &[
+            "publish",
+            "./victim",
+            "--allow-skill",
+            "slow",
+            "--allow-skill",
+            "victim",
+        ],
+        0,
+    );
+    place.write(
+        "flow.yaml",
+        "name: hostile\nsteps: [{ id: a, skill: victim, input: '{{.}}', timeout: 900 }]",
+    );
+    for (callee, codes) in [
+        ("slow", &["TIMEOUT", "EXECUTION_CRASHED"][..]),
+        ("victim", &["EXECUTION_CRASHED", "TIMEOUT"]),
+    ] {
+        let reply = place.dispatch(
+            "flow.yaml",
+            &[
+                "--allow-skill",
+                "victim",
+                "--input",
+                &asking(callee, json!({}), json!({})).to_string(),
+            ],
+        );
+        assert!(codes.contains(&reply.code()), "{reply:?}");
+        assert_eq!(place.json(&["show", "victim"])["health"], "healthy");
+    }
+    assert_eq!(
+        place
+            .dispatch("victim", &["--input", r#"{"say": ""}"#])
+            .json["health"],
+        "unhealthy"
+    );
+}

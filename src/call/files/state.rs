@@ -32,7 +32,11 @@ pub struct State {
 
 impl State {
     /// Waits for the skill's turn, and returns its files as the program is to find them.
-    pub async fn take(home: &Path, skill: &Skill) -> Result<(Self, Vec<Input>), Failure> {
+    pub async fn take(
+        home: &Path,
+        skill: &Skill,
+        patience: Option<Duration>,
+    ) -> Result<(Self, Vec<Input>), Failure> {
         let folder = home.join(ALL).join(skill.identity());
         let unavailable = |error: io::Error| {
             Code::STORE_UNAVAILABLE.because(format!(
@@ -52,11 +56,7 @@ impl State {
             match turn.try_lock() {
                 Ok(()) => break,
                 Err(TryLockError::Error(error)) => return Err(unavailable(error)),
-                Err(_)
-                    if limits
-                        .time(Limit::Timeout)
-                        .is_some_and(|most| began.elapsed() > most) =>
-                {
+                Err(_) if patience.is_some_and(|most| began.elapsed() > most) => {
                     return Err(Code::BUSY.because(
                         "another call kept the skill's state for as long as this one could wait",
                     ));

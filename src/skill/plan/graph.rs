@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Index, Lined, Link, Origin, Plan};
+use super::{Index, Lined, Link, MAX_MISTAKES, Origin, Plan};
 use crate::skill::document::Document;
 use crate::skill::stencil::Stencil;
 
@@ -184,7 +184,7 @@ fn placeholders(
     has_error: bool,
     mistake: &mut impl FnMut(usize, String),
 ) {
-    for field in stencil.fields() {
+    let wrong = stencil.fields().into_iter().filter_map(|field| {
         let reason = match plan.origin(field) {
             Err(reason) => reason,
             Ok((Origin::Error, _)) if !has_error => {
@@ -196,9 +196,11 @@ fn placeholders(
                     plan.steps[step].id.value
                 )
             }
-            Ok(_) => continue,
+            Ok(_) => return None,
         };
-        let braced = field.in_braces();
+        Some((field.in_braces(), reason))
+    });
+    for (braced, reason) in wrong.take(MAX_MISTAKES) {
         mistake(
             document.line_of(braced.trim_matches(['{', '}']), line),
             format!("{braced} {reason}"),

@@ -24,6 +24,12 @@ pub type Index = usize;
 /// The route for a failure that no other names.
 pub const ANY: &str = "any";
 
+/// No more are looked for. Each can cost a search for the name that was meant.
+pub const MAX_MISTAKES: usize = 20;
+/// It completes a sentence that begins with the step.
+pub const UNDO_WITH_DEDUPE: &str =
+    "has an undo, and its skill has dedupe, so a later flow would take the undone work for its own";
+
 #[derive(Debug, Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
@@ -170,7 +176,8 @@ impl Plan {
     }
 
     fn find(&self, id: &str) -> Result<Index, String> {
-        find(self.steps.iter().map(|step| step.id.value.as_str()), id)
+        let found = self.steps.iter().position(|step| step.id.value == id);
+        found.ok_or_else(|| format!("names the unknown step {:?}", crate::text::shorten(id, 64)))
     }
 }
 
@@ -199,18 +206,4 @@ impl fmt::Display for Callee {
             Self::Own(path) => path.fmt(formatter),
         }
     }
-}
-
-/// An error completes a sentence that begins with whatever names `id`.
-fn find<'a>(ids: impl Iterator<Item = &'a str> + Clone, id: &str) -> Result<Index, String> {
-    let unknown = || {
-        format!(
-            "names the unknown step {:?}{}",
-            crate::text::shorten(id, 64),
-            crate::text::did_you_mean(id, ids.clone())
-        )
-    };
-    ids.clone()
-        .position(|known| known == id)
-        .ok_or_else(unknown)
 }

@@ -11,12 +11,14 @@ use crate::skill::manifest::Manifest;
 
 /// Of all the flows within one, together.
 const MAX_PARTS: usize = 100;
+const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 4;
 const MAX_REQUESTS: usize = 256;
 
 #[derive(Default)]
 pub struct Reading {
     count: usize,
+    bytes: usize,
     /// The flows that are being read, the outermost first.
     within: Vec<PathBuf>,
 }
@@ -53,16 +55,21 @@ pub fn read(flow: &mut Source, reading: &mut Reading) {
 
 fn part(flow: &Source, path: &str, reading: &mut Reading) -> Result<Source, String> {
     reading.count += 1;
-    if reading.count > MAX_PARTS || reading.within.len() > MAX_DEPTH {
+    if reading.count > MAX_PARTS || reading.bytes > MAX_BYTES || reading.within.len() > MAX_DEPTH {
         return Err(format!(
-            "a flow can have {MAX_PARTS} skills of its own, and {MAX_DEPTH} levels of them"
+            "a flow can have {MAX_PARTS} skills of its own, in {MAX_DEPTH} levels and 1MiB of manifests"
         ));
     }
     let place = flow
         .folder
         .locate(Path::new(path))
         .map_err(|error| error.to_string())?;
-    let mut part = Source::read_alone(&place).map_err(|failure| failure.message)?;
+    // One that does not load may have been as slow to read as any.
+    let part = Source::read_alone(&place);
+    reading.bytes += part
+        .as_ref()
+        .map_or(MAX_BYTES / 4, |part| part.document.text.len());
+    let mut part = part.map_err(|failure| failure.message)?;
     if !part.folder.path.starts_with(&flow.folder.path) {
         return Err("it leads outside the flow's folder".into());
     } else if reading.within.contains(&part.path) {

@@ -13,7 +13,9 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use super::{ANY, Action, Callee, Condition, Index, Lined, Plan, Step, Test, find, graph, yaml};
+use super::{
+    ANY, Action, Callee, Condition, Index, Lined, MAX_MISTAKES, Plan, Step, Test, graph, yaml,
+};
 use crate::skill::document::Document;
 use crate::skill::folder::is_path;
 use crate::skill::id::SkillId;
@@ -127,6 +129,7 @@ pub fn read(document: &Document) -> Result<(Manifest, Plan), String> {
     };
     plan.mistakes = reader.mistakes;
     graph::settle(&mut plan, document);
+    plan.mistakes.truncate(MAX_MISTAKES);
 
     let mut manifest = Manifest {
         version: file.version,
@@ -345,13 +348,19 @@ impl Reader<'_> {
     }
 
     fn target(&mut self, key: &str, Lined { value, line }: Lined<String>) -> Option<Lined<Index>> {
-        let found = find(self.ids.iter().map(String::as_str), &value);
-        let found = found.map_err(|reason| {
-            self.mistakes
-                .push(self.document.on_line(line, &format!("{key} {reason}")))
-        });
+        let found = self.ids.iter().position(|id| *id == value);
+        if found.is_none() && self.mistakes.len() < MAX_MISTAKES {
+            let hint = text::did_you_mean(&value, self.ids.iter().map(String::as_str));
+            self.mistakes.push(self.document.on_line(
+                line,
+                &format!(
+                    "{key} names the unknown step {:?}{hint}",
+                    text::shorten(&value, 64)
+                ),
+            ));
+        }
         Some(Lined {
-            value: found.ok()?,
+            value: found?,
             line,
         })
     }
