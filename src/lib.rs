@@ -37,6 +37,8 @@ mod host;
 mod json;
 mod mask;
 mod pace;
+mod progress;
+mod search;
 mod serve;
 mod skill;
 mod stats;

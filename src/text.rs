@@ -1,6 +1,7 @@
 //! Text from people and from skills: decoding it, and quoting it safely.
 
 use std::borrow::Cow;
+use std::error::Error;
 
 /// A file's text. A byte-order mark picks the encoding and is dropped; without one it is UTF-8.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, &'static str> {
@@ -69,6 +70,14 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 /// `; did you mean "x"?`, or nothing.
 pub fn did_you_mean<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     nearest(name, candidates).map_or_else(String::new, |near| format!("; did you mean {near:?}?"))
+}
+
+/// An error's innermost cause, which says the most and quotes no URL.
+pub fn cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| (*error).source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }
 
 /// `word` as a shell would need it typed.

@@ -158,3 +158,10 @@ pub fn library<'a>(runtime: &'a Runtime, sandbox: &'a Sandbox, skill: &'a Skill)
             .unwrap()
     })
 }
+
+pub fn runtime() -> Runtime {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
+}

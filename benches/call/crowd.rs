@@ -20,12 +20,7 @@ pub fn fill(home: &Path) -> rusqlite::Result<()> {
     let mut store = Connection::open(home.join("state.db"))?;
     store.execute_batch("PRAGMA cache_size = -1000000")?;
     let tx = store.transaction()?;
-    tx.execute_batch(&format!(
-        "CREATE TEMP TABLE ids AS WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i + 1 < {SKILLS}) SELECT 'other.' || i AS id FROM n;
-         INSERT INTO releases SELECT id, version, digest, json_set(body, '$.skill_id', id) FROM releases, ids;
-         INSERT INTO aliases SELECT id, body FROM aliases, ids;
-         INSERT INTO health SELECT CAST(id || '@0.0.0' AS BLOB), json_set(body, '$.skill_id', id) FROM health, ids"
-    ))?;
+    add_skills(&tx)?;
     let last = "SELECT seq, position, hash, body, attempts FROM audit ORDER BY seq DESC";
     let (seq, mut position, mut hash, body, attempts): (u32, i64, String, String, String) =
         tx.query_row(last, [], |row| row.try_into())?;
@@ -50,4 +45,14 @@ pub fn fill(home: &Path) -> rusqlite::Result<()> {
     }
     drop(insert);
     tx.commit()
+}
+
+/// To a store that has one.
+pub fn add_skills(tx: &Connection) -> rusqlite::Result<()> {
+    tx.execute_batch(&format!(
+        "CREATE TEMP TABLE ids AS WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i + 1 < {SKILLS}) SELECT 'other.' || i AS id FROM n;
+         INSERT INTO releases SELECT id, version, digest, json_set(body, '$.skill_id', id) FROM releases, ids;
+         INSERT INTO aliases SELECT id, body FROM aliases, ids;
+         INSERT INTO health SELECT CAST(id || '@0.0.0' AS BLOB), json_set(body, '$.skill_id', id) FROM health, ids"
+    ))
 }

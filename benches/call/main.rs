@@ -2,9 +2,10 @@
 
 mod contest;
 mod crowd;
+mod flows;
 #[path = "../../tests/support/http.rs"]
 mod http;
-mod nesting;
+mod search;
 
 use std::fs;
 use std::path::Path;
@@ -45,8 +46,27 @@ const BWRAP: &str = "bwrap, like mounts";
 const LIBRARY: &str = "library, reused slot";
 const BY_ID: &str = "exec by id";
 
+/// With no argument, all but `search`, which downloads a model.
 fn main() {
     let scratch = tempfile::tempdir().unwrap();
+    let (scratch, wanted) = (
+        scratch.path(),
+        std::env::args().skip(1).find(|word| !word.starts_with('-')),
+    );
+    let echo = build_skill(&scratch.join("skill"));
+    match wanted.as_deref() {
+        None => {
+            calls(scratch, &echo);
+            flows::compare(scratch, ROUNDS / 2, SETTLE);
+        }
+        Some("calls") => calls(scratch, &echo),
+        Some("flows") => flows::compare(scratch, ROUNDS / 2, SETTLE),
+        Some("search") => search::measure(scratch, ROUNDS),
+        Some(other) => panic!("{other:?} is none of calls, flows and search"),
+    }
+}
+
+fn calls(scratch: &Path, echo: &str) {
     // Each has a store of its own: one that another process holds open is quicker to open.
     let [folder, python, own, networked, home, small, large, served] = [
         "skill",
@@ -58,8 +78,7 @@ fn main() {
         "large",
         "served",
     ]
-    .map(|name| scratch.path().join(name));
-    let echo = build_skill(&folder);
+    .map(|name| scratch.join(name));
     fs::create_dir(&python).unwrap();
     fs::write(
         python.join("skill.toml"),
@@ -73,10 +92,7 @@ fn main() {
     }
     crowd::fill(&large).unwrap();
 
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .unwrap();
+    let runtime = contest::runtime();
     let sandbox = Sandbox::with_home(&own);
     let skill = sandbox.load(folder, &Grants::new()).unwrap();
     let library = |sandbox, skill| contest::library(&runtime, sandbox, skill);
@@ -123,7 +139,7 @@ fn main() {
     };
 
     let mut contenders = [
-        Contender::new(BARE, None, command(&home, &[&echo])),
+        Contender::new(BARE, None, command(&home, &[echo])),
         Contender::new("over HTTP", Some((BARE, 2.0)), over_http("bench.echo")),
         Contender::new(LIBRARY, Some((BARE, 1.8)), library(&sandbox, &skill)),
         Contender::new(
@@ -137,7 +153,7 @@ fn main() {
         Contender::new(
             "sandbox run",
             Some((BWRAP, 0.8)),
-            command(&home, &[BINARY, "run", "--", &echo]),
+            command(&home, &[BINARY, "run", "--", echo]),
         ),
         Contender::new(
             "sandbox exec",
@@ -157,14 +173,6 @@ fn main() {
     ];
     contest::interleave(&mut contenders, ROUNDS, SETTLE);
     contest::back_to_back(&mut contenders[..3], ROUNDS);
-
-    nesting::compare(
-        scratch.path(),
-        &runtime,
-        Path::new(folder),
-        ROUNDS / 2,
-        SETTLE,
-    );
 
     let pythons = &mut [
         Contender::new("python3", None, command(&home, &PYTHON)),

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::Desk;
 use crate::call::Health;
 use crate::failure::{Code, Failure};
-use crate::skill::card::Card;
+use crate::skill::card::{Blurb, Card};
 use crate::skill::id::SkillName;
 use crate::skill::{Grants, Skill, Source};
 use crate::store::{Aliases, Filter, Kind, Release, Tx, Withdrawn};
@@ -107,9 +107,11 @@ impl Desk<'_> {
     }
 
     pub fn find(&self, name: &SkillName) -> Result<Listing, Failure> {
-        let folder = self.sandbox.served().into_iter().find(|skill| {
-            skill.id() == name.id.as_str() && name.which.fits(&skill.source.manifest.version.0)
-        });
+        let folder = self
+            .sandbox
+            .served_as(name.id.as_str())
+            .and_then(Result::ok)
+            .filter(|skill| name.which.fits(&skill.source.manifest.version.0));
         let listing = self.store.look(|tx| {
             if let (Some(skill), None) = (folder, tx.aliases(name.id.as_str())?) {
                 return served(tx, skill);
@@ -184,6 +186,13 @@ impl Desk<'_> {
 }
 
 impl Listing {
+    pub fn blurb(&self) -> Blurb {
+        match &self.origin {
+            Origin::Published(release) => release.blurb.clone(),
+            Origin::Served(skill) => Blurb::of(&skill.source.manifest),
+        }
+    }
+
     pub fn release(&self) -> Option<&Release> {
         match &self.origin {
             Origin::Published(release) => Some(release),

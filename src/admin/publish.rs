@@ -12,6 +12,7 @@ use super::Desk;
 use crate::author::{asks, cases};
 use crate::call::contract::{self, Input};
 use crate::failure::{Code, Failure};
+use crate::skill::card::Blurb;
 use crate::skill::folder::find_manifests;
 use crate::skill::schema::change::{self, Side};
 use crate::skill::snapshot::{self, Snapshot};
@@ -128,6 +129,7 @@ impl Desk<'_> {
                 .chain(&terms.permissions)
                 .cloned()
                 .collect(),
+            blurb: Blurb::of(manifest),
             probed: manifest.health.probe.is_some(),
             published: earlier
                 .same

@@ -53,14 +53,15 @@ pub struct Case {
     pub expected: Expected,
 }
 
+#[derive(Default)]
 pub struct Expected {
-    status: Option<String>,
-    code: Option<String>,
-    payload: Option<Value>,
-    contains: Option<Value>,
-    outputs: Option<Vec<String>>,
-    steps: Option<Vec<String>>,
-    fallback: Option<Value>,
+    pub status: Option<String>,
+    pub code: Option<String>,
+    pub payload: Option<Value>,
+    pub contains: Option<Value>,
+    pub outputs: Option<Vec<String>>,
+    pub steps: Option<Vec<String>>,
+    pub fallback: Option<Value>,
 }
 
 /// The cases beside `source`. There are none if it has no such file.
@@ -124,26 +125,13 @@ impl Written {
                 input.to_string()
             }
         };
-        if let Some(status) = self
-            .status
-            .as_ref()
-            .filter(|status| !Status::NAMES.contains(&status.as_str()))
-        {
-            return Err(format!(
-                "has the status {status:?}; it can be {}",
-                Status::NAMES.join(", ")
-            ));
-        }
         let expected = Expected {
-            status: self
-                .status
-                .or_else(|| self.code.is_none().then(|| "success".into())),
-            code: self.code,
             payload: convert(&self.payload)?,
             contains: convert(&self.contains)?,
             outputs: self.outputs,
             steps: self.steps,
             fallback: convert(&self.fallback)?,
+            ..Expected::new(self.status, self.code)?
         };
         Ok(Case {
             name: self.name.unwrap_or_else(|| format!("case {number}")),
@@ -193,6 +181,24 @@ impl Samples<'_> {
 }
 
 impl Expected {
+    /// With neither, it is success. An error completes a sentence that begins with the case.
+    pub fn new(status: Option<String>, code: Option<String>) -> Result<Self, String> {
+        if let Some(status) = status
+            .as_ref()
+            .filter(|status| !Status::NAMES.contains(&status.as_str()))
+        {
+            return Err(format!(
+                "has the status {status:?}; it can be {}",
+                Status::NAMES.join(", ")
+            ));
+        }
+        Ok(Self {
+            status: status.or_else(|| code.is_none().then(|| "success".into())),
+            code,
+            ..Self::default()
+        })
+    }
+
     /// Whether `INVALID_INPUT` would pass.
     pub fn may_be_refused(&self) -> bool {
         match &self.code {
@@ -253,7 +259,7 @@ impl Expected {
 }
 
 /// Those that were skipped do not count.
-pub fn check_steps(wanted: &[String], result: &CallResult) -> Result<(), String> {
+fn check_steps(wanted: &[String], result: &CallResult) -> Result<(), String> {
     let run = Vec::from_iter(
         result
             .steps

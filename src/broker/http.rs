@@ -53,11 +53,9 @@ impl Refusal {
         }
     }
 
-    /// `what` completes "cannot …". The innermost cause says the most, and quotes no URL.
+    /// `what` completes "cannot …".
     pub fn failed(what: &str, error: &(dyn Error + 'static)) -> Self {
-        let cause = std::iter::successors(Some(error), |error| (*error).source())
-            .last()
-            .unwrap_or(error);
+        let cause = crate::text::cause(error);
         Self::new(StatusCode::BAD_GATEWAY, format!("cannot {what}: {cause}"))
     }
 

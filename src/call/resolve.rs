@@ -117,10 +117,7 @@ impl Sandbox {
         flags: &Grants,
         call: &mut Call,
     ) -> Result<Arc<Skill>, Failure> {
-        let served = self
-            .service
-            .get()
-            .and_then(|service| lock(&service.folders).get(name.id.as_str()).cloned());
+        let served = self.served_as(name.id.as_str());
         let is_published =
             |store: &Store| store.read(|tx| Ok(tx.aliases(name.id.as_str())?.is_some()));
         match served.filter(|served| served.is_ok() || call.caller.is_admin()) {

@@ -46,6 +46,11 @@ impl Sandbox {
         })
     }
 
+    /// The skill of a served folder, or why it has never loaded.
+    pub(crate) fn served_as(&self, id: &str) -> Option<Result<Arc<Skill>, Failure>> {
+        lock(&self.service.get()?.folders).get(id).cloned()
+    }
+
     /// Closes the sandboxes that no call has needed since the last time, and unloads the published
     /// skills that then have none.
     pub(crate) fn shrink(&self) {

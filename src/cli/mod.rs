@@ -4,6 +4,7 @@ mod audit;
 mod catalogue;
 mod check;
 mod doctor;
+mod eval;
 mod exec;
 mod explain;
 mod grants;
@@ -13,6 +14,7 @@ mod init;
 mod publish;
 mod relay;
 mod run;
+mod search;
 mod serve;
 mod signals;
 mod table;
@@ -84,6 +86,12 @@ enum Command {
     List(catalogue::List),
     /// Say what there is to know of a published skill
     Show(catalogue::Show),
+    /// Find the published skills that fit a request
+    Search(search::Search),
+    /// Write the catalogue, as Markdown or as tool definitions
+    Catalog(search::Catalog),
+    /// Measure how well a set of queries finds its skills
+    Eval(eval::Eval),
     /// Give a version a share of the calls to the stable one
     Canary(versions::Canary),
     /// Make a version the stable one
@@ -132,6 +140,9 @@ pub fn main() -> ExitCode {
         }
         Ok(Command::List(list)) => finish(list.main()),
         Ok(Command::Show(show)) => finish(show.main()),
+        Ok(Command::Search(search)) => finish(search.main()),
+        Ok(Command::Catalog(catalog)) => finish(catalog.main()),
+        Ok(Command::Eval(eval)) => eval.main().unwrap_or_else(|failure| complain(&failure)),
         Ok(Command::Canary(canary)) => finish(canary.main()),
         Ok(Command::Promote(promote)) => finish(promote.main()),
         Ok(Command::Rollback(rollback)) => finish(rollback.main()),

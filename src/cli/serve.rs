@@ -9,8 +9,9 @@ use super::grants::GrantFlags;
 use super::internal;
 use super::target::TokenFlag;
 use crate::failure::{Code, Failure};
+use crate::serve::Gateway;
 use crate::serve::listen::{self, Address, Options};
-use crate::serve::{Gateway, mcp};
+use crate::serve::mcp::{self, Offer};
 
 /// The work is in the skills' processes. These only keep one slow step from holding up all calls.
 const MAX_THREADS: usize = 4;
@@ -35,6 +36,9 @@ pub struct Serve {
     /// Take every request as an admin's; for loopback only
     #[arg(long)]
     no_auth: bool,
+    /// Over MCP, offer one tool that searches and one that calls, in place of a tool for each skill
+    #[arg(long)]
+    search: bool,
     /// Serve HTTPS with this PEM chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -61,6 +65,9 @@ pub struct Mcp {
     /// Save each call's files in a new folder under this one, and answer with links
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Offer one tool that searches and one that calls, in place of a tool for each skill
+    #[arg(long)]
+    search: bool,
     #[command(flatten)]
     token: TokenFlag,
     #[command(flatten)]
@@ -74,7 +81,7 @@ impl Serve {
             tls: self.tls_cert.zip(self.tls_key),
             no_auth: self.no_auth,
         };
-        run(self.folders, self.grants, |gateway| {
+        run(self.folders, self.grants, offer(self.search), |gateway| {
             listen::serve(gateway, options)
         })
     }
@@ -88,15 +95,20 @@ impl Mcp {
                     .because(format!("cannot write to --out {}: {error}", out.display()))
             })?;
         }
-        run(self.folders, self.grants, |gateway| {
+        run(self.folders, self.grants, offer(self.search), |gateway| {
             mcp::over_stdio(gateway, self.token.credential(), self.out)
         })
     }
 }
 
+fn offer(search: bool) -> Offer {
+    if search { Offer::Search } else { Offer::Each }
+}
+
 fn run<F: Future<Output = Result<(), Failure>>>(
     folders: Vec<PathBuf>,
     flags: GrantFlags,
+    offer: Offer,
     door: impl FnOnce(Arc<Gateway>) -> F,
 ) -> Result<(), Failure> {
     let threads = std::thread::available_parallelism()
@@ -107,7 +119,8 @@ fn run<F: Future<Output = Result<(), Failure>>>(
         .enable_all()
         .build()
         .map_err(internal)?;
-    let served = runtime.block_on(async { door(Gateway::start(folders, flags.into())?).await });
+    let served =
+        runtime.block_on(async { door(Gateway::start(folders, flags.into(), offer)?).await });
     // A read of stdin cannot be cancelled.
     runtime.shutdown_background();
     served

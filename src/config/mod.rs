@@ -4,6 +4,7 @@ pub mod clients;
 pub mod keeping;
 pub mod roles;
 pub mod rules;
+pub mod search;
 pub mod secrets;
 pub mod serve;
 
@@ -22,6 +23,7 @@ use clients::{Client, ClientName};
 use keeping::{Audit, Results};
 use roles::Roles;
 use rules::Rule;
+use search::Search;
 use secrets::Secrets;
 use serve::Serve;
 
@@ -37,6 +39,7 @@ pub struct Config {
     pub results: Results,
     pub serve: Serve,
     pub rules: Vec<Rule>,
+    pub search: Option<Search>,
     /// More for each published skill.
     pub skills: BTreeMap<SkillId, Given>,
 }
@@ -52,6 +55,7 @@ struct Written {
     results: Results,
     serve: Serve,
     rules: Vec<Rule>,
+    search: Option<Search>,
     skills: BTreeMap<SkillId, Spanned<Given>>,
 }
 
@@ -74,6 +78,7 @@ impl Config {
             results,
             serve,
             rules,
+            search,
             skills,
         } = document.parse()?;
         let mut clients = BTreeMap::<ClientName, _>::new();
@@ -113,6 +118,7 @@ impl Config {
             results,
             serve,
             rules,
+            search,
             skills,
         })
     }

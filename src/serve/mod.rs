@@ -7,12 +7,14 @@ mod jwt;
 pub mod listen;
 mod log;
 pub mod mcp;
+mod search;
 mod upkeep;
 mod watch;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use indicatif::ProgressBar;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandbox_runner::Runner;
 use tokio::signal::unix::{SignalKind, signal};
@@ -24,6 +26,7 @@ use crate::admin::Desk;
 use crate::call::{Call, Service, Target};
 use crate::config::serve::machine_memory;
 use crate::failure::{Code, Failure};
+use crate::search::Searcher;
 use crate::store::{self, Store};
 use crate::{CallResult, Grants, Request, Sandbox, Skill};
 use folders::Folders;
@@ -36,8 +39,10 @@ pub struct Gateway {
     reader: Store,
     log: Log,
     watch: Arc<Watch>,
-    /// Marked when the skills that there are may have changed.
-    changes: tokio::sync::watch::Sender<()>,
+    /// Counts the times that the skills that there are may have changed.
+    changes: tokio::sync::watch::Sender<u64>,
+    searcher: Arc<tokio::sync::Mutex<Searcher>>,
+    offer: mcp::Offer,
     /// From this on, it takes no new work.
     closing: CancellationToken,
     /// This cancels the calls that are left.
@@ -47,7 +52,11 @@ pub struct Gateway {
 
 impl Gateway {
     /// Serves the registry, and the skills in `folders` with what they ask of `flags`. It needs a runtime.
-    pub fn start(folders: Vec<PathBuf>, flags: Grants) -> Result<Arc<Self>, Failure> {
+    pub fn start(
+        folders: Vec<PathBuf>,
+        flags: Grants,
+        offer: mcp::Offer,
+    ) -> Result<Arc<Self>, Failure> {
         // Each skill holds a descriptor, and each call a dozen. A skill has a limit of its own.
         let _ = setrlimit(
             Resource::Nofile,
@@ -82,6 +91,8 @@ impl Gateway {
             log,
             watch,
             changes: Default::default(),
+            searcher: Arc::new(Searcher::new(ProgressBar::hidden()).into()),
+            offer,
             closing: CancellationToken::new(),
             abort: CancellationToken::new(),
             calls: TaskTracker::new(),

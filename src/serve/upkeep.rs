@@ -99,7 +99,7 @@ impl Upkeep {
             self.webhook.tell(&gateway.log, &config, record);
         }
         if changed {
-            gateway.changes.send_replace(());
+            gateway.changes.send_modify(|count| *count += 1);
             self.probes.forget();
         }
         self.seen = news?.1;

@@ -1,14 +1,17 @@
 //! What a skill says of itself to its callers.
 
+use std::collections::BTreeMap;
+
 use sandbox_runner::{Access, Level};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Source;
 use super::granted::Granted;
-use super::manifest::Format;
+use super::manifest::{Format, Manifest};
 use super::schema::Schema;
+use crate::text::shorten;
 
 /// All of it is the skill's own word, but for `read_only` and `open_world`.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -27,6 +30,8 @@ pub struct Card {
     pub read_only: bool,
     /// Whether they let it reach a network, a device or another skill.
     pub open_world: bool,
+    /// The errors of its own that it declares, by their codes.
+    pub errors: BTreeMap<String, OwnError>,
     /// The fields of its input that are files.
     pub files: Vec<String>,
     /// Whether its payload is a program's text.
@@ -35,6 +40,42 @@ pub struct Card {
     pub input_schema: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_schema: Option<Value>,
+}
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct OwnError {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub level: Option<crate::Level>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suggestion: Option<String>,
+}
+
+/// What a search reads beside its id and description. It is stored with a release, and so is short.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Blurb {
+    pub tags: Vec<String>,
+    pub examples: Vec<String>,
+    pub boundary: Option<String>,
+}
+
+impl Blurb {
+    pub fn of(manifest: &Manifest) -> Self {
+        let first = |all: &[String], count, bytes| {
+            all.iter()
+                .take(count)
+                .map(|one| shorten(one, bytes).into())
+                .collect()
+        };
+        Self {
+            tags: first(&manifest.tags, 16, 64),
+            examples: first(&manifest.examples, 16, 512),
+            boundary: manifest
+                .boundary
+                .as_ref()
+                .map(|boundary| shorten(boundary, 1024).into()),
+        }
+    }
 }
 
 impl Source {
@@ -73,7 +114,26 @@ impl Source {
                     .any(|path| path.access == Access::Write)
         });
         let manifest = &self.manifest;
+        let exits = manifest.exit_codes.failures().map(|code| {
+            (
+                code.clone(),
+                OwnError {
+                    level: None,
+                    suggestion: None,
+                },
+            )
+        });
+        let declared = manifest.errors.iter().map(|(code, known)| {
+            (
+                code.clone(),
+                OwnError {
+                    level: known.level.map(Into::into),
+                    suggestion: known.suggestion.clone(),
+                },
+            )
+        });
         Card {
+            errors: exits.chain(declared).collect(),
             name: manifest.name.clone(),
             boundary: manifest.boundary.clone(),
             tags: manifest.tags.clone(),

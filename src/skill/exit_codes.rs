@@ -27,6 +27,14 @@ pub enum Meaning {
 }
 
 impl ExitCodes {
+    /// The error codes that it names.
+    pub fn failures(&self) -> impl Iterator<Item = &String> {
+        self.0.values().filter_map(|meaning| match meaning {
+            Meaning::Success => None,
+            Meaning::Failure(code) => Some(code),
+        })
+    }
+
     /// What the manifest says of an exit with `code`.
     pub fn meaning(&self, code: i32) -> Option<&Meaning> {
         let unlisted = || {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::id::SkillName;
 use super::limits::{Key, Limit, Limits};
 use super::policy::{self, HealthLayer, Policy, PolicyFiles};
-use super::recovery::Sla;
+use super::recovery::{Share, Sla};
 use crate::text;
 
 /// What the operator gives a skill: a policy, and more beyond it. The same as the command line's
@@ -48,6 +48,9 @@ pub struct Given {
     pub sla: Option<Sla>,
     #[serde(skip_serializing)]
     pub standby: Option<SkillName>,
+    /// What its score in a search is multiplied by.
+    #[serde(skip_serializing)]
+    pub weight: Option<Share>,
 }
 
 /// The operator's word on one published version.

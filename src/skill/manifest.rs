@@ -157,7 +157,7 @@ pub enum Format {
 }
 
 /// What the manifest says of one of the skill's own error codes.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KnownError {
     pub level: Option<SkillLevel>,

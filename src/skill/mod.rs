@@ -24,6 +24,7 @@ pub(crate) mod snapshot;
 mod source;
 pub(crate) mod stencil;
 pub(crate) mod template;
+pub(crate) mod tool;
 pub(crate) mod units;
 pub(crate) mod view;
 

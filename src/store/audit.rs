@@ -80,6 +80,17 @@ impl Tx<'_> {
     }
 
     pub fn append_call(&self, mut record: Record, attempts: &[Attempt]) -> Result<(), Failure> {
+        if [
+            Kind::Publish,
+            Kind::Promote,
+            Kind::Rollback,
+            Kind::Deprecate,
+            Kind::Remove,
+        ]
+        .contains(&record.kind)
+        {
+            self.run("UPDATE edition SET number = number + 1", [])?;
+        }
         let (seq, position, prev) = self.head()?.unwrap_or_default();
         (record.seq, record.prev) = (seq + 1, prev);
         let (body, attempts) = (

@@ -9,6 +9,13 @@ CREATE TABLE releases (skill_id TEXT, version TEXT, digest TEXT, body TEXT, PRIM
 -- Aliases
 CREATE TABLE aliases (skill_id TEXT PRIMARY KEY, body TEXT) STRICT;
 
+-- How often the stable versions may have changed
+CREATE TABLE edition (number INTEGER) STRICT;
+INSERT INTO edition VALUES (0);
+
+-- Embeddings, as little-endian f32, by the hashes of a model and of a text
+CREATE TABLE vectors (model TEXT, text TEXT, vector BLOB, PRIMARY KEY (model, text)) STRICT;
+
 -- Token
 CREATE TABLE tokens (hash TEXT PRIMARY KEY, body TEXT) STRICT;
 

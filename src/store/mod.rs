@@ -12,6 +12,7 @@ mod record;
 mod registry;
 mod rules;
 mod tokens;
+mod vectors;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};

@@ -11,6 +11,7 @@ use serde_json::json;
 use super::{Kind, Record, Tx, body};
 use crate::failure::{Code, Failure};
 use crate::skill::Terms;
+use crate::skill::card::Blurb;
 use crate::skill::id::{SkillId, SkillName, Which};
 use crate::{json, text};
 
@@ -24,6 +25,8 @@ pub struct Release {
     /// The name of its manifest there.
     pub manifest: String,
     pub description: Option<String>,
+    #[serde(default)]
+    pub blurb: Blurb,
     /// Those of its manifest and its terms together.
     pub permissions: BTreeSet<String>,
     /// Whether its manifest has a probe.
@@ -243,6 +246,13 @@ impl Tx<'_> {
             [&release.skill_id, &release.version.to_string()],
         )?;
         self.forget_health(&release.health_key())
+    }
+
+    /// A number that changes when the stable versions may have.
+    pub fn edition(&self) -> Result<i64, Failure> {
+        Ok(self
+            .one("SELECT number FROM edition", [], |row| row.get(0))?
+            .unwrap_or_default())
     }
 
     /// Whether any version has these files. A folder may hold several manifests.

@@ -252,3 +252,45 @@ fn a_flow_is_a_tool() {
         json!({"both": [1, 1]})
     );
 }
+
+#[test]
+fn a_large_catalogue_can_be_two_tools() {
+    let place = Fixture::empty();
+    place.offer(
+        "text.echo",
+        "cat",
+        "description = 'Repeats words.'\nboundary = 'Not loudly.'\ninput.schema.type = 'array'",
+    );
+    place.offer("sure", "echo 1", "confirm = true");
+    let mut session = Session::start(&place, &["--search"], json!({}));
+    assert_eq!(
+        each(
+            session.ask("tools/list", json!({}))["result"]["tools"]
+                .as_array()
+                .unwrap(),
+            "name"
+        ),
+        json!(["search_skills", "call_skill"])
+    );
+    let hit = session.call("search_skills", json!({"query": "repeat this"}))["structuredContent"]["skills"][0].take();
+    assert_eq!(
+        json!([hit["skill_id"], hit["boundary"], hit["input_schema"]]),
+        json!(["text.echo", "Not loudly.", {"type": "array"}])
+    );
+    assert_eq!(
+        session.call("call_skill", json!({"skill_id": "text.echo", "input": [1]}))["content"][0]["text"],
+        "[1]"
+    );
+    let refused = [
+        (json!({"skill_id": "sure"}), "CONFIRMATION_REQUIRED"),
+        (json!({"skill_id": "sure", "confirm": true}), "BAD_REQUEST"),
+        (json!({"skill_id": "./skills/sure"}), "SKILL_NOT_FOUND"),
+    ];
+    for (arguments, code) in refused {
+        assert_holds(
+            session.call("call_skill", arguments),
+            &[code, r#""isError":true"#],
+        );
+    }
+    assert!(session.call("sure", json!({})).is_null());
+}

@@ -113,3 +113,29 @@ impl From<Child> for Reply {
 pub fn each(records: &[Value], key: &str) -> Value {
     records.iter().map(|record| record[key].clone()).collect()
 }
+
+impl Fixture {
+    /// Publishes an echo for each id, with the rest of its manifest.
+    pub fn stock(skills: &[(&str, &str)]) -> Self {
+        let place = Self::empty();
+        for (id, rest) in skills {
+            place.write(
+                &format!("stock/{id}.skill.toml"),
+                format!("id = '{id}'\ncommand = ['cat']\n{rest}"),
+            );
+        }
+        place.says(&["publish", "./stock"], 0);
+        place
+    }
+
+    /// The ids that `sandbox search` gives.
+    #[track_caller]
+    pub fn finds(&self, query: &str, flags: &[&str]) -> Value {
+        each(
+            self.json(&[&["search", query], flags].concat())
+                .as_array()
+                .unwrap(),
+            "skill_id",
+        )
+    }
+}

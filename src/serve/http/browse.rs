@@ -1,15 +1,17 @@
 //! The routes that say what there is, and how it is doing.
 
 use axum::Extension;
-use axum::extract::Path;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Path, Query};
 use axum::response::{IntoResponse, Response};
-use hyper::header::CONTENT_TYPE;
+use hyper::header::{CONTENT_TYPE, HeaderMap};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Refusal, State, reply};
 use crate::access::Caller;
 use crate::call::Health;
+use crate::call::dispatch::trace_parent;
 use crate::failure::{Code, Failure};
 use crate::serve::watch::sla::Summary;
 use crate::skill::id::SkillName;
@@ -49,6 +51,28 @@ pub async fn skill(
             Ok(reply(&desk.details(&name(id)?).map_err(unseen)?))
         })
         .await?)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Wanted {
+    q: String,
+    top: Option<usize>,
+}
+
+pub async fn search(
+    door: State,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    wanted: Result<Query<Wanted>, QueryRejection>,
+) -> Result<Response, Refusal> {
+    let Query(Wanted { q, top }) =
+        wanted.map_err(|rejection| Code::BAD_REQUEST.because(rejection.body_text()))?;
+    let parent = headers
+        .get("traceparent")
+        .and_then(|header| trace_parent(header.to_str().ok()?));
+    let found = door.gateway.search(caller, q, top, parent).await?;
+    Ok(([("x-search-ranking", found.ranking)], reply(&found.hits)).into_response())
 }
 
 pub async fn figures(

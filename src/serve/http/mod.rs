@@ -112,6 +112,23 @@ fn routes() -> Vec<Route> {
                 get(browse::skill),
             )
         },
+        Route {
+            parameters: &[
+                ("query", "q", "What is wanted, in any words"),
+                (
+                    "query",
+                    "top",
+                    "How many: 5 if the best is a sure match, else 8",
+                ),
+                ("header", "traceparent", "W3C Trace Context"),
+            ],
+            ..route(
+                "/search",
+                "The skills that fit a request, the best first",
+                gives::<Vec<crate::search::Hit>>(),
+                get(browse::search),
+            )
+        },
         route(
             "/metrics",
             "Metrics for Prometheus",

@@ -2,7 +2,7 @@
 //! `SKILL.md` a resource.
 
 mod confirm;
-mod names;
+mod finder;
 pub mod sessions;
 mod tools;
 
@@ -13,9 +13,10 @@ use std::time::Duration;
 
 use hyper::http::request::Parts;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, Implementation, ListResourcesResult, ListToolsResult,
-    PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult,
-    Resource, ResourceContents, ServerCapabilities, ServerConfig, SubscriptionFilter,
+    CallToolRequestParams, CallToolResponse, Implementation, JsonObject, ListResourcesResult,
+    ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse,
+    ReadResourceResult, Resource, ResourceContents, ServerCapabilities, ServerConfig,
+    SubscriptionFilter,
 };
 use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::transport::async_rw::AsyncRwTransport;
@@ -28,6 +29,7 @@ use crate::admin::Desk;
 use crate::admin::catalogue::Listing;
 use crate::call::dispatch::trace_parent;
 use crate::failure::{Code, Failure};
+use crate::skill::tool;
 use crate::{CallResult, Request};
 use confirm::Answer;
 
@@ -37,6 +39,15 @@ const PAGE: usize = 500;
 const LOOK: Duration = Duration::from_secs(30);
 
 type Context = RequestContext<RoleServer>;
+
+/// The tools that a client is shown.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Offer {
+    /// One for each skill.
+    Each,
+    /// One that searches, and one that calls.
+    Search,
+}
 
 pub struct Mcp {
     gateway: Arc<Gateway>,
@@ -125,6 +136,23 @@ impl Mcp {
         listed.await.map_err(failed)
     }
 
+    /// The id of the skill that is the tool `name`, if there is one.
+    async fn id_of(&self, caller: &Caller, name: &str) -> Result<String, ErrorData> {
+        if let Some(id) = tool::plain_id(name) {
+            return Ok(id);
+        }
+        let listings = self
+            .gateway
+            .look(caller.clone(), |desk| desk.list(false))
+            .await
+            .map_err(failed)?;
+        Ok(listings
+            .into_iter()
+            .map(|listing| listing.skill_id)
+            .find(|id| tool::name(id) == name)
+            .unwrap_or_else(|| name.into()))
+    }
+
     /// With `--out`, each call's files get a folder of their own.
     async fn run(&self, id: &str, request: Request, context: &Context) -> CallResult {
         let out = self
@@ -163,6 +191,12 @@ impl ServerHandler for Mcp {
         page: Option<PaginatedRequestParams>,
         context: Context,
     ) -> Result<ListToolsResult, ErrorData> {
+        if self.gateway.offer == Offer::Search {
+            return Ok(ListToolsResult {
+                tools: finder::both(),
+                ..Default::default()
+            });
+        }
         let (tools, next_cursor) = self
             .page(page, &context, |desk, listing| {
                 Some(tools::tool(listing, &desk.card(listing).ok()?))
@@ -180,46 +214,53 @@ impl ServerHandler for Mcp {
         call: CallToolRequestParams,
         context: Context,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (caller, name) = (self.caller(&context)?, call.name.to_string());
-        let found = self.gateway.look(caller.clone(), move |desk| {
-            let hashed = || {
-                desk.list(false)
-                    .ok()?
-                    .into_iter()
-                    .map(|listing| listing.skill_id)
-                    .find(|id| names::of(id) == name)
-            };
-            let id = names::plain(&name)
-                .or_else(hashed)
-                .unwrap_or_else(|| name.clone());
-            let listing = id
-                .clone()
-                .try_into()
-                .ok()
-                .and_then(|name| desk.find(&name).ok());
-            Ok((id, listing.and_then(|listing| desk.card(&listing).ok())))
-        });
-        let (id, card) = found.await.map_err(failed)?;
-        let input = tools::input(
-            card.as_ref(),
-            call.arguments.as_ref().unwrap_or(&Default::default()),
-        );
+        let (caller, none) = (self.caller(&context)?, JsonObject::new());
+        let arguments = call.arguments.as_ref().unwrap_or(&none);
         let headers = context
             .extensions
             .get::<Parts>()
             .map(|parts| &parts.headers);
         let header = |name| headers?.get(name)?.to_str().ok();
+        let parent = context
+            .meta
+            .get("traceparent")
+            .and_then(|parent| parent.as_str())
+            .or(header("traceparent"))
+            .and_then(trace_parent);
+        let unknown = || {
+            ErrorData::invalid_params(
+                format!(
+                    "there is no tool called {:?}",
+                    crate::text::shorten(&call.name, 100)
+                ),
+                None,
+            )
+        };
+        let (id, input) = match (self.gateway.offer, &*call.name) {
+            (Offer::Each, name) => (self.id_of(&caller, name).await?, None),
+            (Offer::Search, finder::SEARCH) => {
+                return Ok(finder::search(&self.gateway, caller, arguments, parent)
+                    .await
+                    .into());
+            }
+            (Offer::Search, finder::CALL) => match finder::call(arguments) {
+                Ok((name, input)) => (name, Some(input)),
+                Err(failure) => return Ok(finder::refusal(failure).into()),
+            },
+            (Offer::Search, _) => return Err(unknown()),
+        };
+        let name = id.clone().try_into().ok();
+        let card = self.gateway.look(caller.clone(), move |desk| {
+            Ok(name.and_then(|name| desk.card(&desk.find(&name).ok()?).ok()))
+        });
+        let card = card.await.map_err(failed)?;
+        let input = input.unwrap_or_else(|| tools::input(card.as_ref(), arguments));
         let request = Request {
             credential: Credential::Known(caller),
             confirm: confirm::is_given(&call, &id, &input, &context),
             canary: header("x-skill-canary")
                 .is_some_and(|value| value.eq_ignore_ascii_case("true")),
-            parent: context
-                .meta
-                .get("traceparent")
-                .and_then(|parent| parent.as_str())
-                .or(header("traceparent"))
-                .and_then(trace_parent),
+            parent,
             ..Request::from_json(&*input)
         };
         let mut result = self.run(&id, request.clone(), &context).await;
@@ -230,13 +271,12 @@ impl ServerHandler for Mcp {
                 Answer::Later(question) => return Ok(question.into()),
             }
         } else if result.is_any(&[Code::SKILL_NOT_FOUND]) && card.is_none() {
-            return Err(ErrorData::invalid_params(
-                format!(
-                    "there is no tool called {:?}",
-                    crate::text::shorten(&call.name, 100)
-                ),
-                None,
-            ));
+            let Offer::Search = self.gateway.offer else {
+                return Err(unknown());
+            };
+            result.error = result
+                .error
+                .map(|failure| failure.suggest(format!("Use {}.", finder::SEARCH)));
         }
         Ok(tools::result(result, card.as_ref()).into())
     }
@@ -252,7 +292,7 @@ impl ServerHandler for Mcp {
                 Resource::new(format!("skill://{id}/SKILL.md"), format!("{id}/SKILL.md"))
                     .with_size(size)
                     .with_mime_type("text/markdown");
-            Some(resource.with_description(format!("How to use the tool {}", names::of(id))))
+            Some(resource.with_description(format!("How to use the tool {}", tool::name(id))))
         };
         let (resources, next_cursor) = self.page(page, &context, resource).await?;
         Ok(ListResourcesResult {

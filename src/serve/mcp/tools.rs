@@ -12,36 +12,17 @@ use rmcp::model::{
 use serde_json::{Value, json};
 use url::Url;
 
-use super::names;
 use crate::admin::catalogue::Listing;
 use crate::skill::card::Card;
+use crate::skill::tool::{self, WRAPPED};
 use crate::{CallResult, OutputFile, json};
 
-/// The one argument of a tool whose skill takes something other than an object.
-const WRAPPED: &str = "input";
 /// What the result has for programs.
 const META: &str = "sandbox/result";
 /// An image that was saved comes back too, up to this size.
 const MAX_IMAGE: u64 = 8 << 20;
 
 pub fn tool(listing: &Listing, card: &Card) -> Tool {
-    let files = (!card.files.is_empty()).then(|| {
-        format!(
-            r#"A file in {} is {{"name", "text"}} or {{"name", "base64"}}."#,
-            card.files.join(" or ")
-        )
-    });
-    let parts = [
-        listing
-            .description
-            .clone()
-            .or(Some(listing.skill_id.clone())),
-        card.boundary
-            .as_ref()
-            .map(|boundary| format!("Boundary: {boundary}")),
-        files,
-    ];
-    let description = Vec::from_iter(parts.into_iter().flatten()).join("\n\n");
     // A client may skip its own question for a tool that only reads, so that is not the skill's to say.
     let hints = ToolAnnotations::new()
         .read_only(card.read_only)
@@ -49,9 +30,9 @@ pub fn tool(listing: &Listing, card: &Card) -> Tool {
         .open_world(card.open_world)
         .idempotent(card.idempotent);
     let mut tool = Tool::new(
-        names::of(&listing.skill_id),
-        description,
-        portable(input_schema(card)),
+        tool::name(&listing.skill_id),
+        card.tool_description(&listing.skill_id, listing.description.as_deref()),
+        portable(card.tool_schema()),
     )
     .with_annotations(hints);
     tool.title = card.name.clone();
@@ -109,37 +90,11 @@ fn has_plain_patterns(schema: &Value) -> bool {
     }
 }
 
-/// MCP wants `"type": "object"`.
-fn input_schema(card: &Card) -> Value {
-    let mut schema = card
-        .input_schema
-        .clone()
-        .filter(Value::is_object)
-        .unwrap_or_else(|| json!({}));
-    if !is_wrapped(card) {
-        schema["type"] = "object".into();
-        return schema;
-    }
-    // With an id of its own, its references still lead into itself.
-    schema["$id"] = schema
-        .get("$id")
-        .cloned()
-        .unwrap_or_else(|| "urn:sandbox:input".into());
-    json!({"type": "object", "required": [WRAPPED], "properties": {WRAPPED: schema}})
-}
-
-fn is_wrapped(card: &Card) -> bool {
-    card.input_schema
-        .as_ref()
-        .and_then(|schema| schema.get("type"))
-        .is_some_and(|kind| kind != "object")
-}
-
 /// The skill's input, as JSON.
 pub fn input(card: Option<&Card>, arguments: &JsonObject) -> String {
     match arguments
         .get(WRAPPED)
-        .filter(|_| card.is_some_and(is_wrapped))
+        .filter(|_| card.is_some_and(Card::is_wrapped))
     {
         Some(inner) => json::to_string(inner),
         None => json::to_string(arguments),
@@ -271,7 +226,7 @@ fn media(content: &[u8]) -> Option<ContentBlock> {
     Some(block(BASE64_STANDARD.encode(content), kind))
 }
 
-fn object(value: Value) -> JsonObject {
+pub fn object(value: Value) -> JsonObject {
     match value {
         Value::Object(object) => object,
         _ => JsonObject::new(),

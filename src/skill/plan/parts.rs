@@ -84,6 +84,7 @@ fn part(flow: &Source, path: &str, reading: &mut Reading) -> Result<Source, Stri
 
 fn take_on(flow: &mut Manifest, part: &Manifest) {
     flow.needs.add(&part.needs);
+    flow.errors.extend(part.errors.clone());
     flow.confirm |= part.confirm;
     let effects = BTreeSet::from_iter(flow.side_effects.iter().chain(&part.side_effects).cloned());
     flow.side_effects = Vec::from_iter(effects);

@@ -6,15 +6,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use sandbox::{Grants, Request, Sandbox};
-use tokio::runtime::Runtime;
 
 use crate::BINARY;
 use crate::contest::{self, Call, Contender, INPUT, command};
 
 const STEPS: usize = 10;
 
-/// Each step is the published skill in `folder`, and takes the payload of the one before.
-pub fn compare(scratch: &Path, runtime: &Runtime, folder: &Path, rounds: usize, settle: Duration) {
+/// Each step is the published echo, and takes the payload of the one before.
+pub fn compare(scratch: &Path, rounds: usize, settle: Duration) {
+    let (runtime, folder) = (&contest::runtime(), scratch.join("skill"));
     let (home, file) = (scratch.join("flows"), scratch.join("flow.yaml"));
     command(&home, &[BINARY, "publish", folder.to_str().unwrap()])();
     let step = |number: usize| {

@@ -1,0 +1,118 @@
+//! `sandbox search` and `sandbox catalog`.
+
+use std::io::{self, Write};
+
+use clap::Args;
+
+use super::table::{self, or_dash};
+use super::target::TokenFlag;
+use super::{printed, say};
+use crate::failure::Failure;
+use crate::search::Searcher;
+use crate::search::catalog::{self, Format};
+use crate::{progress, text};
+
+const EXAMPLES: &str = r#"Examples:
+  sandbox search "will it rain in Oslo"
+  sandbox search --setup                 Rank by meaning too, with all-MiniLM-L6-v2
+  sandbox search --setup sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"#;
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Search {
+    /// What is wanted, in any words
+    #[arg(required_unless_present = "setup")]
+    query: Vec<String>,
+    /// How many hits [default: 5 if the best is a sure match, else 8]
+    #[arg(long, value_name = "N")]
+    top: Option<usize>,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+    /// Get an embedding model from Hugging Face or a folder, and embed every skill
+    #[arg(long, value_name = "MODEL|DIR", conflicts_with_all = ["query", "top"])]
+    setup: Option<Option<String>>,
+    #[command(flatten)]
+    token: TokenFlag,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sandbox catalog > SKILLS.md\n  sandbox catalog --format anthropic > tools.json"
+)]
+pub struct Catalog {
+    #[arg(long, value_enum, default_value = "markdown")]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    #[command(flatten)]
+    token: TokenFlag,
+}
+
+pub fn searcher() -> Searcher {
+    Searcher::new(progress::count("Embedding skills", 0))
+}
+
+impl Search {
+    pub fn main(self) -> Result<(), Failure> {
+        if let Some(source) = &self.setup {
+            let (model, skills) = self
+                .token
+                .at_desk(|desk| searcher().set_up(desk, source.as_deref()))?;
+            say(&format!(
+                "Search now uses {model}, and has a vector for each of {skills} skills."
+            ));
+            return Ok(());
+        }
+        let found = self
+            .token
+            .at_desk(|desk| searcher().search(desk, 0, &self.query.join(" "), self.top))?;
+        found
+            .warning
+            .iter()
+            .for_each(|warning| say(&format!("sandbox: warning: {warning}")));
+        let short = |words: &Option<String>| {
+            or_dash(
+                words
+                    .as_ref()
+                    .and_then(|words| Some(text::shorten(words.lines().next()?, 70))),
+            )
+        };
+        table::list(
+            self.json,
+            &found.hits,
+            ["SKILL", "SCORE", "DESCRIPTION", "BOUNDARY"],
+            |hit| {
+                [
+                    hit.skill_id.clone(),
+                    format!("{:.2}", hit.score),
+                    short(&hit.description),
+                    short(&hit.boundary),
+                ]
+            },
+        )?;
+        say(&match (&found.model, &found.warning) {
+            (Some(model), _) => format!("The ranking is semantic, with {model}."),
+            (None, None) => "The ranking is lexical. `sandbox search --setup` adds a model.".into(),
+            (None, Some(_)) => return Ok(()),
+        });
+        Ok(())
+    }
+}
+
+impl Catalog {
+    pub fn main(self) -> Result<(), Failure> {
+        let (format, mut warnings) = (
+            if self.json { Format::Json } else { self.format },
+            Vec::new(),
+        );
+        let written = self
+            .token
+            .at_desk(|desk| catalog::write(desk, format, &mut warnings))?;
+        warnings
+            .iter()
+            .for_each(|warning| say(&format!("sandbox: warning: {warning}")));
+        printed(io::stdout().write_all(written.as_bytes()))
+    }
+}

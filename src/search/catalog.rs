@@ -1,0 +1,206 @@
+//! The catalogue, from the manifests: for people, for a prompt, or as tool definitions. All of its text is the skills'
+//! own, so none can begin a line, or a link.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::admin::Desk;
+use crate::admin::catalogue::Listing;
+use crate::failure::Failure;
+use crate::skill::card::Card;
+use crate::skill::tool;
+use crate::{json, text};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    /// For people
+    #[value(alias = "md")]
+    Markdown,
+    /// Short Markdown for a model, with each input's schema
+    Prompt,
+    /// The `tools` of OpenAI's Chat Completions
+    Openai,
+    /// The `tools` of Anthropic's Messages
+    Anthropic,
+    /// All that `show --json` says of each
+    Json,
+}
+
+#[derive(Serialize)]
+struct Page {
+    #[serde(flatten)]
+    listing: Listing,
+    #[serde(flatten)]
+    card: Card,
+}
+
+/// Of the skills that the caller may call. One whose files cannot be read is left out, with a warning.
+pub fn write(desk: &Desk, format: Format, warnings: &mut Vec<String>) -> Result<String, Failure> {
+    let pages = desk.list(false)?.into_iter().filter_map(|listing| {
+        let card = desk.card(&listing).map_err(|failure| {
+            warnings.push(format!(
+                "{} is left out: {}",
+                listing.skill_id, failure.message
+            ))
+        });
+        Some(Page {
+            card: card.ok()?,
+            listing,
+        })
+    });
+    let as_json = |all: Value| json::harmless(&format!("{all:#}\n"));
+    Ok(match format {
+        Format::Markdown => pages.fold("# Skills\n".into(), |all, page| all + &page.for_people()),
+        Format::Prompt => pages.fold("# Skills\n\nCall a skill by its id, with JSON that meets its input's schema. Keep within its boundary.\n".into(), |all, page| all + &page.for_a_prompt()),
+        Format::Openai => as_json(pages.map(|page| json!({"type": "function", "function": page.tool("parameters")})).collect()),
+        Format::Anthropic => as_json(pages.map(|page| page.tool("input_schema")).collect()),
+        Format::Json => as_json(json!(Vec::from_iter(pages))),
+    })
+}
+
+impl Page {
+    fn tool(&self, schema_key: &str) -> Value {
+        let (id, mut schema) = (&self.listing.skill_id, self.card.tool_schema());
+        // OpenAI refuses an object with none.
+        schema["properties"] = schema
+            .get("properties")
+            .cloned()
+            .unwrap_or_else(|| json!({}));
+        json!({"name": tool::name(id), "description": self.card.tool_description(id, self.listing.description.as_deref()), schema_key: schema})
+    }
+
+    fn for_people(&self) -> String {
+        let (listing, card) = (&self.listing, &self.card);
+        let facts = [
+            ("Version", vec![listing.version.to_string()]),
+            ("Boundary", Vec::from_iter(card.boundary.clone())),
+            ("Examples", card.examples.clone()),
+            ("Tags", card.tags.clone()),
+            ("Input", fields(card.input_schema.as_ref())),
+            ("Output", fields(card.output_schema.as_ref())),
+            ("Errors", self.errors()),
+            ("Side effects", card.side_effects.clone()),
+            (
+                "Permissions",
+                Vec::from_iter(listing.permissions.iter().cloned()),
+            ),
+            ("Calls", self.manners()),
+        ];
+        self.section(facts, escape)
+    }
+
+    fn for_a_prompt(&self) -> String {
+        let card = &self.card;
+        let facts = [
+            ("Boundary", Vec::from_iter(card.boundary.clone())),
+            (
+                "Input",
+                Vec::from_iter(card.input_schema.as_ref().map(Value::to_string)),
+            ),
+            ("Errors", self.errors()),
+            ("Side effects", card.side_effects.clone()),
+            ("Calls", self.manners()),
+        ];
+        self.section(facts, one_line)
+    }
+
+    fn section<const N: usize>(
+        &self,
+        facts: [(&str, Vec<String>); N],
+        safe: fn(&str) -> String,
+    ) -> String {
+        let description = ("Use", Vec::from_iter(self.listing.description.clone()));
+        let lines = [description]
+            .into_iter()
+            .chain(facts)
+            .map(|(name, items)| match &items[..] {
+                [] => String::new(),
+                [one] => format!("- {name}: {}\n", safe(one)),
+                // After a bullet of its own, text could begin a heading.
+                _ => format!(
+                    "- {name}: {}\n",
+                    Vec::from_iter(items.iter().map(|item| safe(item))).join("; ")
+                ),
+            });
+        format!(
+            "\n## `{}`\n\n{}",
+            self.listing.skill_id,
+            String::from_iter(lines)
+        )
+    }
+
+    fn errors(&self) -> Vec<String> {
+        let each = self.card.errors.iter().map(|(code, error)| {
+            let level = error
+                .level
+                .map(|level| format!(" ({})", json!(level).as_str().unwrap_or_default()));
+            let suggestion = error
+                .suggestion
+                .as_ref()
+                .map(|suggestion| format!(": {suggestion}"));
+            format!(
+                "{code}{}{}",
+                level.unwrap_or_default(),
+                suggestion.unwrap_or_default()
+            )
+        });
+        each.collect()
+    }
+
+    fn manners(&self) -> Vec<String> {
+        let manners = [
+            (self.card.idempotent, "safe to repeat"),
+            (self.card.confirm, "the user must confirm each"),
+        ];
+        manners
+            .into_iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, words)| words.into())
+            .collect()
+    }
+}
+
+/// Those at the top of a schema.
+fn fields(schema: Option<&Value>) -> Vec<String> {
+    let schema = schema.unwrap_or(&Value::Null);
+    let each = schema["properties"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(name, field)| {
+            let is_required = schema["required"]
+                .as_array()
+                .is_some_and(|required| required.iter().any(|one| one == name));
+            let notes = [
+                field["type"].as_str(),
+                is_required.then_some("required"),
+                field["description"].as_str(),
+            ];
+            match Vec::from_iter(notes.into_iter().flatten()).join(", ") {
+                notes if notes.is_empty() => name.clone(),
+                notes => format!("{name} ({notes})"),
+            }
+        });
+    each.collect()
+}
+
+fn one_line(text: &str) -> String {
+    text::printable(&Vec::from_iter(text.split_whitespace()).join(" "))
+}
+
+/// An underscore within a word means nothing to Markdown, and is left alone so that a code can be searched for.
+fn escape(text: &str) -> String {
+    let (line, mut safe) = (Vec::from_iter(one_line(text).chars()), String::new());
+    for (index, character) in line.iter().enumerate() {
+        let is_within = [index.wrapping_sub(1), index + 1].iter().all(|beside| {
+            line.get(*beside)
+                .is_some_and(|other| other.is_alphanumeric())
+        });
+        safe.extend(
+            ("\\`*[]<>&~".contains(*character) || (*character == '_' && !is_within))
+                .then_some('\\'),
+        );
+        safe.push(*character);
+    }
+    safe
+}

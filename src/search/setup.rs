@@ -1,0 +1,170 @@
+//! Puts a model into the state folder, from Hugging Face or from a folder. Until it is whole and has loaded, the one
+//! that was there stays.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use indicatif::ProgressBar;
+use reqwest::{Client, StatusCode, redirect};
+use sha2::{Digest, Sha256};
+
+use super::embedder::{FOLDER, LABEL, Label, Side};
+use super::model::{self, CONFIG, Model, OPTIONAL, TOKENIZER, WEIGHTS};
+use crate::admin::Desk;
+use crate::broker::web;
+use crate::failure::{Code, Failure};
+use crate::{json, progress, sync, text};
+
+pub const DEFAULT: &str = "sentence-transformers/all-MiniLM-L6-v2";
+const HUB: &str = "https://huggingface.co";
+/// The longest that the hub may be silent.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// `source` is a folder, or a model's name.
+pub fn install(desk: &Desk, source: &str) -> Result<(), Failure> {
+    desk.store.check()?;
+    let done = put(desk.store.folder(), source);
+    done.map_err(|error| {
+        Code::INVALID_CONFIG.because(format!("cannot set up {source}: {}", text::cause(&*error)))
+    })
+}
+
+fn put(state: &Path, source: &str) -> Result<(), Error> {
+    let is_folder = Path::new(source).is_dir() || source.starts_with(['/', '.']);
+    let name = match source {
+        _ if is_folder => fs::canonicalize(source)?
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into(),
+        _ if source.contains('/') => source.to_owned(),
+        _ => format!("sentence-transformers/{source}"),
+    };
+    // One at a time, each in place of what one that was killed has left.
+    let (turn, draft) = (
+        File::create(state.join("model.lock"))?,
+        state.join("model.draft"),
+    );
+    turn.lock()?;
+    let _ = fs::remove_dir_all(&draft);
+    let filled = fill(&draft, name.clone(), |file, to| {
+        if is_folder {
+            copy(&Path::new(source).join(file), to)
+        } else {
+            download(&name, file, to)
+        }
+    });
+    let placed = filled.and_then(|()| {
+        let place = state.join(FOLDER);
+        fs::create_dir_all(&place)?;
+        Ok(rustix::fs::renameat_with(
+            rustix::fs::CWD,
+            &draft,
+            rustix::fs::CWD,
+            &place,
+            rustix::fs::RenameFlags::EXCHANGE,
+        )?)
+    });
+    let _ = fs::remove_dir_all(&draft);
+    placed
+}
+
+/// `get` says whether the file is there.
+fn fill(
+    draft: &Path,
+    name: String,
+    get: impl Fn(&str, &Path) -> Result<bool, Error>,
+) -> Result<(), Error> {
+    let (mut digest, mut chunk) = (Sha256::new(), vec![0; 1 << 16]);
+    for file in [CONFIG, TOKENIZER]
+        .into_iter()
+        .chain(OPTIONAL)
+        .chain([WEIGHTS])
+    {
+        let path = draft.join(file);
+        fs::create_dir_all(path.parent().unwrap_or(draft))?;
+        match get(file, &path)? {
+            false if OPTIONAL.contains(&file) => continue,
+            false => return Err(format!("it has no {file}").into()),
+            true => model::config(draft)?,
+        };
+        let mut content = File::open(&path)?;
+        content.sync_all()?;
+        while let read @ 1.. = content.read(&mut chunk)? {
+            digest.update(&chunk[..read]);
+        }
+    }
+    Model::load(draft)?.embed("a first try", Side::Query)?;
+    let label = Label {
+        name,
+        digest: hex::encode(digest.finalize()),
+    };
+    Ok(fs::write(draft.join(LABEL), json::to_string(&label))?)
+}
+
+fn copy(from: &Path, to: &Path) -> Result<bool, Error> {
+    match fs::copy(from, to) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        copied => Ok(copied.map(|_| true)?),
+    }
+}
+
+/// `HF_ENDPOINT` and `HF_TOKEN` are as Hugging Face's own clients take them.
+fn download(model: &str, file: &str, to: &Path) -> Result<bool, Error> {
+    let is_plain = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with('.')
+            && part
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+    };
+    if !model
+        .split_once('/')
+        .is_some_and(|(owner, name)| is_plain(owner) && is_plain(name))
+    {
+        return Err(format!("it is neither a folder nor a model's name, such as {DEFAULT}").into());
+    }
+    let hub = std::env::var("HF_ENDPOINT").unwrap_or_else(|_| HUB.into());
+    let client: Client = web()
+        .redirect(redirect::Policy::default())
+        .https_only(hub.starts_with("https:"))
+        .connect_timeout(PATIENCE / 10)
+        .read_timeout(PATIENCE)
+        .build()?;
+    let mut request = client.get(format!(
+        "{}/{model}/resolve/main/{file}",
+        hub.trim_end_matches('/')
+    ));
+    if let Some(token) = std::env::var("HF_TOKEN")
+        .ok()
+        .filter(|token| !token.is_empty())
+    {
+        request = request.bearer_auth(token);
+    }
+    let (to, file) = (to.to_owned(), file.to_owned());
+    sync::aside(async move {
+        let mut response = request.send().await?;
+        match response.status() {
+            StatusCode::NOT_FOUND => return Ok(false),
+            status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+                return Err(
+                    format!("the hub answers {status}; check the name, or set HF_TOKEN").into(),
+                );
+            }
+            status if !status.is_success() => {
+                return Err(format!("the hub answers {status}").into());
+            }
+            _ => {}
+        }
+        let bar: ProgressBar = progress::bytes(&file, response.content_length());
+        let mut to = bar.wrap_write(File::create(to)?);
+        while let Some(chunk) = response.chunk().await? {
+            to.write_all(&chunk)?;
+        }
+        Ok(true)
+    })?
+}

@@ -1,0 +1,358 @@
+//! `search` and `eval`. An endpoint stands in for a model here; `tests/models.rs` has real ones.
+
+use serde_json::{Value, json};
+
+use crate::support::registry::each;
+use crate::support::server::{Server, response};
+use crate::support::{Fixture, assert_holds, eventually};
+
+fn shop() -> Fixture {
+    Fixture::stock(&[
+        (
+            "weather.forecast",
+            "description = 'Rain, wind and heat in a city.'\nboundary = 'Cities only.'",
+        ),
+        (
+            "img.resize",
+            "description = 'Scales pictures.'\ntags = ['thumbnail']",
+        ),
+        (
+            "pay.back",
+            "description = 'Returns money.'\nexamples = ['refund my order']\npermissions = ['money']",
+        ),
+        ("fanyi", "description = '把中文文本翻译成英文'"),
+        ("tianqi", "description = '查询城市的天气预报'"),
+    ])
+}
+
+/// Its vectors have a dimension for each of a few topics. It wants a key.
+fn endpoint() -> Server {
+    Server::new(|request| {
+        let (head, body) = request.split_once("\r\n\r\n").unwrap();
+        if !head.starts_with("POST /v1/embeddings ") || !head.contains("Bearer hunter2") {
+            return response("401 Unauthorized", head);
+        }
+        let topics = [
+            ["Rain", "umbrella"],
+            ["picture", "photo"],
+            ["money", "cash"],
+        ];
+        let embed = |(index, text): (usize, &Value)| {
+            let vector = topics.map(|words| {
+                if words
+                    .iter()
+                    .any(|word| text.as_str().unwrap().contains(word))
+                {
+                    1.0
+                } else {
+                    0.01
+                }
+            });
+            json!({"index": index, "embedding": vector})
+        };
+        let body: Value = body.parse().unwrap();
+        response("200 OK", &json!({"data": Value::from_iter(body["input"].as_array().unwrap().iter().enumerate().rev().map(embed))}).to_string())
+    })
+}
+
+fn use_endpoint(place: &Fixture, server: &Server, model: &str, key: &str) {
+    let key = place.write("key", key);
+    let search = format!(
+        "url = 'http://{}/v1'\nmodel = '{model}'\nheaders.Authorization = 'Bearer {{{{KEY}}}}'",
+        server.address()
+    );
+    place.write(
+        "home/config.toml",
+        format!("secrets.KEY.file = '{key}'\n[search]\n{search}"),
+    );
+}
+
+#[test]
+fn a_skill_is_found_by_its_id_description_tags_and_examples_in_english_or_chinese() {
+    let place = shop();
+    let wanted = [
+        ("FORECASTS", "weather.forecast"),
+        ("is it raining?", "weather.forecast"),
+        ("thumbnails", "img.resize"),
+        ("a refund, please", "pay.back"),
+        ("明天北京天气怎么样", "tianqi"),
+        ("帮我翻译这句话", "fanyi"),
+        ("\"wind\" AND (x* -:", "weather.forecast"),
+    ];
+    for (query, id) in wanted {
+        assert_eq!(place.finds(query, &[])[0], id, "{query}");
+    }
+    let hit = &place.json(&["search", "wind"])[0];
+    assert_eq!(
+        (&hit["ranking"], &hit["boundary"]),
+        (&json!("lexical"), &json!("Cities only."))
+    );
+    assert_eq!(place.finds("the zebra", &[]), json!([]));
+    assert_holds(
+        place.says(&["search", " "], 1) + &place.says(&["search", "wind", "--top", "0"], 1),
+        &["a query must have", "top must be"],
+    );
+    assert_eq!(Fixture::empty().finds("wind", &[]), json!([]));
+}
+
+#[test]
+fn a_sure_match_has_five_hits_and_any_other_eight() {
+    let ids = Vec::from_iter((0..10).map(|number| format!("n{number}")));
+    let mut skills = Vec::from_iter(
+        ids.iter()
+            .map(|id| (id.as_str(), "description = 'Converts files.'")),
+    );
+    skills[7].1 = "description = 'Converts spreadsheet files.'";
+    let place = Fixture::stock(&skills);
+    assert_eq!(
+        place.finds("convert a spreadsheet", &[]),
+        json!(["n7", "n0", "n1", "n2", "n3"])
+    );
+    assert_eq!(
+        [&[][..], &["--top", "9"], &["--top", "1"]].map(|flags| place
+            .finds("convert", flags)
+            .as_array()
+            .unwrap()
+            .len()),
+        [8, 9, 1]
+    );
+}
+
+#[test]
+fn what_cannot_be_called_is_left_out_and_a_skill_can_be_weighed_down() {
+    let place = Fixture::stock(&["a", "b", "c", "old"].map(|id| (id, "description = 'Sorts.'")));
+    place.publish("1.0.0", "exit 9", "description = 'Sorts.'", &[]);
+    place.publish(
+        "1.0.0",
+        "cat",
+        "id = guarded\ndescription = 'Sorts.'",
+        &["--permission", "money"],
+    );
+    assert_eq!(place.finds("sort", &[]).as_array().unwrap().len(), 6);
+    place
+        .dispatch("test.skill", &[])
+        .fails("EXECUTION_CRASHED", "");
+    place.says(&["deprecate", "old@0.0.0"], 0);
+    place.write(
+        "home/config.toml",
+        "skills.b.weight = 0.5\nskills.a.weight = 0",
+    );
+    assert_eq!(
+        place.finds("sort", &["--token", &place.token("guest", "other")]),
+        json!(["c", "b"])
+    );
+}
+
+#[test]
+fn vectors_are_made_again_only_for_a_new_text_or_model() {
+    let (place, server) = (shop(), endpoint());
+    use_endpoint(&place, &server, "one", "hunter2");
+    let asked = |words: &str| server.requests().concat().matches(words).count();
+    for _ in 0..2 {
+        let hit = &place.json(&["search", "do I take an umbrella"])[0];
+        assert_eq!(
+            (&hit["skill_id"], &hit["ranking"]),
+            (&json!("weather.forecast"), &json!("semantic"))
+        );
+    }
+    place.publish(
+        "1.0.0",
+        "cat",
+        "id = img.resize\ndescription = 'Crops a picture.'",
+        &["--promote"],
+    );
+    assert_eq!(place.finds("my photo", &[])[0], "img.resize");
+    assert_eq!([asked("Rain, wind"), asked("Crops a")], [1, 1]);
+    use_endpoint(&place, &server, "two", "hunter2");
+    place.finds("cash", &[]);
+    assert_eq!(asked("Rain, wind"), 2);
+}
+
+#[test]
+fn an_endpoint_that_fails_leaves_a_lexical_ranking_that_says_so() {
+    let (place, server) = (shop(), endpoint());
+    use_endpoint(&place, &server, "one", "wrong-key");
+    let said = place.says(&["search", "wind", "--json"], 0);
+    assert_holds(
+        &said,
+        &[
+            r#""ranking":"lexical""#,
+            "the embeddings endpoint failed",
+            "401",
+        ],
+    );
+    assert!(!said.contains("wrong-key"));
+    place.write(
+        "q.jsonl",
+        r#"{"query": "wind", "skill_id": "weather.forecast"}"#,
+    );
+    assert_holds(
+        place.says(&["eval", "q.jsonl"], 2) + &place.says(&["search", "--setup"], 2),
+        &["401"],
+    );
+}
+
+#[test]
+fn a_server_searches_what_there_is_now_and_logs_it_under_the_callers_trace() {
+    let (place, trace) = (shop(), "0af7651916cd43dd8448eb211c80319c");
+    place.offer("gale", "cat", "description = 'Warns of wind.'");
+    let server = place.serve(&["skills"]);
+    let finds = |query: &str, headers: &[&str]| {
+        each(
+            server
+                .get(&format!("/search?q={query}"), headers)
+                .json
+                .as_array()
+                .unwrap(),
+            "skill_id",
+        )
+    };
+    assert_eq!(
+        finds(
+            "wind+warning&top=1",
+            &[&format!("traceparent: 00-{trace}-b7ad6b7169203331-01")]
+        ),
+        json!(["gale"])
+    );
+    eventually(|| {
+        server
+            .logged("search")
+            .first()
+            .is_some_and(|line| line["trace_id"] == trace && line["ranking"] == "lexical")
+    });
+
+    place.publish("1.0.0", "cat", "description = 'Counts money.'", &[]);
+    assert_eq!(
+        finds("money", &[&place.bearer("guest", "other")]),
+        json!(["test.skill"])
+    );
+    place.offer("gale", "cat", "description = 'Warns of hail.'");
+    eventually(|| finds("hail", &[]) == json!(["gale"]));
+    assert_eq!(
+        ["/search", "/search?q=a&top=x", "/search?q=a&top=101"]
+            .map(|path| server.get(path, &[]).status),
+        [400; 3]
+    );
+}
+
+#[test]
+fn eval_reports_its_figures_and_fails_on_a_regression_or_a_wrong_answer() {
+    let place = shop();
+    let lines = [
+        json!({"query": "wind", "skill_id": "weather:forecast", "input": {"a": 1, "b": 2}, "expected": {"a": 1}, "source": "mine"}),
+        json!({"query": "pictures", "skill_id": "img.resize"}),
+        json!({"query": "scales pictures of money", "skill_id": "pay.back"}),
+        json!({"query": "zebra", "skill_id": "fanyi"}),
+    ];
+    let text = lines.map(|line| line.to_string()).join("\r\n\r\n");
+    place.write("q.jsonl", format!("\u{feff}{text}"));
+    let report = place.json(&["eval", "q.jsonl", "--save", "run.json"]);
+    assert_eq!(
+        json!([
+            report["recall_at_1"],
+            report["recall_at_5"],
+            report["ndcg_at_5"],
+            report["calls"]
+        ]),
+        json!([0.5, 0.75, 0.6577, 1])
+    );
+    assert_eq!(
+        report["confusions"],
+        json!([{"skill_id": "pay.back", "taken_for": "img.resize", "count": 1}])
+    );
+    place.says(&["eval", "q.jsonl", "--baseline", "run.json"], 0);
+
+    place.write("home/config.toml", "skills.'img.resize'.weight = 0");
+    assert_holds(
+        place.says(
+            &[
+                "eval",
+                "q.jsonl",
+                "--baseline",
+                "run.json",
+                "--save",
+                "run.json",
+            ],
+            1,
+        ),
+        &["recall@5 fell from 0.75 to 0.5"],
+    );
+    place.says(&["eval", "q.jsonl", "--baseline", "run.json"], 1);
+    place.says(
+        &[
+            "eval",
+            "q.jsonl",
+            "--baseline",
+            "run.json",
+            "--tolerance",
+            "0.3",
+        ],
+        0,
+    );
+
+    let slips = [
+        (
+            r#""expected":{"a":1}"#,
+            r#""expected":{"a":2}"#,
+            1,
+            "q.jsonl:1: payload/a",
+        ),
+        ("expected", "expectd", 2, "q.jsonl:1: unknown key"),
+        (
+            r#""query":"zebra","#,
+            "",
+            2,
+            "q.jsonl:7: missing field `query`",
+        ),
+    ];
+    for (right, wrong, exit, words) in slips {
+        place.write("q.jsonl", text.replace(right, wrong));
+        assert_holds(place.says(&["eval", "q.jsonl"], exit), &[words]);
+    }
+}
+
+#[test]
+#[cfg(feature = "model")]
+fn a_model_that_cannot_be_set_up_is_named_and_changes_nothing() {
+    let (place, hub) = (
+        shop(),
+        Server::new(|_| response("200 OK", r#"{"model_type": "mpnet"}"#)),
+    );
+    let set_up = |source: &str| {
+        let output = place
+            .sandbox(&["search", "--setup", source])
+            .env("HF_ENDPOINT", format!("http://{}", hub.address()))
+            .output()
+            .unwrap();
+        assert_eq!(output.status.code(), Some(2));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert_holds(
+        set_up("some/model") + &set_up("./skill") + &set_up("a/b/c"),
+        &[
+            "model_type is \"mpnet\"",
+            "it has no config.json",
+            "neither a folder nor",
+        ],
+    );
+    assert_eq!(
+        (
+            hub.requests().len(),
+            &place.json(&["search", "wind"])[0]["ranking"]
+        ),
+        (1, &json!("lexical"))
+    );
+    assert_holds(
+        place.says(
+            &[
+                "search",
+                "--setup",
+                "./skill",
+                "--token",
+                &place.token("guest", "other"),
+            ],
+            1,
+        ),
+        &["PERMISSION_DENIED"],
+    );
+}
