@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::config::roles::{ADMIN, Roles};
@@ -21,27 +22,28 @@ pub enum Credential {
     #[default]
     Operator,
     Token(String),
+    /// The hash of a token that was shown earlier, and may have lapsed since.
+    #[cfg(feature = "redis")]
+    Shown(String),
     /// They have been authenticated already.
     Known(Caller),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Caller {
     /// Such as `operator`, `token:NAME`, `jwt:SUBJECT` or `unknown`.
     pub name: String,
     /// On whose behalf the call is made.
     pub user: Option<String>,
     permissions: BTreeSet<String>,
+    /// The hash of their token, if they showed one of ours.
+    token: Option<String>,
 }
 
 impl Caller {
     /// One who holds nothing.
     pub fn unknown() -> Self {
-        Self {
-            name: "unknown".into(),
-            user: None,
-            permissions: BTreeSet::new(),
-        }
+        Self::known("unknown".into(), None, BTreeSet::new())
     }
 
     /// The server, when it acts by itself.
@@ -59,7 +61,16 @@ impl Caller {
             name,
             user,
             permissions,
+            token: None,
         }
+    }
+
+    /// What they would show if they came again now.
+    #[cfg(feature = "redis")]
+    pub fn again(self) -> Credential {
+        self.token
+            .clone()
+            .map_or(Credential::Known(self), Credential::Shown)
     }
 
     /// Makes this the caller who shows `credential`. One whose token has lapsed gets its name, for
@@ -70,28 +81,35 @@ impl Caller {
         store: Option<&Store>,
         roles: &Roles,
     ) -> Result<(), Failure> {
+        match credential {
+            Credential::Known(caller) => *self = caller.clone(),
+            Credential::Operator => *self = Self::admin("operator"),
+            Credential::Token(secret) => self.show(&hash(secret), store, roles)?,
+            #[cfg(feature = "redis")]
+            Credential::Shown(hash) => self.show(hash, store, roles)?,
+        }
+        Ok(())
+    }
+
+    fn show(&mut self, hash: &str, store: Option<&Store>, roles: &Roles) -> Result<(), Failure> {
         let refuse = |why: &str| {
             Code::UNAUTHENTICATED
                 .because(format!("the token {why}"))
                 .suggest("An admin can make one with `sandbox token create`.")
         };
-        match credential {
-            Credential::Known(caller) => *self = caller.clone(),
-            Credential::Operator => *self = Self::admin("operator"),
-            Credential::Token(secret) => {
-                let store =
-                    store.ok_or_else(|| refuse("cannot be checked without a state folder"))?;
-                let token = store
-                    .look(|tx| tx.token(&hash(secret)))?
-                    .ok_or_else(|| refuse("is not known"))?;
-                self.name = format!("token:{}", token.name);
-                if let Some(lapse) = token.lapse(clock::now()) {
-                    return Err(refuse(&format!("is {lapse}")));
-                }
-                (self.permissions, self.user) =
-                    (roles.expand(&token.permissions), Some(token.name));
-            }
+        let store = store.ok_or_else(|| refuse("cannot be checked without a state folder"))?;
+        let token = store
+            .look(|tx| tx.token(hash))?
+            .ok_or_else(|| refuse("is not known"))?;
+        self.name = format!("token:{}", token.name);
+        if let Some(lapse) = token.lapse(clock::now()) {
+            return Err(refuse(&format!("is {lapse}")));
         }
+        (self.permissions, self.user, self.token) = (
+            roles.expand(&token.permissions),
+            Some(token.name),
+            Some(token.hash),
+        );
         Ok(())
     }
 
@@ -161,6 +179,8 @@ impl fmt::Debug for Credential {
         formatter.write_str(match self {
             Self::Operator => "the operator",
             Self::Token(_) => "a token",
+            #[cfg(feature = "redis")]
+            Self::Shown(_) => "a token",
             Self::Known(caller) => &caller.name,
         })
     }

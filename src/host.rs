@@ -10,6 +10,7 @@ use crate::config::{self, Config, secrets};
 use crate::failure::{Code, Failure};
 use crate::home::Home;
 use crate::skill::manifest::HostPath;
+use crate::store::{self, Store};
 use crate::sync::lock;
 
 pub struct Host {
@@ -49,6 +50,29 @@ impl Host {
         config
             .map(Arc::new)
             .map_err(|message| Code::INVALID_CONFIG.because(message))
+    }
+
+    /// SQLite, unless a database is named. If the configuration cannot be read no call will run, and it is there that
+    /// their refusals are recorded.
+    pub fn store(&self) -> Result<Store, Failure> {
+        let (folder, config) = (
+            self.home
+                .as_ref()
+                .ok_or_else(store::homeless)?
+                .state
+                .clone(),
+            self.config().unwrap_or_default(),
+        );
+        match config.setting("SANDBOX_STORE", config.store.as_ref())? {
+            None => Ok(Store::sqlite(folder)),
+            Some(url) => Store::postgres(
+                folder,
+                &url,
+                config
+                    .setting("SANDBOX_NODE", None)?
+                    .or(config.node.clone()),
+            ),
+        }
     }
 
     /// The folders that no grant may show.

@@ -36,6 +36,8 @@ mod home;
 mod host;
 mod json;
 mod mask;
+#[cfg(feature = "oci")]
+mod oci;
 mod pace;
 mod progress;
 mod search;

@@ -11,6 +11,22 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+#[cfg(feature = "postgres")]
+thread_local! {
+    /// Whether this thread is one of a server's. Any other runtime may be one whose threads cannot be handed over.
+    pub static SERVES: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Runs `work`, which waits for the network. On a server's thread, its other tasks move to another meanwhile.
+#[cfg(feature = "postgres")]
+pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    if SERVES.get() {
+        tokio::task::block_in_place(work)
+    } else {
+        work()
+    }
+}
+
 /// Runs `work` on a thread that is kept for this, and waits for it. The caller may be in any runtime, or in none.
 pub fn aside<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,

@@ -42,6 +42,9 @@ pub struct Listing {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Option<Vec<String>>")]
     pub deprecated_versions: Vec<Version>,
+    /// Whether it is unhealthy and its trial is not due.
+    #[serde(skip)]
+    pub is_refusing: bool,
     #[serde(skip)]
     pub origin: Origin,
 }
@@ -145,6 +148,10 @@ impl Desk<'_> {
         }
     }
 
+    pub fn source(&self, release: &Release) -> Result<Source, Failure> {
+        Source::read(&self.store.manifest(release)?)
+    }
+
     pub fn details(&self, name: &SkillName) -> Result<Details, Failure> {
         let listing = self.find(name)?;
         let release = listing.release();
@@ -179,7 +186,7 @@ impl Desk<'_> {
         let read = |source: &Source| source.folder.read(Path::new("SKILL.md")).ok();
         let bytes = match &listing.origin {
             Origin::Served(skill) => read(&skill.source),
-            Origin::Published(release) => read(&Source::read(&self.store.manifest(release)).ok()?),
+            Origin::Published(release) => read(&self.source(release).ok()?),
         };
         crate::text::decode(&bytes?).ok().map(String::from)
     }
@@ -213,11 +220,13 @@ fn published(
             .filter(move |other| other.deprecated == deprecated)
             .map(|other| other.version.clone())
     };
+    let (health, is_refusing) = health(tx, &release.health_key(), Some(&release.digest))?;
     Ok(Listing {
         skill_id: release.skill_id.clone(),
         version: release.version.clone(),
         description: release.description.clone(),
-        health: health(tx, &release.health_key(), Some(&release.digest))?,
+        health,
+        is_refusing,
         permissions: release.permissions.clone(),
         deprecated: release.deprecated,
         stable: aliases.stable,
@@ -236,11 +245,13 @@ fn published(
 
 fn served(tx: &Tx, skill: Arc<Skill>) -> Result<Listing, Failure> {
     let (manifest, version) = (&skill.source.manifest, &skill.source.manifest.version.0);
+    let (health, is_refusing) = health(tx, &skill.health_key(), skill.digest.as_ref())?;
     Ok(Listing {
         skill_id: skill.id().into(),
         version: version.clone(),
-        description: manifest.description.clone(),
-        health: health(tx, &skill.health_key(), skill.digest.as_ref())?,
+        description: Blurb::description(manifest),
+        health,
+        is_refusing,
         permissions: manifest.permissions.iter().cloned().collect(),
         deprecated: false,
         stable: version.clone(),
@@ -253,13 +264,15 @@ fn served(tx: &Tx, skill: Arc<Skill>) -> Result<Listing, Failure> {
     })
 }
 
-fn health(tx: &Tx, key: &Path, digest: Option<&String>) -> Result<Health, Failure> {
+fn health(tx: &Tx, key: &Path, digest: Option<&String>) -> Result<(Health, bool), Failure> {
     let record = tx
         .health(key)?
         .filter(|record| Some(&record.content_digest) == digest);
     Ok(record
         .and_then(|record| record.standing.outage)
-        .map_or(Health::Healthy, |_| Health::Unhealthy))
+        .map_or((Health::Healthy, false), |outage| {
+            (Health::Unhealthy, outage.next_trial > clock::now())
+        }))
 }
 
 /// Three times the p99 of its last successes, in whole seconds.

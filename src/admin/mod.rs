@@ -3,6 +3,8 @@
 
 pub mod catalogue;
 mod publish;
+#[cfg(feature = "snapshots")]
+mod snapshots;
 mod tokens;
 pub mod verify;
 mod versions;
@@ -81,10 +83,10 @@ impl<'a> Desk<'a> {
         id: Option<&str>,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let done = self
-            .caller
-            .require([ADMIN], what)
-            .and_then(|()| self.store.write_durably(work));
+        let done = self.caller.require([ADMIN], what).and_then(|()| {
+            self.store
+                .write_durably(|tx| tx.lock("registry", "").and_then(|()| work(tx)))
+        });
         self.on_record(what, id, done)
     }
 

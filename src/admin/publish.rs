@@ -119,10 +119,7 @@ impl Desk<'_> {
             version: manifest.version.0.clone(),
             digest: copy.digest.clone(),
             manifest: name.into(),
-            description: manifest
-                .description
-                .as_ref()
-                .map(|words| text::shorten(words, 4096).into()),
+            description: Blurb::description(manifest),
             permissions: manifest
                 .permissions
                 .iter()
@@ -155,6 +152,16 @@ impl Desk<'_> {
         }
         let is_new = earlier.same.as_ref() != Some(&release);
         let (is_stable, standing) = self.store.write_durably(|tx| {
+            tx.lock("registry", "")?;
+            if tx.release(&release.skill_id, &release.version)? != earlier.same {
+                return Err(Code::CHANGE_REFUSED
+                    .because(format!(
+                        "{} was published or changed elsewhere meanwhile",
+                        release.name()
+                    ))
+                    .suggest("Try again."));
+            }
+            tx.share(&release.digest)?;
             if is_new {
                 tx.set_release(&release)?;
                 tx.append(self.publish_record(&release, &breaks))?;
@@ -218,7 +225,7 @@ impl Desk<'_> {
     }
 
     fn asks_more(&self, source: &Source, stable: &Release) -> Option<String> {
-        let old = Source::read(&self.store.manifest(stable)).ok()?;
+        let old = self.source(stable).ok()?;
         let more = asks::more(&old.manifest, &source.manifest);
         (!more.is_empty())
             .then(|| format!("Beyond {}, it asks to {}.", stable.version, more.join("; ")))
@@ -238,7 +245,7 @@ impl Desk<'_> {
             .into_iter()
             .filter(|old| old.version.major == version.major && old.version < *version)
         {
-            let found = Source::read(&self.store.manifest(old)).and_then(|old| broken(&old, skill));
+            let found = self.source(old).and_then(|old| broken(&old, skill));
             let found = found.unwrap_or_else(|failure| {
                 vec![format!("it cannot be compared, as {}", failure.message)]
             });

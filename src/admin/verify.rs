@@ -1,5 +1,6 @@
 //! Whether the audit log is as it was written.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -13,20 +14,52 @@ pub struct Head {
     pub hash: String,
 }
 
+/// That of each chain, by its node.
+#[derive(Clone, Debug, Default)]
+pub struct Heads(pub BTreeMap<String, Head>);
+
+#[derive(Default)]
 pub struct Verified {
     pub records: u64,
     /// How many came before those.
     pub pruned: i64,
-    pub head: Head,
+    pub heads: Heads,
 }
 
-pub fn verify(tx: &Tx, saved: Option<&Head>) -> Result<Verified, Failure> {
-    let mut chain = Chain {
-        saved,
-        ..Chain::default()
+pub fn verify(tx: &Tx, saved: &Heads) -> Result<Verified, Failure> {
+    let mut chains = BTreeMap::from_iter(saved.0.iter().map(|(node, head)| {
+        (
+            node.clone(),
+            Chain {
+                saved: Some(head),
+                ..Chain::default()
+            },
+        )
+    }));
+    let of = |node: &str, failure: Failure| match node {
+        "" => failure,
+        _ => Failure {
+            message: format!("in the chain of the node {node}, {}", failure.message),
+            ..failure
+        },
     };
-    tx.audit(&Filter::default(), |entry| chain.add(&entry))?;
-    chain.finish()
+    tx.audit(&Filter::default(), |entry| {
+        chains
+            .entry(entry.chain.clone())
+            .or_default()
+            .add(&entry)
+            .map_err(|failure| of(&entry.chain, failure))
+    })?;
+    let mut verified = Verified::default();
+    for (node, chain) in chains {
+        chain.finish().map_err(|failure| of(&node, failure))?;
+        (verified.records, verified.pruned) = (
+            verified.records + chain.records,
+            verified.pruned + chain.before.seq,
+        );
+        verified.heads.0.insert(node, chain.last);
+    }
+    Ok(verified)
 }
 
 #[derive(Default)]
@@ -52,6 +85,8 @@ impl Chain<'_> {
         }
         if !entry.is_intact() {
             return Err(broken(seq, "was edited"));
+        } else if record.node != entry.chain {
+            return Err(broken(seq, "was written in another chain"));
         } else if record.seq != seq {
             return Err(broken(
                 seq,
@@ -93,7 +128,7 @@ impl Chain<'_> {
         }
     }
 
-    fn finish(self) -> Result<Verified, Failure> {
+    fn finish(&self) -> Result<(), Failure> {
         match self.saved {
             _ if self.before != self.pruned => {
                 Err(broken(self.before.seq, "was removed, and not by retention"))
@@ -112,11 +147,7 @@ impl Chain<'_> {
                 );
                 Err(failure.suggest("Save a head more often than records are removed."))
             }
-            _ => Ok(Verified {
-                records: self.records,
-                pruned: self.before.seq,
-                head: self.last,
-            }),
+            _ => Ok(()),
         }
     }
 }
@@ -125,9 +156,30 @@ fn broken(seq: i64, what: &str) -> Failure {
     Code::AUDIT_BROKEN.because(format!("record {seq} {what}"))
 }
 
-impl fmt::Display for Head {
+impl fmt::Display for Heads {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}:{}", self.seq, self.hash)
+        let one = |(node, Head { seq, hash }): (&String, &Head)| {
+            format!(
+                "{node}{}{seq}:{hash}",
+                if node.is_empty() { "" } else { "=" }
+            )
+        };
+        let all = Vec::from_iter(self.0.iter().map(one)).join(",");
+        formatter.write_str(if all.is_empty() { "0:" } else { &all })
+    }
+}
+
+impl FromStr for Heads {
+    type Err = &'static str;
+
+    fn from_str(written: &str) -> Result<Self, Self::Err> {
+        let pairs = written
+            .split(',')
+            .map(|one| one.trim().split_once('=').unwrap_or(("", one)));
+        pairs
+            .map(|(node, head)| Ok((node.to_owned(), head.parse()?)))
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 }
 

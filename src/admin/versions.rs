@@ -260,6 +260,7 @@ impl Desk<'_> {
             } else {
                 tx.set_aliases(id, &aliases)?;
             }
+            unused.iter().try_for_each(|digest| tx.unshare(digest))?;
             Ok(unused)
         })?;
         unused.iter().try_for_each(|digest| shelf.remove(digest))?;

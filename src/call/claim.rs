@@ -1,7 +1,8 @@
 //! Duplicates. A call claims its key and its input before the skill starts, and a later one that
 //! finds the claim gets its result. The same write says that the call has begun.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -16,7 +17,7 @@ use crate::skill::Skill;
 use crate::store::{Claim, Record, Store, Tx};
 use crate::{access, clock};
 
-/// How often a duplicate looks whether the first call has ended.
+/// How often a duplicate looks whether the first call has ended, at first.
 const POLL: Duration = Duration::from_millis(5);
 /// How long the duplicates that were waiting have, to read a result that no later call will get.
 const HANDOVER: i64 = 60_000;
@@ -56,8 +57,9 @@ impl Sandbox {
         if !is_guarded && config.audit.record == Recorded::Failures {
             return Ok(None);
         }
-        store.check()?;
-        store.check_room()?;
+        if !store.is_shared() {
+            store.check()?;
+        }
         let (id, if_lost) = (&call.result.execution_id, if_lost(call));
         let lease = store.lease(id)?;
         if is_guarded {
@@ -111,7 +113,7 @@ async fn contend(
 ) -> Result<Option<(Claim, CallResult)>, Failure> {
     loop {
         let slots = slots()?;
-        let first = match store.write_durably(|tx| take(tx, store, &slots, ours, if_lost))? {
+        let first = match store.write_durably(|tx| take(tx, &slots, ours, if_lost))? {
             Turn::Ours(earlier) => {
                 *progress = earlier;
                 return Ok(None);
@@ -119,8 +121,9 @@ async fn contend(
             Turn::Answered(first, result) => return Ok(Some((first, *result))),
             Turn::Running(first) => first,
         };
-        while store.is_running(&first.execution_id)? {
-            tokio::time::sleep(POLL).await;
+        let began = Instant::now();
+        while store.read(|tx| tx.is_running(&first.execution_id))? {
+            tokio::time::sleep((began.elapsed() / 8).clamp(POLL, POLL * 20)).await;
         }
         if let Some((result, _)) = store
             .read(|tx| tx.kept(&first.execution_id))?
@@ -192,26 +195,32 @@ fn slots(
     Ok(slots.collect())
 }
 
-/// A call writes its result before it lets go of its lease, and cannot write during `tx`. So one
-/// that has neither will never have a result.
-fn take(
-    tx: &Tx,
-    store: &Store,
-    slots: &[Slot],
-    ours: &Claim,
-    if_lost: &Record,
-) -> Result<Turn, Failure> {
+/// A call writes its result before it lets go of its lease. So one that is seen to have no lease,
+/// and then no result, will never have one.
+fn take(tx: &Tx, slots: &[Slot], ours: &Claim, if_lost: &Record) -> Result<Turn, Failure> {
     tx.record_lost_calls()?;
-    tx.expire_claims(clock::now())?;
+    // In one order, so that two nodes cannot each have one that the other waits for.
+    BTreeSet::from_iter(slots.iter().map(|slot| &slot.name))
+        .into_iter()
+        .try_for_each(|name| tx.lock("claim", name))?;
     let mut ours = ours.clone();
     for (index, slot) in slots.iter().enumerate() {
-        let Some(first) = tx.claim(&slot.name)? else {
+        let Some(found) = tx
+            .claim(&slot.name)?
+            .filter(|found| found.execution_id != ours.execution_id)
+        else {
+            continue;
+        };
+        // On another node it may have ended, and changed its claim, since that was read.
+        let is_running = tx.is_running(&found.execution_id)?;
+        let Some(first) = (if is_running {
+            Some(found)
+        } else {
+            tx.claim(&slot.name)?
+        }) else {
             continue;
         };
         let id = &first.execution_id;
-        if *id == ours.execution_id {
-            continue;
-        }
         if slot.is_key && !first.inputs.iter().any(|input| ours.inputs.contains(input)) {
             let failure = Code::IDEMPOTENCY_CONFLICT
                 .because("this idempotency key was used with another input");
@@ -223,7 +232,7 @@ fn take(
         let is_same = first.identity == ours.identity;
         let turn = match tx.kept(id)?.filter(|_| is_same && first.progress.is_none()) {
             Some((result, _)) => Turn::Answered(first.clone(), result),
-            None if store.is_running(id)? => Turn::Running(first.clone()),
+            None if is_running => Turn::Running(first.clone()),
             None if first.progress.is_none() && first.idempotent && ours.idempotent => continue,
             // The claims of a flow's steps are one caller's.
             None if first.progress.is_some()
@@ -232,7 +241,7 @@ fn take(
                 && first.caller == ours.caller =>
             {
                 ours.progress = ours.progress.or(first.progress);
-                tx.pass_claims(id, &ours)?;
+                tx.change_claims(id, |claim| *claim = ours.clone())?;
                 continue;
             }
             None => return Err(unknown(id)),
@@ -248,6 +257,7 @@ fn take(
         .iter()
         .try_for_each(|slot| tx.set_claim(&slot.name, &ours, slot.expires))?;
     tx.begin(&ours.execution_id, if_lost)?;
+    tx.expire_claims()?;
     Ok(Turn::Ours(ours.progress))
 }
 
@@ -300,8 +310,9 @@ pub fn settle(tx: &Tx, skill: &Skill, call: &Call, results: &Results) -> Result<
         call.progress.as_deref().filter(|_| !stands),
     );
     if skill.is_flow() {
-        tx.set_progress(&result.execution_id, progress)?;
-        tx.harden_claims(&result.execution_id)?;
+        tx.change_claims(&result.execution_id, |claim| {
+            (claim.progress, claim.idempotent) = (progress.map(String::from), false)
+        })?;
     }
     if stands {
         return tx.keep(
@@ -338,7 +349,7 @@ pub fn is_final(failure: &Failure) -> bool {
 }
 
 /// No secret is written to the state folder, even in a payload.
-fn storable(result: &CallResult, mask: &Mask) -> CallResult {
+pub fn storable(result: &CallResult, mask: &Mask) -> CallResult {
     let mut result = CallResult {
         stderr: String::new(),
         warnings: Vec::new(),

@@ -105,7 +105,11 @@ pub fn response(result: &CallResult) -> Response<String> {
             StatusCode::FORBIDDEN,
         ),
         (
-            &[Code::SKILL_NOT_FOUND, Code::ROUTE_NOT_FOUND],
+            &[
+                Code::SKILL_NOT_FOUND,
+                Code::ROUTE_NOT_FOUND,
+                Code::RECORD_NOT_FOUND,
+            ],
             StatusCode::NOT_FOUND,
         ),
         (&[Code::REQUEST_TOO_LARGE], StatusCode::PAYLOAD_TOO_LARGE),

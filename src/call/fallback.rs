@@ -134,7 +134,9 @@ impl Sandbox {
             call.lease
                 .as_ref()
                 .ok_or("was not called, as a duplicate could call it again")?;
-            let hardened = store.write_durably(|tx| tx.harden_claims(&call.result.execution_id));
+            let hardened = store.write_durably(|tx| {
+                tx.change_claims(&call.result.execution_id, |claim| claim.idempotent = false)
+            });
             hardened.map_err(|failure| format!("was not called: {failure}"))?;
         }
         let request = Request {

@@ -14,6 +14,8 @@ mod gate;
 mod health;
 mod hints;
 mod invocation;
+#[cfg(feature = "redis")]
+pub(crate) mod job;
 mod nesting;
 mod pins;
 mod progress;

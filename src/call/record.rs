@@ -87,13 +87,14 @@ impl Sandbox {
                 self.save_tallies();
             }
             if call.lease.is_none()
+                && call.request.job.is_none()
                 && call.compared.is_none()
                 && fallback::cache(skill, call).is_none()
             {
                 return Ok(None);
             }
         }
-        let write = |resolved: Option<(&Skill, &Config)>| {
+        let write = |with_result: bool| {
             store.write(|tx| {
                 let mut record = call.as_record();
                 record.alert = alert(tx, &call.result)?;
@@ -101,7 +102,11 @@ impl Sandbox {
                 if !counted {
                     tx.append_call(record.clone(), &call.attempts)?;
                 }
-                if let Some((skill, config)) = resolved {
+                #[cfg(feature = "redis")]
+                config
+                    .filter(|_| with_result)
+                    .map_or(Ok(()), |config| super::job::end(tx, call, &config.results))?;
+                if let Some((skill, config)) = resolved.filter(|_| with_result) {
                     rules::observe(tx, skill, call, &config.rules)?;
                     claim::settle(tx, skill, call, &config.results)?;
                     fallback::remember(tx, skill, call, &config.results)?;
@@ -115,7 +120,7 @@ impl Sandbox {
             })
         };
         // There may be room for the record, and none for a large result. Its claim then stands.
-        write(resolved).or_else(|_| write(None))
+        write(true).or_else(|_| write(false))
     }
 
     /// Adds this process's counts to the store's. If that fails they are lost.

@@ -26,6 +26,8 @@ pub struct Request {
     pub(crate) parent: Option<(String, String)>,
     pub(crate) purpose: Purpose,
     pub(crate) nesting: Nesting,
+    /// The id of the job that it is.
+    pub(crate) job: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -173,6 +173,7 @@ impl Sandbox {
         match load(&canary) {
             Ok(skill) if confirmed || !skill.source.manifest.confirm => Ok(skill),
             Ok(_) => load(&named),
+            Err(failure) if failure.is(Code::STORE_UNAVAILABLE) => Err(failure),
             Err(failure) => {
                 let (stable, reason) = (
                     load(&named)?,
@@ -213,7 +214,7 @@ impl Sandbox {
         release: &Release,
         flags: &Grants,
     ) -> Result<(Source, Grants), Failure> {
-        let source = Source::read(&store.manifest(release)).map_err(|failure| {
+        let source = Source::read(&store.manifest(release)?).map_err(|failure| {
             Code::INVALID_MANIFEST
                 .because(failure.message)
                 .suggest(format!(

@@ -115,9 +115,11 @@ impl Sandbox {
         };
         // The next step's claim waits for the disk, and takes this with it.
         let keep = |journal: &Journal| match (written(journal), self.store()?) {
-            (Some(progress), Some(store)) => {
-                store.write(|tx| tx.set_progress(&call.result.execution_id, Some(&progress)))
-            }
+            (Some(progress), Some(store)) => store.write(|tx| {
+                tx.change_claims(&call.result.execution_id, |claim| {
+                    claim.progress = Some(progress)
+                })
+            }),
             _ => Ok(()),
         };
         let journal = progress

@@ -18,14 +18,14 @@ use crate::failure::Failure;
 use crate::home::Home;
 use crate::host::Host;
 use crate::skill::{Grants, Skill, Source};
-use crate::store::{self, Store};
+use crate::store::Store;
 
 /// Loads skills and calls them. One is enough for a program, and tasks can share it.
 pub struct Sandbox {
     pub(crate) host: Host,
     pub(super) broker: Broker,
     /// `None` by the operator's choice. An error if there should be one, and there is no place for it.
-    store: Result<Option<Store>, Failure>,
+    store: OnceLock<Result<Option<Store>, Failure>>,
     /// Whether a skill that is not published leaves no trace but its records.
     for_tests: bool,
     pub(super) loaded: Loaded,
@@ -35,28 +35,24 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Uses the state folder of the `sandbox` command: `$SANDBOX_HOME`, or the XDG one.
+    /// Uses the state folder of the `sandbox` command: `$SANDBOX_HOME`, or the XDG one. With either
+    /// constructor, `$SANDBOX_STORE` or `config.toml` can name a PostgreSQL store.
     pub fn new() -> Self {
-        Home::find().map_or_else(|| Self::assemble(None, Err(store::homeless())), Self::at)
+        Self::assemble(Home::find(), OnceLock::new())
     }
 
     /// Uses `folder` for its state and its `config.toml`, and creates it if need be.
     pub fn with_home(folder: impl Into<PathBuf>) -> Self {
-        Self::at(Home::at(folder.into()))
+        Self::assemble(Some(Home::at(folder.into())), OnceLock::new())
     }
 
     /// Keeps nothing between calls: no health, no record and no `$SKILL_STATE`. It has no registry,
     /// and knows no duplicate.
     pub fn stateless() -> Self {
-        Self::assemble(Home::find(), Ok(None))
+        Self::assemble(Home::find(), Ok(None).into())
     }
 
-    fn at(home: Home) -> Self {
-        let store = Store::new(home.state.clone());
-        Self::assemble(Some(home), Ok(Some(store)))
-    }
-
-    fn assemble(home: Option<Home>, store: Result<Option<Store>, Failure>) -> Self {
+    fn assemble(home: Option<Home>, store: OnceLock<Result<Option<Store>, Failure>>) -> Self {
         Self {
             host: Host::new(Runner::new(), home),
             broker: Broker::default(),
@@ -88,6 +84,7 @@ impl Sandbox {
 
     pub(crate) fn store(&self) -> Result<Option<&Store>, Failure> {
         self.store
+            .get_or_init(|| self.host.store().map(Some))
             .as_ref()
             .map(Option::as_ref)
             .map_err(Failure::clone)

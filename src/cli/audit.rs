@@ -10,7 +10,7 @@ use serde_json::json;
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use super::{printed, say, show};
-use crate::admin::verify::{Head, verify};
+use crate::admin::verify::{Heads, verify};
 use crate::failure::{Code, Failure};
 use crate::skill::id::{SkillName, Which};
 use crate::skill::units::Unit;
@@ -77,8 +77,11 @@ enum Action {
     Verify {
         /// What an earlier `verify` printed, to find a cut tail or a rewritten log
         #[arg(long, value_name = "NUMBER:HASH")]
-        head: Option<Head>,
+        head: Option<Heads>,
     },
+    /// Write what is new to the place that config.toml has for snapshots, as a server does by itself
+    #[cfg(feature = "snapshots")]
+    Snapshot,
 }
 
 #[derive(Args)]
@@ -112,11 +115,18 @@ impl Audit {
             ..Filter::default()
         };
         self.token.at_desk(|desk| {
+            #[cfg(feature = "snapshots")]
+            if let Some(Action::Snapshot) = self.action {
+                say(&format!("Wrote {} new records.", desk.snapshot()?));
+                return Ok(());
+            }
             desk.log(|tx| match &self.action {
-                Some(Action::Verify { head }) => check(tx, head.as_ref(), self.json),
+                Some(Action::Verify { head }) => {
+                    check(tx, &head.clone().unwrap_or_default(), self.json)
+                }
                 Some(Action::Export) => stream(tx, &filter, ["", "", "\n", ""]),
-                None if self.json => stream(tx, &filter, ["[", ",\n", "", "]\n"]),
-                None => list(tx, filter),
+                _ if self.json => stream(tx, &filter, ["[", ",\n", "", "]\n"]),
+                _ => list(tx, filter),
             })
         })
     }
@@ -163,11 +173,11 @@ impl Logs {
     }
 }
 
-fn check(tx: &Tx, saved: Option<&Head>, as_json: bool) -> Result<(), Failure> {
+fn check(tx: &Tx, saved: &Heads, as_json: bool) -> Result<(), Failure> {
     let verified = verify(tx, saved)?;
     if as_json {
         return table::json(
-            &json!({"records": verified.records, "pruned": verified.pruned, "head": verified.head.to_string()}),
+            &json!({"records": verified.records, "pruned": verified.pruned, "head": verified.heads.to_string()}),
         );
     }
     if verified.pruned > 0 {
@@ -176,11 +186,17 @@ fn check(tx: &Tx, saved: Option<&Head>, as_json: bool) -> Result<(), Failure> {
             verified.pruned
         ));
     }
-    say(&format!(
-        "The chain of {} records is intact. Keep its head elsewhere, for --head:",
-        verified.records
-    ));
-    show(&verified.head.to_string());
+    say(&match verified.heads.0.len() {
+        ..=1 => format!(
+            "The chain of {} records is intact. Keep its head elsewhere, for --head:",
+            verified.records
+        ),
+        chains => format!(
+            "The {chains} chains of {} records are intact. Keep their heads elsewhere, for --head:",
+            verified.records
+        ),
+    });
+    show(&verified.heads.to_string());
     Ok(())
 }
 

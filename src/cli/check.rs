@@ -44,10 +44,8 @@ impl Check {
         let (grants, host) = (self.grants.into(), Host::new(Runner::new(), Home::find()));
         let config = &host.config()?;
         let sources = target::sources(&self.skill, &grants, &self.token)?.into_iter();
-        let lookup = |name: &SkillName| {
-            self.token
-                .at_desk(|desk| Source::read(&desk.store.manifest(&desk.release(name)?)))
-        };
+        let lookup =
+            |name: &SkillName| self.token.at_desk(|desk| desk.source(&desk.release(name)?));
         let checked = sources.map(|opened| {
             let (source, grants) = opened?;
             report(

@@ -13,7 +13,6 @@ use crate::call::verdict;
 use crate::failure::{Code, Failure};
 use crate::home::Home;
 use crate::host::Host;
-use crate::store::{self, Store};
 use crate::{Grants, Isolation, json};
 
 const EXAMPLES: &str = "\
@@ -265,11 +264,9 @@ fn cgroup(host: &Host, isolation: Option<&Isolation>) -> Check {
 }
 
 fn state() -> Check {
-    let store = Home::find()
-        .map(|home| Store::new(home.state))
-        .ok_or_else(store::homeless);
+    let store = Host::new(Runner::new(), Home::find()).store();
     match store.and_then(|store| store.check().map(|()| store)) {
-        Ok(store) => Check::passed("state", store.folder().to_string_lossy()),
+        Ok(store) => Check::passed("state", store.to_string()),
         Err(failure) => Check::failed(
             "state",
             failure.message,

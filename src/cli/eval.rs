@@ -71,8 +71,10 @@ impl Eval {
 
         let mut faults = report.failed_calls.clone();
         if let Some(saved) = saved {
-            if saved.digest.is_some() && saved.digest != report.digest {
-                say("sandbox: warning: the saved run had other queries");
+            if saved.digest.is_some()
+                && (&saved.digest, &saved.model) != (&report.digest, &report.model)
+            {
+                say("sandbox: warning: the saved run had other queries, or another model");
             }
             faults.extend(
                 report
@@ -95,6 +97,7 @@ impl Eval {
         let known = BTreeSet::from_iter(
             desk.list(false)?
                 .into_iter()
+                .filter(|listing| !listing.is_refusing)
                 .map(|listing| listing.skill_id),
         );
         let unknown = Vec::from_iter(BTreeSet::from_iter(
@@ -105,12 +108,12 @@ impl Eval {
         ));
         if !unknown.is_empty() {
             say(&format!(
-                "sandbox: warning: these cannot be found, and count as misses: {}",
+                "sandbox: warning: these are unknown or unhealthy, and count as misses: {}",
                 text::shorten(&unknown.join(", "), 300)
             ));
         }
         // The first search builds the index, and is not timed.
-        let mut searcher = search::searcher();
+        let searcher = search::searcher();
         let first = searcher.search(desk, 0, "a first try", None)?;
         let (bar, mut outcomes) = (progress::count("Searching", cases.len()), Vec::new());
         for case in bar.wrap_iter(cases.iter()) {

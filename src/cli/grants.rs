@@ -41,7 +41,7 @@ pub struct GrantFlags {
     /// Give it a serial port or GPIO chip, one call at a time
     #[arg(long, value_name = "PATH")]
     allow_device: Vec<PathBuf>,
-    /// Let this published skill be its fallback
+    /// Let it call this published skill: as its fallback, as a step, or through $SKILL_API
     #[arg(long, value_name = "ID")]
     allow_skill: Vec<String>,
     /// Give it a private folder, $SKILL_STATE, that lasts between calls

@@ -11,12 +11,16 @@ mod grants;
 mod health;
 mod import;
 mod init;
+#[cfg(feature = "oci")]
+mod oci;
 mod publish;
 mod relay;
 mod run;
 mod search;
 mod serve;
 mod signals;
+#[cfg(feature = "postgres")]
+mod store;
 mod table;
 mod target;
 mod terminal;
@@ -72,6 +76,9 @@ enum Command {
     Serve(serve::Serve),
     /// Serve skills as MCP tools, over stdin and stdout
     Mcp(serve::Mcp),
+    /// Run the jobs that servers have taken
+    #[cfg(feature = "redis")]
+    Worker(serve::Worker),
     /// Write a manifest for each script of a SKILL.md folder
     Import(import::Import),
     /// Start a new skill, with tests
@@ -82,6 +89,12 @@ enum Command {
     Test(test::Test),
     /// Store a version of a skill, with its grants, to be called by its id
     Publish(publish::Publish),
+    /// Put a skill in an OCI registry
+    #[cfg(feature = "oci")]
+    Push(oci::Push),
+    /// Get a skill from an OCI registry, into a new folder
+    #[cfg(feature = "oci")]
+    Pull(oci::Pull),
     /// List the published skills
     List(catalogue::List),
     /// Say what there is to know of a published skill
@@ -110,6 +123,9 @@ enum Command {
     Logs(audit::Logs),
     /// List the skills that have run and their health; probe or reset one
     Health(health::Health),
+    /// Move the store from SQLite to PostgreSQL
+    #[cfg(feature = "postgres")]
+    Store(store::Store),
     /// Say what this host can enforce, and how to get the rest
     Doctor(doctor::Doctor),
     /// Print a shell's completion script
@@ -131,6 +147,14 @@ pub fn main() -> ExitCode {
         Ok(Command::Run(run)) => run.main(runner),
         Ok(Command::Serve(serve)) => finish(serve.main()),
         Ok(Command::Mcp(mcp)) => finish(mcp.main()),
+        #[cfg(feature = "redis")]
+        Ok(Command::Worker(worker)) => finish(worker.main()),
+        #[cfg(feature = "oci")]
+        Ok(Command::Push(push)) => finish(push.main()),
+        #[cfg(feature = "oci")]
+        Ok(Command::Pull(pull)) => finish(pull.main()),
+        #[cfg(feature = "postgres")]
+        Ok(Command::Store(store)) => finish(store.main()),
         Ok(Command::Import(import)) => finish(import.main()),
         Ok(Command::Init(init)) => finish(init.main()),
         Ok(Command::Check(check)) => check.main().unwrap_or_else(|failure| complain(&failure)),

@@ -1,4 +1,4 @@
-//! `sandbox serve` and `sandbox mcp`.
+//! `sandbox serve`, `sandbox mcp` and `sandbox worker`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -74,6 +74,31 @@ pub struct Mcp {
     grants: GrantFlags,
 }
 
+#[cfg(feature = "redis")]
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sandbox worker --jobs 32\n\nIt needs SANDBOX_REDIS, and the servers' store."
+)]
+pub struct Worker {
+    /// Skills to run beside the published ones, as the servers have them
+    #[arg(value_name = "DIR")]
+    folders: Vec<PathBuf>,
+    /// How many jobs to run at once
+    #[arg(long, value_name = "N", default_value = "8")]
+    jobs: std::num::NonZeroU16,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+#[cfg(feature = "redis")]
+impl Worker {
+    pub fn main(self) -> Result<(), Failure> {
+        run(self.folders, self.grants, Offer::Each, |gateway| {
+            crate::serve::fleet::worker::work(gateway, self.jobs.get().into())
+        })
+    }
+}
+
 impl Serve {
     pub fn main(self) -> Result<(), Failure> {
         let options = Options {
@@ -116,6 +141,10 @@ fn run<F: Future<Output = Result<(), Failure>>>(
         .min(MAX_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
+        .on_thread_start(|| {
+            #[cfg(feature = "postgres")]
+            crate::sync::SERVES.set(true);
+        })
         .enable_all()
         .build()
         .map_err(internal)?;

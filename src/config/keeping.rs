@@ -18,6 +18,26 @@ pub struct Audit {
     pub max_age: Duration,
     #[serde(deserialize_with = "size")]
     pub max_size: u64,
+    pub snapshots: Option<Snapshots>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[cfg_attr(
+    not(feature = "snapshots"),
+    expect(dead_code, reason = "it is read so that it can be refused")
+)]
+pub struct Snapshots {
+    /// An absolute path, or `s3://BUCKET/PREFIX`.
+    pub to: String,
+    #[serde(default = "hour", deserialize_with = "time")]
+    pub every: Duration,
+    /// Of an S3-compatible server that is not Amazon's.
+    pub endpoint: Option<url::Url>,
+}
+
+fn hour() -> Duration {
+    HOUR
 }
 
 /// Which calls get a record of their own.
@@ -35,6 +55,7 @@ impl Default for Audit {
             count_every: HOUR,
             max_age: 365 * 24 * HOUR,
             max_size: 2 << 30,
+            snapshots: None,
         }
     }
 }

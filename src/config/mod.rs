@@ -10,11 +10,14 @@ pub mod serve;
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::mem::take;
 use std::path::Path;
 
 use serde::Deserialize;
 use toml::Spanned;
 
+use crate::failure::{Code, Failure};
+use crate::mask::Mask;
 use crate::skill::document::{Document, read_small};
 use crate::skill::grants::Given;
 use crate::skill::id::SkillId;
@@ -24,15 +27,21 @@ use keeping::{Audit, Results};
 use roles::Roles;
 use rules::Rule;
 use search::Search;
-use secrets::Secrets;
+use secrets::{Secrets, WithSecrets};
 use serve::Serve;
 
 pub const FILE: &str = "config.toml";
 
-#[derive(Default)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub cgroup: Option<HostPath>,
+    /// The URLs of PostgreSQL and Redis, and this machine's name among those that share them.
+    pub store: Option<WithSecrets>,
+    pub redis: Option<WithSecrets>,
+    pub node: Option<String>,
     pub secrets: Secrets,
+    #[serde(skip)]
     pub clients: BTreeMap<ClientName, Client>,
     pub roles: Roles,
     pub audit: Audit,
@@ -41,22 +50,13 @@ pub struct Config {
     pub rules: Vec<Rule>,
     pub search: Option<Search>,
     /// More for each published skill.
+    #[serde(skip)]
     pub skills: BTreeMap<SkillId, Given>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Written {
-    cgroup: Option<HostPath>,
-    secrets: Secrets,
-    clients: BTreeMap<ClientName, Spanned<clients::Written>>,
-    roles: Roles,
-    audit: Audit,
-    results: Results,
-    serve: Serve,
-    rules: Vec<Rule>,
-    search: Option<Search>,
-    skills: BTreeMap<SkillId, Spanned<Given>>,
+    /// Those two, until they have been checked.
+    #[serde(rename = "clients")]
+    written_clients: BTreeMap<ClientName, Spanned<clients::Written>>,
+    #[serde(rename = "skills")]
+    written_skills: BTreeMap<SkillId, Spanned<Given>>,
 }
 
 impl Config {
@@ -69,18 +69,11 @@ impl Config {
         let bytes = File::open(&path).and_then(read_small);
         let bytes = bytes.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
         let document = Document::new(path.to_string_lossy(), &bytes)?.unquoted();
-        let Written {
-            cgroup,
-            secrets,
-            clients: written,
-            roles,
-            audit,
-            results,
-            serve,
-            rules,
-            search,
-            skills,
-        } = document.parse()?;
+        let mut config: Self = document.parse()?;
+        let (written, skills) = (
+            take(&mut config.written_clients),
+            take(&mut config.written_skills),
+        );
         let mut clients = BTreeMap::<ClientName, _>::new();
         for (name, written) in written {
             let span = written.span();
@@ -110,16 +103,25 @@ impl Config {
             .map(|(id, given)| (id, given.into_inner()))
             .collect();
         Ok(Self {
-            cgroup,
-            secrets,
             clients,
-            roles,
-            audit,
-            results,
-            serve,
-            rules,
-            search,
             skills,
+            ..config
         })
+    }
+
+    /// The variable if it is set and not empty, or else what the file has in its place.
+    pub fn setting(
+        &self,
+        variable: &str,
+        written: Option<&WithSecrets>,
+    ) -> Result<Option<String>, Failure> {
+        let set = std::env::var_os(variable)
+            .filter(|value| !value.is_empty())
+            .map(|value| Ok(value.to_string_lossy().trim().into()));
+        let value =
+            set.or_else(|| written.map(|text| text.fill(&self.secrets, &mut Mask::default())));
+        value
+            .transpose()
+            .map_err(|message| Code::INVALID_CONFIG.because(message))
     }
 }

@@ -34,6 +34,10 @@ pub struct Serve {
     pub request_timeout: Duration,
     #[serde(deserialize_with = "time")]
     pub drain: Duration,
+    /// The most entries in Redis's stream of events, and the most bytes of jobs that have not ended.
+    pub event_backlog: NonZeroU32,
+    #[serde(deserialize_with = "size")]
+    pub job_backlog: u64,
     pub jwt: Option<Jwt>,
     pub webhook: Option<WithSecrets>,
     /// The base of an OTLP/HTTP collector.
@@ -101,6 +105,8 @@ impl Default for Serve {
             pool_idle: Duration::from_secs(30),
             request_timeout: Duration::from_secs(10),
             drain: Duration::from_secs(30),
+            event_backlog: NonZeroU32::MIN.saturating_add(9999),
+            job_backlog: 64 << 20,
             jwt: None,
             webhook: None,
             otlp: None,

@@ -1,5 +1,5 @@
 //! The catalogue, from the manifests: for people, for a prompt, or as tool definitions. All of its text is the skills'
-//! own, so none can begin a line, or a link.
+//! own, so none can begin a line, or hide a link behind other words.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -60,13 +60,27 @@ pub fn write(desk: &Desk, format: Format, warnings: &mut Vec<String>) -> Result<
 
 impl Page {
     fn tool(&self, schema_key: &str) -> Value {
-        let (id, mut schema) = (&self.listing.skill_id, self.card.tool_schema());
+        let (id, mut schema) = (&self.listing.skill_id, tool::brief(self.card.tool_schema()));
+        let mut description = self
+            .card
+            .tool_description(id, self.listing.description.as_deref());
+        // Either API refuses the whole list for one of these at the top. The call is held to them all the same.
+        for key in ["anyOf", "oneOf", "allOf", "enum", "not"] {
+            let rule = schema
+                .as_object_mut()
+                .and_then(|schema| schema.shift_remove(key));
+            description.extend(
+                rule.map(|rule| {
+                    format!("\n\nThe arguments must also meet: {}", json!({key: rule}))
+                }),
+            );
+        }
         // OpenAI refuses an object with none.
         schema["properties"] = schema
             .get("properties")
             .cloned()
             .unwrap_or_else(|| json!({}));
-        json!({"name": tool::name(id), "description": self.card.tool_description(id, self.listing.description.as_deref()), schema_key: schema})
+        json!({"name": tool::name(id), "description": description, schema_key: schema})
     }
 
     fn for_people(&self) -> String {
@@ -95,7 +109,11 @@ impl Page {
             ("Boundary", Vec::from_iter(card.boundary.clone())),
             (
                 "Input",
-                Vec::from_iter(card.input_schema.as_ref().map(Value::to_string)),
+                Vec::from_iter(
+                    card.input_schema
+                        .clone()
+                        .map(|schema| tool::brief(schema).to_string()),
+                ),
             ),
             ("Errors", self.errors()),
             ("Side effects", card.side_effects.clone()),
@@ -110,18 +128,17 @@ impl Page {
         safe: fn(&str) -> String,
     ) -> String {
         let description = ("Use", Vec::from_iter(self.listing.description.clone()));
+        // On one line: after a bullet of its own, text could begin a heading.
         let lines = [description]
             .into_iter()
             .chain(facts)
-            .map(|(name, items)| match &items[..] {
-                [] => String::new(),
-                [one] => format!("- {name}: {}\n", safe(one)),
-                // After a bullet of its own, text could begin a heading.
-                _ => format!(
-                    "- {name}: {}\n",
-                    Vec::from_iter(items.iter().map(|item| safe(item))).join("; ")
-                ),
-            });
+            .filter(|(_, items)| !items.is_empty());
+        let lines = lines.map(|(name, items)| {
+            format!(
+                "- {name}: {}\n",
+                safe(&text::shorten(&items.join("; "), tool::MAX_BRIEF))
+            )
+        });
         format!(
             "\n## `{}`\n\n{}",
             self.listing.skill_id,

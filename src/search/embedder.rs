@@ -18,7 +18,8 @@ use crate::{sync, text};
 pub const FOLDER: &str = "model";
 /// In that: its [`Label`].
 pub const LABEL: &str = "label.json";
-const TIMEOUT: Duration = Duration::from_secs(30);
+const QUERY_WAIT: Duration = Duration::from_secs(5);
+const BATCH_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 pub struct Label {
@@ -38,6 +39,19 @@ pub enum Embedder {
     Endpoint(reqwest::Client),
     #[cfg(feature = "model")]
     Own(Box<super::model::Model>),
+}
+
+/// Why there are no vectors.
+pub enum Trouble {
+    /// An endpoint will not take these texts, and may take others.
+    Refused(String),
+    Down(String),
+}
+
+impl From<String> for Trouble {
+    fn from(why: String) -> Self {
+        Self::Down(why)
+    }
 }
 
 #[derive(Deserialize)]
@@ -78,7 +92,6 @@ impl Embedder {
     pub fn open(desk: &Desk, config: &Config) -> Result<Self, String> {
         match config.search {
             Some(_) => web()
-                .timeout(TIMEOUT)
                 .build()
                 .map(Self::Endpoint)
                 .map_err(|error| text::cause(&error)),
@@ -91,39 +104,45 @@ impl Embedder {
     }
 
     /// A vector of length 1 for each of `texts`.
-    #[cfg_attr(
-        not(feature = "model"),
-        expect(unused_variables, reason = "an endpoint is not told")
-    )]
     pub fn embed(
         &self,
         texts: &[&str],
         side: Side,
         config: &Config,
-    ) -> Result<Vec<Vec<f32>>, String> {
+    ) -> Result<Vec<Vec<f32>>, Trouble> {
         let mut vectors = match self {
-            Self::Endpoint(client) => ask(client, texts, config)
-                .map_err(|reason| format!("the embeddings endpoint {reason}"))?,
+            Self::Endpoint(client) => ask(client, texts, side, config)?,
             #[cfg(feature = "model")]
             Self::Own(model) => texts
                 .iter()
                 .map(|text| model.embed(text, side))
-                .collect::<Result<_, _>>()?,
+                .collect::<Result<_, String>>()?,
         };
         if vectors
             .iter()
             .any(|vector| vector.is_empty() || !dot(vector, vector).is_finite())
         {
-            return Err("an embedding is empty, or is not a number".into());
+            return Err(Trouble::Down(
+                "an embedding is empty, or is not a number".into(),
+            ));
         }
         vectors.iter_mut().for_each(|vector| normalize(vector));
         Ok(vectors)
     }
 }
 
-/// An error completes a sentence that begins with the endpoint, and quotes nothing that could hold its key.
-fn ask(client: &reqwest::Client, texts: &[&str], config: &Config) -> Result<Vec<Vec<f32>>, String> {
-    let search = config.search.as_ref().ok_or("is no longer configured")?;
+/// No error quotes anything that could hold its key.
+fn ask(
+    client: &reqwest::Client,
+    texts: &[&str],
+    side: Side,
+    config: &Config,
+) -> Result<Vec<Vec<f32>>, Trouble> {
+    let said = |what: &str| format!("the embeddings endpoint {what}");
+    let search = config
+        .search
+        .as_ref()
+        .ok_or_else(|| said("is no longer configured"))?;
     let mut url = search.url.clone();
     url.set_path(&format!(
         "{}/embeddings",
@@ -133,8 +152,12 @@ fn ask(client: &reqwest::Client, texts: &[&str], config: &Config) -> Result<Vec<
             .trim_end_matches('/')
             .trim_end_matches("/embeddings")
     ));
-    let mut request = client
-        .post(url)
+    let request = client.post(url).timeout(if side == Side::Query {
+        QUERY_WAIT
+    } else {
+        BATCH_WAIT
+    });
+    let mut request = request
         .header(CONTENT_TYPE, "application/json")
         .body(json!({"model": search.model, "input": texts}).to_string());
     for (name, value) in &search.headers {
@@ -142,18 +165,38 @@ fn ask(client: &reqwest::Client, texts: &[&str], config: &Config) -> Result<Vec<
     }
     let body = sync::aside(async { request.send().await?.error_for_status()?.bytes().await })
         .map_err(|failure| failure.message)?;
-    let body = body.map_err(|error| format!("failed: {}", text::cause(&error.without_url())))?;
+    let body = body.map_err(|error| {
+        let is_refusal = error
+            .status()
+            .is_some_and(|status| [400, 413, 422].contains(&status.as_u16()));
+        (if is_refusal {
+            Trouble::Refused
+        } else {
+            Trouble::Down
+        })(said(&format!(
+            "failed: {}",
+            text::cause(&error.without_url())
+        )))
+    })?;
     let Embeddings { mut data } =
-        serde_json::from_slice(&body).map_err(|_| "did not answer with embeddings")?;
+        serde_json::from_slice(&body).map_err(|_| said("did not answer with embeddings"))?;
     data.sort_by_key(|one| one.index);
     if data.len() != texts.len() {
-        return Err(format!(
+        return Err(said(&format!(
             "gave {} embeddings for {} texts",
             data.len(),
             texts.len()
-        ));
+        ))
+        .into());
     }
     Ok(data.into_iter().map(|one| one.embedding).collect())
+}
+
+impl Trouble {
+    pub fn why(self) -> String {
+        let (Self::Refused(why) | Self::Down(why)) = self;
+        why
+    }
 }
 
 pub fn normalize(vector: &mut [f32]) {

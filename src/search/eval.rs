@@ -95,12 +95,17 @@ fn case(line: usize, text: &str) -> Result<Case, String> {
         .as_object()
         .ok_or(r#"each line must be {"query": ..., "skill_id": ...}"#)?
         .keys();
-    // A data set may have keys of its own.
-    if let Some((key, near)) = keys
-        .filter(|key| !KEYS.contains(&key.as_str()))
-        .find_map(|key| Some((key, text::nearest(key, KEYS)?)))
+    // A data set may have keys of its own, but one that says what to expect must not go unchecked.
+    let has_input = keys.clone().any(|key| key == "input");
+    if let Some(key) = keys
+        .into_iter()
+        .find(|key| !KEYS.contains(&key.as_str()) && (has_input || key.starts_with("expect")))
     {
-        return Err(format!("unknown key {key:?}; did you mean {near:?}?"));
+        return Err(format!(
+            "unknown key {:?}; a line with an input can have {}",
+            text::shorten(key, 40),
+            KEYS.join(", ")
+        ));
     }
     let Written {
         query,

@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Entry;
-use super::terms::{parts, terms, words};
+use super::index::Entry;
+use super::terms::{parts, stop_terms, terms, words};
 
 /// The values that are usual for short passages.
 const K1: f32 = 0.9;
@@ -33,7 +33,7 @@ impl Lexical {
         for (index, (entry, text)) in (0..).zip(entries.iter().zip(&texts)) {
             let name = words(entry.name.id.as_str());
             let hidden = Vec::from_iter(name.iter().flat_map(|word| parts(word, &known)));
-            let all = [terms(&name), terms(&hidden), terms(text)].concat();
+            let all = [terms(&name), stop_terms(&name), terms(&hidden), terms(text)].concat();
             lengths.push(all.len() as f32);
             for (term, _) in all {
                 let list = postings.entry(term).or_default();
@@ -63,7 +63,8 @@ impl Lexical {
     /// Of each entry. One that shares no term with the query has 0.
     pub fn scores(&self, query: &str) -> Vec<f32> {
         let mut scores = vec![0.0; self.count];
-        for (term, weight) in terms(&words(query)) {
+        let words = words(query);
+        for (term, weight) in [terms(&words), stop_terms(&words)].concat() {
             for (index, worth) in self.postings.get(&term).into_iter().flatten() {
                 scores[*index as usize] += weight * worth;
             }

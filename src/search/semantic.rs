@@ -5,14 +5,17 @@ use std::collections::{BTreeMap, HashMap};
 use indicatif::ProgressBar;
 use sha2::{Digest, Sha256};
 
-use super::Entry;
-use super::embedder::{Embedder, Side, dot, normalize};
+use super::embedder::{Embedder, Side, Trouble, dot, normalize};
+use super::index::Entry;
 use super::terms::words;
 use crate::config::Config;
+use crate::stats;
 use crate::store::Store;
 
 /// How many texts are embedded before they are stored, so that work which is cut off is not lost.
 const BATCH: usize = 64;
+/// The percentile of the cosines of `MATCHES` that a sure match reaches.
+const SURE: usize = 90;
 /// Requests, each with a skill that plainly serves it. Models differ in how near they put such a pair: one puts
 /// strangers nearer than another puts these.
 const MATCHES: [(&str, &str); 12] = [
@@ -69,7 +72,7 @@ const MATCHES: [(&str, &str); 12] = [
 pub struct Semantic {
     /// Of each entry.
     vectors: Vec<Vec<f32>>,
-    /// The cosine of a usual good match, for this model.
+    /// The cosine of a very good match, for this model.
     pub sure: f32,
 }
 
@@ -98,30 +101,33 @@ impl Semantic {
             );
             Vec::from_iter(std::iter::once(own).chain(entry.blurb.examples.iter().cloned()))
         }));
-        let documents = texts
-            .iter()
-            .flatten()
-            .map(String::as_str)
-            .chain(MATCHES.map(|(_, skill)| skill));
-        let documents = maker.vectors(documents, Side::Document)?;
+        // First, as an endpoint that refuses these would refuse each of the others in turn.
         let queries = maker.vectors(MATCHES.map(|(query, _)| query), Side::Query)?;
+        let documents = maker.vectors(
+            texts
+                .iter()
+                .flatten()
+                .map(String::as_str)
+                .chain(MATCHES.map(|(_, skill)| skill)),
+            Side::Document,
+        )?;
+        let length = queries.values().next().map_or(0, Vec::len);
         let mean = |texts: &Vec<String>| {
-            let mut sum = documents[texts[0].as_str()].clone();
-            for text in &texts[1..] {
+            let mut sum = vec![0.0; length];
+            for vector in texts.iter().filter_map(|text| documents.get(text.as_str())) {
                 sum.iter_mut()
-                    .zip(&documents[text.as_str()])
+                    .zip(vector)
                     .for_each(|(sum, number)| *sum += number);
             }
             normalize(&mut sum);
             sum
         };
-        let sum: f32 = MATCHES
-            .iter()
-            .map(|(query, skill)| dot(&queries[query], &documents[skill]))
-            .sum();
+        let cosines = MATCHES.iter().filter_map(|(query, skill)| {
+            Some(f64::from(dot(queries.get(query)?, documents.get(skill)?)))
+        });
         Ok(Self {
             vectors: texts.iter().map(mean).collect(),
-            sure: sum / MATCHES.len() as f32,
+            sure: stats::percentile(cosines, SURE).unwrap_or(1.0) as f32,
         })
     }
 
@@ -143,6 +149,18 @@ impl Semantic {
 }
 
 impl Maker<'_> {
+    /// A skill's text that is refused gets an empty vector, so that it spoils no other's and is not sent again.
+    fn embed(&self, texts: &[&str], side: Side) -> Result<Vec<Vec<f32>>, Trouble> {
+        match (self.embedder.embed(texts, side, self.config), side, texts) {
+            (Err(Trouble::Refused(_)), Side::Document, [_]) => Ok(vec![Vec::new()]),
+            (Err(Trouble::Refused(_)), Side::Document, _) => {
+                let (one, other) = texts.split_at(texts.len() / 2);
+                Ok([self.embed(one, side)?, self.embed(other, side)?].concat())
+            }
+            (vectors, ..) => vectors,
+        }
+    }
+
     /// Only what the store lacks is embedded.
     fn vectors<'t>(
         &self,
@@ -165,7 +183,7 @@ impl Maker<'_> {
         self.bar.inc_length(missing.len() as u64);
         for batch in Vec::from_iter(missing).chunks(BATCH) {
             let texts = Vec::from_iter(batch.iter().map(|(_, text)| *text));
-            let vectors = self.embedder.embed(&texts, side, self.config)?;
+            let vectors = self.embed(&texts, side).map_err(Trouble::why)?;
             // On a full disk the search is only slower.
             let _ = self.store.write(|tx| {
                 batch

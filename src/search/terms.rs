@@ -67,6 +67,15 @@ pub fn terms(words: &[String]) -> Vec<(String, f32)> {
     terms
 }
 
+/// An id's stop words, which can be all that tells `light.on` from `light.off`. Only ids have these terms.
+pub fn stop_terms(words: &[String]) -> Vec<(String, f32)> {
+    words
+        .iter()
+        .filter(|word| STOP.contains(word.as_str()))
+        .map(|word| (format!("={word}"), WEAK / 2.0))
+        .collect()
+}
+
 /// The `known` words that an id's `word` runs together, as `airquality` does.
 pub fn parts(word: &str, known: &HashSet<&str>) -> Vec<String> {
     let (mut parts, mut start) = (Vec::new(), 0);

@@ -83,7 +83,13 @@ pub fn first_token(gateway: &Gateway) -> Result<Option<PathBuf>, Failure> {
             .mode(0o600)
             .open(&path)
             .map_err(failed)?;
-        let token = desk.create_token(FIRST, [ADMIN.into()].into(), None)?;
+        let token = match desk.create_token(FIRST, [ADMIN.into()].into(), None) {
+            // Another node has made it meanwhile.
+            Err(failure) if failure.is(Code::CHANGE_REFUSED) => {
+                return fs::remove_file(&path).map(|()| None).map_err(failed);
+            }
+            token => token?,
+        };
         writeln!(file, "{token}")
             .and_then(|()| file.sync_all())
             .map_err(failed)?;

@@ -1,6 +1,9 @@
 //! A gateway that stays up: the pipeline behind HTTP and MCP, with warm sandboxes and a watch on them.
 
 mod auth;
+mod event;
+#[cfg(feature = "redis")]
+pub mod fleet;
 mod folders;
 mod http;
 mod jwt;
@@ -18,6 +21,7 @@ use indicatif::ProgressBar;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandbox_runner::Runner;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -37,11 +41,14 @@ pub struct Gateway {
     sandbox: Sandbox,
     /// A second connection, so that a long look holds up no call.
     reader: Store,
+    #[cfg(feature = "redis")]
+    redis: Option<fleet::Redis>,
     log: Log,
     watch: Arc<Watch>,
     /// Counts the times that the skills that there are may have changed.
     changes: tokio::sync::watch::Sender<u64>,
-    searcher: Arc<tokio::sync::Mutex<Searcher>>,
+    searcher: Searcher,
+    searches: Arc<Semaphore>,
     offer: mcp::Offer,
     /// From this on, it takes no new work.
     closing: CancellationToken,
@@ -71,7 +78,18 @@ impl Gateway {
             sandbox.store()?.ok_or_else(store::homeless)?,
         );
         store.check()?;
-        let (reader, log) = (Store::new(store.folder().into()), Log::start());
+        if !cfg!(feature = "redis")
+            && config
+                .setting("SANDBOX_REDIS", config.redis.as_ref())?
+                .is_some()
+        {
+            return Err(Code::INVALID_CONFIG
+                .because("Redis is configured, and this build has no redis feature"));
+        } else if !cfg!(feature = "snapshots") && config.audit.snapshots.is_some() {
+            return Err(Code::INVALID_CONFIG
+                .because("snapshots are configured, and this build has no snapshots feature"));
+        }
+        let (reader, log) = (store.again(), Log::start());
         let sandbox = sandbox.with_runner(
             Runner::new().with_budget(config.serve.pool_memory.unwrap_or(machine_memory / 4)),
         );
@@ -88,10 +106,13 @@ impl Gateway {
         let gateway = Arc::new(Self {
             sandbox,
             reader,
+            #[cfg(feature = "redis")]
+            redis: fleet::Redis::new(&config)?,
             log,
             watch,
             changes: Default::default(),
-            searcher: Arc::new(Searcher::new(ProgressBar::hidden()).into()),
+            searcher: Searcher::new(ProgressBar::hidden()),
+            searches: Arc::new(Semaphore::new(search::AT_ONCE)),
             offer,
             closing: CancellationToken::new(),
             abort: CancellationToken::new(),
@@ -108,6 +129,12 @@ impl Gateway {
                 },
             )?,
         )?;
+        #[cfg(feature = "redis")]
+        tokio::spawn(fleet::relay(
+            Arc::clone(&gateway),
+            gateway.reader.read(|tx| tx.ends())?,
+        ));
+        tokio::spawn(upkeep::keep_log(Arc::clone(&gateway)));
         gateway
             .close_on_signals()
             .map_err(|error| Code::INTERNAL.because(error.to_string()))?;

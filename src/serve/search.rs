@@ -1,4 +1,4 @@
-//! A server's searches, one at a time, as a model takes every core that it can.
+//! A server's searches.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,6 +11,9 @@ use crate::access::Caller;
 use crate::failure::Failure;
 use crate::search::Found;
 
+/// Each takes a thread, and with a model every core that it can.
+pub const AT_ONCE: usize = 8;
+
 impl Gateway {
     /// `parent` is the caller's trace and span. The query may be a user's own words, so it is not logged.
     pub(super) async fn search(
@@ -21,13 +24,14 @@ impl Gateway {
         parent: Option<(String, String)>,
     ) -> Result<Found, Failure> {
         let (began, name) = (Instant::now(), caller.name.clone());
-        let (mut searcher, folders) = (
-            Arc::clone(&self.searcher).lock_owned().await,
+        let (gateway, turn, folders) = (
+            Arc::clone(self),
+            Arc::clone(&self.searches).acquire_owned().await,
             *self.changes.borrow(),
         );
         let found = self
             .look(caller, move |desk| {
-                searcher.search(desk, folders, &query, top)
+                (gateway.searcher.search(desk, folders, &query, top), turn).0
             })
             .await?;
         let millis = |time: std::time::Duration| time.as_micros() as f64 / 1000.0;

@@ -11,11 +11,12 @@ use super::Gateway;
 use super::folders::Folders;
 use super::watch::probes::Probes;
 use super::watch::webhook::Webhook;
+use crate::access::Caller;
 use crate::config;
 use crate::failure::Failure;
 use crate::skill::Grants;
 use crate::skill::policy::{self, Policy, PolicyFiles};
-use crate::store::{Filter, Kind};
+use crate::store::{Cursor, Entry, Filter, Kind};
 
 const TICK: Duration = Duration::from_millis(200);
 /// A look at large folders is slow, so this many times as long passes between two.
@@ -29,8 +30,7 @@ struct Upkeep {
     /// The operator's files, as they were when last read.
     config: Option<Vec<u8>>,
     policies: PolicyFiles,
-    /// The last record that has been seen.
-    seen: i64,
+    seen: Cursor,
     probes: Probes,
     webhook: Webhook,
 }
@@ -39,7 +39,7 @@ pub fn start(gateway: &Arc<Gateway>, folders: Folders) -> Result<(), Failure> {
     let mut upkeep = Upkeep {
         config: config_text(gateway),
         policies: policies(gateway, &folders.flags),
-        seen: gateway.reader.read(|tx| tx.last_seq())?,
+        seen: gateway.reader.read(|tx| tx.ends())?,
         gateway: Arc::clone(gateway),
         folders,
         next_scan: Instant::now(),
@@ -62,6 +62,38 @@ pub fn start(gateway: &Arc<Gateway>, folders: Folders) -> Result<(), Failure> {
     Ok(())
 }
 
+/// Retention for the chains of nodes that have gone, and snapshots. They can be slow, so they are no part of a tick.
+pub async fn keep_log(gateway: Arc<Gateway>) {
+    const LOOK: Duration = Duration::from_secs(60);
+    loop {
+        let kept = gateway.look(Caller::ourselves(), |desk| {
+            let bounds = &desk.sandbox.host.config()?.audit;
+            #[cfg(feature = "snapshots")]
+            desk.snapshot_if_due()?;
+            if desk.store.is_shared() {
+                desk.store.write(|tx| tx.prune_all(bounds))
+            } else {
+                Ok(())
+            }
+        });
+        if let Err(failure) = kept.await {
+            gateway.log.warn(
+                "keeping_failed",
+                &failure.message,
+                json!({"code": failure.code}),
+            );
+        }
+        // A part of the period, so that a snapshot is not late by much.
+        let every = gateway
+            .sandbox
+            .host
+            .config()
+            .ok()
+            .and_then(|config| Some(config.audit.snapshots.as_ref()?.every));
+        tokio::time::sleep(every.map_or(LOOK, |every| (every / 4).clamp(TICK, LOOK))).await;
+    }
+}
+
 impl Upkeep {
     fn tick(&mut self) -> Result<(), Failure> {
         let gateway = &Arc::clone(&self.gateway);
@@ -78,14 +110,11 @@ impl Upkeep {
         }
         // From the log, which has what other processes did too.
         let filter = Filter {
-            after: Some(self.seen),
             notable: true,
             ..Filter::default()
         };
-        let news = gateway
-            .reader
-            .read(|tx| Ok((tx.records(&filter)?, tx.last_seq()?)));
-        for record in news.iter().flat_map(|(records, _)| records) {
+        let news = gateway.reader.read(|tx| tx.news(&mut self.seen, &filter));
+        for record in news.iter().flatten().map(Entry::record) {
             changed |= [
                 Kind::Publish,
                 Kind::Promote,
@@ -96,13 +125,13 @@ impl Upkeep {
                 Kind::Remove,
             ]
             .contains(&record.kind);
-            self.webhook.tell(&gateway.log, &config, record);
+            self.webhook.tell(gateway, &config, &record);
         }
         if changed {
             gateway.changes.send_modify(|count| *count += 1);
             self.probes.forget();
         }
-        self.seen = news?.1;
+        news?;
         self.probes.run_due(gateway)?;
         gateway.watch.slas.judge(gateway, &config)
     }

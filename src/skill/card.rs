@@ -60,9 +60,17 @@ pub struct Blurb {
 }
 
 impl Blurb {
+    pub fn description(manifest: &Manifest) -> Option<String> {
+        manifest
+            .description
+            .as_ref()
+            .map(|words| shorten(words, 4096).into())
+    }
+
     pub fn of(manifest: &Manifest) -> Self {
         let first = |all: &[String], count, bytes| {
             all.iter()
+                .filter(|one| !one.trim().is_empty())
                 .take(count)
                 .map(|one| shorten(one, bytes).into())
                 .collect()
@@ -73,7 +81,7 @@ impl Blurb {
             boundary: manifest
                 .boundary
                 .as_ref()
-                .map(|boundary| shorten(boundary, 1024).into()),
+                .map(|boundary| shorten(boundary, 4096).into()),
         }
     }
 }

@@ -1,6 +1,8 @@
 //! A skill: its manifest, its schemas, and what the operator grants it. Loading one runs none of
 //! its code, and reads nothing outside its folder on its word.
 
+#[cfg(any(feature = "postgres", feature = "oci"))]
+pub(crate) mod archive;
 pub(crate) mod card;
 pub(crate) mod command;
 pub(crate) mod document;

@@ -12,16 +12,16 @@ use walkdir::{DirEntry, WalkDir};
 use super::folder::{Folder, MAX_ENTRIES};
 use super::units::Unit;
 
-const MAX_BYTES: u64 = 256 << 20;
-const MAX_PATH: usize = 1024;
+pub const MAX_BYTES: u64 = 256 << 20;
+pub const MAX_PATH: usize = 1024;
 
 /// What is to be copied, in the order of its paths.
 pub struct Snapshot<'a> {
-    folder: &'a Folder,
-    entries: Vec<(PathBuf, Kind)>,
+    pub(super) folder: &'a Folder,
+    pub(super) entries: Vec<(PathBuf, Kind)>,
 }
 
-enum Kind {
+pub(super) enum Kind {
     Folder,
     Link(PathBuf),
     File { size: u64, executable: bool },

@@ -8,6 +8,8 @@ use super::card::Card;
 /// The one argument of a tool whose skill takes something other than an object.
 pub const WRAPPED: &str = "input";
 
+/// The most bytes of one skill's schema, or of any other fact, that a model is shown in a list of many.
+pub const MAX_BRIEF: usize = 16 << 10;
 const MAX_LENGTH: usize = 64;
 /// No id has a capital, so a name with one is never a plain id's.
 const MARK: &str = "-X";
@@ -32,6 +34,33 @@ pub fn plain_id(name: &str) -> Option<String> {
     (!name.contains(MARK)).then(|| name.replace("__", "."))
 }
 
+/// One tool that a client cannot read costs it the whole list. Some take no `true` for a property's schema.
+pub fn portable(mut schema: Value) -> Value {
+    for property in schema
+        .get_mut("properties")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .flat_map(|all| all.values_mut())
+    {
+        if let Value::Bool(allowed) = *property {
+            *property = if allowed {
+                json!({})
+            } else {
+                json!({"not": {}})
+            };
+        }
+    }
+    schema
+}
+
+/// `schema`, unless it is so large that it would crowd other skills out of a model's context.
+pub fn brief(schema: Value) -> Value {
+    if schema.to_string().len() <= MAX_BRIEF {
+        return schema;
+    }
+    json!({"type": "object", "description": "Its schema is too large to show. A call with the wrong input says what is wrong."})
+}
+
 impl Card {
     pub fn tool_description(&self, id: &str, description: Option<&str>) -> String {
         let files = format!(
@@ -42,7 +71,7 @@ impl Card {
             Some(description.unwrap_or(id).to_owned()),
             self.boundary
                 .as_ref()
-                .map(|boundary| format!("Boundary: {boundary}")),
+                .map(|boundary| format!("Boundary: {}", crate::text::shorten(boundary, MAX_BRIEF))),
             (!self.files.is_empty()).then_some(files),
         ];
         Vec::from_iter(parts.into_iter().flatten()).join("\n\n")
@@ -57,7 +86,7 @@ impl Card {
             .unwrap_or_else(|| json!({}));
         if !self.is_wrapped() {
             schema["type"] = "object".into();
-            return schema;
+            return portable(schema);
         }
         // With an id of its own, its references still lead into itself.
         schema["$id"] = schema

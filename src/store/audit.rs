@@ -1,11 +1,12 @@
-//! The audit log: a chain in which each record holds the hash of the one before.
+//! The audit log: for each node, a chain in which each record holds the hash of the one before.
 
-use rusqlite::types::Value as Sql;
-use rusqlite::{Row, params, params_from_iter};
+use std::collections::BTreeMap;
+
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{Attempt, Kind, Record, Tx, body};
+use super::tx::{Param, Row, first};
+use super::{Attempt, Filter, Kind, Link, Record, Tx, body, sqlite};
 use crate::config::keeping::Audit;
 use crate::failure::Failure;
 use crate::{clock, json};
@@ -17,6 +18,7 @@ const MAX_PRUNED: i64 = 2000;
 
 /// A record as it is stored.
 pub struct Entry {
+    pub chain: String,
     pub seq: i64,
     pub hash: String,
     /// The JSON that was hashed.
@@ -24,31 +26,8 @@ pub struct Entry {
     attempts: Option<String>,
 }
 
-/// Which records are wanted. The default is all.
-#[derive(Default)]
-pub struct Filter {
-    pub skill: Option<String>,
-    pub version: Option<String>,
-    /// A `user_id`, or a caller.
-    pub user: Option<String>,
-    /// A status, or a code.
-    pub status: Option<String>,
-    pub kind: Option<Kind>,
-    pub since: Option<i64>,
-    pub until: Option<i64>,
-    pub fields: Vec<(String, String)>,
-    /// An execution's or a trace's.
-    pub id: Option<String>,
-    pub alerts: bool,
-    /// Exactly this `caller`.
-    pub caller: Option<String>,
-    /// Only those after this `seq`, and of them the oldest if there is a limit.
-    pub after: Option<i64>,
-    /// No call or probe but one with an alert.
-    pub notable: bool,
-    /// Only the newest so many.
-    pub limit: Option<u32>,
-}
+/// How far each chain has been read. Nodes commit in any order, so no one number could say that.
+pub type Cursor = BTreeMap<String, i64>;
 
 impl Entry {
     pub fn is_intact(&self) -> bool {
@@ -79,7 +58,7 @@ impl Tx<'_> {
         self.append_call(record, &[])
     }
 
-    pub fn append_call(&self, mut record: Record, attempts: &[Attempt]) -> Result<(), Failure> {
+    pub fn append_call(&self, record: Record, attempts: &[Attempt]) -> Result<(), Failure> {
         if [
             Kind::Publish,
             Kind::Promote,
@@ -89,32 +68,91 @@ impl Tx<'_> {
         ]
         .contains(&record.kind)
         {
-            self.run("UPDATE edition SET number = number + 1", [])?;
+            self.run("UPDATE edition SET number = number + 1", &[])?;
         }
-        let (seq, position, prev) = self.head()?.unwrap_or_default();
-        (record.seq, record.prev) = (seq + 1, prev);
+        self.append_to(self.store.node(), record, attempts)
+    }
+
+    fn append_to(
+        &self,
+        chain: &str,
+        mut record: Record,
+        attempts: &[Attempt],
+    ) -> Result<(), Failure> {
+        let (seq, position, prev) = self.head(chain)?.unwrap_or_default();
+        (record.seq, record.node, record.prev) = (seq + 1, chain.into(), prev);
         let (body, attempts) = (
             json::harmless(&json::to_string(&record)),
             (!attempts.is_empty()).then(|| json::to_string(&attempts)),
         );
         let position =
             position + (body.len() + attempts.as_ref().map_or(0, String::len)) as i64 + OVERHEAD;
-        let values = params![record.seq, position, hash(&body), body, attempts];
-        self.run("INSERT INTO audit VALUES (?, ?, ?, ?, ?)", values)
-            .map(drop)
-    }
-
-    /// That of the last record, or 0.
-    pub fn last_seq(&self) -> Result<i64, Failure> {
-        Ok(self.head()?.map_or(0, |(seq, ..)| seq))
-    }
-
-    fn head(&self) -> Result<Option<(i64, i64, String)>, Failure> {
-        self.one(
-            "SELECT seq, position, hash FROM audit ORDER BY seq DESC LIMIT 1",
-            [],
-            |row| row.try_into(),
+        let sql = "INSERT INTO audit (seq, chain, position, hash, body, attempts) VALUES (?, ?, ?, ?, ?, ?)";
+        self.run(
+            sql,
+            &[
+                &record.seq,
+                &chain,
+                &position,
+                &hash(&body),
+                &body,
+                &attempts,
+            ],
         )
+        .map(drop)
+    }
+
+    /// The `seq`, the position and the hash of a chain's last record.
+    pub fn head(&self, chain: &str) -> Result<Option<(i64, i64, String)>, Failure> {
+        let sql = "SELECT seq, position, hash FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1";
+        self.one(sql, &[&chain], |row| {
+            Ok((row.get(0)?, row.get(1)?, row.get(2)?))
+        })
+    }
+
+    /// Where each chain ends now.
+    pub fn ends(&self) -> Result<Cursor, Failure> {
+        // From name to name along the index, so that no chain is read through.
+        let several = "WITH RECURSIVE names (name) AS (SELECT min(chain) FROM audit UNION ALL \
+            SELECT (SELECT min(chain) FROM audit WHERE chain > name) FROM names WHERE name IS NOT NULL) \
+            SELECT name, (SELECT max(seq) FROM audit WHERE chain = name) FROM names WHERE name IS NOT NULL";
+        let sql = self.either(
+            "SELECT chain, seq FROM audit ORDER BY seq DESC LIMIT 1",
+            several,
+        );
+        Ok(self
+            .all(sql, &[], |row| Ok((row.get(0)?, row.get(1)?)))?
+            .into_iter()
+            .collect())
+    }
+
+    /// The records after `cursor` that `filter` lets through, up to its limit for each chain. The cursor moves past them.
+    pub fn news(&self, cursor: &mut Cursor, filter: &Filter) -> Result<Vec<Entry>, Failure> {
+        let (mut news, mut moved) = (Vec::new(), cursor.clone());
+        for (chain, end) in self.ends()? {
+            let (seen, before) = (moved.entry(chain.clone()).or_default(), news.len());
+            if *seen < end {
+                self.audit(
+                    &Filter {
+                        span: Some((chain, *seen + 1..=end)),
+                        ..filter.clone()
+                    },
+                    |entry| {
+                        news.push(entry);
+                        Ok(())
+                    },
+                )?;
+            }
+            let is_cut = filter
+                .limit
+                .is_some_and(|limit| news.len() - before == limit as usize);
+            *seen = news
+                .last()
+                .filter(|_| is_cut)
+                .map_or(end, |entry: &Entry| entry.seq);
+        }
+        *cursor = moved;
+        Ok(news)
     }
 
     /// Gives `take` each record that `filter` lets through, oldest first.
@@ -123,33 +161,48 @@ impl Tx<'_> {
         filter: &Filter,
         take: impl FnMut(Entry) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let (condition, mut values) = filter.condition();
+        let ((condition, mut values), row) = (filter.condition(self), self.either("seq", "id"));
         // In the order of the index that fits, so that the newest few are found without a look at the rest.
         let order = match filter {
-            Filter { id: Some(_), .. } => "+seq DESC",
-            Filter { after: Some(_), .. } => "seq",
+            Filter { id: Some(_), .. } => format!("{row} + 0 DESC"),
+            Filter { span: Some(_), .. } => "seq".into(),
             Filter {
                 skill: None,
                 since: None,
                 until: None,
                 ..
-            } => "seq DESC",
-            _ => "time DESC, seq DESC",
+            } => format!("{row} DESC"),
+            _ => format!("time DESC, {row} DESC"),
         };
-        values.push(filter.limit.map_or(-1, i64::from).into());
-        let sql = format!(
-            "SELECT seq, hash, body, attempts FROM audit WHERE seq IN \
-             (SELECT seq FROM audit WHERE {condition} ORDER BY {order} LIMIT ?) ORDER BY seq"
-        );
+        let wanted = match filter.limit {
+            Some(_) => format!(
+                "{row} IN (SELECT {row} FROM audit WHERE {condition} ORDER BY {order} LIMIT ?)"
+            ),
+            None => condition,
+        };
+        values.extend(filter.limit.map(Into::into));
+        #[cfg(feature = "postgres")]
+        if let (Link::Postgres(session), None, None) = (self.link, filter.limit, &filter.span) {
+            session.be_patient();
+        }
         let entry = |row: &Row| {
             Ok(Entry {
-                seq: row.get(0)?,
-                hash: row.get(1)?,
-                body: row.get(2)?,
-                attempts: row.get(3)?,
+                chain: row.get(0)?,
+                seq: row.get(1)?,
+                hash: row.get(2)?,
+                body: row.get(3)?,
+                attempts: row.get(4)?,
             })
         };
-        self.each(&sql, params_from_iter(values), entry, take)
+        let sql = format!(
+            "SELECT chain, seq, hash, body, attempts FROM audit WHERE {wanted} ORDER BY {row}"
+        );
+        self.each(
+            &sql,
+            &Vec::from_iter(values.iter().map(|value| value as &dyn Param)),
+            entry,
+            take,
+        )
     }
 
     pub fn records(&self, filter: &Filter) -> Result<Vec<Record>, Failure> {
@@ -161,34 +214,63 @@ impl Tx<'_> {
         Ok(records)
     }
 
-    /// Once the oldest record is past a bound, removes those that are near it too, so that this is
+    /// Once the oldest record of this node's chain is past a bound, removes those that are near it too, so that this is
     /// seldom done. A record says where the chain now begins.
     pub fn prune(&self, bounds: &Audit) -> Result<(), Failure> {
-        let Some((head, size, _)) = self.head()? else {
-            return Ok(());
-        };
+        self.prune_chain(self.store.node(), bounds)
+    }
+
+    /// The same for every chain that nobody is writing, as a node that has gone prunes nothing.
+    pub fn prune_all(&self, bounds: &Audit) -> Result<(), Failure> {
+        for chain in self.ends()?.keys().filter(|_| self.store.is_shared()) {
+            if self.one(
+                "SELECT pg_try_advisory_xact_lock(hashtextextended(?, 0))",
+                &[&format!("chain {chain}")],
+                first,
+            )? == Some(true)
+            {
+                self.prune_chain(chain, bounds)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn prune_chain(&self, chain: &str, bounds: &Audit) -> Result<(), Failure> {
         let (age, most, now) = (
             clock::millis(bounds.max_age),
             bounds.max_size as i64,
             clock::now(),
         );
-        let last_within = |count: i64, position: i64, time: i64| {
+        let last_within = |count: i64, size: i64, time: i64| {
             // Up to the first that stays: a clock that was wrong can give an old record any time.
-            let sql = "SELECT seq, hash, position <= ? OR time < ? FROM audit WHERE seq < ? ORDER BY seq LIMIT ?";
-            let values = params![position, clock::timestamp(time), head, count];
-            let rows: Vec<(i64, String, bool)> = self.all(sql, values, |row| row.try_into())?;
-            Ok::<_, Failure>(rows.into_iter().take_while(|(.., goes)| *goes).last())
+            let sql = "SELECT seq, hash, position <= last - ? OR time < ? FROM audit, \
+                (SELECT seq AS head, position AS last FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1) AS newest \
+                WHERE chain = ? AND seq < head ORDER BY seq LIMIT ?";
+            let rows: Vec<(i64, String, Option<bool>)> = self.all(
+                sql,
+                &[&size, &clock::timestamp(time), &chain, &chain, &count],
+                |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)),
+            )?;
+            Ok::<_, Failure>(
+                rows.into_iter()
+                    .take_while(|(.., goes)| *goes == Some(true))
+                    .last(),
+            )
         };
-        if last_within(1, size - most, now - age - age / 16)?.is_none() {
+        if last_within(1, most, now - age - age / 16)?.is_none() {
             return Ok(());
         }
-        let Some((seq, hash, _)) = last_within(MAX_PRUNED, size - most + most / 16, now - age)?
-        else {
+        let Some((seq, hash, _)) = last_within(MAX_PRUNED, most - most / 16, now - age)? else {
             return Ok(());
         };
-        self.run("DELETE FROM audit WHERE seq <= ?", [seq])?;
-        self.append(
+        self.run(
+            "DELETE FROM audit WHERE chain = ? AND seq <= ?",
+            &[&chain, &seq],
+        )?;
+        self.append_to(
+            chain,
             Record::new(Kind::Prune, Record::OURSELVES).with(json!({"through": seq, "hash": hash})),
+            &[],
         )
     }
 
@@ -196,21 +278,43 @@ impl Tx<'_> {
     pub fn begin(&self, execution_id: &str, if_lost: &Record) -> Result<(), Failure> {
         self.run(
             "INSERT INTO running VALUES (?, ?)",
-            [execution_id, &json::to_string(if_lost)],
+            &[&execution_id, &json::to_string(if_lost)],
         )
         .map(drop)
     }
 
     pub fn end(&self, execution_id: &str) -> Result<(), Failure> {
-        self.run("DELETE FROM running WHERE execution_id = ?", [execution_id])
-            .map(drop)
+        self.run(
+            "DELETE FROM running WHERE execution_id = ?",
+            &[&execution_id],
+        )
+        .map(drop)
+    }
+
+    /// Whether any process has its lease.
+    pub fn is_running(&self, execution_id: &str) -> Result<bool, Failure> {
+        match self.link {
+            Link::Sqlite(_) => sqlite::lease::is_held(&self.store.folder, execution_id)
+                .map_err(|error| self.store.failed(error)),
+            #[cfg(feature = "postgres")]
+            Link::Postgres(_) => Ok(self.one(
+                "SELECT pg_try_advisory_xact_lock_shared(hashtextextended(?, 0))",
+                &[&execution_id],
+                first,
+            )? == Some(false)),
+        }
     }
 
     /// Records each call whose supervisor has gone.
     pub fn record_lost_calls(&self) -> Result<(), Failure> {
-        for record in self.all("SELECT body FROM running", [], body::<Record>)? {
+        let unleased = "SELECT body FROM running WHERE pg_try_advisory_xact_lock_shared(hashtextextended(execution_id, 0)) FOR UPDATE SKIP LOCKED";
+        for record in self.all(
+            self.either("SELECT body FROM running", unleased),
+            &[],
+            body::<Record>,
+        )? {
             let id = record.execution_id.clone().unwrap_or_default();
-            if !self.store.is_running(&id)? {
+            if !self.is_running(&id)? {
                 self.end(&id)?;
                 self.append(record)?;
             }
@@ -225,19 +329,22 @@ impl Tx<'_> {
         since: i64,
         count: u32,
     ) -> Result<(), Failure> {
-        let sql = "INSERT INTO tallies VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET count = count + excluded.count";
-        self.run(sql, params![skill_id, version, since, count])
+        self.lock("tallies", "")?;
+        let sql = "INSERT INTO tallies VALUES (?, ?, ?, ?) ON CONFLICT (skill_id, version) DO UPDATE SET count = tallies.count + excluded.count";
+        self.run(sql, &[&skill_id, &version, &since, &count])
             .map(drop)
     }
 
     /// Records each tally that is as old as the period.
     pub fn record_tallies(&self, bounds: &Audit) -> Result<(), Failure> {
+        self.lock("tallies", "")?;
         let (sql, due) = (
             "DELETE FROM tallies WHERE since <= ? RETURNING *",
             clock::now() - clock::millis(bounds.count_every),
         );
-        let tallies: Vec<(String, String, i64, i64)> =
-            self.all(sql, [due], |row| row.try_into())?;
+        let tallies: Vec<(String, String, i64, i64)> = self.all(sql, &[&due], |row| {
+            Ok((row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?))
+        })?;
         tallies
             .into_iter()
             .try_for_each(|(skill_id, version, since, count)| {
@@ -246,67 +353,6 @@ impl Tx<'_> {
                     record.with(json!({"successes": count, "since": clock::timestamp(since)})),
                 )
             })
-    }
-}
-
-impl Filter {
-    /// Its SQL, and the values for that.
-    fn condition(&self) -> (String, Vec<Sql>) {
-        let simple = [
-            ("skill_id = ?", self.skill.clone()),
-            ("body ->> 'caller' = ?", self.caller.clone()),
-            (
-                "seq > CAST(? AS INTEGER)",
-                self.after.map(|seq| seq.to_string()),
-            ),
-            ("body ->> 'version' = ?", self.version.clone()),
-            (
-                "? IN (body ->> 'user_id', body ->> 'caller', replace(body ->> 'caller', 'token:', ''))",
-                self.user.clone(),
-            ),
-            (
-                "? IN (body ->> 'status', body ->> 'code')",
-                self.status.clone(),
-            ),
-            (
-                "body -> 'kind' = ?",
-                self.kind.as_ref().map(json::to_string),
-            ),
-            ("time >= ?", self.since.map(clock::timestamp)),
-            ("time < ?", self.until.map(clock::timestamp)),
-        ];
-        let mut parts: Vec<_> = simple
-            .into_iter()
-            .filter_map(|(sql, value)| Some((sql, vec![value?])))
-            .collect();
-        parts.extend(
-            self.id
-                .iter()
-                .map(|id| ("(execution_id = ? OR trace_id = ?)", vec![id.clone(); 2])),
-        );
-        parts.extend(self.fields.iter().map(|(key, value)| {
-            (
-                "EXISTS (SELECT 1 FROM json_each(body, '$.fields') WHERE key = ? AND value = ?)",
-                vec![key.clone(), value.clone()],
-            )
-        }));
-        parts.push((
-            if self.alerts {
-                "(body -> 'alert' NOT NULL OR body ->> 'kind' = 'rule')"
-            } else {
-                "1"
-            },
-            Vec::new(),
-        ));
-        parts.extend(self.notable.then_some((
-            "(body -> 'alert' NOT NULL OR body ->> 'kind' NOT IN ('call', 'probe'))",
-            Vec::new(),
-        )));
-        let (sql, values): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-        (
-            sql.join(" AND "),
-            values.into_iter().flatten().map(Sql::from).collect(),
-        )
     }
 }
 

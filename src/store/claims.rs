@@ -1,11 +1,11 @@
 //! Which call has the right to run an input, and the results that are kept for others.
 
-use rusqlite::params;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::tx::{Values, first};
 use super::{Tx, body};
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::{clock, json};
 
 /// About what a row takes beside its body, with its indexes.
@@ -30,42 +30,47 @@ pub struct Claim {
 
 impl Tx<'_> {
     /// The claim of a call that has not ended does not expire.
-    pub fn expire_claims(&self, now: i64) -> Result<(), Failure> {
-        self.run("DELETE FROM claims WHERE expires <= ? AND execution_id NOT IN (SELECT execution_id FROM running)", [now])?;
-        self.run("DELETE FROM kept WHERE expires <= ?", [now])
-            .map(drop)
-    }
-
     pub fn claim(&self, slot: &str) -> Result<Option<Claim>, Failure> {
-        self.one("SELECT body FROM claims WHERE slot = ?", [slot], body)
+        let sql = "SELECT body FROM claims WHERE slot = ? AND (expires > ? OR execution_id IN (SELECT execution_id FROM running))";
+        self.one(sql, &[&slot, &clock::now()], body)
     }
 
     pub fn set_claim(&self, slot: &str, claim: &Claim, expires: i64) -> Result<(), Failure> {
-        let values = params![slot, claim.execution_id, expires, json::to_string(claim)];
-        self.run("INSERT OR REPLACE INTO claims VALUES (?, ?, ?, ?)", values)
-            .map(drop)
-    }
-
-    /// From here on, a call's claims stand even if it is lost.
-    pub fn harden_claims(&self, execution_id: &str) -> Result<(), Failure> {
-        self.run("UPDATE claims SET body = json_set(body, '$.idempotent', json('false')) WHERE execution_id = ?", [execution_id]).map(drop)
-    }
-
-    pub fn set_progress(&self, execution_id: &str, progress: Option<&str>) -> Result<(), Failure> {
+        let sql = "INSERT INTO claims VALUES (?, ?, ?, ?) ON CONFLICT (slot) \
+            DO UPDATE SET execution_id = excluded.execution_id, expires = excluded.expires, body = excluded.body";
         self.run(
-            "UPDATE claims SET body = json_set(body, '$.progress', ?) WHERE execution_id = ?",
-            params![progress, execution_id],
+            sql,
+            &[
+                &slot,
+                &claim.execution_id,
+                &expires,
+                &json::to_string(claim),
+            ],
         )
         .map(drop)
     }
 
-    /// Gives all of a call's claims to the one that goes on from it.
-    pub fn pass_claims(&self, execution_id: &str, to: &Claim) -> Result<(), Failure> {
-        self.run(
-            "UPDATE claims SET execution_id = ?, body = ? WHERE execution_id = ?",
-            [&to.execution_id, &json::to_string(to), execution_id],
-        )
-        .map(drop)
+    /// Changes all of a call's claims alike. It has none if another call has taken it for lost.
+    pub fn change_claims(
+        &self,
+        execution_id: &str,
+        change: impl FnOnce(&mut Claim),
+    ) -> Result<(), Failure> {
+        let claim = self.one(
+            "SELECT body FROM claims WHERE execution_id = ? LIMIT 1",
+            &[&execution_id],
+            body::<Claim>,
+        )?;
+        let changed = claim.map_or(Ok(0), |mut claim| {
+            change(&mut claim);
+            self.run(
+                "UPDATE claims SET execution_id = ?, body = ? WHERE execution_id = ?",
+                &[&claim.execution_id, &json::to_string(&claim), &execution_id],
+            )
+        })?;
+        (changed > 0).then_some(()).ok_or_else(|| {
+            Code::INTERNAL.because("the call was taken for lost, and another has its claim")
+        })
     }
 
     /// When a call's last claim expires, if it has any.
@@ -73,15 +78,18 @@ impl Tx<'_> {
         Ok(self
             .one(
                 "SELECT max(expires) FROM claims WHERE execution_id = ?",
-                [execution_id],
-                |row| row.get(0),
+                &[&execution_id],
+                first,
             )?
             .flatten())
     }
 
     pub fn release_claims(&self, execution_id: &str) -> Result<(), Failure> {
-        self.run("DELETE FROM claims WHERE execution_id = ?", [execution_id])
-            .map(drop)
+        self.run(
+            "DELETE FROM claims WHERE execution_id = ?",
+            &[&execution_id],
+        )
+        .map(drop)
     }
 
     /// Keeps `value` until `expires`, or until `most` more bytes have been kept.
@@ -93,35 +101,87 @@ impl Tx<'_> {
         most: u64,
     ) -> Result<(), Failure> {
         let (body, now) = (json::to_string(value), clock::now());
-        let last = self.one(
-            "SELECT position FROM kept ORDER BY position DESC LIMIT 1",
-            [],
-            |row| row.get(0),
-        )?;
+        let last = self
+            .one("SELECT max(position) FROM kept", &[], first::<Option<i64>>)?
+            .flatten();
         let position = last.unwrap_or(0) + body.len() as i64 + OVERHEAD;
-        self.run(
-            "DELETE FROM kept WHERE position <= ? OR expires <= ?",
-            [position - most as i64, now],
-        )?;
-        self.run(
-            "INSERT OR REPLACE INTO kept VALUES (?, ?, ?, ?, ?)",
-            params![position, key, now, expires, body],
+        let sql = "INSERT INTO kept VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) \
+            DO UPDATE SET position = excluded.position, time = excluded.time, expires = excluded.expires, body = excluded.body";
+        self.run(sql, &[&key, &position, &now, &expires, &body])?;
+        self.sweep(
+            "kept",
+            "key",
+            "position <= ? OR expires <= ?",
+            &[
+                &(position - (most as i64).max(position - last.unwrap_or(0))),
+                &now,
+            ],
         )
-        .map(drop)
     }
 
     pub fn keep_longer(&self, key: &str, expires: i64) -> Result<(), Failure> {
         self.run(
-            "UPDATE kept SET expires = max(expires, ?) WHERE key = ?",
-            params![expires, key],
+            "UPDATE kept SET expires = ? WHERE key = ? AND expires < ?",
+            &[&expires, &key, &expires],
         )
         .map(drop)
     }
 
     /// A value, and when it was kept.
     pub fn kept<T: DeserializeOwned>(&self, key: &str) -> Result<Option<(T, i64)>, Failure> {
-        self.one("SELECT body, time FROM kept WHERE key = ?", [key], |row| {
-            Ok((body(row)?, row.get(1)?))
-        })
+        self.one(
+            "SELECT body, time FROM kept WHERE key = ? AND expires > ?",
+            &[&key, &clock::now()],
+            |row| Ok((body(row)?, row.get(1)?)),
+        )
+    }
+
+    /// Removes the claims that `claim` no longer finds.
+    pub fn expire_claims(&self) -> Result<(), Failure> {
+        self.sweep(
+            "claims",
+            "slot",
+            "expires <= ? AND execution_id NOT IN (SELECT execution_id FROM running)",
+            &[&clock::now()],
+        )
+    }
+
+    /// Whether this is the first process to ask about `key`, since the last one's time ran out.
+    pub fn is_first(&self, key: &str, expires: i64) -> Result<bool, Failure> {
+        let sql = "INSERT INTO done VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET expires = excluded.expires WHERE done.expires <= ?";
+        let is_first = self.run(sql, &[&key, &expires, &clock::now()])? > 0;
+        self.sweep("done", "key", "expires <= ?", &[&clock::now()])
+            .map(|()| is_first)
+    }
+
+    /// Makes the time of `is_first` run out sooner.
+    #[cfg(feature = "snapshots")]
+    pub fn ask_again(&self, key: &str, expires: i64) -> Result<(), Failure> {
+        self.run(
+            "UPDATE done SET expires = ? WHERE key = ?",
+            &[&expires, &key],
+        )
+        .map(drop)
+    }
+
+    /// Deletes rows that nothing needs any more. It waits for none that another node has, so that this cannot deadlock.
+    pub(super) fn sweep(
+        &self,
+        table: &str,
+        key: &str,
+        condition: &str,
+        values: Values,
+    ) -> Result<(), Failure> {
+        let unlocked = format!(
+            "{key} IN (SELECT {key} FROM {table} WHERE {condition} FOR UPDATE SKIP LOCKED)"
+        );
+        self.run(
+            &format!(
+                "DELETE FROM {table} WHERE {}",
+                self.either(condition, &unlocked)
+            ),
+            values,
+        )
+        .map(drop)
     }
 }

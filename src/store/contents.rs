@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::{Release, Store};
+use super::{Release, Store, Tx};
 use crate::failure::Failure;
 use crate::skill::snapshot;
 
@@ -22,11 +22,18 @@ pub struct Shelf<'a> {
 }
 
 impl Store {
-    pub fn manifest(&self, release: &Release) -> PathBuf {
-        self.folder
-            .join(ALL)
-            .join(&release.digest)
-            .join(&release.manifest)
+    /// Its path on this machine. Not within a transaction, as the files may have to be fetched.
+    pub fn manifest(&self, release: &Release) -> Result<PathBuf, Failure> {
+        let place = self.place(&release.digest);
+        #[cfg(feature = "postgres")]
+        if self.is_shared() && !place.exists() {
+            self.download(&release.digest, &place)?;
+        }
+        Ok(place.join(&release.manifest))
+    }
+
+    pub(super) fn place(&self, digest: &str) -> PathBuf {
+        self.folder.join(ALL).join(digest)
     }
 
     /// Waits for its turn.
@@ -50,6 +57,28 @@ impl Store {
             folder,
             turn,
         })
+    }
+}
+
+impl Tx<'_> {
+    /// Lets other machines have a folder that this one has kept.
+    #[cfg_attr(
+        not(feature = "postgres"),
+        expect(unused_variables, reason = "there is no other machine")
+    )]
+    pub fn share(&self, digest: &str) -> Result<(), Failure> {
+        #[cfg(feature = "postgres")]
+        if self.store.is_shared() {
+            self.upload(digest, &self.store.place(digest))?;
+        }
+        Ok(())
+    }
+
+    pub fn unshare(&self, digest: &str) -> Result<(), Failure> {
+        if self.store.is_shared() {
+            self.run("DELETE FROM contents WHERE digest = ?", &[&digest])?;
+        }
+        Ok(())
     }
 }
 

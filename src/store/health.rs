@@ -5,7 +5,6 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
 use super::{Store, Tx, body};
@@ -77,9 +76,10 @@ impl Store {
 
 impl Tx<'_> {
     pub fn health(&self, key: &Path) -> Result<Option<HealthRecord>, Failure> {
+        self.lock("health", &key.to_string_lossy())?;
         self.one(
             "SELECT body FROM health WHERE skill = ?",
-            [bytes(key)],
+            &[&bytes(key)],
             body,
         )
     }
@@ -88,10 +88,10 @@ impl Tx<'_> {
     pub fn all_health(&self) -> Result<Vec<(PathBuf, HealthRecord)>, Failure> {
         self.all(
             "SELECT body, skill FROM health ORDER BY body ->> 'skill_id', skill",
-            [],
+            &[],
             |row| {
                 Ok((
-                    OsStr::from_bytes(row.get_ref(1)?.as_blob()?).into(),
+                    OsStr::from_bytes(&row.get::<Vec<u8>>(1)?).into(),
                     body(row)?,
                 ))
             },
@@ -99,14 +99,14 @@ impl Tx<'_> {
     }
 
     pub fn forget_health(&self, key: &Path) -> Result<(), Failure> {
-        self.run("DELETE FROM health WHERE skill = ?", [bytes(key)])
+        self.run("DELETE FROM health WHERE skill = ?", &[&bytes(key)])
             .map(drop)
     }
 
     fn set_health(&self, key: &Path, record: &HealthRecord) -> Result<(), Failure> {
         self.run(
-            "INSERT OR REPLACE INTO health VALUES (?, ?)",
-            params![bytes(key), json::to_string(record)],
+            "INSERT INTO health VALUES (?, ?) ON CONFLICT (skill) DO UPDATE SET body = excluded.body",
+            &[&bytes(key), &json::to_string(record)],
         )
         .map(drop)
     }

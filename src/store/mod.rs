@@ -1,48 +1,52 @@
-//! What lasts between calls: one SQLite file in the state folder, shared by every process that uses
-//! that folder, and the published skills' files beside it. Nothing outside this module writes SQL.
-//! Its callers decide, within a transaction that it gives them.
+//! What lasts between calls, for every process that shares it: one SQLite file in the state folder, or a PostgreSQL
+//! database. Nothing outside this module writes SQL, and what is written here runs on both. Its callers decide,
+//! within a transaction that it gives them.
 
 mod audit;
 mod claims;
 mod contents;
+mod filter;
 mod health;
-mod lease;
-mod open;
+#[cfg(feature = "redis")]
+mod jobs;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod record;
 mod registry;
 mod rules;
+mod sqlite;
 mod tokens;
+mod tx;
 mod vectors;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-
-use rusqlite::{Connection, Params, Row};
-use serde::de::DeserializeOwned;
 
 use crate::failure::{Code, Failure};
-use crate::sync::lock;
-pub use audit::{Entry, Filter};
+pub use audit::{Cursor, Entry};
 pub use claims::Claim;
 pub use contents::Shelf;
+pub use filter::Filter;
 pub use health::{HealthRecord, Outage, Standing, Suspect};
-pub use lease::Lease;
+#[cfg(feature = "redis")]
+pub use jobs::Job;
 pub use record::{Alert, Attempt, Kind, Record};
 pub use registry::{Aliases, Canary, Release, Sample, Withdrawn};
 pub use rules::Streak;
 pub use tokens::Token;
+pub use tx::Tx;
+use tx::{Link, body};
 
 pub struct Store {
+    /// This machine's own files are here, whatever the back end.
     folder: PathBuf,
-    /// Opened on first use.
-    connection: Mutex<Option<Connection>>,
+    backend: Backend,
 }
 
-/// A transaction. It is committed if the work that it is given succeeds.
-pub struct Tx<'a> {
-    sql: &'a Connection,
-    store: &'a Store,
+enum Backend {
+    Sqlite(sqlite::Sqlite),
+    #[cfg(feature = "postgres")]
+    Postgres(Box<postgres::Postgres>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,11 +56,46 @@ enum Mode {
     Durable,
 }
 
+/// A call counts as running, in any process, until this is dropped.
+pub struct Lease {
+    _held: Box<dyn Send + Sync>,
+}
+
 impl Store {
-    pub fn new(folder: PathBuf) -> Self {
+    /// Nothing is opened yet.
+    pub fn sqlite(folder: PathBuf) -> Self {
         Self {
             folder,
-            connection: Mutex::default(),
+            backend: Backend::Sqlite(sqlite::Sqlite::default()),
+        }
+    }
+
+    /// The same for the database at `url`, as the node `node` or else as the one that `folder` names.
+    #[cfg(feature = "postgres")]
+    pub fn postgres(folder: PathBuf, url: &str, node: Option<String>) -> Result<Self, Failure> {
+        let postgres = postgres::Postgres::new(url, node, &folder)?;
+        Ok(Self {
+            folder,
+            backend: Backend::Postgres(postgres.into()),
+        })
+    }
+
+    #[cfg(not(feature = "postgres"))]
+    pub fn postgres(_: PathBuf, _: &str, _: Option<String>) -> Result<Self, Failure> {
+        Err(Code::INVALID_CONFIG
+            .because("a PostgreSQL store is configured, and this build has no postgres feature"))
+    }
+
+    /// The same store, with connections of its own.
+    pub fn again(&self) -> Self {
+        let backend = match &self.backend {
+            Backend::Sqlite(_) => Backend::Sqlite(sqlite::Sqlite::default()),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => Backend::Postgres(postgres.again().into()),
+        };
+        Self {
+            folder: self.folder.clone(),
+            backend,
         }
     }
 
@@ -64,9 +103,29 @@ impl Store {
         &self.folder
     }
 
+    /// The name of the audit chain that this process writes. SQLite has one chain, with an empty name.
+    pub fn node(&self) -> &str {
+        match &self.backend {
+            Backend::Sqlite(_) => "",
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => &postgres.node,
+        }
+    }
+
+    /// Whether other machines can use it.
+    pub fn is_shared(&self) -> bool {
+        !matches!(self.backend, Backend::Sqlite(_))
+    }
+
     /// Opens the store, and creates it if need be.
     pub fn check(&self) -> Result<(), Failure> {
-        self.read(|_| Ok(()))
+        self.read(|tx| {
+            if self.is_shared() {
+                tx.edition().map(drop)
+            } else {
+                Ok(())
+            }
+        })
     }
 
     /// Sees one state of the store, and waits for no writer.
@@ -77,13 +136,14 @@ impl Store {
     /// As `read`, for commands that only look: a store that is not there is empty, and is not created.
     pub fn look<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
         if self.exists() {
-            return self.read(work);
+            self.read(work)
+        } else {
+            sqlite::in_memory(self, work)
         }
-        let sql = &open::empty().map_err(|error| self.failed(error))?;
-        work(&Tx { sql, store: self })
     }
 
-    /// Alone among all processes. What it writes outlasts this process, and perhaps not a power cut.
+    /// Alone among this node's processes. Among all nodes, it has to itself what it reads in order to change it. What
+    /// it writes outlasts this process, and with SQLite perhaps not a power cut.
     pub fn write<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
         self.transact(Mode::Write, work)
     }
@@ -96,19 +156,30 @@ impl Store {
         self.transact(Mode::Durable, work)
     }
 
-    /// Refuses to begin what there might be no room to finish.
+    /// For a call that is about to begin. It is refused if there might be no room to finish it.
+    pub fn lease(&self, execution_id: &str) -> Result<Lease, Failure> {
+        self.check_room()?;
+        let held: Box<dyn Send + Sync> = match &self.backend {
+            Backend::Sqlite(_) => Box::new(
+                sqlite::lease::take(&self.folder, execution_id)
+                    .map_err(|error| self.failed(error))?,
+            ),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => Box::new(postgres.lease(execution_id)?),
+        };
+        Ok(Lease { _held: held })
+    }
+
     pub fn check_room(&self) -> Result<(), Failure> {
-        const ROOM: u64 = 256 << 10;
-        let disk = rustix::fs::statvfs(&self.folder).map_err(|error| self.failed(error))?;
-        // A file system with no bound says that it has no blocks.
-        if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < ROOM {
-            return Err(self.failed(open::Error::Full));
+        if self.is_shared() {
+            Ok(())
+        } else {
+            sqlite::check_room(self)
         }
-        Ok(())
     }
 
     pub fn exists(&self) -> bool {
-        self.folder.join(open::FILE).try_exists().unwrap_or(true)
+        self.is_shared() || sqlite::exists(&self.folder)
     }
 
     fn transact<T>(
@@ -116,41 +187,14 @@ impl Store {
         mode: Mode,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let mut kept = lock(&self.connection);
-        let connection = kept.take().map_or_else(|| open::open(&self.folder), Ok);
-        let connection = connection.map_err(|error| self.failed(error))?;
-        let tx = Tx {
-            sql: &connection,
-            store: self,
-        };
-        let wait_for_disk = |level| match mode {
-            Mode::Durable => connection
-                .pragma_update(None, "synchronous", level)
-                .map_err(|error| self.failed(error)),
-            Mode::Read | Mode::Write => Ok(()),
-        };
-        // Closing the connection, as each early return does, rolls back.
-        wait_for_disk("FULL")?;
-        tx.run(
-            if mode == Mode::Read {
-                "BEGIN"
-            } else {
-                "BEGIN IMMEDIATE"
-            },
-            [],
-        )?;
-        let done = work(&tx);
-        // After an error of the store's, the next use starts afresh.
-        if !done
-            .as_ref()
-            .is_err_and(|failure| failure.is(Code::STORE_UNAVAILABLE))
-        {
-            tx.run(if done.is_ok() { "COMMIT" } else { "ROLLBACK" }, [])?;
-            *kept = wait_for_disk("NORMAL").ok().map(|()| connection);
+        match &self.backend {
+            Backend::Sqlite(sqlite) => sqlite.transact(self, mode, work),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => postgres.transact(self, mode, work),
         }
-        done
     }
 
+    /// For what goes wrong in the state folder.
     fn failed(&self, error: impl Display) -> Failure {
         unavailable(format!(
             "cannot use the state folder {}: {error}",
@@ -159,59 +203,18 @@ impl Store {
     }
 }
 
-impl Tx<'_> {
-    /// Returns how many rows it changed.
-    fn run(&self, sql: &str, values: impl Params) -> Result<usize, Failure> {
-        let changed = self
-            .sql
-            .prepare_cached(sql)
-            .and_then(|mut statement| statement.execute(values));
-        changed.map_err(|error| self.store.failed(error))
+impl Display for Store {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match &self.backend {
+            Backend::Sqlite(_) => self.folder.display().fmt(formatter),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => write!(
+                formatter,
+                "{}, as the node {}",
+                postgres.address, postgres.node
+            ),
+        }
     }
-
-    fn each<T>(
-        &self,
-        sql: &str,
-        values: impl Params,
-        read: impl FnMut(&Row) -> rusqlite::Result<T>,
-        mut take: impl FnMut(T) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        let failed = |error| self.store.failed(error);
-        let mut statement = self.sql.prepare_cached(sql).map_err(failed)?;
-        let mut rows = statement.query_map(values, read).map_err(failed)?;
-        rows.try_for_each(|row| take(row.map_err(failed)?))
-    }
-
-    fn all<T>(
-        &self,
-        sql: &str,
-        values: impl Params,
-        read: impl FnMut(&Row) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>, Failure> {
-        let mut all = Vec::new();
-        self.each(sql, values, read, |row| {
-            all.push(row);
-            Ok(())
-        })?;
-        Ok(all)
-    }
-
-    /// For a query that gives one row at most.
-    fn one<T>(
-        &self,
-        sql: &str,
-        values: impl Params,
-        read: impl FnMut(&Row) -> rusqlite::Result<T>,
-    ) -> Result<Option<T>, Failure> {
-        Ok(self.all(sql, values, read)?.pop())
-    }
-}
-
-/// What the JSON in a row's first column holds.
-fn body<T: DeserializeOwned>(row: &Row) -> rusqlite::Result<T> {
-    serde_json::from_str(row.get_ref(0)?.as_str()?).map_err(|error| {
-        rusqlite::Error::FromSqlConversionFailure(0, rusqlite::types::Type::Text, error.into())
-    })
 }
 
 /// For when there is no place for a store.

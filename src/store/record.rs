@@ -40,6 +40,9 @@ pub enum Kind {
 #[serde(default)]
 pub struct Record {
     pub seq: i64,
+    /// Whose chain it is in, where there are several.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub node: String,
     pub time: String,
     pub kind: Kind,
     pub caller: String,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use serde_json::json;
 
+use super::tx::first;
 use super::{Kind, Record, Tx, body};
 use crate::failure::{Code, Failure};
 use crate::skill::Terms;
@@ -168,7 +169,8 @@ impl Tx<'_> {
     }
 
     pub fn aliases(&self, id: &str) -> Result<Option<Aliases>, Failure> {
-        self.one("SELECT body FROM aliases WHERE skill_id = ?", [id], body)
+        self.lock("aliases", id)?;
+        self.one("SELECT body FROM aliases WHERE skill_id = ?", &[&id], body)
     }
 
     /// As `aliases`, for an id that must be there. The error may name another skill.
@@ -176,7 +178,7 @@ impl Tx<'_> {
         if let Some(aliases) = self.aliases(id.as_str())? {
             return Ok(aliases);
         }
-        let ids: Vec<String> = self.all("SELECT skill_id FROM aliases", [], |row| row.get(0))?;
+        let ids: Vec<String> = self.all("SELECT skill_id FROM aliases", &[], first)?;
         Err(unknown(
             id,
             &text::did_you_mean(id.as_str(), ids.iter().map(String::as_str)),
@@ -192,28 +194,28 @@ impl Tx<'_> {
     pub fn all_aliases(&self) -> Result<Vec<(String, Aliases)>, Failure> {
         self.all(
             "SELECT body, skill_id FROM aliases ORDER BY skill_id",
-            [],
+            &[],
             |row| Ok((row.get(1)?, body(row)?)),
         )
     }
 
     pub fn set_aliases(&self, id: &str, aliases: &Aliases) -> Result<(), Failure> {
         self.run(
-            "INSERT OR REPLACE INTO aliases VALUES (?, ?)",
-            [id, &json::to_string(aliases)],
+            "INSERT INTO aliases VALUES (?, ?) ON CONFLICT (skill_id) DO UPDATE SET body = excluded.body",
+            &[&id, &json::to_string(aliases)],
         )
         .map(drop)
     }
 
     pub fn remove_aliases(&self, id: &str) -> Result<(), Failure> {
-        self.run("DELETE FROM aliases WHERE skill_id = ?", [id])
+        self.run("DELETE FROM aliases WHERE skill_id = ?", &[&id])
             .map(drop)
     }
 
     pub fn release(&self, id: &str, version: &Version) -> Result<Option<Release>, Failure> {
         self.one(
             "SELECT body FROM releases WHERE skill_id = ? AND version = ?",
-            [id, &version.to_string()],
+            &[&id, &version.to_string()],
             body,
         )
     }
@@ -221,21 +223,21 @@ impl Tx<'_> {
     /// Lowest first.
     pub fn releases(&self, id: &str) -> Result<Vec<Release>, Failure> {
         let mut releases: Vec<Release> =
-            self.all("SELECT body FROM releases WHERE skill_id = ?", [id], body)?;
+            self.all("SELECT body FROM releases WHERE skill_id = ?", &[&id], body)?;
         releases.sort_by(|one, other| one.version.cmp(&other.version));
         Ok(releases)
     }
 
     pub fn set_release(&self, release: &Release) -> Result<(), Failure> {
-        let values = [
-            &release.skill_id,
-            &release.version.to_string(),
-            &release.digest,
-            &json::to_string(release),
-        ];
+        let sql = "INSERT INTO releases VALUES (?, ?, ?, ?) ON CONFLICT (skill_id, version) DO UPDATE SET digest = excluded.digest, body = excluded.body";
         self.run(
-            "INSERT OR REPLACE INTO releases VALUES (?, ?, ?, ?)",
-            values,
+            sql,
+            &[
+                &release.skill_id,
+                &release.version.to_string(),
+                &release.digest,
+                &json::to_string(release),
+            ],
         )
         .map(drop)
     }
@@ -243,7 +245,7 @@ impl Tx<'_> {
     pub fn remove_release(&self, release: &Release) -> Result<(), Failure> {
         self.run(
             "DELETE FROM releases WHERE skill_id = ? AND version = ?",
-            [&release.skill_id, &release.version.to_string()],
+            &[&release.skill_id, &release.version.to_string()],
         )?;
         self.forget_health(&release.health_key())
     }
@@ -251,7 +253,7 @@ impl Tx<'_> {
     /// A number that changes when the stable versions may have.
     pub fn edition(&self) -> Result<i64, Failure> {
         Ok(self
-            .one("SELECT number FROM edition", [], |row| row.get(0))?
+            .one("SELECT number FROM edition", &[], first)?
             .unwrap_or_default())
     }
 
@@ -260,7 +262,7 @@ impl Tx<'_> {
         Ok(self
             .one(
                 "SELECT 1 FROM releases WHERE digest = ? LIMIT 1",
-                [digest],
+                &[&digest],
                 |_| Ok(()),
             )?
             .is_some())

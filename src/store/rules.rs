@@ -19,15 +19,16 @@ pub struct Streak {
 
 impl Tx<'_> {
     pub fn streak(&self, rule: &str) -> Result<Streak, Failure> {
+        self.lock("streak", rule)?;
         Ok(self
-            .one("SELECT body FROM streaks WHERE rule = ?", [rule], body)?
+            .one("SELECT body FROM streaks WHERE rule = ?", &[&rule], body)?
             .unwrap_or_default())
     }
 
     pub fn set_streak(&self, rule: &str, streak: &Streak) -> Result<(), Failure> {
         self.run(
-            "INSERT OR REPLACE INTO streaks VALUES (?, ?)",
-            [rule, &json::to_string(streak)],
+            "INSERT INTO streaks VALUES (?, ?) ON CONFLICT (rule) DO UPDATE SET body = excluded.body",
+            &[&rule, &json::to_string(streak)],
         )
         .map(drop)
     }

@@ -31,21 +31,21 @@ impl Token {
 
 impl Tx<'_> {
     pub fn token(&self, hash: &str) -> Result<Option<Token>, Failure> {
-        self.one("SELECT body FROM tokens WHERE hash = ?", [hash], body)
+        self.one("SELECT body FROM tokens WHERE hash = ?", &[&hash], body)
     }
 
     pub fn tokens(&self) -> Result<Vec<Token>, Failure> {
         self.all(
-            "SELECT body FROM tokens ORDER BY body ->> 'name', body ->> 'created'",
-            [],
+            "SELECT body FROM tokens ORDER BY body ->> 'name', CAST(body ->> 'created' AS BIGINT)",
+            &[],
             body,
         )
     }
 
     pub fn set_token(&self, token: &Token) -> Result<(), Failure> {
         self.run(
-            "INSERT OR REPLACE INTO tokens VALUES (?, ?)",
-            [&token.hash, &json::to_string(token)],
+            "INSERT INTO tokens VALUES (?, ?) ON CONFLICT (hash) DO UPDATE SET body = excluded.body",
+            &[&token.hash, &json::to_string(token)],
         )
         .map(drop)
     }

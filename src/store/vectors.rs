@@ -1,7 +1,5 @@
 //! Embeddings. They can be made again, so none is worth waiting for the disk.
 
-use rusqlite::params;
-
 use super::Tx;
 use crate::failure::Failure;
 
@@ -14,8 +12,8 @@ impl Tx<'_> {
     ) -> Result<(), Failure> {
         self.each(
             "SELECT text, vector FROM vectors WHERE model = ?",
-            [model],
-            |row| row.try_into(),
+            &[&model],
+            |row| Ok((row.get(0)?, row.get(1)?)),
             |(text, bytes): (String, Vec<u8>)| {
                 take(
                     text,
@@ -35,8 +33,8 @@ impl Tx<'_> {
     pub fn set_vector(&self, model: &str, text: &str, vector: &[f32]) -> Result<(), Failure> {
         let bytes = Vec::from_iter(vector.iter().flat_map(|number| number.to_le_bytes()));
         self.run(
-            "INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)",
-            params![model, text, bytes],
+            "INSERT INTO vectors VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            &[&model, &text, &bytes],
         )
         .map(drop)
     }
@@ -45,7 +43,7 @@ impl Tx<'_> {
     pub fn forget_vectors(&self, kept: Option<&str>) -> Result<(), Failure> {
         self.run(
             "DELETE FROM vectors WHERE model NOT LIKE ?",
-            [kept.map_or(String::new(), |kept| format!("{kept}%"))],
+            &[&kept.map_or(String::new(), |kept| format!("{kept}%"))],
         )
         .map(drop)
     }

@@ -69,3 +69,24 @@ fn the_catalogue_has_what_the_manifests_say_and_their_text_stays_text() {
         1
     );
 }
+
+#[test]
+fn no_schema_spoils_the_tool_list_or_floods_a_prompt() {
+    let huge = format!("input.schema.description = '{}'", "x".repeat(100_000));
+    let place = Fixture::stock(&[
+        (
+            "either",
+            "input.schema.anyOf = [{ required = ['a'] }, { required = ['b'] }]",
+        ),
+        ("huge", &huge),
+    ]);
+    let [tools, prompt] =
+        ["anthropic", "prompt"].map(|format| place.prints(&["catalog", "--format", format]));
+    let either = &tools.parse::<Value>().unwrap()[0];
+    assert_eq!(
+        either["input_schema"],
+        json!({"type": "object", "properties": {}})
+    );
+    assert_holds(&either["description"], &["must also meet", "anyOf"]);
+    assert!(tools.len() + prompt.len() < 5000);
+}

@@ -32,6 +32,9 @@ fn endpoint() -> Server {
         if !head.starts_with("POST /v1/embeddings ") || !head.contains("Bearer hunter2") {
             return response("401 Unauthorized", head);
         }
+        if body.contains("poison") {
+            return response("400 Bad Request", "");
+        }
         let topics = [
             ["Rain", "umbrella"],
             ["picture", "photo"],
@@ -141,6 +144,15 @@ fn what_cannot_be_called_is_left_out_and_a_skill_can_be_weighed_down() {
         place.finds("sort", &["--token", &place.token("guest", "other")]),
         json!(["c", "b"])
     );
+    place.write(
+        "home/config.toml",
+        "skills.'test.skill'.health.wait = '1ms'",
+    );
+    place.says(&["health", "reset", "test.skill"], 0);
+    place
+        .dispatch("test.skill", &[])
+        .fails("EXECUTION_CRASHED", "");
+    eventually(|| place.finds("test", &[]) == json!(["test.skill"]));
 }
 
 #[test]
@@ -239,8 +251,8 @@ fn a_server_searches_what_there_is_now_and_logs_it_under_the_callers_trace() {
 fn eval_reports_its_figures_and_fails_on_a_regression_or_a_wrong_answer() {
     let place = shop();
     let lines = [
-        json!({"query": "wind", "skill_id": "weather:forecast", "input": {"a": 1, "b": 2}, "expected": {"a": 1}, "source": "mine"}),
-        json!({"query": "pictures", "skill_id": "img.resize"}),
+        json!({"query": "wind", "skill_id": "weather:forecast", "input": {"a": 1, "b": 2}, "expected": {"a": 1}}),
+        json!({"query": "pictures", "skill_id": "img.resize", "mode": "mine"}),
         json!({"query": "scales pictures of money", "skill_id": "pay.back"}),
         json!({"query": "zebra", "skill_id": "fanyi"}),
     ];
@@ -355,4 +367,24 @@ fn a_model_that_cannot_be_set_up_is_named_and_changes_nothing() {
         ),
         &["PERMISSION_DENIED"],
     );
+}
+
+#[test]
+fn an_id_is_found_by_its_smallest_words() {
+    let place = Fixture::stock(&[("light.on", ""), ("light.off", ""), ("hello", "")]);
+    assert_eq!(
+        ["turn the light on", "light off", "hello"].map(|query| place.finds(query, &[])[0].take()),
+        ["light.on", "light.off", "hello"]
+    );
+}
+
+#[test]
+fn a_text_that_an_endpoint_refuses_spoils_no_other() {
+    let (place, hub) = (shop(), endpoint());
+    place.publish("1.0.0", "cat", "description = 'poison'", &[]);
+    use_endpoint(&place, &hub, "one", "hunter2");
+    let server = place.serve(&[]);
+    let rankings = ["umbrella", "poison", "umbrella"]
+        .map(|query| server.get(&format!("/search?q={query}"), &[]).json[0]["ranking"].take());
+    assert_eq!(rankings, ["semantic", "lexical", "semantic"]);
 }

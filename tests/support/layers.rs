@@ -10,8 +10,17 @@ use serde_json::Value;
 
 use super::BINARY;
 
-/// `walls` is either of the first two, and `vm` a virtual machine that `.ci/vm` started.
-pub const LAYERS: [&str; 6] = ["namespaces", "landlock", "walls", "cgroup", "root", "vm"];
+/// `walls` is either of the first two, `vm` a virtual machine that `.ci/vm` started, and `sqlite` the store unless
+/// `TEST_STORE` names a PostgreSQL server.
+pub const LAYERS: [&str; 7] = [
+    "namespaces",
+    "landlock",
+    "walls",
+    "cgroup",
+    "root",
+    "vm",
+    "sqlite",
+];
 
 static ISOLATION: LazyLock<Value> = LazyLock::new(|| {
     let home = tempfile::tempdir().unwrap();
@@ -33,6 +42,7 @@ pub fn has(layer: &str) -> bool {
             let ids = std::fs::read_to_string("/proc/self/uid_map").unwrap();
             nix::unistd::geteuid().is_root() && ids.split_whitespace().nth(2) != Some("1")
         }
+        "sqlite" => env::var_os("TEST_STORE").is_none(),
         "vm" => env::var_os("TEST_IN_VM").is_some(),
         layer => ISOLATION["layers"]
             .as_array()

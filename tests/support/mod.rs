@@ -12,7 +12,9 @@ pub mod http;
 pub mod layers;
 pub mod registry;
 pub mod server;
+pub mod services;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -53,6 +55,8 @@ pub struct Fixture {
     folder: TempDir,
     /// What its commands are to find missing, in the words of `without.c`.
     lacking: Option<&'static str>,
+    /// For its commands, beside `SANDBOX_HOME`.
+    pub env: BTreeMap<&'static str, String>,
 }
 
 impl Fixture {
@@ -60,6 +64,10 @@ impl Fixture {
         let fixture = Self {
             folder: tempfile::tempdir().unwrap(),
             lacking: None,
+            env: std::env::var("TEST_STORE")
+                .iter()
+                .map(|server| ("SANDBOX_STORE", services::new_database(server)))
+                .collect(),
         };
         fs::create_dir(fixture.path("skill")).unwrap();
         fixture
@@ -174,6 +182,10 @@ impl Fixture {
             .env("SANDBOX_HOME", self.path("home"))
             .env_remove("SANDBOX_TOKEN")
             .current_dir(self.path(""));
+        for name in ["SANDBOX_STORE", "SANDBOX_REDIS", "SANDBOX_NODE"] {
+            command.env_remove(name);
+        }
+        command.envs(&self.env);
         for name in ["http_proxy", "https_proxy", "all_proxy", "no_proxy"] {
             command.env_remove(name).env_remove(name.to_uppercase());
         }

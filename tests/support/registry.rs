@@ -96,6 +96,9 @@ impl Fixture {
 
     /// Changes the store behind the sandbox's back.
     pub fn sql(&self, statements: &str) {
+        if let Some(url) = self.env.get("SANDBOX_STORE") {
+            return drop(super::services::psql(url, statements));
+        }
         rusqlite::Connection::open(self.path("home/state.db"))
             .unwrap()
             .execute_batch(statements)

@@ -11,36 +11,33 @@ use axum::extract::rejection::QueryRejection;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use hyper::header::{CONTENT_TYPE, HeaderMap};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::{Door, Refusal, State, reply};
 use crate::access::Caller;
-use crate::admin::Desk;
 use crate::failure::{Code, Failure};
 use crate::json;
-use crate::store::{Filter, Kind, Record, Tx};
+use crate::serve::Gateway;
+use crate::serve::event::Event;
+use crate::store::{Cursor, Filter, Kind};
 
 const MAX_BATCH: u32 = 1000;
 const POLL: Duration = Duration::from_millis(100);
 /// A comment is sent after this long without an event, so that no proxy closes the stream.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-/// A record of the audit log.
-#[derive(Serialize, JsonSchema)]
-pub struct Event {
-    #[serde(flatten)]
-    record: Record,
-    /// What the call's last attempt was refused.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    denied: Vec<String>,
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Wanted {
     skill_id: Option<String>,
     limit: Option<u32>,
+}
+
+/// Where a client's events come from, and how far it has come.
+enum Feed {
+    Store(Cursor),
+    #[cfg(feature = "redis")]
+    Bus(Box<crate::serve::fleet::Follower>),
 }
 
 pub async fn calls(
@@ -54,47 +51,40 @@ pub async fn calls(
         skill: skill_id,
         kind: Some(Kind::Call),
         limit: Some(limit.unwrap_or(100).min(MAX_BATCH)),
-        ..Filter::default()
+        ..own(&caller)
     };
-    Ok(reply(
-        &door
-            .gateway
-            .look(caller, |desk| {
-                desk.store.read(|tx| events(desk, tx, filter))
+    let calls = door.gateway.look(caller, move |desk| {
+        let mut events = Vec::new();
+        desk.store.read(|tx| {
+            tx.audit(&filter, |entry| {
+                events.extend(Event::of(&entry).shown_to(&desk.caller));
+                Ok(())
             })
-            .await?,
-    ))
+        })?;
+        Ok(reply(&events))
+    });
+    Ok(calls.await?)
 }
 
-pub async fn stream(
-    door: State,
-    Extension(caller): Extension<Caller>,
-    headers: HeaderMap,
-) -> Result<Response, Refusal> {
-    let seen = match headers
-        .get("last-event-id")
-        .and_then(|id| id.to_str().ok()?.parse().ok())
-    {
-        Some(seen) => seen,
-        None => {
-            door.gateway
-                .look(caller, |desk| desk.store.read(|tx| tx.last_seq()))
-                .await?
-        }
-    };
+pub async fn stream(door: State, headers: HeaderMap) -> Result<Response, Refusal> {
+    let feed = Feed::new(
+        &door.gateway,
+        headers.get("last-event-id").and_then(|id| id.to_str().ok()),
+    )
+    .await?;
     let chunks = stream::unfold(
-        (door.0, headers, seen, true),
-        async |(door, headers, mut seen, is_first)| {
+        (door.0, headers, feed, true),
+        async |(door, headers, mut feed, is_first)| {
             let chunk = match is_first {
                 true => ":\n\n".into(),
                 false => door
                     .gateway
                     .closing
-                    .run_until_cancelled(next(&door, &headers, &mut seen))
+                    .run_until_cancelled(next(&door, &headers, &mut feed))
                     .await?
                     .ok()?,
             };
-            Some((Ok::<_, Infallible>(chunk), (door, headers, seen, false)))
+            Some((Ok::<_, Infallible>(chunk), (door, headers, feed, false)))
         },
     );
     Ok((
@@ -104,75 +94,88 @@ pub async fn stream(
         .into_response())
 }
 
-/// Waits for what comes after `seen`. A token that lapses meanwhile ends the stream.
-async fn next(door: &Arc<Door>, headers: &HeaderMap, seen: &mut i64) -> Result<String, Failure> {
+/// Waits for what comes next. A token that lapses meanwhile ends the stream.
+async fn next(door: &Arc<Door>, headers: &HeaderMap, feed: &mut Feed) -> Result<String, Failure> {
     let began = Instant::now();
     while began.elapsed() < KEEP_ALIVE {
-        let (mut caller, filter) = (
-            Caller::unknown(),
-            Filter {
-                after: Some(*seen),
-                limit: Some(MAX_BATCH),
-                ..Filter::default()
-            },
-        );
+        let (events, mut caller) = (feed.next(&door.gateway).await?, Caller::unknown());
         door.auth
             .identify(&door.gateway, headers, &mut caller)
             .await?;
-        let (batch, last) = door
-            .gateway
-            .look(caller, |desk| {
-                desk.store
-                    .read(|tx| Ok((events(desk, tx, filter)?, tx.last_seq()?)))
-            })
-            .await?;
-        *seen = batch
-            .get(MAX_BATCH as usize - 1)
-            .map_or(last, |event| event.record.seq);
-        if !batch.is_empty() {
-            let line = |event: &Event| {
-                format!(
-                    "id: {}\nevent: {}\ndata: {}\n\n",
-                    event.record.seq,
-                    event.record.kind.name(),
-                    json::to_string(event)
-                )
-            };
-            return Ok(batch.iter().map(line).collect());
+        let line = |(id, event): (String, Event)| {
+            let event = event.shown_to(&caller)?;
+            Some(format!(
+                "id: {id}\nevent: {}\ndata: {}\n\n",
+                event.record.kind.name(),
+                json::to_string(&event)
+            ))
+        };
+        match String::from_iter(events.into_iter().filter_map(line)) {
+            lines if lines.is_empty() => tokio::time::sleep(POLL).await,
+            lines => return Ok(lines),
         }
-        tokio::time::sleep(POLL).await;
     }
     Ok(":\n\n".into())
 }
 
-fn events(desk: &Desk, tx: &Tx, filter: Filter) -> Result<Vec<Event>, Failure> {
-    let (is_admin, mut events) = (desk.caller.is_admin(), Vec::new());
-    tx.audit(
-        &Filter {
-            caller: (!is_admin).then(|| desk.caller.name.clone()),
-            ..filter
-        },
-        |entry| {
-            // An alert has the hashes of others' inputs.
-            let record = if is_admin {
-                entry.record()
-            } else {
-                Record {
-                    alert: None,
-                    path: None,
-                    ..entry.record()
-                }
-            };
-            events.push(Event {
-                record,
-                denied: entry
-                    .attempts()
-                    .pop()
-                    .map(|last| last.denied)
-                    .unwrap_or_default(),
-            });
-            Ok(())
-        },
-    )?;
-    Ok(events)
+impl Feed {
+    /// From after the event `seen`, or else from now. The store's ids have a `seq` for each chain.
+    async fn new(gateway: &Arc<Gateway>, seen: Option<&str>) -> Result<Self, Failure> {
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &gateway.redis {
+            return Ok(Self::Bus(
+                crate::serve::fleet::Follower::new(redis, seen)
+                    .await?
+                    .into(),
+            ));
+        }
+        let place = |one: &str| {
+            let (chain, seq) = one.split_once('=').unwrap_or(("", one));
+            Some((chain.into(), seq.parse().ok()?))
+        };
+        match seen.and_then(|seen| seen.split(',').map(place).collect()) {
+            Some(cursor) => Ok(Self::Store(cursor)),
+            None => gateway
+                .look(Caller::ourselves(), |desk| desk.store.read(|tx| tx.ends()))
+                .await
+                .map(Self::Store),
+        }
+    }
+
+    /// Each with its id.
+    async fn next(&mut self, gateway: &Arc<Gateway>) -> Result<Vec<(String, Event)>, Failure> {
+        match self {
+            #[cfg(feature = "redis")]
+            Self::Bus(follower) => follower.next().await,
+            Self::Store(cursor) => {
+                let (mut moved, filter) = (
+                    cursor.clone(),
+                    Filter {
+                        limit: Some(MAX_BATCH),
+                        ..Filter::default()
+                    },
+                );
+                let news = gateway
+                    .look(Caller::ourselves(), move |desk| {
+                        desk.store.read(|tx| tx.news(&mut moved, &filter))
+                    })
+                    .await?;
+                let events = news.iter().map(|entry| {
+                    cursor.insert(entry.chain.clone(), entry.seq);
+                    let places = cursor.iter().map(|(chain, seq)| {
+                        format!("{chain}{}{seq}", if chain.is_empty() { "" } else { "=" })
+                    });
+                    (Vec::from_iter(places).join(","), Event::of(entry))
+                });
+                Ok(events.collect())
+            }
+        }
+    }
+}
+
+fn own(caller: &Caller) -> Filter {
+    Filter {
+        caller: (!caller.is_admin()).then(|| caller.name.clone()),
+        ..Filter::default()
+    }
 }

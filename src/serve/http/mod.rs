@@ -4,6 +4,8 @@ mod browse;
 mod dispatch;
 mod events;
 mod guard;
+#[cfg(feature = "redis")]
+mod jobs;
 mod openapi;
 
 use std::sync::{Arc, Mutex};
@@ -73,23 +75,46 @@ fn routes() -> Vec<Route> {
         handler,
     };
     let id = &[("path", "id", "An id, with or without @VERSION")];
+    let of_a_call = &[
+        (
+            "header",
+            "Idempotency-Key",
+            "Run it once for all of this caller's calls with this key",
+        ),
+        (
+            "header",
+            "X-Skill-Canary",
+            "With true, the canary if there is one",
+        ),
+        ("header", "traceparent", "W3C Trace Context"),
+    ];
     vec![
+        #[cfg(feature = "redis")]
         Route {
             method: "post",
             takes: Some(SchemaGenerator::subschema_for::<crate::call::dispatch::Dispatch>),
-            parameters: &[
-                (
-                    "header",
-                    "Idempotency-Key",
-                    "Run it once for all of this caller's calls with this key",
-                ),
-                (
-                    "header",
-                    "X-Skill-Canary",
-                    "With true, the canary if there is one",
-                ),
-                ("header", "traceparent", "W3C Trace Context"),
-            ],
+            parameters: of_a_call,
+            ..route(
+                "/jobs",
+                "Have a worker call a skill",
+                gives::<super::fleet::Ticket>(),
+                post(jobs::submit),
+            )
+        },
+        #[cfg(feature = "redis")]
+        Route {
+            parameters: &[("path", "id", "Its job_id")],
+            ..route(
+                "/jobs/{id}",
+                "A job's result, or with 202 that it is pending",
+                gives::<super::fleet::JobState>(),
+                get(jobs::job),
+            )
+        },
+        Route {
+            method: "post",
+            takes: Some(SchemaGenerator::subschema_for::<crate::call::dispatch::Dispatch>),
+            parameters: of_a_call,
             ..route(
                 "/dispatch",
                 "Call a skill. A call that reached it answers 200, whatever its status",
@@ -156,7 +181,7 @@ fn routes() -> Vec<Route> {
             ..route(
                 "/calls",
                 "Recent calls: the caller's own, or for an admin all",
-                gives::<Vec<events::Event>>(),
+                gives::<Vec<super::event::Event>>(),
                 get(events::calls),
             )
         },

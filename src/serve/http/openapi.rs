@@ -31,6 +31,9 @@ pub fn document(routes: &[Route]) -> Value {
             "security": if route.is_public { json!([]) } else { json!([{"token": []}]) },
             "responses": {"200": {"description": "The answer", "content": gives}, "default": refusal},
         });
+        if route.path.starts_with("/jobs") {
+            operation["responses"]["202"] = operation["responses"]["200"].clone();
+        }
         if let Some(describe) = route.takes {
             operation["requestBody"] =
                 json!({"required": true, "content": content(describe(&mut requests))});

@@ -9,6 +9,7 @@ use super::tools::{self, object};
 use crate::access::Caller;
 use crate::failure::{Code, Failure};
 use crate::serve::Gateway;
+use crate::skill::tool;
 use crate::{CallResult, json};
 
 pub const SEARCH: &str = "search_skills";
@@ -66,7 +67,7 @@ pub async fn search(
                         .ok()?;
                     let mut hit = json!(hit);
                     let more = [
-                        ("input_schema", card.input_schema),
+                        ("input_schema", card.input_schema.map(tool::brief)),
                         (
                             "file_fields",
                             (!card.files.is_empty()).then(|| json!(card.files)),
@@ -103,6 +104,7 @@ pub fn call(arguments: &JsonObject) -> Result<(String, String), Failure> {
         name.into(),
         arguments
             .get("input")
+            .filter(|input| !input.is_null())
             .map_or_else(String::new, json::to_string),
     ))
 }

@@ -14,7 +14,7 @@ use url::Url;
 
 use crate::admin::catalogue::Listing;
 use crate::skill::card::Card;
-use crate::skill::tool::{self, WRAPPED};
+use crate::skill::tool::{self, WRAPPED, portable};
 use crate::{CallResult, OutputFile, json};
 
 /// What the result has for programs.
@@ -32,7 +32,7 @@ pub fn tool(listing: &Listing, card: &Card) -> Tool {
     let mut tool = Tool::new(
         tool::name(&listing.skill_id),
         card.tool_description(&listing.skill_id, listing.description.as_deref()),
-        portable(card.tool_schema()),
+        object(card.tool_schema()),
     )
     .with_annotations(hints);
     tool.title = card.name.clone();
@@ -40,27 +40,8 @@ pub fn tool(listing: &Listing, card: &Card) -> Tool {
         .output_schema
         .clone()
         .filter(|schema| schema["type"] == "object" && has_plain_patterns(schema))
-        .map(|schema| Arc::new(portable(schema)));
+        .map(|schema| Arc::new(object(portable(schema))));
     tool
-}
-
-/// One tool that a client cannot read costs it the whole list. Some take no `true` for a property's schema.
-fn portable(mut schema: Value) -> JsonObject {
-    for property in schema
-        .get_mut("properties")
-        .and_then(Value::as_object_mut)
-        .into_iter()
-        .flat_map(|all| all.values_mut())
-    {
-        if let Value::Bool(allowed) = *property {
-            *property = if allowed {
-                json!({})
-            } else {
-                json!({"not": {}})
-            };
-        }
-    }
-    object(schema)
 }
 
 /// Clients compile an output schema, and JavaScript's patterns lack some of what ours allow.

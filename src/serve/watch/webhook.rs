@@ -8,10 +8,10 @@ use serde_json::json;
 
 use crate::broker::web;
 use crate::config::Config;
-use crate::json;
 use crate::mask::Mask;
-use crate::serve::log::Log;
-use crate::store::{Kind, Record};
+use crate::serve::Gateway;
+use crate::store::{Kind, Record, Tx};
+use crate::{clock, json};
 
 /// A skill that is down falls back on every call, so one alert of a kind is sent in this time.
 const QUIET: Duration = Duration::from_secs(60);
@@ -24,7 +24,7 @@ const WAITS: [u64; 3] = [0, 1, 5];
 pub struct Webhook(HashMap<(Option<String>, &'static str), Instant>);
 
 impl Webhook {
-    pub fn tell(&mut self, log: &Log, config: &Config, record: &Record) {
+    pub fn tell(&mut self, gateway: &Gateway, config: &Config, record: &Record) {
         let Some((kind, text)) = describe(record) else {
             return;
         };
@@ -34,8 +34,21 @@ impl Webhook {
             return;
         }
         self.0.insert(key, Instant::now());
+        let log = &gateway.log;
         log.warn("alert", &text, json!({"alert": kind, "skill_id": record.skill_id, "execution_id": record.execution_id}));
-        if let Some(url) = &config.serve.webhook {
+        // Every server sees the record, and one of them posts it. If they cannot settle which, two are better than none.
+        let is_first = |tx: &Tx| {
+            tx.is_first(
+                &format!("alert {} {}", record.node, record.seq),
+                clock::now() + clock::millis(QUIET * 60),
+            )
+        };
+        if let Some(url) = config
+            .serve
+            .webhook
+            .as_ref()
+            .filter(|_| gateway.reader.write(is_first).unwrap_or(true))
+        {
             let (url, log) = (url.fill(&config.secrets, &mut Mask::default()), log.clone());
             let body = json::to_string(&json!({"text": text, "alert": kind, "record": record}));
             tokio::spawn(async move {

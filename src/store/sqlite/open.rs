@@ -28,8 +28,6 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error(transparent)]
     Sql(#[from] rusqlite::Error),
-    #[error("its disk is full")]
-    Full,
     #[error("{FILE} has format {0}, and this version reads up to {known}; upgrade sandbox", known = MIGRATIONS.len())]
     Newer(u32),
     #[error("{FILE} is another program's database")]

@@ -25,8 +25,16 @@ CREATE INDEX claims_by_execution ON claims (execution_id);
 CREATE INDEX claims_by_expiry ON claims (expires);
 
 -- Results for duplicates and fallbacks. `position` counts the bytes that were ever kept, up to this one.
-CREATE TABLE kept (position INTEGER PRIMARY KEY, key TEXT UNIQUE, time INTEGER, expires INTEGER, body TEXT) STRICT;
+CREATE TABLE kept (key TEXT PRIMARY KEY, position INTEGER, time INTEGER, expires INTEGER, body TEXT) STRICT;
+CREATE INDEX kept_by_position ON kept (position);
 CREATE INDEX kept_by_expiry ON kept (expires);
+
+-- What only one process is to do, once it has been done
+CREATE TABLE done (key TEXT PRIMARY KEY, expires INTEGER) STRICT, WITHOUT ROWID;
+
+-- Job. Until it has ended, it has its `input`, and no time when it `expires`.
+CREATE TABLE jobs (id TEXT PRIMARY KEY, time INTEGER, expires INTEGER, size INTEGER, body TEXT, input BLOB) STRICT;
+CREATE INDEX jobs_by_expiry ON jobs (expires, size);
 
 -- Streak, by a key for its rule
 CREATE TABLE streaks (rule TEXT PRIMARY KEY, body TEXT) STRICT, WITHOUT ROWID;
@@ -41,6 +49,7 @@ CREATE TABLE tallies (skill_id TEXT, version TEXT, since INTEGER, count INTEGER,
 -- `position` counts the log's bytes up to this one, and `attempts` is a list of Attempt.
 CREATE TABLE audit (
     seq INTEGER PRIMARY KEY,
+    chain TEXT NOT NULL DEFAULT '',
     position INTEGER NOT NULL,
     hash TEXT NOT NULL,
     body TEXT NOT NULL,

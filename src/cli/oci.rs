@@ -1,0 +1,81 @@
+//! `sandbox push` and `sandbox pull`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use sandbox_runner::Runner;
+
+use super::target::{self, TokenFlag};
+use super::{runtime, say, show};
+use crate::failure::Failure;
+use crate::home::Home;
+use crate::host::Host;
+use crate::oci::Registry;
+use crate::skill::{Grants, view};
+use crate::text;
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sandbox push ./weather registry.example.com/team/weather:1.3.0
+
+It prints the reference with its digest. No grant goes with it. Credentials are those of `docker login` or Podman."
+)]
+pub struct Push {
+    /// The path of a skill, whose whole folder is pushed, or a published id
+    skill: PathBuf,
+    /// REGISTRY/NAME[:TAG]; the tag is the skill's version if there is none
+    #[arg(value_name = "REF")]
+    reference: String,
+    #[command(flatten)]
+    token: TokenFlag,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sandbox pull registry.example.com/team/weather:1.3.0
+  sandbox pull registry.example.com/team/weather@sha256:5d41... ./vendor/weather
+
+It prints the reference with its digest. It grants nothing, publishes nothing and runs nothing."
+)]
+pub struct Pull {
+    /// REGISTRY/NAME, with :TAG or @DIGEST
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// The folder to make [default: the last part of NAME]
+    #[arg(value_name = "DIR")]
+    folder: Option<PathBuf>,
+}
+
+impl Push {
+    pub fn main(self) -> Result<(), Failure> {
+        let sources = target::sources(&self.skill, &Grants::new(), &self.token)?;
+        let (source, _) = sources
+            .into_iter()
+            .collect::<Result<Vec<_>, _>>()?
+            .swap_remove(0);
+        let registry =
+            Registry::new(&self.reference)?.tagged(&self.reference, &source.manifest.version.0)?;
+        let private = Vec::from_iter(
+            Host::new(Runner::new(), Home::find())
+                .private_folders()
+                .iter()
+                .map(|path| view::resolve(path)),
+        );
+        show(&runtime()?.block_on(registry.push(&source.folder, &private))?);
+        Ok(())
+    }
+}
+
+impl Pull {
+    pub fn main(self) -> Result<(), Failure> {
+        let registry = Registry::new(&self.reference)?;
+        let folder = PathBuf::from(".").join(self.folder.unwrap_or_else(|| registry.name().into()));
+        show(&runtime()?.block_on(registry.pull(&folder))?);
+        let folder = PathBuf::from_iter(folder.components());
+        say(&format!(
+            "It is in {0}. To see what it asks for: sandbox check {0}",
+            text::shell_word(&folder.to_string_lossy())
+        ));
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! `sandbox store`.
+
+use clap::{Args, Subcommand};
+
+use super::{printed, say, table};
+use crate::Sandbox;
+use crate::admin::verify::{Heads, verify};
+use crate::failure::{Code, Failure};
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sandbox store move\n\nSANDBOX_STORE, or `store` in config.toml, names the database."
+)]
+pub struct Store {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Copy the state folder's SQLite store, whole, into the empty PostgreSQL database that is configured
+    Move,
+}
+
+impl Store {
+    pub fn main(self) -> Result<(), Failure> {
+        let (Action::Move, sandbox) = (self.action, Sandbox::new());
+        sandbox.host.config()?;
+        let unset = || {
+            Code::INVALID_CONFIG
+                .because("no PostgreSQL store is configured")
+                .suggest("Set SANDBOX_STORE, or `store` in config.toml.")
+        };
+        let store = sandbox
+            .store()?
+            .filter(|store| store.is_shared())
+            .ok_or_else(unset)?;
+        let counts = store.take_over(|moved| verify(moved, &Heads::default()).map(drop))?;
+        printed(table::print(
+            counts
+                .into_iter()
+                .filter(|(_, rows)| *rows > 0)
+                .map(|(table, rows)| [table.into(), rows.to_string()]),
+        ))?;
+        say(&format!(
+            "The store is now in {store}. The SQLite file is as it was; a command that is not configured alike would still use it."
+        ));
+        Ok(())
+    }
+}

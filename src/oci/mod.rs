@@ -1,0 +1,199 @@
+//! A skill's folder as an OCI artifact: a manifest with one layer, which is a gzipped tar archive. A registry is as hostile
+//! as a skill, so all that comes from one is bounded and checked against its digest.
+
+mod registry;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use futures_util::{StreamExt, stream};
+use hyper::body::Bytes;
+use hyper::header::HeaderValue;
+use oci_client::RegistryOperation;
+use oci_client::manifest::{OCI_IMAGE_MEDIA_TYPE, OciImageManifest};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use crate::failure::{Code, Failure};
+use crate::skill::archive::{self, Modes};
+use crate::skill::folder::{Folder, find_manifests};
+use crate::skill::snapshot::{MAX_BYTES, Snapshot};
+use crate::{progress, text};
+pub use registry::Registry;
+
+const ARTIFACT: &str = "application/vnd.sandbox.skill.v1";
+const CONFIG: &str = "application/vnd.sandbox.skill.config.v1+json";
+const LAYER: &str = "application/vnd.sandbox.skill.layer.v1.tar+gzip";
+/// A folder of the largest size, and its headers.
+const MAX_LAYER: u64 = MAX_BYTES + (64 << 20);
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+impl Registry {
+    /// Returns the reference that is pinned to it. The canonical paths in `skip` are left out.
+    pub async fn push(&self, folder: &Folder, skip: &[PathBuf]) -> Result<String, Failure> {
+        let mut packed = GzEncoder::new(Vec::new(), Compression::default());
+        let layer = Snapshot::survey(folder, skip)
+            .and_then(|snapshot| archive::pack(&snapshot, &mut packed))
+            .and_then(|()| packed.finish());
+        let layer = layer.map_err(|error| {
+            Code::INVALID_MANIFEST
+                .because(format!("cannot pack {}: {error}", folder.path.display()))
+        })?;
+        self.upload(layer.into())
+            .await
+            .map_err(|error| self.failed("push", &*error))
+    }
+
+    async fn upload(&self, layer: Bytes) -> Result<String, Error> {
+        let (client, config) = (&self.client, Bytes::from_static(b"{}"));
+        client
+            .auth(&self.reference, &self.auth, RegistryOperation::Push)
+            .await?;
+        // This also finds out whether the credentials are good, before the large part is sent.
+        client
+            .push_blob(&self.reference, config.clone(), &digest(&config))
+            .await?;
+        let (bar, size) = (
+            progress::bytes(self.reference.repository(), Some(layer.len() as u64)),
+            layer.len(),
+        );
+        let pieces = Vec::from_iter(layer.chunks(1 << 16).map(|piece| layer.slice_ref(piece)));
+        let pieces = stream::iter(pieces)
+            .inspect(move |piece| bar.inc(piece.len() as u64))
+            .map(Ok);
+        client
+            .push_blob_stream(&self.reference, pieces, &digest(&layer), Some(size as u64))
+            .await?;
+
+        let describe = |kind, content: &Bytes| json!({"mediaType": kind, "digest": digest(content), "size": content.len()});
+        let manifest = json!({"schemaVersion": 2, "mediaType": OCI_IMAGE_MEDIA_TYPE, "artifactType": ARTIFACT, "config": describe(CONFIG, &config), "layers": [describe(LAYER, &layer)]});
+        let manifest = Bytes::from(manifest.to_string());
+        client
+            .push_manifest_raw(
+                &self.reference,
+                manifest.clone(),
+                HeaderValue::from_static(OCI_IMAGE_MEDIA_TYPE),
+            )
+            .await?;
+        Ok(self.pinned(&digest(&manifest)))
+    }
+
+    /// Makes the folder `to`, whole or not at all. Returns the reference that is pinned to it.
+    pub async fn pull(&self, to: &Path) -> Result<String, Failure> {
+        let unusable = |error: io::Error| {
+            Code::INVALID_CONFIG.because(format!("cannot make {}: {error}", to.display()))
+        };
+        if to.symlink_metadata().is_ok_and(|found| {
+            !found.is_dir() || fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_some())
+        }) {
+            return Err(unusable(io::ErrorKind::AlreadyExists.into())
+                .suggest("Name a new folder after the reference."));
+        }
+        let parent = std::path::absolute(to)
+            .map_err(unusable)?
+            .parent()
+            .map(Path::to_owned)
+            .unwrap_or_default();
+        let draft = fs::create_dir_all(&parent)
+            .and_then(|()| tempfile::tempdir_in(&parent))
+            .map_err(unusable)?;
+        let mut file = tempfile::tempfile_in(&draft).map_err(unusable)?;
+        let pinned = self
+            .download(&mut file)
+            .await
+            .map_err(|error| self.failed("pull", &*error))?;
+
+        let (folder, refused) = (draft.path().join("skill"), |why: String| {
+            Code::INVALID_MANIFEST.because(format!("cannot unpack {pinned}: {why}"))
+        });
+        archive::unpack(
+            GzDecoder::new(file).take(MAX_LAYER),
+            &folder,
+            Modes::Writable,
+        )
+        .map_err(|error| refused(error.to_string()))?;
+        find_manifests(&folder).map_err(|_| refused("it holds no manifest".into()))?;
+        fs::rename(folder, to).map_err(unusable)?;
+        Ok(pinned)
+    }
+
+    async fn download(&self, file: &mut File) -> Result<String, Error> {
+        let (manifest, _) = self
+            .client
+            .pull_manifest_raw(&self.reference, &self.auth, &[OCI_IMAGE_MEDIA_TYPE])
+            .await?;
+        let found = digest(&manifest);
+        if self
+            .reference
+            .digest()
+            .is_some_and(|wanted| wanted != found)
+        {
+            return Err(Refused("the registry gave a manifest with another digest").into());
+        }
+        let layers = serde_json::from_slice(&manifest)
+            .map_or(Vec::new(), |manifest: OciImageManifest| manifest.layers);
+        let layer = match &layers[..] {
+            [layer]
+                if layer.media_type == LAYER
+                    && layer
+                        .digest
+                        .strip_prefix("sha256:")
+                        .is_some_and(|digest| hex::decode(digest).is_ok()) =>
+            {
+                layer
+            }
+            _ => return Err(Refused("it is not a skill that `sandbox push` has made").into()),
+        };
+        let size = u64::try_from(layer.size)
+            .ok()
+            .filter(|size| *size <= MAX_LAYER)
+            .ok_or(Refused("it is larger than a skill can be"))?;
+        // By its digest alone: a descriptor can name other hosts to fetch it from.
+        let (mut pieces, bar) = (
+            self.client
+                .pull_blob_stream(&self.reference, layer.digest.as_str())
+                .await?,
+            progress::bytes(self.reference.repository(), Some(size)),
+        );
+        let (mut hasher, mut left) = (Sha256::new(), size);
+        while let Some(piece) = pieces.next().await.transpose()? {
+            left = left
+                .checked_sub(piece.len() as u64)
+                .ok_or(Refused("its layer is larger than its manifest says"))?;
+            hasher.update(&piece);
+            file.write_all(&piece)?;
+            bar.inc(piece.len() as u64);
+        }
+        if layer.digest != format!("sha256:{}", hex::encode(hasher.finalize())) {
+            return Err(Refused("the registry gave a layer with another digest").into());
+        }
+        file.rewind()?;
+        Ok(self.pinned(&found))
+    }
+
+    fn failed(&self, verb: &str, error: &(dyn std::error::Error + 'static)) -> Failure {
+        let message = format!(
+            "cannot {verb} {}: {}",
+            self.reference,
+            text::shorten(&text::cause(error), 500)
+        );
+        match error.downcast_ref() {
+            Some(Refused(_)) => Code::INVALID_MANIFEST.because(message),
+            None => registry::explain(error, message),
+        }
+    }
+}
+
+/// For what a registry gave.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refused(&'static str);
+
+fn digest(content: &[u8]) -> String {
+    format!("sha256:{}", hex::encode(Sha256::digest(content)))
+}

@@ -1,0 +1,161 @@
+//! A `postgres://` URL, and how its server is known to be itself.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
+use rustls_platform_verifier::BuilderVerifierExt;
+use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::{Client, Config, NoTls};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use crate::tls;
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Address {
+    config: Config,
+    /// The file of the authorities to trust, in place of the system's.
+    roots: Option<String>,
+}
+
+impl Address {
+    /// As libpq reads it, but that TLS is always verified, and is required unless the server is on this machine.
+    /// No error quotes the password.
+    pub fn parse(url: &str) -> Result<Self, String> {
+        if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
+            return Err("it must begin with postgres://".into());
+        }
+        let (base, query) = url
+            .rsplit_once('?')
+            .filter(|(_, query)| !query.contains('@'))
+            .unwrap_or((url, ""));
+        let (mut mode, mut roots, mut rest) = (None, None, Vec::new());
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            match pair.split_once('=').unwrap_or_default() {
+                ("sslmode", "disable") => mode = Some(SslMode::Disable),
+                ("sslmode", "allow" | "prefer") => {}
+                ("sslmode", "require" | "verify-ca" | "verify-full") => {
+                    mode = Some(SslMode::Require)
+                }
+                ("sslrootcert", path) => {
+                    roots = Some(percent_decode_str(path).decode_utf8_lossy().into_owned())
+                }
+                _ => rest.push(pair),
+            }
+        }
+        let mut config: Config = format!("{base}?{}", rest.join("&"))
+            .parse()
+            .map_err(|error| crate::text::cause(&error))?;
+        let is_here = |host: &Host| match host {
+            Host::Tcp(name) => {
+                name == "localhost"
+                    || name
+                        .parse()
+                        .is_ok_and(|address: IpAddr| address.is_loopback())
+            }
+            Host::Unix(_) => true,
+        };
+        let is_here = roots.is_none()
+            && config.get_hosts().iter().all(is_here)
+            && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
+        config.ssl_mode(mode.unwrap_or(if is_here {
+            SslMode::Disable
+        } else {
+            SslMode::Require
+        }));
+        if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
+            config.password(password);
+        }
+        config
+            .application_name("sandbox")
+            .keepalives_idle(Duration::from_secs(5));
+        Ok(Self {
+            config,
+            roots: roots.filter(|roots| roots != "system"),
+        })
+    }
+
+    /// The connection is served by the runtime that this is run on.
+    pub async fn connect(self) -> Result<Client, Error> {
+        if self.config.get_ssl_mode() == SslMode::Disable {
+            let (client, connection) = self.config.connect(NoTls).await?;
+            tokio::spawn(connection);
+            return Ok(client);
+        }
+        let builder = ClientConfig::builder_with_provider(Arc::new(tls::provider()))
+            .with_safe_default_protocol_versions()?;
+        let builder = match &self.roots {
+            None => builder.with_platform_verifier()?,
+            Some(path) => {
+                let (mut roots, unread) = (RootCertStore::empty(), |error| {
+                    format!("cannot read sslrootcert: {error}")
+                });
+                for certificate in CertificateDer::pem_file_iter(path).map_err(unread)? {
+                    roots.add(certificate.map_err(unread)?)?;
+                }
+                builder.with_root_certificates(roots)
+            }
+        };
+        let (client, connection) = self
+            .config
+            .connect(MakeRustlsConnect::new(builder.with_no_client_auth()))
+            .await?;
+        tokio::spawn(connection);
+        Ok(client)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let host = match self.config.get_hosts().first() {
+            Some(Host::Tcp(name)) => name.clone(),
+            Some(Host::Unix(folder)) => folder.display().to_string(),
+            None => "no host".into(),
+        };
+        write!(
+            formatter,
+            "PostgreSQL at {host}:{}",
+            self.config.get_ports().first().unwrap_or(&5432)
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tls_is_required_of_a_server_elsewhere_unless_it_is_turned_off() {
+        let needs_tls = |rest: &str| {
+            Address::parse(&format!("postgres://u:p%3F@{rest}"))
+                .unwrap()
+                .config
+                .get_ssl_mode()
+                == SslMode::Require
+        };
+        let rests = [
+            "db.test/a",
+            "db.test/a?sslmode=prefer",
+            "localhost,db.test/a",
+            "localhost/a?sslrootcert=/ca",
+            "db.test/a?sslmode=disable",
+            "127.0.0.1/a",
+            "/a?host=/run",
+        ];
+        assert_eq!(
+            rests.map(needs_tls),
+            [true, true, true, true, false, false, false]
+        );
+        assert!(
+            Address::parse("postgres://u:hunter2@h/a?sslmode=never")
+                .is_err_and(|error| error.contains("sslmode") && !error.contains("hunter2"))
+        );
+    }
+}

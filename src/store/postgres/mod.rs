@@ -1,0 +1,233 @@
+//! The store as a PostgreSQL database, for the nodes of a fleet.
+//!
+//! A transaction that writes takes an advisory lock on its node's chain, and then one on each thing that it reads in
+//! order to change it. So nodes wait for each other only over the same key, skill or health record. A running call
+//! holds such a lock too, which the server lets go when its node's connection ends.
+
+mod address;
+mod contents;
+mod moving;
+mod session;
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use uuid::Uuid;
+
+use super::tx::first;
+use super::{Link, Mode, Store, Tx};
+use crate::failure::{Code, Failure};
+use crate::sync::{self, lock};
+use address::Address;
+pub use session::Session;
+
+/// Each entry takes the store from the format version that is its index to the next. Once released, an entry never changes.
+const MIGRATIONS: &[&str] = &[include_str!("format-1.sql")];
+/// After a connection could not be made, the calls that come within this time are refused without another try.
+const REST: Duration = Duration::from_millis(250);
+/// In the state folder: this node's name, unless the operator gives one.
+const NODE: &str = "node";
+
+pub struct Postgres {
+    pub address: Address,
+    pub node: String,
+    /// Each is opened on first use. A lock does not stand in the way of its own session, so leases have one apart.
+    reads: Line,
+    writes: Line,
+    leases: Line,
+    down: Mutex<Option<(Instant, Failure)>>,
+}
+
+type Line = Mutex<Option<Arc<Session>>>;
+
+pub struct Lease {
+    session: Arc<Session>,
+    execution_id: String,
+}
+
+impl Postgres {
+    pub fn new(url: &str, node: Option<String>, folder: &Path) -> Result<Self, Failure> {
+        let address = Address::parse(url).map_err(|reason| {
+            Code::INVALID_CONFIG.because(format!("cannot read the store's URL: {reason}"))
+        })?;
+        let own = own_name(folder).map_err(|error| {
+            super::unavailable(format!(
+                "cannot use the state folder {}: {error}",
+                folder.display()
+            ))
+        })?;
+        let node = node.unwrap_or(own);
+        if !(1..=64).contains(&node.len())
+            || !node
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            || node.starts_with('.')
+        {
+            return Err(Code::INVALID_CONFIG
+                .because("a node's name is up to 64 letters, digits, dots, _ and -"));
+        }
+        Ok(Self::at(address, node))
+    }
+
+    pub fn again(&self) -> Self {
+        Self::at(self.address.clone(), self.node.clone())
+    }
+
+    fn at(address: Address, node: String) -> Self {
+        Self {
+            address,
+            node,
+            reads: Line::default(),
+            writes: Line::default(),
+            leases: Line::default(),
+            down: Mutex::default(),
+        }
+    }
+
+    pub(super) fn transact<T>(
+        &self,
+        store: &Store,
+        mode: Mode,
+        work: impl FnOnce(&Tx) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.on(if mode == Mode::Read { &self.reads } else { &self.writes }, |session| {
+            if mode == Mode::Read {
+                session.send("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
+            } else {
+                session.send("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'");
+                session.lock("chain", &self.node)?;
+            }
+            let done = work(&Tx { link: Link::Postgres(session), store, mode });
+            if done.is_ok() && mode != Mode::Read {
+                // By itself, COMMIT would report no error for a transaction that had already failed.
+                session.run("SELECT; COMMIT")?;
+            } else {
+                session.send("ROLLBACK");
+            }
+            done
+        })
+    }
+
+    pub fn lease(&self, execution_id: &str) -> Result<Lease, Failure> {
+        self.on(&self.leases, |session| {
+            session.rows(
+                "SELECT pg_advisory_lock(hashtextextended(?, 0))",
+                &[&execution_id],
+                &mut |_| Ok(()),
+            )?;
+            Ok(Lease {
+                session: Arc::clone(session),
+                execution_id: execution_id.into(),
+            })
+        })
+    }
+
+    /// After an error of the store's, the line's next use starts afresh.
+    fn on<T>(
+        &self,
+        line: &Line,
+        work: impl FnOnce(&Arc<Session>) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        sync::blocking(|| {
+            let mut kept = lock(line);
+            let session = kept
+                .take()
+                .filter(|session| !session.is_closed())
+                .map_or_else(|| self.connect(), Ok)?;
+            let done = work(&session);
+            *kept = Some(session).filter(|_| {
+                !done
+                    .as_ref()
+                    .is_err_and(|failure| failure.is(Code::STORE_UNAVAILABLE))
+            });
+            done
+        })
+    }
+
+    fn connect(&self) -> Result<Arc<Session>, Failure> {
+        if let Some((_, failure)) = lock(&self.down)
+            .as_ref()
+            .filter(|(since, _)| since.elapsed() < REST)
+        {
+            return Err(failure.clone());
+        }
+        let opened = Session::open(&self.address)
+            .and_then(|session| self.migrate(&session).map(|()| Arc::new(session)));
+        opened.inspect_err(|failure| *lock(&self.down) = Some((Instant::now(), failure.clone())))
+    }
+
+    fn migrate(&self, session: &Session) -> Result<(), Failure> {
+        let number = |sql| {
+            let mut found = 0;
+            session.rows(sql, &[], &mut |row| {
+                found = first::<u32>(&row).unwrap_or_default() as usize;
+                Ok(())
+            })?;
+            Ok::<_, Failure>(found)
+        };
+        let pending = || {
+            let is_ours = number(
+                "SELECT count(*) FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'sandbox_format'",
+            )? > 0;
+            let version = if is_ours {
+                number("SELECT version FROM sandbox_format")?
+            } else {
+                0
+            };
+            let newer = format!(
+                "it has format {version}, and this version reads up to {}; upgrade sandbox",
+                MIGRATIONS.len()
+            );
+            MIGRATIONS
+                .get(version..)
+                .ok_or_else(|| session::unavailable(&self.address.to_string(), &newer))
+        };
+        if pending()?.is_empty() {
+            return Ok(());
+        }
+        session.send("BEGIN ISOLATION LEVEL READ COMMITTED");
+        session.lock("format", "")?;
+        // Another node may have got here first.
+        pending()?
+            .iter()
+            .try_for_each(|migration| session.run(migration))?;
+        session.run(&format!("DROP TABLE IF EXISTS sandbox_format; CREATE TABLE sandbox_format AS SELECT {} AS version; COMMIT", MIGRATIONS.len()))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let _ = self.session.send_with(
+            "SELECT pg_advisory_unlock(hashtextextended(?, 0))",
+            &self.execution_id,
+        );
+    }
+}
+
+/// The host's name and some random digits, chosen once for each state folder.
+fn own_name(folder: &Path) -> io::Result<String> {
+    if !folder.join(NODE).exists() {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)?;
+        let host = nix::sys::utsname::uname()?
+            .nodename()
+            .to_string_lossy()
+            .replace(|character: char| !character.is_ascii_alphanumeric(), "-");
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        writeln!(
+            draft,
+            "{host:.40}-{:.6}",
+            Uuid::new_v4().simple().to_string()
+        )?;
+        draft.as_file().sync_all()?;
+        // Another process may have got here first.
+        let _ = draft.persist_noclobber(folder.join(NODE));
+    }
+    Ok(fs::read_to_string(folder.join(NODE))?.trim().into())
+}

@@ -1,0 +1,158 @@
+//! Copies a SQLite store into an empty database, in one transaction.
+
+use std::collections::BTreeSet;
+
+use rusqlite::types::Value;
+
+use crate::failure::{Code, Failure};
+use crate::skill::snapshot;
+use crate::store::tx::{Param, first};
+use crate::store::{Store, Tx};
+
+/// Each with its columns, and the order that matters.
+const TABLES: [(&str, &str, &str); 12] = [
+    ("releases", "skill_id, version, digest, body", ""),
+    ("aliases", "skill_id, body", ""),
+    ("health", "skill, body", ""),
+    ("tokens", "hash, body", ""),
+    ("claims", "slot, execution_id, expires, body", ""),
+    ("kept", "key, position, time, expires, body", ""),
+    ("done", "key, expires", ""),
+    ("jobs", "id, time, expires, size, body, input", ""),
+    ("streaks", "rule, body", ""),
+    ("tallies", "skill_id, version, since, count", ""),
+    ("vectors", "model, text, vector", ""),
+    (
+        "audit",
+        "seq, chain, position, hash, body, attempts",
+        "ORDER BY seq",
+    ),
+];
+/// One statement has so many rows, or stops at about so many bytes.
+const ROWS: usize = 256;
+const BYTES: usize = 4 << 20;
+
+impl Store {
+    /// Takes in the SQLite store in its state folder, which stays as it is. Returns how many rows each table had.
+    pub fn take_over(
+        &self,
+        check: impl FnOnce(&Tx) -> Result<(), Failure>,
+    ) -> Result<Vec<(&'static str, usize)>, Failure> {
+        let (old, refuse) = (Self::sqlite(self.folder.clone()), |why: String| {
+            Err(Code::CHANGE_REFUSED.because(why))
+        });
+        if !old.exists() {
+            return refuse(format!("there is no SQLite store in {old}"));
+        }
+        // As a writer, so that nothing is added meanwhile.
+        old.write(|from| {
+            from.record_lost_calls()?;
+            if from
+                .one(
+                    "SELECT execution_id FROM running LIMIT 1",
+                    &[],
+                    first::<String>,
+                )?
+                .is_some()
+            {
+                return refuse(
+                    "a call is running on the SQLite store; stop what uses it first".into(),
+                );
+            }
+            self.write(|to| {
+                to.run("SET LOCAL idle_in_transaction_session_timeout = 0", &[])?;
+                to.lock("registry", "")?;
+                for (table, ..) in TABLES {
+                    if to
+                        .one(&format!("SELECT 1 FROM {table} LIMIT 1"), &[], first::<i64>)?
+                        .is_some()
+                    {
+                        return refuse(format!(
+                            "the database is not empty: it has rows in {table}"
+                        ));
+                    }
+                }
+                for digest in BTreeSet::from_iter(from.all(
+                    "SELECT digest FROM releases",
+                    &[],
+                    first::<String>,
+                )?) {
+                    if snapshot::digest(&old.place(&digest)).ok().as_ref() != Some(&digest) {
+                        return refuse(format!(
+                            "the files in {} are damaged; publish that version again, or remove it",
+                            old.place(&digest).display()
+                        ));
+                    }
+                    to.upload(&digest, &old.place(&digest))?;
+                }
+                let counts = TABLES
+                    .into_iter()
+                    .map(|table| Ok((table.0, copy(from, to, table)?)))
+                    .collect::<Result<_, Failure>>()?;
+                to.run("UPDATE edition SET number = number + 1", &[])?;
+                check(to).map(|()| counts)
+            })
+        })
+    }
+}
+
+fn copy(from: &Tx, to: &Tx, (table, columns, order): (&str, &str, &str)) -> Result<usize, Failure> {
+    let (width, mut count) = (columns.split(',').count(), 0);
+    let mut insert = |cells: &[Value]| {
+        let rows =
+            vec![format!("({})", vec!["?"; width].join(", ")); cells.len() / width].join(", ");
+        count += to.run(
+            &format!("INSERT INTO {table} ({columns}) VALUES {rows}"),
+            &Vec::from_iter(cells.iter().map(|cell| cell as &dyn Param)),
+        )?;
+        Ok::<_, Failure>(())
+    };
+    let (mut cells, mut bytes) = (Vec::new(), 0);
+    from.rows(
+        &format!("SELECT {columns} FROM {table} {order}"),
+        &[],
+        &mut |row| {
+            bytes += row
+                .0
+                .iter()
+                .map(|cell| {
+                    rusqlite::types::ValueRef::from(cell)
+                        .as_bytes()
+                        .map_or(0, <[u8]>::len)
+                })
+                .sum::<usize>();
+            cells.extend(row.0);
+            if cells.len() == ROWS * width || bytes > BYTES {
+                insert(&std::mem::take(&mut cells))?;
+                bytes = 0;
+            }
+            Ok(())
+        },
+    )?;
+    if !cells.is_empty() {
+        insert(&cells)?;
+    }
+    Ok(count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_stored_column_is_moved() {
+        let folder = tempfile::tempdir().unwrap();
+        let sql = "SELECT t.name || ': ' || group_concat(c.name, ', ') FROM sqlite_schema t, pragma_table_info(t.name) c \
+            WHERE t.type = 'table' AND t.name NOT IN ('edition', 'running') GROUP BY t.name";
+        let tables = Store::sqlite(folder.path().into())
+            .read(|tx| tx.all(sql, &[], first::<String>))
+            .unwrap();
+        assert_eq!(
+            BTreeSet::from_iter(tables),
+            TABLES
+                .iter()
+                .map(|(table, columns, _)| format!("{table}: {columns}"))
+                .collect()
+        );
+    }
+}

@@ -1,0 +1,202 @@
+//! One connection, for callers that are not async. Its socket is served aside, so they only wait for answers.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use futures_util::{FutureExt, StreamExt};
+use rusqlite::types::{FromSqlResult, Value, ValueRef};
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Client, Statement};
+
+use super::address::Address;
+use crate::failure::{Code, Failure};
+use crate::store::tx::{Row, Values};
+use crate::sync::{aside, lock};
+use crate::text;
+
+const CONNECT_WAIT: Duration = Duration::from_secs(3);
+const ANSWER_WAIT: Duration = Duration::from_secs(10);
+/// For a query of the whole audit log.
+const LONG_WAIT: Duration = Duration::from_secs(600);
+/// A node that is frozen or cut off loses its locks, and so its calls, within about ten seconds.
+const SETTINGS: &str = "SET lock_timeout = '8s'; SET tcp_keepalives_idle = 4; SET tcp_keepalives_interval = 2; \
+    SET tcp_keepalives_count = 3; SET tcp_user_timeout = 10000; SET client_min_messages = error";
+
+pub struct Session {
+    client: Client,
+    /// Who is at the other end, for errors.
+    name: String,
+    statements: Mutex<HashMap<String, Statement>>,
+    patience: Mutex<Duration>,
+}
+
+impl Session {
+    pub fn open(address: &Address) -> Result<Self, Failure> {
+        let (name, connect) = (address.to_string(), address.clone().connect());
+        let connected = aside(async { tokio::time::timeout(CONNECT_WAIT, connect).await? })?;
+        let client = connected.map_err(|error| unavailable(&name, &text::cause(&*error)))?;
+        let session = Self {
+            client,
+            name,
+            statements: Mutex::default(),
+            patience: ANSWER_WAIT.into(),
+        };
+        session.send(SETTINGS);
+        Ok(session)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    /// Sends statements and does not wait, which saves a round trip. If one fails in a transaction, so does the next.
+    pub fn send(&self, sql: &str) {
+        *lock(&self.patience) = ANSWER_WAIT;
+        self.client.batch_execute(sql).now_or_never();
+    }
+
+    pub fn run(&self, sql: &str) -> Result<(), Failure> {
+        self.wait(self.client.batch_execute(sql))
+    }
+
+    /// Until the next `send`.
+    pub fn be_patient(&self) {
+        *lock(&self.patience) = LONG_WAIT;
+    }
+
+    /// As `send`, for a statement with one value.
+    pub fn send_with(&self, sql: &str, value: &str) -> Result<(), Failure> {
+        self.client
+            .execute(&self.prepare(sql)?, &[&value])
+            .now_or_never();
+        Ok(())
+    }
+
+    pub fn lock(&self, kind: &str, name: &str) -> Result<(), Failure> {
+        self.send_with(
+            "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))",
+            &format!("{kind} {name}"),
+        )
+    }
+
+    /// Returns how many rows it gave or changed.
+    pub fn rows(
+        &self,
+        sql: &str,
+        values: Values,
+        take: &mut dyn FnMut(Row) -> Result<(), Failure>,
+    ) -> Result<usize, Failure> {
+        let statement = self.prepare(sql)?;
+        let values = values
+            .iter()
+            .zip(statement.params())
+            .map(|(value, kind)| convert(value.value(), kind));
+        let values: Vec<_> = values
+            .collect::<Result<_, _>>()
+            .map_err(|error| unavailable(&self.name, &error.to_string()))?;
+        let mut rows = pin!(
+            self.wait(
+                self.client
+                    .query_raw(&statement, values.iter().map(Box::as_ref))
+            )?
+        );
+        while let Some(row) = self.wait(rows.next().map(Option::transpose))? {
+            let cells = (0..row.len())
+                .map(|column| cell(&row, column))
+                .collect::<Result<_, _>>();
+            take(Row(cells.map_err(|error| self.failed(&error))?))?;
+        }
+        Ok(rows.rows_affected().unwrap_or_default() as usize)
+    }
+
+    /// A body is text, so that its hash holds, and is read as JSON through `facts`.
+    fn prepare(&self, sql: &str) -> Result<Statement, Failure> {
+        if let Some(statement) = lock(&self.statements).get(sql) {
+            return Ok(statement.clone());
+        }
+        let numbered = sql.split('?').enumerate().map(|(number, piece)| {
+            if number == 0 {
+                piece.into()
+            } else {
+                format!("${number}{piece}")
+            }
+        });
+        let statement = self.wait(
+            self.client
+                .prepare(&String::from_iter(numbered).replace("body ->", "facts(body) ->")),
+        )?;
+        lock(&self.statements).insert(sql.into(), statement.clone());
+        Ok(statement)
+    }
+
+    fn wait<T>(
+        &self,
+        answer: impl Future<Output = Result<T, tokio_postgres::Error>>,
+    ) -> Result<T, Failure> {
+        struct Unpark(Thread);
+        impl Wake for Unpark {
+            fn wake(self: Arc<Self>) {
+                self.0.unpark();
+            }
+        }
+        let (waker, deadline) = (
+            Arc::new(Unpark(thread::current())).into(),
+            Instant::now() + *lock(&self.patience),
+        );
+        let mut answer = pin!(answer);
+        loop {
+            match (
+                answer.as_mut().poll(&mut Context::from_waker(&waker)),
+                deadline.checked_duration_since(Instant::now()),
+            ) {
+                (Poll::Ready(answer), _) => return answer.map_err(|error| self.failed(&error)),
+                (Poll::Pending, Some(left)) => thread::park_timeout(left),
+                (Poll::Pending, None) => return Err(unavailable(&self.name, "it does not answer")),
+            }
+        }
+    }
+
+    /// The server's detail is left out, as it can quote a row.
+    fn failed(&self, error: &tokio_postgres::Error) -> Failure {
+        unavailable(
+            &self.name,
+            &error
+                .as_db_error()
+                .map_or_else(|| text::cause(error), |error| error.message().into()),
+        )
+    }
+}
+
+pub fn unavailable(name: &str, why: &str) -> Failure {
+    Code::STORE_UNAVAILABLE
+        .because(format!("cannot use {name}: {why}"))
+        .suggest("Try again once the database is back.")
+}
+
+/// Its text cannot hold a NUL. `facts` has the same character in that place.
+fn convert(value: ValueRef, kind: &Type) -> FromSqlResult<Box<dyn ToSql>> {
+    Ok(match *kind {
+        Type::INT8 => Box::new(value.as_i64_or_null()?),
+        Type::BYTEA => Box::new(value.as_blob_or_null()?.map(Vec::from)),
+        _ => Box::new(
+            value
+                .as_str_or_null()?
+                .map(|text| text.replace('\0', "\u{fffd}")),
+        ),
+    })
+}
+
+fn cell(row: &tokio_postgres::Row, column: usize) -> Result<Value, tokio_postgres::Error> {
+    Ok(match *row.columns()[column].type_() {
+        Type::BOOL => row.try_get::<_, Option<bool>>(column)?.into(),
+        Type::INT4 => row.try_get::<_, Option<i32>>(column)?.into(),
+        Type::INT8 => row.try_get::<_, Option<i64>>(column)?.into(),
+        Type::BYTEA => row.try_get::<_, Option<Vec<u8>>>(column)?.into(),
+        Type::VOID => Value::Null,
+        _ => row.try_get::<_, Option<String>>(column)?.into(),
+    })
+}
