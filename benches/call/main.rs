@@ -5,6 +5,7 @@ mod crowd;
 mod flows;
 #[path = "../../tests/support/http.rs"]
 mod http;
+mod postgres;
 mod search;
 
 use std::fs;
@@ -46,7 +47,7 @@ const BWRAP: &str = "bwrap, like mounts";
 const LIBRARY: &str = "library, reused slot";
 const BY_ID: &str = "exec by id";
 
-/// With no argument, all but `search`, which downloads a model.
+/// With no argument, all but `search`, which downloads a model, and `postgres`, which needs `BENCH_STORE`.
 fn main() {
     let scratch = tempfile::tempdir().unwrap();
     let (scratch, wanted) = (
@@ -62,7 +63,8 @@ fn main() {
         Some("calls") => calls(scratch, &echo),
         Some("flows") => flows::compare(scratch, ROUNDS / 2, SETTLE),
         Some("search") => search::measure(scratch, ROUNDS),
-        Some(other) => panic!("{other:?} is none of calls, flows and search"),
+        Some("postgres") => postgres::compare(scratch, ROUNDS, SETTLE),
+        Some(other) => panic!("{other:?} is none of calls, flows, search and postgres"),
     }
 }
 

@@ -43,13 +43,19 @@ pub fn verify(tx: &Tx, saved: &Heads) -> Result<Verified, Failure> {
             ..failure
         },
     };
-    tx.audit(&Filter::default(), |entry| {
-        chains
-            .entry(entry.chain.clone())
-            .or_default()
-            .add(&entry)
-            .map_err(|failure| of(&entry.chain, failure))
-    })?;
+    tx.audit(
+        &Filter {
+            by_chain: true,
+            ..Filter::default()
+        },
+        |entry| {
+            chains
+                .entry(entry.chain.clone())
+                .or_default()
+                .add(&entry)
+                .map_err(|failure| of(&entry.chain, failure))
+        },
+    )?;
     let mut verified = Verified::default();
     for (node, chain) in chains {
         chain.finish().map_err(|failure| of(&node, failure))?;

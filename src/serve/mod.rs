@@ -15,11 +15,14 @@ mod upkeep;
 mod watch;
 
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use indicatif::ProgressBar;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandbox_runner::Runner;
+use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -150,7 +153,7 @@ impl Gateway {
     ) -> CallResult {
         let (gateway, cancel) = (Arc::clone(self), cancel.child_token());
         let _hang_up = cancel.clone().drop_guard();
-        let call = self.calls.spawn(async move {
+        let call = self.calls.track_future(async move {
             let flags = Grants::new();
             let target = if gateway.closing.is_cancelled() {
                 Target::Refused(None, Code::BUSY.because("the server is shutting down"))
@@ -166,13 +169,7 @@ impl Gateway {
             result.error = result.error.map(without_flags);
             result
         });
-        call.await.unwrap_or_else(|error| {
-            CallResult::of(
-                Code::INTERNAL
-                    .because(error.to_string())
-                    .detail("outcome", "unknown"),
-            )
-        })
+        Lasting(Some(Box::pin(call))).await
     }
 
     /// A call that its door turns away, on record.
@@ -245,6 +242,29 @@ impl Gateway {
         self.sandbox.save_tallies();
         self.watch.flush().await;
         self.log.flush().await;
+    }
+}
+
+/// A future that gets a task of its own if it is dropped before its end. Until then it needs no other thread woken.
+struct Lasting(Option<Pin<Box<dyn Future<Output = CallResult> + Send>>>);
+
+impl Future for Lasting {
+    type Output = CallResult;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<CallResult> {
+        // One that panics is not put back.
+        let mut call = self.0.take().expect("it is not polled after its end");
+        let polled = call.as_mut().poll(context);
+        self.0 = polled.is_pending().then_some(call);
+        polled
+    }
+}
+
+impl Drop for Lasting {
+    fn drop(&mut self) {
+        if let (Some(call), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+            runtime.spawn(call);
+        }
     }
 }
 

@@ -36,13 +36,8 @@ pub fn environment(
     let mut env = BTreeMap::<OsString, OsString>::from(
         usual.map(|(name, value)| (name.into(), value.into())),
     );
-    let cores = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0));
-    let cores = cores.map(|set| {
-        (0..nix::sched::CpuSet::count())
-            .filter(|cpu| set.is_set(*cpu) == Ok(true))
-            .count()
-    });
-    let mut hints = hints(granted, cores.unwrap_or(usize::MAX) as u64);
+    let cores = rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |set| set.count());
+    let mut hints = hints(granted, cores.into());
     if granted.has_proxy() {
         through_proxy(&mut hints, granted);
     }

@@ -6,7 +6,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::tx::{Param, Row, first};
-use super::{Attempt, Filter, Kind, Link, Record, Tx, body, sqlite};
+use super::{Attempt, Backend, Filter, Kind, Record, Tx, body, sqlite};
 use crate::config::keeping::Audit;
 use crate::failure::Failure;
 use crate::{clock, json};
@@ -182,7 +182,9 @@ impl Tx<'_> {
         };
         values.extend(filter.limit.map(Into::into));
         #[cfg(feature = "postgres")]
-        if let (Link::Postgres(session), None, None) = (self.link, filter.limit, &filter.span) {
+        if let (super::Link::Postgres(session), None, None) =
+            (self.link, filter.limit, &filter.span)
+        {
             session.be_patient();
         }
         let entry = |row: &Row| {
@@ -194,8 +196,13 @@ impl Tx<'_> {
                 attempts: row.get(4)?,
             })
         };
+        let order = if filter.by_chain {
+            self.either("seq", "chain, seq")
+        } else {
+            row
+        };
         let sql = format!(
-            "SELECT chain, seq, hash, body, attempts FROM audit WHERE {wanted} ORDER BY {row}"
+            "SELECT chain, seq, hash, body, attempts FROM audit WHERE {wanted} ORDER BY {order}"
         );
         self.each(
             &sql,
@@ -293,15 +300,20 @@ impl Tx<'_> {
 
     /// Whether any process has its lease.
     pub fn is_running(&self, execution_id: &str) -> Result<bool, Failure> {
-        match self.link {
-            Link::Sqlite(_) => sqlite::lease::is_held(&self.store.folder, execution_id)
+        match &self.store.backend {
+            Backend::Sqlite(_) => sqlite::lease::is_held(&self.store.folder, execution_id)
                 .map_err(|error| self.store.failed(error)),
             #[cfg(feature = "postgres")]
-            Link::Postgres(_) => Ok(self.one(
-                "SELECT pg_try_advisory_xact_lock_shared(hashtextextended(?, 0))",
-                &[&execution_id],
-                first,
-            )? == Some(false)),
+            Backend::Postgres(postgres) => {
+                let is_free = || {
+                    self.one(
+                        "SELECT pg_try_advisory_xact_lock_shared(hashtextextended(?, 0))",
+                        &[&execution_id],
+                        first,
+                    )
+                };
+                Ok(postgres.holds(execution_id) || is_free()? == Some(false))
+            }
         }
     }
 

@@ -27,6 +27,8 @@ pub struct Filter {
     pub span: Option<(String, std::ops::RangeInclusive<i64>)>,
     /// No call or probe but one with an alert.
     pub notable: bool,
+    /// Chain after chain, each in the order of its `seq`.
+    pub by_chain: bool,
     /// Only the newest so many.
     pub limit: Option<u32>,
 }

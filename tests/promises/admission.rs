@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::support::http::{Connection, Served};
 use crate::support::registry::each;
-use crate::support::{Fixture, assert_holds, eventually};
+use crate::support::{Fixture, assert_holds, eventually, needs};
 
 /// It answers once the test has removed `shared/runs.shut`.
 const WAITS: &str = "echo >>$RUNS; while test -e $RUNS.shut; do sleep 0.02; done; echo 1";
@@ -208,6 +208,7 @@ fn a_spawner_that_dies_is_replaced() {
 
 #[test]
 fn one_callers_crashes_do_not_keep_a_skill_from_the_others() {
+    needs!("sqlite");
     let place = Fixture::empty();
     place.offer("frail", "grep -q crash && exit 9; echo 1", "");
     place.write(

@@ -4,7 +4,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::support::registry::{ID, each};
-use crate::support::{Fixture, assert_holds, host};
+use crate::support::{Fixture, assert_holds, host, needs};
 
 /// One publication and five calls.
 fn six_records() -> Fixture {
@@ -119,7 +119,10 @@ fn an_export_can_be_checked_without_the_sandbox() {
         previous = hex::encode(Sha256::digest(format!("{body}}}")));
         assert_eq!(hash, format!("\"{previous}\"}}"));
     }
-    assert_eq!(place.prints(&["audit", "verify"]), format!("6:{previous}"));
+    assert_eq!(
+        place.prints(&["audit", "verify"]),
+        format!("{}6:{previous}", place.chain())
+    );
 }
 
 #[test]
@@ -233,6 +236,7 @@ fn the_operator_can_record_only_failures_and_counts() {
 
 #[test]
 fn a_call_that_cannot_be_recorded_does_not_run() {
+    needs!("sqlite");
     let place = Fixture::empty();
     place.publish("1.0.0", "echo >>$RUNS; echo 1", "fallback.payload = 0", &[]);
     place.sql(
@@ -245,6 +249,7 @@ fn a_call_that_cannot_be_recorded_does_not_run() {
 
 #[test]
 fn an_answer_is_not_lost_if_the_store_fails_during_its_call() {
+    needs!("sqlite");
     let place = Fixture::with_versions(&["1.0.0"]);
     place.sql("CREATE TRIGGER full BEFORE INSERT ON audit WHEN new.body LIKE '%success%' BEGIN SELECT raise(FAIL, 'no room'); END");
     let reply = place.dispatch(ID, &[]);

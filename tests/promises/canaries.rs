@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::registry::{ID, each};
-use crate::support::{Fixture, assert_holds};
+use crate::support::{Fixture, assert_holds, needs};
 
 const REFUSES: &str = r#"echo '{"error": {"code": "NO"}}'; exit 1"#;
 
@@ -77,6 +77,7 @@ fn a_canary_that_fails_more_is_withdrawn() {
 
 #[test]
 fn a_canary_that_is_slower_is_withdrawn() {
+    needs!("sqlite");
     let place = Fixture::with_versions(&["1.0.0"]);
     versions(&place, ID, 0..10);
     // Whatever this host's load, stable is on record as quick.

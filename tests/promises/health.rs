@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, Reply, eventually};
+use crate::support::{Fixture, Reply, eventually, needs};
 
 /// Does as its input says: `"crash"`, `"hang"`, or anything else.
 fn obedient() -> Fixture {
@@ -196,6 +196,7 @@ fn a_state_folder_that_cannot_be_used_is_an_error_with_a_way_round() {
 
 #[test]
 fn a_store_that_is_newer_or_not_ours_is_left_as_it_is() {
+    needs!("sqlite");
     let skill = obedient();
     skill.exec(&[]).payload();
     let path = skill.path("home/state.db");

@@ -40,7 +40,10 @@ fn a_rule_puts_a_precheck_in_front_of_a_skill_for_a_while() {
         json!(["SHORT"])
     );
 
-    place.sql("UPDATE streaks SET body = json_set(body, '$.fired', (body ->> 'fired') - 600000)");
+    let fired = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() - 600_000;
+    place.sql(&format!(
+        r#"UPDATE streaks SET body = '{{"fired": {fired}}}'"#
+    ));
     pay(&place, json!({"as": "bad"})).payload();
     assert_eq!(
         place.runs(),

@@ -4,7 +4,7 @@ use sandbox::Sandbox;
 use serde_json::json;
 
 use crate::support::registry::{ID, each};
-use crate::support::{Fixture, assert_holds};
+use crate::support::{Fixture, assert_holds, needs};
 
 fn means(place: &Fixture, which: &str) -> String {
     let reply = place.dispatch(&format!("{ID}{which}"), &[]);
@@ -135,6 +135,7 @@ fn each_version_has_its_own_health_and_no_folder_can_spoil_it() {
 
 #[test]
 fn looking_creates_no_state_folder() {
+    needs!("sqlite");
     let place = Fixture::empty();
     for command in [&["list"][..], &["audit"], &["token", "list"], &["health"]] {
         assert_eq!(place.json(command), json!([]));
@@ -144,6 +145,7 @@ fn looking_creates_no_state_folder() {
 
 #[tokio::test]
 async fn a_running_program_sees_a_promotion_and_new_terms_at_once() {
+    needs!("sqlite");
     let place = Fixture::with_versions(&["1.0.0", "1.1.0"]);
     let (sandbox, token) = (
         Sandbox::with_home(place.path("home")),

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::registry::{ID, each};
 use crate::support::server::{Server, response};
-use crate::support::{Fixture, assert_holds, eventually};
+use crate::support::{Fixture, assert_holds, eventually, needs};
 
 const LATER: &str = r#"echo '{"error": {"code": "LATER", "retryable": true}}'; exit 1"#;
 
@@ -56,9 +56,16 @@ fn a_call_shows_in_the_metrics_the_log_the_events_and_a_trace() {
         r#"sandbox_refusals_total{code="SKILL_NOT_FOUND"} 2"#,
     ];
     assert_holds(server.get("/metrics", &[]).text, &metrics);
-    assert_holds(events.until(id), &["id: 2\nevent: call\ndata: {"]);
+    assert_holds(
+        events.until(id),
+        &[&format!("id: {}2\nevent: call\ndata: {{", place.chain())],
+    );
     let mut resumed = server.connect();
-    resumed.ask(&server.request("GET /events", &["Last-Event-ID: 2"], ""));
+    resumed.ask(&server.request(
+        "GET /events",
+        &[&format!("Last-Event-ID: {}2", place.chain())],
+        "",
+    ));
     assert!(!resumed.until("\"skill_id\":\"b\"").contains(id));
     eventually(|| {
         server
@@ -177,6 +184,7 @@ fn a_breach_alerts_and_sends_the_calls_to_the_standby() {
 
 #[test]
 fn show_suggests_a_timeout_from_the_recorded_calls() {
+    needs!("sqlite");
     let place = Fixture::with_versions(&["1.0.0"]);
     let server = place.serve(&[]);
     for _ in 0..20 {

@@ -94,6 +94,12 @@ impl Fixture {
         format!("Authorization: Bearer {}", self.token(name, permissions))
     }
 
+    /// What stands before a `seq` of its audit chain: nothing, or on PostgreSQL its node's name.
+    pub fn chain(&self) -> String {
+        fs::read_to_string(self.path("home/node"))
+            .map_or(String::new(), |node| format!("{}=", node.trim()))
+    }
+
     /// Changes the store behind the sandbox's back.
     pub fn sql(&self, statements: &str) {
         if let Some(url) = self.env.get("SANDBOX_STORE") {

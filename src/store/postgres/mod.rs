@@ -9,6 +9,7 @@ mod contents;
 mod moving;
 mod session;
 
+use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -35,10 +36,11 @@ const NODE: &str = "node";
 pub struct Postgres {
     pub address: Address,
     pub node: String,
-    /// Each is opened on first use. A lock does not stand in the way of its own session, so leases have one apart.
+    /// Each is opened on first use. Only a server reads on one apart, so that a command takes a single connection.
     reads: Line,
     writes: Line,
-    leases: Line,
+    /// The calls whose leases this holds. A lock does not stand in the way of its own session.
+    leases: Arc<Mutex<HashSet<String>>>,
     down: Mutex<Option<(Instant, Failure)>>,
 }
 
@@ -47,6 +49,7 @@ type Line = Mutex<Option<Arc<Session>>>;
 pub struct Lease {
     session: Arc<Session>,
     execution_id: String,
+    all: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Postgres {
@@ -83,7 +86,7 @@ impl Postgres {
             node,
             reads: Line::default(),
             writes: Line::default(),
-            leases: Line::default(),
+            leases: Arc::default(),
             down: Mutex::default(),
         }
     }
@@ -94,7 +97,8 @@ impl Postgres {
         mode: Mode,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        self.on(if mode == Mode::Read { &self.reads } else { &self.writes }, |session| {
+        self.on(if mode == Mode::Read && sync::SERVES.get() {
+ &self.reads } else { &self.writes }, |session| {
             if mode == Mode::Read {
                 session.send("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
             } else {
@@ -113,17 +117,23 @@ impl Postgres {
     }
 
     pub fn lease(&self, execution_id: &str) -> Result<Lease, Failure> {
-        self.on(&self.leases, |session| {
+        self.on(&self.writes, |session| {
             session.rows(
                 "SELECT pg_advisory_lock(hashtextextended(?, 0))",
                 &[&execution_id],
                 &mut |_| Ok(()),
             )?;
+            lock(&self.leases).insert(execution_id.into());
             Ok(Lease {
+                all: Arc::clone(&self.leases),
                 session: Arc::clone(session),
                 execution_id: execution_id.into(),
             })
         })
+    }
+
+    pub fn holds(&self, execution_id: &str) -> bool {
+        lock(&self.leases).contains(execution_id)
     }
 
     /// After an error of the store's, the line's next use starts afresh.
@@ -201,6 +211,7 @@ impl Postgres {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        lock(&self.all).remove(&self.execution_id);
         let _ = self.session.send_with(
             "SELECT pg_advisory_unlock(hashtextextended(?, 0))",
             &self.execution_id,

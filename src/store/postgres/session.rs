@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, StreamExt};
 use rusqlite::types::{FromSqlResult, Value, ValueRef};
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Statement};
 
@@ -36,8 +37,20 @@ pub struct Session {
 
 impl Session {
     pub fn open(address: &Address) -> Result<Self, Failure> {
-        let (name, connect) = (address.to_string(), address.clone().connect());
-        let connected = aside(async { tokio::time::timeout(CONNECT_WAIT, connect).await? })?;
+        let (name, began) = (address.to_string(), Instant::now());
+        let connected = loop {
+            let connect = address.clone().connect();
+            let connected = aside(async { tokio::time::timeout(CONNECT_WAIT, connect).await? })?;
+            let code = connected
+                .as_ref()
+                .err()
+                .and_then(|error| error.downcast_ref::<tokio_postgres::Error>()?.code());
+            // A burst of commands soon gives its connections back.
+            if code != Some(&SqlState::TOO_MANY_CONNECTIONS) || began.elapsed() > ANSWER_WAIT {
+                break connected;
+            }
+            thread::sleep(ANSWER_WAIT / 50);
+        };
         let client = connected.map_err(|error| unavailable(&name, &text::cause(&*error)))?;
         let session = Self {
             client,
