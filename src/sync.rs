@@ -11,14 +11,14 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "redis"))]
 thread_local! {
     /// Whether this thread is one of a server's. Any other runtime may be one whose threads cannot be handed over.
     pub static SERVES: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
 /// Runs `work`, which waits for the network. On a server's thread, its other tasks move to another meanwhile.
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "redis"))]
 pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
     if SERVES.get() {
         tokio::task::block_in_place(work)

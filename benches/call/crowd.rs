@@ -26,7 +26,9 @@ pub fn fill(home: &Path) -> rusqlite::Result<()> {
         tx.query_row(last, [], |row| row.try_into())?;
     let (mut record, start) = (body.parse::<Value>().unwrap(), SystemTime::now() - SPAN);
     let busy = record["skill_id"].clone();
-    let mut insert = tx.prepare("INSERT INTO audit VALUES (?, ?, ?, ?, ?)")?;
+    let mut insert = tx.prepare(
+        "INSERT INTO audit (seq, position, hash, body, attempts) VALUES (?, ?, ?, ?, ?)",
+    )?;
     for number in 1..=RECORDS {
         record["seq"] = json!(seq + number);
         record["time"] =

@@ -145,6 +145,10 @@ impl Desk<'_> {
                 .map(|broken| format!("It breaks callers: {broken}.")),
         );
         notes.extend(like.and_then(|stable| other_policy(stable, &release)));
+        notes.extend(
+            (skill.granted.state && self.store.is_shared())
+                .then(|| "Each node has its own $SKILL_STATE.".into()),
+        );
         drop(skill);
 
         if copy.place == shelf.draft() {

@@ -69,6 +69,7 @@ impl Desk<'_> {
         let mut cursor =
             Cursor::from_iter(heads.0.iter().map(|(node, head)| (node.clone(), head.seq)));
         let (folder, mut count) = (clock::timestamp(clock::now()).replace(':', ""), 0);
+        let mut missed = 0;
         for part in 1.. {
             if ends.iter().all(|(node, end)| cursor.get(node) >= Some(end)) {
                 break;
@@ -90,16 +91,28 @@ impl Desk<'_> {
                 news.iter().map(|entry| entry.line() + "\n").collect(),
             )?;
             count += news.len();
-            heads.0.extend(news.into_iter().map(
-                |Entry {
-                     chain, seq, hash, ..
-                 }| (chain, Head { seq, hash }),
-            ));
+            for Entry {
+                chain, seq, hash, ..
+            } in news
+            {
+                missed += heads
+                    .0
+                    .insert(chain, Head { seq, hash })
+                    .map_or(0, |last| seq - last.seq - 1);
+            }
         }
         if count > 0 {
             [format!("{folder}/{HEADS}"), HEADS.into()]
                 .into_iter()
                 .try_for_each(|name| place.put(name, format!("{heads}\n")))?;
+        }
+        if missed > 0 {
+            let gap = format!(
+                "wrote {count} new records, but retention had removed {missed} since the last snapshot"
+            );
+            return Err(Code::RECORD_NOT_FOUND
+                .because(gap)
+                .suggest("Take snapshots more often, or raise audit.max_size."));
         }
         Ok(count)
     }

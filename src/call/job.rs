@@ -1,13 +1,16 @@
 //! A call that is made later, by a worker. It always has a key, so its claim decides whether a job whose worker has died
 //! runs again; and it ends in the transaction that records it.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use super::progress::Call;
 use super::{CallResult, Request, claim};
 use crate::access::Caller;
-use crate::clock;
 use crate::config::keeping::Results;
 use crate::failure::{Code, Failure};
 use crate::store::{Job, Tx};
+use crate::{clock, sync};
 
 /// What is to be stored of `request`, beside its input.
 pub fn of(skill: String, caller: Caller, request: &Request) -> Job {
@@ -83,10 +86,7 @@ pub(super) fn end(tx: &Tx, call: &Call, results: &Results) -> Result<(), Failure
         Some(failure) if result.deduplicated || call.stands || failure.is_outcome_unknown() => {
             false
         }
-        _ => {
-            result.is_any(&[Code::CANCELLED, Code::STORE_UNAVAILABLE])
-                || (result.attempts == 0 && result.is_any(&[Code::BUSY]))
-        }
+        _ => result.is_any(&[Code::CANCELLED, Code::STORE_UNAVAILABLE]) || call.is_waiting_job(),
     };
     let expires = clock::now() + clock::millis(results.key_age);
     match call.request.job.as_ref().filter(|_| !is_put_off) {
@@ -97,6 +97,23 @@ pub(super) fn end(tx: &Tx, call: &Call, results: &Results) -> Result<(), Failure
             results.max_size,
         ),
         _ => Ok(()),
+    }
+}
+
+/// Nobody is waiting to be given a job's answer, so `write` is tried until the store is back.
+pub(super) fn insist<T>(call: &Call, write: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
+    const PATIENCE: Duration = Duration::from_secs(30);
+    let began = Instant::now();
+    loop {
+        let written = write();
+        if written.is_ok()
+            || call.request.job.is_none()
+            || call.lease.is_none()
+            || began.elapsed() > PATIENCE
+        {
+            return written;
+        }
+        sync::blocking(|| thread::sleep(PATIENCE / 100));
     }
 }
 

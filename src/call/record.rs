@@ -99,7 +99,7 @@ impl Sandbox {
                 let mut record = call.as_record();
                 record.alert = alert(tx, &call.result)?;
                 tx.end(&call.result.execution_id)?;
-                if !counted {
+                if !counted && !call.is_waiting_job() {
                     tx.append_call(record.clone(), &call.attempts)?;
                 }
                 #[cfg(feature = "redis")]
@@ -120,7 +120,10 @@ impl Sandbox {
             })
         };
         // There may be room for the record, and none for a large result. Its claim then stands.
-        write(true).or_else(|_| write(false))
+        let write = || write(true).or_else(|_| write(false));
+        #[cfg(feature = "redis")]
+        let write = || super::job::insist(call, write);
+        write()
     }
 
     /// Adds this process's counts to the store's. If that fails they are lost.
@@ -139,6 +142,18 @@ impl Sandbox {
                 tx.prune(&config.audit)
             });
         }
+    }
+}
+
+impl Call<'_> {
+    /// Whether it is a job that found no room. It will be tried again, and only that is recorded.
+    pub(super) fn is_waiting_job(&self) -> bool {
+        let result = &self.result;
+        self.request.job.is_some()
+            && result.attempts == 0
+            && !result.deduplicated
+            && !self.stands
+            && result.is_any(&[Code::BUSY])
     }
 }
 

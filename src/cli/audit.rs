@@ -114,6 +114,11 @@ impl Audit {
             limit: self.limit,
             ..Filter::default()
         };
+        if !matches!(self.action, None | Some(Action::Export)) && filter != Filter::default() {
+            return Err(
+                Code::INVALID_CONFIG.because("that is for the whole log, and takes no filter")
+            );
+        }
         self.token.at_desk(|desk| {
             #[cfg(feature = "snapshots")]
             if let Some(Action::Snapshot) = self.action {

@@ -142,7 +142,7 @@ fn run<F: Future<Output = Result<(), Failure>>>(
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
         .on_thread_start(|| {
-            #[cfg(feature = "postgres")]
+            #[cfg(any(feature = "postgres", feature = "redis"))]
             crate::sync::SERVES.set(true);
         })
         .enable_all()

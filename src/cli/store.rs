@@ -43,7 +43,7 @@ impl Store {
                 .map(|(table, rows)| [table.into(), rows.to_string()]),
         ))?;
         say(&format!(
-            "The store is now in {store}. The SQLite file is as it was; a command that is not configured alike would still use it."
+            "The store is now in {store}. The SQLite file can still be read, and takes no more calls."
         ));
         Ok(())
     }

@@ -4,8 +4,11 @@
 mod registry;
 
 use std::fs::{self, File};
+use std::future::poll_fn;
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::task::Poll;
 
 use flate2::Compression;
 use flate2::read::GzDecoder;
@@ -13,6 +16,7 @@ use flate2::write::GzEncoder;
 use futures_util::{StreamExt, stream};
 use hyper::body::Bytes;
 use hyper::header::HeaderValue;
+use nix::sys::resource::{UsageWho, getrusage};
 use oci_client::RegistryOperation;
 use oci_client::manifest::{OCI_IMAGE_MEDIA_TYPE, OciImageManifest};
 use serde_json::json;
@@ -30,6 +34,7 @@ const CONFIG: &str = "application/vnd.sandbox.skill.config.v1+json";
 const LAYER: &str = "application/vnd.sandbox.skill.layer.v1.tar+gzip";
 /// A folder of the largest size, and its headers.
 const MAX_LAYER: u64 = MAX_BYTES + (64 << 20);
+const MAX_GROWTH_KIB: std::ffi::c_long = 32 << 10;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
@@ -44,7 +49,7 @@ impl Registry {
             Code::INVALID_MANIFEST
                 .because(format!("cannot pack {}: {error}", folder.path.display()))
         })?;
-        self.upload(layer.into())
+        bounded(self.upload(layer.into()))
             .await
             .map_err(|error| self.failed("push", &*error))
     }
@@ -103,8 +108,7 @@ impl Registry {
             .and_then(|()| tempfile::tempdir_in(&parent))
             .map_err(unusable)?;
         let mut file = tempfile::tempfile_in(&draft).map_err(unusable)?;
-        let pinned = self
-            .download(&mut file)
+        let pinned = bounded(self.download(&mut file))
             .await
             .map_err(|error| self.failed("pull", &*error))?;
 
@@ -187,6 +191,20 @@ impl Registry {
             None => registry::explain(error, message),
         }
     }
+}
+
+/// The client keeps a manifest, a token or an error whole, however large it is. So `talk` is ended once this process has
+/// grown by more than all of those can need.
+async fn bounded<T>(talk: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let peak = || getrusage(UsageWho::RUSAGE_SELF).map(|usage| usage.max_rss());
+    let (most, mut talk) = (peak()? + MAX_GROWTH_KIB, pin!(talk));
+    poll_fn(|context| {
+        if peak()? > most {
+            return Poll::Ready(Err(Refused("the registry's answer is too large").into()));
+        }
+        talk.as_mut().poll(context)
+    })
+    .await
 }
 
 /// For what a registry gave.

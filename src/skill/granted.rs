@@ -21,6 +21,8 @@ use crate::host::Host;
 use crate::text;
 
 const MAX_CLIENTS: usize = 32;
+/// An error would otherwise suggest granting them.
+const OUR_KEYS: [&str; 3] = ["SANDBOX_STORE", "SANDBOX_REDIS", "SANDBOX_TOKEN"];
 
 /// A host path that a program gets.
 #[derive(Clone, Debug)]
@@ -73,6 +75,17 @@ impl Grants {
                     most.min(asked.get(limit).unwrap_or(granted.limits.amount(limit))),
                 );
             }
+        }
+        if let Some(name) = needs
+            .env
+            .iter()
+            .chain(&needs.secrets)
+            .find(|name| OUR_KEYS.contains(&&*name.0))
+        {
+            return Err(Code::INVALID_MANIFEST.because(format!(
+                "a skill cannot ask for {}, which opens the sandbox's own store",
+                name.0
+            )));
         }
         let mut missing = Vec::new();
         let mut want =

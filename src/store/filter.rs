@@ -6,7 +6,7 @@ use super::{Kind, Tx};
 use crate::clock;
 
 /// The default is all.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Filter {
     pub skill: Option<String>,
     pub version: Option<String>,

@@ -213,3 +213,38 @@ fn jobs_are_refused_while_either_service_is_down_and_none_that_was_taken_is_lost
     );
     assert_eq!(fleet.nodes[0].runs(), ["3", "1", "5"]);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL and Redis"]
+fn jobs_that_wait_for_a_busy_skill_hold_up_no_other_and_leave_no_records() {
+    let fleet = Fleet::with_skills("");
+    let (first, server) = (&fleet.nodes[0], &fleet.servers[0]);
+    first.publish_as("rare", NOTE, "limits.rate = '1/h'", &[]);
+    (0..10).for_each(|number| drop(submit(server, "rare", json!(number), &[])));
+    let (other, _worker) = (submit(server, "once", json!("other"), &[]), fleet.worker(1));
+    assert_eq!(fleet.result(&other, &[])["payload"], "other");
+    eventually(|| fleet.redis_says("XLEN sandbox:jobs") == "9");
+
+    // Redis refuses this one's entry, and the queue is never empty.
+    fleet.redis_says("CONFIG SET maxmemory 1");
+    let missed = submit(server, "once", json!("missed"), &[]);
+    fleet.redis_says("CONFIG SET maxmemory 0");
+    assert_eq!(fleet.result(&missed, &[])["payload"], "missed");
+    assert_eq!(first.audit(&["--skill", "rare", "--kind", "call"]).len(), 1);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and Redis"]
+fn a_job_that_ends_while_postgresql_is_down_keeps_its_result() {
+    let mut fleet = Fleet::with_skills("");
+    let (job, _worker) = (
+        submit(&fleet.servers[0], "once", json!("hold"), &[]),
+        fleet.worker(1),
+    );
+    eventually(|| fleet.nodes[0].runs().len() == 1);
+    fleet.postgres.stop();
+    fleet.nodes[0].let_go();
+    std::thread::sleep(Duration::from_secs(1));
+    fleet.postgres.start();
+    assert_eq!(fleet.result(&job, &[])["payload"], "hold");
+}

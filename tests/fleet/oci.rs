@@ -7,6 +7,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
+use crate::support::server::{Server, response};
 use crate::support::services::Service;
 use crate::support::{Fixture, assert_holds, feed, host};
 
@@ -187,4 +188,22 @@ fn a_hostile_archive_writes_nothing_outside_and_cannot_fill_the_disk() {
         );
         assert_eq!(fs::read_dir(place.path("into")).unwrap().count(), 0);
     }
+}
+
+#[test]
+fn an_endless_manifest_is_not_read_to_its_end() {
+    let registry = Server::new(|request| {
+        response(
+            "200 OK",
+            &" ".repeat(if request.contains("/manifests/") {
+                256 << 20
+            } else {
+                0
+            }),
+        )
+    });
+    assert_holds(
+        Fixture::empty().says(&["pull", &format!("{}/evil", registry.address())], 2),
+        &["answer is too large"],
+    );
 }

@@ -94,3 +94,26 @@ fn a_snapshot_goes_to_s3() {
         2
     );
 }
+
+#[test]
+fn a_snapshot_tells_of_records_that_retention_took_first() {
+    let place = Fixture::with_versions(&["1.0.0"]);
+    place.write(
+        "home/config.toml",
+        format!(
+            "[audit]\nmax_size = '8KiB'\nsnapshots.to = {:?}",
+            place.path("copies")
+        ),
+    );
+    place.says(&["audit", "snapshot"], 0);
+    (0..25).for_each(|_| drop(place.dispatch(ID, &[])));
+    assert_holds(
+        place.says(&["audit", "snapshot"], 1),
+        &["retention had removed"],
+    );
+    assert_holds(place.says(&["audit", "snapshot"], 0), &["Wrote 0 new"]);
+    assert_holds(
+        place.says(&["audit", "snapshot", "--limit", "1"], 2),
+        &["takes no filter"],
+    );
+}

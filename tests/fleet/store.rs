@@ -62,11 +62,16 @@ fn a_sqlite_store_moves_over_whole() {
         (&json!(9 << 20), 2)
     );
     new.says(&["audit", "verify", "--head", &before[1]], 0);
+
+    old.env.remove("SANDBOX_STORE");
+    old.dispatch(ID, &[])
+        .fails("STORE_UNAVAILABLE", "has moved");
+    assert_eq!((all(&old), old.runs().len()), (before, 2));
 }
 
 #[test]
 #[ignore = "needs PostgreSQL"]
-fn a_later_format_or_files_with_another_digest_are_refused() {
+fn a_later_format_another_encoding_or_files_with_another_digest_are_refused() {
     let postgres = Service::postgres("");
     let [one, other] = [(); 2].map(|()| node(postgres.url()));
     one.publish("1.0.0", "echo 1", "", &[]);
@@ -80,6 +85,22 @@ fn a_later_format_or_files_with_another_digest_are_refused() {
     psql(&postgres.url(), "UPDATE sandbox_format SET version = 2");
     one.dispatch(ID, &[])
         .fails("STORE_UNAVAILABLE", "it has format 2");
+    psql(
+        &postgres.url(),
+        "CREATE DATABASE ascii ENCODING 'SQL_ASCII' TEMPLATE template0 LOCALE 'C'",
+    );
+    node(format!("postgres://test@127.0.0.1:{}/ascii", postgres.port))
+        .dispatch(ID, &[])
+        .fails("STORE_UNAVAILABLE", "not UTF8");
+}
+
+#[test]
+fn a_skill_cannot_ask_for_the_stores_own_keys() {
+    for needs in ["env = ['SANDBOX_STORE']", "secrets = ['SANDBOX_TOKEN']"] {
+        Fixture::sh("echo 1", &format!("needs.{needs}"))
+            .exec(&[])
+            .fails("INVALID_MANIFEST", "cannot ask for SANDBOX_");
+    }
 }
 
 #[test]

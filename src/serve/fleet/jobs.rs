@@ -94,7 +94,7 @@ impl Gateway {
             })
         })
         .await?;
-        // It has been taken. If this is lost, a worker that finds the queue empty puts it back.
+        // It has been taken. If this is lost, a worker puts it back.
         let _ = redis.enqueue(&id).await;
         Ok(Ticket::new(id))
     }

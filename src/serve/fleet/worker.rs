@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use redis::cmd;
-use redis::streams::{StreamAutoClaimReply, StreamId, StreamReadReply};
+use redis::streams::{StreamAutoClaimReply, StreamId, StreamRangeReply, StreamReadReply};
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -15,10 +15,10 @@ use super::jobs::STREAM;
 use super::{BLOCK, Redis, Trouble};
 use crate::access::Caller;
 use crate::call::job;
-use crate::clock;
 use crate::failure::Failure;
 use crate::serve::Gateway;
 use crate::sync::lock;
+use crate::{Request, clock};
 
 const GROUP: &str = "workers";
 /// An entry that no worker has touched for this long is taken over. If its worker lives after all, the job's claim
@@ -26,6 +26,19 @@ const GROUP: &str = "workers";
 const ABANDONED: Duration = Duration::from_secs(5);
 /// How often a worker touches its entries, and looks for others'.
 const BEAT: Duration = Duration::from_secs(1);
+/// How often it compares the queue with the store.
+const RESTORE: Duration = Duration::from_secs(10);
+
+/// How far a worker is with its chores.
+#[derive(Default)]
+struct Round {
+    /// When it last looked for abandoned entries.
+    looked: Option<Instant>,
+    /// Where that look goes on, unless it has come to the end.
+    from: Option<String>,
+    took_new: bool,
+    restored: Option<Instant>,
+}
 
 struct Worker {
     gateway: Arc<Gateway>,
@@ -52,25 +65,25 @@ pub async fn work(gateway: Arc<Gateway>, at_once: usize) -> Result<(), Failure> 
         held: Mutex::default(),
     });
     tokio::spawn(Arc::clone(&worker).touch());
-    let (room, tasks, mut trouble, mut looked) = (
+    let (room, tasks, mut trouble, mut round) = (
         Arc::new(Semaphore::new(at_once)),
         TaskTracker::new(),
         Trouble::default(),
-        None,
+        Round::default(),
     );
     while let Some(Ok(place)) = gateway
         .closing
         .run_until_cancelled(Arc::clone(&room).acquire_owned())
         .await
     {
-        let taken = worker.take(&reader, &mut looked).await.map(|entry| {
+        let taken = worker.take(&reader, &mut round).await.map(|entry| {
             entry.into_iter().zip([place]).for_each(|(entry, place)| {
                 let run = Arc::clone(&worker).run(entry);
                 tasks.spawn(async { (run.await, drop(place)) });
             })
         });
         if taken.is_err() {
-            looked = None;
+            round = Round::default();
             sleep(BEAT / 4).await;
         }
         trouble.note(&gateway.log, "queue", taken);
@@ -82,30 +95,48 @@ pub async fn work(gateway: Arc<Gateway>, at_once: usize) -> Result<(), Failure> 
 }
 
 impl Worker {
-    /// `looked` is when it last found nothing amiss in the queue.
-    async fn take(
-        &self,
-        redis: &Redis,
-        looked: &mut Option<Instant>,
-    ) -> Result<Option<StreamId>, Failure> {
-        if looked.is_none() {
+    /// Old entries and new ones take turns, so that jobs that wait for a busy skill hold up no others.
+    async fn take(&self, redis: &Redis, round: &mut Round) -> Result<Option<StreamId>, Failure> {
+        if round.looked.is_none() {
             // From its start, as jobs may have come before any worker. The usual error is that it is there already.
             let _ = redis
                 .ask::<()>(cmd("XGROUP").arg(&["CREATE", STREAM, GROUP, "0", "MKSTREAM"]))
                 .await;
         }
-        if looked.is_none_or(|looked| looked.elapsed() >= BEAT) {
-            if let Some(entry) = self.reclaim(redis).await? {
+        if is_due(round.restored, RESTORE) {
+            self.restore(redis).await?;
+            round.restored = Some(Instant::now());
+        }
+        if round.from.is_some() {
+            if !std::mem::take(&mut round.took_new)
+                && let Some(entry) = self.read(redis, None).await?
+            {
+                round.took_new = true;
                 return Ok(Some(entry));
             }
-            self.restore(redis).await?;
-            *looked = Some(Instant::now());
+        } else if !is_due(round.looked, BEAT) {
+            return self.read(redis, Some(BLOCK)).await;
         }
+        let mut found: StreamAutoClaimReply = redis
+            .ask(
+                cmd("XAUTOCLAIM")
+                    .arg(&[STREAM, GROUP, &self.name])
+                    .arg(ABANDONED.as_millis() as u64)
+                    .arg(&[round.from.as_deref().unwrap_or("0-0"), "COUNT", "1"]),
+            )
+            .await?;
+        round.from = Some(found.next_stream_id).filter(|next| next != "0-0");
+        round.looked = Some(Instant::now());
+        Ok(found.claimed.pop())
+    }
+
+    /// An entry that no worker has had. It waits for one for `block` milliseconds.
+    async fn read(&self, redis: &Redis, block: Option<u32>) -> Result<Option<StreamId>, Failure> {
         let read: Option<StreamReadReply> = redis
             .ask(
                 cmd("XREADGROUP")
-                    .arg(&["GROUP", GROUP, &self.name, "COUNT", "1", "BLOCK"])
-                    .arg(BLOCK)
+                    .arg(&["GROUP", GROUP, &self.name, "COUNT", "1"])
+                    .arg(block.map(|block| ("BLOCK", block)))
                     .arg(&["STREAMS", STREAM, ">"]),
             )
             .await?;
@@ -116,82 +147,62 @@ impl Worker {
             .next())
     }
 
-    async fn reclaim(&self, redis: &Redis) -> Result<Option<StreamId>, Failure> {
-        let mut from = "0-0".to_owned();
-        loop {
-            let idle = ABANDONED.as_millis() as u64;
-            let mut found: StreamAutoClaimReply = redis
-                .ask(
-                    cmd("XAUTOCLAIM")
-                        .arg(&[STREAM, GROUP, &self.name])
-                        .arg(idle)
-                        .arg(&[&from, "COUNT", "1"]),
-                )
-                .await?;
-            if !found.claimed.is_empty() || found.next_stream_id == "0-0" {
-                return Ok(found.claimed.pop());
-            }
-            from = found.next_stream_id;
-        }
-    }
-
-    /// If the queue is empty and the store has jobs that have waited, Redis has lost them.
+    /// Puts back the jobs that Redis has lost, or never got.
     async fn restore(&self, redis: &Redis) -> Result<(), Failure> {
-        if redis.ask::<u64>(cmd("XLEN").arg(STREAM)).await? > 0 {
-            return Ok(());
-        }
         let waited = clock::now() - clock::millis(BEAT);
-        for id in self
-            .gateway
-            .look(Caller::ourselves(), move |desk| {
-                desk.store.read(|tx| tx.open_jobs(waited))
-            })
-            .await?
-        {
-            redis.enqueue(&id).await?;
+        let queue: StreamRangeReply = redis.ask(cmd("XRANGE").arg(&[STREAM, "-", "+"])).await?;
+        let queued = BTreeSet::from_iter(
+            queue
+                .ids
+                .iter()
+                .filter_map(|entry| entry.get::<String>("id")),
+        );
+        let open = self.gateway.look(Caller::ourselves(), move |desk| {
+            desk.store.read(|tx| tx.open_jobs(waited))
+        });
+        for id in open.await?.iter().filter(|id| !queued.contains(*id)) {
+            // A Redis that is full must not keep this worker from emptying it.
+            let _ = redis.enqueue(id).await;
         }
         Ok(())
     }
 
-    /// Until the job has ended, by this worker's call or another's.
+    /// Makes its call once. If that does not end the job, the entry is left to be taken over.
     async fn run(self: Arc<Self>, entry: StreamId) {
-        let (gateway, id, mut tries) = (
-            &self.gateway,
-            entry.get::<String>("id").unwrap_or_default(),
-            0,
-        );
+        let (gateway, id) = (&self.gateway, entry.get::<String>("id").unwrap_or_default());
         lock(&self.held).insert(entry.id.clone());
-        loop {
-            let wanted = id.clone();
-            match (
-                gateway
-                    .look(Caller::ourselves(), move |desk| {
-                        desk.store.read(|tx| job::open(tx, &wanted))
-                    })
-                    .await,
-                gateway.redis(),
-            ) {
-                // If this is lost, whoever takes the entry over finds that there is nothing to do.
-                (Ok(None), Ok(redis)) => {
-                    for command in [
-                        cmd("XDEL").arg(&[STREAM, &entry.id]),
-                        cmd("XACK").arg(&[STREAM, GROUP, &entry.id]),
-                    ] {
-                        let _ = redis.ask::<u64>(command).await;
-                    }
-                    break;
-                }
-                _ if gateway.closing.is_cancelled() => break,
-                (open, _) => {
-                    sleep(BEAT / 10 * tries.min(20)).await;
-                    if let Ok(Some((name, request))) = open {
-                        gateway.call(name, request, &gateway.abort).await;
-                    }
-                }
+        let mut open = self.open(&id).await;
+        if let Some(Some((name, request))) = open {
+            gateway.call(name, request, &gateway.abort).await;
+            open = self.open(&id).await;
+        }
+        // If this is lost, whoever takes the entry over finds that there is nothing to do.
+        if let (Some(None), Ok(redis)) = (open, gateway.redis()) {
+            for command in [
+                cmd("XDEL").arg(&[STREAM, &entry.id]),
+                cmd("XACK").arg(&[STREAM, GROUP, &entry.id]),
+            ] {
+                let _ = redis.ask::<u64>(command).await;
             }
-            tries += 1;
         }
         lock(&self.held).remove(&entry.id);
+    }
+
+    /// As `job::open`, once the store answers. `None` if the worker is ending first.
+    async fn open(&self, id: &str) -> Option<Option<(String, Request)>> {
+        loop {
+            let id = id.to_owned();
+            let open = self.gateway.look(Caller::ourselves(), move |desk| {
+                desk.store.read(|tx| job::open(tx, &id))
+            });
+            if let Ok(open) = open.await {
+                return Some(open);
+            }
+            self.gateway
+                .closing
+                .run_until_cancelled(sleep(BEAT / 2))
+                .await?;
+        }
     }
 
     /// Keeps its entries from looking abandoned.
@@ -211,4 +222,8 @@ impl Worker {
             }
         }
     }
+}
+
+fn is_due(last: Option<Instant>, period: Duration) -> bool {
+    last.is_none_or(|last| last.elapsed() >= period)
 }

@@ -32,10 +32,14 @@ impl Address {
         if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
             return Err("it must begin with postgres://".into());
         }
-        let (base, query) = url
-            .rsplit_once('?')
-            .filter(|(_, query)| !query.contains('@'))
-            .unwrap_or((url, ""));
+        // Part of the password would be taken for the host, and shown.
+        let login = url
+            .split_once("://")
+            .and_then(|(_, rest)| rest.rsplit_once('@'));
+        if login.is_some_and(|(login, _)| login.contains(['@', '/', '?'])) {
+            return Err("write @, / and ? in a name or password as %40, %2F and %3F".into());
+        }
+        let (base, query) = url.split_once('?').unwrap_or((url, ""));
         let (mut mode, mut roots, mut rest) = (None, None, Vec::new());
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             match pair.split_once('=').unwrap_or_default() {
@@ -153,9 +157,21 @@ mod tests {
             rests.map(needs_tls),
             [true, true, true, true, false, false, false]
         );
-        assert!(
-            Address::parse("postgres://u:hunter2@h/a?sslmode=never")
-                .is_err_and(|error| error.contains("sslmode") && !error.contains("hunter2"))
-        );
+    }
+
+    #[test]
+    fn a_url_that_cannot_be_read_is_refused_without_its_password() {
+        for (rest, words) in [
+            ("u:hunter2@h/a?sslmode=never", "sslmode"),
+            ("u:a@hunter2@h/a", "%40"),
+            ("u:a/hunter2@h/a", "%2F"),
+            ("h/a?password=a@hunter2", "%40"),
+        ] {
+            let error = Address::parse(&format!("postgres://{rest}")).err().unwrap();
+            assert!(
+                error.contains(words) && !error.contains("hunter2"),
+                "{error}"
+            );
+        }
     }
 }

@@ -199,6 +199,13 @@ impl Postgres {
         if pending()?.is_empty() {
             return Ok(());
         }
+        // In any other, a record with some text that a caller has chosen could not be written.
+        if number("SELECT count(*) WHERE current_setting('server_encoding') = 'UTF8'")? == 0 {
+            return Err(session::unavailable(
+                &self.address.to_string(),
+                "the database's encoding is not UTF8",
+            ));
+        }
         session.send("BEGIN ISOLATION LEVEL READ COMMITTED");
         session.lock("format", "")?;
         // Another node may have got here first.

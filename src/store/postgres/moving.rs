@@ -33,7 +33,7 @@ const ROWS: usize = 256;
 const BYTES: usize = 4 << 20;
 
 impl Store {
-    /// Takes in the SQLite store in its state folder, which stays as it is. Returns how many rows each table had.
+    /// Takes in the SQLite store in its state folder, which can then only be read. Returns how many rows each table had.
     pub fn take_over(
         &self,
         check: impl FnOnce(&Tx) -> Result<(), Failure>,
@@ -90,6 +90,10 @@ impl Store {
                     .map(|table| Ok((table.0, copy(from, to, table)?)))
                     .collect::<Result<_, Failure>>()?;
                 to.run("UPDATE edition SET number = number + 1", &[])?;
+                // A server that was left running would go on with a history of its own.
+                for table in ["audit", "running", "claims", "jobs"] {
+                    from.run(&format!("CREATE TRIGGER IF NOT EXISTS moved_{table} BEFORE INSERT ON {table} BEGIN SELECT RAISE(ABORT, 'its store has moved to PostgreSQL'); END"), &[])?;
+                }
                 check(to).map(|()| counts)
             })
         })

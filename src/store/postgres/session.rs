@@ -23,7 +23,7 @@ const CONNECT_WAIT: Duration = Duration::from_secs(3);
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
 /// For a query of the whole audit log.
 const LONG_WAIT: Duration = Duration::from_secs(600);
-/// A node that is frozen or cut off loses its locks, and so its calls, within about ten seconds.
+/// A node that has vanished or is cut off loses its locks, and so its calls, within about ten seconds.
 const SETTINGS: &str = "SET lock_timeout = '8s'; SET tcp_keepalives_idle = 4; SET tcp_keepalives_interval = 2; \
     SET tcp_keepalives_count = 3; SET tcp_user_timeout = 10000; SET client_min_messages = error";
 
