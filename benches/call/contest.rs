@@ -6,6 +6,9 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
 use sandbox::{Request, Sandbox, Skill};
 use tokio::runtime::Runtime;
 
@@ -48,10 +51,12 @@ fn measure(call: &mut Call) -> Duration {
 
 /// `settle` passes after each call, so that none pays for the clean-up that another has left.
 pub fn interleave(contenders: &mut [Contender], rounds: usize, settle: Duration) {
+    let mut chance = SmallRng::seed_from_u64(1);
     for round in 0..WARM_UP + rounds {
-        for turn in 0..contenders.len() {
-            // Each round starts one further on, so that nobody always follows the same one.
-            let contender = &mut contenders[(round + turn) % contenders.len()];
+        // What ran just before leaves the caches warm or cold, so nobody may always follow the same one.
+        let mut order = Vec::from_iter(&mut *contenders);
+        order.shuffle(&mut chance);
+        for contender in order {
             let took = measure(&mut contender.call);
             contender.times.extend((round >= WARM_UP).then_some(took));
             thread::sleep(settle);
