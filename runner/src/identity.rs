@@ -22,7 +22,11 @@ pub enum Identity {
     /// With the operator's own ids. This process is in both already.
     Operator,
     /// With nobody's. This process is still root, and outside them.
-    Nobody { user: OwnedFd, network: OwnedFd },
+    Nobody {
+        user: OwnedFd,
+        network: OwnedFd,
+        maps: IdMaps,
+    },
 }
 
 impl Identity {
@@ -59,12 +63,16 @@ impl Identity {
         let user = user.step("make user and network namespaces for an unprivileged user")?;
         let network = network.step("open a network namespace")?.into();
         unistd::setgroups(&[]).step("leave root's groups")?;
-        Ok(Self::Nobody { user, network })
+        Ok(Self::Nobody {
+            user,
+            network,
+            maps: IdMaps::new(),
+        })
     }
 
     /// Moves this process into the namespaces, with every capability there.
     pub fn enter(&self) -> Result<(), Fault> {
-        if let Self::Nobody { user, network } = self {
+        if let Self::Nobody { user, network, .. } = self {
             setns(user, CloneFlags::CLONE_NEWUSER).step("enter a user namespace")?;
             setns(network, CloneFlags::CLONE_NEWNET).step("enter a network namespace")?;
         }
@@ -88,9 +96,21 @@ pub fn is_hosts_root() -> Result<bool, Fault> {
     Ok(owner == Uid::effective().as_raw() && owner != NOBODY)
 }
 
-/// A new user namespace in which `uid` and `gid` are the host's nobody. Only root can map that.
-pub fn nobody_namespace(uid: u32, gid: u32) -> io::Result<OwnedFd> {
-    namespace_with(uid, gid, CloneFlags::empty(), || {})
+/// User namespaces for idmapped mounts. The one for root's own files, which is the usual one, is made ahead.
+pub struct IdMaps(Option<OwnedFd>);
+
+impl IdMaps {
+    fn new() -> Self {
+        Self(Self(None).get(0, 0).ok())
+    }
+
+    /// One in which `uid` and `gid` are the host's nobody. Only root can map that.
+    pub fn get(&self, uid: u32, gid: u32) -> io::Result<OwnedFd> {
+        match &self.0 {
+            Some(roots) if (uid, gid) == (0, 0) => roots.try_clone(),
+            _ => namespace_with(uid, gid, CloneFlags::empty(), || {}),
+        }
+    }
 }
 
 fn namespace_with(

@@ -43,8 +43,8 @@ pub fn for_view(view: &View, terminals: &[OwnedFd]) -> Result<RulesetCreated, Fa
             locate(Path::new("/proc"))?,
             AccessFs::ReadFile.into(),
         )?;
-        for (path, node) in view.iter() {
-            if let Some(access) = access(node, view.enclosing(path)) {
+        for (path, node, enclosing) in view.nested() {
+            if let Some(access) = access(node, enclosing) {
                 allow(ruleset, locate(path)?, access)?;
             }
         }

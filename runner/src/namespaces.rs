@@ -29,8 +29,8 @@ pub fn plan() -> Result<Plan, Error> {
     let view = &order.0.view;
 
     let mut sources = Sources::default();
-    if let Identity::Nobody { .. } = identity {
-        sources.lend(view)?;
+    if let Identity::Nobody { maps, .. } = &identity {
+        sources.lend(view, maps)?;
     }
     identity
         .enter()

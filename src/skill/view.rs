@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, DirBuilder};
 use std::io;
+use std::iter::zip;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::{Component, Path, PathBuf};
@@ -379,19 +380,16 @@ fn distinct(paths: &[GrantedPath]) -> Result<Vec<&GrantedPath>, String> {
 
 fn check_place(path: &Path) -> Result<(), String> {
     let shown = path.display();
-    for reserved in RESERVED.map(Path::new) {
-        if path.starts_with(reserved) {
-            return Err(format!(
-                "cannot grant {shown}: the sandbox has its own {}",
-                reserved.display()
-            ));
-        } else if reserved.starts_with(path) {
-            return Err(format!(
-                "cannot grant all of {shown}; name the folders in it that are needed"
-            ));
-        }
+    let overlaps = |reserved: &&str| zip(path, Path::new(reserved)).all(|(ours, its)| ours == its);
+    match RESERVED.into_iter().find(overlaps) {
+        None => Ok(()),
+        Some(reserved) if path.starts_with(reserved) => Err(format!(
+            "cannot grant {shown}: the sandbox has its own {reserved}"
+        )),
+        Some(_) => Err(format!(
+            "cannot grant all of {shown}; name the folders in it that are needed"
+        )),
     }
-    Ok(())
 }
 
 /// `patterns`, with each final `*` replaced by the names that it stands for.

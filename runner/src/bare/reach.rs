@@ -24,8 +24,8 @@ impl Reach {
             Some(copy) if owner == Owner::Program => (copy.clone(), access),
             _ => (source.into(), access),
         });
-        let private = view.iter().filter_map(|(path, node)| {
-            let access = match (node, view.enclosing(path)) {
+        let private = view.nested().filter_map(|(path, node, enclosing)| {
+            let access = match (node, enclosing) {
                 (Node::Scratch | Node::Seeded, None) => Access::Write,
                 (Node::Inputs, None) => Access::Read,
                 _ => return None,

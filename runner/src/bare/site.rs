@@ -84,10 +84,7 @@ impl Site {
         let own = binds(view).find(|(.., owner)| *owner == Owner::Program);
         let is_own = |path: &Path| own.is_some_and(|(at, ..)| path.starts_with(at));
         let is_input = |path: &Path| path.parent() == view.inputs();
-        for (path, node) in view
-            .iter()
-            .filter(|(path, _)| view.enclosing(path).is_none())
-        {
+        for (path, node, _) in view.nested().filter(|(.., enclosing)| enclosing.is_none()) {
             let place = under(&self.root, path);
             let link = |target: PathBuf| {
                 locate_parent(&place)

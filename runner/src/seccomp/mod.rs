@@ -12,10 +12,8 @@ mod table;
 mod tests;
 mod tree;
 
-use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::LazyLock;
 
 use nix::sched::CloneFlags;
 use serde::{Deserialize, Serialize};
@@ -42,8 +40,14 @@ pub enum Action {
 }
 
 /// An action for each system call, by name, for all supported architectures at once.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Syscalls(BTreeMap<String, Action>);
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Syscalls([Action; table::PLACES]);
+
+impl Default for Syscalls {
+    fn default() -> Self {
+        Self([Action::Deny; table::PLACES])
+    }
+}
 
 impl Syscalls {
     /// The calls that the runner makes between loading the filter and starting the program.
@@ -69,8 +73,7 @@ impl Syscalls {
 
     /// Whether any supported architecture has a call of this name.
     pub fn is_known(name: &str) -> bool {
-        static KNOWN: LazyLock<HashSet<&str>> = LazyLock::new(|| Syscalls::known().collect());
-        KNOWN.contains(name)
+        table::place(name).is_some()
     }
 
     /// Every known name, some more than once.
@@ -82,12 +85,14 @@ impl Syscalls {
 
     /// Sets the action for a call. A name that this architecture lacks has no effect on it.
     pub fn set(&mut self, name: &str, action: Action) {
-        self.0.insert(name.to_owned(), action);
+        if let Some(place) = table::place(name) {
+            self.0[place] = action;
+        }
     }
 
     /// The action for a call.
     pub fn get(&self, name: &str) -> Action {
-        self.0.get(name).copied().unwrap_or(Action::Deny)
+        table::place(name).map_or(Action::Deny, |place| self.0[place])
     }
 
     /// The first essential call that is not allowed, if any.

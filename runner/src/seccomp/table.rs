@@ -2,6 +2,14 @@
 
 use syscalls::{aarch64, x86_64};
 
+/// A name's place is below this.
+pub const PLACES: usize = x86_64::Sysno::last().id() as usize + 1;
+
+/// A small number for the name of a call of any architecture. x86-64 has them all, so it is the number there.
+pub fn place(name: &str) -> Option<usize> {
+    Some(name.parse::<x86_64::Sysno>().ok()?.id() as usize)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arch {
     X86_64,
@@ -46,5 +54,18 @@ impl Arch {
                 call => Some(call.name()),
             },
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_call_of_each_architecture_has_a_place() {
+        for (_, name) in Arch::ALL.into_iter().flat_map(Arch::calls) {
+            assert!(place(name).is_some_and(|place| place < PLACES), "{name}");
+        }
+        assert_eq!(place("fstatat"), None);
     }
 }

@@ -15,7 +15,7 @@ use rustix::mount::MountAttrFlags;
 
 use super::stage::clone_tree;
 use super::{Owner, locate, new_tmpfs};
-use crate::identity::nobody_namespace;
+use crate::identity::IdMaps;
 use crate::sys::{MountAttributes, set_mount_attributes};
 
 /// The most that a copy may hold, and how deep it may go. The folder is hostile.
@@ -24,14 +24,19 @@ pub const COPY_ENTRIES: u64 = 65536;
 pub const COPY_DEPTH: usize = 64;
 
 /// A mount of `source` that the program can use as its owner could, or `None` if there is no way.
-pub fn lend(source: &Path, set: MountAttrFlags, owner: Owner) -> io::Result<Option<OwnedFd>> {
+pub fn lend(
+    source: &Path,
+    set: MountAttrFlags,
+    owner: Owner,
+    maps: &IdMaps,
+) -> io::Result<Option<OwnedFd>> {
     let handle = locate(source)?;
     // Root in a container may have no right to mount outside a user namespace of its own.
     let Ok(tree) = clone_tree(&handle, set) else {
         return Ok(None);
     };
     let status = rustix::fs::fstat(&handle)?;
-    let mapped = nobody_namespace(status.st_uid, status.st_gid).and_then(|map| {
+    let mapped = maps.get(status.st_uid, status.st_gid).and_then(|map| {
         let id_map = Some(map.as_fd());
         set_mount_attributes(
             tree.as_fd(),

@@ -136,10 +136,15 @@ impl View {
         self.0.iter().map(|(path, node)| (path.as_path(), node))
     }
 
-    /// The nearest mount that `path` lies strictly inside. With none, it lies in scratch space.
-    pub fn enclosing(&self, path: &Path) -> Option<&Node> {
-        let mut above = path.ancestors().skip(1).filter_map(|path| self.0.get(path));
-        above.find(|node| node.is_mount())
+    /// The same, with the nearest mount that each lies strictly inside. With none, it lies in scratch space.
+    pub(crate) fn nested(&self) -> impl Iterator<Item = (&Path, &Node, Option<&Node>)> {
+        let mut mounts: Vec<(&Path, &Node)> = Vec::new();
+        self.iter().map(move |(path, node)| {
+            while mounts.pop_if(|(at, _)| !path.starts_with(at)).is_some() {}
+            let enclosing = mounts.last().map(|(_, mount)| *mount);
+            mounts.extend(node.is_mount().then_some((path, node)));
+            (path, node, enclosing)
+        })
     }
 
     pub(crate) fn remove(&mut self, path: &Path) {
@@ -294,4 +299,31 @@ pub(crate) fn under(base: &str, path: &Path) -> PathBuf {
     let mut joined = OsString::from(base);
     joined.push(path);
     joined.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_node_is_enclosed_by_the_nearest_mount_above_it(
+            nodes in prop::collection::vec(("(/a[-.b]?){1,4}", any::<bool>()), 0..30),
+        ) {
+            let mut view = View::default();
+            for (path, is_mount) in nodes {
+                view.insert(path, if is_mount { Node::Shelf } else { Node::Scratch });
+            }
+            for (path, _, enclosing) in view.nested() {
+                let mut above = path.ancestors().skip(1).filter_map(|path| view.get(path));
+                let nearest = above.find(|node| node.is_mount());
+                prop_assert_eq!(enclosing.map(std::ptr::from_ref), nearest.map(std::ptr::from_ref));
+            }
+        }
+    }
 }

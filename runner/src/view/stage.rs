@@ -1,6 +1,8 @@
 //! The keeper's mount namespace: every mount of a view, ready to be copied, and little else.
 //! Copying a namespace costs time for each mount in it, so the host's own are dropped.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -12,6 +14,7 @@ use super::{
     Access, Node, Owner, View, attach, create, lend, locate, new_mount, new_tmpfs, seal, under,
 };
 use crate::error::{Error, Fault, Step};
+use crate::identity::IdMaps;
 use crate::sys::{MountAttributes, set_mount_attributes};
 
 /// Where the view's mounts wait, each under its own path.
@@ -23,12 +26,12 @@ const MAX_TERMINALS: &str = "64";
 
 /// Detached clones of a view's host paths, by their path in the view.
 #[derive(Default)]
-pub struct Sources(Vec<(PathBuf, OwnedFd)>);
+pub struct Sources(BTreeMap<OsString, OwnedFd>);
 
 impl Sources {
     /// Clones the paths that root lends to the program. This needs the host's privileges, so it
     /// comes before the user namespace.
-    pub fn lend(&mut self, view: &View) -> Result<(), Error> {
+    pub fn lend(&mut self, view: &View, maps: &IdMaps) -> Result<(), Error> {
         for (path, node) in view.iter() {
             if let Node::Bind {
                 source,
@@ -38,7 +41,7 @@ impl Sources {
                 && *owner != Owner::System
             {
                 let source = Path::new(source);
-                let lent = lend::lend(source, attributes(*access), *owner);
+                let lent = lend::lend(source, attributes(*access), *owner, maps);
                 let lent = lent.step(format_args!("open {}", source.display()));
                 self.0
                     .extend(lent.map_err(Error::view)?.map(|tree| (path.into(), tree)));
@@ -51,21 +54,23 @@ impl Sources {
     pub fn complete(&mut self, view: &View) -> Result<(), Error> {
         for (path, node) in view.iter() {
             if let Node::Bind { source, access, .. } = node
-                && !self.0.iter().any(|(known, _)| known == path)
+                && !self.0.contains_key(path.as_os_str())
             {
                 let source = Path::new(source);
                 let handle = locate(source).step(format_args!("open {}", source.display()));
                 let tree = clone_tree(handle.map_err(Error::view)?, attributes(*access));
                 let tree = tree.step(format_args!("bind {}", source.display()));
-                self.0.push((path.into(), tree.map_err(Error::isolation)?));
+                self.0.insert(path.into(), tree.map_err(Error::isolation)?);
             }
         }
         Ok(())
     }
 
     fn take(&mut self, path: &Path) -> io::Result<OwnedFd> {
-        let index = self.0.iter().position(|(known, _)| known == path);
-        Ok(self.0.swap_remove(index.ok_or(io::ErrorKind::NotFound)?).1)
+        Ok(self
+            .0
+            .remove(path.as_os_str())
+            .ok_or(io::ErrorKind::NotFound)?)
     }
 }
 
@@ -94,14 +99,14 @@ impl Stage {
             .step("fill the new root")
             .map_err(Error::isolation)?;
         let (mut outermost, mut shelves) = (Vec::new(), vec![root]);
-        for (path, node) in view.iter() {
-            let placed = place(view, path, node, &mut sources);
+        for (path, node, enclosing) in view.nested() {
+            let placed = place(path, node, enclosing, &mut sources);
             let placed = placed.step(format_args!("place {} in the sandbox", path.display()));
             let (mount, is_folder) = placed.map_err(Error::view)?;
             if *node == Node::Shelf {
                 shelves.extend(mount);
             }
-            if view.enclosing(path).is_none() {
+            if enclosing.is_none() {
                 outermost.push((path.to_owned(), node.clone(), is_folder));
             }
         }
@@ -139,9 +144,9 @@ fn leave_host() -> Result<OwnedFd, Fault> {
 
 /// Stages one node. Returns its mount, if it is one, and whether it is a folder.
 fn place(
-    view: &View,
     path: &Path,
     node: &Node,
+    enclosing: Option<&Node>,
     sources: &mut Sources,
 ) -> io::Result<(Option<OwnedFd>, bool)> {
     let mount = match node {
@@ -162,7 +167,7 @@ fn place(
         None => matches!(node, Node::Scratch | Node::Seeded | Node::Inputs),
     };
     let staged = under(WAITING, path);
-    match view.enclosing(path) {
+    match enclosing {
         Some(Node::Shelf) => create(&staged, node, is_folder)?,
         None if mount.is_some() => create(&staged, node, is_folder)?,
         _ => {}
