@@ -14,6 +14,8 @@ use crate::{Ending, Finished, Pipes, Resource, Running};
 
 /// A pipe's capacity, and so the most that one read returns.
 const CHUNK: usize = 64 << 10;
+/// Most programs write little, and memory that is new to this process is slow to touch.
+const FIRST_CHUNK: usize = 4 << 10;
 const STEP: &str = "serve the program's pipes";
 
 /// What to send to a program, and how much of its output to keep.
@@ -166,7 +168,9 @@ impl Sink {
 impl Bound {
     fn make_room(self, bytes: &mut Vec<u8>) -> &mut Vec<u8> {
         self.trim(bytes);
-        bytes.reserve(CHUNK);
+        if bytes.capacity() - bytes.len() < FIRST_CHUNK / 2 {
+            bytes.reserve(bytes.len().clamp(FIRST_CHUNK, CHUNK));
+        }
         bytes
     }
 

@@ -2,8 +2,9 @@
 //! program, watches it, and reports. Whatever is left when it exits is killed: by the kernel in a
 //! PID namespace, and otherwise by init itself.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+use std::{io, thread};
 
 use landlock::RulesetCreated;
 use nix::unistd;
@@ -17,6 +18,9 @@ use crate::keeper::{Ground, Plan, internal};
 use crate::watch::procfs::Procfs;
 use crate::wire::{self, Report};
 use crate::{Ending, Gap, Stream, bare, launch, namespaces, sys, view, watch};
+
+/// Taking a sandbox down and building the next interrupts every core. In this time a server has sent its answer.
+const LINGER: Duration = Duration::from_millis(1);
 
 /// One call's sandbox.
 pub struct Cell {
@@ -75,6 +79,7 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
     };
     // The pipes must end when the program's processes close them, so init keeps no copy.
     internal(set_stdio([cell.lifeline.as_fd(); 3]), "close pipes")?;
+    plan.cores.regain();
     let mut watched =
         watch::watch(plan, &cell, &program, porter.as_mut()).map_err(Error::Internal)?;
     porter.inspect(Porter::admit);
@@ -95,6 +100,9 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
     // Taking the namespaces down is slow, and with no process left nobody need wait for that.
     if let Some(report) = report.take_if(|_| watched.all_reaped) {
         internal(wire::send(&plan.socket, &report, &[]), "report")?;
+        if plan.lingers {
+            thread::sleep(LINGER);
+        }
     }
     Ok(Parting {
         report,

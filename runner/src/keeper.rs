@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use crate::bare::Site;
+use crate::cores::Cores;
 use crate::error::{Error, Fault, Step};
 use crate::seccomp::Filter;
 use crate::view::stage::Stage;
@@ -16,6 +17,8 @@ pub struct Plan {
     pub limits: Limits,
     pub stdio: [Stream; 3],
     pub doors: u8,
+    pub lingers: bool,
+    pub cores: Cores,
     pub ground: Ground,
     pub filter: Filter,
     pub isolation: Isolation,
@@ -36,12 +39,13 @@ pub enum Ground {
 }
 
 /// The keeper's whole life. Its stdin is the slot's socket.
-pub fn keep(level: Level, lifetime: Lifetime) {
+pub fn keep(level: Level, lifetime: Lifetime, cores: Cores) {
     sys::reset_signals();
     let plan = match level {
         Level::Full => namespaces::plan(),
         Level::Landlock | Level::Weak => bare::plan(level),
     };
+    let plan = plan.map(|plan| Plan { cores, ..plan });
     let served = plan.and_then(|plan| match plan.site() {
         None => namespaces::serve(&plan, lifetime),
         Some(site) => bare::serve(&plan, site),
@@ -85,6 +89,8 @@ impl Plan {
             limits: order.limits,
             stdio: order.stdio,
             doors: order.doors,
+            lingers: order.lingers,
+            cores: Cores::default(),
             socket: internal(io::stdin().as_fd().try_clone_to_owned(), "keep a socket")?,
             ground,
             filter,

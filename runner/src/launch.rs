@@ -97,6 +97,7 @@ fn become_program(
     let isolation = |fault| Failure::SetUp(Error::isolation(fault));
     let unstartable = |error| Failure::SetUp(Error::Program(error));
 
+    plan.cores.regain();
     if plan.site().is_some() {
         shared.own_files = bare::stand_apart(ruleset.as_mut()).map_err(isolation)?;
     }

@@ -25,6 +25,7 @@ compile_error!("the runner supports Linux on x86-64 and aarch64");
 
 mod bare;
 mod cgroup;
+mod cores;
 mod device;
 mod doors;
 mod error;

@@ -140,6 +140,7 @@ impl Slot {
             limits: spec.limits,
             stdio: spec.stdio,
             doors: spec.doors,
+            lingers: runner.budget.is_some(),
             temporary: std::env::temp_dir().into(),
         };
         unless_closed(wire::send(&socket, &order, &terminals))?;

@@ -9,7 +9,6 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sched::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Pid};
@@ -17,6 +16,7 @@ use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 
 use tokio::sync::Semaphore;
 
+use crate::cores::Cores;
 use crate::device::Device;
 use crate::error::{Error, Step};
 use crate::level::Findings;
@@ -57,10 +57,17 @@ impl Runner {
     /// top of `main`, while the process is small. If it has threads, this is [`Runner::new`].
     pub fn fork() -> Self {
         let mut helpers = Helpers::default();
+        let cores = Cores::ours();
         let fork = |socket: BorrowedFd| {
-            sys::fork(socket, keep_alone).inspect(|child| _ = move_aside(*child))
+            let keeper = sys::fork(socket, move || keep_alone(cores))?;
+            cores.keep_aside(keeper);
+            Ok(keeper)
         };
         helpers.spare = helpers.start(fork).ok();
+        // That keeper leaves nothing behind that the kernel does not take down.
+        for keeper in &mut helpers.children {
+            keeper.is_awaited = !orphans_are_reaped();
+        }
         Self {
             helpers: Arc::new(Mutex::new(helpers)),
             ..Self::default()
@@ -78,6 +85,12 @@ impl Runner {
     /// The step at which this host refused [`Level::Full`], if a call has found that it does.
     pub fn refusal(&self) -> Option<String> {
         self.findings().refusal.clone()
+    }
+
+    /// Whether dropping it would wait for no helper.
+    pub fn can_be_left(&self) -> bool {
+        let helpers = self.helpers.lock().unwrap_or_else(PoisonError::into_inner);
+        !helpers.children.iter().any(|child| child.is_awaited)
     }
 
     pub(crate) fn findings(&self) -> MutexGuard<'_, Findings> {
@@ -143,17 +156,23 @@ impl Helpers {
         let pid = rustix::process::Pid::from_raw(make(theirs.as_fd())?.as_raw());
         let pidfd = pidfd_open(pid.ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
         self.children.retain(|child| !child.has_exited(0));
-        self.children.push(Child(pidfd));
+        self.children.push(Child {
+            pidfd,
+            is_awaited: true,
+        });
         Ok(ours)
     }
 }
 
-/// A helper's pidfd.
-struct Child(OwnedFd);
+/// A helper.
+struct Child {
+    pidfd: OwnedFd,
+    is_awaited: bool,
+}
 
 impl Child {
     fn has_exited(&self, wait_ms: u16) -> bool {
-        let exited = &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
+        let exited = &mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)];
         loop {
             match poll(exited, wait_ms) {
                 Err(nix::Error::EINTR) => {}
@@ -164,12 +183,20 @@ impl Child {
 }
 
 impl Drop for Child {
-    /// Reaps it, so that it leaves no zombie in a container whose PID 1 reaps none.
     fn drop(&mut self) {
-        self.has_exited(EXIT_WAIT_MS);
+        if self.is_awaited {
+            self.has_exited(EXIT_WAIT_MS);
+        }
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-        let _ = waitid(WaitId::PidFd(self.0.as_fd()), options);
+        let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
     }
+}
+
+/// The host's PID 1 reaps them. A container's may not, and each call would then leave a zombie.
+fn orphans_are_reaped() -> bool {
+    /// The kernel's `PROC_PID_INIT_INO`.
+    const HOSTS: u64 = 0xefff_fffc;
+    rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|namespace| namespace.st_ino == HOSTS)
 }
 
 fn execute_self(control: BorrowedFd) -> io::Result<Pid> {
@@ -206,7 +233,7 @@ pub(crate) fn serve() {
     }
     while let Ok((level, sockets)) = wire::receive(io::stdin()) {
         for socket in sockets {
-            let keep = move || keeper::keep(level, Lifetime::UntilClosed);
+            let keep = move || keeper::keep(level, Lifetime::UntilClosed, Cores::default());
             if let Err(fault) = sys::fork(socket.as_fd(), keep).step("fork a keeper") {
                 let _ = wire::send(&socket, &Report::Failed(Error::Internal(fault)), &[]);
             }
@@ -216,20 +243,10 @@ pub(crate) fn serve() {
     let _ = nix::sys::wait::wait();
 }
 
-fn keep_alone() {
+fn keep_alone(cores: Cores) {
     if detach().is_ok() {
-        keeper::keep(Level::Full, Lifetime::OneCall);
+        keeper::keep(Level::Full, Lifetime::OneCall, cores);
     }
-}
-
-/// Some kernels start a forked child on its parent's core, with others idle, and the two then take
-/// turns. This moves it once, and leaves it free to run anywhere.
-fn move_aside(child: Pid) -> nix::Result<()> {
-    let allowed = sched_getaffinity(child)?;
-    let mut others = allowed;
-    others.unset(sched_getcpu()?)?;
-    sched_setaffinity(child, &others)?;
-    sched_setaffinity(child, &allowed)
 }
 
 /// Lets go of everything that came from the supervisor. Signals are for the supervisor to act on:

@@ -33,6 +33,8 @@ pub struct Order<'a> {
     pub limits: Limits,
     pub stdio: [Stream; 3],
     pub doors: u8,
+    /// Whether the slot rests after a call, as there are others to take the next.
+    pub lingers: bool,
     /// The supervisor's folder for temporary files.
     pub temporary: OsString,
 }

@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::thread;
+use std::process;
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -20,6 +20,7 @@ use super::{complain, explain, internal, period, runtime, say};
 use crate::call::{Target, verdict};
 use crate::failure::{Code, Failure};
 use crate::skill::Source;
+use crate::store::Store;
 use crate::{CallResult, Level, Request, Sandbox, Skill, json};
 
 const EXAMPLES: &str = "\
@@ -80,14 +81,7 @@ impl Exec {
         } else {
             Sandbox::new()
         };
-        let sandbox = sandbox.with_runner(runner);
-        let called = thread::scope(|scope| {
-            // The store is opened while the skill loads. If that fails, the call finds out again.
-            if let Ok(Some(store)) = sandbox.store() {
-                let _ = thread::Builder::new().spawn_scoped(scope, || store.check());
-            }
-            self.call(&sandbox)
-        });
+        let called = self.call(&sandbox.with_runner(runner));
         called.unwrap_or_else(|failure| complain(&failure))
     }
 
@@ -121,7 +115,7 @@ impl Exec {
             credential: self.token.credential(),
             ..Request::default()
         };
-        runtime()?.block_on(async {
+        let exit = runtime()?.block_on(async {
             let first = Instant::now();
             loop {
                 let target = match &skill {
@@ -129,7 +123,9 @@ impl Exec {
                     Ok(None) => Target::Published(&name, &flags),
                     Err(refusal) => Target::Refused(named.clone(), refusal.clone()),
                 };
-                let result = sandbox.call_until(target, &request, signals.wait()).await;
+                let call = sandbox.call_until(target, &request, signals.wait());
+                let meanwhile = async { sandbox.store().ok().flatten().map(Store::expect_record) };
+                let (result, _) = tokio::join!(biased; call, meanwhile);
                 let exit = tell(&result, self.every.is_none() && io::stdout().is_terminal())?;
                 let Some(period) = self
                     .every
@@ -143,7 +139,13 @@ impl Exec {
                     () = tokio::time::sleep(until_next_tick(first.elapsed(), period)) => {}
                 }
             }
-        })
+        })?;
+        if sandbox.can_be_left() {
+            // Freeing what the kernel is about to free anyway takes 2% of a call.
+            sandbox.save_tallies();
+            process::exit(exit.into());
+        }
+        Ok(exit)
     }
 }
 

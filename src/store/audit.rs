@@ -16,6 +16,17 @@ const OVERHEAD: i64 = 350;
 /// The most records that one call removes.
 const MAX_PRUNED: i64 = 2000;
 
+const APPEND: &str =
+    "INSERT INTO audit (seq, chain, position, hash, body, attempts) VALUES (?, ?, ?, ?, ?, ?)";
+const HEAD: &str =
+    "SELECT seq, position, hash FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1";
+const OLDEST: &str = "SELECT seq, hash, position <= last - ? OR time < ? FROM audit, \
+    (SELECT seq AS head, position AS last FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1) AS newest \
+    WHERE chain = ? AND seq < head ORDER BY seq LIMIT ?";
+const END: &str = "DELETE FROM running WHERE execution_id = ?";
+/// What every call's record takes.
+pub(super) const RECORDING: [&str; 4] = [END, HEAD, APPEND, OLDEST];
+
 /// A record as it is stored.
 pub struct Entry {
     pub chain: String,
@@ -87,9 +98,8 @@ impl Tx<'_> {
         );
         let position =
             position + (body.len() + attempts.as_ref().map_or(0, String::len)) as i64 + OVERHEAD;
-        let sql = "INSERT INTO audit (seq, chain, position, hash, body, attempts) VALUES (?, ?, ?, ?, ?, ?)";
         self.run(
-            sql,
+            APPEND,
             &[
                 &record.seq,
                 &chain,
@@ -104,8 +114,7 @@ impl Tx<'_> {
 
     /// The `seq`, the position and the hash of a chain's last record.
     pub fn head(&self, chain: &str) -> Result<Option<(i64, i64, String)>, Failure> {
-        let sql = "SELECT seq, position, hash FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1";
-        self.one(sql, &[&chain], |row| {
+        self.one(HEAD, &[&chain], |row| {
             Ok((row.get(0)?, row.get(1)?, row.get(2)?))
         })
     }
@@ -250,11 +259,8 @@ impl Tx<'_> {
         );
         let last_within = |count: i64, size: i64, time: i64| {
             // Up to the first that stays: a clock that was wrong can give an old record any time.
-            let sql = "SELECT seq, hash, position <= last - ? OR time < ? FROM audit, \
-                (SELECT seq AS head, position AS last FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1) AS newest \
-                WHERE chain = ? AND seq < head ORDER BY seq LIMIT ?";
             let rows: Vec<(i64, String, Option<bool>)> = self.all(
-                sql,
+                OLDEST,
                 &[&size, &clock::timestamp(time), &chain, &chain, &count],
                 |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)),
             )?;
@@ -291,11 +297,7 @@ impl Tx<'_> {
     }
 
     pub fn end(&self, execution_id: &str) -> Result<(), Failure> {
-        self.run(
-            "DELETE FROM running WHERE execution_id = ?",
-            &[&execution_id],
-        )
-        .map(drop)
+        self.run(END, &[&execution_id]).map(drop)
     }
 
     /// Whether any process has its lease.

@@ -128,6 +128,17 @@ impl Store {
         })
     }
 
+    /// Gets ready to record a call, for a process that has nothing to do until that ends.
+    pub fn expect_record(&self) {
+        #[cfg_attr(
+            not(feature = "postgres"),
+            expect(irrefutable_let_patterns, reason = "it is the only one")
+        )]
+        if let Backend::Sqlite(sqlite) = &self.backend {
+            sqlite.compile(&audit::RECORDING);
+        }
+    }
+
     /// Sees one state of the store, and waits for no writer.
     pub fn read<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
         self.transact(Mode::Read, work)

@@ -59,6 +59,15 @@ impl Sqlite {
         }
         done
     }
+
+    /// Saves their first use the time. That use reports any error.
+    pub(super) fn compile(&self, statements: &[&str]) {
+        if let Some(connection) = &*lock(&self.0) {
+            statements
+                .iter()
+                .for_each(|sql| _ = connection.prepare_cached(sql));
+        }
+    }
 }
 
 /// Gives `work` a store with nothing in it.
