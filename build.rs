@@ -1,0 +1,43 @@
+//! Links a release of the command so that it starts sooner. Not every linker and libc can do that, so each option is
+//! tried on an empty program first, and left out unless that runs.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+const HOT: &str = "link/hot.ld";
+
+fn main() {
+    println!("cargo::rerun-if-changed={HOT}");
+    if setting("PROFILE") != "release" {
+        return;
+    }
+    let hot_code_together = format!("-T{}/{HOT}", setting("CARGO_MANIFEST_DIR"));
+    for option in [&hot_code_together, "-Wl,-z,pack-relative-relocs"] {
+        if works(option) {
+            println!("cargo::rustc-link-arg-bins={option}");
+        }
+    }
+}
+
+fn works(option: &str) -> bool {
+    let program = PathBuf::from(setting("OUT_DIR")).join("empty");
+    let source = program.with_extension("rs");
+    let mut rustc = Command::new(setting("RUSTC"));
+    rustc
+        .args(setting("CARGO_ENCODED_RUSTFLAGS").split_terminator('\x1f'))
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .arg(format!("-Clink-arg={option}"))
+        .args(["--target", &setting("TARGET"), "-o"])
+        .args([&program, &source]);
+    fs::write(source, "fn main() {}").is_ok() && succeeds(rustc) && succeeds(Command::new(program))
+}
+
+fn succeeds(mut command: Command) -> bool {
+    let ended = command.stdout(Stdio::null()).status();
+    ended.is_ok_and(|status| status.success())
+}
+
+fn setting(name: &str) -> String {
+    env::var(name).unwrap_or_default()
+}
