@@ -64,10 +64,6 @@ impl Runner {
             Ok(keeper)
         };
         helpers.spare = helpers.start(fork).ok();
-        // That keeper leaves nothing behind that the kernel does not take down.
-        for keeper in &mut helpers.children {
-            keeper.is_awaited = !orphans_are_reaped();
-        }
         Self {
             helpers: Arc::new(Mutex::new(helpers)),
             ..Self::default()
@@ -85,12 +81,6 @@ impl Runner {
     /// The step at which this host refused [`Level::Full`], if a call has found that it does.
     pub fn refusal(&self) -> Option<String> {
         self.findings().refusal.clone()
-    }
-
-    /// Whether dropping it would wait for no helper.
-    pub fn can_be_left(&self) -> bool {
-        let helpers = self.helpers.lock().unwrap_or_else(PoisonError::into_inner);
-        !helpers.children.iter().any(|child| child.is_awaited)
     }
 
     pub(crate) fn findings(&self) -> MutexGuard<'_, Findings> {
@@ -156,23 +146,17 @@ impl Helpers {
         let pid = rustix::process::Pid::from_raw(make(theirs.as_fd())?.as_raw());
         let pidfd = pidfd_open(pid.ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
         self.children.retain(|child| !child.has_exited(0));
-        self.children.push(Child {
-            pidfd,
-            is_awaited: true,
-        });
+        self.children.push(Child(pidfd));
         Ok(ours)
     }
 }
 
-/// A helper.
-struct Child {
-    pidfd: OwnedFd,
-    is_awaited: bool,
-}
+/// A helper's pidfd.
+struct Child(OwnedFd);
 
 impl Child {
     fn has_exited(&self, wait_ms: u16) -> bool {
-        let exited = &mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)];
+        let exited = &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
         loop {
             match poll(exited, wait_ms) {
                 Err(nix::Error::EINTR) => {}
@@ -183,20 +167,12 @@ impl Child {
 }
 
 impl Drop for Child {
+    /// Reaps it, so that it leaves no zombie in a container whose PID 1 reaps none.
     fn drop(&mut self) {
-        if self.is_awaited {
-            self.has_exited(EXIT_WAIT_MS);
-        }
+        self.has_exited(EXIT_WAIT_MS);
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-        let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+        let _ = waitid(WaitId::PidFd(self.0.as_fd()), options);
     }
-}
-
-/// The host's PID 1 reaps them. A container's may not, and each call would then leave a zombie.
-fn orphans_are_reaped() -> bool {
-    /// The kernel's `PROC_PID_INIT_INO`.
-    const HOSTS: u64 = 0xefff_fffc;
-    rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|namespace| namespace.st_ino == HOSTS)
 }
 
 fn execute_self(control: BorrowedFd) -> io::Result<Pid> {

@@ -77,12 +77,6 @@ impl Sandbox {
         self
     }
 
-    /// Whether its process may exit without dropping it: it has no helper to wait for, and no database to part from.
-    pub(crate) fn can_be_left(&self) -> bool {
-        self.host.runner.can_be_left()
-            && !matches!(self.store(), Ok(Some(store)) if store.is_shared())
-    }
-
     /// How many calls are running, and how many wait for their turn.
     pub(crate) fn load_now(&self) -> (usize, usize) {
         self.gate.load()

@@ -6,7 +6,6 @@ use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process;
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -81,7 +80,8 @@ impl Exec {
         } else {
             Sandbox::new()
         };
-        let called = self.call(&sandbox.with_runner(runner));
+        // The last handle waits for the keeper, which exits while the store is being closed.
+        let called = self.call(&sandbox.with_runner(runner.clone()));
         called.unwrap_or_else(|failure| complain(&failure))
     }
 
@@ -115,7 +115,7 @@ impl Exec {
             credential: self.token.credential(),
             ..Request::default()
         };
-        let exit = runtime()?.block_on(async {
+        runtime()?.block_on(async {
             let first = Instant::now();
             loop {
                 let target = match &skill {
@@ -139,13 +139,7 @@ impl Exec {
                     () = tokio::time::sleep(until_next_tick(first.elapsed(), period)) => {}
                 }
             }
-        })?;
-        if sandbox.can_be_left() {
-            // Freeing what the kernel is about to free anyway takes 2% of a call.
-            sandbox.save_tallies();
-            process::exit(exit.into());
-        }
-        Ok(exit)
+        })
     }
 }
 

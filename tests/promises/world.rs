@@ -7,7 +7,7 @@ use std::process::Command;
 
 use nix::libc;
 
-use crate::support::{BINARY, Fixture, Reply, eventually, has, needs, processes, status};
+use crate::support::{BINARY, Fixture, Reply, eventually, has, host, needs, processes, status};
 
 #[test]
 fn host_processes_can_be_neither_seen_nor_signalled() {
@@ -201,4 +201,10 @@ fn what_a_program_expects_of_linux_is_there() {
         "127.0.0.1",
     ];
     assert_eq!(Fixture::empty().lines(script, &[]), wanted);
+}
+
+#[test]
+fn a_skill_may_use_every_core_that_its_supervisor_may() {
+    let ours = host("/".as_ref(), "nproc");
+    assert_eq!(Fixture::empty().lines("nproc", &[]), [ours.trim()]);
 }
