@@ -12,8 +12,10 @@ fn main() {
     if setting("PROFILE") != "release" {
         return;
     }
-    let hot_code_together = format!("-T{}/{HOT}", setting("CARGO_MANIFEST_DIR"));
-    for option in [&hot_code_together, "-Wl,-z,pack-relative-relocs"] {
+    // Cargo keeps a path in its own folder right when that is moved.
+    let script = format!("{}/hot.ld", setting("OUT_DIR"));
+    fs::copy(HOT, &script).expect("the package has its linker script");
+    for option in [&format!("-T{script}"), "-Wl,-z,pack-relative-relocs"] {
         if works(option) {
             println!("cargo::rustc-link-arg-bins={option}");
         }

@@ -36,4 +36,5 @@ perf record --quiet --freq 25000 --event cpu-clock:u --output "$work/perf" bash 
         sed -E 's/17h[0-9a-f]{16}E.*/17h*/; s/Cs[0-9a-zA-Z]{10,11}_/Cs*_/g; s/\.(constprop|part|isra|cold)\b.*/*/' |
         LC_ALL=C sort -u
     echo ") } } INSERT BEFORE .text;"
-} >link/hot.ld
+} >"$work/hot.ld"
+mv "$work/hot.ld" link/hot.ld

@@ -6,15 +6,13 @@
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 
-const OURSELVES: Pid = Pid::from_raw(0);
-
 /// Those that the supervisor may use. The default is for a keeper that was never kept aside.
 #[derive(Clone, Copy, Default)]
 pub struct Cores(Option<CpuSet>);
 
 impl Cores {
     pub fn ours() -> Self {
-        Self(sched_getaffinity(OURSELVES).ok())
+        Self(sched_getaffinity(Pid::this()).ok())
     }
 
     /// Keeps `child`, and what it starts, off the core that this process is on.
@@ -26,8 +24,8 @@ impl Cores {
         }
     }
 
-    /// Lets this process run on all of them again.
-    pub fn regain(self) {
-        let _ = self.0.map(|all| sched_setaffinity(OURSELVES, &all));
+    /// Lets `process` run on all of them again.
+    pub fn restore(self, process: Pid) {
+        let _ = self.0.map(|all| sched_setaffinity(process, &all));
     }
 }

@@ -79,7 +79,6 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
     };
     // The pipes must end when the program's processes close them, so init keeps no copy.
     internal(set_stdio([cell.lifeline.as_fd(); 3]), "close pipes")?;
-    plan.cores.regain();
     let mut watched =
         watch::watch(plan, &cell, &program, porter.as_mut()).map_err(Error::Internal)?;
     porter.inspect(Porter::admit);
@@ -101,6 +100,7 @@ fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
     if let Some(report) = report.take_if(|_| watched.all_reaped) {
         internal(wire::send(&plan.socket, &report, &[]), "report")?;
         if plan.lingers {
+            drop(program);
             thread::sleep(LINGER);
         }
     }

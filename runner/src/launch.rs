@@ -97,7 +97,9 @@ fn become_program(
     let isolation = |fault| Failure::SetUp(Error::isolation(fault));
     let unstartable = |error| Failure::SetUp(Error::Program(error));
 
-    plan.cores.regain();
+    // Init must be as free as the program that it is to watch.
+    plan.cores.restore(Pid::parent());
+    plan.cores.restore(Pid::this());
     if plan.site().is_some() {
         shared.own_files = bare::stand_apart(ruleset.as_mut()).map_err(isolation)?;
     }

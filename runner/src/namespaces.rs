@@ -7,6 +7,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::Pid;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use crate::error::{Error, Fault, Step};
@@ -83,6 +84,7 @@ pub fn serve(plan: &Plan, lifetime: Lifetime) -> Result<(), Error> {
         let init = sys::vfork(&mut init_stack, namespaces, || {
             parting = init::run(plan, &mut program_stack);
         });
+        plan.cores.restore(Pid::this());
         let init = init
             .step("make PID, mount and IPC namespaces")
             .map_err(Error::isolation)?;
