@@ -6,6 +6,8 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 const HOT: &str = "link/hot.ld";
+/// GNU ld all but hangs on a script with so many patterns. It refuses this at once, and to LLD it makes no difference.
+const ONLY_LLD: &str = "-Wl,--no-warn-symbol-ordering";
 
 fn main() {
     println!("cargo::rerun-if-changed={HOT}");
@@ -15,21 +17,23 @@ fn main() {
     // Cargo keeps a path in its own folder right when that is moved.
     let script = format!("{}/hot.ld", setting("OUT_DIR"));
     fs::copy(HOT, &script).expect("the package has its linker script");
-    for option in [&format!("-T{script}"), "-Wl,-z,pack-relative-relocs"] {
-        if works(option) {
-            println!("cargo::rustc-link-arg-bins={option}");
-        }
+    let options: [&[&str]; 2] = [
+        &[ONLY_LLD, &format!("-T{script}")],
+        &["-Wl,-z,pack-relative-relocs"],
+    ];
+    for word in options.into_iter().filter(|words| works(words)).flatten() {
+        println!("cargo::rustc-link-arg-bins={word}");
     }
 }
 
-fn works(option: &str) -> bool {
+fn works(words: &[&str]) -> bool {
     let program = PathBuf::from(setting("OUT_DIR")).join("empty");
     let source = program.with_extension("rs");
     let mut rustc = Command::new(setting("RUSTC"));
     rustc
         .args(setting("CARGO_ENCODED_RUSTFLAGS").split_terminator('\x1f'))
         .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
-        .arg(format!("-Clink-arg={option}"))
+        .args(words.iter().map(|word| format!("-Clink-arg={word}")))
         .args(["--target", &setting("TARGET"), "-o"])
         .args([&program, &source]);
     fs::write(source, "fn main() {}").is_ok() && succeeds(rustc) && succeeds(Command::new(program))
