@@ -1,5 +1,5 @@
 //! The catalogue, from the manifests: for people, for a prompt, or as tool definitions. All of its text is the skills'
-//! own, so none can begin a line, or hide a link behind other words.
+//! own, so none can begin a line, or hide a link from a person behind other words.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ pub enum Format {
     Openai,
     /// The `tools` of Anthropic's Messages
     Anthropic,
-    /// All that `show --json` says of each
+    /// Each one's listing, schemas and errors, for programs
     Json,
 }
 
@@ -112,7 +112,7 @@ impl Page {
                 Vec::from_iter(
                     card.input_schema
                         .clone()
-                        .map(|schema| tool::brief(schema).to_string()),
+                        .map(|schema| verbatim(&tool::brief(schema))),
                 ),
             ),
             ("Errors", self.errors()),
@@ -205,6 +205,19 @@ fn one_line(text: &str) -> String {
     text::printable(&Vec::from_iter(text.split_whitespace()).join(" "))
 }
 
+/// JSON that [`one_line`] leaves as it is.
+fn verbatim(value: &Value) -> String {
+    let mut line = String::new();
+    for character in json::harmless(&value.to_string()).chars() {
+        if character.is_whitespace() && (character != ' ' || line.ends_with(' ')) {
+            line += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            line.push(character);
+        }
+    }
+    line
+}
+
 /// An underscore within a word means nothing to Markdown, and is left alone so that a code can be searched for.
 fn escape(text: &str) -> String {
     let (line, mut safe) = (Vec::from_iter(one_line(text).chars()), String::new());
@@ -220,4 +233,18 @@ fn escape(text: &str) -> String {
         safe.push(*character);
     }
     safe
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_schema_means_the_same_on_one_line() {
+        let schema =
+            json!({"enum": ["a b", "   ", "a\u{a0}b", "\u{3000}", "\u{7f}", "\u{2028}\n\\"]});
+        let line = one_line(&verbatim(&schema));
+        assert_eq!(line.parse::<Value>().unwrap(), schema);
+        assert!(line.is_ascii() && line.contains("a b"), "{line}");
+    }
 }
