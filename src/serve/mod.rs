@@ -24,7 +24,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandbox_runner::Runner;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -51,7 +50,7 @@ pub struct Gateway {
     /// Counts the times that the skills that there are may have changed.
     changes: tokio::sync::watch::Sender<u64>,
     searcher: Searcher,
-    searches: Arc<Semaphore>,
+    searches: search::Places,
     offer: mcp::Offer,
     /// From this on, it takes no new work.
     closing: CancellationToken,
@@ -115,7 +114,7 @@ impl Gateway {
             watch,
             changes: Default::default(),
             searcher: Searcher::new(ProgressBar::hidden()),
-            searches: Arc::new(Semaphore::new(search::AT_ONCE)),
+            searches: Default::default(),
             offer,
             closing: CancellationToken::new(),
             abort: CancellationToken::new(),

@@ -1,18 +1,59 @@
 //! A server's searches.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
 use super::Gateway;
 use crate::access::Caller;
 use crate::failure::Failure;
 use crate::search::Found;
+use crate::sync::lock;
 
 /// Each takes a thread, and with a model every core that it can.
-pub const AT_ONCE: usize = 8;
+const AT_ONCE: usize = 8;
+
+/// Places for searches, of which one caller gets at most half.
+pub struct Places {
+    all: Arc<Semaphore>,
+    shares: Mutex<HashMap<String, Weak<Semaphore>>>,
+}
+
+impl Default for Places {
+    fn default() -> Self {
+        Self {
+            all: Arc::new(Semaphore::new(AT_ONCE)),
+            shares: Mutex::default(),
+        }
+    }
+}
+
+impl Places {
+    /// Neither semaphore is ever closed.
+    async fn take(&self, caller: &str) -> [Option<OwnedSemaphorePermit>; 2] {
+        [
+            self.share(caller).acquire_owned().await.ok(),
+            Arc::clone(&self.all).acquire_owned().await.ok(),
+        ]
+    }
+
+    fn share(&self, caller: &str) -> Arc<Semaphore> {
+        let mut shares = lock(&self.shares);
+        shares.retain(|_, share| share.strong_count() > 0);
+        shares
+            .get(caller)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| {
+                let share = Arc::new(Semaphore::new(AT_ONCE / 2));
+                shares.insert(caller.into(), Arc::downgrade(&share));
+                share
+            })
+    }
+}
 
 impl Gateway {
     /// `parent` is the caller's trace and span. The query may be a user's own words, so it is not logged.
@@ -26,7 +67,7 @@ impl Gateway {
         let (began, name) = (Instant::now(), caller.name.clone());
         let (gateway, turn, folders) = (
             Arc::clone(self),
-            Arc::clone(&self.searches).acquire_owned().await,
+            self.searches.take(&name).await,
             *self.changes.borrow(),
         );
         let found = self
@@ -49,5 +90,24 @@ impl Gateway {
             None => self.log.info("search", found.ranking, facts),
         }
         Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn one_caller_cannot_take_every_place() {
+        let places = Places::default();
+        let fill =
+            |caller| Vec::from_iter(std::iter::from_fn(|| places.take(caller).now_or_never()));
+        let held = ["a", "b", "c"].map(fill);
+        assert_eq!(held.each_ref().map(Vec::len), [4, 4, 0]);
+        drop(held);
+        assert_eq!(fill("c").len(), 4);
+        assert_eq!(lock(&places.shares).len(), 1);
     }
 }
