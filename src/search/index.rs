@@ -154,23 +154,24 @@ impl Index {
                 .iter()
                 .all(|name| caller.holds(name))
         }));
-        let range = |scores: &[f32]| {
-            open.iter()
-                .fold((f32::MAX, f32::MIN), |(least, most), index| {
-                    (least.min(scores[*index]), most.max(scores[*index]))
-                })
-        };
         let words = self.lexical.scores(query);
-        let (most, cosines) = (
-            range(&words).1.max(f32::MIN_POSITIVE),
-            meaning.map(|meaning| (&meaning.cosines, range(&meaning.cosines))),
-        );
+        let cosine = |index: &usize| meaning?.cosines[*index];
+        let most_words = open
+            .iter()
+            .map(|index| words[*index])
+            .fold(f32::MIN_POSITIVE, f32::max);
+        let (least, most) = open
+            .iter()
+            .filter_map(cosine)
+            .fold((f32::MAX, f32::MIN), |(least, most), one| {
+                (least.min(one), most.max(one))
+            });
         let scored = open.iter().filter_map(|&index| {
-            let lexical = words[index] / most;
-            let score = match cosines {
-                Some((cosines, (least, most))) => {
+            let lexical = words[index] / most_words;
+            let score = match cosine(&index) {
+                Some(cosine) => {
                     let semantic = if most > least {
-                        (cosines[index] - least) / (most - least)
+                        (cosine - least) / (most - least)
                     } else {
                         1.0
                     };

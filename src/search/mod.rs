@@ -76,7 +76,7 @@ pub struct Found {
 
 /// What a model makes of a query.
 struct Meaning {
-    cosines: Vec<f32>,
+    cosines: Vec<Option<f32>>,
     sure: f32,
     model: String,
     took: Duration,
@@ -158,7 +158,7 @@ impl Searcher {
         }
         let is_sure = match (&meaning, &hits[..]) {
             (_, []) => false,
-            (Some(meaning), _) => meaning.cosines[places[0]] >= meaning.sure,
+            (Some(meaning), _) => meaning.cosines[places[0]] >= Some(meaning.sure),
             (None, [first, rest @ ..]) => rest
                 .first()
                 .is_none_or(|next| next.score <= first.score * f64::from(CLEAR_LEAD)),

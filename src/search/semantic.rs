@@ -70,8 +70,8 @@ const MATCHES: [(&str, &str); 12] = [
 ];
 
 pub struct Semantic {
-    /// Of each entry.
-    vectors: Vec<Vec<f32>>,
+    /// Of each entry, unless all of its texts were refused.
+    vectors: Vec<Option<Vec<f32>>>,
     /// The cosine of a very good match, for this model.
     pub sure: f32,
 }
@@ -101,7 +101,6 @@ impl Semantic {
             );
             Vec::from_iter(std::iter::once(own).chain(entry.blurb.examples.iter().cloned()))
         }));
-        // First, as an endpoint that refuses these would refuse each of the others in turn.
         let queries = maker.vectors(MATCHES.map(|(query, _)| query), Side::Query)?;
         let documents = maker.vectors(
             texts
@@ -120,7 +119,7 @@ impl Semantic {
                     .for_each(|(sum, number)| *sum += number);
             }
             normalize(&mut sum);
-            sum
+            sum.iter().any(|number| *number != 0.0).then_some(sum)
         };
         let cosines = MATCHES.iter().filter_map(|(query, skill)| {
             Some(f64::from(dot(queries.get(query)?, documents.get(skill)?)))
@@ -132,10 +131,11 @@ impl Semantic {
     }
 
     /// Each entry's cosine.
-    pub fn scores(&self, query: &[f32]) -> Result<Vec<f32>, String> {
+    pub fn scores(&self, query: &[f32]) -> Result<Vec<Option<f32>>, String> {
         if self
             .vectors
             .iter()
+            .flatten()
             .any(|vector| vector.len() != query.len())
         {
             return Err("its vectors no longer have the length of those that are stored; run `sandbox search --setup`".into());
@@ -143,7 +143,7 @@ impl Semantic {
         Ok(self
             .vectors
             .iter()
-            .map(|vector| dot(vector, query))
+            .map(|vector| Some(dot(vector.as_ref()?, query)))
             .collect())
     }
 }
@@ -152,7 +152,11 @@ impl Maker<'_> {
     /// A skill's text that is refused gets an empty vector, so that it spoils no other's and is not sent again.
     fn embed(&self, texts: &[&str], side: Side) -> Result<Vec<Vec<f32>>, Trouble> {
         match (self.embedder.embed(texts, side, self.config), side, texts) {
-            (Err(Trouble::Refused(_)), Side::Document, [_]) => Ok(vec![Vec::new()]),
+            // The text is to blame only if the endpoint takes one of ours.
+            (Err(Trouble::Refused(_)), Side::Document, [_]) => self
+                .embedder
+                .embed(&[MATCHES[0].1], side, self.config)
+                .map(|_| vec![Vec::new()]),
             (Err(Trouble::Refused(_)), Side::Document, _) => {
                 let (one, other) = texts.split_at(texts.len() / 2);
                 Ok([self.embed(one, side)?, self.embed(other, side)?].concat())

@@ -79,7 +79,7 @@ impl Tx<'_> {
         ]
         .contains(&record.kind)
         {
-            self.run("UPDATE edition SET number = number + 1", &[])?;
+            self.next_edition()?;
         }
         self.append_to(self.store.node(), record, attempts)
     }

@@ -257,6 +257,11 @@ impl Tx<'_> {
             .unwrap_or_default())
     }
 
+    pub(super) fn next_edition(&self) -> Result<(), Failure> {
+        self.run("UPDATE edition SET number = number + 1", &[])
+            .map(drop)
+    }
+
     /// Whether any version has these files. A folder may hold several manifests.
     pub fn uses(&self, digest: &str) -> Result<bool, Failure> {
         Ok(self

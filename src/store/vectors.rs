@@ -39,12 +39,12 @@ impl Tx<'_> {
         .map(drop)
     }
 
-    /// But for those of the models whose keys begin with `kept`.
+    /// But for those of the models whose keys begin with `kept`. A server then reads its own anew.
     pub fn forget_vectors(&self, kept: Option<&str>) -> Result<(), Failure> {
         self.run(
             "DELETE FROM vectors WHERE model NOT LIKE ?",
             &[&kept.map_or(String::new(), |kept| format!("{kept}%"))],
-        )
-        .map(drop)
+        )?;
+        self.next_edition()
     }
 }

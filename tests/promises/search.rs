@@ -1,5 +1,8 @@
 //! `search` and `eval`. An endpoint stands in for a model here; `tests/models.rs` has real ones.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use serde_json::{Value, json};
 
 use crate::support::registry::each;
@@ -387,4 +390,57 @@ fn a_text_that_an_endpoint_refuses_spoils_no_other() {
     let rankings = ["umbrella", "poison", "umbrella"]
         .map(|query| server.get(&format!("/search?q={query}"), &[]).json[0]["ranking"].take());
     assert_eq!(rankings, ["semantic", "lexical", "semantic"]);
+}
+
+#[test]
+fn a_skill_whose_text_is_refused_is_found_by_its_words() {
+    let (place, hub) = (shop(), endpoint());
+    place.publish("1.0.0", "cat", "description = 'poison for wombats'", &[]);
+    use_endpoint(&place, &hub, "one", "hunter2");
+    let hit = &place.json(&["search", "wombat"])[0];
+    assert_eq!(
+        json!([hit["skill_id"], hit["ranking"], hit["score"]]),
+        json!(["test.skill", "semantic", 1.0])
+    );
+}
+
+/// A shop with an endpoint whose vectors have so many dimensions. With none, it refuses everything.
+fn shop_with_a_fickle_endpoint() -> (Fixture, Server, Arc<AtomicUsize>) {
+    let (place, dimensions) = (shop(), Arc::new(AtomicUsize::new(2)));
+    let now = Arc::clone(&dimensions);
+    let hub = Server::new(move |request| {
+        let vector = vec![1.0; now.load(Ordering::SeqCst)];
+        if vector.is_empty() {
+            return response("400 Bad Request", "");
+        }
+        let body: Value = request.split_once("\r\n\r\n").unwrap().1.parse().unwrap();
+        let data = vec![json!({"embedding": vector}); body["input"].as_array().unwrap().len()];
+        response("200 OK", &json!({"data": data}).to_string())
+    });
+    use_endpoint(&place, &hub, "one", "hunter2");
+    (place, hub, dimensions)
+}
+
+#[test]
+fn a_text_is_sent_again_if_the_endpoint_was_refusing_everything() {
+    let (place, hub, dimensions) = shop_with_a_fickle_endpoint();
+    place.finds("wind", &[]);
+    place.publish("1.0.0", "cat", "description = 'Feeds wombats.'", &[]);
+    for now in [0, 2] {
+        dimensions.store(now, Ordering::SeqCst);
+        place.finds("wind", &[]);
+    }
+    assert_eq!(hub.requests().concat().matches("Feeds wombats").count(), 2);
+}
+
+#[test]
+fn setting_up_again_reaches_a_running_server() {
+    let (place, _hub, dimensions) = shop_with_a_fickle_endpoint();
+    let server = place.serve(&[]);
+    let ranking = || server.get("/search?q=wind", &[]).json[0]["ranking"].take();
+    assert_eq!(ranking(), "semantic");
+    dimensions.store(3, Ordering::SeqCst);
+    assert_eq!(ranking(), "lexical");
+    place.says(&["search", "--setup"], 0);
+    assert_eq!(ranking(), "semantic");
 }

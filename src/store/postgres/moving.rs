@@ -89,7 +89,7 @@ impl Store {
                     .into_iter()
                     .map(|table| Ok((table.0, copy(from, to, table)?)))
                     .collect::<Result<_, Failure>>()?;
-                to.run("UPDATE edition SET number = number + 1", &[])?;
+                to.next_edition()?;
                 // A server that was left running would go on with a history of its own.
                 for table in ["audit", "running", "claims", "jobs"] {
                     from.run(&format!("CREATE TRIGGER IF NOT EXISTS moved_{table} BEFORE INSERT ON {table} BEGIN SELECT RAISE(ABORT, 'its store has moved to PostgreSQL'); END"), &[])?;
