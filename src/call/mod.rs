@@ -11,6 +11,7 @@ pub(crate) mod dispatch;
 mod fallback;
 mod files;
 mod gate;
+mod head_start;
 mod health;
 mod hints;
 mod invocation;

@@ -164,7 +164,7 @@ impl Sandbox {
             let refused = call
                 .caller
                 .require(&release.permissions, &format!("call {}", name.id));
-            self.load_release(store, &aliases, release, flags, start)
+            self.load_release(store, &aliases.lineage, release, flags, start)
                 .map_err(|failure| refused.err().unwrap_or(failure))
         };
         let Some(canary) = canary else {
@@ -229,17 +229,18 @@ impl Sandbox {
         Ok((source, grants))
     }
 
-    fn load_release(
+    pub(super) fn load_release(
         &self,
         store: &Store,
-        aliases: &Aliases,
+        lineage: &str,
         release: &Release,
         flags: &Grants,
         start: Start,
     ) -> Result<Arc<Skill>, Failure> {
         let published = Published {
-            lineage: aliases.lineage.clone(),
+            lineage: lineage.into(),
             digest: release.digest.clone(),
+            manifest: release.manifest.clone(),
             terms: release.terms.clone(),
         };
         let mut loaded = lock(&self.loaded);
@@ -257,11 +258,16 @@ impl Sandbox {
             start,
         )?);
         if loaded.len() >= MAX_LOADED && self.service.get().is_none() {
-            loaded.retain(|_, (_, skill)| Arc::strong_count(skill) > 1);
+            unload_idle(&mut loaded);
         }
         loaded.insert(release.name(), (flags.clone(), Arc::clone(&skill)));
         Ok(skill)
     }
+}
+
+/// Keeps only the skills that have a call running.
+pub fn unload_idle(loaded: &mut HashMap<String, (Grants, Arc<Skill>)>) {
+    loaded.retain(|_, (_, skill)| Arc::strong_count(skill) > 1);
 }
 
 /// The version that `name` means, and the canary if this call falls to its share and may call it.

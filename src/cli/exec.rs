@@ -94,6 +94,10 @@ impl Exec {
             named = Some(source.named());
             Skill::load(source, &flags, &sandbox.host)
         });
+        let mut head_start = skill
+            .is_none()
+            .then(|| sandbox.head_start(&name, &flags))
+            .flatten();
         let ready = skill.transpose().and_then(|skill| {
             Ok((
                 read_input(self.input.as_deref(), skill.as_ref(), &signals)?,
@@ -124,7 +128,12 @@ impl Exec {
                     Err(refusal) => Target::Refused(named.clone(), refusal.clone()),
                 };
                 let call = sandbox.call_until(target, &request, signals.wait());
-                let meanwhile = async { sandbox.store().ok().flatten().map(Store::expect_record) };
+                let meanwhile = async {
+                    if let Some(head_start) = head_start.take() {
+                        head_start.correct();
+                    }
+                    sandbox.store().ok().flatten().map(Store::expect_record)
+                };
                 let (result, _) = tokio::join!(biased; call, meanwhile);
                 let exit = tell(&result, self.every.is_none() && io::stdout().is_terminal())?;
                 let Some(period) = self

@@ -94,6 +94,8 @@ pub(crate) struct Flow {
 pub(crate) struct Published {
     pub lineage: String,
     pub digest: String,
+    /// The name of its manifest, as a folder may have several.
+    pub manifest: String,
     pub terms: Terms,
 }
 

@@ -1,7 +1,7 @@
 //! What a name means, and the commands that change that.
 
 use sandbox::Sandbox;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::registry::{ID, each};
 use crate::support::{Fixture, assert_holds, needs};
@@ -112,6 +112,51 @@ fn removal_takes_the_files_and_spares_stable() {
     );
     place.says(&["remove", ID, "--all"], 0);
     assert_eq!((folders(), place.json(&["list", "--all"])), (0, json!([])));
+}
+
+#[test]
+fn a_command_expects_the_last_stable_version_unless_there_is_a_canary() {
+    let place = Fixture::with_versions(&["1.0.0", "1.1.0"]);
+    let expected_after = |command: &[&str]| {
+        place.says(command, 0);
+        place.dispatch(ID, &[]);
+        let note = std::fs::read(place.path("home/expected/test.skill")).ok()?;
+        Some(serde_json::from_slice::<Value>(&note).unwrap()["release"]["version"].take())
+    };
+    assert_eq!(expected_after(&["list"]), Some(json!("1.0.0")));
+    assert_eq!(
+        expected_after(&["canary", ID, "1.1.0", "--percent", "5"]),
+        None
+    );
+    assert_eq!(expected_after(&["promote", ID]), Some(json!("1.1.0")));
+    assert_eq!(expected_after(&["remove", ID, "--all"]), None);
+}
+
+#[test]
+fn what_a_command_expects_never_decides_what_runs() {
+    let place = Fixture::empty();
+    place.write(
+        "skill/other.skill.toml",
+        "id = 'other'\ncommand = ['echo', '0']",
+    );
+    place.version("1.0.0", "echo run >> $RUNS; echo '\"own\"'", "");
+    let publish = ["publish", "./skill/skill.toml", "--force"];
+    place.says(&[&publish[..], &["--allow-write", "shared"]].concat(), 0);
+    assert_eq!(means(&place, ""), "own");
+
+    let path = "home/expected/test.skill";
+    let note = std::fs::read_to_string(place.path(path)).unwrap();
+    let another = note.replace("\"skill.toml", "\"other.skill.toml");
+    for damaged in [&another, &note[..note.len() / 2], ""] {
+        place.write(path, damaged);
+        assert_eq!(means(&place, ""), "own");
+        assert_eq!(std::fs::read_to_string(place.path(path)).unwrap(), note);
+    }
+    assert_eq!(place.runs().len(), 4);
+
+    // The note still has the grant that this takes away.
+    place.says(&publish, 0);
+    assert_eq!((means(&place, ""), place.runs().len()), ("own".into(), 4));
 }
 
 #[test]
