@@ -1,5 +1,6 @@
 //! One run of a skill's program.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
@@ -9,8 +10,10 @@ use sandbox_runner::{
     Call, Capture, Captured, Ending, Error, Extras, Finished, Pipes, Resource, Running, Scratch,
     Unstartable,
 };
-use serde_json::json;
+use serde::Serialize;
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::mpsc::Receiver;
+use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::api::{Api, Served};
@@ -49,6 +52,22 @@ pub struct Attempt<'a> {
 pub struct Exit {
     pub code: i32,
     pub stdout: Vec<u8>,
+}
+
+/// The content of `$SKILL_CONTEXT`.
+#[derive(Serialize)]
+struct Context<'a> {
+    execution_id: &'a str,
+    trace_id: &'a str,
+    session_id: &'a Option<String>,
+    user_id: &'a Option<String>,
+    /// Of its caller's, a skill is told only those that it needs.
+    permissions: BTreeSet<&'a String>,
+    retry_count: u32,
+    backoff_delay_ms: u64,
+    original_input_hash: &'a Option<String>,
+    idempotency_key: &'a str,
+    timeout_ms: u64,
 }
 
 impl Attempt<'_> {
@@ -158,8 +177,7 @@ impl Attempt<'_> {
             collected.map_err(|failure| verdict::cut_short(failure, &skill.source.manifest))?;
         }
         if is_reused {
-            // Whoever lets go of its mounts last waits for the kernel to take them down.
-            tokio::task::spawn_blocking(move || drop(finished.scratch));
+            let_go(finished.scratch);
         }
         Ok(Exit {
             code: judged?,
@@ -228,7 +246,6 @@ impl Attempt<'_> {
         }
     }
 
-    /// The content of `$SKILL_CONTEXT`. Of its caller's permissions, a skill is told only those that it needs.
     fn context(
         &self,
         progress::Call {
@@ -239,18 +256,18 @@ impl Attempt<'_> {
         }: &progress::Call,
         timeout: Duration,
     ) -> String {
-        json::to_string(&json!({
-            "execution_id": result.execution_id,
-            "trace_id": result.trace_id,
-            "session_id": request.session_id,
-            "user_id": caller.user,
-            "permissions": self.skill.permissions(),
-            "retry_count": self.turn.retry_count,
-            "backoff_delay_ms": self.turn.waited.as_millis() as u64,
-            "original_input_hash": result.input_hash,
-            "idempotency_key": request.key.as_ref().unwrap_or(&result.execution_id),
-            "timeout_ms": timeout.as_millis() as u64,
-        }))
+        json::to_string(&Context {
+            execution_id: &result.execution_id,
+            trace_id: &result.trace_id,
+            session_id: &request.session_id,
+            user_id: &caller.user,
+            permissions: self.skill.permissions(),
+            retry_count: self.turn.retry_count,
+            backoff_delay_ms: self.turn.waited.as_millis() as u64,
+            original_input_hash: &result.input_hash,
+            idempotency_key: request.key.as_ref().unwrap_or(&result.execution_id),
+            timeout_ms: timeout.as_millis() as u64,
+        })
     }
 }
 
@@ -294,6 +311,16 @@ fn command(
         cwd: [root, cwd].concat().into(),
         files: environment::files(root),
         timeout: skill.granted.limits.time(Limit::Timeout),
+    }
+}
+
+/// Whoever lets go of its mounts last waits for the kernel to take them down, so another thread does. A runtime that
+/// goes on by itself wakes that one only once this task has given its answer.
+fn let_go(scratch: Scratch) {
+    let hand_over = move || drop(spawn_blocking(move || drop(scratch)));
+    match Handle::current().runtime_flavor() {
+        RuntimeFlavor::MultiThread => drop(tokio::spawn(async { hand_over() })),
+        _ => hand_over(),
     }
 }
 

@@ -14,14 +14,24 @@ use crate::{clock, json};
 const BACKLOG: usize = 4096;
 /// Lines are written in batches, so that a call wakes no thread.
 const PAUSE: Duration = Duration::from_millis(20);
+/// After so many pauses with no line, the writer sleeps until one comes.
+const PATIENCE: u32 = 50;
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Log(SyncSender<Item>);
 
 enum Item {
-    Line(Value),
+    Line(Line),
     Flush(oneshot::Sender<()>),
+}
+
+struct Line {
+    time: i64,
+    level: &'static str,
+    event: String,
+    message: String,
+    more: Value,
 }
 
 impl Log {
@@ -46,26 +56,43 @@ impl Log {
         let _ = tokio::time::timeout(FLUSH_WAIT, flushed).await;
     }
 
-    fn line(&self, level: &str, event: &str, message: &str, more: Value) {
-        let mut line = json!({"time": clock::timestamp(clock::now()), "level": level, "event": event, "message": message});
-        if let (Value::Object(line), Value::Object(more)) = (&mut line, more) {
+    fn line(&self, level: &'static str, event: &str, message: &str, more: Value) {
+        let _ = self.0.try_send(Item::Line(Line {
+            time: clock::now(),
+            level,
+            event: event.into(),
+            message: message.into(),
+            more,
+        }));
+    }
+}
+
+impl Line {
+    fn text(self) -> String {
+        let mut line = json!({"time": clock::timestamp(self.time), "level": self.level, "event": self.event, "message": self.message});
+        if let (Value::Object(line), Value::Object(more)) = (&mut line, self.more) {
             line.extend(more.into_iter().filter(|(_, value)| !value.is_null()));
         }
-        let _ = self.0.try_send(Item::Line(line));
+        json::harmless(&json::to_string(&line)) + "\n"
     }
 }
 
 fn write(items: &Receiver<Item>) {
-    while let Ok(first) = items.recv() {
+    let mut next = items.recv().ok();
+    while let Some(first) = next {
         let (mut text, mut waiting) = (String::new(), Vec::new());
         for item in [first].into_iter().chain(items.try_iter().take(BACKLOG)) {
             match item {
-                Item::Line(line) => text.extend([&json::harmless(&json::to_string(&line)), "\n"]),
+                Item::Line(line) => text += &line.text(),
                 Item::Flush(done) => waiting.push(done),
             }
         }
         let _ = io::stderr().write_all(text.as_bytes());
         drop(waiting);
-        thread::sleep(PAUSE);
+        let soon = (0..PATIENCE).find_map(|_| {
+            thread::sleep(PAUSE);
+            items.try_recv().ok()
+        });
+        next = soon.or_else(|| items.recv().ok());
     }
 }

@@ -119,13 +119,12 @@ impl Store {
 
     /// Opens the store, and creates it if need be.
     pub fn check(&self) -> Result<(), Failure> {
-        self.read(|tx| {
-            if self.is_shared() {
-                tx.edition().map(drop)
-            } else {
-                Ok(())
-            }
-        })
+        match &self.backend {
+            Backend::Sqlite(sqlite) if sqlite.is_open() => Ok(()),
+            Backend::Sqlite(_) => self.read(|_| Ok(())),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(_) => self.read(|tx| tx.edition().map(drop)),
+        }
     }
 
     /// Gets ready to record a call, for a process that has nothing to do until that ends.

@@ -60,6 +60,10 @@ impl Sqlite {
         done
     }
 
+    pub(super) fn is_open(&self) -> bool {
+        lock(&self.0).is_some()
+    }
+
     /// Saves their first use the time. That use reports any error.
     pub(super) fn compile(&self, statements: &[&str]) {
         if let Some(connection) = &*lock(&self.0) {
