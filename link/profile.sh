@@ -2,7 +2,7 @@
 # profile.sh SANDBOX: writes hot.ld anew, from the functions that perf sees while SANDBOX makes calls. That must be a release
 # with its symbols: CARGO_PROFILE_RELEASE_STRIP=false cargo build --release
 #
-# An old list is never wrong, only slower. Run this when `cargo bench` says that `exec` has slowed, or Rust names its symbols anew.
+# An old list is never wrong, only slower. Run this when `cargo bench` says that `exec` has slowed, or after an upgrade of Rust.
 set -euo pipefail
 sandbox=$(realpath "$1")
 cd "$(dirname "$0")/.."
@@ -11,30 +11,40 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export SANDBOX_HOME=$work/home sandbox work
 
-calls() {
+commands() {
     "$sandbox" publish skills/system-load
-    for _ in $(seq 1000); do
+    for _ in $(seq 1500); do
         "$sandbox" exec skills/system-load <<<'{}'
         "$sandbox" exec system.load --input '{}'
         "$sandbox" run -- true
     done
+}
+
+server() {
     "$sandbox" serve --listen "unix:$work/socket" 2>/dev/null &
     trap 'kill $!' EXIT
     sleep 2
     curl --silent --fail --rate 100/s --unix-socket "$work/socket" -H "Authorization: Bearer $(cat "$SANDBOX_HOME/token")" \
-        -d '{"skill_id": "system.load"}' 'http://localhost/dispatch?[1-2000]'
+        -d '{"skill_id": "system.load"}' 'http://localhost/dispatch?[1-4000]'
 }
-export -f calls
-perf record --quiet --freq 25000 --event cpu-clock:u --output "$work/perf" bash -ec calls >/dev/null
+
+export -f commands server
+export LC_ALL=C
+for load in commands server; do
+    perf record --quiet --freq 25000 --event cpu-clock:u --output "$work/perf" bash -ec "$load" >/dev/null
+    # A crate's hash changes from build to build, and with its length the back-references do. So do the compiler's suffixes.
+    perf report --input "$work/perf" --dsos "$(basename "$sandbox")" --no-demangle --fields sym --quiet |
+        awk '$2 !~ /^0x/ && NF { print $2 }' |
+        sed -E 's/Cs[0-9a-zA-Z]{10,11}_/Cs*_/g; s/B[0-9a-zA-Z]{1,3}_/B*_/g; s/\..*/*/; s/^/.text*./' |
+        sort -u >"$work/$load"
+done
 
 {
-    echo "/* Written by profile.sh. The functions that a call runs, put side by side so that it maps few pages. */"
-    echo "SECTIONS { .text.hot : { *("
-    # A name's hashes and suffixes change from build to build.
-    perf report --input "$work/perf" --dsos "$(basename "$sandbox")" --no-demangle --fields sym --quiet |
-        awk '$2 !~ /^0x/ && NF { print ".text*." $2 }' |
-        sed -E 's/17h[0-9a-f]{16}E.*/17h*/; s/Cs[0-9a-zA-Z]{10,11}_/Cs*_/g; s/\.(constprop|part|isra|cold)\b.*/*/' |
-        LC_ALL=C sort -u
-    echo ") } } INSERT BEFORE .text;"
+    echo "/* Written by profile.sh. The functions that a call runs, side by side: a command's, those of both, a server's. */"
+    echo "SECTIONS { .text.hot : {"
+    for columns in -23 -12 -13; do
+        printf '*(\n%s\n)\n' "$(comm "$columns" "$work/commands" "$work/server")"
+    done
+    echo "} } INSERT BEFORE .text;"
 } >"$work/hot.ld"
 mv "$work/hot.ld" link/hot.ld
