@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use http_body_util::{BodyExt, Limited};
 use hyper::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -20,6 +21,8 @@ pub const FOLDER: &str = "model";
 pub const LABEL: &str = "label.json";
 const QUERY_WAIT: Duration = Duration::from_secs(5);
 const BATCH_WAIT: Duration = Duration::from_secs(60);
+/// Twice what a batch of vectors with 8,192 numbers takes.
+const MAX_ANSWER: usize = 32 << 20;
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 pub struct Label {
@@ -163,8 +166,11 @@ fn ask(
     for (name, value) in &search.headers {
         request = request.header(name, value.fill(&config.secrets, &mut Mask::default())?);
     }
-    let body = sync::aside(async { request.send().await?.error_for_status()?.bytes().await })
-        .map_err(|failure| failure.message)?;
+    let body = sync::aside(async {
+        let body = reqwest::Body::from(request.send().await?.error_for_status()?);
+        Ok::<_, reqwest::Error>(Limited::new(body, MAX_ANSWER).collect().await)
+    });
+    let body = body.map_err(|failure| failure.message)?;
     let body = body.map_err(|error| {
         let is_refusal = error
             .status()
@@ -178,8 +184,9 @@ fn ask(
             text::cause(&error.without_url())
         )))
     })?;
-    let Embeddings { mut data } =
-        serde_json::from_slice(&body).map_err(|_| said("did not answer with embeddings"))?;
+    let body = body.map_err(|error| said(&format!("failed: {}", text::cause(&*error))))?;
+    let Embeddings { mut data } = serde_json::from_slice(&body.to_bytes())
+        .map_err(|_| said("did not answer with embeddings"))?;
     data.sort_by_key(|one| one.index);
     if data.len() != texts.len() {
         return Err(said(&format!(

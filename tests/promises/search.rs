@@ -208,6 +208,22 @@ fn an_endpoint_that_fails_leaves_a_lexical_ranking_that_says_so() {
 }
 
 #[test]
+fn an_endpoints_answer_is_read_only_up_to_its_limit() {
+    let place = shop();
+    for (size, why) in [
+        (32 << 20, "did not answer with embeddings"),
+        ((32 << 20) + 1, "length limit exceeded"),
+    ] {
+        let server = Server::new(move |_| response("200 OK", &" ".repeat(size)));
+        use_endpoint(&place, &server, "one", "key");
+        assert_holds(
+            place.says(&["search", "wind", "--json"], 0),
+            &[r#""ranking":"lexical""#, why],
+        );
+    }
+}
+
+#[test]
 fn a_server_searches_what_there_is_now_and_logs_it_under_the_callers_trace() {
     let (place, trace) = (shop(), "0af7651916cd43dd8448eb211c80319c");
     place.offer("gale", "cat", "description = 'Warns of wind.'");
