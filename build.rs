@@ -1,5 +1,5 @@
 //! Links a release of the command so that it starts sooner. Not every linker and libc can do that, so each option is
-//! tried on an empty program first, and left out unless that runs.
+//! tried on a small program first, and left out unless that runs.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -10,6 +10,10 @@ const HOT: &str = "link/hot.ld";
 const ONLY_LLD: &str = "-Wl,--no-warn-symbol-ordering";
 /// In place of libgcc_s, which is one more library to load. LLD then sees that nothing needs that.
 const OWN_UNWINDER: &str = "-Wl,--push-state,--whole-archive,-lgcc_eh,--pop-state";
+const TRIAL: &str = r#"fn main() {
+    #[cfg(panic = "unwind")]
+    std::panic::catch_unwind(|| std::panic::resume_unwind(Box::new(()))).unwrap_err();
+}"#;
 
 fn main() {
     println!("cargo::rerun-if-changed={HOT}");
@@ -30,7 +34,7 @@ fn main() {
 }
 
 fn works(words: &[&str]) -> bool {
-    let program = PathBuf::from(setting("OUT_DIR")).join("empty");
+    let program = PathBuf::from(setting("OUT_DIR")).join("trial");
     let source = program.with_extension("rs");
     let mut rustc = Command::new(setting("RUSTC"));
     rustc
@@ -39,7 +43,7 @@ fn works(words: &[&str]) -> bool {
         .args(words.iter().map(|word| format!("-Clink-arg={word}")))
         .args(["--target", &setting("TARGET"), "-o"])
         .args([&program, &source]);
-    fs::write(source, "fn main() {}").is_ok() && succeeds(rustc) && succeeds(Command::new(program))
+    fs::write(source, TRIAL).is_ok() && succeeds(rustc) && succeeds(Command::new(program))
 }
 
 fn succeeds(mut command: Command) -> bool {

@@ -145,7 +145,10 @@ impl Sandbox {
             ))
         };
         let store = self.store()?.ok_or_else(stateless)?;
-        let (aliases, named, canary) = store.read(|tx| choose(tx, name, call))?;
+        let chosen = store.read(|tx| choose(tx, name, call));
+        let found = chosen.as_ref().map(|(aliases, named, _)| (aliases, named));
+        self.check_guess(store, name, found.ok());
+        let (aliases, named, canary) = chosen?;
         let is_compared =
             aliases.canary.is_some() && matches!(name.which, Which::Stable | Which::Canary);
         call.compared = is_compared.then_some(name.which == Which::Stable && !call.request.canary);

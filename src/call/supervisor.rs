@@ -3,12 +3,13 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use sandbox_runner::Runner;
 use tokio_util::sync::CancellationToken;
 
 use super::gate::Gate;
+use super::head_start::Guess;
 use super::progress::Call;
 use super::record::Tallies;
 use super::resolve::Loaded;
@@ -29,6 +30,7 @@ pub struct Sandbox {
     /// Whether a skill that is not published leaves no trace but its records.
     for_tests: bool,
     pub(super) loaded: Loaded,
+    pub(super) guess: Mutex<Option<Guess>>,
     pub(super) tallies: Tallies,
     pub(super) gate: Gate,
     pub(crate) service: OnceLock<Service>,
@@ -59,6 +61,7 @@ impl Sandbox {
             store,
             for_tests: false,
             loaded: Loaded::default(),
+            guess: Mutex::default(),
             tallies: Tallies::default(),
             gate: Gate::default(),
             service: OnceLock::new(),

@@ -94,10 +94,6 @@ impl Exec {
             named = Some(source.named());
             Skill::load(source, &flags, &sandbox.host)
         });
-        let mut head_start = skill
-            .is_none()
-            .then(|| sandbox.head_start(&name, &flags))
-            .flatten();
         let ready = skill.transpose().and_then(|skill| {
             Ok((
                 read_input(self.input.as_deref(), skill.as_ref(), &signals)?,
@@ -108,6 +104,10 @@ impl Exec {
             Ok((input, skill)) => (input, Ok(skill)),
             Err(refusal) => (Vec::new(), Err(refusal)),
         };
+        // Only now: the input may have been long in coming, and the operator's files may have changed meanwhile.
+        if let Ok(None) = skill {
+            sandbox.head_start(&name, &flags);
+        }
         let request = Request {
             input,
             files: self.file,
@@ -128,12 +128,7 @@ impl Exec {
                     Err(refusal) => Target::Refused(named.clone(), refusal.clone()),
                 };
                 let call = sandbox.call_until(target, &request, signals.wait());
-                let meanwhile = async {
-                    if let Some(head_start) = head_start.take() {
-                        head_start.correct();
-                    }
-                    sandbox.store().ok().flatten().map(Store::expect_record)
-                };
+                let meanwhile = async { sandbox.store().ok().flatten().map(Store::expect_record) };
                 let (result, _) = tokio::join!(biased; call, meanwhile);
                 let exit = tell(&result, self.every.is_none() && io::stdout().is_terminal())?;
                 let Some(period) = self

@@ -1,10 +1,14 @@
 //! What a name means, and the commands that change that.
 
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::process::Stdio;
+
 use sandbox::Sandbox;
 use serde_json::{Value, json};
 
 use crate::support::registry::{ID, each};
-use crate::support::{Fixture, assert_holds, needs};
+use crate::support::{Fixture, Reply, assert_holds, needs};
 
 fn means(place: &Fixture, which: &str) -> String {
     let reply = place.dispatch(&format!("{ID}{which}"), &[]);
@@ -124,6 +128,8 @@ fn a_command_expects_the_last_stable_version_unless_there_is_a_canary() {
         Some(serde_json::from_slice::<Value>(&note).unwrap()["release"]["version"].take())
     };
     assert_eq!(expected_after(&["list"]), Some(json!("1.0.0")));
+    let folder = place.path("home/expected").metadata().unwrap();
+    assert_eq!(folder.mode() & 0o777, 0o700);
     assert_eq!(
         expected_after(&["canary", ID, "1.1.0", "--percent", "5"]),
         None
@@ -157,6 +163,28 @@ fn what_a_command_expects_never_decides_what_runs() {
     // The note still has the grant that this takes away.
     place.says(&publish, 0);
     assert_eq!((means(&place, ""), place.runs().len()), ("own".into(), 4));
+}
+
+#[test]
+fn a_grant_that_is_withdrawn_while_the_input_comes_is_not_used() {
+    let place = Fixture::empty();
+    place.version("1.0.0", "cat >/dev/null; echo run >> $RUNS; echo 1", "");
+    place.says(&["publish", "./skill"], 0);
+    let grant = format!("skills.'{ID}'.allow_write = [{:?}]", place.path("shared"));
+    place.write("home/config.toml", grant);
+    place.dispatch(ID, &[]).payload();
+    assert_eq!(place.runs().len(), 1);
+
+    let mut command = place.sandbox(&["exec", ID]);
+    let mut call = command.stdin(Stdio::piped()).spawn().unwrap();
+    // More than a pipe holds, so this returns once the command is reading.
+    let input = format!("{{{}}}", " ".repeat(2 << 20));
+    let mut stdin = call.stdin.take().unwrap();
+    stdin.write_all(input.as_bytes()).unwrap();
+    place.write("home/config.toml", "");
+    drop(stdin);
+    Reply::from(call).payload();
+    assert_eq!(place.runs().len(), 1);
 }
 
 #[test]
