@@ -1,5 +1,5 @@
-//! cgroup v2: each call gets a group of its own, under one that was delegated to us. No other is
-//! ever written to.
+//! cgroup v2: each call gets its own cgroup, under a cgroup that was delegated to the supervisor.
+//! No cgroup outside the delegated one is ever written to.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,31 +10,33 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Limits;
 use crate::error::{Fault, Step};
-use crate::watch::procfs::Procfs;
+use crate::limits::Limits;
+use crate::procfs::Procfs;
 
 const MOUNT: &str = "/sys/fs/cgroup";
-/// A group that holds processes can give its children no controller, so ours move into this one.
-const SUPERVISOR: &str = "supervisor";
-const CALL: &str = "call-";
-/// How systemd marks the group of a unit with `Delegate=yes`.
-const MARKS: [&str; 2] = ["user.delegate", "trusted.delegate"];
-/// How many milliseconds a group is given to empty.
-const EMPTY_WAIT: u32 = 200;
-/// The most descriptors that go with a call.
+/// A cgroup that contains processes cannot enable controllers for its children, so the supervisor
+/// and its helpers move into a child with this name.
+const SUPERVISOR_GROUP: &str = "supervisor";
+const CALL_PREFIX: &str = "call-";
+/// The extended attributes with which systemd marks the cgroup of a unit that has `Delegate=yes`.
+const DELEGATE_XATTRS: [&str; 2] = ["user.delegate", "trusted.delegate"];
+/// How many times to try to empty a cgroup. When removing one, the tries are a millisecond apart.
+const EMPTY_TRIES: u32 = 200;
+/// The most cgroup descriptors that are sent with a call.
 pub(crate) const MAX_HANDLES: usize = 4;
 
-/// A group that is ours to divide.
+/// A delegated cgroup, under which each call's cgroup is created.
 #[derive(Debug)]
 pub struct Cgroup {
     path: PathBuf,
     pub(crate) controllers: Controllers,
-    /// Locked, to tell other supervisors that the calls' groups in it are not stale.
+    /// Holds a shared lock, which tells other supervisors that the calls' cgroups here are not
+    /// stale.
     _folder: File,
 }
 
-/// What a group can limit. Any group counts CPU time, and can be killed.
+/// The controllers that are enabled. Counting CPU time and killing need no controller.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Controllers {
     pub memory: bool,
@@ -42,10 +44,10 @@ pub struct Controllers {
 }
 
 impl Cgroup {
-    /// The group that systemd has delegated to this process's unit, if it has.
+    /// The cgroup that systemd has delegated to this process's unit, if there is one.
     pub fn delegated() -> Option<PathBuf> {
         let own = own_path()?;
-        let unit = if own.ends_with(SUPERVISOR) {
+        let unit = if own.ends_with(SUPERVISOR_GROUP) {
             own.parent()?
         } else {
             &own
@@ -54,21 +56,27 @@ impl Cgroup {
             let mut value = [0];
             rustix::fs::getxattr(unit, mark, &mut value).is_ok() && value == *b"1"
         };
-        MARKS.into_iter().any(is_marked).then(|| unit.into())
+        DELEGATE_XATTRS
+            .into_iter()
+            .any(is_marked)
+            .then(|| unit.into())
     }
 
-    /// Takes the group at `path` into use. If this process is in it, it moves one level down.
+    /// Prepares the cgroup at `path` for use. If this process is in it, the process moves to a
+    /// child cgroup.
     pub fn at(path: &Path) -> Result<Self, Fault> {
         Self::open(path).step(format_args!("use the cgroup {}", path.display()))
     }
 
-    /// Where it is.
+    /// The cgroup's canonical path.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
     fn open(path: &Path) -> io::Result<Self> {
-        let (path, folder) = (path.canonicalize()?, File::open(path)?);
+        let canonical = path.canonicalize()?;
+        let folder = File::open(path)?;
+        let path = canonical;
         if nix::sys::statfs::fstatfs(&folder)?.filesystem_type()
             != nix::sys::statfs::CGROUP2_SUPER_MAGIC
         {
@@ -79,7 +87,7 @@ impl Cgroup {
             ));
         }
         rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)?;
-        vacate(&path)?;
+        move_own_processes_out(&path)?;
         let offered = fs::read_to_string(path.join("cgroup.controllers"))?;
         let enable = |name| -> io::Result<_> {
             let is_offered = offered.split_whitespace().any(|offered| offered == name);
@@ -93,11 +101,11 @@ impl Cgroup {
             pids: enable("pids")?,
         };
 
-        // A supervisor that was killed leaves the empty groups of its calls.
+        // A supervisor that was killed leaves behind the empty cgroups of its calls.
         if folder.try_lock().is_ok() {
             let entries = fs::read_dir(&path)?.flatten();
             for stale in
-                entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(CALL))
+                entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(CALL_PREFIX))
             {
                 let _ = fs::remove_dir(stale.path());
             }
@@ -110,16 +118,20 @@ impl Cgroup {
         })
     }
 
-    /// A new group for one call, and the handles for [`Member::join`]. The kernel checks the rights of
-    /// whoever opened them, so the program needs none.
-    pub(crate) fn leaf(&self, limits: &Limits) -> io::Result<(Leaf, Vec<OwnedFd>)> {
-        let leaf = Leaf(
+    /// Creates a cgroup for one call, and opens the descriptors for [`CgroupHandles::join`]. The
+    /// kernel checks the rights of the process that opened them, so the program needs no rights of
+    /// its own.
+    pub(crate) fn create_for_call(
+        &self,
+        limits: &Limits,
+    ) -> io::Result<(CallCgroup, Vec<OwnedFd>)> {
+        let group = CallCgroup(
             tempfile::Builder::new()
-                .prefix(CALL)
+                .prefix(CALL_PREFIX)
                 .tempdir_in(&self.path)?
                 .keep(),
         );
-        let path = &leaf.0;
+        let path = &group.0;
         let writable = |name| File::options().write(true).open(path.join(name));
         let mut handles = vec![
             writable("cgroup.procs")?,
@@ -138,16 +150,17 @@ impl Cgroup {
             }
             handles.push(File::open(path.join("memory.events"))?);
         }
-        Ok((leaf, handles.into_iter().map(Into::into).collect()))
+        Ok((group, handles.into_iter().map(Into::into).collect()))
     }
 }
 
-/// One call's group, as the supervisor holds it. Dropping it kills and removes it.
-pub(crate) struct Leaf(PathBuf);
+/// The supervisor's handle on one call's cgroup. Dropping it kills the processes and removes the
+/// cgroup.
+pub(crate) struct CallCgroup(PathBuf);
 
-impl Drop for Leaf {
+impl Drop for CallCgroup {
     fn drop(&mut self) {
-        for _ in 0..EMPTY_WAIT {
+        for _ in 0..EMPTY_TRIES {
             match fs::remove_dir(&self.0) {
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
                     let _ = set(&self.0, "cgroup.kill", 1);
@@ -159,17 +172,20 @@ impl Drop for Leaf {
     }
 }
 
-/// One call's group, as its init holds it. Init itself stays outside.
-pub(crate) struct Member {
-    pub has: Controllers,
+/// Init's descriptors for one call's cgroup. Init itself stays outside the cgroup.
+pub(crate) struct CgroupHandles {
+    pub controllers: Controllers,
     kill: File,
     cpu: File,
     memory_events: Option<File>,
 }
 
-impl Member {
-    /// Moves this process into the group whose handles come next in `fds`.
-    pub fn join(has: Controllers, fds: &mut impl Iterator<Item = OwnedFd>) -> io::Result<Self> {
+impl CgroupHandles {
+    /// Moves this process into the cgroup whose descriptors come next in `fds`.
+    pub fn join(
+        controllers: Controllers,
+        fds: &mut impl Iterator<Item = OwnedFd>,
+    ) -> io::Result<Self> {
         let mut next = || {
             fds.next()
                 .map(File::from)
@@ -177,10 +193,10 @@ impl Member {
         };
         next()?.write_all(b"0")?;
         Ok(Self {
-            has,
+            controllers,
             kill: next()?,
             cpu: next()?,
-            memory_events: has.memory.then(next).transpose()?,
+            memory_events: controllers.memory.then(next).transpose()?,
         })
     }
 
@@ -189,14 +205,14 @@ impl Member {
     }
 
     pub fn cpu(&self) -> io::Result<Duration> {
-        figure(&self.cpu, "usage_usec").map(Duration::from_micros)
+        read_counter(&self.cpu, "usage_usec").map(Duration::from_micros)
     }
 
-    /// `None` if the group does not limit memory.
+    /// `None` if the cgroup does not limit memory.
     pub fn ran_out_of_memory(&self) -> io::Result<Option<bool>> {
         let events = self.memory_events.as_ref();
         events
-            .map(|events| Ok(figure(events, "oom")? > 0))
+            .map(|events| Ok(read_counter(events, "oom")? > 0))
             .transpose()
     }
 }
@@ -207,16 +223,18 @@ fn own_path() -> Option<PathBuf> {
     Some(Path::new(MOUNT).join(path))
 }
 
-/// Moves this process and its helpers out of `group`. Anyone else's process is not ours to move.
-fn vacate(group: &Path) -> io::Result<()> {
-    let (procfs, own) = (Procfs::host()?, std::process::id() as i32);
-    // A helper may fork meanwhile.
-    for _ in 0..EMPTY_WAIT {
+/// Moves this process and its helpers from `group` to its child `supervisor`. Fails if `group`
+/// contains another program's process, which is not ours to move.
+fn move_own_processes_out(group: &Path) -> io::Result<()> {
+    let procfs = Procfs::host()?;
+    let own = std::process::id() as i32;
+    // Repeat, because a helper may fork meanwhile.
+    for _ in 0..EMPTY_TRIES {
         let listed = fs::read_to_string(group.join("cgroup.procs"))?;
         let pids: Vec<i32> = listed.lines().flat_map(str::parse).collect();
         let is_foreign = |pid: &&i32| {
             **pid != own
-                && !procfs.descends(**pid, own)
+                && !procfs.is_descendant(**pid, own)
                 && (**pid == 0 || Path::new(&format!("/proc/{pid}")).exists())
         };
         if pids.is_empty() {
@@ -226,7 +244,7 @@ fn vacate(group: &Path) -> io::Result<()> {
                 "it holds another program's process, {other}"
             )));
         }
-        let supervisor = group.join(SUPERVISOR);
+        let supervisor = group.join(SUPERVISOR_GROUP);
         fs::create_dir_all(&supervisor)?;
         for pid in pids {
             match set(&supervisor, "cgroup.procs", pid) {
@@ -243,8 +261,8 @@ fn set(group: &Path, name: &str, value: impl ToString) -> io::Result<()> {
     file.write_all(value.to_string().as_bytes())
 }
 
-/// The number after `key` in a file of such lines.
-fn figure(file: &File, key: &str) -> io::Result<u64> {
+/// Reads the number after `key` in a file of `key value` lines.
+fn read_counter(file: &File, key: &str) -> io::Result<u64> {
     let mut bytes = [0; 512];
     let length = file.read_at(&mut bytes, 0)?;
     let text = String::from_utf8_lossy(&bytes[..length]);

@@ -1,4 +1,5 @@
-//! Serial ports and GPIO chips. Each is found anew for every call, and held for that call alone.
+//! Serial ports and GPIO chips. Each device is looked up again for every call, and locked for that
+//! call.
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
@@ -16,58 +17,59 @@ use rustix::termios::{Action, ioctl_tiocnxcl, tcflow};
 use tokio::time::{Instant, sleep};
 
 use crate::error::{Error, Fault, Step};
-use crate::{Access, Node, Owner, View};
+use crate::view::{Access, Node, Owner, View};
 
-/// The most devices in one [`Spec`](crate::Spec).
+/// The most devices in one [`Spec`](crate::spec::Spec).
 pub const MAX_DEVICES: usize = 8;
-/// How often a call that waits for its turn asks again.
-const POLL: Duration = Duration::from_millis(5);
+/// How often a call tries again to lock a device that is in use.
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum DeviceKind {
     Serial,
     Gpio,
 }
 
-/// The right to a device: a socket with a name that only one can have. A lock on the device itself
-/// would be in the way of the program's own, and within its reach.
-pub type Turn = Arc<UnixDatagram>;
+/// The exclusive right to use a device: a socket bound to an abstract name, which only one socket
+/// can have. A lock on the device file would conflict with the program's own locks, and the program
+/// could release it.
+pub type DeviceLock = Arc<UnixDatagram>;
 
-/// An open device.
+/// A device that the supervisor has locked and opened.
 pub struct Device {
-    pub kind: Kind,
-    pub turn: Turn,
-    stamp: Stamp,
+    pub kind: DeviceKind,
+    pub lock: DeviceLock,
+    id: DeviceId,
     file: File,
 }
 
-/// What tells a device from one that was plugged in in its place.
+/// Identifies a device, and tells it apart from another that is later plugged in at the same path.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stamp {
+pub struct DeviceId {
     canonical: PathBuf,
-    named: PathBuf,
+    granted: PathBuf,
     node: [i64; 5],
 }
 
-/// Waits for a turn on each of `paths`.
-pub async fn take(paths: &[PathBuf], patience: Option<Duration>) -> Result<Vec<Device>, Error> {
-    let deadline = patience.and_then(|patience| Instant::now().checked_add(patience));
+/// Locks and opens the device at each of `paths`, waiting up to `timeout` for those in use.
+pub async fn acquire(paths: &[PathBuf], timeout: Option<Duration>) -> Result<Vec<Device>, Error> {
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let mut found = paths
         .iter()
         .map(|path| find(path))
         .collect::<Result<Vec<_>, _>>()?;
-    // In one order, so that no two calls wait for each other.
+    // Every call locks devices in the same order, so that two calls cannot deadlock.
     found.sort_by(|(one, _), (other, _)| one.cmp(other));
     let mut devices: Vec<Device> = Vec::new();
-    for (stamp, kind) in found {
-        let step = format!("open the device {}", stamp.named.display());
+    for (id, kind) in found {
+        let step = format!("open the device {}", id.granted.display());
         let same = devices
             .last()
-            .filter(|last| last.stamp.canonical == stamp.canonical);
-        let (turn, file) = loop {
+            .filter(|last| last.id.canonical == id.canonical);
+        let (lock, file) = loop {
             match same.map_or_else(
-                || try_open(&stamp),
-                |same| Ok((same.turn.clone(), same.file.try_clone()?)),
+                || try_open(&id),
+                |same| Ok((same.lock.clone(), same.file.try_clone()?)),
             ) {
                 Ok(opened) => break opened,
                 Err(error)
@@ -76,7 +78,7 @@ pub async fn take(paths: &[PathBuf], patience: Option<Duration>) -> Result<Vec<D
                     return Err(Error::Device(Fault::new(step, error)));
                 }
                 Err(_) if deadline.is_none_or(|deadline| Instant::now() < deadline) => {
-                    sleep(POLL).await
+                    sleep(RETRY_INTERVAL).await
                 }
                 Err(_) => {
                     return Err(Error::Busy(Fault::new(
@@ -88,42 +90,43 @@ pub async fn take(paths: &[PathBuf], patience: Option<Duration>) -> Result<Vec<D
         };
         devices.push(Device {
             kind,
-            turn,
-            stamp,
+            lock,
+            id,
             file,
         });
     }
     Ok(devices)
 }
 
-/// Merely opening some devices does something, such as arming a watchdog. So the kind comes first.
-fn find(named: &Path) -> Result<(Stamp, Kind), Error> {
-    let found = named
+/// Identifies a device without opening it. Opening some devices has an effect, such as arming a
+/// hardware watchdog, so the kind is checked first.
+fn find(granted: &Path) -> Result<(DeviceId, DeviceKind), Error> {
+    let found = granted
         .canonicalize()
         .and_then(|path| Ok((path.metadata()?, path)));
-    let step = format!("open the device {}", named.display());
+    let step = format!("open the device {}", granted.display());
     let (status, canonical) = found.step(&step).map_err(Error::Device)?;
     let kind = kind(&status)
         .ok_or_else(|| io::Error::other("it is neither a serial port nor a GPIO chip"));
-    let stamp = Stamp {
+    let id = DeviceId {
         canonical,
-        named: named.into(),
+        granted: granted.into(),
         node: node(&status),
     };
-    Ok((stamp, kind.step(step).map_err(Error::View)?))
+    Ok((id, kind.step(step).map_err(Error::View)?))
 }
 
-fn kind(status: &Metadata) -> Option<Kind> {
+fn kind(status: &Metadata) -> Option<DeviceKind> {
     match (major(status.rdev()), minor(status.rdev())) {
         _ if !status.file_type().is_char_device() => None,
         // Pseudo-terminals, which sysfs does not list.
-        (136..=143, _) => Some(Kind::Serial),
+        (136..=143, _) => Some(DeviceKind::Serial),
         // Virtual consoles, and `/dev/tty`, `/dev/console` and `/dev/ptmx`.
         (4, ..64) | (5, _) => None,
         (major, minor) => {
             let subsystem =
                 fs::read_link(format!("/sys/dev/char/{major}:{minor}/subsystem")).ok()?;
-            let kinds = [("tty", Kind::Serial), ("gpio", Kind::Gpio)];
+            let kinds = [("tty", DeviceKind::Serial), ("gpio", DeviceKind::Gpio)];
             kinds
                 .into_iter()
                 .find(|(name, _)| subsystem.ends_with(name))
@@ -142,28 +145,29 @@ fn node(status: &Metadata) -> [i64; 5] {
     ]
 }
 
-fn try_open(stamp: &Stamp) -> io::Result<(Turn, File)> {
-    let [number, file_system, ..] = stamp.node;
+fn try_open(id: &DeviceId) -> io::Result<(DeviceLock, File)> {
+    let [number, file_system, ..] = id.node;
     let name = SocketAddr::from_abstract_name(format!("sandbox-device-{file_system}-{number}"))?;
-    let turn = Arc::new(UnixDatagram::bind_addr(&name)?);
+    let lock = Arc::new(UnixDatagram::bind_addr(&name)?);
     let flags = libc::O_NOCTTY | libc::O_NONBLOCK | libc::O_NOFOLLOW;
     let file = File::options()
         .read(true)
         .write(true)
         .custom_flags(flags)
-        .open(&stamp.canonical)?;
+        .open(&id.canonical)?;
     if node(&file.metadata()?)[0] != number {
         return Err(io::Error::other("it was replaced meanwhile"));
     }
-    Ok((turn, file))
+    Ok((lock, file))
 }
 
 impl Device {
-    /// Puts it in `view` at its own path, and under the name that it was granted by.
-    pub fn show(&self, view: &mut View) {
-        let Stamp {
-            canonical, named, ..
-        } = &self.stamp;
+    /// Adds the device to `view` at its canonical path, and links to it from the path that was
+    /// granted.
+    pub fn add_to_view(&self, view: &mut View) {
+        let DeviceId {
+            canonical, granted, ..
+        } = &self.id;
         if canonical.starts_with("/dev/pts") {
             view.remove(Path::new("/dev/pts"));
         }
@@ -176,20 +180,24 @@ impl Device {
             },
         );
         let clashes = |(path, node): (&Path, &Node)| {
-            path.starts_with(named) || (named.starts_with(path) && matches!(node, Node::Link(_)))
+            path.starts_with(granted)
+                || (granted.starts_with(path) && matches!(node, Node::Link(_)))
         };
-        if named.components().all(|part| part != Component::ParentDir) && !view.iter().any(clashes)
+        if granted
+            .components()
+            .all(|part| part != Component::ParentDir)
+            && !view.iter().any(clashes)
         {
-            view.insert(named, Node::Link(canonical.into()));
+            view.insert(granted, Node::Link(canonical.into()));
         }
     }
 
-    pub fn stamp(&self) -> Stamp {
-        self.stamp.clone()
+    pub fn id(&self) -> DeviceId {
+        self.id.clone()
     }
 
     pub fn names(&self) -> [OsString; 2] {
-        [&self.stamp.canonical, &self.stamp.named].map(Into::into)
+        [&self.id.canonical, &self.id.granted].map(Into::into)
     }
 }
 
@@ -199,13 +207,14 @@ impl AsFd for Device {
     }
 }
 
-/// A device as init holds it. Init closes it last, as that can wait for a slow line to drain.
-pub struct Held {
+/// A device that init received with a call. Init closes it last, because closing can wait for a
+/// slow line to drain.
+pub struct ReceivedDevice {
     names: [OsString; 2],
     fd: OwnedFd,
 }
 
-impl Held {
+impl ReceivedDevice {
     pub fn new((names, fd): ([OsString; 2], OwnedFd)) -> Self {
         Self { names, fd }
     }
@@ -214,13 +223,14 @@ impl Held {
         self.names.iter().any(|name| path == name)
     }
 
-    /// The descriptor for a program that opens it with `flags`.
+    /// The descriptor to give a program that opens the device with `flags`.
     pub fn open(&self, flags: i32) -> io::Result<BorrowedFd<'_>> {
         rustix::io::ioctl_fionbio(&self.fd, flags & libc::O_NONBLOCK != 0)?;
         Ok(self.fd.as_fd())
     }
 
-    /// A port that the program left exclusive, stopped or locked would stay so while anyone has it open.
+    /// Undoes exclusive mode, stopped output and `flock`. If the program left any of them set, it
+    /// would last for as long as any process has the port open.
     pub fn release(&self) {
         let _ = ioctl_tiocnxcl(&self.fd);
         let _ = tcflow(&self.fd, Action::OOn);

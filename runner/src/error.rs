@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Level, Unstartable};
+use crate::level::Level;
 
 /// A call that did not run, or whose end was not seen.
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
@@ -12,26 +12,26 @@ pub enum Error {
     /// This host refused a step of the confinement.
     #[error(transparent)]
     Isolation(Fault),
-    /// The best level that this host has is below the spec's least.
+    /// This host's best isolation level is below the spec's minimum.
     #[error("its best isolation is {}, and not {} ({cause})", best.name(), least.name())]
     TooWeak {
-        /// That level.
+        /// This host's best level.
         best: Level,
-        /// The spec's.
+        /// The spec's minimum level.
         least: Level,
-        /// Why it is not `Full`.
+        /// Why the best level is not `Full`.
         cause: String,
     },
     /// A device is absent, or cannot be opened.
     #[error(transparent)]
     Device(Fault),
-    /// Another call kept a device for as long as this one could wait.
+    /// A device stayed in use for as long as this call could wait.
     #[error(transparent)]
     Busy(Fault),
     /// A path of the view could not be opened or placed.
     #[error(transparent)]
     View(Fault),
-    /// The sandbox stood, but the program would not start in it.
+    /// The sandbox was built, but the program would not start in it.
     #[error(transparent)]
     Program(Unstartable),
     /// The host ran out of something, or a helper process was killed.
@@ -40,7 +40,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Blames the host's confinement features, unless the host is only short of something.
+    /// An [`Error::Isolation`], or an [`Error::Internal`] if the host only ran out of a resource.
     pub(crate) fn isolation(fault: Fault) -> Self {
         if fault.is_shortage() {
             Self::Internal(fault)
@@ -49,7 +49,7 @@ impl Error {
         }
     }
 
-    /// Blames a path, unless the host is only short of something.
+    /// An [`Error::View`], or an [`Error::Internal`] if the host only ran out of a resource.
     pub(crate) fn view(fault: Fault) -> Self {
         if fault.is_shortage() {
             Self::Internal(fault)
@@ -57,6 +57,38 @@ impl Error {
             Self::View(fault)
         }
     }
+}
+
+/// Why a program would not start. The names come from the program's own files, so escape them
+/// before showing them.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "each message says it")]
+pub enum Unstartable {
+    #[error("the program {0:?} was not found in the sandbox")]
+    Missing(String),
+    #[error("{program:?} is a symlink to {target:?}, which is not in the sandbox")]
+    Link { program: String, target: String },
+    #[error("{program:?} needs the interpreter {interpreter:?}, which is not in the sandbox")]
+    Interpreter {
+        program: String,
+        interpreter: String,
+    },
+    #[error("{program:?} needs the ELF loader {loader:?}, which is not in the sandbox")]
+    Loader { program: String, loader: String },
+    #[error(
+        "the #! line of {0:?} ends in a carriage return (CRLF), which Linux takes as part of the interpreter's name"
+    )]
+    CarriageReturn(String),
+    #[error("the #! line of {0:?} follows a byte-order mark, so Linux does not see it")]
+    ByteOrderMark(String),
+    #[error("{program:?} is built for another architecture ({machine})")]
+    Architecture { program: String, machine: String },
+    #[error("{0:?} does not have the execute bit")]
+    NotExecutable(String),
+    #[error("{0:?} is neither a binary nor a script with a #! line")]
+    Format(String),
+    #[error("{0}")]
+    Other(String),
 }
 
 /// The step that failed, and the kernel's reason.
@@ -86,7 +118,7 @@ impl Fault {
     }
 }
 
-/// Names the step that a fallible call belongs to.
+/// Names the step that a fallible operation belongs to.
 pub(crate) trait Step<T> {
     /// `step` completes the sentence "cannot …".
     fn step(self, step: impl fmt::Display) -> Result<T, Fault>;
@@ -96,4 +128,9 @@ impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
     fn step(self, step: impl fmt::Display) -> Result<T, Fault> {
         self.map_err(|error| Fault::new(step, error))
     }
+}
+
+/// Names the step of a fallible operation, and makes its failure an [`Error::Internal`].
+pub(crate) fn internal<T>(result: Result<T, impl Into<io::Error>>, step: &str) -> Result<T, Error> {
+    result.step(step).map_err(Error::Internal)
 }

@@ -10,18 +10,19 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use crate::error::{Error, Step};
-use crate::{Ending, Finished, Pipes, Resource, Running};
+use crate::outcome::{Ending, Resource};
+use crate::slot::{Finished, Pipes, Running};
 
 /// A pipe's capacity, and so the most that one read returns.
 const CHUNK: usize = 64 << 10;
-/// Most programs write little, and memory that is new to this process is slow to touch.
+/// The first buffer is small: most programs write little, and touching fresh memory is slow.
 const FIRST_CHUNK: usize = 4 << 10;
 const STEP: &str = "serve the program's pipes";
 
 /// What to send to a program, and how much of its output to keep.
 #[derive(Clone, Copy, Debug)]
 pub struct Capture<'a> {
-    /// Its whole stdin. It need not read any of it.
+    /// The program's whole stdin. The program need not read any of it.
     pub stdin: &'a [u8],
     /// More stdout than this ends the call.
     pub stdout: usize,
@@ -46,8 +47,8 @@ impl Running {
         capture: Capture<'_>,
         cancel: impl Future<Output = ()>,
     ) -> Result<(Finished, Captured), Error> {
-        let mut stdout = Sink::new(pipes.stdout, Bound::Refuse(capture.stdout))?;
-        let mut stderr = Sink::new(pipes.stderr, Bound::KeepLast(capture.stderr))?;
+        let mut stdout = OutputReader::new(pipes.stdout, Bound::Refuse(capture.stdout))?;
+        let mut stderr = OutputReader::new(pipes.stderr, Bound::KeepLast(capture.stderr))?;
         let mut failure = None;
         let stop = async {
             let pumps = async {
@@ -68,8 +69,8 @@ impl Running {
         };
         let mut finished = self.wait(stop).await?;
 
-        // Every process is gone, so what is in the pipes now is all there will be. Their end is
-        // not worth waiting for: a descriptor in flight in a dead socket can put it off.
+        // Every process has exited, so the pipes already hold all of the output. Do not wait for
+        // end-of-file: a descriptor still in flight in a dead socket can delay it.
         let drained = failure.map_or_else(|| stdout.drain(), Err);
         match stderr.drain().and(drained) {
             Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
@@ -92,7 +93,7 @@ impl Running {
 async fn feed(pipe: Option<OwnedFd>, input: &[u8]) -> io::Result<()> {
     let Some(pipe) = pipe else { return Ok(()) };
     ioctl_fionbio(&pipe, true)?;
-    // Most inputs fit the pipe, and never come to the reactor.
+    // Most inputs fit in the pipe's buffer, so the pipe need not be registered with the reactor.
     let rest = &input[rustix::io::write(&pipe, input).unwrap_or(0)..];
     if rest.is_empty() {
         return Ok(());
@@ -105,18 +106,18 @@ async fn feed(pipe: Option<OwnedFd>, input: &[u8]) -> io::Result<()> {
 
 #[derive(Clone, Copy)]
 enum Bound {
-    /// More than this is the error `FileTooLarge`.
+    /// More bytes than this is the error `FileTooLarge`.
     Refuse(usize),
     KeepLast(usize),
 }
 
-struct Sink {
+struct OutputReader {
     pipe: Option<Receiver>,
     bound: Bound,
     bytes: Vec<u8>,
 }
 
-impl Sink {
+impl OutputReader {
     fn new(pipe: Option<OwnedFd>, bound: Bound) -> Result<Self, Error> {
         let register = |pipe| {
             ioctl_fionbio(&pipe, true)?;
@@ -145,7 +146,7 @@ impl Sink {
         Ok(())
     }
 
-    /// Reads what is in the pipe now, whether or not the reactor has heard of it.
+    /// Reads what is in the pipe now, whether or not the reactor has seen it become readable.
     fn drain(&mut self) -> io::Result<()> {
         let Some(pipe) = &self.pipe else {
             return Ok(());

@@ -1,5 +1,5 @@
-//! Who a program is: one id in a user namespace, which on the host is the operator's own or, if
-//! the operator is root, nobody's.
+//! The user that a program runs as: a single id in a user namespace. On the host that id is the
+//! operator's own, or `nobody` if the operator is root.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,9 +19,9 @@ pub const NOBODY: u32 = 65534;
 
 /// A slot's user namespace, and the network namespace that belongs to it.
 pub enum Identity {
-    /// With the operator's own ids. This process is in both already.
+    /// The program has the operator's own ids. This process is already in both namespaces.
     Operator,
-    /// With nobody's. This process is still root, and outside them.
+    /// The program has the ids of `nobody`. This process is still root, and outside the namespaces.
     Nobody {
         user: OwnedFd,
         network: OwnedFd,
@@ -30,9 +30,10 @@ pub enum Identity {
 }
 
 impl Identity {
-    /// Makes the two namespaces. They take longer than any other step, and need no spec.
+    /// Creates the two namespaces. This is the slowest step and needs no spec, so it comes first.
     pub fn prepare() -> Result<Self, Fault> {
-        let (uid, gid) = (Uid::effective(), Gid::effective());
+        let uid = Uid::effective();
+        let gid = Gid::effective();
         let refusal = if uid.is_root() {
             match Self::nobody() {
                 Ok(identity) => return Ok(identity),
@@ -79,16 +80,19 @@ impl Identity {
         Ok(())
     }
 
-    /// Takes on the program's ids. The capabilities stay, as the namespace has no root to leave.
+    /// Switches to the program's ids. The capabilities stay: the kernel drops them only on a switch
+    /// away from uid 0, which this namespace does not map.
     pub fn assume(self) -> Result<(), Fault> {
-        let (uid, gid) = (Uid::from_raw(SKILL_ID), Gid::from_raw(SKILL_ID));
+        let uid = Uid::from_raw(SKILL_ID);
+        let gid = Gid::from_raw(SKILL_ID);
         unistd::setresgid(gid, gid, gid).step("change group")?;
         unistd::setresuid(uid, uid, uid).step("change user")
     }
 }
 
-/// The kernel's own files belong to the host's root, whatever a user namespace calls it. One that has
-/// no name for it shows nobody.
+/// Whether this process is the host's root, under any uid. The kernel's own files belong to the
+/// host's root, so their owner shows its uid in this user namespace, or `nobody` if it is not
+/// mapped.
 pub fn is_hosts_root() -> Result<bool, Fault> {
     let owner = fs::metadata("/proc/self/ns/mnt")
         .step("inspect /proc")?
@@ -96,7 +100,8 @@ pub fn is_hosts_root() -> Result<bool, Fault> {
     Ok(owner == Uid::effective().as_raw() && owner != NOBODY)
 }
 
-/// User namespaces for idmapped mounts. The one for root's own files, which is the usual one, is made ahead.
+/// User namespaces for idmapped mounts. The usual one, for files that root owns, is created in
+/// advance.
 pub struct IdMaps(Option<OwnedFd>);
 
 impl IdMaps {
@@ -104,7 +109,8 @@ impl IdMaps {
         Self(Self(None).get(0, 0).ok())
     }
 
-    /// One in which `uid` and `gid` are the host's nobody. Only root can map that.
+    /// A user namespace in which `uid` and `gid` map to the host's `nobody`. Only root can write
+    /// that mapping.
     pub fn get(&self, uid: u32, gid: u32) -> io::Result<OwnedFd> {
         match &self.0 {
             Some(roots) if (uid, gid) == (0, 0) => roots.try_clone(),
@@ -119,8 +125,8 @@ fn namespace_with(
     flags: CloneFlags,
     inside: impl FnMut(),
 ) -> io::Result<OwnedFd> {
-    // A namespace is born with a process. This one exits at once, and until it is reaped, its
-    // entry in /proc still leads to the namespace.
+    // Creating a user namespace takes a process. This one exits at once, and until it is reaped,
+    // its entry in /proc still leads to the namespace.
     let pid = sys::vfork(
         &mut sys::Stack::new()?,
         flags | CloneFlags::CLONE_NEWUSER,

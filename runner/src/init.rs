@@ -1,122 +1,121 @@
-//! Init: the first process of one call. It builds the sandbox before the call is known, starts the
-//! program, watches it, and reports. Whatever is left when it exits is killed: by the kernel in a
-//! PID namespace, and otherwise by init itself.
+//! Init: the first process of one call. It builds the sandbox before the call arrives, starts the
+//! program, runs the watchdog, and reports the outcome. Processes that are left at the end are
+//! killed: by the kernel in a PID namespace, and otherwise by init itself.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 use std::{io, thread};
 
-use landlock::RulesetCreated;
 use nix::unistd;
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use crate::bare::Reach;
-use crate::device::Held;
-use crate::doors::Porter;
-use crate::error::{Error, Step};
-use crate::keeper::{Ground, Plan, internal};
-use crate::watch::procfs::Procfs;
+use crate::call_sandbox::CallSandbox;
+use crate::device::ReceivedDevice;
+use crate::egress::PortForwarder;
+use crate::error::{Error, Step, internal};
+use crate::level::Gap;
+use crate::no_namespaces::kill::kill_descendants;
+use crate::outcome::Ending;
+use crate::slot_config::{Backend, SlotConfig};
+use crate::spec::Stream;
 use crate::wire::{self, Report};
-use crate::{Ending, Gap, Stream, bare, launch, namespaces, sys, view, watch};
+use crate::{launch, namespaces, no_namespaces, sys, view, watchdog};
 
-/// Taking a sandbox down and building the next interrupts every core. In this time a server has sent its answer.
-const LINGER: Duration = Duration::from_millis(1);
+/// Tearing a sandbox down and building the next one interrupts every core. This pause lets a server
+/// send its response first.
+const PAUSE_AFTER_CALL: Duration = Duration::from_millis(1);
 
-/// One call's sandbox.
-pub struct Cell {
-    /// The path that the view's private folders lie under. Empty if they are at their own.
-    pub root: String,
-    /// That folder.
-    pub scratch: OwnedFd,
-    /// A pidfd of the helper whose death ends the call.
-    pub lifeline: OwnedFd,
-    pub ruleset: Option<RulesetCreated>,
-    /// Without namespaces, the host paths that the program may use.
-    pub reach: Option<Reach>,
-    /// The host's `/proc`, if the call has none of its own.
-    pub procfs: Option<Procfs>,
-}
-
-/// What init leaves for the keeper.
+/// What init returns to the keeper.
 #[derive(Default)]
-pub struct Parting {
+pub struct InitResult {
     /// A report to send once the call's processes are all gone.
     pub report: Option<Report>,
     /// Whether the supervisor may want another call.
-    pub go_on: bool,
+    pub keep_slot: bool,
     pub used_network: bool,
 }
 
-pub fn run(plan: &Plan, stack: &mut sys::Stack) -> Parting {
-    serve(plan, stack).unwrap_or_else(|error| Parting {
+pub fn run(config: &SlotConfig, stack: &mut sys::Stack) -> InitResult {
+    serve(config, stack).unwrap_or_else(|error| InitResult {
         report: Some(Report::Failed(error)),
-        ..Parting::default()
+        ..InitResult::default()
     })
 }
 
-fn serve(plan: &Plan, stack: &mut sys::Stack) -> Result<Parting, Error> {
+fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Error> {
     // A signal to "my process group" would otherwise reach the keepers, which have the same uid.
     unistd::setsid()
         .step("start a session")
         .map_err(Error::isolation)?;
-    let mut cell = match &plan.ground {
-        Ground::Namespaces { stage, keeper } => namespaces::build(plan, stage, keeper)?,
-        Ground::Bare(site) => bare::build(plan, site)?,
+    let mut sandbox = match &config.backend {
+        Backend::Namespaces { stage, keeper } => namespaces::build_sandbox(config, stage, keeper)?,
+        Backend::NoNamespaces(slot_folder) => no_namespaces::build_sandbox(config, slot_folder)?,
     };
-    let mut porter = internal(offer(plan, &cell), "set up pipes")?;
+    let mut forwarder = internal(send_ready(config, &sandbox), "set up pipes")?;
 
-    if plan.view.takes_inputs() {
-        let received = view::inputs::receive(&plan.socket, &plan.view, &cell.root);
+    if config.view.takes_inputs() {
+        let received = view::inputs::receive(&config.socket, &config.view, &sandbox.root);
         if !received
             .step("write the input files")
             .map_err(Error::view)?
         {
-            return Ok(Parting::default());
+            return Ok(InitResult::default());
         }
     }
-    let Some(program) = launch::launch(plan, &mut cell, stack)? else {
-        return Ok(Parting::default());
+    let Some(program) = launch::launch(config, &mut sandbox, stack)? else {
+        return Ok(InitResult::default());
     };
-    // The pipes must end when the program's processes close them, so init keeps no copy.
-    internal(set_stdio([cell.lifeline.as_fd(); 3]), "close pipes")?;
+    // The pipes must reach end-of-file when the program's processes close them, so init replaces
+    // its own copies.
+    internal(set_stdio([sandbox.helper_pidfd.as_fd(); 3]), "close pipes")?;
     let mut watched =
-        watch::watch(plan, &cell, &program, porter.as_mut()).map_err(Error::Internal)?;
-    porter.inspect(Porter::admit);
+        watchdog::run(config, &sandbox, &program, forwarder.as_mut()).map_err(Error::Internal)?;
+    // This also drops the forwarder, which closes the egress ports.
+    if let Some(forwarder) = forwarder {
+        forwarder.forward_pending();
+    }
     if !watched.all_reaped {
         if let Some(cgroup) = &program.cgroup {
             internal(cgroup.kill(), "kill the cgroup")?;
         }
-        if plan.site().is_some() {
-            internal(bare::sweep(), "end the processes")?;
+        if config.slot_folder().is_some() {
+            internal(kill_descendants(), "end the processes")?;
             watched.all_reaped = true;
         }
     }
-    program.devices.iter().for_each(Held::release);
+    program.devices.iter().for_each(ReceivedDevice::release);
 
-    // A `Go` that is on its way must not reach the next init.
-    let go_on = watched.outcome.ending != Ending::Cancelled && !watched.held;
+    // If a prestarted program ended early, its `Activate` may be on the way, and must not reach the
+    // next init.
+    let keep_slot = watched.outcome.ending != Ending::Cancelled && !watched.prestarted;
     let mut report = Some(Report::Ended(watched.outcome));
-    // Taking the namespaces down is slow, and with no process left nobody need wait for that.
-    if let Some(report) = report.take_if(|_| watched.all_reaped) {
-        internal(wire::send(&plan.socket, &report, &[]), "report")?;
-        if plan.lingers {
+    // Tearing the namespaces down is slow. With no process left, the report need not wait for that.
+    if watched.all_reaped
+        && let Some(report) = report.take()
+    {
+        internal(wire::send(&config.socket, &report, &[]), "report")?;
+        if config.pauses_after_call {
             drop(program);
-            thread::sleep(LINGER);
+            thread::sleep(PAUSE_AFTER_CALL);
         }
     }
-    Ok(Parting {
+    Ok(InitResult {
         report,
-        go_on,
-        used_network: watched.used_network || plan.doors > 0 || !plan.filter.has_listener,
+        keep_slot,
+        used_network: watched.used_network
+            || config.egress_ports > 0
+            || !config.filter.has_listener,
     })
 }
 
-/// Puts the program's stdio in place, and hands the other ends to the supervisor. Pipes made here
-/// belong to the program's uid, so that it can reopen them as `/dev/stdout`.
-fn offer(plan: &Plan, cell: &Cell) -> io::Result<Option<Porter>> {
-    let (mut ours, mut theirs) = (Vec::<OwnedFd>::new(), Vec::new());
-    let mut terminals = plan.terminals.iter();
-    for (number, stream) in plan.stdio.iter().enumerate() {
+/// Sets up the program's stdio and egress ports, and sends `Report::Ready` with the supervisor's
+/// ends of them. Pipes created here belong to the program's uid, so that it can reopen them as
+/// `/dev/stdout`.
+fn send_ready(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<Option<PortForwarder>> {
+    let mut ours = Vec::<OwnedFd>::new();
+    let mut theirs = Vec::new();
+    let mut terminals = config.terminals.iter();
+    for (number, stream) in config.stdio.iter().enumerate() {
         let shared = match stream {
             Stream::Terminal => terminals.next(),
             Stream::Stdout => ours.get(1),
@@ -135,26 +134,27 @@ fn offer(plan: &Plan, cell: &Cell) -> io::Result<Option<Porter>> {
         ours.push(shared.ok_or(io::ErrorKind::InvalidInput)?.try_clone()?);
     }
     set_stdio([0, 1, 2].map(|number| ours[number].as_fd()))?;
-    let (mut porter, doors) = (plan.doors > 0)
-        .then(|| Porter::new(plan.doors))
+    let (mut forwarder, egress_channel) = (config.egress_ports > 0)
+        .then(|| PortForwarder::new(config.egress_ports))
         .transpose()?
         .unzip();
-    porter
-        .as_mut()
-        .filter(|_| plan.site().is_none())
-        .map(Porter::listen)
-        .transpose()?;
-    theirs.extend(doors);
-    let fds = [cell.lifeline.as_fd(), cell.scratch.as_fd()]
+    if let Some(forwarder) = &mut forwarder
+        && config.slot_folder().is_none()
+    {
+        forwarder.listen()?;
+    }
+    theirs.extend(egress_channel);
+    let fds = [sandbox.helper_pidfd.as_fd(), sandbox.scratch.as_fd()]
         .into_iter()
         .chain(theirs.iter().map(AsFd::as_fd));
-    let (root, mut isolation) = (cell.root.clone(), plan.isolation.clone());
-    if plan.site().is_none() && cell.procfs.is_some() {
+    let root = sandbox.root.clone();
+    let mut isolation = config.isolation.clone();
+    if config.slot_folder().is_none() && sandbox.procfs.is_some() {
         isolation.gaps.push(Gap::Proc);
     }
     let ready = Report::Ready { root, isolation };
-    wire::send(&plan.socket, &ready, &fds.collect::<Vec<_>>())?;
-    Ok(porter)
+    wire::send(&config.socket, &ready, &fds.collect::<Vec<_>>())?;
+    Ok(forwarder)
 }
 
 fn set_stdio([stdin, stdout, stderr]: [BorrowedFd; 3]) -> io::Result<()> {

@@ -1,112 +1,100 @@
 //! The keeper: the process that holds a slot, and starts one init after another.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 
-use crate::bare::Site;
-use crate::cores::Cores;
-use crate::error::{Error, Fault, Step};
-use crate::seccomp::Filter;
-use crate::view::stage::Stage;
-use crate::wire::{self, Lifetime, Order, Report};
-use crate::{Gap, Isolation, Level, Limits, Stream, View, bare, namespaces, sys};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::Pid;
+use rustix::net::{Shutdown, shutdown};
 
-/// Everything that is settled before a slot's first call.
-pub struct Plan {
-    pub view: View,
-    pub limits: Limits,
-    pub stdio: [Stream; 3],
-    pub doors: u8,
-    pub lingers: bool,
-    pub cores: Cores,
-    pub ground: Ground,
-    pub filter: Filter,
-    pub isolation: Isolation,
-    /// The slot's socket to the supervisor.
-    pub socket: OwnedFd,
-    /// One for each `Stream::Terminal`, in order.
-    pub terminals: Vec<OwnedFd>,
-}
+use crate::affinity::CpuAffinity;
+use crate::error::{Error, Step, internal};
+use crate::init::{self, InitResult};
+use crate::level::Level;
+use crate::no_namespaces::kill::kill_descendants;
+use crate::no_namespaces::slot_folder::SlotFolder;
+use crate::slot_config::SlotConfig;
+use crate::wire::{self, Lifetime, Report};
+use crate::{namespaces, no_namespaces, sys};
 
-/// What each call's sandbox is built on.
-pub enum Ground {
-    Namespaces {
-        stage: Stage,
-        /// A pidfd of the keeper, whose death takes the rest with it.
-        keeper: OwnedFd,
-    },
-    Bare(Site),
-}
-
-/// The keeper's whole life. Its stdin is the slot's socket.
-pub fn keep(level: Level, lifetime: Lifetime, cores: Cores) {
+/// The keeper's main function. Its stdin is the slot's socket.
+pub fn run(level: Level, lifetime: Lifetime, affinity: CpuAffinity) {
     sys::reset_signals();
-    let plan = match level {
-        Level::Full => namespaces::plan(),
-        Level::Landlock | Level::Weak => bare::plan(level),
+    let config = match level {
+        Level::Full => namespaces::set_up_keeper(),
+        Level::Landlock | Level::Weak => no_namespaces::set_up_keeper(level),
     };
-    let plan = plan.map(|plan| Plan { cores, ..plan });
-    let served = plan.and_then(|plan| match plan.site() {
-        None => namespaces::serve(&plan, lifetime),
-        Some(site) => bare::serve(&plan, site),
+    let config = config.map(|config| SlotConfig { affinity, ..config });
+    let served = config.and_then(|config| match config.slot_folder() {
+        None => serve_with_namespaces(&config, lifetime),
+        Some(slot_folder) => serve_without_namespaces(&config, slot_folder),
     });
     if let Err(error) = served {
         let _ = wire::send(io::stdin(), &Report::Failed(error), &[]);
     }
 }
 
-/// The order, and its terminals.
-pub fn receive_order() -> Result<(Order<'static>, Vec<OwnedFd>), Error> {
-    internal(wire::receive(io::stdin()), "receive a spec")
-}
-
-impl Plan {
-    /// Completes a plan with the filter, which the supervisor has compiled meanwhile.
-    pub fn new(
-        (order, terminals): (Order, Vec<OwnedFd>),
-        ground: Ground,
-        mut isolation: Isolation,
-    ) -> Result<Self, Error> {
-        let (mut filter, _) = internal(wire::receive::<Filter>(io::stdin()), "receive a filter")?;
-        if !internal(Filter::can_have_listener(), "try a seccomp listener")? {
-            filter = filter.without_listener();
-            isolation.gaps.push(Gap::Listener);
+/// Starts one init after another, each in new namespaces and sharing the keeper's memory.
+fn serve_with_namespaces(config: &SlotConfig, lifetime: Lifetime) -> Result<(), Error> {
+    let mut init_stack = internal(sys::Stack::new(), "map a stack")?;
+    let mut program_stack = internal(sys::Stack::new(), "map a stack")?;
+    let mut namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
+    // Init moves the staged mounts into its root, so it needs its own copy of them unless it is the
+    // slot's only init.
+    namespaces.set(CloneFlags::CLONE_NEWNS, lifetime == Lifetime::UntilClosed);
+    loop {
+        let mut result = InitResult::default();
+        let init = sys::vfork(&mut init_stack, namespaces, || {
+            result = init::run(config, &mut program_stack);
+        });
+        config.affinity.restore(Pid::this());
+        let init = init
+            .step("make PID, mount and IPC namespaces")
+            .map_err(Error::isolation)?;
+        // The kernel lets init be reaped only after every other process in its namespace.
+        if internal(waitpid(init, None), "wait for init")? != WaitStatus::Exited(init, 0) {
+            // Init was killed or panicked while it ran on this process's heap, which may now be
+            // half-written. Exit without touching it: the supervisor sees the socket close.
+            std::mem::forget(result);
+            return Ok(());
         }
-        if order.doors > 0
-            && isolation.level != Level::Full
-            && !(isolation.landlock && filter.has_listener)
-        {
-            let lack = io::Error::other(
-                "without user namespaces, that takes Landlock and a seccomp listener",
-            );
-            return Err(Error::Isolation(Fault::new(
-                "keep a program to its granted hosts and clients",
-                lack,
-            )));
+        if let Some(report) = result.report {
+            internal(wire::send(&config.socket, &report, &[]), "report")?;
         }
-        Ok(Self {
-            view: order.view.into_owned(),
-            limits: order.limits,
-            stdio: order.stdio,
-            doors: order.doors,
-            lingers: order.lingers,
-            cores: Cores::default(),
-            socket: internal(io::stdin().as_fd().try_clone_to_owned(), "keep a socket")?,
-            ground,
-            filter,
-            isolation,
-            terminals,
-        })
-    }
-
-    pub fn site(&self) -> Option<&Site> {
-        match &self.ground {
-            Ground::Namespaces { .. } => None,
-            Ground::Bare(site) => Some(site),
+        if !result.keep_slot || lifetime == Lifetime::OneCall {
+            return Ok(());
+        }
+        // Connections linger in TIME_WAIT, where the next call would see them.
+        if result.used_network {
+            let renewed = unshare(CloneFlags::CLONE_NEWNET).step("renew the network namespace");
+            renewed.map_err(Error::isolation)?;
         }
     }
 }
 
-pub fn internal<T>(result: Result<T, impl Into<io::Error>>, step: &str) -> Result<T, Error> {
-    result.step(step).map_err(Error::Internal)
+/// Starts one init after another. Each is a full fork, so that the keeper's memory is intact for
+/// the clean-up however init dies.
+fn serve_without_namespaces(config: &SlotConfig, slot_folder: &SlotFolder) -> Result<(), Error> {
+    let mut stack = internal(sys::Stack::new(), "map a stack")?;
+    loop {
+        let init = sys::fork_sharing(|| {
+            let result = init::run(config, &mut stack);
+            if let Some(report) = result.report {
+                let _ = wire::send(&config.socket, &report, &[]);
+            }
+            (!result.keep_slot).into()
+        });
+        let init = internal(init, "fork init")?;
+        let keep_slot = waitpid(init, None) == Ok(WaitStatus::Exited(init, 0));
+        internal(kill_descendants(), "end the processes")?;
+        if !keep_slot {
+            // The supervisor may be waiting for the socket to close while it holds the lock on the
+            // call's folder, and removing the folder waits for that lock.
+            let _ = shutdown(&config.socket, Shutdown::Both);
+        }
+        internal(slot_folder.remove_call_folder(), "remove the call's folder")?;
+        if !keep_slot {
+            return Ok(());
+        }
+    }
 }

@@ -1,7 +1,8 @@
-//! Landlock: a second wall around the files behind the mounts, or without namespaces the only one.
+//! Landlock: a second layer of file protection behind the mounts, or the only layer without
+//! namespaces.
 //!
 //! It also stops what a read-only mount does not: writing to a FIFO, and from ABI 9 connecting to a
-//! socket file. A rule holds for everything below its folder, across mounts, so a host folder that
+//! socket file. A rule applies to everything below its folder, across mounts, so a host folder that
 //! is to be read-only must not be placed inside a scratch folder.
 
 use std::io;
@@ -14,14 +15,15 @@ use landlock::{
 };
 
 use crate::error::{Fault, Step};
-use crate::view::locate;
-use crate::{Access, Node, View, sys};
+use crate::sys;
+use crate::view::{Access, Node, View, open_path};
 
-/// The first ABI that guards each of these.
+/// The first Landlock ABI versions that guard truncation, signals and socket files.
 pub const GUARDS_TRUNCATION: u32 = 3;
 pub const GUARDS_SIGNALS: u32 = 6;
 pub const GUARDS_SOCKETS: u32 = 9;
-/// The rights that we handle. An older kernel enforces those that it knows.
+/// The ABI version whose access rights the ruleset handles. An older kernel enforces those that it
+/// knows.
 const RIGHTS: ABI = ABI::V9;
 
 /// The version of Landlock that this kernel offers, if any.
@@ -29,7 +31,8 @@ pub fn landlock_abi() -> Option<u32> {
     sys::landlock_version().ok()
 }
 
-/// Under ABI 1 no file can move between folders, which is too dear for a second wall.
+/// Whether Landlock can let files move between folders. ABI 1 cannot, which breaks too many
+/// programs to be worth it where Landlock is only a second layer.
 pub fn allows_moves() -> bool {
     landlock_abi() >= Some(2)
 }
@@ -37,15 +40,15 @@ pub fn allows_moves() -> bool {
 /// The rules for `view`, which must be this process's root by now.
 pub fn for_view(view: &View, terminals: &[OwnedFd]) -> Result<RulesetCreated, Fault> {
     build(terminals, |ruleset| {
-        allow_listing(ruleset, locate(Path::new("/"))?)?;
+        allow_listing(ruleset, open_path(Path::new("/"))?)?;
         add(
             ruleset,
-            locate(Path::new("/proc"))?,
+            open_path(Path::new("/proc"))?,
             AccessFs::ReadFile.into(),
         )?;
         for (path, node, enclosing) in view.nested() {
             if let Some(access) = access(node, enclosing) {
-                allow(ruleset, locate(path)?, access)?;
+                allow(ruleset, open_path(path)?, access)?;
             }
         }
         Ok(())
@@ -81,7 +84,7 @@ pub fn enforce(ruleset: RulesetCreated) -> Result<(), Fault> {
     .step("enforce the Landlock rules")
 }
 
-/// What `node` needs beyond what the mount around it gives.
+/// The access that `node` needs a rule for, beyond what the rule for its enclosing mount gives.
 fn access(node: &Node, enclosing: Option<&Node>) -> Option<Access> {
     match (node, enclosing) {
         (Node::Bind { access, .. }, _) if *access != Access::Read => Some(*access),
@@ -95,13 +98,13 @@ fn access(node: &Node, enclosing: Option<&Node>) -> Option<Access> {
 }
 
 pub fn allow(ruleset: &mut RulesetCreated, on: impl AsFd, access: Access) -> io::Result<()> {
-    // Sockets that the program makes itself are in reach without `ResolveUnix`.
+    // The program can connect to sockets that it creates itself without `ResolveUnix`.
     let never =
         AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix;
     let rights = match access {
         Access::Read => AccessFs::from_read(RIGHTS),
         Access::Write => AccessFs::from_all(RIGHTS) & !never,
-        // Seccomp decides which ioctls.
+        // Seccomp decides which ioctls are allowed.
         Access::ReadDevice => AccessFs::ReadFile | AccessFs::IoctlDev,
         Access::Device => AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev,
     };
@@ -112,7 +115,7 @@ pub fn allow_listing(ruleset: &mut RulesetCreated, on: impl AsFd) -> io::Result<
     add(ruleset, on, AccessFs::ReadDir.into())
 }
 
-/// On a file, the crate leaves out the rights that only a folder can have.
+/// For a file, the `landlock` crate leaves out the rights that only a folder can have.
 fn add(ruleset: &mut RulesetCreated, on: impl AsFd, rights: BitFlags<AccessFs>) -> io::Result<()> {
     ruleset
         .add_rule(PathBeneath::new(on, rights))

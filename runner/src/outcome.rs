@@ -1,4 +1,4 @@
-//! What comes out: how a call ended and what it used.
+//! The runner's result: how a call ended and what it used.
 
 use std::time::Duration;
 
@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 /// A call that started and has ended. None of its processes is left.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
-    /// How it ended.
+    /// How the call ended.
     pub ending: Ending,
     /// What its process tree used.
     pub usage: Usage,
     /// System calls that were answered with an error, each named once.
     pub denied: Vec<String>,
-    /// The size of the largest allocation that the memory backstop could only refuse. A program
-    /// may well cope with that, so it is not an ending.
+    /// The size of the largest allocation that `RLIMIT_DATA` was certain to refuse. A program may
+    /// recover from that, so it does not end the call.
     pub refused_allocation: Option<u64>,
 }
 
@@ -25,28 +25,29 @@ pub enum Ending {
     Exited(i32),
     /// A signal that the runner did not send ended the program.
     Signaled(i32),
-    /// Its wall time ran out.
+    /// The call's wall time ran out.
     TimedOut,
-    /// The supervisor asked for it to stop.
+    /// The supervisor asked for the call to stop.
     Cancelled,
-    /// It was measured over a limit, even if it then finished.
+    /// The call was measured over a limit, even if the program then finished.
     Exceeded(Resource),
-    /// It made a system call that only serves to break out. Only a listener can tell which.
+    /// The program made a system call that only serves to escape the sandbox. The name is known
+    /// only if the filter had a listener.
     Forbidden(Option<String>),
 }
 
 /// Something that a call can use too much of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Resource {
-    /// [`Limits::memory`](crate::Limits::memory).
+    /// [`Limits::memory`](crate::limits::Limits::memory).
     Memory,
-    /// [`Limits::cpu`](crate::Limits::cpu).
+    /// [`Limits::cpu`](crate::limits::Limits::cpu).
     Cpu,
-    /// [`Limits::disk`](crate::Limits::disk).
+    /// [`Limits::disk`](crate::limits::Limits::disk).
     Disk,
-    /// [`Limits::processes`](crate::Limits::processes), where the kernel cannot refuse one more.
+    /// [`Limits::processes`](crate::limits::Limits::processes), where the kernel cannot refuse one more.
     Processes,
-    /// [`Capture::stdout`](crate::Capture::stdout).
+    /// [`Capture::stdout`](crate::exchange::Capture::stdout).
     Output,
 }
 
@@ -55,6 +56,6 @@ pub enum Resource {
 pub struct Usage {
     /// User and system time.
     pub cpu: Duration,
-    /// The most bytes that it held at once.
+    /// The most bytes of memory that the tree used at once.
     pub peak_memory: u64,
 }

@@ -1,4 +1,4 @@
-//! Sandboxes for one spec, kept ready between calls: slots, and programs that have been started.
+//! Sandboxes for one spec that are kept ready between calls: idle slots, and prestarted programs.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -9,50 +9,56 @@ use std::time::Duration;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::device::{self, Device};
-use crate::slot::Ready;
-use crate::view::Sources;
-use crate::wire::Go;
-use crate::{Call, Ending, Error, Input, Pipes, Runner, Running, Slot, Spec, View, Warmth};
+use crate::error::Error;
+use crate::outcome::Ending;
+use crate::runner::Runner;
+use crate::slot::{Pipes, Ready, Running, Slot, Warmth};
+use crate::spec::{Call, Input, Spec};
+use crate::view::{SourceInodes, View};
+use crate::wire::Activate;
 
-/// Without a budget, slots beyond this many close after their call.
+/// Without a memory budget, the most idle slots that a pool keeps. Further slots close after their
+/// call.
 const MAX_IDLE: usize = 8;
-/// What an idle slot's three small processes and its namespaces hold, about.
+/// Roughly the memory that an idle slot's three small processes and its namespaces use.
 const SLOT_BYTES: u64 = 2 << 20;
 
-/// As many slots for one [`Spec`] as there are calls at once.
+/// The slots for one [`Spec`]: as many as there are concurrent calls.
 pub struct Pool {
-    idle: Mutex<Stock<Slot>>,
-    held: Mutex<Stock<Held>>,
-    /// Whether one of those was ended while it waited. No other is then started.
+    idle: Mutex<IdleQueue<Slot>>,
+    prestarted: Mutex<IdleQueue<Prestarted>>,
+    /// Whether a prestarted program was killed while it waited for its call. If so, no more are
+    /// prestarted.
     misbehaved: AtomicBool,
     spec: Spec,
     runner: Runner,
 }
 
-/// A program that waits for its call.
-struct Held {
+/// A program that was started in advance, and waits for its call.
+struct Prestarted {
     running: Running,
     pipes: Pipes,
     call: Call,
     root: String,
 }
 
-/// The oldest has had the longest to get ready, so it goes out first.
-struct Stock<T> {
+/// Idle slots or prestarted programs, each with its share of the memory budget. The oldest has had
+/// the longest to get ready, so it is taken first.
+struct IdleQueue<T> {
     items: VecDeque<(T, Option<OwnedSemaphorePermit>)>,
-    /// The fewest that there have been since it last shrank. So many were not needed.
-    fewest: usize,
+    /// The shortest that the queue has been since it last shrank. That many items were not needed.
+    low_water_mark: usize,
 }
 
-/// What comes with one call.
+/// The options of one call, beyond its spec.
 #[derive(Default)]
 pub struct Extras<'a> {
-    /// A view in place of the spec's. Its slot serves no other call.
+    /// A view to use in place of the spec's. The call then gets a slot that serves no other call.
     pub view: Option<View>,
-    /// What the view's [`Node::Inputs`](crate::Node::Inputs) and
-    /// [`Node::Seeded`](crate::Node::Seeded) hold, each folder before its files.
+    /// What the view's [`Node::Inputs`](crate::view::Node::Inputs) and
+    /// [`Node::Seeded`](crate::view::Node::Seeded) hold, each folder before its files.
     pub inputs: &'a [Input],
-    /// How long to wait for a turn on the devices, if not for ever.
+    /// How long to wait for the locks on the devices. `None` waits forever.
     pub patience: Option<Duration>,
 }
 
@@ -60,49 +66,56 @@ impl Pool {
     /// A pool with no slot yet.
     pub fn new(runner: Runner, spec: Spec) -> Self {
         Self {
-            idle: Stock::new(),
-            held: Stock::new(),
+            idle: IdleQueue::new(),
+            prestarted: IdleQueue::new(),
             misbehaved: AtomicBool::new(false),
             spec,
             runner,
         }
     }
 
-    /// For a command's one call: starts building its slot, so that the caller's own work overlaps with
-    /// that. An error is left for the call to find. Under a budget, only calls bring slots.
+    /// For a command that makes one call: starts building the slot, so that the caller's own work
+    /// overlaps with that. The call reports any error. With a memory budget this does nothing, as
+    /// only calls open slots.
     pub fn warm(&self) {
         if self.runner.budget.is_none() {
             self.open_spare();
         }
     }
 
-    /// Sends a call to a program that is held, an idle slot, or a new one. If this fails, no program
-    /// has had any of it.
+    /// Sends a call to a prestarted program, an idle slot, or a new slot. If this fails, no program
+    /// has received any part of the call.
     ///
-    /// `call` is given the sandbox's root. Without namespaces, the program finds each private folder
-    /// of its view, and each bind that is not at its own path, under that. With them it is empty.
+    /// `call` is given the sandbox's root path. Without namespaces, the program finds under that
+    /// path each private folder of its view, and each bind that is not at its host path. With
+    /// namespaces the root path is empty.
     pub async fn start(
         &self,
         extras: Extras<'_>,
         mut call: impl FnMut(&str) -> Result<Call, Error>,
     ) -> Result<(Running, Pipes), Error> {
-        let devices = device::take(&self.spec.devices, extras.patience).await?;
-        let (apart, sources) = (extras.view.is_some(), self.spec.view.sources());
+        let devices = device::acquire(&self.spec.devices, extras.patience).await?;
+        let needs_own_slot = extras.view.is_some();
+        let sources = self.spec.view.source_inodes();
         let mut forerunner = None;
-        if !apart && let Some(started) = self.go(&sources, &mut call, &mut forerunner).await? {
+        if !needs_own_slot
+            && let Some(started) = self
+                .take_prestarted(&sources, &mut call, &mut forerunner)
+                .await?
+        {
             return Ok(started);
         }
         let mut view = extras
             .view
             .map_or(Cow::Borrowed(&self.spec.view), Cow::Owned);
         for device in &devices {
-            device.show(view.to_mut());
+            device.add_to_view(view.to_mut());
         }
-        let mut idle = (!apart)
-            .then(|| lock(&self.idle).take(|slot| slot.shows(&devices, &sources)))
+        let mut idle = (!needs_own_slot)
+            .then(|| lock(&self.idle).take(|slot| slot.is_current(&devices, &sources)))
             .flatten();
-        // Calls come faster than one slot can get ready.
-        if self.runner.budget.is_some() && idle.as_ref().is_some_and(|slot| !slot.stands()) {
+        // Calls arrive faster than one slot can get ready, so open another.
+        if self.runner.budget.is_some() && idle.as_ref().is_some_and(|slot| !slot.is_ready()) {
             self.open_spare();
         }
         loop {
@@ -113,75 +126,88 @@ impl Pool {
             };
             let started = async {
                 let ready = self.ready(idle.take(), &view, &devices).await?;
-                let ready = if apart { ready.once() } else { ready };
+                let ready = if needs_own_slot {
+                    ready.last_call()
+                } else {
+                    ready
+                };
                 let call = call(ready.root())?;
                 ready
                     .start(&self.spec, &call, extras.inputs, &devices, false)
                     .await
             };
             match started.await {
-                // It was killed while it waited, as it is first to be when memory runs out.
+                // The idle slot was killed while it waited, as it is the first to be when memory
+                // runs out. Try again with a new slot.
                 Err(Error::Internal(_)) if warmth == Warmth::Warm => {}
                 Err(error) => return Err(error),
                 Ok((mut running, pipes)) => {
-                    (running.warmth, running.forerunner) = (warmth, forerunner);
+                    running.warmth = warmth;
+                    running.forerunner = forerunner;
                     return Ok((running, pipes));
                 }
             }
         }
     }
 
-    /// Keeps the slot that a finished call gave back.
+    /// Keeps the slot of a finished call for reuse, if there is room for it.
     pub fn release(&self, slot: Slot) {
         let mut idle = lock(&self.idle);
-        if let Some(share) = self.reserve(SLOT_BYTES, idle.items.len()) {
-            idle.items.push_back((slot, share));
+        if let Some(permit) = self.reserve(SLOT_BYTES, idle.items.len()) {
+            idle.items.push_back((slot, permit));
         }
     }
 
-    /// Starts a program for a later call, if the budget has room for all the memory that it may use.
-    /// Its limits hold from now, but for its timeout. The call that gets it must be the same as
-    /// `call`, but for more files. An error is left for that call to find.
+    /// Starts a program for a later call, if the budget has room for all the memory that the
+    /// program may use. Its limits apply from now, except for its timeout. It is given only to a
+    /// call that equals `call`, apart from having more files. Errors are ignored: the later call
+    /// meets them again and reports them.
     pub async fn prestart(&self, call: impl FnOnce(&str) -> Call) {
         let can_wait = self.spec.devices.is_empty()
             && !self.spec.view.takes_inputs()
             && !self.misbehaved.load(Ordering::Relaxed);
-        let share = self
-            .reserve(self.spec.limits.memory + SLOT_BYTES, MAX_IDLE)
-            .filter(|_| can_wait);
-        let Some(share) = share else { return };
-        let sources = self.spec.view.sources();
-        let idle = lock(&self.idle).take(|slot| slot.shows(&[], &sources));
+        let permit = self.reserve(self.spec.limits.memory + SLOT_BYTES, MAX_IDLE);
+        let Some(permit) = permit else { return };
+        if !can_wait {
+            return;
+        }
+        let sources = self.spec.view.source_inodes();
+        let idle = lock(&self.idle).take(|slot| slot.is_current(&[], &sources));
         let Ok(ready) = self.ready(idle, &self.spec.view, &[]).await else {
             return;
         };
-        let (root, call) = (ready.root().to_owned(), call(ready.root()));
+        let root = ready.root().to_owned();
+        let call = call(ready.root());
         if let Ok((running, pipes)) = ready.start(&self.spec, &call, &[], &[], true).await {
-            lock(&self.held).items.push_back((
-                Held {
+            lock(&self.prestarted).items.push_back((
+                Prestarted {
                     running,
                     pipes,
                     call,
                     root,
                 },
-                share,
+                permit,
             ));
         }
     }
 
-    /// Closes what has not been needed since the last time. Returns whether anything is left.
+    /// Closes the idle slots and prestarted programs that were not needed since the previous
+    /// `shrink`. Returns whether any are left.
     pub fn shrink(&self) -> bool {
-        lock(&self.idle).shrink() + lock(&self.held).shrink() > 0
+        lock(&self.idle).shrink() + lock(&self.prestarted).shrink() > 0
     }
 
-    async fn go(
+    /// Gives the call to a prestarted program that matches it, if there is one.
+    async fn take_prestarted(
         &self,
-        sources: &Sources,
+        sources: &SourceInodes,
         call: &mut impl FnMut(&str) -> Result<Call, Error>,
         forerunner: &mut Option<Ending>,
     ) -> Result<Option<(Running, Pipes)>, Error> {
         loop {
-            let Some(mut held) = lock(&self.held).take(|held| held.running.shows(sources)) else {
+            let Some(mut prestarted) =
+                lock(&self.prestarted).take(|prestarted| prestarted.running.is_current(sources))
+            else {
                 return Ok(None);
             };
             let Call {
@@ -190,17 +216,23 @@ impl Pool {
                 cwd,
                 mut files,
                 timeout,
-            } = call(&held.root)?;
-            let early = &held.call;
-            files.retain(|file| !early.files.contains(file));
-            if (&argv, &env, &cwd, timeout) != (&early.argv, &early.env, &early.cwd, early.timeout)
+            } = call(&prestarted.root)?;
+            let started_with = &prestarted.call;
+            files.retain(|file| !started_with.files.contains(file));
+            if (&argv, &env, &cwd, timeout)
+                != (
+                    &started_with.argv,
+                    &started_with.env,
+                    &started_with.cwd,
+                    started_with.timeout,
+                )
             {
                 continue;
             }
-            match held.running.go(Go(files)).await {
+            match prestarted.running.activate(Activate(files)).await {
                 Ok(()) => {
-                    held.running.warmth = Warmth::Prestarted;
-                    return Ok(Some((held.running, held.pipes)));
+                    prestarted.running.warmth = Warmth::Prestarted;
+                    return Ok(Some((prestarted.running, prestarted.pipes)));
                 }
                 Err(None | Some(Ending::Exited(_))) => {}
                 Err(ending) => {
@@ -215,18 +247,18 @@ impl Pool {
         let mut idle = lock(&self.idle);
         if idle.items.is_empty()
             && self.spec.devices.is_empty()
-            && let Some(share) = self.reserve(SLOT_BYTES, 0)
+            && let Some(permit) = self.reserve(SLOT_BYTES, 0)
         {
             idle.items.extend(
-                self.runner
-                    .open(&self.spec, &self.spec.view, &[])
+                Slot::open(&self.runner, &self.spec, &self.spec.view, &[])
                     .ok()
-                    .map(|slot| (slot, share)),
+                    .map(|slot| (slot, permit)),
             );
         }
     }
 
-    /// Room for one more beside `kept`, with its share of the budget if there is one.
+    /// Reserves room for one more item when `kept` are already idle. `None` if there is no room,
+    /// and `Some(None)` if there is room and no budget to take a permit from.
     fn reserve(&self, bytes: u64, kept: usize) -> Option<Option<OwnedSemaphorePermit>> {
         match &self.runner.budget {
             Some(budget) => Arc::clone(budget)
@@ -237,7 +269,8 @@ impl Pool {
         }
     }
 
-    /// A sandbox at the best level that this host has.
+    /// Waits for a sandbox at the best level that this host allows, from `idle` or else from a new
+    /// slot.
     async fn ready(
         &self,
         mut idle: Option<Slot>,
@@ -245,41 +278,41 @@ impl Pool {
         devices: &[Device],
     ) -> Result<Ready, Error> {
         loop {
-            let open = || self.runner.open(&self.spec, view, devices);
+            let open = || Slot::open(&self.runner, &self.spec, view, devices);
             let slot = idle.take().map_or_else(open, Ok)?;
             let level = slot.level();
             match slot.ready().await {
                 Ok(ready) => {
-                    self.runner.findings().stood(level);
+                    self.runner.probe().succeeded(level);
                     return Ok(ready);
                 }
-                Err(Error::Isolation(fault)) if self.runner.findings().refused(level, &fault) => {}
+                Err(Error::Isolation(fault)) if self.runner.probe().fall_back(level, &fault) => {}
                 Err(error) => return Err(error),
             }
         }
     }
 }
 
-impl<T> Stock<T> {
+impl<T> IdleQueue<T> {
     fn new() -> Mutex<Self> {
         Mutex::new(Self {
             items: VecDeque::new(),
-            fewest: 0,
+            low_water_mark: 0,
         })
     }
 
-    /// Drops those that are not `current`.
-    fn take(&mut self, current: impl Fn(&T) -> bool) -> Option<T> {
-        self.items.retain(|(item, _)| current(item));
+    /// Drops the items that are out of date, and takes the oldest of the rest.
+    fn take(&mut self, is_current: impl Fn(&T) -> bool) -> Option<T> {
+        self.items.retain(|(item, _)| is_current(item));
         let taken = self.items.pop_front();
-        self.fewest = self.fewest.min(self.items.len());
+        self.low_water_mark = self.low_water_mark.min(self.items.len());
         taken.map(|(item, _)| item)
     }
 
     fn shrink(&mut self) -> usize {
-        self.items.drain(..self.fewest);
-        self.fewest = self.items.len();
-        self.fewest
+        self.items.drain(..self.low_water_mark);
+        self.low_water_mark = self.items.len();
+        self.low_water_mark
     }
 }
 

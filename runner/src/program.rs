@@ -1,4 +1,4 @@
-//! Finding a program inside the sandbox, and saying why it would not start. The kernel's "No such
+//! Finds a program inside the sandbox, and explains why it would not start. The kernel's "No such
 //! file or directory" is as often about an interpreter or a loader as about the program.
 
 use std::ffi::{CString, OsStr, OsString};
@@ -11,43 +11,14 @@ use std::path::Path;
 use elf::endian::AnyEndian;
 use elf::file::FileHeader;
 use elf::segment::SegmentTable;
-use serde::{Deserialize, Serialize};
 
-use crate::{Call, sys};
+use crate::error::Unstartable;
+use crate::spec::Call;
+use crate::sys;
 
-/// Enough for a shebang, or for an ELF file's headers and the name of its loader.
+/// How many bytes of a file to read: enough for a shebang, or for ELF headers and the loader's
+/// name.
 const HEAD: u64 = 8192;
-
-/// Why a program would not start. Names are the program's own text: escape them to show them.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "each message says it")]
-pub enum Unstartable {
-    #[error("the program {0:?} was not found in the sandbox")]
-    Missing(String),
-    #[error("{program:?} is a symlink to {target:?}, which is not in the sandbox")]
-    Link { program: String, target: String },
-    #[error("{program:?} needs the interpreter {interpreter:?}, which is not in the sandbox")]
-    Interpreter {
-        program: String,
-        interpreter: String,
-    },
-    #[error("{program:?} needs the ELF loader {loader:?}, which is not in the sandbox")]
-    Loader { program: String, loader: String },
-    #[error(
-        "the #! line of {0:?} ends in a carriage return (CRLF), which Linux takes as part of the interpreter's name"
-    )]
-    CarriageReturn(String),
-    #[error("the #! line of {0:?} follows a byte-order mark, so Linux does not see it")]
-    ByteOrderMark(String),
-    #[error("{program:?} is built for another architecture ({machine})")]
-    Architecture { program: String, machine: String },
-    #[error("{0:?} does not have the execute bit")]
-    NotExecutable(String),
-    #[error("{0:?} is neither a binary nor a script with a #! line")]
-    Format(String),
-    #[error("{0}")]
-    Other(String),
-}
 
 /// A call's program, in the form that `execve` takes.
 pub(crate) struct Program {
@@ -95,26 +66,28 @@ impl Program {
         outcome
     }
 
-    /// Looks for the cause of `error`, for a program that was to start in `cwd`. It reads only files
-    /// that are `shown` to the program.
+    /// Looks for the cause of `error`, for a program that was to start in `cwd`. Reads only the
+    /// files that `is_visible` says the program may see.
     pub fn explain(
         &self,
         error: &io::Error,
         cwd: &Path,
-        shown: impl Fn(&Path) -> bool,
+        is_visible: impl Fn(&Path) -> bool,
     ) -> Unstartable {
         let program = self.name.to_string_lossy().into_owned();
         let paths = self
             .candidates
             .iter()
             .map(|path| cwd.join(OsStr::from_bytes(path.as_bytes())));
-        let dangling = paths.clone().find_map(|path| last_target(&path, &shown));
+        let dangling = paths
+            .clone()
+            .find_map(|path| last_target(&path, &is_visible));
         let found = paths
-            .filter(|path| path.canonicalize().is_ok_and(|real| shown(&real)))
+            .filter(|path| path.canonicalize().is_ok_and(|real| is_visible(&real)))
             .filter_map(|path| Some((path.metadata().ok()?, path)))
             .find(|(status, _)| status.is_file());
         let cause = match (found, error.raw_os_error()) {
-            // Landlock refuses what a mount namespace would not have.
+            // Landlock gives `EACCES` for a path that in a mount namespace would not exist.
             (None, Some(libc::ENOENT | libc::EACCES)) => Some(match dangling {
                 Some(target) => Unstartable::Link {
                     program: program.clone(),
@@ -138,7 +111,7 @@ impl Program {
                             || !cwd
                                 .join(needed)
                                 .canonicalize()
-                                .is_ok_and(|real| shown(&real))
+                                .is_ok_and(|real| is_visible(&real))
                     }
                     _ => true,
                 }),
@@ -157,12 +130,12 @@ fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Result<Vec<CString>
 }
 
 /// Where a chain of symlinks ends, if `path` begins one.
-fn last_target(path: &Path, shown: impl Fn(&Path) -> bool) -> Option<String> {
+fn last_target(path: &Path, is_visible: impl Fn(&Path) -> bool) -> Option<String> {
     const MAX_LINKS: usize = 40;
     let follow = |link: &Path| {
         let folder = link
             .parent()
-            .filter(|folder| folder.canonicalize().is_ok_and(|real| shown(&real)))?;
+            .filter(|folder| folder.canonicalize().is_ok_and(|real| is_visible(&real)))?;
         Some(folder.join(link.read_link().ok()?))
     };
     let last = std::iter::successors(follow(path), |link| follow(link))

@@ -1,18 +1,21 @@
-//! The kernel's own limits. Those on memory, CPU and disk are per process or per file, so they sit
-//! a little above the call's limits, as a backstop: the watchdog gives the verdict.
+//! A call's rlimits. Those on memory, CPU and disk apply per process or per file, so they sit a
+//! little above the call's limits, as a backstop. The watchdog decides whether a limit was
+//! exceeded.
 
 use rlimit::Resource;
 
-use crate::Limits;
 use crate::error::{Fault, Step};
+use crate::limits::Limits;
 
-/// The keeper and init have the program's uid, and so count against its processes. Nothing else
-/// does: the kernel counts per user namespace.
+/// The keeper and init have the program's uid, so they count against `RLIMIT_NPROC`. No other
+/// process does, because the kernel counts per user namespace.
 const HELPERS: u64 = 2;
-/// Without a user namespace, the count is that of all the user's tasks, which come and go. This is
-/// the room left for them, and all that a fork bomb gets before the watchdog's next look.
-const BYSTANDER_SLACK: u64 = 1024;
-/// With the limit itself as the bound, a full file would not measure as over it.
+/// Without a user namespace, `RLIMIT_NPROC` counts all of the user's tasks, whose number changes.
+/// This is the room left for new ones, and so also the most that a fork bomb gains before the
+/// watchdog's next sample.
+const OTHER_TASKS_SLACK: u64 = 1024;
+/// If `RLIMIT_FSIZE` equalled the disk limit, a file that reached it would not measure as over the
+/// limit.
 const FILE_SLACK: u64 = 1;
 const STACK: u64 = 8 << 20;
 
@@ -21,9 +24,10 @@ pub fn data(limits: &Limits) -> u64 {
     limits.memory.saturating_add(limits.memory_slack)
 }
 
-/// `bystanders` is the most tasks that the program's user has outside the call, if they count.
-pub fn apply(limits: &Limits, bystanders: Option<u64>) -> Result<(), Fault> {
-    let others = bystanders.map_or(HELPERS, |tasks| tasks + BYSTANDER_SLACK);
+/// Sets this process's rlimits. `other_tasks` is the most tasks that the program's user has outside
+/// the call, if the kernel counts them too.
+pub fn apply(limits: &Limits, other_tasks: Option<u64>) -> Result<(), Fault> {
+    let others = other_tasks.map_or(HELPERS, |tasks| tasks + OTHER_TASKS_SLACK);
     let cpu = limits
         .cpu
         .map_or(rlimit::INFINITY, |cpu| cpu.as_secs().saturating_add(2));
@@ -34,10 +38,10 @@ pub fn apply(limits: &Limits, bystanders: Option<u64>) -> Result<(), Fault> {
         (Resource::FSIZE, limits.disk.saturating_add(FILE_SLACK)),
         (Resource::NOFILE, limits.open_files),
         (Resource::NPROC, limits.processes.saturating_add(others)),
-        // No priority above the watchdog's.
+        // The program must not get a higher priority than the watchdog.
         (Resource::NICE, 0),
         (Resource::RTPRIO, 0),
-        // These come out of allowances that the operator's other processes share.
+        // These two come out of per-user quotas that the operator's other processes share.
         (Resource::MSGQUEUE, 0),
         (Resource::SIGPENDING, 1024),
     ];
@@ -48,9 +52,11 @@ pub fn apply(limits: &Limits, bystanders: Option<u64>) -> Result<(), Fault> {
     set(Resource::STACK, STACK, rlimit::INFINITY)
 }
 
-/// A limit that the operator has set lower still holds: only privilege could raise it.
+/// Sets one rlimit, but never above the current hard limit, which only a privileged process could
+/// raise.
 fn set(resource: Resource, soft: u64, hard: u64) -> Result<(), Fault> {
-    let (mut old_soft, mut ceiling) = (0, 0);
+    let mut old_soft = 0;
+    let mut ceiling = 0;
     rlimit::prlimit(0, resource, None, Some((&mut old_soft, &mut ceiling)))
         .and_then(|()| {
             let new = (soft.min(ceiling), hard.min(ceiling));

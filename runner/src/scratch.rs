@@ -1,4 +1,4 @@
-//! Reading what a finished program left in its scratch space.
+//! Reads what a finished program left in its scratch space.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -13,13 +13,13 @@ const WITHIN: ResolveFlags = ResolveFlags::IN_ROOT
     .union(ResolveFlags::NO_SYMLINKS)
     .union(ResolveFlags::NO_XDEV);
 
-/// A call's scratch space, which lives until this is dropped. Everything in it is hostile.
+/// A call's scratch space, which exists until this is dropped. Everything in it is untrusted.
 ///
 /// Paths are as the program named them. No symlink is followed and no mount is entered.
 #[derive(Debug)]
 pub struct Scratch(pub(crate) OwnedFd);
 
-/// What a name in a folder stands for.
+/// The type of an entry in a folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum Entry {
@@ -53,7 +53,7 @@ impl Scratch {
         Ok(file)
     }
 
-    /// What is in the folder at `path`, by name. The disk limit bounds how much that is.
+    /// The entries of the folder at `path`, sorted by name. The disk limit bounds their number.
     pub fn list(&self, path: &Path) -> io::Result<Vec<(OsString, Entry)>> {
         let mut entries = Vec::new();
         for entry in Dir::new(self.handle(path, OFlags::DIRECTORY)?)? {

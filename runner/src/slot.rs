@@ -1,5 +1,5 @@
 //! The supervisor's end of a slot. The types mark the stage: a `Slot`, `Ready`, `Running`, then
-//! `Finished`. Dropping any of them ends what it stands for.
+//! `Finished`. Dropping any of them ends the slot or call that it represents.
 
 use std::borrow::Cow;
 use std::io;
@@ -11,58 +11,63 @@ use rustix::process::{Signal, pidfd_send_signal};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::cgroup::Leaf;
-use crate::device::{Device, Stamp, Turn};
-use crate::doors::Doors;
-use crate::error::{Error, Fault, Step};
+use crate::cgroup::CallCgroup;
+use crate::device::{Device, DeviceId, DeviceLock};
+use crate::egress::Doors;
+use crate::error::{Error, Fault, Step, Unstartable};
+use crate::level::{Isolation, Level};
+use crate::no_namespaces;
+use crate::outcome::{Ending, Outcome, Usage};
+use crate::runner::{KeeperHandle, Runner};
+use crate::scratch::Scratch;
 use crate::seccomp::Filter;
-use crate::spawner::Keeper;
-use crate::view::{Sources, inputs};
-use crate::wire::{self, Delivery, Go, Inbox, Lifetime, Order, Report, Start};
-use crate::{
-    Call, Ending, Input, Isolation, Level, Outcome, Runner, Scratch, Spec, Stream, Unstartable,
-    Usage, View, bare,
-};
+use crate::spec::{Call, Input, Spec, Stream};
+use crate::view::{SourceInodes, View, inputs};
+use crate::wire::{self, Activate, Lifetime, MessageReader, Received, Report, SlotRequest, Start};
 
 /// Building takes a few milliseconds, unless a granted path is on a file server that has gone.
 const BUILD_WAIT: Duration = Duration::from_secs(30);
-/// Init enforces the timeout and answers a stop. This long after either, the slot is killed.
+/// Init enforces the timeout and responds to a stop request. If it has not reported this long after
+/// either, the supervisor kills the slot.
 const GRACE: Duration = Duration::from_secs(2);
-/// How long the kernel is given to take a call down. A skill can make that slow, with many mappings.
+/// How long the kernel is given to tear a call down. A program can make that slow, with many
+/// mappings.
 const TEARDOWN_WAIT: Duration = Duration::from_secs(10);
 
 /// A sandbox for one [`Spec`], which serves one call at a time and carries nothing between calls.
 pub struct Slot {
-    /// Registered with a reactor only during a call, as the next may come from another runtime.
+    /// Registered with a reactor only during a call, because the next call may come from another
+    /// runtime.
     socket: OwnedFd,
-    kind: Kind,
+    info: SlotInfo,
     /// Declared after the socket, because the runner waits for slots to close when it is dropped.
     runner: Runner,
 }
 
 /// What the supervisor's end must remember of a slot.
-struct Kind {
+struct SlotInfo {
     level: Level,
     stdio: [Stream; 3],
     lifetime: Lifetime,
     takes_inputs: bool,
-    has_doors: bool,
-    devices: Vec<Stamp>,
-    sources: Sources,
+    has_egress_ports: bool,
+    devices: Vec<DeviceId>,
+    sources: SourceInodes,
 }
 
-/// How much of a call's sandbox stood when the call came.
+/// How much of a call's sandbox already existed when the call arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Warmth {
-    /// None of it.
+    /// Nothing: a slot was built for the call.
     Cold,
-    /// It had a slot.
+    /// An idle slot.
     Warm,
-    /// Its program was running.
+    /// A slot with the program already running.
     Prestarted,
 }
 
-/// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`], and of its doors.
+/// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`], and of its
+/// egress ports.
 #[allow(missing_docs, reason = "the names say it")]
 pub struct Pipes {
     pub stdin: Option<OwnedFd>,
@@ -81,50 +86,78 @@ pub(crate) struct Ready {
 /// A call that has been sent.
 pub struct Running {
     socket: UnixStream,
-    inbox: Inbox,
+    reader: MessageReader,
     /// A pidfd of the helper whose death ends the call.
-    lifeline: OwnedFd,
+    helper_pidfd: OwnedFd,
     scratch: Scratch,
     isolation: Isolation,
-    cgroup: Option<Leaf>,
-    turns: Vec<Turn>,
-    /// How much of it stood beforehand.
+    cgroup: Option<CallCgroup>,
+    device_locks: Vec<DeviceLock>,
+    /// How much of the sandbox already existed when the call arrived.
     pub warmth: Warmth,
-    /// How a program that was started ahead for it came to end, if not by exiting.
+    /// If a program that was prestarted for this call was killed before the call arrived, how it
+    /// ended.
     pub forerunner: Option<Ending>,
     timeout: Option<Duration>,
-    /// Once init has said that the call is over, when its report is due.
-    closing: Option<Instant>,
-    kind: Kind,
+    /// When the final report is due, once init has sent `Report::Closing`.
+    teardown_deadline: Option<Instant>,
+    info: SlotInfo,
     runner: Runner,
 }
 
 /// A call that has ended.
 pub struct Finished {
-    /// How it ended.
+    /// How the call ended.
     pub outcome: Outcome,
-    /// What confined it.
+    /// What confined the call.
     pub isolation: Isolation,
-    /// What it left.
+    /// The files that the call left.
     pub scratch: Scratch,
     /// The slot, if it can serve another call.
     pub slot: Option<Slot>,
 }
 
 impl Slot {
-    pub(crate) fn new(
+    /// Starts building a slot, and returns at once. If the building fails, the slot's first call
+    /// reports why.
+    pub(crate) fn open(
+        runner: &Runner,
+        spec: &Spec,
+        view: &View,
+        devices: &[Device],
+    ) -> Result<Self, Error> {
+        let level = runner.probe().level;
+        if level < spec.least {
+            let cause = runner.refusal().unwrap_or_default();
+            return Err(Error::TooWeak {
+                best: level,
+                least: spec.least,
+                cause,
+            });
+        }
+        let keeper = runner.keeper(level);
+        let opened =
+            keeper.and_then(|keeper| Self::new(runner.clone(), keeper, spec, view, devices));
+        opened
+            .step("start a helper process")
+            .map_err(Error::Internal)
+    }
+
+    fn new(
         runner: Runner,
-        keeper: Keeper,
+        keeper: KeeperHandle,
         spec: &Spec,
         view: &View,
         devices: &[Device],
     ) -> io::Result<Self> {
-        let Keeper {
+        let KeeperHandle {
             socket,
             lifetime,
             level,
         } = keeper;
-        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let stdin = io::stdin();
+        let stdout = io::stdout();
+        let stderr = io::stderr();
         let ours = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]
             .into_iter()
             .zip(spec.stdio);
@@ -134,96 +167,98 @@ impl Slot {
         if !terminals.iter().all(io::IsTerminal::is_terminal) {
             return Err(io::Error::from_raw_os_error(libc::ENOTTY));
         }
-        let sources = view.sources();
-        let order = Order {
+        let sources = view.source_inodes();
+        let request = SlotRequest {
             view: Cow::Borrowed(view),
             limits: spec.limits,
             stdio: spec.stdio,
-            doors: spec.doors,
-            lingers: runner.budget.is_some(),
-            temporary: std::env::temp_dir().into(),
+            egress_ports: spec.doors,
+            pauses_after_call: runner.budget.is_some(),
+            temp_dir: std::env::temp_dir().into(),
         };
-        unless_closed(wire::send(&socket, &order, &terminals))?;
+        unless_closed(wire::send(&socket, &request, &terminals))?;
         let filter = Filter::new(spec, view, level, devices)?;
         unless_closed(wire::send(&socket, &filter, &[]))?;
         rustix::io::ioctl_fionbio(&socket, true)?;
-        let kind = Kind {
+        let info = SlotInfo {
             level,
             stdio: spec.stdio,
             lifetime,
             takes_inputs: view.takes_inputs(),
-            has_doors: spec.doors > 0,
-            devices: devices.iter().map(Device::stamp).collect(),
+            has_egress_ports: spec.doors > 0,
+            devices: devices.iter().map(Device::id).collect(),
             sources,
         };
         Ok(Self {
             socket,
-            kind,
+            info,
             runner,
         })
     }
 
     pub(crate) fn level(&self) -> Level {
-        self.kind.level
+        self.info.level
     }
 
-    /// A device that was plugged in again, or a path that was replaced, is another file.
-    pub(crate) fn shows(&self, devices: &[Device], sources: &Sources) -> bool {
-        let stamps = devices.iter().map(Device::stamp);
-        stamps.eq(self.kind.devices.iter().cloned()) && self.kind.sources == *sources
+    /// Whether the slot was built with these same devices and host files. A device that was plugged
+    /// in again, or a path that was replaced, is a different file.
+    pub(crate) fn is_current(&self, devices: &[Device], sources: &SourceInodes) -> bool {
+        let ids = devices.iter().map(Device::id);
+        ids.eq(self.info.devices.iter().cloned()) && self.info.sources == *sources
     }
 
     /// Whether [`Self::ready`] would not have to wait.
-    pub(crate) fn stands(&self) -> bool {
+    pub(crate) fn is_ready(&self) -> bool {
         rustix::io::ioctl_fionread(&self.socket).is_ok_and(|bytes| bytes > 0)
     }
 
-    /// Waits until the sandbox stands.
+    /// Waits until init has built the sandbox.
     pub(crate) async fn ready(self) -> Result<Ready, Error> {
         let Self {
             runner,
             socket,
-            kind,
+            info,
         } = self;
-        let socket = UnixStream::from_std(socket.into()).map_err(lost)?;
-        let mut inbox = Inbox::default();
-        let ready = timeout(BUILD_WAIT, inbox.receive(&socket)).await;
-        let (root, isolation, mut fds) = match ready.map_err(lost)?.map_err(lost)? {
+        let socket = UnixStream::from_std(socket.into()).map_err(helper_lost)?;
+        let mut reader = MessageReader::default();
+        let ready = timeout(BUILD_WAIT, reader.receive(&socket)).await;
+        let (root, isolation, mut fds) = match ready.map_err(helper_lost)?.map_err(helper_lost)? {
             (Report::Ready { root, isolation }, fds) => (root, isolation, fds.into_iter()),
             (Report::Failed(error), _) => return Err(error),
-            _ => return Err(lost(io::ErrorKind::InvalidData)),
+            _ => return Err(helper_lost(io::ErrorKind::InvalidData)),
         };
-        // The kernel drops descriptors for which this process has no room.
+        // A descriptor is missing if this process had no room for it: the kernel then drops it.
         let mut next = || {
             fds.next()
-                .ok_or_else(|| lost(io::Error::from_raw_os_error(libc::EMFILE)))
+                .ok_or_else(|| helper_lost(io::Error::from_raw_os_error(libc::EMFILE)))
         };
-        let (lifeline, scratch) = (next()?, Scratch(next()?));
-        let [stdin, stdout, stderr] = kind
+        let helper_pidfd = next()?;
+        let scratch = Scratch(next()?);
+        let [stdin, stdout, stderr] = info
             .stdio
             .map(|stream| (stream == Stream::Pipe).then(&mut next).transpose());
         let pipes = Pipes {
             stdin: stdin?,
             stdout: stdout?,
             stderr: stderr?,
-            doors: kind
-                .has_doors
-                .then(|| Doors::new(next()?).map_err(lost))
+            doors: info
+                .has_egress_ports
+                .then(|| Doors::new(next()?).map_err(helper_lost))
                 .transpose()?,
         };
         let running = Running {
             socket,
-            inbox,
-            lifeline,
+            reader,
+            helper_pidfd,
             scratch,
             isolation,
             cgroup: None,
-            turns: Vec::new(),
+            device_locks: Vec::new(),
             warmth: Warmth::Cold,
             forerunner: None,
             timeout: None,
-            closing: None,
-            kind,
+            teardown_deadline: None,
+            info,
             runner,
         };
         Ok(Ready {
@@ -240,8 +275,8 @@ impl Ready {
     }
 
     /// Makes this the slot's last call.
-    pub fn once(mut self) -> Self {
-        self.running.kind.lifetime = Lifetime::OneCall;
+    pub fn last_call(mut self) -> Self {
+        self.running.info.lifetime = Lifetime::OneCall;
         self
     }
 
@@ -252,26 +287,29 @@ impl Ready {
         call: &Call,
         files: &[Input],
         devices: &[Device],
-        held: bool,
+        prestarted: bool,
     ) -> Result<(Running, Pipes), Error> {
         let mut running = self.running;
-        let leaf = spec.cgroup.as_ref().map(|cgroup| cgroup.leaf(&spec.limits));
-        let leaf = leaf.transpose().step("make a cgroup for the call");
-        let (leaf, handles) = leaf.map_err(Error::isolation)?.unzip();
+        let call_cgroup = spec
+            .cgroup
+            .as_ref()
+            .map(|cgroup| cgroup.create_for_call(&spec.limits));
+        let call_cgroup = call_cgroup.transpose().step("make a cgroup for the call");
+        let (call_cgroup, handles) = call_cgroup.map_err(Error::isolation)?.unzip();
         let controllers = spec.cgroup.as_ref().map(|cgroup| cgroup.controllers);
-        let bystanders = (running.kind.level != Level::Full).then(bare::host_tasks);
+        let other_tasks = (running.info.level != Level::Full).then(no_namespaces::host_tasks);
         let start = Start {
             call: Cow::Borrowed(call),
             cgroup: controllers,
             devices: devices.iter().map(Device::names).collect(),
-            bystanders: bystanders.transpose().map_err(Error::isolation)?,
-            held,
+            other_tasks: other_tasks.transpose().map_err(Error::isolation)?,
+            prestarted,
         };
         let fds = handles.iter().flatten().map(AsFd::as_fd);
         let fds: Vec<_> = fds.chain(devices.iter().map(AsFd::as_fd)).collect();
 
         let sent = async {
-            if running.kind.takes_inputs {
+            if running.info.takes_inputs {
                 inputs::send(&running.socket, files).await?;
             }
             wire::send_async(&running.socket, &start, &fds).await
@@ -281,29 +319,31 @@ impl Ready {
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
                 return Err(Error::Program(Unstartable::Other(error.to_string())));
             }
-            Err(error) => match running.inbox.receive(&running.socket).await {
+            Err(error) => match running.reader.receive(&running.socket).await {
                 Ok((Report::Failed(reason), _)) => return Err(reason),
-                _ => return Err(lost(error)),
+                _ => return Err(helper_lost(error)),
             },
         }
-        running.isolation.cgroup = leaf.is_some();
-        running.isolation.memory_cgroup = controllers.is_some_and(|has| has.memory);
-        (running.cgroup, running.timeout) = (leaf, call.timeout);
-        running.turns = devices.iter().map(|device| device.turn.clone()).collect();
+        running.isolation.cgroup = call_cgroup.is_some();
+        running.isolation.memory_cgroup = controllers.is_some_and(|controllers| controllers.memory);
+        running.cgroup = call_cgroup;
+        running.timeout = call.timeout;
+        running.device_locks = devices.iter().map(|device| device.lock.clone()).collect();
         Ok((running, self.pipes))
     }
 }
 
 impl Running {
-    pub(crate) fn shows(&self, sources: &Sources) -> bool {
-        self.kind.sources == *sources
+    pub(crate) fn is_current(&self, sources: &SourceInodes) -> bool {
+        self.info.sources == *sources
     }
 
-    /// Gives a program that was held its call. After an error it has had none of that, and the error says how it ended if that is known.
-    pub(crate) async fn go(&mut self, files: Go) -> Result<(), Option<Ending>> {
+    /// Gives a prestarted program its call. After an error the program has received no part of the
+    /// call, and the error says how the program ended, if that is known.
+    pub(crate) async fn activate(&mut self, files: Activate) -> Result<(), Option<Ending>> {
         let _ = wire::send_async(&self.socket, &files, &[]).await;
         match self.report(Some(Instant::now() + GRACE)).await {
-            Ok(Some((Report::Going, _))) => Ok(()),
+            Ok(Some((Report::Activated, _))) => Ok(()),
             Ok(Some((Report::Ended(outcome), _))) => Err(Some(outcome.ending)),
             _ => Err(None),
         }
@@ -313,27 +353,27 @@ impl Running {
     ///
     /// After [`Error::Internal`] the program may have run; after the other errors it has not.
     pub async fn wait(mut self, stop: impl Future<Output = Ending>) -> Result<Finished, Error> {
-        let overdue = self
+        let deadline = self
             .timeout
             .and_then(|timeout| Instant::now().checked_add(timeout.checked_add(GRACE)?));
         let mut stopped = None;
         let report = tokio::select! {
             biased;
-            report = self.report(overdue) => report,
+            report = self.report(deadline) => report,
             reason = stop => {
                 stopped = Some(reason);
                 shutdown(&self.socket, Shutdown::Write).step("stop a call").map_err(Error::Internal)?;
                 self.report(Some(Instant::now() + GRACE)).await
             }
         };
-        let report = report.map_err(lost)?;
+        let report = report.map_err(helper_lost)?;
         let reusable =
-            self.kind.lifetime == Lifetime::UntilClosed && stopped.is_none() && report.is_some();
+            self.info.lifetime == Lifetime::UntilClosed && stopped.is_none() && report.is_some();
         let mut outcome = match report {
             Some((Report::Ended(outcome), _)) => outcome,
             Some((Report::Failed(error), _)) => return Err(error),
             Some(_) => {
-                return Err(lost(io::ErrorKind::InvalidData));
+                return Err(helper_lost(io::ErrorKind::InvalidData));
             }
             None => {
                 self.kill(stopped.clone().unwrap_or(Ending::TimedOut))
@@ -343,14 +383,14 @@ impl Running {
         let Self {
             runner,
             socket,
-            kind,
+            info,
             scratch,
             isolation,
             ..
         } = self;
         let slot = Slot {
-            socket: socket.into_std().map_err(lost)?.into(),
-            kind,
+            socket: socket.into_std().map_err(helper_lost)?.into(),
+            info,
             runner,
         };
         let slot = reusable.then_some(slot);
@@ -365,26 +405,28 @@ impl Running {
         })
     }
 
-    /// `None` if there is none by the time it is `overdue`.
-    async fn report(&mut self, overdue: Option<Instant>) -> io::Result<Option<Delivery<Report>>> {
+    /// Waits for the next report other than `Closing`. `None` if there is none by `deadline`, or
+    /// after `Closing`, by the teardown deadline.
+    async fn report(&mut self, deadline: Option<Instant>) -> io::Result<Option<Received<Report>>> {
         loop {
-            let report = self.inbox.receive(&self.socket);
-            let report = match self.closing.or(overdue) {
-                Some(overdue) => timeout_at(overdue, report).await.ok().transpose()?,
+            let report = self.reader.receive(&self.socket);
+            let report = match self.teardown_deadline.or(deadline) {
+                Some(deadline) => timeout_at(deadline, report).await.ok().transpose()?,
                 None => Some(report.await?),
             };
             if !matches!(report, Some((Report::Closing, _))) {
                 return Ok(report);
             }
-            self.closing.get_or_insert(Instant::now() + TEARDOWN_WAIT);
+            self.teardown_deadline
+                .get_or_insert(Instant::now() + TEARDOWN_WAIT);
         }
     }
 
-    /// Ends a call whose init does not answer. Its measurements are lost with it.
+    /// Ends a call whose init does not respond. Init's measurements are lost.
     async fn kill(&mut self, ending: Ending) -> Result<Outcome, Error> {
-        pidfd_send_signal(&self.lifeline, Signal::KILL).map_err(lost)?;
-        let closed = async { while self.inbox.receive::<Report>(&self.socket).await.is_ok() {} };
-        timeout(TEARDOWN_WAIT, closed).await.map_err(lost)?;
+        pidfd_send_signal(&self.helper_pidfd, Signal::KILL).map_err(helper_lost)?;
+        let closed = async { while self.reader.receive::<Report>(&self.socket).await.is_ok() {} };
+        timeout(TEARDOWN_WAIT, closed).await.map_err(helper_lost)?;
         Ok(Outcome {
             ending,
             usage: Usage::default(),
@@ -394,7 +436,8 @@ impl Running {
     }
 }
 
-/// A keeper that fails early closes its socket, and its reason waits there for the first call.
+/// Ignores a closed socket. A keeper that fails early sends its reason and closes the socket, and
+/// the first call reads that reason.
 fn unless_closed(sent: io::Result<()>) -> io::Result<()> {
     use io::ErrorKind::{BrokenPipe, ConnectionReset};
     sent.or_else(|error| match error.kind() {
@@ -403,7 +446,7 @@ fn unless_closed(sent: io::Result<()>) -> io::Result<()> {
     })
 }
 
-fn lost(error: impl Into<io::Error>) -> Error {
+fn helper_lost(error: impl Into<io::Error>) -> Error {
     Error::Internal(Fault::new(
         "hear from the sandbox's helper processes",
         error,

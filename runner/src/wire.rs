@@ -17,59 +17,68 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 
 use crate::cgroup::{Controllers, MAX_HANDLES};
-use crate::{Call, Error, Isolation, Limits, MAX_DEVICES, Outcome, Stream, View};
+use crate::device::MAX_DEVICES;
+use crate::error::Error;
+use crate::level::Isolation;
+use crate::limits::Limits;
+use crate::outcome::Outcome;
+use crate::spec::{Call, Stream};
+use crate::view::View;
 
 /// More than the kernel accepts as one program's arguments and environment by default.
 pub const MAX_BODY: usize = 3 << 20;
 const HEADER: usize = size_of::<u32>();
 const MAX_FDS: usize = MAX_HANDLES + MAX_DEVICES;
 
-/// The supervisor's first message: a spec but for its system calls, which follow as a `Filter`. Then
-/// it answers each `Ready` with the input files, if the view has a place for them, and a `Start`. It
-/// shuts its side down to stop a call.
+/// The supervisor's first message to a keeper: the spec, except for its system calls, which follow
+/// as a `Filter`. After that, the supervisor answers each `Ready` with the input files, if the view
+/// has a place for them, and then a `Start`. To stop a call, it shuts down its side of the socket.
 #[derive(Serialize, Deserialize)]
-pub struct Order<'a> {
+pub struct SlotRequest<'a> {
     pub view: Cow<'a, View>,
     pub limits: Limits,
     pub stdio: [Stream; 3],
-    pub doors: u8,
-    /// Whether the slot rests after a call, as there are others to take the next.
-    pub lingers: bool,
+    pub egress_ports: u8,
+    /// Whether init pauses after a call. A server asks for this, as it has other slots to take the
+    /// next call.
+    pub pauses_after_call: bool,
     /// The supervisor's folder for temporary files.
-    pub temporary: OsString,
+    pub temp_dir: OsString,
 }
 
-/// One call. With it come its cgroup's handles, if it has one, and then each device.
+/// Starts one call. It is sent with the descriptors of the call's cgroup, if there is one, and then
+/// those of the devices.
 #[derive(Serialize, Deserialize)]
 pub struct Start<'a> {
     pub call: Cow<'a, Call>,
     pub cgroup: Option<Controllers>,
-    /// The paths of each device.
+    /// The canonical and the granted path of each device.
     pub devices: Vec<[OsString; 2]>,
-    /// Without a user namespace, the most tasks that the program's user can have besides.
-    pub bystanders: Option<u64>,
-    /// Whether the program starts ahead of its call. Its clock then waits for a [`Go`].
-    pub held: bool,
+    /// Without a user namespace, the most tasks that the program's user can have outside the call.
+    pub other_tasks: Option<u64>,
+    /// Whether the program starts ahead of its call. Its timeout then starts with [`Activate`].
+    pub prestarted: bool,
 }
 
-/// The call of a program that is held, with the files that it still lacks. It is answered with
-/// `Going`, unless the program has ended.
+/// Gives a prestarted program its call, with the files that the program still lacks. Init answers
+/// with `Activated`, unless the program has ended.
 #[derive(Serialize, Deserialize)]
-pub struct Go(pub Vec<(OsString, Vec<u8>)>);
+pub struct Activate(pub Vec<(OsString, Vec<u8>)>);
 
 /// What a slot tells the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// A sandbox is built and waits for its call. With it come a pidfd whose death ends the call,
-    /// the root of scratch space, and the supervisor's end of each pipe and of the doors.
+    /// A sandbox is built and waits for its call. This is sent with a pidfd of the helper whose
+    /// death ends the call, the root of scratch space, and the supervisor's ends of the pipes and
+    /// of the egress ports.
     Ready { root: String, isolation: Isolation },
-    /// A program that was held has its files, and its clock runs.
-    Going,
-    /// The call is over, and its processes are still to be measured and taken down.
+    /// A prestarted program has its files, and its timeout has started.
+    Activated,
+    /// The call is over, but its processes are still to be measured and killed.
     Closing,
     /// The call's processes are all gone.
     Ended(Outcome),
-    /// The slot is of no more use.
+    /// The slot has failed, and can serve no more calls.
     Failed(Error),
 }
 
@@ -81,10 +90,11 @@ pub enum Lifetime {
 }
 
 /// A message with the descriptors that came with it.
-pub type Delivery<T> = (T, Vec<OwnedFd>);
+pub type Received<T> = (T, Vec<OwnedFd>);
 
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (unix, stream) = (AddressFamily::UNIX, SocketType::STREAM);
+    let unix = AddressFamily::UNIX;
+    let stream = SocketType::STREAM;
     Ok(socketpair(unix, stream, SocketFlags::CLOEXEC, None)?)
 }
 
@@ -105,7 +115,7 @@ pub async fn send_async(
     fds: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
     let frame = encode(message)?;
-    let sent = eagerly(socket, Interest::WRITABLE, || write(socket, &frame, fds)).await?;
+    let sent = try_then_wait(socket, Interest::WRITABLE, || write(socket, &frame, fds)).await?;
     send_bytes(socket, &frame[sent..]).await
 }
 
@@ -113,35 +123,36 @@ pub async fn send_async(
 pub async fn send_bytes(socket: &UnixStream, mut rest: &[u8]) -> io::Result<()> {
     while !rest.is_empty() {
         let attempt = || write(socket, rest, &[]);
-        rest = &rest[eagerly(socket, Interest::WRITABLE, attempt).await?..];
+        rest = &rest[try_then_wait(socket, Interest::WRITABLE, attempt).await?..];
     }
     Ok(())
 }
 
 /// Waits for one message. A closed socket is `UnexpectedEof`.
-pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Delivery<T>> {
-    Inbox::default().fill(socket)
+pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Received<T>> {
+    MessageReader::default().fill(socket)
 }
 
-/// The part of a message that has arrived so far, so that a wait for it can be dropped and resumed.
+/// Reads messages, and keeps the part of one that has arrived so far, so that a wait can be
+/// cancelled and resumed.
 #[derive(Default)]
-pub struct Inbox {
+pub struct MessageReader {
     frame: Vec<u8>,
     filled: usize,
     fds: Vec<OwnedFd>,
 }
 
-impl Inbox {
+impl MessageReader {
     pub async fn receive<T: DeserializeOwned>(
         &mut self,
         socket: &UnixStream,
-    ) -> io::Result<Delivery<T>> {
-        eagerly(socket, Interest::READABLE, || self.fill(socket)).await
+    ) -> io::Result<Received<T>> {
+        try_then_wait(socket, Interest::READABLE, || self.fill(socket)).await
     }
 
-    /// Reads up to the end of one message and no further, so that the next one's descriptors stay
-    /// with it.
-    fn fill<T: DeserializeOwned>(&mut self, socket: impl AsFd) -> io::Result<Delivery<T>> {
+    /// Reads up to the end of one message and no further, so that the next message's descriptors
+    /// stay with that message.
+    fn fill<T: DeserializeOwned>(&mut self, socket: impl AsFd) -> io::Result<Received<T>> {
         self.fill_to(HEADER, &socket)?;
         let mut length = [0; HEADER];
         length.copy_from_slice(&self.frame[..HEADER]);
@@ -178,8 +189,9 @@ impl Inbox {
     }
 }
 
-/// The socket is usually ready, so this tries first and asks the reactor only if it is not.
-async fn eagerly<T>(
+/// The socket is usually ready, so this makes the attempt first, and waits on the reactor only if
+/// the attempt would block.
+async fn try_then_wait<T>(
     socket: &UnixStream,
     interest: Interest,
     mut attempt: impl FnMut() -> io::Result<T>,
@@ -208,7 +220,8 @@ fn write(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<usiz
     if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
         return Err(io::ErrorKind::InvalidInput.into());
     }
-    let (parts, flags) = ([IoSlice::new(bytes)], SendFlags::NOSIGNAL);
+    let parts = [IoSlice::new(bytes)];
+    let flags = SendFlags::NOSIGNAL;
     Ok(rustix::io::retry_on_intr(|| {
         sendmsg(&socket, &parts, &mut control, flags)
     })?)
@@ -222,23 +235,24 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        #[test]
-        fn messages_survive_arriving_in_any_pieces(messages: Vec<String>, piece in 1..40usize) {
-            let (ours, theirs) = pair().unwrap();
-            rustix::io::ioctl_fionbio(&ours, true).unwrap();
-            let stream: Vec<u8> = messages.iter().flat_map(|m| encode(m).unwrap()).collect();
-            let (mut inbox, mut received) = (Inbox::default(), Vec::<String>::new());
-            for piece in stream.chunks(piece) {
-                write(&theirs, piece, &[]).unwrap();
-                while let Ok((message, _)) = inbox.fill(&ours) {
-                    received.push(message);
+            #[test]
+            fn messages_survive_arriving_in_any_pieces(messages: Vec<String>, piece in 1..40usize) {
+                let (ours, theirs) = pair().unwrap();
+                rustix::io::ioctl_fionbio(&ours, true).unwrap();
+                let stream: Vec<u8> = messages.iter().flat_map(|m| encode(m).unwrap()).collect();
+                let mut reader = MessageReader::default();
+    let mut received = Vec::<String>::new();
+                for piece in stream.chunks(piece) {
+                    write(&theirs, piece, &[]).unwrap();
+                    while let Ok((message, _)) = reader.fill(&ours) {
+                        received.push(message);
+                    }
                 }
+                prop_assert_eq!(received, messages);
             }
-            prop_assert_eq!(received, messages);
         }
-    }
 
     #[test]
     fn descriptors_stay_with_their_message() {

@@ -1,38 +1,13 @@
-//! Rules on the arguments of allowed calls. No policy or grant lifts them.
+//! Rules on the arguments of allowed system calls. No policy or grant lifts them.
 
-use libc::{EAFNOSUPPORT, ENOSYS, EPERM};
+use libc::{EAFNOSUPPORT, ENOSYS};
 
+use super::common::{DENY, SOCKET_TYPE_MASK, deny_set_id};
+use super::context::RuleContext;
+use super::policy::{Action, Syscalls};
 use super::tree::Word::{High, Low};
 use super::tree::{Answer, Event, Tree};
-use super::{Action, Syscalls, bare, ioctl};
-
-/// What the rules need to know about one slot.
-pub struct Setting {
-    /// A random number that the program never sees.
-    pub exec_token: u64,
-    /// The size from which init hears of a mapping. Not zero.
-    pub large_mapping: u32,
-    /// Whether only seccomp stands between the program and a socket file in a host folder.
-    pub host_sockets_exposed: bool,
-    /// Whether the program holds the operator's terminal.
-    pub has_terminal: bool,
-    /// Without namespaces, the version of Landlock, or zero.
-    pub bare: Option<u32>,
-    pub has_doors: bool,
-    pub has_serial_port: bool,
-    pub has_gpio_chip: bool,
-    /// Whether init opens the devices for it, as root's may be closed to its user.
-    pub lends_devices: bool,
-}
-
-impl Setting {
-    /// Whether a process of the host's may be on a terminal that the program holds.
-    pub fn shares_terminal(&self) -> bool {
-        self.has_terminal || self.has_serial_port
-    }
-}
-
-pub const DENY: Answer = Answer::Deny(EPERM);
+use super::{ioctl, no_namespaces};
 
 const NAMESPACES: u32 = (libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWIPC
@@ -42,16 +17,18 @@ const NAMESPACES: u32 = (libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWUSER
     | libc::CLONE_NEWUTS) as u32;
 
-/// Everything that decides the fate of the call `name`.
-pub fn rule(name: &str, syscalls: &Syscalls, setting: &Setting) -> Tree {
+/// The complete rule for the system call `name`: the policy's action, and the checks of its
+/// arguments.
+pub fn rule(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
     match (name, syscalls.get(name)) {
-        ("execve", action) => first_exec(setting.exec_token, answer(action)),
+        ("execve", action) => first_exec(context.exec_token, answer(action)),
         (_, Action::Allow) => {
-            let usual = allowed(name, syscalls, setting);
-            match setting.bare {
-                Some(landlock) => bare::doors(name)
-                    .filter(|_| setting.has_doors)
-                    .unwrap_or_else(|| bare::rule(name, usual, landlock)),
+            let usual = allowed(name, syscalls, context);
+            match context.no_namespaces {
+                Some(landlock) => match no_namespaces::egress_rule(name) {
+                    Some(rule) if context.has_egress_ports => rule,
+                    _ => no_namespaces::rule(name, usual, landlock),
+                },
                 None => usual,
             }
         }
@@ -68,7 +45,7 @@ fn answer(action: Action) -> Answer {
     }
 }
 
-fn allowed(name: &str, syscalls: &Syscalls, setting: &Setting) -> Tree {
+fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
     match name {
         "clone" => clone(answer(syscalls.get("fork"))),
         "unshare" => {
@@ -77,17 +54,18 @@ fn allowed(name: &str, syscalls: &Syscalls, setting: &Setting) -> Tree {
         }
         // Their flags and modes are in a struct, where a filter cannot see them.
         "clone3" | "openat2" => Answer::Fail(ENOSYS).into(),
-        "socket" => socket(setting),
-        "socketpair" => socket_pair(setting),
-        "ioctl" => ioctl::rule(setting),
-        "fcntl" if setting.shares_terminal() => no_async(),
-        "mmap" => mmap(setting.large_mapping),
+        "socket" => socket(context),
+        "socketpair" => socket_pair(context),
+        "ioctl" => ioctl::rule(context),
+        "fcntl" if context.shares_terminal() => no_async(),
+        "mmap" => mmap(context.large_mapping),
         "fallocate" => no_space_past_the_end(),
-        "chmod" | "fchmod" | "creat" | "mknod" => plain_mode(1, Answer::Allow),
-        "fchmodat" | "fchmodat2" | "mknodat" => plain_mode(2, Answer::Allow),
-        "open" => opening(1, setting),
-        "openat" => opening(2, setting),
-        // Init has the same uid, which is all that the kernel asks here.
+        "chmod" | "fchmod" | "creat" | "mknod" => deny_set_id(1, Answer::Allow),
+        "fchmodat" | "fchmodat2" | "mknodat" => deny_set_id(2, Answer::Allow),
+        "open" => opening(1, context),
+        "openat" => opening(2, context),
+        // Protect init's limits (pid 1). Init has the program's uid, which is all that the kernel
+        // checks here.
         "prlimit64" => Tree::one_of(Low(0), [(1, DENY)], Answer::Allow),
         "kill" | "tkill" | "rt_sigqueueinfo" | "pidfd_send_signal" => signal(1),
         "tgkill" | "rt_tgsigqueueinfo" => signal(2),
@@ -95,7 +73,8 @@ fn allowed(name: &str, syscalls: &Syscalls, setting: &Setting) -> Tree {
     }
 }
 
-/// The program itself has to be started under the filter, whatever the policy says of `execve`.
+/// The program itself has to be started under the filter, whatever the policy says of `execve`. So
+/// an `execve` that carries `token` is always allowed.
 fn first_exec(token: u64, otherwise: Answer) -> Tree {
     let high = Tree::one_of(High(3), [((token >> 32) as u32, Answer::Allow)], otherwise);
     Tree::one_of(Low(3), [(token as u32, high)], otherwise)
@@ -107,17 +86,19 @@ fn clone(fork: Answer) -> Tree {
     Tree::any_bit(Low(0), NAMESPACES, Answer::Kill, plain)
 }
 
-/// Other families reach past a network namespace (vsock), or have the kernel load a module.
-fn socket(setting: &Setting) -> Tree {
-    let (network, refused) = (Answer::Note(Event::Network), Answer::Deny(EAFNOSUPPORT));
+/// Allows only Unix, IP and routing sockets. Other families reach past a network namespace (vsock),
+/// or make the kernel load a module.
+fn socket(context: &RuleContext) -> Tree {
+    let network = Answer::Note(Event::Network);
+    let refused = Answer::Deny(EAFNOSUPPORT);
     let protocols = [libc::IPPROTO_IP, libc::IPPROTO_TCP, libc::IPPROTO_UDP];
     let protocols = protocols.map(|protocol| (protocol as u32, network));
     let ip = Tree::one_of(Low(2), protocols, Answer::Deny(libc::EPROTONOSUPPORT));
     let kinds = [libc::SOCK_STREAM, libc::SOCK_DGRAM].map(|kind| (kind as u32, ip.clone()));
-    let ip = Tree::masked(Low(1), SOCKET_KIND, kinds, DENY);
+    let ip = Tree::masked(Low(1), SOCKET_TYPE_MASK, kinds, DENY);
     // The routing protocol is how libc lists interfaces.
     let netlink = Tree::one_of(Low(2), [(libc::NETLINK_ROUTE as u32, network)], refused);
-    let unix = if setting.host_sockets_exposed {
+    let unix = if context.host_sockets_exposed {
         DENY
     } else {
         Answer::Allow
@@ -131,19 +112,16 @@ fn socket(setting: &Setting) -> Tree {
     Tree::one_of(Low(0), families, refused)
 }
 
-/// The bits of a socket's type that are not flags.
-pub const SOCKET_KIND: u32 = 0xf;
-
 /// One end of a datagram pair can still send to any named socket. A connected pair cannot.
-fn socket_pair(setting: &Setting) -> Tree {
+fn socket_pair(context: &RuleContext) -> Tree {
     let connected = [libc::SOCK_STREAM, libc::SOCK_SEQPACKET];
     let connected = connected.map(|kind| (kind as u32, Answer::Allow));
-    let others = if setting.host_sockets_exposed {
+    let others = if context.host_sockets_exposed {
         DENY
     } else {
         Answer::Allow
     };
-    let unix = Tree::masked(Low(1), SOCKET_KIND, connected, others);
+    let unix = Tree::masked(Low(1), SOCKET_TYPE_MASK, connected, others);
     Tree::one_of(
         Low(0),
         [(libc::AF_UNIX as u32, unix)],
@@ -170,24 +148,18 @@ fn mmap(large: u32) -> Tree {
     )
 }
 
-/// The limit on a file's size does not hold for blocks that are set aside beyond it.
+/// `RLIMIT_FSIZE` does not apply to blocks that are allocated beyond the end of a file.
 fn no_space_past_the_end() -> Tree {
-    let (keep_size, punch) = (
-        libc::FALLOC_FL_KEEP_SIZE as u32,
-        libc::FALLOC_FL_PUNCH_HOLE as u32,
-    );
+    let keep_size = libc::FALLOC_FL_KEEP_SIZE as u32;
+    let punch = libc::FALLOC_FL_PUNCH_HOLE as u32;
     let refused = (keep_size, Answer::Fail(libc::EOPNOTSUPP));
     Tree::masked(Low(1), keep_size | punch, [refused], Answer::Allow)
 }
 
-/// A set-uid file left in a granted folder would lend the operator's identity to other users.
-pub fn plain_mode(mode: usize, then: impl Into<Tree>) -> Tree {
-    Tree::any_bit(Low(mode), libc::S_ISUID | libc::S_ISGID, DENY, then)
-}
-
-fn opening(flags: usize, setting: &Setting) -> Tree {
-    let then = if setting.lends_devices {
-        // The runner's own `open`, which nobody could answer, insists on a new file.
+fn opening(flags: usize, context: &RuleContext) -> Tree {
+    let then = if context.init_opens_devices {
+        // The runner's own `open` comes before init can answer a notification. It has
+        // `O_CREAT | O_EXCL`, which cannot open a device, so that is allowed directly.
         let fresh = (libc::O_CREAT | libc::O_EXCL) as u32;
         let note = Answer::Note(Event::Open(flags));
         let note = Tree::masked(Low(flags), fresh, [(fresh, Answer::Allow)], note);
@@ -196,9 +168,10 @@ fn opening(flags: usize, setting: &Setting) -> Tree {
     } else {
         Answer::Allow.into()
     };
-    // The mode follows the flags, and holds garbage unless they ask for a new file.
+    // The mode is the argument after the flags, and holds garbage unless the flags ask for a new
+    // file.
     let new_file = libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY);
-    let creating = plain_mode(flags + 1, then.clone());
+    let creating = deny_set_id(flags + 1, then.clone());
     Tree::any_bit(Low(flags), new_file as u32, creating, then)
 }
 

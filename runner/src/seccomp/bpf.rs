@@ -1,7 +1,8 @@
-//! Turns a decision tree into classic BPF, each switch as a binary search.
+//! Compiles a decision tree to classic BPF, with each switch as a binary search.
 //!
-//! When it loads a filter, the kernel runs it once for every call number, to cache the ones that are
-//! always allowed. A linear chain makes that take milliseconds; a search takes a fraction of one.
+//! When the kernel loads a filter, it runs the filter once for every system call number, to cache
+//! those that are always allowed. With a linear chain that takes milliseconds, and with a search a
+//! fraction of one.
 
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET};
 
@@ -19,22 +20,23 @@ pub fn return_value(answer: Answer) -> u32 {
     match answer {
         Answer::Allow => libc::SECCOMP_RET_ALLOW,
         Answer::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno as u32,
-        Answer::Die => libc::SECCOMP_RET_KILL_PROCESS,
+        Answer::KillProcess => libc::SECCOMP_RET_KILL_PROCESS,
         Answer::Deny(_) | Answer::Kill | Answer::Note(_) | Answer::Ask(_) => {
             libc::SECCOMP_RET_USER_NOTIF
         }
     }
 }
 
-/// An instruction's place, counted from the program's end.
+/// An instruction's position, counted from the program's end.
 #[derive(Clone, Copy)]
 struct Label(usize);
 
-/// BPF only jumps forward, so a program written from its end knows every target's place.
+/// BPF only jumps forward, so writing a program from its end means that every target's position is
+/// known.
 #[derive(Default)]
 struct Program<'a> {
     reversed: Vec<Instruction>,
-    /// Trees that are already in the program, for the next branch that leads to an equal one.
+    /// The trees that are already compiled, so that a branch to an equal tree can reuse their code.
     written: Vec<(&'a Tree, Label)>,
 }
 
@@ -63,16 +65,21 @@ impl<'a> Program<'a> {
             return self.tree(only);
         }
         let (below, above) = ranges.split_at(ranges.len() / 2);
-        let (taken, not_taken) = (self.search(above), self.search(below));
-        let (taken, not_taken) = (self.within_reach(taken), self.within_reach(not_taken));
-        let (jt, jf) = (self.distance(taken) as u8, self.distance(not_taken) as u8);
+        let taken = self.search(above);
+        let not_taken = self.search(below);
+        let taken = self.within_reach(taken);
+        let not_taken = self.within_reach(not_taken);
+        let jt = self.distance(taken) as u8;
+        let jf = self.distance(not_taken) as u8;
         let label = self.push(BPF_JMP | BPF_JGE, above[0].0);
-        (self.reversed[label.0].jt, self.reversed[label.0].jf) = (jt, jf);
+        self.reversed[label.0].jt = jt;
+        self.reversed[label.0].jf = jf;
         label
     }
 
-    /// A conditional jump skips at most 255 instructions, and an unconditional one any number.
-    /// One place is kept free for the other branch's stepping stone.
+    /// Returns a label that a conditional jump can reach. Such a jump skips at most 255
+    /// instructions, so a farther target gets an unconditional jump in between. One instruction is
+    /// kept free, in case the other branch needs such a jump too.
     fn within_reach(&mut self, target: Label) -> Label {
         match self.distance(target) {
             0..255 => target,

@@ -2,7 +2,8 @@
 
 use libc::*;
 
-use super::arguments::{DENY, Setting};
+use super::common::DENY;
+use super::context::RuleContext;
 use super::tree::Word::Low;
 use super::tree::{Answer, Tree};
 
@@ -31,9 +32,9 @@ const SERIAL: [Ioctl; 17] = [
     TIOCSRS485,
 ];
 
-/// Programs probe descriptors with ioctls all the time, so an unlisted one fails quietly, as it
-/// would on a file that does not know it.
-pub fn rule(setting: &Setting) -> Tree {
+/// Programs probe descriptors with ioctls all the time, so an unlisted one fails with `ENOTTY` and
+/// is not reported, as on a file that does not support it.
+pub fn rule(context: &RuleContext) -> Tree {
     let descriptors = [FIONREAD, FIONBIO, FIOASYNC, FIOCLEX, FIONCLEX, TIOCOUTQ];
     let settings = [
         TCGETS, TCSETS, TCSETSW, TCSETSF, TCGETS2, TCSETS2, TCSETSW2, TCSETSF2,
@@ -56,30 +57,35 @@ pub fn rule(setting: &Setting) -> Tree {
         SIOCGIFCONF,
         SIOCGIFFLAGS,
         SIOCGIFADDR,
+        SIOCGIFNETMASK,
+        SIOCGIFMTU,
+        SIOCGIFHWADDR,
     ];
-    // Any socket answers these, and without a network namespace the interfaces are the host's.
-    let interfaces = interfaces
-        .into_iter()
-        .chain([SIOCGIFNETMASK, SIOCGIFMTU, SIOCGIFHWADDR])
-        .filter(|_| setting.bare.is_none());
-    let serial = if setting.has_serial_port {
+    // These ioctls work on any socket, and without a network namespace they reveal the host's
+    // interfaces.
+    let interfaces = if context.no_namespaces.is_none() {
+        &interfaces[..]
+    } else {
+        &[]
+    };
+    let serial = if context.has_serial_port {
         &SERIAL[..]
     } else {
         &[]
     };
     let allowed = [&descriptors[..], &settings, &terminals, &sessions, serial].concat();
     let allowed = allowed.into_iter().map(|request| request as u32);
-    let allowed = allowed.chain(interfaces.map(|request| request as u32));
-    // These two type into the operator's shell.
+    let allowed = allowed.chain(interfaces.iter().map(|request| *request as u32));
+    // These two can inject input into the operator's shell.
     let forbidden = [TIOCSTI, TIOCLINUX].map(|request| (request as u32, Answer::Kill));
     let cases = allowed
         .map(|request| match request {
             // A terminal in `O_ASYNC` mode signals its foreground processes, which are the operator's.
-            _ if request == FIOASYNC as u32 && setting.shares_terminal() => (request, DENY),
+            _ if request == FIOASYNC as u32 && context.shares_terminal() => (request, DENY),
             _ => (request, Answer::Allow),
         })
         .chain(forbidden);
-    let gpio = setting.has_gpio_chip.then_some((GPIO, Answer::Allow));
+    let gpio = context.has_gpio_chip.then_some((GPIO, Answer::Allow));
     let others = Tree::masked(Low(1), DRIVER, gpio, Answer::Fail(ENOTTY));
     Tree::one_of(Low(1), cases, others)
 }

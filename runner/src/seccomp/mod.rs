@@ -4,9 +4,12 @@
 //! notification, so the two cannot disagree.
 
 mod arguments;
-mod bare;
 mod bpf;
+mod common;
+mod context;
 mod ioctl;
+mod no_namespaces;
+pub mod policy;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -18,89 +21,17 @@ use std::os::fd::OwnedFd;
 use nix::sched::CloneFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{Device, Kind};
+use crate::device::{Device, DeviceKind};
+use crate::landlock;
+use crate::level::Level;
+use crate::spec::{Spec, Stream};
 use crate::sys::{self, Instruction};
-use crate::{Level, Spec, Stream, View, landlock, watch};
-use arguments::Setting;
+use crate::view::View;
+use context::RuleContext;
+use policy::Syscalls;
 use table::Arch;
 pub use tree::{Answer, Event, Question};
 use tree::{Tree, Word};
-
-/// What a policy says of one system call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// It runs, unless its arguments are dangerous.
-    Allow,
-    /// It gets `ENOSYS`, as on a kernel without it. For calls that runtimes probe.
-    Absent,
-    /// It gets `EPERM`, and is named in the outcome. This is what an unlisted call gets.
-    Deny,
-    /// It ends the call.
-    Kill,
-}
-
-/// An action for each system call, by name, for all supported architectures at once.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Syscalls([Action; table::PLACES]);
-
-impl Default for Syscalls {
-    fn default() -> Self {
-        Self([Action::Deny; table::PLACES])
-    }
-}
-
-impl Syscalls {
-    /// The calls that the runner makes between loading the filter and starting the program.
-    /// Whatever the lists say, a policy without these starts nothing.
-    pub const ESSENTIAL: &[&str] = &[
-        "brk",
-        "chdir",
-        "close",
-        "exit",
-        "exit_group",
-        "fcntl",
-        "madvise",
-        "mmap",
-        "mprotect",
-        "mremap",
-        "munmap",
-        "openat",
-        "prlimit64",
-        "recvmsg",
-        "rt_sigprocmask",
-        "write",
-    ];
-
-    /// Whether any supported architecture has a call of this name.
-    pub fn is_known(name: &str) -> bool {
-        table::place(name).is_some()
-    }
-
-    /// Every known name, some more than once.
-    pub fn known() -> impl Iterator<Item = &'static str> {
-        Arch::ALL
-            .into_iter()
-            .flat_map(|arch| arch.calls().map(|(_, name)| name))
-    }
-
-    /// Sets the action for a call. A name that this architecture lacks has no effect on it.
-    pub fn set(&mut self, name: &str, action: Action) {
-        if let Some(place) = table::place(name) {
-            self.0[place] = action;
-        }
-    }
-
-    /// The action for a call.
-    pub fn get(&self, name: &str) -> Action {
-        table::place(name).map_or(Action::Deny, |place| self.0[place])
-    }
-
-    /// The first essential call that is not allowed, if any.
-    pub fn missing_essential(&self) -> Option<&'static str> {
-        let mut essential = Self::ESSENTIAL.iter().copied();
-        essential.find(|name| self.get(name) != Action::Allow)
-    }
-}
 
 /// A policy, compiled for one slot.
 #[derive(Serialize, Deserialize)]
@@ -108,7 +39,7 @@ pub struct Filter {
     tree: Tree,
     program: Vec<Instruction>,
     pub has_listener: bool,
-    /// What lets the first `execve` through when the policy allows no other.
+    /// The random number that lets the first `execve` through when the policy allows no other.
     pub exec_token: u64,
 }
 
@@ -122,26 +53,28 @@ impl Filter {
         let mut token = [0; 8];
         rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())?;
         let has = |kind| devices.iter().any(|device| device.kind == kind);
-        let landlock = landlock::landlock_abi().filter(|_| level != Level::Weak);
-        let setting = Setting {
+        let abi = landlock::landlock_abi();
+        let landlock = if level == Level::Weak { None } else { abi };
+        let context = RuleContext {
             exec_token: u64::from_ne_bytes(token),
-            large_mapping: watch::large_mapping(&spec.limits),
+            large_mapping: spec.limits.large_mapping(),
             host_sockets_exposed: level != Level::Full
                 || (view.has_grants() && landlock < Some(landlock::GUARDS_SOCKETS)),
-            bare: (level != Level::Full).then_some(landlock.unwrap_or(0)),
-            has_doors: spec.doors > 0,
-            has_serial_port: has(Kind::Serial),
-            has_gpio_chip: has(Kind::Gpio),
-            lends_devices: !devices.is_empty() && nix::unistd::geteuid().is_root(),
+            no_namespaces: (level != Level::Full).then_some(landlock.unwrap_or(0)),
+            has_egress_ports: spec.doors > 0,
+            has_serial_port: has(DeviceKind::Serial),
+            has_gpio_chip: has(DeviceKind::Gpio),
+            init_opens_devices: !devices.is_empty() && nix::unistd::geteuid().is_root(),
             has_terminal: spec.stdio.contains(&Stream::Terminal),
         };
-        Ok(Self::for_arch(Arch::NATIVE, &spec.syscalls, &setting))
+        Ok(Self::for_arch(Arch::NATIVE, &spec.syscalls, &context))
     }
 
-    fn for_arch(arch: Arch, syscalls: &Syscalls, setting: &Setting) -> Self {
+    fn for_arch(arch: Arch, syscalls: &Syscalls, context: &RuleContext) -> Self {
         let calls = arch.calls();
-        let calls = calls.map(|(number, name)| (number, arguments::rule(name, syscalls, setting)));
-        // A call newer than our table gets what libc expects of a kernel that lacks it.
+        let calls = calls.map(|(number, name)| (number, arguments::rule(name, syscalls, context)));
+        // A system call that is newer than the table gets what libc expects of a kernel that lacks
+        // it.
         let unknown = Answer::Deny(libc::ENOSYS);
         let mut by_number = Tree::one_of(Word::Number, calls, unknown);
         if let Some(first) = arch.foreign_numbers() {
@@ -152,17 +85,18 @@ impl Filter {
             program: bpf::compile(&tree),
             tree,
             has_listener: true,
-            exec_token: setting.exec_token,
+            exec_token: context.exec_token,
         }
     }
 
-    /// A thread's filters can have one listener between them, and some containers have taken it.
-    /// This process must have `no_new_privs`.
+    /// Whether a new filter can have a listener. Only one of a thread's filters can, and some
+    /// container runtimes have already loaded such a filter. This process must have `no_new_privs`.
     pub fn can_have_listener() -> io::Result<bool> {
         if !sys::is_filtered() {
             return Ok(true);
         }
-        let (harmless, mut loaded) = (bpf::compile(&Answer::Allow.into()), false);
+        let harmless = bpf::compile(&Answer::Allow.into());
+        let mut loaded = false;
         let child = sys::vfork(&mut sys::Stack::new()?, CloneFlags::empty(), || {
             loaded = sys::load_listening_filter(&harmless).is_ok();
         })?;
@@ -170,14 +104,15 @@ impl Filter {
         Ok(loaded)
     }
 
-    /// The nearest filter that the kernel can answer alone. What init would have decided is refused.
+    /// The closest filter that needs no listener. The system calls that init would have decided are
+    /// refused.
     pub fn without_listener(self) -> Self {
         let tree = self.tree.map(|answer| match answer {
             Answer::Deny(errno) => Answer::Fail(errno),
             Answer::Ask(_) => Answer::Fail(libc::EPERM),
-            Answer::Kill => Answer::Die,
+            Answer::Kill => Answer::KillProcess,
             Answer::Note(_) => Answer::Allow,
-            Answer::Allow | Answer::Fail(_) | Answer::Die => answer,
+            Answer::Allow | Answer::Fail(_) | Answer::KillProcess => answer,
         });
         Self {
             program: bpf::compile(&tree),
@@ -187,7 +122,7 @@ impl Filter {
         }
     }
 
-    /// Loads it into this thread, and returns its listener.
+    /// Loads the filter into this thread, and returns its listener if it has one.
     pub fn load(&self) -> io::Result<Option<OwnedFd>> {
         if self.has_listener {
             sys::load_listening_filter(&self.program).map(Some)
@@ -201,9 +136,10 @@ impl Filter {
     }
 }
 
-/// The name under which a call is reported.
+/// The name under which a system call is reported.
 pub fn name(call: &libc::seccomp_data) -> String {
-    let (arch, number) = (Arch::NATIVE, call.nr as u32);
+    let arch = Arch::NATIVE;
+    let number = call.nr as u32;
     if call.arch != arch.audit_id() || arch.foreign_numbers().is_some_and(|first| number >= first) {
         return format!("foreign ABI call {number}");
     }

@@ -2,11 +2,12 @@
 
 use syscalls::{aarch64, x86_64};
 
-/// A name's place is below this.
-pub const PLACES: usize = x86_64::Sysno::last().id() as usize + 1;
+/// Every [`index`] is below this.
+pub const TABLE_SIZE: usize = x86_64::Sysno::last().id() as usize + 1;
 
-/// A small number for the name of a call of any architecture. x86-64 has them all, so it is the number there.
-pub fn place(name: &str) -> Option<usize> {
+/// A small number for the name of a system call of any architecture. x86-64 has all of the names,
+/// so this is the x86-64 number.
+pub fn index(name: &str) -> Option<usize> {
     Some(name.parse::<x86_64::Sysno>().ok()?.id() as usize)
 }
 
@@ -38,7 +39,7 @@ impl Arch {
         (self == Self::X86_64).then_some(0x4000_0000)
     }
 
-    /// Every call, by rising number.
+    /// Every system call, in order of number.
     pub fn calls(self) -> impl Iterator<Item = (u32, &'static str)> {
         (0..1024).filter_map(move |number| Some((number, self.name(number)?)))
     }
@@ -46,8 +47,9 @@ impl Arch {
     fn name(self, number: u32) -> Option<&'static str> {
         match self {
             Self::X86_64 => Some(x86_64::Sysno::new(number as usize)?.name()),
-            // The crate's table comes from a header that 32-bit machines share. It has their
-            // `*_time64` calls, and the header's own name for one call.
+            // The `syscalls` crate's table comes from a header that 32-bit machines share. So it
+            // has their `*_time64` system calls, and calls `newfstatat` by the header's name,
+            // `fstatat`.
             Self::Aarch64 if (403..=423).contains(&number) => None,
             Self::Aarch64 => match aarch64::Sysno::new(number as usize)? {
                 aarch64::Sysno::fstatat => Some("newfstatat"),
@@ -62,10 +64,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_call_of_each_architecture_has_a_place() {
+    fn each_call_of_each_architecture_has_an_index() {
         for (_, name) in Arch::ALL.into_iter().flat_map(Arch::calls) {
-            assert!(place(name).is_some_and(|place| place < PLACES), "{name}");
+            assert!(
+                index(name).is_some_and(|index| index < TABLE_SIZE),
+                "{name}"
+            );
         }
-        assert_eq!(place("fstatat"), None);
+        assert_eq!(index("fstatat"), None);
     }
 }

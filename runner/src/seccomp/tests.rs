@@ -8,18 +8,19 @@ use libc::seccomp_data;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::policy::Action;
 use super::*;
 
-const SETTING: Setting = Setting {
+const CONTEXT: RuleContext = RuleContext {
     exec_token: 0x1122_3344_5566_7788,
     large_mapping: 64 << 20,
     host_sockets_exposed: false,
     has_terminal: false,
-    bare: None,
-    has_doors: false,
+    no_namespaces: None,
+    has_egress_ports: false,
     has_serial_port: false,
     has_gpio_chip: false,
-    lends_devices: false,
+    init_opens_devices: false,
 };
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
@@ -32,7 +33,8 @@ fn interpret(program: &[Instruction], call: &seccomp_data) -> u32 {
             .iter()
             .flat_map(|arg| [*arg as u32, (arg >> 32) as u32]),
     );
-    let (mut next, mut accumulator) = (0, 0);
+    let mut next = 0;
+    let mut accumulator = 0;
     loop {
         let Instruction { code, jt, jf, k } = program[next];
         next += 1;
@@ -66,7 +68,7 @@ fn harmless(name: &str) -> [u64; 6] {
     }
 }
 
-/// What the policy says of a number, worked out without the tree.
+/// A system call with this number, and the filter's expected result, worked out without the tree.
 fn expected(arch: Arch, policy: &Syscalls, number: u32) -> (seccomp_data, u32) {
     let name = arch
         .calls()
@@ -81,7 +83,8 @@ fn expected(arch: Arch, policy: &Syscalls, number: u32) -> (seccomp_data, u32) {
     (call(arch, number, harmless(name)), value)
 }
 
-/// An action for every call. Neighbours rarely agree, so the program is long and needs far jumps.
+/// A policy that cycles through `actions`. Neighbouring system calls rarely agree, so the BPF
+/// program is long and needs far jumps.
 fn policy(actions: &[Action]) -> Syscalls {
     let mut policy = Syscalls::default();
     for (name, action) in Syscalls::known().zip(actions.iter().cycle()) {
@@ -101,7 +104,7 @@ proptest! {
     #[test]
     fn the_filter_agrees_with_the_policy_for_every_number(policy in policies()) {
         for arch in Arch::ALL {
-            let filter = Filter::for_arch(arch, &policy, &SETTING);
+            let filter = Filter::for_arch(arch, &policy, &CONTEXT);
             prop_assert!(filter.program.len() <= libc::BPF_MAXINSNS as usize);
             for number in (0..600).chain([0x3fff_ffff, 0x4000_0000, 0x4000_0001, u32::MAX]) {
                 let (call, value) = expected(arch, &policy, number);
@@ -116,7 +119,7 @@ proptest! {
         args in prop::collection::vec(prop::array::uniform6(prop_oneof![0..64u64, any::<u64>()]), 40),
     ) {
         for arch in Arch::ALL {
-            let filter = Filter::for_arch(arch, &policy, &SETTING);
+            let filter = Filter::for_arch(arch, &policy, &CONTEXT);
             for (number, _) in arch.calls() {
                 for call in args.iter().map(|args| call(arch, number, *args)) {
                     let answer = bpf::return_value(filter.answer(&call));
@@ -127,23 +130,23 @@ proptest! {
     }
 }
 
-/// `tests/judge.c` makes each call under the filter, with every answer turned into an errno of its
-/// own. The kernel takes the same branches, and no call is ever carried out.
+/// `tests/try_syscalls.c` makes each system call under the filter, with every answer turned into an
+/// errno of its own. The kernel takes the same branches, and no system call is ever carried out.
 #[test]
 fn the_kernel_agrees_with_the_policy_for_every_number() {
     let folder = tempfile::tempdir().unwrap();
-    let judge = folder.path().join("judge");
+    let try_syscalls = folder.path().join("try_syscalls");
     let mut cc = Command::new("cc");
     let mut cc = cc
         .args(["-x", "c", "-", "-o"])
-        .arg(&judge)
+        .arg(&try_syscalls)
         .stdin(Stdio::piped())
         .spawn()
         .unwrap();
     cc.stdin
         .take()
         .unwrap()
-        .write_all(include_bytes!("../../tests/judge.c"))
+        .write_all(include_bytes!("../../tests/try_syscalls.c"))
         .unwrap();
     assert!(cc.wait().unwrap().success());
 
@@ -160,7 +163,7 @@ fn the_kernel_agrees_with_the_policy_for_every_number() {
         &[Deny, Allow, Allow, Absent, Kill],
     ] {
         let policy = policy(actions);
-        let program = Filter::for_arch(Arch::NATIVE, &policy, &SETTING).program;
+        let program = Filter::for_arch(Arch::NATIVE, &policy, &CONTEXT).program;
         let mut input = format!("{}\n", program.len());
         for Instruction { code, jt, jf, k } in program {
             let k = if code == 0x06 {
@@ -171,7 +174,7 @@ fn the_kernel_agrees_with_the_policy_for_every_number() {
             input += &format!("{code} {jt} {jf} {k}\n");
         }
         let mut wanted = String::new();
-        // The kernel never shows a filter x86-64's two uprobe calls.
+        // The kernel does not run filters on x86-64's two uprobe system calls.
         for number in (0..600).filter(|number| ![335, 336].contains(number)) {
             let (call, value) = expected(Arch::NATIVE, &policy, number);
             input += &format!("{number} {} {}\n", call.args[0], call.args[1]);
@@ -179,7 +182,7 @@ fn the_kernel_agrees_with_the_policy_for_every_number() {
         }
         let input_file = folder.path().join("input");
         std::fs::write(&input_file, input).unwrap();
-        let output = Command::new(&judge)
+        let output = Command::new(&try_syscalls)
             .stdin(std::fs::File::open(input_file).unwrap())
             .output();
         assert_eq!(String::from_utf8(output.unwrap().stdout).unwrap(), wanted);
@@ -240,7 +243,7 @@ fn arguments_decide_on_both_architectures() {
             Note(Event::Mapping),
         ),
     ];
-    check(&policy(&[Action::Allow]), &SETTING, cases);
+    check(&policy(&[Action::Allow]), &CONTEXT, cases);
 }
 
 #[test]
@@ -248,7 +251,8 @@ fn a_policy_without_fork_and_exec_keeps_threads_and_the_first_exec() {
     let mut policy = policy(&[Action::Allow]);
     policy.set("fork", Action::Deny);
     policy.set("execve", Action::Deny);
-    let (token, deny) = (SETTING.exec_token as i64, Answer::Deny(libc::EPERM));
+    let token = CONTEXT.exec_token as i64;
+    let deny = Answer::Deny(libc::EPERM);
     let cases: &[(&str, &[i64], Answer)] = &[
         ("clone", &[libc::CLONE_THREAD as _], Answer::Allow),
         ("clone", &[libc::CLONE_VM as _], deny),
@@ -256,16 +260,17 @@ fn a_policy_without_fork_and_exec_keeps_threads_and_the_first_exec() {
         ("execve", &[0, 0, 0, token ^ 1], deny),
         ("execve", &[0, 0, 0, token ^ 1 << 40], deny),
     ];
-    check(&policy, &SETTING, cases);
+    check(&policy, &CONTEXT, cases);
 }
 
 #[test]
 fn where_landlock_cannot_guard_socket_files_only_connected_pairs_are_left() {
-    let setting = Setting {
+    let context = RuleContext {
         host_sockets_exposed: true,
-        ..SETTING
+        ..CONTEXT
     };
-    let (unix, deny) = (libc::AF_UNIX as i64, Answer::Deny(libc::EPERM));
+    let unix = libc::AF_UNIX as i64;
+    let deny = Answer::Deny(libc::EPERM);
     let cases: &[(&str, &[i64], Answer)] = &[
         ("socket", &[unix, libc::SOCK_STREAM as _], deny),
         ("socketpair", &[unix, libc::SOCK_DGRAM as _], deny),
@@ -276,16 +281,17 @@ fn where_landlock_cannot_guard_socket_files_only_connected_pairs_are_left() {
             Answer::Allow,
         ),
     ];
-    check(&policy(&[Action::Allow]), &setting, cases);
+    check(&policy(&[Action::Allow]), &context, cases);
 }
 
 #[test]
 fn the_operators_terminal_cannot_be_made_to_send_signals() {
-    let setting = Setting {
+    let context = RuleContext {
         has_terminal: true,
-        ..SETTING
+        ..CONTEXT
     };
-    let (set_flags, deny) = (libc::F_SETFL as i64, Answer::Deny(libc::EPERM));
+    let set_flags = libc::F_SETFL as i64;
+    let deny = Answer::Deny(libc::EPERM);
     let cases: &[(&str, &[i64], Answer)] = &[
         ("fcntl", &[0, set_flags, libc::O_ASYNC as _], deny),
         (
@@ -296,12 +302,12 @@ fn the_operators_terminal_cannot_be_made_to_send_signals() {
         ("ioctl", &[0, libc::FIOASYNC as _], deny),
         ("ioctl", &[0, libc::TIOCSTI as _], Answer::Kill),
     ];
-    check(&policy(&[Action::Allow]), &setting, cases);
+    check(&policy(&[Action::Allow]), &context, cases);
 }
 
 #[test]
 fn another_architectures_calls_are_forbidden() {
-    let filter = Filter::for_arch(Arch::X86_64, &policy(&[Action::Allow]), &SETTING);
+    let filter = Filter::for_arch(Arch::X86_64, &policy(&[Action::Allow]), &CONTEXT);
     assert_eq!(
         filter.answer(&call(Arch::X86_64, 39, [0; 6])),
         Answer::Allow
@@ -316,9 +322,9 @@ fn another_architectures_calls_are_forbidden() {
     );
 }
 
-fn check(policy: &Syscalls, setting: &Setting, cases: &[(&str, &[i64], Answer)]) {
+fn check(policy: &Syscalls, context: &RuleContext, cases: &[(&str, &[i64], Answer)]) {
     for arch in Arch::ALL {
-        let filter = Filter::for_arch(arch, policy, setting);
+        let filter = Filter::for_arch(arch, policy, context);
         for (name, given, answer) in cases {
             let args = std::array::from_fn(|index| given.get(index).map_or(0, |arg| *arg as u64));
             let (number, _) = arch.calls().find(|(_, known)| known == name).unwrap();

@@ -2,44 +2,46 @@
 
 use serde::{Deserialize, Serialize};
 
-/// What happens to a call.
+/// What happens to a system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     Allow,
-    /// The kernel returns this errno, and nobody is told.
+    /// The kernel returns this errno, and init is not notified.
     Fail(i32),
-    /// Init returns this errno, and names the call in the outcome.
+    /// Init returns this errno, and names the system call in the outcome.
     Deny(i32),
     /// Init ends the whole call.
     Kill,
-    /// The kernel ends this process, as with `SIGSYS`.
-    Die,
-    /// Init takes note, and lets it run.
+    /// The kernel kills the calling process, as if by `SIGSYS`.
+    KillProcess,
+    /// Init records the event, and lets the system call run.
     Note(Event),
-    /// Init decides, as a filter cannot.
+    /// Init decides, because a filter cannot.
     Ask(Question),
 }
 
-/// What init must settle about a call that no namespace contains.
+/// What init must decide about a system call when there are no namespaces to contain it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Question {
-    /// Whether the pid in this argument is one of the call's.
+    /// Whether the pid in this argument is one of the call's processes.
     Process(usize),
-    /// Whether the first argument's process or group is, for the signal in this argument.
+    /// Whether the process or group in the first argument belongs to the call. This argument has
+    /// the signal.
     Signal(usize),
-    /// Whether the group to be joined is not init's.
+    /// Whether the process group to be joined is not init's.
     Group,
-    /// Whether the call is still running. A process that is being ended must stay in its group.
+    /// Whether the call is still running. Init does not answer while it is killing processes, so
+    /// that none can leave its process group.
     Session,
     /// Whether the file whose mode, owner or times are to change is writable. Init makes the change.
     Attributes,
-    /// Init makes the socket, so that it can connect it later.
+    /// Init creates the socket itself, so that it can connect the socket later.
     Socket,
-    /// Whether the address is that of a door. Init makes the connection.
+    /// Whether the address is an egress port. Init makes the connection.
     Connect,
 }
 
-/// A permitted call that init wants to know of.
+/// An allowed system call that init needs to know about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     /// An `mmap` that is shared and anonymous, or large.
@@ -48,8 +50,8 @@ pub enum Event {
     Network,
     /// The signal that the kernel uses for an oversized file, sent by the program itself.
     FileSizeSignal,
-    /// An `open` that may be of a device which only init can give. This argument has its flags, and
-    /// the one before its path.
+    /// An `open` that may be of a device that only init can provide. This argument has the flags,
+    /// and the argument before it has the path.
     Open(usize),
 }
 
@@ -58,7 +60,7 @@ pub enum Event {
 pub enum Word {
     Number,
     Arch,
-    /// The low half of an argument. Of an `int`, the kernel looks at no more.
+    /// The low half of an argument. For an `int` argument, the kernel ignores the high half.
     Low(usize),
     High(usize),
 }

@@ -19,15 +19,15 @@ extern "C" fn enter() {
     // SAFETY: `getauxval` only reads a table that the loader filled before any constructor ran.
     let set_uid = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
     exit_with(|| {
-        // Whoever starts a set-uid program chooses its environment and stdin, and must not get to
-        // choose mounts with its privileges.
+        // Whoever starts a set-uid program chooses its environment and stdin, and must not be able
+        // to choose mounts with that program's privileges.
         if !set_uid {
             crate::spawner::serve();
         }
     })
 }
 
-/// Where the hook's code is. Using this also keeps the linker from leaving the hook out.
+/// The address of the hook's code. Using this also keeps the linker from leaving the hook out.
 pub fn entry_address() -> usize {
     *std::hint::black_box(&ENTRY) as usize
 }

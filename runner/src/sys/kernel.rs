@@ -1,4 +1,4 @@
-//! Single calls on mounts, Landlock, the network and other processes.
+//! Single system calls on mounts, Landlock, the network and other processes.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use rustix::mount::MountAttrFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
-use super::check;
+use super::errno::check;
 
 /// What [`set_mount_attributes`] changes.
 pub struct MountAttributes<'a> {
@@ -32,7 +32,8 @@ pub fn set_mount_attributes(mount: BorrowedFd, attributes: MountAttributes) -> i
         userns_fd: id_map.map_or(0, |fd| fd.as_raw_fd() as u64),
     };
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
-    let (fd, size) = (mount.as_raw_fd(), size_of_val(&request));
+    let fd = mount.as_raw_fd();
+    let size = size_of_val(&request);
     // SAFETY: the kernel reads the empty path and `size` bytes of `request`, and writes nothing.
     check(unsafe {
         libc::syscall(
@@ -57,7 +58,7 @@ pub fn landlock_version() -> io::Result<u32> {
 }
 
 /// Brings up this network namespace's loopback interface.
-pub fn raise_loopback() -> io::Result<()> {
+pub fn bring_up_loopback() -> io::Result<()> {
     let socket = socket_with(
         AddressFamily::INET,
         SocketType::DGRAM,
@@ -72,7 +73,8 @@ pub fn raise_loopback() -> io::Result<()> {
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
 }
 
-/// Whether two processes share one address space, as after `vfork`. Docker forbids the question.
+/// Whether two processes share one address space, as after `vfork`. Docker's default filter denies
+/// `kcmp`, so this can fail.
 pub fn same_memory(one: i32, other: i32) -> io::Result<bool> {
     const KCMP_VM: i32 = 1;
     // SAFETY: with KCMP_VM the call compares two kernel objects, and touches none of our memory.
@@ -80,7 +82,8 @@ pub fn same_memory(one: i32, other: i32) -> io::Result<bool> {
     Ok(check(order)? == 0)
 }
 
-/// Keeps the kernel from taking capabilities away from a user that is not root, as `access` does.
+/// Keeps the kernel from dropping the capabilities of a user that is not root, which it otherwise
+/// does during `access(2)`.
 pub fn keep_capabilities() -> io::Result<()> {
     let bits = libc::SECBIT_NO_SETUID_FIXUP as libc::c_ulong;
     // SAFETY: the call sets a flag of this process, and takes no memory.

@@ -1,4 +1,4 @@
-//! Making processes and replacing their programs.
+//! Creates processes and replaces their programs.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
@@ -10,7 +10,7 @@ use nix::sched::CloneFlags;
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{ForkResult, Pid, dup2_stdin};
 
-use super::check;
+use super::errno::check;
 
 /// Runs `child` in a copy of this process, with `stdin` as descriptor 0 and none above 2.
 ///
@@ -27,7 +27,8 @@ pub fn fork(stdin: BorrowedFd, child: impl FnOnce() + Copy + 'static) -> io::Res
 ///
 /// Fails with `Unsupported` if this process has more than one thread.
 pub fn fork_sharing(child: impl FnOnce() -> c_int) -> io::Result<Pid> {
-    // A folder has two links and one for each folder in it, which here is one for each thread.
+    // A folder has two links, plus one for each subfolder. Here there is a subfolder for each
+    // thread.
     if fs::metadata("/proc/self/task")?.nlink() != 3 {
         return Err(io::ErrorKind::Unsupported.into());
     }
@@ -39,7 +40,8 @@ pub fn fork_sharing(child: impl FnOnce() -> c_int) -> io::Result<Pid> {
     }
 }
 
-/// Closes every descriptor above stderr. Only for a helper's first lines: see the safety note.
+/// Closes every descriptor above stderr. Only for the very start of a helper process: see the
+/// safety note.
 fn close_inherited() -> io::Result<()> {
     // SAFETY: the owners of these descriptors sit in frames that `exit_with` never returns to, so
     // none of them is used or closed again.
@@ -109,9 +111,9 @@ pub fn vfork(stack: &mut Stack, flags: CloneFlags, mut child: impl FnMut()) -> i
     let mut child: &mut dyn FnMut() = &mut child;
     let flags = flags.bits() | libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
     let top = stack.base.wrapping_byte_add(Stack::SIZE);
-    // SAFETY: CLONE_VFORK suspends this thread until the child lets go of the shared memory. The
-    // child therefore stands in for this thread, with its thread-locals and allocator, like an
-    // ordinary call. Its stack is borrowed exclusively, and a page boundary is aligned enough.
+    // SAFETY: CLONE_VFORK suspends this thread until the child exits or calls `execve`. The child
+    // therefore runs in this thread's place, with its thread-locals and allocator, like an ordinary
+    // function call. Its stack is borrowed exclusively, and a page boundary is aligned enough.
     let pid = check(unsafe { libc::clone(start, top, flags, (&raw mut child).cast()) })?;
     Ok(Pid::from_raw(pid as i32))
 }
@@ -135,7 +137,8 @@ impl Argv {
 /// Replaces this process's program, and returns only why that failed. `token` goes in the fourth
 /// argument, which the kernel ignores and a seccomp filter can read.
 pub fn execve(path: &CStr, argv: &Argv, env: &Argv, token: u64) -> io::Error {
-    let (argv, env) = (argv.pointers.as_ptr(), env.pointers.as_ptr());
+    let argv = argv.pointers.as_ptr();
+    let env = env.pointers.as_ptr();
     // SAFETY: `Argv::new` ends each array with a null, and owns the strings that it points to.
     unsafe { libc::syscall(libc::SYS_execve, path.as_ptr(), argv, env, token) };
     io::Error::last_os_error()
@@ -161,7 +164,7 @@ pub fn reset_signals() {
     }
 }
 
-/// Has the kernel reap this process's children.
+/// Makes the kernel reap this process's children.
 pub fn ignore_children() -> io::Result<()> {
     // SAFETY: ignoring installs no handler, so no code of ours can run in a signal's context.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigIgn) }?;

@@ -1,11 +1,11 @@
-//! Loading a seccomp filter, and talking to its listener.
+//! Loads a seccomp filter, and receives and answers its notifications.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
-use super::check;
+use super::errno::check;
 
 /// One instruction of classic BPF: the kernel's `struct sock_filter`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -28,9 +28,10 @@ pub fn load_filter(program: &[Instruction]) -> io::Result<()> {
     load(program, 0).map(drop)
 }
 
-/// The same, and returns the listener for its notifications.
+/// Loads `program` into this thread, and returns the listener for its notifications.
 pub fn load_listening_filter(program: &[Instruction]) -> io::Result<OwnedFd> {
-    // Since Linux 5.19 a signal need not interrupt a call that the listener is looking at.
+    // `WAIT_KILLABLE_RECV` keeps a signal from interrupting a system call that the listener has
+    // received. Linux before 5.19 rejects the flag.
     let listen = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
     let listener = match load(
         program,
@@ -56,26 +57,29 @@ fn load(program: &[Instruction], flags: libc::c_ulong) -> io::Result<i64> {
 /// A system call that waits for the listener's reply.
 pub type Notification = libc::seccomp_notif;
 
-/// Takes the next waiting call. `NotFound` means that its thread has given up or died.
+/// Receives the next waiting system call. `NotFound` means that its thread was interrupted or has
+/// died.
 pub fn receive_notification(listener: BorrowedFd) -> io::Result<Notification> {
     // SAFETY: the struct holds only integers, and the kernel insists that they start as zero.
     let mut notification: Notification = unsafe { std::mem::zeroed() };
-    let (fd, request) = (listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV);
+    let fd = listener.as_raw_fd();
+    let request = libc::SECCOMP_IOCTL_NOTIF_RECV;
     // SAFETY: the request's number encodes this struct's size, so the kernel writes no more.
     check(unsafe { libc::ioctl(fd, request as _, &mut notification) })?;
     Ok(notification)
 }
 
-/// What becomes of a waiting call.
+/// The reply to a waiting system call.
 pub enum Reply<'a> {
-    /// It runs. Only ever decide this on its registers: memory may change meanwhile.
+    /// The system call runs. Decide this only from its registers: the program may change its memory
+    /// meanwhile.
     Continue,
-    /// It returns this errno.
+    /// The system call fails with this errno.
     Fail(i32),
-    /// It returns zero, as init has done its work.
+    /// The system call returns zero without running, because init has done its work.
     Done,
-    /// It returns a copy of this descriptor, with `O_CLOEXEC` if these flags have it.
-    Give(BorrowedFd<'a>, i32),
+    /// The system call returns a copy of this descriptor, with `O_CLOEXEC` if these flags have it.
+    AddFd(BorrowedFd<'a>, i32),
 }
 
 pub fn reply(listener: BorrowedFd, to: &Notification, reply: Reply) -> io::Result<()> {
@@ -83,7 +87,7 @@ pub fn reply(listener: BorrowedFd, to: &Notification, reply: Reply) -> io::Resul
         Reply::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
         Reply::Fail(errno) => (-errno, 0),
         Reply::Done => (0, 0),
-        Reply::Give(fd, flags) => match give(listener, to, fd, flags) {
+        Reply::AddFd(fd, flags) => match add_fd(listener, to, fd, flags) {
             Ok(()) => return Ok(()),
             Err(error) => (-error.raw_os_error().unwrap_or(libc::EIO), 0),
         },
@@ -94,21 +98,23 @@ pub fn reply(listener: BorrowedFd, to: &Notification, reply: Reply) -> io::Resul
         error,
         flags,
     };
-    let (fd, request) = (listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND);
+    let fd = listener.as_raw_fd();
+    let request = libc::SECCOMP_IOCTL_NOTIF_SEND;
     // SAFETY: the request's number encodes this struct's size, so the kernel reads no more.
     check(unsafe { libc::ioctl(fd, request as _, &response) }).map(drop)
 }
 
-fn give(listener: BorrowedFd, to: &Notification, fd: BorrowedFd, flags: i32) -> io::Result<()> {
-    let gift = libc::seccomp_notif_addfd {
+fn add_fd(listener: BorrowedFd, to: &Notification, fd: BorrowedFd, flags: i32) -> io::Result<()> {
+    let addfd = libc::seccomp_notif_addfd {
         id: to.id,
         flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
         srcfd: fd.as_raw_fd() as u32,
         newfd: 0,
         newfd_flags: (flags & libc::O_CLOEXEC) as u32,
     };
-    let (listener, request) = (listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD);
+    let listener = listener.as_raw_fd();
+    let request = libc::SECCOMP_IOCTL_NOTIF_ADDFD;
     // SAFETY: the request's number encodes this struct's size, and the new descriptor is made in
     // the other process.
-    check(unsafe { libc::ioctl(listener, request as _, &gift) }).map(drop)
+    check(unsafe { libc::ioctl(listener, request as _, &addfd) }).map(drop)
 }

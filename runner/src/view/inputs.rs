@@ -1,7 +1,7 @@
-//! A call's input files, on their way from the supervisor's memory to its sandbox.
+//! Transfers a call's input files from the supervisor's memory to the sandbox.
 //!
-//! Each is a header and then its bare bytes, so that init never holds one whole: a program's
-//! high-water mark starts from the size of the process that executed it.
+//! Each file is sent as a header and then its raw bytes, so that init never holds a whole file: a
+//! program's peak resident size starts from the size of the process that executed it.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -14,8 +14,9 @@ use rustix::fs::{OFlags, openat};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-use super::{View, locate, locate_parent, make_folder, seal, under};
-use crate::{Input, wire};
+use super::{View, join_under, make_folder, make_read_only, open_parent, open_path};
+use crate::spec::Input;
+use crate::wire;
 
 #[derive(Serialize, Deserialize)]
 enum Header {
@@ -36,10 +37,8 @@ pub async fn send(socket: &UnixStream, inputs: &[Input]) -> io::Result<()> {
             wire::send_async(socket, &Header::Folder(path), &[]).await?;
             continue;
         };
-        let (mode, size) = (
-            if input.executable { 0o755 } else { 0o644 },
-            content.len() as u64,
-        );
+        let mode = if input.executable { 0o755 } else { 0o644 };
+        let size = content.len() as u64;
         let header = Header::File {
             path,
             mode,
@@ -54,7 +53,7 @@ pub async fn send(socket: &UnixStream, inputs: &[Input]) -> io::Result<()> {
 
 /// Writes the files under `root`. `false` if the supervisor closed the slot instead.
 pub fn receive(socket: &OwnedFd, view: &View, root: &str) -> io::Result<bool> {
-    let place = |path: OsString| under(root, Path::new(&path));
+    let place = |path: OsString| join_under(root, Path::new(&path));
     while let Ok((header, _)) = wire::receive(socket) {
         match header {
             Header::Folder(path) => make_folder(&place(path))?,
@@ -64,20 +63,22 @@ pub fn receive(socket: &OwnedFd, view: &View, root: &str) -> io::Result<bool> {
                 size,
                 modified,
             } => {
-                let (path, flags) = (
-                    place(path),
-                    OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
-                );
-                let (folder, name) = locate_parent(&path)?;
+                let path = place(path);
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let (folder, name) = open_parent(&path)?;
                 let mut bytes = File::from(socket.try_clone()?).take(size);
                 let mut file = File::from(openat(folder, name, flags, mode.into())?);
                 io::copy(&mut bytes, &mut file)?;
-                modified.map(|time| file.set_modified(time)).transpose()?;
+                if let Some(time) = modified {
+                    file.set_modified(time)?;
+                }
             }
             Header::End => {
-                // Only in a root of the call's own is the folder a mount.
-                if let Some(folder) = view.inputs().filter(|_| root.is_empty()) {
-                    seal(locate(folder)?)?;
+                // The folder is a mount only with a mount namespace, where `root` is empty.
+                if let Some(folder) = view.inputs()
+                    && root.is_empty()
+                {
+                    make_read_only(open_path(folder)?)?;
                 }
                 return Ok(true);
             }

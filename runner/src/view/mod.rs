@@ -3,8 +3,8 @@
 //! A call's root is its scratch space: one fresh tmpfs. The keeper mounts everything else once, in
 //! a staging namespace (`stage`), and each init moves its own copy of those mounts in (`root`).
 
+pub(crate) mod idmap;
 pub(crate) mod inputs;
-pub(crate) mod lend;
 pub(crate) mod root;
 pub(crate) mod stage;
 
@@ -15,14 +15,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::sys::{MountAttributes, set_mount_attributes};
 
-/// The files of `/proc` that describe the machine and no process. A program gets these where it can
-/// have no `/proc` of its own.
-pub(crate) const MACHINE_FACTS: [&str; 7] = [
+/// The files of `/proc` that describe the machine and not a process. A program gets these when it
+/// cannot have a `/proc` of its own.
+pub(crate) const MACHINE_INFO_FILES: [&str; 7] = [
     "/proc/cpuinfo",
     "/proc/filesystems",
     "/proc/loadavg",
@@ -37,8 +39,8 @@ pub(crate) const MACHINE_FACTS: [&str; 7] = [
 #[serde(from = "Vec<(OsString, Node)>", into = "Vec<(OsString, Node)>")]
 pub struct View(BTreeMap<PathBuf, Node>);
 
-/// The device and inode at each host path that is not the system's.
-pub(crate) type Sources = Vec<Option<(u64, u64)>>;
+/// The device and inode of each bound host path whose owner is not [`Owner::System`].
+pub(crate) type SourceInodes = Vec<Option<(u64, u64)>>;
 
 /// One thing in a [`View`]. Inside a `Bind`, only another `Bind` or a `Shelf` has any effect, and
 /// only over something that exists: nothing is ever created in a host folder.
@@ -46,11 +48,11 @@ pub(crate) type Sources = Vec<Option<(u64, u64)>>;
 pub enum Node {
     /// A host file or folder.
     Bind {
-        /// Its canonical path. A symlink that appears in it later is refused.
+        /// The canonical host path. If a symlink later appears in this path, the bind is refused.
         source: OsString,
-        /// What the program may do with it.
+        /// What the program may do with the path.
         access: Access,
-        /// Whose it is.
+        /// Who the path belongs to.
         owner: Owner,
     },
     /// A read-only folder that holds only the nodes below it. With none, it hides what it covers.
@@ -58,10 +60,10 @@ pub enum Node {
     /// A private, empty, writable folder.
     Scratch,
     /// A private, writable folder that starts with some of each call's
-    /// [`inputs`](crate::Extras::inputs).
+    /// [`inputs`](crate::pool::Extras::inputs).
     Seeded,
-    /// A read-only folder that holds the rest of them, beside the nodes
-    /// below it. They count against none of the program's limits. A view has at most one.
+    /// A read-only folder that holds the call's other inputs, beside the nodes below it. These
+    /// inputs count against none of the program's limits. A view has at most one such folder.
     Inputs,
     /// A private set of pseudo-terminals, for `/dev/pts`.
     Terminals,
@@ -84,16 +86,16 @@ pub enum Access {
     Device,
 }
 
-/// Whose a host path is. When root runs the supervisor, the program is not root, and this decides
-/// what it can open there.
+/// Who a host path belongs to. When root runs the supervisor, the program is not root, and this
+/// decides what the program can open there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Owner {
-    /// The system's. The program is a stranger to it.
+    /// A system path. The program has only the permissions that any other user has.
     System,
-    /// The program's own folder. It reads it as the owner would, from a copy if need be.
+    /// The program's own folder. The program reads it as its owner would, from a copy if necessary.
     Program,
-    /// The operator's, and granted. The program stands in for its owner where the file system
-    /// allows that, and is a stranger elsewhere.
+    /// A path that the operator granted. The program has the owner's permissions where the file
+    /// system supports idmapped mounts, and those of any other user elsewhere.
     Operator,
 }
 
@@ -112,8 +114,9 @@ impl View {
         self.0.insert(path, node);
     }
 
-    /// A sandbox holds what was at each path when it was built, so this says when it is out of date.
-    pub(crate) fn sources(&self) -> Sources {
+    /// Identifies the files that are now at the bound host paths. A slot keeps the files that were
+    /// there when it was built, so a different result means that the slot is out of date.
+    pub(crate) fn source_inodes(&self) -> SourceInodes {
         let own = self.0.values().filter_map(|node| match node {
             Node::Bind { source, owner, .. } if *owner != Owner::System => Some(source),
             _ => None,
@@ -136,7 +139,8 @@ impl View {
         self.0.iter().map(|(path, node)| (path.as_path(), node))
     }
 
-    /// The same, with the nearest mount that each lies strictly inside. With none, it lies in scratch space.
+    /// Like [`Self::iter`], with the nearest mount that each node lies strictly inside. A node with
+    /// no such mount lies in scratch space.
     pub(crate) fn nested(&self) -> impl Iterator<Item = (&Path, &Node, Option<&Node>)> {
         let mut mounts: Vec<(&Path, &Node)> = Vec::new();
         self.iter().map(move |(path, node)| {
@@ -156,10 +160,34 @@ impl View {
         self.0.values().any(takes)
     }
 
-    /// The path of its [`Node::Inputs`].
+    /// The path of the view's [`Node::Inputs`].
     pub(crate) fn inputs(&self) -> Option<&Path> {
         let found = self.iter().find(|(_, node)| **node == Node::Inputs);
         found.map(|(path, _)| path)
+    }
+
+    /// Each bind's path in the view, its source, its access and its owner.
+    pub(crate) fn binds(&self) -> impl Iterator<Item = (&Path, &Path, Access, Owner)> {
+        self.iter().filter_map(|(path, node)| match node {
+            Node::Bind {
+                source,
+                access,
+                owner,
+            } => Some((path, Path::new(source), *access, *owner)),
+            _ => None,
+        })
+    }
+
+    /// The host folders that a [`Node::Shelf`] hides.
+    pub(crate) fn hidden_host_folders(&self) -> Vec<PathBuf> {
+        let covers = self.iter().filter(|(_, node)| **node == Node::Shelf);
+        let covered = covers.filter_map(|(cover, _)| {
+            let sources = self
+                .binds()
+                .filter_map(|(at, source, ..)| Some(source.join(cover.strip_prefix(at).ok()?)));
+            sources.last()
+        });
+        covered.collect()
     }
 
     /// Whether the operator granted any host path.
@@ -183,7 +211,7 @@ impl Node {
     }
 }
 
-// Serde writes a path as text, which not every path is. An `OsString` goes as bytes.
+// Serde writes a path as UTF-8, which not every path is. It writes an `OsString` as bytes.
 impl From<View> for Vec<(OsString, Node)> {
     fn from(view: View) -> Self {
         view.0
@@ -228,8 +256,24 @@ fn new_tmpfs(options: &[(&str, &str)]) -> io::Result<OwnedFd> {
     new_mount(c"tmpfs", &options, MountAttrFlags::MOUNT_ATTR_NODEV)
 }
 
-/// Makes `mount` read-only, and not those below it.
-fn seal(mount: impl AsFd) -> io::Result<()> {
+/// A detached copy of `source` and the mounts below it.
+fn clone_tree(source: impl AsFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let flags = flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH;
+    let tree = mount::open_tree(source, "", flags)?;
+    set_mount_attributes(
+        tree.as_fd(),
+        MountAttributes {
+            set,
+            id_map: None,
+            recursive: true,
+        },
+    )?;
+    Ok(tree)
+}
+
+/// Makes `mount` read-only, but not the mounts below it.
+fn make_read_only(mount: impl AsFd) -> io::Result<()> {
     let read_only = MountAttributes {
         set: MountAttrFlags::MOUNT_ATTR_RDONLY,
         id_map: None,
@@ -241,13 +285,14 @@ fn seal(mount: impl AsFd) -> io::Result<()> {
 /// Attaches `mount` at `path`.
 fn attach(mount: impl AsFd, path: &Path) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(mount::move_mount(mount, "", locate(path)?, "", flags)?)
+    Ok(mount::move_mount(mount, "", open_path(path)?, "", flags)?)
 }
 
-/// A handle on `path`, reached through no symlink. Host folders can change under us, and a
-/// program's own folder is hostile.
-pub(crate) fn locate(path: &Path) -> io::Result<OwnedFd> {
-    let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+/// Opens `path` with `O_PATH`, following no symlink. Host folders can change at any time, and a
+/// program's own folder is untrusted.
+pub(crate) fn open_path(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let resolve = ResolveFlags::NO_SYMLINKS;
     Ok(rustix::fs::openat2(
         rustix::fs::CWD,
         path,
@@ -257,20 +302,21 @@ pub(crate) fn locate(path: &Path) -> io::Result<OwnedFd> {
     )?)
 }
 
-/// A handle on the folder that holds `path`, as [`locate`] finds it, and the name in that.
-pub(crate) fn locate_parent(path: &Path) -> io::Result<(OwnedFd, &OsStr)> {
+/// Opens the parent of `path` as [`open_path`] does, and returns it with the last component of
+/// `path`.
+pub(crate) fn open_parent(path: &Path) -> io::Result<(OwnedFd, &OsStr)> {
     let (parent, name) = path
         .parent()
         .zip(path.file_name())
         .ok_or(io::ErrorKind::InvalidInput)?;
-    Ok((locate(parent)?, name))
+    Ok((open_path(parent)?, name))
 }
 
-/// Makes a folder and those above it, through no symlink.
+/// Creates a folder and its missing ancestors, following no symlink.
 pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
-    let (parent, name) = match (locate_parent(path), path.parent()) {
+    let (parent, name) = match (open_parent(path), path.parent()) {
         (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
-            make_folder(parent).and_then(|()| locate_parent(path))?
+            make_folder(parent).and_then(|()| open_parent(path))?
         }
         (found, _) => found?,
     };
@@ -294,8 +340,8 @@ fn create(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
     }
 }
 
-/// `path`, which is absolute, as seen from the folder `base`.
-pub(crate) fn under(base: &str, path: &Path) -> PathBuf {
+/// Appends the absolute `path` to `base`. `Path::join` would discard `base`.
+pub(crate) fn join_under(base: &str, path: &Path) -> PathBuf {
     let mut joined = OsString::from(base);
     joined.push(path);
     joined.into()

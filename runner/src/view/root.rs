@@ -10,13 +10,16 @@ use std::{fs, io};
 use rustix::fs::CWD;
 use rustix::mount::{self, MoveMountFlags, OpenTreeFlags};
 
-use super::stage::{EMPTY_FILE, Stage, WAITING};
-use super::{MACHINE_FACTS, Node, attach, create, new_mount, new_tmpfs, seal, under};
-use crate::Limits;
+use super::stage::{EMPTY_FILE, STAGING_FOLDER, Stage};
+use super::{
+    MACHINE_INFO_FILES, Node, attach, create, join_under, make_read_only, new_mount, new_tmpfs,
+};
 use crate::error::{Error, Fault, Step};
-use crate::watch::procfs::Procfs;
+use crate::limits::Limits;
+use crate::procfs::Procfs;
 
-/// Room beyond the disk limit, so that going over it can be measured and not just suspected.
+/// The tmpfs is this much larger than the disk limit, so that the watchdog can measure usage above
+/// the limit.
 const DISK_SLACK: u64 = 1 << 20;
 /// These show the host's boot arguments, and the names of the operator's keys.
 const HIDDEN_IN_PROC: [&str; 2] = ["proc/cmdline", "proc/keys"];
@@ -25,8 +28,8 @@ const HIDDEN_IN_PROC: [&str; 2] = ["proc/cmdline", "proc/keys"];
 /// its own, this also returns the host's, for init.
 pub fn enter(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>), Error> {
     let entered = begin(stage, limits).map_err(Error::isolation)?;
-    // A program's folder decides what is placed, so a failure here must never pass for the host's
-    // refusal: that would be a way to a lower level.
+    // The program's folder decides what is placed here. So a failure must never be reported as the
+    // host refusing isolation, or a program could force a lower level.
     for (path, node, is_folder) in &stage.outermost {
         let placed = place(path, node, *is_folder);
         placed
@@ -43,20 +46,20 @@ fn begin(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>), Fa
     let size = limits.disk.saturating_add(DISK_SLACK).to_string();
     let inodes = limits.files().to_string();
     let root = new_tmpfs(&[("size", &size), ("nr_inodes", &inodes)]).step("mount scratch space")?;
-    // On top of the stage, so that no `..` leads there. Until the `chroot`, absolute paths still
-    // start in the stage, and relative ones in the new root.
+    // Mount the new root on top of the stage, so that no `..` leads to the stage. Until the
+    // `chroot`, absolute paths still start in the stage, and relative paths in the new root.
     attach(&root, Path::new("/")).step("attach scratch space")?;
     rustix::process::fchdir(&root).step("enter scratch space")?;
     Ok((root, mount_proc(stage).step("mount /proc")?))
 }
 
 fn place(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
-    let target = under(".", path);
+    let target = join_under(".", path);
     create(&target, node, is_folder)?;
     if node.is_mount() {
         mount::move_mount(
             CWD,
-            under(WAITING, path),
+            join_under(STAGING_FOLDER, path),
             CWD,
             target,
             MoveMountFlags::empty(),
@@ -78,12 +81,13 @@ fn mount_proc(stage: &Stage) -> io::Result<Option<Procfs>> {
             }
             Ok(None)
         }
-        // A container hides parts of its `/proc`, and a new one would show them.
+        // A container masks parts of its `/proc`. A new mount would reveal them, so the kernel
+        // refuses it.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            for fact in MACHINE_FACTS {
-                let path = under(".", Path::new(fact));
+            for file in MACHINE_INFO_FILES {
+                let path = join_under(".", Path::new(file));
                 fs::write(&path, "")?;
-                cover(&path, fact)?;
+                cover(&path, file)?;
             }
             Procfs::host().map(Some)
         }
@@ -96,7 +100,7 @@ fn cover(path: &Path, with: &str) -> io::Result<()> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let attempt = || {
         let file = mount::open_tree(CWD, with, flags)?;
-        seal(&file)?;
+        make_read_only(&file)?;
         attach(file, path)
     };
     match attempt() {

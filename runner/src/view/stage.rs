@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -11,27 +11,27 @@ use rustix::fs::{FileType, StatVfsMountFlags};
 use rustix::mount::{self, MountAttrFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
 
 use super::{
-    Access, Node, Owner, View, attach, create, lend, locate, new_mount, new_tmpfs, seal, under,
+    Access, Node, Owner, View, attach, clone_tree, create, idmap, join_under, make_read_only,
+    new_mount, new_tmpfs, open_path,
 };
 use crate::error::{Error, Fault, Step};
 use crate::identity::IdMaps;
-use crate::sys::{MountAttributes, set_mount_attributes};
 
-/// Where the view's mounts wait, each under its own path.
-pub(super) const WAITING: &str = "/view";
-/// A read-only empty file, to hide others with.
+/// The folder where the view's mounts are staged, each under its path in the view.
+pub(super) const STAGING_FOLDER: &str = "/view";
+/// A read-only empty file, which is mounted over files to hide them.
 pub(super) const EMPTY_FILE: &str = "/empty";
 /// Bounds what one slot takes from the host's pool of pseudo-terminals.
 const MAX_TERMINALS: &str = "64";
 
 /// Detached clones of a view's host paths, by their path in the view.
 #[derive(Default)]
-pub struct Sources(BTreeMap<OsString, OwnedFd>);
+pub struct DetachedMounts(BTreeMap<OsString, OwnedFd>);
 
-impl Sources {
-    /// Clones the paths that root lends to the program. This needs the host's privileges, so it
-    /// comes before the user namespace.
-    pub fn lend(&mut self, view: &View, maps: &IdMaps) -> Result<(), Error> {
+impl DetachedMounts {
+    /// Clones and idmaps the host paths that are not the system's. This needs root's privileges on
+    /// the host, so it comes before entering the user namespace.
+    pub fn clone_idmapped(&mut self, view: &View, maps: &IdMaps) -> Result<(), Error> {
         for (path, node) in view.iter() {
             if let Node::Bind {
                 source,
@@ -41,23 +41,24 @@ impl Sources {
                 && *owner != Owner::System
             {
                 let source = Path::new(source);
-                let lent = lend::lend(source, attributes(*access), *owner, maps);
-                let lent = lent.step(format_args!("open {}", source.display()));
+                let cloned = idmap::clone_idmapped(source, attributes(*access), *owner, maps);
+                let cloned = cloned.step(format_args!("open {}", source.display()));
                 self.0
-                    .extend(lent.map_err(Error::view)?.map(|tree| (path.into(), tree)));
+                    .extend(cloned.map_err(Error::view)?.map(|tree| (path.into(), tree)));
             }
         }
         Ok(())
     }
 
-    /// Clones the rest, which takes a mount namespace of one's own.
-    pub fn complete(&mut self, view: &View) -> Result<(), Error> {
+    /// Clones the host paths that have not been cloned yet. This process must be in its own mount
+    /// namespace.
+    pub fn clone_remaining(&mut self, view: &View) -> Result<(), Error> {
         for (path, node) in view.iter() {
             if let Node::Bind { source, access, .. } = node
                 && !self.0.contains_key(path.as_os_str())
             {
                 let source = Path::new(source);
-                let handle = locate(source).step(format_args!("open {}", source.display()));
+                let handle = open_path(source).step(format_args!("open {}", source.display()));
                 let tree = clone_tree(handle.map_err(Error::view)?, attributes(*access));
                 let tree = tree.step(format_args!("bind {}", source.display()));
                 self.0.insert(path.into(), tree.map_err(Error::isolation)?);
@@ -74,7 +75,7 @@ impl Sources {
     }
 }
 
-/// Stops mounts from travelling between this new namespace and the host's.
+/// Stops mounts from propagating between this new namespace and the host's.
 pub fn make_private() -> Result<(), Fault> {
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     mount::mount_change("/", private).step("make the mount namespace private")
@@ -90,7 +91,7 @@ pub struct Stage {
 
 impl Stage {
     /// Replaces this mount namespace's content with `view`'s mounts.
-    pub fn build(view: &View, mut sources: Sources) -> Result<Self, Error> {
+    pub fn build(view: &View, mut mounts: DetachedMounts) -> Result<Self, Error> {
         let proc_attributes = proc_attributes()
             .step("inspect /proc")
             .map_err(Error::isolation)?;
@@ -98,20 +99,21 @@ impl Stage {
         fs::write(EMPTY_FILE, "")
             .step("fill the new root")
             .map_err(Error::isolation)?;
-        let (mut outermost, mut shelves) = (Vec::new(), vec![root]);
+        let mut outermost = Vec::new();
+        let mut read_only = vec![root];
         for (path, node, enclosing) in view.nested() {
-            let placed = place(path, node, enclosing, &mut sources);
+            let placed = place(path, node, enclosing, &mut mounts);
             let placed = placed.step(format_args!("place {} in the sandbox", path.display()));
             let (mount, is_folder) = placed.map_err(Error::view)?;
             if *node == Node::Shelf {
-                shelves.extend(mount);
+                read_only.extend(mount);
             }
             if enclosing.is_none() {
                 outermost.push((path.to_owned(), node.clone(), is_folder));
             }
         }
-        for shelf in shelves {
-            seal(shelf)
+        for mount in read_only {
+            make_read_only(mount)
                 .step("make a folder read-only")
                 .map_err(Error::isolation)?;
         }
@@ -122,8 +124,9 @@ impl Stage {
     }
 }
 
-/// Swaps the root for an empty tmpfs. The host's `/proc` comes along, out of any program's reach,
-/// because the kernel mounts a new one only where an old one is in full view.
+/// Replaces the root with an empty tmpfs. The host's `/proc` stays mounted, out of any program's
+/// reach, because the kernel mounts a new `/proc` only in a namespace where one is already fully
+/// visible.
 fn leave_host() -> Result<OwnedFd, Fault> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let proc = mount::open_tree(
@@ -147,10 +150,10 @@ fn place(
     path: &Path,
     node: &Node,
     enclosing: Option<&Node>,
-    sources: &mut Sources,
+    mounts: &mut DetachedMounts,
 ) -> io::Result<(Option<OwnedFd>, bool)> {
     let mount = match node {
-        Node::Bind { .. } => Some(sources.take(path)?),
+        Node::Bind { .. } => Some(mounts.take(path)?),
         Node::Shelf => Some(new_tmpfs(&[])?),
         Node::Terminals => {
             let options = [("ptmxmode", "666"), ("max", MAX_TERMINALS)];
@@ -166,7 +169,7 @@ fn place(
         Some(mount) => FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir(),
         None => matches!(node, Node::Scratch | Node::Seeded | Node::Inputs),
     };
-    let staged = under(WAITING, path);
+    let staged = join_under(STAGING_FOLDER, path);
     match enclosing {
         Some(Node::Shelf) => create(&staged, node, is_folder)?,
         None if mount.is_some() => create(&staged, node, is_folder)?,
@@ -178,23 +181,8 @@ fn place(
     Ok((mount, is_folder))
 }
 
-/// A detached copy of `source` and the mounts below it.
-pub(super) fn clone_tree(source: impl AsFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let flags = flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH;
-    let tree = mount::open_tree(source, "", flags)?;
-    set_mount_attributes(
-        tree.as_fd(),
-        MountAttributes {
-            set,
-            id_map: None,
-            recursive: true,
-        },
-    )?;
-    Ok(tree)
-}
-
-/// A read-only mount still lets a device be written, and keeps its mode and times from changing.
+/// The mount flags for `access`. A device on a read-only mount can still be written, but its mode
+/// and times cannot be changed.
 fn attributes(access: Access) -> MountAttrFlags {
     use MountAttrFlags as Flag;
     Flag::MOUNT_ATTR_NOSUID
@@ -207,8 +195,9 @@ fn attributes(access: Access) -> MountAttrFlags {
         }
 }
 
-/// Read-only, or a program could lower its `oom_score_adj` again. In a user namespace, the kernel
-/// also wants the access-time flags of the host's `/proc`.
+/// The mount flags for a new `/proc`. It is read-only, or a program could lower its `oom_score_adj`
+/// again. In a user namespace, the kernel also requires the access-time flags of the host's
+/// `/proc`.
 fn proc_attributes() -> io::Result<MountAttrFlags> {
     use MountAttrFlags as Flag;
     let host = rustix::fs::statvfs("/proc")?.f_flag;

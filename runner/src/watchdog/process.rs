@@ -1,47 +1,30 @@
-//! Reading a call's processes from /proc. Any of them may vanish between two reads.
+//! The CPU time and memory of each process of a call, read from `/proc`. A process may vanish
+//! between any two reads.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::io;
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
-use rustix::fs::{Dir, Mode, OFlags, openat};
-use rustix::mount::MountAttrFlags;
 
-use super::cpu::Reading;
+use super::cpu::CpuSample;
+use crate::procfs::{Procfs, line_after, stat_field, unless_gone};
 use crate::sys;
-use crate::view::new_mount;
 
-/// `PF_FORKNOEXEC` among a process's flags.
-const NOT_EXECUTED: u64 = 0x40;
-/// How long after its birth a child may be taken to be on its way from `vfork` to `execve`.
-const NEWBORN: Duration = Duration::from_millis(100);
-
-pub struct Procfs {
-    pub(super) folder: OwnedFd,
-    pub(super) scope: Scope,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Scope {
-    /// Init's own mount. The program's has `hidepid`, under which a process can hide even from init,
-    /// by executing a file that it may not read.
-    Call,
-    /// The host's, where init has this number, and is this many PID namespaces down.
-    Host { init: i32, depth: usize },
-}
+/// The process flag for a child that has not yet called `execve`.
+const PF_FORKNOEXEC: u64 = 0x40;
+/// How long after its start a child may be assumed to be between `vfork` and `execve`.
+const VFORK_WINDOW: Duration = Duration::from_millis(100);
 
 pub struct Process {
     pub threads: u64,
-    /// Its folder in /proc, or a live thread's if its first thread has exited.
+    /// The process's folder in /proc, or a live thread's if its first thread has exited.
     folder: String,
-    pub cpu: Reading,
+    pub cpu: CpuSample,
     pub memory: Footprint,
 }
 
-/// In bytes.
+/// A process's memory, in bytes.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     /// Anonymous pages, resident or swapped, including those that a fork shares.
@@ -49,30 +32,17 @@ pub struct Footprint {
     /// Page tables and huge pages.
     pub other: u64,
     pub files: u64,
-    /// The pages of shared memory and of tmpfs files that it has mapped now.
+    /// The pages of shared memory and of tmpfs files that the process has mapped now.
     pub shared: u64,
     pub resident_peak: u64,
 }
 
 impl Procfs {
-    pub fn mount(attributes: MountAttrFlags) -> io::Result<Self> {
-        Ok(Self {
-            folder: new_mount(c"proc", &[], attributes)?,
-            scope: Scope::Call,
-        })
-    }
-
-    /// Every process of the call but init, parents first. `known` are those of the last look.
+    /// Measures every process of the call except init, parents first. `known` are the pids of the
+    /// previous sample.
     pub fn processes(&self, known: &[i32]) -> io::Result<Vec<Process>> {
-        let pids = match self.scope {
-            Scope::Call => self
-                .numbered(".")?
-                .into_iter()
-                .filter(|pid| *pid != 1)
-                .collect(),
-            Scope::Host { init, .. } => self.descendants(init, known)?,
-        };
-        pids.into_iter()
+        self.call_pids(known)?
+            .into_iter()
             .filter_map(|pid| unless_gone(self.process(pid)).transpose())
             .collect()
     }
@@ -80,17 +50,19 @@ impl Procfs {
     fn process(&self, pid: i32) -> io::Result<Process> {
         let stat = self.read(&format!("{pid}/stat"))?;
         let field = |number| stat_field(&stat, number).unwrap_or(0);
-        let (parent, waited_for) = (field(4) as i32, field(16) + field(17));
+        let parent = field(4) as i32;
+        let waited_for = field(16) + field(17);
         let children = ticks(waited_for);
         let own =
-            clock_getcpuclockid(Pid::from_raw(self.local(pid)?)).and_then(|clock| clock.now());
+            clock_getcpuclockid(Pid::from_raw(self.local_pid(pid)?)).and_then(|clock| clock.now());
         let own = own.map_err(|_| io::ErrorKind::NotFound)?.into();
-        let cpu = Reading { pid, own, children };
+        let cpu = CpuSample { pid, own, children };
 
-        // Between `vfork` and `execve` a child shows its parent's memory as its own. The kernel
-        // compares first threads, and two that have exited look alike to it too.
-        let alike = field(9) & NOT_EXECUTED != 0 && self.shares_memory(pid, &stat, parent);
-        let borrowed = |(folder, _): &(String, _)| alike && *folder == pid.to_string();
+        // Between `vfork` and `execve` a child shows its parent's memory as its own, so that memory
+        // is not counted. But `kcmp` compares first threads, and two that have exited also compare
+        // as equal. So memory that was found through another thread still counts.
+        let shares_memory = field(9) & PF_FORKNOEXEC != 0 && self.shares_memory(pid, &stat, parent);
+        let borrowed = |(folder, _): &(String, _)| shares_memory && *folder == pid.to_string();
         let (folder, memory) = self
             .footprint(pid)?
             .filter(|found| !borrowed(found))
@@ -103,26 +75,28 @@ impl Procfs {
         })
     }
 
-    /// Where the kernel may not be asked, a newborn of its parent's size is taken to. If it is a fork,
-    /// it has had little time to make pages its own.
+    /// Whether `pid` shares its parent's address space. If `kcmp` is denied, a very young child of
+    /// its parent's size is assumed to. If that child is really a fork, it has had little time to
+    /// get pages of its own.
     fn shares_memory(&self, pid: i32, stat: &[u8], parent: i32) -> bool {
-        let asked = || sys::same_memory(self.local(pid)?, self.local(parent)?);
-        asked().unwrap_or_else(|_| {
+        let ask_kernel = || sys::same_memory(self.local_pid(pid)?, self.local_pid(parent)?);
+        ask_kernel().unwrap_or_else(|_| {
             let theirs = self.read(&format!("{parent}/stat")).unwrap_or_default();
             let [born, size, resident] =
                 [22, 23, 24].map(|number| stat_field(stat, number).unwrap_or(0));
             let now = ClockId::CLOCK_BOOTTIME
                 .now()
                 .map_or(Duration::MAX, Duration::from);
-            now.saturating_sub(ticks(born)) < NEWBORN
+            now.saturating_sub(ticks(born)) < VFORK_WINDOW
                 && stat_field(&theirs, 23) == Some(size)
                 && stat_field(&theirs, 24)
                     .is_some_and(|theirs| theirs.abs_diff(resident) <= theirs / 16)
         })
     }
 
-    /// A process whose first thread has exited looks like a zombie, with no memory, while its other
-    /// threads run on.
+    /// A process's memory, and the folder in /proc that it was read from. A process whose first
+    /// thread has exited looks like a zombie with no memory while its other threads run on, so
+    /// those are read instead.
     fn footprint(&self, pid: i32) -> io::Result<Option<(String, Footprint)>> {
         let of = |folder: String| -> io::Result<_> {
             let status = unless_gone(self.read(&format!("{folder}/status")))?;
@@ -133,15 +107,18 @@ impl Procfs {
         if let Some(found) = of(pid.to_string())? {
             return Ok(Some(found));
         }
-        let threads = self.numbered(&format!("{pid}/task"))?.into_iter().rev();
+        let threads = self
+            .numeric_entries(&format!("{pid}/task"))?
+            .into_iter()
+            .rev();
         threads
             .map(|thread| of(format!("{pid}/task/{thread}")))
             .find_map(Result::transpose)
             .transpose()
     }
 
-    /// A process's anonymous pages, with each shared one divided among its sharers. If the kernel
-    /// will not say, all of them.
+    /// A process's anonymous pages, with each shared page divided among the processes that share
+    /// it. If `smaps_rollup` cannot be read, every page counts in full.
     pub fn proportional(&self, process: &Process) -> u64 {
         if process.folder.is_empty() {
             return 0;
@@ -156,7 +133,7 @@ impl Procfs {
         }
     }
 
-    /// The same for the shared memory that it has mapped.
+    /// Like [`Self::proportional`], for the shared memory that the process has mapped.
     pub fn proportional_shared(&self, process: &Process) -> u64 {
         let whole = process.memory.shared;
         let rollup = (whole > 0).then(|| self.read(&format!("{}/smaps_rollup", process.folder)));
@@ -166,8 +143,8 @@ impl Procfs {
     }
 
     /// The inode of each shared anonymous mapping, which the kernel shows as a deleted `/dev/zero`,
-    /// or under a name that the program gave it. `None` if the kernel will not say, or if that takes
-    /// more than is left of `budget`, in bytes: a process can make its list as long as it likes.
+    /// or under a name that the program gave it. `None` if `maps` cannot be read, or is longer than
+    /// the bytes left in `budget`: a process can make that file as long as it likes.
     pub fn shared_mappings(&self, process: &Process, budget: &mut u64) -> Option<Vec<u64>> {
         if process.folder.is_empty() {
             return Some(Vec::new());
@@ -178,41 +155,11 @@ impl Procfs {
         let maps = String::from_utf8_lossy(&maps);
         let inode = |line: &str| {
             let mut fields = line.split_ascii_whitespace().skip(4);
-            let (inode, name) = (fields.next()?, fields.next()?);
+            let inode = fields.next()?;
+            let name = fields.next()?;
             (name == "/dev/zero" || name.starts_with("[anon_shmem:")).then(|| inode.parse().ok())?
         };
         Some(maps.lines().filter_map(inode).collect())
-    }
-
-    pub(super) fn numbered(&self, folder: &str) -> io::Result<Vec<i32>> {
-        let folder = openat(
-            &self.folder,
-            folder,
-            OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
-        let mut numbers = Vec::new();
-        for entry in Dir::new(folder)? {
-            numbers.extend(
-                entry?
-                    .file_name()
-                    .to_str()
-                    .ok()
-                    .and_then(|name| name.parse::<i32>().ok()),
-            );
-        }
-        Ok(numbers)
-    }
-
-    pub(super) fn read(&self, path: &str) -> io::Result<Vec<u8>> {
-        self.read_up_to(path, u64::MAX)
-    }
-
-    fn read_up_to(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
-        let file = File::from(openat(&self.folder, path, OFlags::CLOEXEC, Mode::empty())?);
-        let mut content = Vec::with_capacity(4096);
-        file.take(limit).read_to_end(&mut content)?;
-        Ok(content)
     }
 }
 
@@ -233,42 +180,15 @@ fn ticks(count: u64) -> Duration {
     Duration::from_secs(count) / rustix::param::clock_ticks_per_second() as u32
 }
 
-pub(super) fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
-        result => result.map(Some),
-    }
-}
-
-/// The rest of the line that `key` begins. The kernel escapes a newline in a process's name, so no
-/// name can begin one.
-pub(super) fn line<'a>(file: &'a [u8], key: &str) -> Option<&'a [u8]> {
-    file.split(|byte| *byte == b'\n')
-        .find_map(|line| line.strip_prefix(key.as_bytes()))
-}
-
 /// The bytes on a line such as `RssAnon:   120 kB`.
 fn size(file: &[u8], key: &str) -> Option<u64> {
-    let kibibytes: u64 = str::from_utf8(line(file, key)?)
+    let kibibytes: u64 = str::from_utf8(line_after(file, key)?)
         .ok()?
         .trim()
         .strip_suffix(" kB")?
         .parse()
         .ok()?;
     Some(kibibytes * 1024)
-}
-
-/// A numeric field of `/proc/PID/stat`, numbered as in proc_pid_stat(5). The second field is a name
-/// that the process chose, which may hold anything, so the count starts after its last parenthesis.
-pub fn stat_field(stat: &[u8], number: usize) -> Option<u64> {
-    let rest = stat.rsplit(|byte| *byte == b')').next()?;
-    str::from_utf8(rest)
-        .ok()?
-        .split_ascii_whitespace()
-        .nth(number - 3)?
-        .parse()
-        .ok()
 }
 
 #[cfg(test)]

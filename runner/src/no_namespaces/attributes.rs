@@ -1,7 +1,8 @@
-//! `chmod`, `chown` and `utimensat`, which Landlock does not guard, and git and `cp` need.
+//! Emulates `chmod`, `chown` and `utimensat`. Landlock does not guard them, and git and `cp` need
+//! them.
 //!
 //! The program could change a path after init had approved it. So init opens the file itself, asks
-//! the kernel where that is, and makes the change through its own handle.
+//! the kernel for that file's path, and makes the change through its own descriptor.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -12,19 +13,25 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::Reach;
-use crate::watch::caller::Caller;
+use super::allowed_paths::AllowedPaths;
+use crate::calling_thread::CallingThread;
 
 enum Change {
     Mode(u64),
     Owner(u64, u64),
-    /// The address of the two times, or zero for now.
+    /// The address of the two timestamps, or zero for the current time.
     Times(u64),
 }
 
-/// Carries out the call `name` for `caller`, if it is on a file that the program may change.
-pub fn change(reach: &Reach, caller: Caller, name: &str, args: [u64; 6]) -> io::Result<()> {
-    let (here, link) = (libc::AT_FDCWD as u64, libc::AT_SYMLINK_NOFOLLOW as u64);
+/// Carries out the system call `name` for `thread`, if the program may change the file.
+pub fn change(
+    allowed_paths: &AllowedPaths,
+    thread: CallingThread,
+    name: &str,
+    args: [u64; 6],
+) -> io::Result<()> {
+    let here = libc::AT_FDCWD as u64;
+    let link = libc::AT_SYMLINK_NOFOLLOW as u64;
     let [a, b, c, d, e, _] = args;
     let (folder, path, flags, change) = match name {
         "chmod" => (here, Some(a), 0, Change::Mode(b)),
@@ -38,10 +45,10 @@ pub fn change(reach: &Reach, caller: Caller, name: &str, args: [u64; 6]) -> io::
         "utimensat" => (a, Some(b).filter(|path| *path != 0), d, Change::Times(c)),
         _ => return Err(Errno::PERM.into()),
     };
-    let path = path.map(|address| caller.path(address)).transpose()?;
-    let file = open(caller, folder as i32, path, flags as i32)?;
+    let path = path.map(|address| thread.path(address)).transpose()?;
+    let file = open(thread, folder as i32, path, flags as i32)?;
     let handle = format!("/proc/self/fd/{}", file.as_raw_fd());
-    if !reach.lets_change(&std::fs::read_link(&handle)?) {
+    if !allowed_paths.can_write(&std::fs::read_link(&handle)?) {
         return Err(Errno::PERM.into());
     }
     Ok(match change {
@@ -61,17 +68,22 @@ pub fn change(reach: &Reach, caller: Caller, name: &str, args: [u64; 6]) -> io::
             )
         }
         Change::Times(address) => {
-            fs::utimensat(CWD, handle, &times(caller, address)?, AtFlags::empty())
+            fs::utimensat(CWD, handle, &times(thread, address)?, AtFlags::empty())
         }
     }?)
 }
 
-/// The file that the caller means by `path` from its descriptor `folder`.
-fn open(caller: Caller, folder: i32, path: Option<PathBuf>, flags: i32) -> io::Result<OwnedFd> {
+/// Opens the file that `path` names for `thread`, relative to the thread's descriptor `folder`.
+fn open(
+    thread: CallingThread,
+    folder: i32,
+    path: Option<PathBuf>,
+    flags: i32,
+) -> io::Result<OwnedFd> {
     let handle = OFlags::PATH | OFlags::CLOEXEC;
     let theirs = |fd| match fd {
-        libc::AT_FDCWD => fs::open(format!("/proc/{}/cwd", caller.0), handle, Mode::empty()),
-        fd => fs::open(format!("/proc/{}/fd/{fd}", caller.0), handle, Mode::empty())
+        libc::AT_FDCWD => fs::open(format!("/proc/{}/cwd", thread.0), handle, Mode::empty()),
+        fd => fs::open(format!("/proc/{}/fd/{fd}", thread.0), handle, Mode::empty())
             .map_err(|_| Errno::BADF),
     };
     let is_empty = |path: &PathBuf| path.as_os_str().is_empty() && flags & libc::AT_EMPTY_PATH != 0;
@@ -97,15 +109,16 @@ fn open(caller: Caller, folder: i32, path: Option<PathBuf>, flags: i32) -> io::R
     )?)
 }
 
-/// libc's way to change a file without following a symlink, which to init would mean its own files.
+/// The number in a path of the form `/proc/self/fd/N`, which libc uses to change a file without
+/// following a symlink. If init opened that path as it is, it would get a file of its own.
 fn descriptor(path: &Path) -> Option<i32> {
     path.to_str()?.strip_prefix("/proc/self/fd/")?.parse().ok()
 }
 
-fn times(caller: Caller, address: u64) -> io::Result<Timestamps> {
+fn times(thread: CallingThread, address: u64) -> io::Result<Timestamps> {
     let [access, access_nanos, change, change_nanos] = match address {
         0 => [0, fs::UTIME_NOW, 0, fs::UTIME_NOW],
-        _ => caller.words(address)?,
+        _ => thread.words(address)?,
     };
     let time = |tv_sec, tv_nsec| Timespec { tv_sec, tv_nsec };
     Ok(Timestamps {

@@ -1,5 +1,6 @@
-//! Reading what the arguments of a waiting system call point to. The program can change that at any
-//! moment, so it is fit only for work that init does itself, never for letting the call go on.
+//! Reads the memory that the arguments of a waiting system call point to. The program can change
+//! that memory at any moment. So use it only for work that init does itself, and never to decide
+//! that the system call may continue.
 
 use std::ffi::{CStr, OsStr};
 use std::io::{self, IoSliceMut};
@@ -10,14 +11,14 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use rustix::io::Errno;
 
-/// The smallest page, and the longest path.
+/// The smallest page size, which is also `PATH_MAX`.
 const PAGE: usize = 4096;
 
-/// The thread that waits, by its id.
+/// The id of a thread whose system call waits for init's reply.
 #[derive(Clone, Copy)]
-pub struct Caller(pub i32);
+pub struct CallingThread(pub i32);
 
-impl Caller {
+impl CallingThread {
     pub fn path(self, address: u64) -> io::Result<PathBuf> {
         let mut bytes = [0; PAGE];
         let length = self.read(address, &mut bytes)?;
@@ -33,7 +34,7 @@ impl Caller {
         Ok(words.map(i64::from_ne_bytes))
     }
 
-    /// In two parts, as the second page may not be mapped.
+    /// Reads in two parts, because the second page may not be mapped.
     fn read(self, address: u64, into: &mut [u8]) -> nix::Result<usize> {
         let base = address as usize;
         let first = (PAGE - base % PAGE).min(into.len());

@@ -1,42 +1,41 @@
-//! What a whole tree really holds, without a cgroup: anonymous pages, swap, page tables, shared
-//! anonymous mappings and scratch files. Pages of host files do not count, as the kernel can drop
-//! them at any time.
+//! Measures the memory that a process tree uses, without a cgroup: anonymous pages, swap, page
+//! tables, shared anonymous mappings and scratch files. Pages of host files do not count, because
+//! the kernel can drop them at any time.
 
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use nix::time::ClockId;
 
-use super::procfs::{Process, Procfs};
-use crate::{Limits, rlimits};
+use super::process::Process;
+use crate::limits::Limits;
+use crate::procfs::Procfs;
+use crate::rlimits;
 
 /// The most shared mappings whose sizes are kept. Further ones are charged at the smallest kept.
 const KEPT_SIZES: usize = 4096;
 /// No address space has room for a mapping of this size.
 const IMPOSSIBLE: u64 = 1 << 47;
-/// A skill decides how long its mappings take to read, so one look spends only so much on them: bytes
-/// of their lists, and CPU time for each GiB of the limit. What is left over counts in full.
+/// A program controls how long its mappings take to read, so each sample has two budgets: bytes of
+/// `maps` files, and CPU time for each GiB of the memory limit. Memory that is not examined within
+/// them counts in full.
 const MAPS_BUDGET: u64 = 4 << 20;
 const EXACT_BUDGET: Duration = Duration::from_millis(250);
 
-/// The size from which init wants to hear of any mapping. The floor is above anything that the
-/// runner itself maps under the filter.
-pub fn large_mapping(limits: &Limits) -> u32 {
-    (limits.memory / 4).clamp(8 << 20, 1 << 30) as u32
-}
-
 pub struct Memory {
     limit: u64,
+    /// The program's `RLIMIT_DATA`.
     backstop: u64,
-    /// Whether init hears of mappings. If not, shared memory counts only while it is mapped.
-    hears: bool,
-    /// The most that any look has found.
+    /// Whether init is notified of mappings. If not, shared memory counts only while it is mapped.
+    has_listener: bool,
+    /// The most that any sample has found.
     sampled_peak: u64,
     /// The kernel's high-water mark for any one process. It misses no spike, but includes files.
     resident_peak: u64,
-    /// The most pages of files that one process was seen with.
+    /// The most bytes of resident file pages that any one process was seen with.
     files_seen: u64,
-    /// The large files that were mapped, and so could have been resident between two looks.
+    /// The sizes of the large file mappings, whose pages could have been resident between two
+    /// samples.
     files_mapped: BTreeSet<u64>,
     /// The sizes of the shared anonymous mappings ever made, largest first.
     shared_sizes: Vec<u64>,
@@ -45,9 +44,9 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(limits: &Limits, hears: bool) -> Self {
+    pub fn new(limits: &Limits, has_listener: bool) -> Self {
         Self {
-            hears,
+            has_listener,
             limit: limits.memory,
             backstop: rlimits::data(limits),
             sampled_peak: 0,
@@ -70,7 +69,7 @@ impl Memory {
         self.sampled_peak.max(spike)
     }
 
-    pub fn note_held(&mut self, bytes: u64) {
+    pub fn note_used(&mut self, bytes: u64) {
         self.sampled_peak = self.sampled_peak.max(bytes);
     }
 
@@ -78,7 +77,7 @@ impl Memory {
         self.resident_peak = self.resident_peak.max(bytes);
     }
 
-    /// Takes note of an `mmap` that is about to run.
+    /// Records an `mmap` that is about to run.
     pub fn note_mapping(&mut self, size: u64, protection: i32, flags: i32) {
         if flags & libc::MAP_ANONYMOUS == 0 {
             if self.files_mapped.len() < KEPT_SIZES {
@@ -93,7 +92,8 @@ impl Memory {
         }
     }
 
-    /// Measures `processes`, with `scratch` bytes in files, and returns what they hold now.
+    /// Measures `processes`, and returns the bytes that they use now, including `scratch` bytes in
+    /// files.
     pub fn sample(&mut self, procfs: &Procfs, processes: &[Process], scratch: u64) -> u64 {
         for process in processes {
             self.files_seen = self.files_seen.max(process.memory.files);
@@ -103,10 +103,10 @@ impl Memory {
         let sum = |own: &dyn Fn(&Process) -> u64| {
             processes.iter().map(own).fold(common, u64::saturating_add)
         };
-        let mut held = sum(&|process| process.memory.anonymous + process.memory.other);
-        // That counts pages twice which a fork shares. The exact figure is slow to get, so it is
-        // fetched only when it could be a new peak.
-        if processes.len() > 1 && held > self.sampled_peak {
+        let mut used = sum(&|process| process.memory.anonymous + process.memory.other);
+        // That sum counts the pages that forked processes share more than once. The exact figure is
+        // slow to get, so it is read only when it could be a new peak.
+        if processes.len() > 1 && used > self.sampled_peak {
             let until = cpu_time() + EXACT_BUDGET * self.limit.div_ceil(1 << 30) as u32;
             let own = |process: &Process| {
                 if cpu_time() < until {
@@ -116,21 +116,23 @@ impl Memory {
                 }
             };
             let exact = || sum(&|process| own(process) + process.memory.other);
-            held = exact();
-            // A process that exits during the sum leaves its share to be counted again in the next.
-            if held > self.limit {
-                held = held.min(exact());
+            used = exact();
+            // If a process exits during the sum, its share of the pages is counted again in the
+            // processes read after it. So measure once more.
+            if used > self.limit {
+                used = used.min(exact());
             }
         }
-        self.note_held(held);
-        held
+        self.note_used(used);
+        used
     }
 
-    /// A shared anonymous mapping keeps all its pages for as long as any part of it is mapped, and
-    /// no figure in /proc shows them once they are unmapped. So each one that is alive counts in
-    /// full. Which request made it is not known, and the largest are assumed.
+    /// The bytes in shared anonymous mappings. Such a mapping keeps all its pages for as long as
+    /// any part of it is mapped, and no figure in /proc shows the unmapped pages. So each live
+    /// mapping counts in full. Which `mmap` created a live mapping is not known, so the largest
+    /// sizes are assumed.
     fn shared(&self, procfs: &Procfs, processes: &[Process]) -> u64 {
-        if !self.hears {
+        if !self.has_listener {
             return processes
                 .iter()
                 .map(|process| procfs.proportional_shared(process))
@@ -156,7 +158,7 @@ impl Memory {
     }
 }
 
-/// Init's own. Wall time would blame a skill for a busy host.
+/// Init's own CPU time. A budget in wall time would penalize a program for a busy host.
 fn cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID
         .now()

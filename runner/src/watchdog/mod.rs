@@ -1,13 +1,12 @@
-//! Init's main loop: it reaps, answers the seccomp listener, and measures the process tree against
-//! its limits. Whatever ends the call is recorded here, as it happens.
+//! The watchdog, which is init's main loop: it reaps children, answers the seccomp listener, and
+//! measures the process tree against its limits. Whatever ends the call is recorded here, as it
+//! happens.
 
-pub(crate) mod caller;
 mod cpu;
-mod descendants;
 mod listener;
 mod memory;
-mod meter;
-pub(crate) mod procfs;
+mod process;
+mod sampler;
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,36 +19,37 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::io::Errno;
 use rustix::process::{WaitOptions, WaitStatus, wait};
 
-use crate::doors::Porter;
+use crate::call_sandbox::CallSandbox;
+use crate::egress::PortForwarder;
 use crate::error::{Fault, Step};
-use crate::init::Cell;
-use crate::keeper::Plan;
 use crate::launch::Launched;
-use crate::wire::{self, Go, Report};
-use crate::{Ending, Outcome, Resource, scratch};
+use crate::outcome::{Ending, Outcome, Resource};
+use crate::scratch;
+use crate::slot_config::SlotConfig;
+use crate::wire::{self, Activate, Report};
 use listener::Listener;
-pub use memory::large_mapping;
-use meter::Meter;
+use sampler::Sampler;
 
-/// A steady stream of dying orphans must not keep init from its clock.
-const REAPS_PER_TURN: usize = 256;
+/// Bounded, so that a steady stream of exiting orphans cannot keep init from checking its
+/// deadlines.
+const REAPS_PER_ITERATION: usize = 256;
 
-pub struct Watched {
+pub struct WatchdogResult {
     pub outcome: Outcome,
     /// Whether init is the only process left.
     pub all_reaped: bool,
     pub used_network: bool,
-    /// Whether it ended before its call came.
-    pub held: bool,
+    /// Whether the program was prestarted, and ended before its call arrived.
+    pub prestarted: bool,
 }
 
-/// Returns when the program has ended, or must be ended.
-pub fn watch(
-    plan: &Plan,
-    cell: &Cell,
+/// Watches the program, and returns when it has ended or must be killed.
+pub fn run(
+    config: &SlotConfig,
+    sandbox: &CallSandbox,
     program: &Launched,
-    mut porter: Option<&mut Porter>,
-) -> Result<Watched, Fault> {
+    mut forwarder: Option<&mut PortForwarder>,
+) -> Result<WatchdogResult, Fault> {
     let started = Instant::now();
     let from_now = || {
         program
@@ -57,12 +57,17 @@ pub fn watch(
             .timeout
             .and_then(|timeout| Instant::now().checked_add(timeout))
     };
-    let (mut held, mut deadline) = (program.held, from_now().filter(|_| !program.held));
+    let mut prestarted = program.prestarted;
+    let mut deadline = from_now();
+    if prestarted {
+        // The timeout starts when the call arrives.
+        deadline = None;
+    }
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-    let deaths =
+    let child_exits =
         SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).step("watch children")?;
-    let mut listener = Listener::new(&plan.filter, cell, program);
-    let mut meter = Meter::new(plan, cell, program.cgroup.as_ref(), started);
+    let mut listener = Listener::new(&config.filter, sandbox, program);
+    let mut sampler = Sampler::new(config, sandbox, program.cgroup.as_ref(), started);
     let mut children = Children {
         program: program.pid.as_raw(),
         status: None,
@@ -70,25 +75,28 @@ pub fn watch(
     };
 
     let mut sources = [
-        Some(deaths.as_fd()),
+        Some(child_exits.as_fd()),
         listener.fd(),
-        Some(plan.socket.as_fd()),
+        Some(config.socket.as_fd()),
     ];
 
     let ending = loop {
-        let until = deadline.map_or(meter.due(), |deadline| deadline.min(meter.due()));
-        let doors = porter.iter().flat_map(|porter| porter.listeners());
-        let [died, asked, stop] = wait_for(&mut sources, doors, until).step("wait")?;
-        porter.as_deref().into_iter().for_each(Porter::admit);
-        if asked
+        let until = deadline.map_or(sampler.due(), |deadline| deadline.min(sampler.due()));
+        let egress_listeners = forwarder.iter().flat_map(|forwarder| forwarder.listeners());
+        let [child_exited, syscall_waiting, supervisor_readable] =
+            wait_for(&mut sources, egress_listeners, until).step("wait")?;
+        if let Some(forwarder) = &forwarder {
+            forwarder.forward_pending();
+        }
+        if syscall_waiting
             && let Some(name) = listener
-                .answer(&mut meter.memory, porter.as_deref_mut())
+                .answer(&mut sampler.memory, forwarder.as_deref_mut())
                 .step("answer a system call")?
         {
             break Ending::Forbidden(Some(name));
         }
-        if died {
-            deaths.read_signal().step("watch children")?;
+        if child_exited {
+            child_exits.read_signal().step("watch children")?;
         }
         children.reap().step("reap")?;
         if let Some(status) = children.status {
@@ -96,32 +104,33 @@ pub fn watch(
                 Some(libc::SIGXFSZ) if !listener.sent_file_size_signal => {
                     Ending::Exceeded(Resource::Disk)
                 }
-                Some(libc::SIGSYS) if !plan.filter.has_listener => Ending::Forbidden(None),
+                Some(libc::SIGSYS) if !config.filter.has_listener => Ending::Forbidden(None),
                 Some(signal) => Ending::Signaled(signal),
                 None => Ending::Exited(status.exit_status().unwrap_or(-1)),
             };
         }
         let now = Instant::now();
-        if stop && held && go(plan, cell).is_ok() {
-            (held, deadline) = (false, from_now());
-        } else if stop {
+        if supervisor_readable && prestarted && activate(config, sandbox).is_ok() {
+            prestarted = false;
+            deadline = from_now();
+        } else if supervisor_readable {
             break Ending::Cancelled;
         }
         if deadline.is_some_and(|deadline| now >= deadline) {
             break Ending::TimedOut;
         }
-        if now >= meter.due()
-            && let Some(resource) = meter.sample().step("measure the processes")?
+        if now >= sampler.due()
+            && let Some(resource) = sampler.sample().step("measure the processes")?
         {
             break Ending::Exceeded(resource);
         }
     };
 
     if !children.all_reaped {
-        // The supervisor may have gone, and the processes must be ended all the same.
-        let _ = wire::send(&plan.socket, &Report::Closing, &[]);
+        // Ignore an error: the supervisor may have exited, and the processes must still be killed.
+        let _ = wire::send(&config.socket, &Report::Closing, &[]);
     }
-    let exceeded = meter
+    let exceeded = sampler
         .finish(children.all_reaped)
         .step("measure the processes")?;
     let ending = match (ending, exceeded) {
@@ -130,35 +139,38 @@ pub fn watch(
     };
     let outcome = Outcome {
         ending,
-        usage: meter.usage(),
+        usage: sampler.usage(),
         denied: listener.denied,
-        refused_allocation: meter.memory.refused,
+        refused_allocation: sampler.memory.refused,
     };
-    Ok(Watched {
+    Ok(WatchdogResult {
         outcome,
         all_reaped: children.all_reaped,
         used_network: listener.used_network,
-        held,
+        prestarted,
     })
 }
 
-/// Takes the call of a program that was held. That has had its scratch space to itself, so a path there
-/// may lead anywhere or be taken, which is its own loss.
-fn go(plan: &Plan, cell: &Cell) -> io::Result<()> {
-    let (Go(files), _) = wire::receive(&plan.socket)?;
+/// Receives the call of a prestarted program, and writes the call's files. The program has already
+/// had access to its scratch space, so a path there may be a symlink or already exist. That file is
+/// then not written, which harms only the program.
+fn activate(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<()> {
+    let (Activate(files), _) = wire::receive(&config.socket)?;
     for (path, content) in files {
         let path = Path::new(&path)
-            .strip_prefix(&cell.root)
+            .strip_prefix(&sandbox.root)
             .map_err(io::Error::other)?;
-        let _ = scratch::create(&cell.scratch, path).and_then(|mut file| file.write_all(&content));
+        let _ =
+            scratch::create(&sandbox.scratch, path).and_then(|mut file| file.write_all(&content));
     }
-    wire::send(&plan.socket, &Report::Going, &[])
+    wire::send(&config.socket, &Report::Activated, &[])
 }
 
-/// Which of `sources` have something to read, at `until` or when any of them or of `more` has.
+/// Waits until `until`, or until any of `sources` or `more` is readable. Returns which of `sources`
+/// are readable.
 ///
-/// One that has hung up with nothing to read is taken out. The listener does so as the last process
-/// begins to exit, and init would spin from then until it could reap that.
+/// A source that has hung up with nothing to read is removed. The seccomp listener hangs up as the
+/// last process begins to exit, and init would otherwise spin until it could reap that process.
 fn wait_for<'a, 'b, const N: usize>(
     sources: &mut [Option<BorrowedFd<'a>>; N],
     more: impl Iterator<Item = BorrowedFd<'b>>,
@@ -174,10 +186,12 @@ fn wait_for<'a, 'b, const N: usize>(
         Ok(_) | Err(nix::Error::EINTR) => {}
         Err(error) => return Err(error.into()),
     }
-    let mut heard = polled.iter().map(PollFd::revents);
+    let mut revents = polled.iter().map(PollFd::revents);
     Ok(sources.each_mut().map(|source| {
-        let events = source.and_then(|_| heard.next()?);
-        source.take_if(|_| events == Some(PollFlags::POLLHUP));
+        let events = source.and_then(|_| revents.next()?);
+        if events == Some(PollFlags::POLLHUP) {
+            *source = None;
+        }
         events.is_some_and(|events| events.contains(PollFlags::POLLIN))
     }))
 }
@@ -193,7 +207,7 @@ impl Children {
     fn reap(&mut self) -> io::Result<()> {
         // `__WALL` includes a child that asked not to signal its parent.
         let options = WaitOptions::NOHANG | WaitOptions::from_bits_retain(libc::__WALL as u32);
-        for _ in 0..REAPS_PER_TURN {
+        for _ in 0..REAPS_PER_ITERATION {
             match wait(options) {
                 Ok(Some((pid, status))) if pid.as_raw_pid() == self.program => {
                     self.status.get_or_insert(status);

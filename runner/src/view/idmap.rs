@@ -1,7 +1,7 @@
-//! Lets a program that root started, and that is not root, use a folder that only its owner can.
+//! When the supervisor is root, lets the unprivileged program use a folder that only its owner can.
 //!
-//! An idmapped mount shows the owner's files as the program's. Where the file system has none, the
-//! program's own folder is copied.
+//! An idmapped mount shows the owner's files as the program's. If the file system does not support
+//! idmapped mounts, the program's own folder is copied instead.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,24 +13,25 @@ use rustix::fs::{
 };
 use rustix::mount::MountAttrFlags;
 
-use super::stage::clone_tree;
-use super::{Owner, locate, new_tmpfs};
+use super::{Owner, clone_tree, new_tmpfs, open_path};
 use crate::identity::IdMaps;
 use crate::sys::{MountAttributes, set_mount_attributes};
 
-/// The most that a copy may hold, and how deep it may go. The folder is hostile.
+/// The limits on a copy's size, entries and depth, because the folder is untrusted.
 const COPY_BYTES: u64 = 256 << 20;
 pub const COPY_ENTRIES: u64 = 65536;
 pub const COPY_DEPTH: usize = 64;
 
-/// A mount of `source` that the program can use as its owner could, or `None` if there is no way.
-pub fn lend(
+/// A detached mount of `source`, idmapped so that the program can use it as its owner could. If
+/// idmapping fails, this is a copy of the program's own folder, or a plain clone of any other.
+/// `None` if this process may not clone mounts.
+pub fn clone_idmapped(
     source: &Path,
     set: MountAttrFlags,
     owner: Owner,
     maps: &IdMaps,
 ) -> io::Result<Option<OwnedFd>> {
-    let handle = locate(source)?;
+    let handle = open_path(source)?;
     // Root in a container may have no right to mount outside a user namespace of its own.
     let Ok(tree) = clone_tree(&handle, set) else {
         return Ok(None);
@@ -67,8 +68,9 @@ fn copy(source: BorrowedFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
     Ok(copy)
 }
 
-/// Works by descriptor and follows no symlink, so that root reads nothing outside the folder.
-/// Everything in the copy is readable by all: no other user can reach it.
+/// Copies a folder tree. It works by descriptor and follows no symlink, so that root reads nothing
+/// outside the folder. Everything in the copy is world-readable, which is safe because no other
+/// user can reach the copy.
 pub struct Copier {
     /// The device and inode of each folder that is left empty.
     hidden: Vec<(u64, u64)>,

@@ -1,39 +1,41 @@
-//! Without namespaces, the rules that close what Landlock leaves open. No policy or grant lifts them.
+//! The rules that block, without namespaces, what Landlock does not. No policy or grant lifts them.
 
 use libc::{EACCES, ENOSYS, EOPNOTSUPP};
 
-use super::arguments::{DENY, SOCKET_KIND, plain_mode};
+use super::common::{DENY, SOCKET_TYPE_MASK, deny_set_id};
 use super::tree::Word::Low;
 use super::tree::{Answer, Question, Tree};
 use crate::landlock::{GUARDS_SIGNALS, GUARDS_TRUNCATION};
 
 const F_SETOWN_EX: u32 = 15;
 
-/// The rule for the allowed call `name`, whose `usual` one counts on namespaces. `landlock` is the
-/// kernel's version of that, or zero.
+/// The rule for the allowed system call `name`. `usual` is its rule with namespaces. `landlock` is
+/// the Landlock ABI version, or zero.
 pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
     let attributes = Answer::Ask(Question::Attributes);
     let unscoped = landlock < GUARDS_SIGNALS;
     match name {
-        // Files. Landlock looks at none of these, and the program's user may own the file.
-        "chmod" | "fchmod" => plain_mode(1, attributes),
-        "fchmodat" | "fchmodat2" => plain_mode(2, attributes),
+        // Files. Landlock checks none of these, and the program's user may own the file.
+        "chmod" | "fchmod" => deny_set_id(1, attributes),
+        "fchmodat" | "fchmodat2" => deny_set_id(2, attributes),
         "chown" | "fchown" | "fchownat" | "lchown" | "utimensat" => attributes.into(),
         "futimesat" | "utime" | "utimes" | "file_setattr" => DENY.into(),
-        // As on a file system without them, which programs that copy files expect.
+        // Fail as on a file system without extended attributes, which programs that copy files
+        // expect.
         _ if name.contains("xattr") => Answer::Fail(EOPNOTSUPP).into(),
-        // It would tell the names of what is made in any folder.
+        // A watch would reveal the names of the files created in any folder.
         "inotify_add_watch" | "fanotify_mark" => DENY.into(),
         "truncate" if landlock < GUARDS_TRUNCATION => DENY.into(),
         "open" => opening(1, usual, landlock),
         "openat" => opening(2, usual, landlock),
 
-        // The network. libc tries a Unix socket for each lookup of a user, so that goes unnamed.
+        // The network. libc tries a Unix socket for each lookup of a user, so that refusal is not
+        // reported in the outcome.
         "socket" => {
             let unix = (libc::AF_UNIX as u32, Answer::Fail(EACCES));
             Tree::one_of(Low(0), [unix], Answer::Deny(EACCES))
         }
-        // One end of a pair could take an abstract name that a service of the host's uses.
+        // One end of a socket pair could take an abstract name that a service of the host uses.
         "bind" | "connect" | "listen" => Answer::Deny(EACCES).into(),
         "msgctl" | "msgget" | "msgrcv" | "msgsnd" | "semctl" | "semget" | "semop"
         | "semtimedop" | "shmat" | "shmctl" | "shmget" | "mq_open" | "mq_unlink" => {
@@ -44,7 +46,7 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
         "kill" | "tkill" | "rt_sigqueueinfo" if unscoped => Answer::Ask(Question::Signal(1)).into(),
         "tgkill" | "rt_tgsigqueueinfo" if unscoped => Answer::Ask(Question::Signal(2)).into(),
         "pidfd_open" | "pidfd_send_signal" if unscoped => Answer::Fail(ENOSYS).into(),
-        // A descriptor signals its owner.
+        // A descriptor sends signals to its owner, which could be set to another process.
         "fcntl" if unscoped => {
             let commands = [libc::F_SETOWN as u32, F_SETOWN_EX];
             Tree::one_of(Low(1), commands.map(|command| (command, DENY)), usual)
@@ -59,9 +61,10 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
     }
 }
 
-/// What changes for a program with doors. Its sockets are the host's, so it must have no way to give
-/// one an address but to ask init.
-pub fn doors(name: &str) -> Option<Tree> {
+/// The rule for `name` if the program has egress ports, where that differs from [`rule`]. The
+/// program's sockets are in the host's network namespace, so asking init must be its only way to
+/// give one an address.
+pub fn egress_rule(name: &str) -> Option<Tree> {
     use libc::*;
     let among = |argument, values: &[i32], then: Answer, otherwise: Answer| {
         Tree::one_of(
@@ -70,7 +73,8 @@ pub fn doors(name: &str) -> Option<Tree> {
             otherwise,
         )
     };
-    let (refused, unknown) = (Answer::Deny(EACCES), Answer::Fail(ENOPROTOOPT));
+    let refused = Answer::Deny(EACCES);
+    let unknown = Answer::Fail(ENOPROTOOPT);
     let no_fast_open =
         |flags| Tree::any_bit(Low(flags), MSG_FASTOPEN as u32, refused, Answer::Allow);
     Some(match name {
@@ -81,14 +85,20 @@ pub fn doors(name: &str) -> Option<Tree> {
                 Answer::Ask(Question::Socket),
                 refused,
             );
-            let ip = Tree::masked(Low(1), SOCKET_KIND, [(SOCK_STREAM as u32, tcp)], refused);
-            // Runtimes then keep to IPv4, as on a host without the others.
+            let ip = Tree::masked(
+                Low(1),
+                SOCKET_TYPE_MASK,
+                [(SOCK_STREAM as u32, tcp)],
+                refused,
+            );
+            // With this error runtimes keep to IPv4, as on a host without the other families.
             Tree::one_of(Low(0), [(AF_INET as u32, ip)], Answer::Fail(EAFNOSUPPORT))
         }
         "connect" => Answer::Ask(Question::Connect).into(),
         "sendmsg" => no_fast_open(2),
         "sendto" | "sendmmsg" => no_fast_open(3),
-        // Others can route a socket's packets elsewhere.
+        // Only the listed options are allowed, because others can route a socket's packets
+        // elsewhere.
         "setsockopt" => {
             let common = [
                 SO_REUSEADDR,
@@ -132,10 +142,11 @@ fn own_process(pid: usize) -> Tree {
     Tree::one_of(Low(pid), [(0, Answer::Allow)], ask)
 }
 
-/// Landlock passes a file that is opened for neither reading nor writing, and once did not see that
-/// one opened for reading can be emptied.
+/// Landlock does not check a file that is opened for neither reading nor writing. Before ABI 3, it
+/// also lets `O_TRUNC` empty a file that is opened for reading.
 fn opening(flags: usize, usual: Tree, landlock: u32) -> Tree {
-    let (neither, truncate) = ((libc::O_WRONLY | libc::O_RDWR) as u32, libc::O_TRUNC as u32);
+    let neither = (libc::O_WRONLY | libc::O_RDWR) as u32;
+    let truncate = libc::O_TRUNC as u32;
     let mut refused = vec![neither, neither | truncate];
     refused.extend((landlock < GUARDS_TRUNCATION).then_some(truncate));
     let refused = refused

@@ -1,4 +1,4 @@
-//! Measuring scratch space that is a host folder, while the program changes it.
+//! Measures scratch space that is a host folder, while the program is changing it.
 
 use std::collections::HashSet;
 use std::ffi::CStr;
@@ -9,64 +9,70 @@ use std::path::Path;
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, Stat};
 use rustix::io::Errno;
 
-use super::site::{FOLDER, open_up};
+use super::slot_folder::{FOLDER_FLAGS, chmod_and_open};
 
-/// Each level takes a descriptor. A deeper tree counts as too many files.
+/// The walk holds one descriptor for each level. A deeper tree counts as too many files.
 const MAX_DEPTH: usize = 256;
 const BLOCK: u64 = 512;
 
-/// What a call holds in files. Counting stops once there are too many.
-pub struct Tally {
+/// The bytes and the number of a call's files. Counting stops at `max_files`.
+pub struct DiskUsage {
     pub bytes: u64,
     pub files: u64,
-    most_files: u64,
+    max_files: u64,
     seen: HashSet<(u64, u64)>,
 }
 
-impl Tally {
-    /// Counts all that is in `root` but its folder `inputs`, and the deleted files that `pids` hold.
+impl DiskUsage {
+    /// Counts everything in `root` except the folder `inputs`, and also the deleted files that
+    /// `pids` still have open.
     pub fn new(
         root: BorrowedFd,
         inputs: Option<&Path>,
         pids: &[i32],
-        most_files: u64,
+        max_files: u64,
     ) -> io::Result<Self> {
-        let mut tally = Self {
+        let mut usage = Self {
             bytes: 0,
             files: 0,
-            most_files,
+            max_files,
             seen: HashSet::new(),
         };
         if let Some(inputs) = inputs.and_then(Path::file_name) {
-            tally.is_new(&fs::statat(root, inputs, AtFlags::SYMLINK_NOFOLLOW)?);
+            usage.is_new(&fs::statat(root, inputs, AtFlags::SYMLINK_NOFOLLOW)?);
         }
-        tally.walk(Dir::read_from(root)?, MAX_DEPTH)?;
+        usage.walk(Dir::read_from(root)?, MAX_DEPTH)?;
         let device = fs::fstat(root)?.st_dev;
         for pid in pids {
-            // A process that has gone, or has made itself undumpable, shows none.
+            // A process that has exited, or has made itself undumpable, lists no descriptors.
             for entry in std::fs::read_dir(format!("/proc/{pid}/fd"))
                 .into_iter()
                 .flatten()
                 .flatten()
             {
-                let status = fs::stat(entry.path()).ok();
-                let deleted =
-                    status.filter(|status| status.st_nlink == 0 && status.st_dev == device);
-                deleted.inspect(|status| _ = tally.count(status));
+                if let Ok(status) = fs::stat(entry.path())
+                    && status.st_nlink == 0
+                    && status.st_dev == device
+                {
+                    usage.count(&status);
+                }
             }
         }
-        Ok(tally)
+        Ok(usage)
     }
 
     pub fn is_out_of_files(&self) -> bool {
-        self.files >= self.most_files
+        self.files >= self.max_files
     }
 
     fn walk(&mut self, mut folder: Dir, depth: usize) -> io::Result<()> {
         if depth == 0 {
-            self.files = self.most_files;
+            self.files = self.max_files;
         }
-        while let Some(entry) = folder.read().filter(|_| !self.is_out_of_files()) {
+        while let Some(entry) = folder.read() {
+            if self.is_out_of_files() {
+                break;
+            }
             let entry = entry?;
             let name = entry.file_name();
             if name == c"." || name == c".." {
@@ -74,7 +80,8 @@ impl Tally {
             }
             match self.visit(folder.fd()?, name) {
                 Ok(Some(inner)) => self.walk(Dir::new(inner)?, depth - 1)?,
-                // The program has just removed, replaced or closed it.
+                // The program may have just removed or replaced the entry, or taken away its
+                // permissions.
                 Ok(None) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS) => {}
                 Err(errno) => return Err(errno.into()),
             }
@@ -88,19 +95,19 @@ impl Tally {
         if !self.count(&status) || !FileType::from_raw_mode(status.st_mode).is_dir() {
             return Ok(None);
         }
-        // A folder that is closed to its owner would hide what it holds.
+        // A folder that its owner cannot read or enter would hide its files from the count.
         if status.st_mode & 0o500 != 0o500 {
-            return open_up(parent, name).map(Some);
+            return chmod_and_open(parent, name).map(Some);
         }
-        fs::openat(parent, name, FOLDER, Mode::empty()).map(Some)
+        fs::openat(parent, name, FOLDER_FLAGS, Mode::empty()).map(Some)
     }
 
-    /// Whether it had not been counted under another name.
+    /// Counts one file. Returns `false` if it was already counted under another name.
     fn count(&mut self, status: &Stat) -> bool {
         self.files += 1;
         let is_new = self.is_new(status);
         if is_new && FileType::from_raw_mode(status.st_mode).is_file() {
-            // A disk's own records of a file are not the program's.
+            // The file system's own metadata blocks are not charged to the program.
             let pages = (status.st_size as u64).next_multiple_of(8 * BLOCK);
             self.bytes += pages.min(status.st_blocks as u64 * BLOCK);
         }

@@ -1,7 +1,8 @@
-//! A slot's folder on the host. `call` in it mirrors the private parts of the view, and is made
-//! anew for each call. `copy` is the program's own folder, if that had to be copied.
+//! A slot's folder on the host. Its subfolder `call` mirrors the private parts of the view, and is
+//! created anew for each call. Its subfolder `copy` is a copy of the program's own folder, if one
+//! was needed.
 //!
-//! Another call may have been granted the folder above, so nothing here follows a symlink.
+//! Another call may have been granted the parent folder, so nothing here follows a symlink.
 
 use std::ffi::{CStr, CString};
 use std::fs::{File, Permissions};
@@ -15,32 +16,30 @@ use nix::unistd::{AccessFlags, access};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, chmod, fstat, openat, symlinkat, unlinkat};
 use rustix::io::Errno;
 
-use super::reach::{binds, hidden};
 use crate::error::{Error, Step};
-use crate::view::lend::Copier;
-use crate::view::{locate, locate_parent, make_folder, under};
-use crate::{Node, Owner, View};
+use crate::view::idmap::Copier;
+use crate::view::{Node, Owner, View, join_under, make_folder, open_parent, open_path};
 
-/// Where the folder goes if the supervisor's own choice will not do.
+/// Where the slot's folder goes if the supervisor's temporary folder is not usable.
 const BASES: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
-pub(super) const FOLDER: OFlags = OFlags::DIRECTORY
+pub(super) const FOLDER_FLAGS: OFlags = OFlags::DIRECTORY
     .union(OFlags::NOFOLLOW)
     .union(OFlags::CLOEXEC);
 
-pub struct Site {
+pub struct SlotFolder {
     folder: PathBuf,
-    /// The path of `call`.
+    /// The path of the subfolder `call`.
     pub root: String,
     pub copy: Option<PathBuf>,
 }
 
-impl Site {
-    pub fn new(view: &View, temporary: &Path, needs_copy: bool) -> Result<Self, Error> {
-        let bases = [temporary].into_iter().chain(BASES.map(Path::new));
+impl SlotFolder {
+    pub fn new(view: &View, temp_dir: &Path, needs_copy: bool) -> Result<Self, Error> {
+        let bases = [temp_dir].into_iter().chain(BASES.map(Path::new));
         let mut bases = bases
             .filter_map(|base| base.canonicalize().ok())
-            .filter(|base| suits(base, view));
+            .filter(|base| is_usable_base(base, view));
         let none = || {
             io::Error::other(
                 "each of $TMPDIR, /tmp, /var/tmp and /dev/shm is closed or granted; set TMPDIR to another",
@@ -57,38 +56,40 @@ impl Site {
             .step("make a folder for scratch space")
             .map_err(Error::view)?
             .keep();
-        let mut site = Self {
+        let mut slot_folder = Self {
             root: folder.join("call").to_string_lossy().into(),
             copy: None,
             folder,
         };
-        if let Some((_, source, ..)) =
-            binds(view).find(|(.., owner)| needs_copy && *owner == Owner::Program)
+        if let Some((_, source, ..)) = view
+            .binds()
+            .find(|(.., owner)| needs_copy && *owner == Owner::Program)
         {
-            let copy = site.copy.insert(site.folder.join("copy"));
+            let copy = slot_folder.copy.insert(slot_folder.folder.join("copy"));
             let copied = make_folder(copy).and_then(|()| {
-                Copier::new(&hidden(view)).copy(locate(source)?.as_fd(), locate(copy)?.as_fd())
+                Copier::new(&view.hidden_host_folders())
+                    .copy(open_path(source)?.as_fd(), open_path(copy)?.as_fd())
             });
             copied
                 .step(format_args!("copy {}", source.display()))
                 .map_err(Error::view)?;
         }
-        Ok(site)
+        Ok(slot_folder)
     }
 
-    /// Makes `call`, and returns a handle that keeps it from being cleared.
-    pub fn lay_out(&self, view: &View) -> io::Result<OwnedFd> {
+    /// Creates the subfolder `call`. The returned descriptor holds a shared lock, which delays
+    /// [`Self::remove_call_folder`] until every copy of the descriptor is closed.
+    pub fn create_call_folder(&self, view: &View) -> io::Result<OwnedFd> {
         make_folder(self.root.as_ref())?;
         let handle = self.open()?;
         handle.lock_shared()?;
-        let own = binds(view).find(|(.., owner)| *owner == Owner::Program);
+        let own = view.binds().find(|(.., owner)| *owner == Owner::Program);
         let is_own = |path: &Path| own.is_some_and(|(at, ..)| path.starts_with(at));
         let is_input = |path: &Path| path.parent() == view.inputs();
         for (path, node, _) in view.nested().filter(|(.., enclosing)| enclosing.is_none()) {
-            let place = under(&self.root, path);
+            let place = join_under(&self.root, path);
             let link = |target: PathBuf| {
-                locate_parent(&place)
-                    .and_then(|(folder, name)| Ok(symlinkat(target, folder, name)?))
+                open_parent(&place).and_then(|(folder, name)| Ok(symlinkat(target, folder, name)?))
             };
             match node {
                 Node::Scratch | Node::Seeded | Node::Inputs => make_folder(&place),
@@ -97,17 +98,17 @@ impl Site {
                 }
                 Node::Bind { source, .. } if is_input(path) => link(source.into()),
                 Node::Link(target) if is_own(target.as_ref()) => {
-                    link(under(&self.root, target.as_ref()))
+                    link(join_under(&self.root, target.as_ref()))
                 }
-                // The rest is the host's, and at its own path.
+                // The program finds every other node at its own path on the host.
                 _ => Ok(()),
             }?;
         }
         Ok(handle.into())
     }
 
-    /// Removes `call`, once the supervisor has read what it wants of it.
-    pub fn clear(&self) -> io::Result<()> {
+    /// Removes the subfolder `call`, after waiting for the supervisor to finish reading it.
+    pub fn remove_call_folder(&self) -> io::Result<()> {
         match self.open() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             opened => opened?.lock()?,
@@ -116,27 +117,30 @@ impl Site {
     }
 
     fn open(&self) -> io::Result<File> {
-        let (parent, name) = locate_parent(self.root.as_ref())?;
-        Ok(openat(parent, name, FOLDER, Mode::empty())?.into())
+        let (parent, name) = open_parent(self.root.as_ref())?;
+        Ok(openat(parent, name, FOLDER_FLAGS, Mode::empty())?.into())
     }
 }
 
-impl Drop for Site {
+impl Drop for SlotFolder {
     fn drop(&mut self) {
         let _ = remove(&self.folder);
     }
 }
 
-/// A program can nest folders deeper than any path, stack or table of descriptors, and close them.
-/// So this holds one at a time, and climbs back by `..`, which must be where it came from.
+/// Removes `top` and everything in it. A program can nest folders beyond the limits on path length,
+/// stack and descriptors, and can take away their permissions. So this keeps one folder open at a
+/// time, climbs back through `..`, and checks that it arrives where it came from.
 fn remove(top: &Path) -> io::Result<()> {
     let identity = |folder: &OwnedFd| fstat(folder).map(|status| (status.st_dev, status.st_ino));
-    let (mut here, name) = locate_parent(top)?;
-    // The folders still to be removed from here, and the same for each folder above.
-    let (mut pending, mut above) = (vec![CString::new(name.as_bytes())?], Vec::new());
+    let (mut here, name) = open_parent(top)?;
+    // `pending` has the subfolders of `here` that are still to be removed. `above` has the same
+    // list for each ancestor.
+    let mut pending = vec![CString::new(name.as_bytes())?];
+    let mut above = Vec::new();
     loop {
         if let Some(name) = pending.pop() {
-            let inner = open_up(here.as_fd(), &name)?;
+            let inner = chmod_and_open(here.as_fd(), &name)?;
             above.push((identity(&here)?, name, std::mem::take(&mut pending)));
             here = inner;
             for entry in Dir::read_from(&here)? {
@@ -148,10 +152,8 @@ fn remove(top: &Path) -> io::Result<()> {
                 }
             }
         } else if let Some((parent, name, rest)) = above.pop() {
-            (here, pending) = (
-                openat(&here, "..", FOLDER | OFlags::PATH, Mode::empty())?,
-                rest,
-            );
+            here = openat(&here, "..", FOLDER_FLAGS | OFlags::PATH, Mode::empty())?;
+            pending = rest;
             if identity(&here)? != parent {
                 return Err(io::Error::other("a folder was moved meanwhile"));
             }
@@ -162,9 +164,9 @@ fn remove(top: &Path) -> io::Result<()> {
     }
 }
 
-/// Opens a folder, after giving its owner back the right to.
-pub(super) fn open_up(parent: BorrowedFd, name: &CStr) -> Result<OwnedFd, Errno> {
-    let handle = openat(parent, name, FOLDER | OFlags::PATH, Mode::empty())?;
+/// Opens a folder, after giving its owner back the read, write and search permissions.
+pub(super) fn chmod_and_open(parent: BorrowedFd, name: &CStr) -> Result<OwnedFd, Errno> {
+    let handle = openat(parent, name, FOLDER_FLAGS | OFlags::PATH, Mode::empty())?;
     let mode = fstat(&handle)?.st_mode;
     if mode & 0o700 != 0o700 {
         chmod(
@@ -172,14 +174,15 @@ pub(super) fn open_up(parent: BorrowedFd, name: &CStr) -> Result<OwnedFd, Errno>
             Mode::from(mode & 0o777 | 0o700),
         )?;
     }
-    openat(handle, ".", FOLDER, Mode::empty())
+    openat(handle, ".", FOLDER_FLAGS, Mode::empty())
 }
 
-/// Other slots' folders are in the same base, so the program must not be shown it. Its path goes
-/// into JSON and into lists of options, and so has to be plain.
-fn suits(base: &Path, view: &View) -> bool {
+/// Whether a slot's folder can go in `base`. Other slots' folders are there too, so the view must
+/// not include `base`. Its path goes into JSON and option lists, so it must have no special
+/// characters.
+fn is_usable_base(base: &Path, view: &View) -> bool {
     let is_plain = |character: char| character.is_alphanumeric() || "/._-".contains(character);
     base.to_str().is_some_and(|path| path.chars().all(is_plain))
         && access(base, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
-        && !binds(view).any(|(_, source, ..)| base.starts_with(source))
+        && !view.binds().any(|(_, source, ..)| base.starts_with(source))
 }

@@ -1,7 +1,9 @@
-//! Who a program is without a user namespace: the operator or, if that is root, nobody.
+//! The user that a program runs as without a user namespace: the operator, or `nobody` if the
+//! operator is root.
 //!
-//! No mount can then lend it root's files. Its own folder is copied if nobody could not read it.
-//! For a grant that needs more, it keeps `CAP_DAC_OVERRIDE`, and Landlock alone says where.
+//! There are no idmapped mounts to give `nobody` access to root's files. So the program's own
+//! folder is copied if `nobody` cannot read it. If `nobody` cannot use a granted path, the program
+//! keeps `CAP_DAC_OVERRIDE`, and only Landlock limits which files it opens.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -12,12 +14,13 @@ use nix::sys::prctl;
 use nix::unistd::{self, Gid, Uid};
 use walkdir::WalkDir;
 
-use super::reach::{binds, hidden};
 use crate::error::{Error, Fault, Step};
 use crate::identity::{NOBODY, is_hosts_root};
-use crate::{Access, Gap, Level, Owner, View, sys};
+use crate::level::{Gap, Level};
+use crate::sys;
+use crate::view::{Access, Owner, View};
 
-/// How many entries of a folder stand for the rest.
+/// How many entries of a folder tree have their modes checked. The rest are assumed to be alike.
 const ENTRIES_CHECKED: usize = 4096;
 
 pub struct User {
@@ -26,10 +29,12 @@ pub struct User {
 }
 
 impl User {
-    /// Leaves root, but until `settle` can still read what root could.
-    pub fn become_for(view: &View, level: Level) -> Result<Self, Error> {
+    /// Switches from root to `nobody`, where that is possible. Until [`Self::drop_capabilities`],
+    /// this process can still read what root could.
+    pub fn switch_for(view: &View, level: Level) -> Result<Self, Error> {
         if !Uid::effective().is_root() || leave_root().is_err() {
-            // A container may have one uid, or no right to change it.
+            // The operator is not root, or this is a container with only one uid or no right to
+            // change it.
             let is_root = is_hosts_root().map_err(Error::isolation)?;
             return Ok(Self {
                 needs_copy: false,
@@ -37,14 +42,14 @@ impl User {
             });
         }
         let overrides = caps::raise(None, CapSet::Effective, Capability::CAP_DAC_OVERRIDE).is_ok();
-        let hidden = hidden(view);
-        let first_closed = |whose| {
-            let mut owned = binds(view).filter(|(.., owner)| *owner == whose);
-            owned.find(|(_, source, access, _)| !is_open(source, *access, &hidden))
+        let hidden = view.hidden_host_folders();
+        let first_inaccessible = |whose| {
+            let mut owned = view.binds().filter(|(.., owner)| *owner == whose);
+            owned.find(|(_, source, access, _)| !is_accessible_to_nobody(source, *access, &hidden))
         };
-        match first_closed(Owner::Operator) {
+        match first_inaccessible(Owner::Operator) {
             None => Ok(Self {
-                needs_copy: first_closed(Owner::Program).is_some(),
+                needs_copy: first_inaccessible(Owner::Program).is_some(),
                 gap: None,
             }),
             Some(_) if overrides && level == Level::Landlock => Ok(Self {
@@ -63,18 +68,19 @@ impl User {
         }
     }
 
-    /// Gives up every capability that the helpers do not need.
-    pub fn settle(self) -> Result<(), Fault> {
+    /// Drops every capability that the keeper and init do not need.
+    pub fn drop_capabilities(self) -> Result<(), Fault> {
         let mut kept = CapsHashSet::new();
         if self.gap == Some(Gap::FileModes) {
-            // The second is init's alone, to set modes and times in a write grant.
+            // Only init keeps `CAP_FOWNER`, to set modes and times in a write grant.
             let wanted = [Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER];
             kept.extend(
                 wanted
                     .into_iter()
                     .filter(|cap| caps::raise(None, CapSet::Effective, *cap).is_ok()),
             );
-            // Without this right, `access` only errs on the side of "no".
+            // Without `CAP_SETPCAP` the only harm is that `access(2)` refuses some files that can
+            // be opened.
             if caps::raise(None, CapSet::Effective, Capability::CAP_SETPCAP).is_ok() {
                 sys::keep_capabilities().step("keep a capability")?;
             }
@@ -83,8 +89,8 @@ impl User {
     }
 }
 
-/// Leaves this process, and the programs that it executes, with `CAP_DAC_OVERRIDE` alone.
-pub fn hand_on_override() -> io::Result<()> {
+/// Drops every capability except `CAP_DAC_OVERRIDE`, which stays in force across `execve`.
+pub fn keep_only_dac_override() -> io::Result<()> {
     limit_to(&[Capability::CAP_DAC_OVERRIDE].into())?;
     caps::raise(None, CapSet::Ambient, Capability::CAP_DAC_OVERRIDE).map_err(io::Error::other)
 }
@@ -96,15 +102,17 @@ fn limit_to(kept: &CapsHashSet) -> io::Result<()> {
 }
 
 fn leave_root() -> nix::Result<()> {
-    let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+    let uid = Uid::from_raw(NOBODY);
+    let gid = Gid::from_raw(NOBODY);
     unistd::setgroups(&[])?;
     unistd::setresgid(gid, gid, gid)?;
     prctl::set_keepcaps(true)?;
     unistd::setresuid(uid, uid, uid)
 }
 
-/// Whether the modes let any user do at `path` what its owner may, and `access` calls for.
-fn is_open(path: &Path, access: Access, hidden: &[PathBuf]) -> bool {
+/// Whether the file modes let `nobody` reach `path`, and do there as much of `access` as the owner
+/// of each file can.
+fn is_accessible_to_nobody(path: &Path, access: Access, hidden: &[PathBuf]) -> bool {
     let wanted = if access == Access::Write { 0o7 } else { 0o5 };
     let can_enter = |folder: &Path| {
         folder

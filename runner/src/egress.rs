@@ -1,8 +1,10 @@
-//! A program's only way out: loopback addresses whose connections go to the supervisor.
+//! Egress ports: loopback addresses whose connections go to the supervisor. They are a program's
+//! only access to the network.
 //!
-//! They exist for one call alone. In a network namespace init listens on them. Without one nothing
-//! does, or any process of the host could connect: init makes each of the program's sockets, keeps a
-//! copy, and connects that itself. So no `connect` of the program's ever runs.
+//! They exist for one call only. In a network namespace, init listens on them. Without one, nothing
+//! listens, because any process of the host could connect. Instead init creates each of the
+//! program's sockets, keeps a copy, and connects that copy itself. So the program's own `connect`
+//! never runs.
 
 use std::collections::VecDeque;
 use std::io;
@@ -15,25 +17,27 @@ use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, connect, getsockname, socket_with};
 use tokio::net::UnixStream;
 
-use crate::watch::caller::Caller;
-use crate::wire::{self, Inbox};
+use crate::calling_thread::CallingThread;
+use crate::wire::{self, MessageReader};
 
-/// Above the ports that the kernel hands out by itself.
-const FIRST_PORT: u16 = 61080;
-/// How many sockets may wait for their `connect`. Beyond that the oldest can no longer have one.
+/// The TCP port of egress port 0. It is above the kernel's range of ephemeral ports.
+const FIRST_TCP_PORT: u16 = 61080;
+/// How many sockets may wait for their `connect`. Beyond that, the oldest can no longer be
+/// connected.
 const MAX_UNCONNECTED: usize = 256;
-/// A connection over loopback is there at once, unless the program has spoilt its socket.
+/// A loopback connection arrives at once, unless the program has tampered with its socket.
 const ACCEPT_WAIT_MS: u16 = 20;
 
-/// Where a program finds one of its [`doors`](crate::Spec::doors).
-pub fn door_address(door: u8) -> SocketAddrV4 {
-    SocketAddrV4::new(Ipv4Addr::LOCALHOST, FIRST_PORT + u16::from(door))
+/// The address of the program's egress port with this number: see
+/// [`Spec::doors`](crate::spec::Spec::doors).
+pub fn door_address(port: u8) -> SocketAddrV4 {
+    SocketAddrV4::new(Ipv4Addr::LOCALHOST, FIRST_TCP_PORT + u16::from(port))
 }
 
-/// The supervisor's end of a call's doors.
+/// The supervisor's end of a call's egress ports.
 pub struct Doors {
     channel: UnixStream,
-    inbox: Inbox,
+    reader: MessageReader,
 }
 
 impl Doors {
@@ -41,35 +45,36 @@ impl Doors {
         ioctl_fionbio(&channel, true)?;
         Ok(Self {
             channel: UnixStream::from_std(channel.into())?,
-            inbox: Inbox::default(),
+            reader: MessageReader::default(),
         })
     }
 
-    /// The next connection that the program made, and to which door. `None` once the call is over.
+    /// The next connection that the program made, with the number of its egress port. `None` once
+    /// the call is over.
     pub async fn accept(&mut self) -> Option<(u8, tokio::net::TcpStream)> {
         loop {
-            let (door, mut fds) = self.inbox.receive(&self.channel).await.ok()?;
+            let (port, mut fds) = self.reader.receive(&self.channel).await.ok()?;
             let register = |fd: OwnedFd| {
                 ioctl_fionbio(&fd, true).ok()?;
                 tokio::net::TcpStream::from_std(fd.into()).ok()
             };
             if let Some(stream) = fds.pop().and_then(register) {
-                return Some((door, stream));
+                return Some((port, stream));
             }
         }
     }
 }
 
-/// Init's end.
-pub(crate) struct Porter {
+/// Init's end of the egress ports: it forwards the program's connections to the supervisor.
+pub(crate) struct PortForwarder {
     channel: OwnedFd,
     count: u8,
     listeners: Vec<TcpListener>,
-    /// With their inodes, oldest first.
+    /// The sockets created for the program and not yet connected, with their inodes, oldest first.
     unconnected: VecDeque<(u64, OwnedFd)>,
 }
 
-impl Porter {
+impl PortForwarder {
     /// Also returns the descriptor for [`Doors::new`].
     pub fn new(count: u8) -> io::Result<(Self, OwnedFd)> {
         let (channel, theirs) = wire::pair()?;
@@ -85,11 +90,11 @@ impl Porter {
         ))
     }
 
-    /// Only for a network namespace of the call's own.
+    /// Listens on the egress ports. Call this only in the slot's own network namespace.
     pub fn listen(&mut self) -> io::Result<()> {
-        crate::sys::raise_loopback()?;
+        crate::sys::bring_up_loopback()?;
         self.listeners = (0..self.count)
-            .map(|door| listen(door_address(door)))
+            .map(|port| listen(door_address(port)))
             .collect::<Result<_, _>>()?;
         Ok(())
     }
@@ -98,18 +103,20 @@ impl Porter {
         self.listeners.iter().map(AsFd::as_fd)
     }
 
-    /// Passes on the connections that wait, up to a number that keeps init from no other duty.
-    pub fn admit(&self) {
-        for (door, listener) in (0..).zip(&self.listeners) {
+    /// Forwards the pending connections. Their number is bounded, so that a flood of them cannot
+    /// keep init from its other work.
+    pub fn forward_pending(&self) {
+        for (port, listener) in (0..).zip(&self.listeners) {
             listener
                 .incoming()
                 .map_while(Result::ok)
                 .take(64)
-                .for_each(|stream| self.pass(door, &stream));
+                .for_each(|stream| self.forward(port, &stream));
         }
     }
 
-    /// A new TCP socket for the program, with these `flags` of `socket`.
+    /// Creates a TCP socket for the program. `flags` is the type argument of its `socket` system
+    /// call.
     pub fn socket(&mut self, flags: i32) -> io::Result<BorrowedFd<'_>> {
         let socket = socket_with(
             AddressFamily::INET,
@@ -126,19 +133,20 @@ impl Porter {
         Ok(self.unconnected[self.unconnected.len() - 1].1.as_fd())
     }
 
-    /// Connects the caller's socket `fd`, if the `sockaddr` at `address` is a door's.
-    pub fn connect(&mut self, caller: Caller, fd: i32, address: u64) -> io::Result<()> {
+    /// Connects the socket that `thread` has as `fd`, if the `sockaddr` at `address` is an egress
+    /// port.
+    pub fn connect(&mut self, thread: CallingThread, fd: i32, address: u64) -> io::Result<()> {
         let [family_low, family_high, port_high, port_low, a, b, c, d] =
-            caller.words::<1>(address)?[0].to_ne_bytes();
+            thread.words::<1>(address)?[0].to_ne_bytes();
         let is_ip = i32::from(u16::from_ne_bytes([family_low, family_high])) == libc::AF_INET;
         let wanted = SocketAddrV4::new(
             [a, b, c, d].into(),
             u16::from_be_bytes([port_high, port_low]),
         );
-        let door = (0..self.count)
-            .find(|door| is_ip && door_address(*door) == wanted)
+        let port = (0..self.count)
+            .find(|port| is_ip && door_address(*port) == wanted)
             .ok_or(Errno::ACCESS)?;
-        let inode = std::fs::metadata(format!("/proc/{}/fd/{fd}", caller.0))?.ino();
+        let inode = std::fs::metadata(format!("/proc/{}/fd/{fd}", thread.0))?.ino();
         let index = self
             .unconnected
             .iter()
@@ -156,19 +164,20 @@ impl Porter {
             &mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)],
             ACCEPT_WAIT_MS,
         )?;
-        // For this moment any process of the host could connect too.
+        // While the listener is open, any process of the host can connect too, so check the peer.
         let own = SocketAddr::try_from(getsockname(&socket)?)?;
         let mut arrivals = std::iter::from_fn(|| listener.accept().ok()).take(MAX_UNCONNECTED);
         let (stream, _) = arrivals
             .find(|(_, peer)| *peer == own)
             .ok_or(Errno::CONNREFUSED)?;
-        self.pass(door, &stream);
+        self.forward(port, &stream);
         Ok(())
     }
 
-    /// If the supervisor is far behind, or gone, the connection is closed.
-    fn pass(&self, door: u8, stream: &TcpStream) {
-        let _ = wire::send(&self.channel, &door, &[stream.as_fd()]);
+    /// Sends a connection to the supervisor. If the supervisor is far behind or has exited, the
+    /// connection is closed instead.
+    fn forward(&self, port: u8, stream: &TcpStream) {
+        let _ = wire::send(&self.channel, &port, &[stream.as_fd()]);
     }
 }
 

@@ -5,21 +5,21 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::process::{Pid, getpgid, getpid};
 
-use super::caller::Caller;
 use super::memory::Memory;
-use crate::bare::attributes;
-use crate::doors::Porter;
-use crate::init::Cell;
+use crate::call_sandbox::CallSandbox;
+use crate::calling_thread::CallingThread;
+use crate::egress::PortForwarder;
 use crate::launch::Launched;
+use crate::no_namespaces::attributes;
 use crate::seccomp::{self, Answer, Event, Filter, Question};
 use crate::sys::{self, Notification, Reply};
 
-/// The most names that an outcome lists.
+/// The most denied system calls that an outcome names.
 const MAX_DENIED: usize = 32;
 
 pub struct Listener<'a> {
     filter: &'a Filter,
-    cell: &'a Cell,
+    sandbox: &'a CallSandbox,
     program: &'a Launched,
     pub denied: Vec<String>,
     pub used_network: bool,
@@ -27,10 +27,10 @@ pub struct Listener<'a> {
 }
 
 impl<'a> Listener<'a> {
-    pub fn new(filter: &'a Filter, cell: &'a Cell, program: &'a Launched) -> Self {
+    pub fn new(filter: &'a Filter, sandbox: &'a CallSandbox, program: &'a Launched) -> Self {
         Self {
             filter,
-            cell,
+            sandbox,
             program,
             denied: Vec::new(),
             used_network: false,
@@ -42,11 +42,11 @@ impl<'a> Listener<'a> {
         self.program.listener.as_ref().map(AsFd::as_fd)
     }
 
-    /// Answers one waiting call. If it is forbidden, it is left waiting, and its name is returned.
+    /// Answers one waiting system call. A forbidden one is left waiting, and its name is returned.
     pub fn answer(
         &mut self,
         memory: &mut Memory,
-        porter: Option<&mut Porter>,
+        forwarder: Option<&mut PortForwarder>,
     ) -> io::Result<Option<String>> {
         let Some(fd) = self.fd() else {
             return Ok(None);
@@ -59,11 +59,12 @@ impl<'a> Listener<'a> {
             Answer::Deny(errno) => self.deny(call, errno),
             Answer::Note(event) => self.note(event, &waiting, memory)?,
             Answer::Ask(question @ (Question::Socket | Question::Connect)) => {
-                self.let_out(question, &waiting, porter)
+                self.answer_egress(question, &waiting, forwarder)
             }
-            Answer::Ask(question) => self.settle(question, &waiting)?,
-            // The kernel settles the last three by itself, and asks only if the filter is wrong.
-            Answer::Kill | Answer::Allow | Answer::Fail(_) | Answer::Die => {
+            Answer::Ask(question) => self.decide(question, &waiting)?,
+            // The kernel handles the last three by itself, so they arrive here only if the filter
+            // is wrong.
+            Answer::Kill | Answer::Allow | Answer::Fail(_) | Answer::KillProcess => {
                 return Ok(Some(seccomp::name(call)));
             }
         };
@@ -89,15 +90,17 @@ impl<'a> Listener<'a> {
         match event {
             Event::Mapping => memory.note_mapping(args[1], args[2] as i32, args[3] as i32),
             Event::FileSizeSignal => self.sent_file_size_signal = true,
-            // Most programs never open a socket, and need not pay for an interface.
+            // Loopback comes up with the first socket. Most programs open none, and need not pay
+            // for it.
             Event::Network if !self.used_network => {
                 self.used_network = true;
-                sys::raise_loopback()?;
+                sys::bring_up_loopback()?;
             }
             Event::Network => {}
-            // If the path has changed since, the program gets a device that it was granted anyway.
+            // If the program changes the path meanwhile, it still only gets a device that it was
+            // granted.
             Event::Open(flags) => {
-                let path = Caller(waiting.pid as i32)
+                let path = CallingThread(waiting.pid as i32)
                     .path(args[flags - 1])
                     .unwrap_or_default();
                 if let Some(device) = self
@@ -106,7 +109,7 @@ impl<'a> Listener<'a> {
                     .iter()
                     .find(|device| device.is_at(&path))
                 {
-                    return Ok(Reply::Give(
+                    return Ok(Reply::AddFd(
                         device.open(args[flags] as i32)?,
                         args[flags] as i32,
                     ));
@@ -116,41 +119,48 @@ impl<'a> Listener<'a> {
         Ok(Reply::Continue)
     }
 
-    fn let_out<'p>(
+    /// Carries out `socket` or `connect` for a program that has egress ports and no network
+    /// namespace.
+    fn answer_egress<'p>(
         &mut self,
         question: Question,
         waiting: &Notification,
-        porter: Option<&'p mut Porter>,
+        forwarder: Option<&'p mut PortForwarder>,
     ) -> Reply<'p> {
-        let (call, [first, second, ..]) = (&waiting.data, waiting.data.args);
-        let done = match porter {
-            Some(porter) if question == Question::Socket => porter
+        let call = &waiting.data;
+        let [first, second, ..] = waiting.data.args;
+        let done = match forwarder {
+            Some(forwarder) if question == Question::Socket => forwarder
                 .socket(second as i32)
-                .map(|socket| Reply::Give(socket, second as i32)),
-            Some(porter) => porter
-                .connect(Caller(waiting.pid as i32), first as i32, second)
+                .map(|socket| Reply::AddFd(socket, second as i32)),
+            Some(forwarder) => forwarder
+                .connect(CallingThread(waiting.pid as i32), first as i32, second)
                 .map(|()| Reply::Done),
             None => Err(io::ErrorKind::Unsupported.into()),
         };
         done.unwrap_or_else(|error| self.deny(call, error.raw_os_error().unwrap_or(libc::EPERM)))
     }
 
-    /// A process that is not the call's gets the answer that a PID namespace would give.
-    fn settle(&mut self, question: Question, waiting: &Notification) -> io::Result<Reply<'a>> {
-        let (call, init) = (&waiting.data, getpid().as_raw_pid());
-        let (Some(procfs), Some(reach)) = (&self.cell.procfs, &self.cell.reach) else {
+    /// Decides a system call that namespaces would have contained. If it is aimed at a process
+    /// outside the call, it gets `ESRCH`, as in a PID namespace.
+    fn decide(&mut self, question: Question, waiting: &Notification) -> io::Result<Reply<'a>> {
+        let call = &waiting.data;
+        let init = getpid().as_raw_pid();
+        let (Some(procfs), Some(allowed_paths)) =
+            (&self.sandbox.procfs, &self.sandbox.allowed_paths)
+        else {
             return Ok(self.deny(call, libc::EPERM));
         };
         let argument = |index: usize| call.args[index] as i32;
         let is_ours = match question {
-            Question::Process(index) => procfs.descends(argument(index), init),
+            Question::Process(index) => procfs.is_descendant(argument(index), init),
             Question::Signal(index) => {
                 self.sent_file_size_signal |= argument(index) == libc::SIGXFSZ;
                 match argument(0) {
                     -1 => return Ok(self.deny(call, libc::EPERM)),
-                    // Its own group, which is never init's.
+                    // The sender's own process group, which is never init's.
                     0 => true,
-                    pid @ 1.. => procfs.descends(pid, init),
+                    pid @ 1.. => procfs.is_descendant(pid, init),
                     group => {
                         let is_member = |pid| {
                             getpgid(Pid::from_raw(pid)).is_ok_and(|its| -its.as_raw_pid() == group)
@@ -164,8 +174,8 @@ impl<'a> Listener<'a> {
             Question::Socket | Question::Connect => false,
             Question::Attributes => {
                 let changed = attributes::change(
-                    reach,
-                    Caller(waiting.pid as i32),
+                    allowed_paths,
+                    CallingThread(waiting.pid as i32),
                     &seccomp::name(call),
                     call.args,
                 );
@@ -183,7 +193,7 @@ impl<'a> Listener<'a> {
     }
 }
 
-/// A signal can take a waiting thread away at any moment.
+/// A signal can interrupt or kill a waiting thread at any moment.
 fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),

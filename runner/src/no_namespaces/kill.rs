@@ -1,4 +1,4 @@
-//! Ending a process tree without a PID namespace or a cgroup.
+//! Kills a process tree without a PID namespace or a cgroup.
 
 use std::{fs, io};
 
@@ -7,12 +7,13 @@ use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, getpgid, getpgrp, kill_process, kill_process_group, waitid,
 };
 
-/// Kills and reaps every descendant of this process, which is a subreaper with one thread.
+/// Kills and reaps every descendant of this process, which must be a subreaper with one thread.
 ///
-/// A process can fork faster than it can be found, but a signal to its group also takes the child
-/// that it is making. It cannot leave the group meanwhile: that needs an answer from init. Each group
-/// is in a session that the call began, and an unreaped child keeps its pid from being used again.
-pub fn sweep() -> io::Result<()> {
+/// A process can fork faster than its children can be listed, but a signal to its process group
+/// also reaches a child that is being forked. No process can leave its group meanwhile, because
+/// that needs init to answer a seccomp notification. No outside process is hit: each group is in a
+/// session that the call started, and an unreaped child keeps its pid from being reused.
+pub fn kill_descendants() -> io::Result<()> {
     // `__WALL` includes a child that asked not to signal its parent.
     let any_exit = WaitIdOptions::EXITED | WaitIdOptions::from_bits_retain(libc::__WALL as u32);
     let peek = any_exit | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;

@@ -1,4 +1,4 @@
-//! The watchdog: when to look at the process tree, and what a look means.
+//! Samples the process tree: decides when the next sample is due, and whether a limit is exceeded.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -7,47 +7,49 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-use super::cpu::Ledger;
+use super::cpu::CpuCounter;
 use super::memory::Memory;
-use super::procfs::Procfs;
-use crate::bare::disk::Tally;
-use crate::cgroup::Member;
-use crate::init::Cell;
-use crate::keeper::{Ground, Plan};
-use crate::{Resource, Usage};
+use crate::call_sandbox::CallSandbox;
+use crate::cgroup::CgroupHandles;
+use crate::no_namespaces::disk::DiskUsage;
+use crate::outcome::{Resource, Usage};
+use crate::procfs::Procfs;
+use crate::slot_config::{Backend, SlotConfig};
 
-/// Looks come as often as the room under the limits calls for, within these bounds.
-const SHORTEST: Duration = Duration::from_millis(1);
-const LONGEST: Duration = Duration::from_millis(20);
-/// The first look. A quicker program is measured by what the kernel says when it is reaped.
-const FIRST: Duration = Duration::from_millis(3);
-/// How fast a program is taken to be able to fill memory, in bytes per microsecond.
+/// The bounds on the time between samples. The closer a call is to a limit, the shorter that time
+/// is.
+const MIN_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_INTERVAL: Duration = Duration::from_millis(20);
+/// The time until the first sample. A program that ends sooner is measured by its `rusage` alone.
+const FIRST_SAMPLE_DELAY: Duration = Duration::from_millis(3);
+/// How fast a program is assumed to be able to fill memory, in bytes per microsecond.
 const FILL_RATE: u64 = 8000;
-/// About what the kernel holds for one file in a tmpfs.
+/// Roughly the kernel memory that one file in a tmpfs uses.
 const INODE_BYTES: u64 = 1024;
-/// Walking a host folder can be slow, so this many times as long passes between two walks.
-const REST_AFTER_WALK: u32 = 4;
+/// Walking a host folder can be slow, so the pause after a walk is this many times the walk's
+/// duration.
+const WALK_PAUSE_FACTOR: u32 = 4;
 
-pub struct Meter<'a> {
-    plan: &'a Plan,
-    cell: &'a Cell,
-    cgroup: Option<&'a Member>,
-    /// Mounted for the first look, unless the cell has the host's.
+pub struct Sampler<'a> {
+    config: &'a SlotConfig,
+    sandbox: &'a CallSandbox,
+    cgroup: Option<&'a CgroupHandles>,
+    /// Init's own `/proc`, mounted at the first sample unless the sandbox has the host's.
     procfs: Option<Procfs>,
     started: Instant,
     due: Instant,
     pub memory: Memory,
-    cpu: Ledger,
+    cpu: CpuCounter,
     disk: Disk,
     disk_due: Instant,
-    /// The processes of the last look, and their threads in all.
+    /// The processes of the last sample, and their total number of threads.
     pids: Vec<i32>,
     threads: u64,
-    /// Whether the cgroup has run out of memory, if it limits that.
+    /// Whether the cgroup has run out of memory. `None` if no cgroup limits memory.
     out_of_memory: Option<bool>,
 }
 
-/// What is in scratch space.
+/// The usage of scratch space.
 #[derive(Default)]
 struct Disk {
     bytes: u64,
@@ -55,22 +57,22 @@ struct Disk {
     out_of_files: bool,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> Sampler<'a> {
     pub fn new(
-        plan: &'a Plan,
-        cell: &'a Cell,
-        cgroup: Option<&'a Member>,
+        config: &'a SlotConfig,
+        sandbox: &'a CallSandbox,
+        cgroup: Option<&'a CgroupHandles>,
         started: Instant,
     ) -> Self {
         Self {
-            plan,
-            cell,
+            config,
+            sandbox,
             cgroup,
             procfs: None,
             started,
-            due: started + FIRST,
-            memory: Memory::new(&plan.limits, plan.filter.has_listener),
-            cpu: Ledger::default(),
+            due: started + FIRST_SAMPLE_DELAY,
+            memory: Memory::new(&config.limits, config.filter.has_listener),
+            cpu: CpuCounter::default(),
             disk: Disk::default(),
             disk_due: started,
             pids: Vec::new(),
@@ -83,9 +85,11 @@ impl<'a> Meter<'a> {
         self.due
     }
 
-    /// A cgroup's own peak includes cached files, so the watchdog's figure is given there too.
+    /// What the call has used. A cgroup's own peak includes cached files, so the watchdog's peak is
+    /// reported even with a cgroup.
     pub fn usage(&self) -> Usage {
-        let (peak, limit) = (self.memory.peak(), self.plan.limits.memory);
+        let peak = self.memory.peak();
+        let limit = self.config.limits.memory;
         Usage {
             cpu: self.cpu.total(),
             peak_memory: match self.out_of_memory {
@@ -96,43 +100,45 @@ impl<'a> Meter<'a> {
         }
     }
 
-    /// Looks at every process, and returns the limit that the tree is over, if any.
+    /// Samples every process, and returns the limit that the tree is over, if any.
     pub fn sample(&mut self) -> io::Result<Option<Resource>> {
         let began = Instant::now();
         if began >= self.disk_due {
             self.measure_disk()?;
         }
-        let procfs = match (&self.cell.procfs, &mut self.procfs, &self.plan.ground) {
+        let procfs = match (&self.sandbox.procfs, &mut self.procfs, &self.config.backend) {
             (Some(procfs), ..) => procfs,
             (_, Some(procfs), _) => procfs,
-            (_, none, Ground::Namespaces { stage, .. }) => {
+            (_, none, Backend::Namespaces { stage, .. }) => {
                 none.insert(Procfs::mount(stage.proc_attributes)?)
             }
-            (.., Ground::Bare(_)) => return Err(io::ErrorKind::NotFound.into()),
+            (.., Backend::NoNamespaces(_)) => return Err(io::ErrorKind::NotFound.into()),
         };
-        // What init has reaped comes first, so that no process counts as both reaped and running.
-        let (reaped_cpu, reaped_peak) = reaped()?;
+        // Read the usage of reaped processes first, so that no process counts as both reaped and
+        // running.
+        let (reaped_cpu, reaped_peak) = reaped_usage()?;
         let processes = procfs.processes(&self.pids)?;
         self.pids = processes.iter().map(|process| process.cpu.pid).collect();
         self.threads = processes.iter().map(|process| process.threads).sum();
         self.cpu
             .record(reaped_cpu, processes.iter().map(|process| process.cpu));
-        let held = self.memory.sample(procfs, &processes, self.disk.memory());
+        let used = self.memory.sample(procfs, &processes, self.disk.memory());
         self.memory.note_resident_peak(reaped_peak);
 
-        let limits = &self.plan.limits;
-        let room = limits
+        let limits = &self.config.limits;
+        let headroom = limits
             .memory
-            .saturating_sub(held)
+            .saturating_sub(used)
             .min(limits.disk.saturating_sub(self.disk.bytes));
-        let pause = Duration::from_micros(room / FILL_RATE).min(self.started.elapsed());
-        // A large tree takes long to look at, and the watchdog should not take a whole core.
-        let pause = pause.max(began.elapsed()).clamp(SHORTEST, LONGEST);
+        let pause = Duration::from_micros(headroom / FILL_RATE).min(self.started.elapsed());
+        // A large tree takes long to sample, and the watchdog should not take a whole core.
+        let pause = pause.max(began.elapsed()).clamp(MIN_INTERVAL, MAX_INTERVAL);
         self.due = Instant::now() + pause;
         self.exceeded()
     }
 
-    /// The last look. With no process left, the kernel's own figures are all there is to read.
+    /// Takes the final sample. If no process is left, only `rusage` and scratch space remain to be
+    /// read.
     pub fn finish(&mut self, all_reaped: bool) -> io::Result<Option<Resource>> {
         if !all_reaped {
             self.disk_due = self.started;
@@ -140,22 +146,23 @@ impl<'a> Meter<'a> {
         }
         self.pids.clear();
         self.measure_disk()?;
-        let (cpu, peak) = reaped()?;
+        let (cpu, peak) = reaped_usage()?;
         self.cpu.record(cpu, []);
-        self.memory.note_held(self.disk.memory());
+        self.memory.note_used(self.disk.memory());
         self.memory.note_resident_peak(peak);
         self.exceeded()
     }
 
-    /// Where there is a cgroup, its word replaces the watchdog's.
+    /// The limit that the call is over, if any. A cgroup's figures for CPU time and memory replace
+    /// the watchdog's.
     fn exceeded(&mut self) -> io::Result<Option<Resource>> {
         if let Some(cgroup) = self.cgroup {
             self.cpu.record_exact(cgroup.cpu()?);
             self.out_of_memory = cgroup.ran_out_of_memory()?;
         }
-        let limits = &self.plan.limits;
-        let counts_threads =
-            self.plan.site().is_some() && !self.cgroup.is_some_and(|cgroup| cgroup.has.pids);
+        let limits = &self.config.limits;
+        let counts_threads = self.config.slot_folder().is_some()
+            && !self.cgroup.is_some_and(|cgroup| cgroup.controllers.pids);
         let verdicts = [
             (
                 Resource::Disk,
@@ -182,19 +189,20 @@ impl<'a> Meter<'a> {
     }
 
     fn measure_disk(&mut self) -> io::Result<()> {
-        let (scratch, began) = (self.cell.scratch.as_fd(), Instant::now());
-        self.disk = if self.plan.site().is_some() {
-            let tally = Tally::new(
+        let scratch = self.sandbox.scratch.as_fd();
+        let began = Instant::now();
+        self.disk = if self.config.slot_folder().is_some() {
+            let usage = DiskUsage::new(
                 scratch,
-                self.plan.view.inputs(),
+                self.config.view.inputs(),
                 &self.pids,
-                self.plan.limits.files(),
+                self.config.limits.files(),
             )?;
-            self.disk_due = Instant::now() + began.elapsed() * REST_AFTER_WALK;
+            self.disk_due = Instant::now() + began.elapsed() * WALK_PAUSE_FACTOR;
             Disk {
-                bytes: tally.bytes,
-                files: tally.files,
-                out_of_files: tally.is_out_of_files(),
+                bytes: usage.bytes,
+                files: usage.files,
+                out_of_files: usage.is_out_of_files(),
             }
         } else {
             let status = rustix::fs::fstatvfs(scratch)?;
@@ -214,8 +222,9 @@ impl Disk {
     }
 }
 
-/// The CPU time of all that init has reaped, and the largest resident size of any of it.
-fn reaped() -> io::Result<(Duration, u64)> {
+/// The total CPU time of the processes that init has reaped, and the largest resident size of any
+/// of them.
+fn reaped_usage() -> io::Result<(Duration, u64)> {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
     let cpu = (usage.user_time() + usage.system_time()).num_microseconds();
     Ok((

@@ -1,0 +1,24 @@
+//! The part of a sandbox that init builds anew for each call.
+
+use std::os::fd::OwnedFd;
+
+use landlock::RulesetCreated;
+
+use crate::no_namespaces::allowed_paths::AllowedPaths;
+use crate::procfs::Procfs;
+
+/// One call's sandbox.
+pub struct CallSandbox {
+    /// The path that the view's private folders lie under. Empty with a mount namespace, where each
+    /// is at its path in the view.
+    pub root: String,
+    /// The root folder of scratch space.
+    pub scratch: OwnedFd,
+    /// A pidfd of the helper whose death ends the call.
+    pub helper_pidfd: OwnedFd,
+    pub ruleset: Option<RulesetCreated>,
+    /// Without namespaces, the host paths that the program may use.
+    pub allowed_paths: Option<AllowedPaths>,
+    /// The host's `/proc`, if the call has no `/proc` of its own.
+    pub procfs: Option<Procfs>,
+}

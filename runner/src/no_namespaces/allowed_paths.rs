@@ -1,0 +1,99 @@
+//! A view translated to host paths, and the Landlock rules that confine a program to those paths.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use landlock::RulesetCreated;
+
+use super::slot_folder::SlotFolder;
+use crate::error::Fault;
+use crate::landlock::{allow, allow_listing, build};
+use crate::view::{Access, MACHINE_INFO_FILES, Node, Owner, View, join_under, open_path};
+
+pub struct AllowedPaths {
+    paths: Vec<(PathBuf, Access)>,
+    /// The folders inside `paths` that the view hides.
+    hidden: Vec<PathBuf>,
+}
+
+impl AllowedPaths {
+    pub fn new(view: &View, slot_folder: &SlotFolder) -> Self {
+        let host = view
+            .binds()
+            .map(|(_, source, access, owner)| match &slot_folder.copy {
+                Some(copy) if owner == Owner::Program => (copy.clone(), access),
+                _ => (source.into(), access),
+            });
+        let private = view.nested().filter_map(|(path, node, enclosing)| {
+            let access = match (node, enclosing) {
+                (Node::Scratch | Node::Seeded, None) => Access::Write,
+                (Node::Inputs, None) => Access::Read,
+                _ => return None,
+            };
+            Some((join_under(&slot_folder.root, path), access))
+        });
+        let info_files = MACHINE_INFO_FILES.map(|file| (PathBuf::from(file), Access::Read));
+        Self {
+            paths: host
+                .chain(private)
+                .chain(info_files.into_iter().filter(|(file, _)| file.exists()))
+                .collect(),
+            hidden: view.hidden_host_folders(),
+        }
+    }
+
+    /// Whether the program may read the canonical `path`.
+    pub fn can_read(&self, path: &Path) -> bool {
+        self.access_to(path).next().is_some()
+    }
+
+    /// Whether the program may change the canonical `path`.
+    pub fn can_write(&self, path: &Path) -> bool {
+        self.access_to(path).any(|access| access == Access::Write) && !self.contains_hidden(path)
+    }
+
+    pub fn rules(&self, terminals: &[OwnedFd]) -> Result<RulesetCreated, Fault> {
+        build(terminals, |ruleset| {
+            self.paths.iter().try_for_each(|(path, access)| {
+                let named = |error: io::Error| {
+                    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+                };
+                self.allow(ruleset, path, *access).map_err(named)
+            })
+        })
+    }
+
+    /// A Landlock rule applies to everything below its path. So a folder that contains a hidden
+    /// folder may only be listed, and each of its other entries gets a rule of its own.
+    fn allow(&self, ruleset: &mut RulesetCreated, path: &Path, access: Access) -> io::Result<()> {
+        if self.is_hidden(path) {
+            return Ok(());
+        } else if !self.contains_hidden(path) {
+            return allow(ruleset, open_path(path)?, access);
+        }
+        allow_listing(ruleset, open_path(path)?)?;
+        for entry in fs::read_dir(path)? {
+            // Errors are ignored: a symlink needs no rule, and a removed entry cannot have one.
+            let _ = self.allow(ruleset, &entry?.path(), access);
+        }
+        Ok(())
+    }
+
+    /// The access given by each allowed path that contains `path`.
+    fn access_to(&self, path: &Path) -> impl Iterator<Item = Access> {
+        let access_to = self
+            .paths
+            .iter()
+            .filter(move |(top, _)| path.starts_with(top) && !self.is_hidden(path));
+        access_to.map(|(_, access)| *access)
+    }
+
+    fn is_hidden(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|hidden| path.starts_with(hidden))
+    }
+
+    fn contains_hidden(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|hidden| hidden.starts_with(path))
+    }
+}

@@ -1,0 +1,225 @@
+//! Reads `/proc`, and finds a call's processes in it. Init adopts every orphan, so in the host's
+//! `/proc` they are exactly init's descendants.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::mount::MountAttrFlags;
+use rustix::process::{Pid, getpid, test_kill_process};
+
+use crate::error::{Fault, Step};
+use crate::view::new_mount;
+
+/// How many times to walk up a process's ancestors, when one of them exits during the walk.
+const TRIES: usize = 8;
+
+pub struct Procfs {
+    folder: OwnedFd,
+    scope: Scope,
+}
+
+#[derive(Clone, Copy)]
+enum Scope {
+    /// Init's own mount, which lists only the call's processes. Init cannot use the program's
+    /// mount: under its `hidepid`, a process can hide even from init, by executing a file that it
+    /// may not read.
+    Call,
+    /// The host's `/proc`. In it init has the pid `init`, and is `depth` PID namespaces down.
+    Host { init: i32, depth: usize },
+}
+
+impl Procfs {
+    /// Mounts a new `/proc` for this PID namespace, attached nowhere.
+    pub fn mount(attributes: MountAttrFlags) -> io::Result<Self> {
+        Ok(Self {
+            folder: new_mount(c"proc", &[], attributes)?,
+            scope: Scope::Call,
+        })
+    }
+
+    /// Opens the `/proc` that this process inherited.
+    pub fn host() -> io::Result<Self> {
+        let folder = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let pids = pids(&fs::read("/proc/self/status")?);
+        // On a kernel without this file, a call would seem to have no processes.
+        fs::metadata("/proc/thread-self/children")?;
+        let scope = Scope::Host {
+            init: pids.first().copied().unwrap_or(getpid().as_raw_pid()),
+            depth: pids.len().saturating_sub(1),
+        };
+        Ok(Self { folder, scope })
+    }
+
+    /// Checks that `/proc` belongs to this process's PID namespace. A call without a PID namespace
+    /// of its own uses the pids in `/proc` to send signals.
+    pub fn check_host() -> Result<(), Fault> {
+        let step = "list a process's children in /proc";
+        match Self::host().step(step)?.scope {
+            Scope::Host { depth: 0, .. } => Ok(()),
+            _ => Err(io::Error::other("it is another PID namespace's")).step(step),
+        }
+    }
+
+    /// The pid of every process of the call except init, parents first. `known` are the pids of the
+    /// previous sample.
+    pub fn call_pids(&self, known: &[i32]) -> io::Result<Vec<i32>> {
+        Ok(match self.scope {
+            Scope::Call => self
+                .numeric_entries(".")?
+                .into_iter()
+                .filter(|pid| *pid != 1)
+                .collect(),
+            Scope::Host { init, .. } => self.descendants(init, known)?,
+        })
+    }
+
+    /// The descendants of `init`, parents before their children. The kernel's lists of children can
+    /// skip a process while others exit, so each pid that is `known` from an earlier sample is also
+    /// checked directly.
+    pub fn descendants(&self, init: i32, known: &[i32]) -> io::Result<Vec<i32>> {
+        let mut found = vec![init];
+        let mut seen = HashSet::new();
+        let mut next = 0;
+        let mut known = known.iter().copied();
+        while let Some(&parent) = found.get(next) {
+            let children = self.children(parent)?.into_iter();
+            found.extend(children.filter(|child| seen.insert(*child)));
+            next += 1;
+            if next == found.len() {
+                found.extend(known.find(|pid| seen.insert(*pid) && self.is_descendant(*pid, init)));
+            }
+        }
+        Ok(found.split_off(1))
+    }
+
+    /// Whether the process or thread `pid` is a descendant of `ancestor`.
+    pub fn is_descendant(&self, pid: i32, ancestor: i32) -> bool {
+        let parent =
+            |pid: i32| Some(stat_field(&self.read(&format!("{pid}/stat")).ok()?, 4)? as i32);
+        let follow = |_| {
+            let mut above = parent(pid)?;
+            while above != ancestor && above != 0 {
+                above = parent(above)?;
+            }
+            Some(above == ancestor)
+        };
+        (0..TRIES).find_map(follow).unwrap_or(false)
+    }
+
+    /// Translates `pid` from this `/proc` to init's PID namespace.
+    pub fn local_pid(&self, pid: i32) -> io::Result<i32> {
+        let Scope::Host {
+            depth: depth @ 1.., ..
+        } = self.scope
+        else {
+            return Ok(pid);
+        };
+        let pids = pids(&self.read(&format!("{pid}/status"))?);
+        pids.get(depth)
+            .copied()
+            .ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn children(&self, pid: i32) -> io::Result<Vec<i32>> {
+        let Some(threads) = unless_gone(self.numeric_entries(&format!("{pid}/task")))? else {
+            return self.check_gone(pid).map(|()| Vec::new());
+        };
+        let mut children = Vec::new();
+        for thread in threads {
+            let listed = unless_gone(self.read(&format!("{pid}/task/{thread}/children")))?;
+            children.extend(numbers(&listed.unwrap_or_default()));
+        }
+        Ok(children)
+    }
+
+    /// Fails if `pid` is alive although `/proc` does not list it. `hidepid` hides an undumpable
+    /// process in that way.
+    fn check_gone(&self, pid: i32) -> io::Result<()> {
+        let is_alive = || Pid::from_raw(pid).is_some_and(|pid| test_kill_process(pid).is_ok());
+        if matches!(self.scope, Scope::Host { depth: 0, .. })
+            && is_alive()
+            && self.read(&format!("{pid}/stat")).is_err()
+        {
+            // A process that is being reaped is briefly in that state too.
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            if is_alive() {
+                return Err(io::Error::other("one of them is hidden in /proc"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The entries of `folder` whose names are numbers: pids or thread ids.
+    pub fn numeric_entries(&self, folder: &str) -> io::Result<Vec<i32>> {
+        let folder = openat(
+            &self.folder,
+            folder,
+            OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        let mut numbers = Vec::new();
+        for entry in Dir::new(folder)? {
+            numbers.extend(
+                entry?
+                    .file_name()
+                    .to_str()
+                    .ok()
+                    .and_then(|name| name.parse::<i32>().ok()),
+            );
+        }
+        Ok(numbers)
+    }
+
+    pub fn read(&self, path: &str) -> io::Result<Vec<u8>> {
+        self.read_up_to(path, u64::MAX)
+    }
+
+    pub fn read_up_to(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
+        let file = File::from(openat(&self.folder, path, OFlags::CLOEXEC, Mode::empty())?);
+        let mut content = Vec::with_capacity(4096);
+        file.take(limit).read_to_end(&mut content)?;
+        Ok(content)
+    }
+}
+
+pub fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// The rest of the line that starts with `key`. The kernel escapes a newline in a process's name,
+/// so a name cannot forge such a line.
+pub fn line_after<'a>(file: &'a [u8], key: &str) -> Option<&'a [u8]> {
+    file.split(|byte| *byte == b'\n')
+        .find_map(|line| line.strip_prefix(key.as_bytes()))
+}
+
+/// A numeric field of `/proc/PID/stat`, numbered as in proc_pid_stat(5). The second field is a name
+/// that the process chose, which may hold anything, so the count starts after its last parenthesis.
+pub fn stat_field(stat: &[u8], number: usize) -> Option<u64> {
+    let rest = stat.rsplit(|byte| *byte == b')').next()?;
+    str::from_utf8(rest)
+        .ok()?
+        .split_ascii_whitespace()
+        .nth(number - 3)?
+        .parse()
+        .ok()
+}
+
+/// A process's pid in each PID namespace, from the namespace of this `/proc` inwards.
+fn pids(status: &[u8]) -> Vec<i32> {
+    numbers(line_after(status, "NSpid:").unwrap_or_default())
+}
+
+fn numbers(text: &[u8]) -> Vec<i32> {
+    String::from_utf8_lossy(text)
+        .split_whitespace()
+        .flat_map(str::parse)
+        .collect()
+}

@@ -1,0 +1,29 @@
+//! The facts about a slot that its seccomp rules depend on.
+
+/// What the rules need to know about one slot.
+pub struct RuleContext {
+    /// A random number that lets the first `execve` through. The program never sees it.
+    pub exec_token: u64,
+    /// The smallest private or file mapping that init is notified of. Not zero.
+    pub large_mapping: u32,
+    /// Whether only seccomp can keep the program from connecting to a socket file in a host folder.
+    pub host_sockets_exposed: bool,
+    /// Whether the program holds the operator's terminal.
+    pub has_terminal: bool,
+    /// `Some` if the slot has no namespaces. It holds the Landlock ABI version, or zero without
+    /// Landlock.
+    pub no_namespaces: Option<u32>,
+    pub has_egress_ports: bool,
+    pub has_serial_port: bool,
+    pub has_gpio_chip: bool,
+    /// Whether init gives the program its descriptors for devices, because the program's user may
+    /// have no permission to open root's devices.
+    pub init_opens_devices: bool,
+}
+
+impl RuleContext {
+    /// Whether a process of the host may be using a terminal that the program holds.
+    pub fn shares_terminal(&self) -> bool {
+        self.has_terminal || self.has_serial_port
+    }
+}
