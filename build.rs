@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-const HOT: &str = "link/hot.ld";
-/// GNU ld all but hangs on a script with so many patterns. It refuses this at once, and to LLD it makes no difference.
+/// GNU ld refuses this option, and to LLD it makes no difference.
 const ONLY_LLD: &str = "-Wl,--no-warn-symbol-ordering";
 /// In place of libgcc_s, which is one more library to load. LLD then sees that nothing needs that.
 const OWN_UNWINDER: &str = "-Wl,--push-state,--whole-archive,-lgcc_eh,--pop-state";
@@ -16,18 +15,11 @@ const TRIAL: &str = r#"fn main() {
 }"#;
 
 fn main() {
-    println!("cargo::rerun-if-changed={HOT}");
+    println!("cargo::rerun-if-changed=build.rs");
     if setting("PROFILE") != "release" {
         return;
     }
-    // Cargo keeps a path in its own folder right when that is moved.
-    let script = format!("{}/hot.ld", setting("OUT_DIR"));
-    fs::copy(HOT, &script).expect("the package has its linker script");
-    let options: [&[&str]; 3] = [
-        &[ONLY_LLD, &format!("-T{script}")],
-        &[ONLY_LLD, OWN_UNWINDER],
-        &["-Wl,-z,pack-relative-relocs"],
-    ];
+    let options: [&[&str]; 2] = [&[ONLY_LLD, OWN_UNWINDER], &["-Wl,-z,pack-relative-relocs"]];
     for word in options.into_iter().filter(|words| works(words)).flatten() {
         println!("cargo::rustc-link-arg-bins={word}");
     }

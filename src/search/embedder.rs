@@ -41,7 +41,7 @@ pub enum Side {
 pub enum Embedder {
     Endpoint(reqwest::Client),
     #[cfg(feature = "model")]
-    Own(Box<super::model::Model>),
+    Own(Box<sandbox_model::Model>),
 }
 
 /// Why there are no vectors.
@@ -99,7 +99,7 @@ impl Embedder {
                 .map(Self::Endpoint)
                 .map_err(|error| text::cause(&error)),
             #[cfg(feature = "model")]
-            None => super::model::Model::load(&desk.store.folder().join(FOLDER))
+            None => sandbox_model::Model::load(&desk.store.folder().join(FOLDER))
                 .map(|model| Self::Own(model.into())),
             #[cfg(not(feature = "model"))]
             None => Err(super::NO_MODEL.into()),
@@ -118,7 +118,10 @@ impl Embedder {
             #[cfg(feature = "model")]
             Self::Own(model) => texts
                 .iter()
-                .map(|text| model.embed(text, side))
+                .map(|text| match side {
+                    Side::Query => model.embed_query(text),
+                    Side::Document => model.embed_document(text),
+                })
                 .collect::<Result<_, String>>()?,
         };
         if vectors

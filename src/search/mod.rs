@@ -5,8 +5,7 @@ mod embedder;
 pub mod eval;
 mod index;
 mod lexical;
-#[cfg(feature = "model")]
-mod model;
+
 mod semantic;
 #[cfg(feature = "model")]
 mod setup;

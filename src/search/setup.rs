@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 use reqwest::{Client, StatusCode, redirect};
+use sandbox_model::{CONFIG, Model, OPTIONAL, TOKENIZER, WEIGHTS};
 use sha2::{Digest, Sha256};
 
-use super::embedder::{FOLDER, LABEL, Label, Side};
-use super::model::{self, CONFIG, Model, OPTIONAL, TOKENIZER, WEIGHTS};
+use super::embedder::{FOLDER, LABEL, Label};
 use crate::admin::Desk;
 use crate::broker::web;
 use crate::failure::{Code, Failure};
@@ -90,7 +90,7 @@ fn fill(
         match get(file, &path)? {
             false if OPTIONAL.contains(&file) => continue,
             false => return Err(format!("it has no {file}").into()),
-            true => model::config(draft)?,
+            true => sandbox_model::check_kind(draft)?,
         };
         let mut content = File::open(&path)?;
         content.sync_all()?;
@@ -98,7 +98,7 @@ fn fill(
             digest.update(&chunk[..read]);
         }
     }
-    Model::load(draft)?.embed("a first try", Side::Query)?;
+    Model::load(draft)?.embed_query("a first try")?;
     let label = Label {
         name,
         digest: hex::encode(digest.finalize()),

@@ -1,4 +1,5 @@
-//! A sentence-transformers model of the BERT family, run on the CPU.
+//! A sentence-transformers model of the BERT family, run on the CPU. It is a crate of its own because its
+//! dependencies are slow to compile. Its API is not promised.
 
 use std::fs;
 use std::path::Path;
@@ -9,12 +10,13 @@ use candle_transformers::models::bert::{BertModel, Config};
 use serde_json::Value;
 use tokenizers::{Tokenizer, TruncationParams};
 
-use super::embedder::Side;
-
+/// The file that describes the model's architecture.
 pub const CONFIG: &str = "config.json";
+/// The file that describes the model's tokenizer.
 pub const TOKENIZER: &str = "tokenizer.json";
+/// The file with the model's weights.
 pub const WEIGHTS: &str = "model.safetensors";
-/// A plain BERT model has none of these.
+/// The files with sentence-transformers settings. A plain BERT model has none of them.
 pub const OPTIONAL: [&str; 3] = [
     "1_Pooling/config.json",
     "sentence_bert_config.json",
@@ -23,17 +25,24 @@ pub const OPTIONAL: [&str; 3] = [
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
+/// A model that is loaded into memory.
 pub struct Model {
     bert: BertModel,
     tokenizer: Tokenizer,
     /// Whether a text's vector is its first token's, and not the mean of all.
     takes_first: bool,
-    /// What goes before a query, and before a document.
-    prompts: [String; 2],
+    /// The text that the model wants before a query.
+    query_prompt: String,
+    /// The text that the model wants before a document.
+    document_prompt: String,
 }
 
-/// So that a model of another kind is refused before its weights are fetched.
-pub fn config(folder: &Path) -> Result<Config, Error> {
+/// Refuses a model of another kind. This reads only [`CONFIG`], so it can come before the weights are fetched.
+pub fn check_kind(folder: &Path) -> Result<(), Error> {
+    config(folder).map(drop)
+}
+
+fn config(folder: &Path) -> Result<Config, Error> {
     let bytes = fs::read(folder.join(CONFIG))?;
     match &serde_json::from_slice::<Value>(&bytes)?["model_type"] {
         kind if kind == "bert" => Ok(serde_json::from_slice(&bytes)?),
@@ -42,6 +51,7 @@ pub fn config(folder: &Path) -> Result<Config, Error> {
 }
 
 impl Model {
+    /// Reads the model whose files are in `folder`.
     pub fn load(folder: &Path) -> Result<Self, String> {
         Self::read(folder).map_err(|error| format!("cannot load the model: {error}"))
     }
@@ -52,7 +62,10 @@ impl Model {
             fs::read(folder.join(name))
                 .map_or(Ok(Value::Null), |bytes| serde_json::from_slice(&bytes))
         });
-        let (pooling, sentence, general) = (pooling?, sentence?, general?);
+        let pooling = pooling?;
+        let sentence = sentence?;
+        let general = general?;
+        let prompt = |side| general["prompts"][side].as_str().unwrap_or_default().into();
         // What tokenizer.json says of padding and length is left over from its training.
         let max_length = sentence["max_seq_length"]
             .as_u64()
@@ -74,14 +87,23 @@ impl Model {
             bert: BertModel::load(weights, &config)?,
             tokenizer,
             takes_first: pooling["pooling_mode_cls_token"] == true,
-            prompts: ["query", "document"]
-                .map(|side| general["prompts"][side].as_str().unwrap_or_default().into()),
+            query_prompt: prompt("query"),
+            document_prompt: prompt("document"),
         })
     }
 
-    pub fn embed(&self, text: &str, side: Side) -> Result<Vec<f32>, String> {
+    /// The vector of a search's query.
+    pub fn embed_query(&self, text: &str) -> Result<Vec<f32>, String> {
+        self.embed(&self.query_prompt, text)
+    }
+
+    /// The vector of a text that is searched.
+    pub fn embed_document(&self, text: &str) -> Result<Vec<f32>, String> {
+        self.embed(&self.document_prompt, text)
+    }
+
+    fn embed(&self, prompt: &str, text: &str) -> Result<Vec<f32>, String> {
         let embed = || -> Result<_, Error> {
-            let prompt = &self.prompts[usize::from(side == Side::Document)];
             let tokens = self.tokenizer.encode([prompt, text].concat(), true)?;
             let ids = Tensor::new(tokens.get_ids(), &Device::Cpu)?.unsqueeze(0)?;
             let states = self.bert.forward(&ids, &ids.zeros_like()?, None)?.i(0)?;
