@@ -21,38 +21,32 @@
 //! Calls need a Tokio runtime with I/O and time enabled. The first one executes the current program
 //! again, to get a small process to fork from; that copy never reaches `main`.
 
-mod access;
 mod admin;
 mod author;
+mod base;
 mod broker;
-mod call;
 #[doc(hidden)]
 pub mod cli;
-mod clock;
 mod config;
-mod failure;
+mod exec;
 mod flow;
-mod home;
-mod host;
-mod json;
-mod mask;
+mod manifest;
 #[cfg(feature = "oci")]
 mod oci;
-mod pace;
-mod progress;
+mod pipeline;
+mod policy;
+mod registry;
+mod result;
+mod schema;
 mod search;
 mod serve;
-mod skill;
-mod stats;
 mod store;
-mod sync;
-mod text;
-mod tls;
 
-pub use call::{
-    CallResult, Denied, Fallback, Health, Isolation, OutputFile, Request, Sandbox, Status, Usage,
+pub use base::json::Json;
+pub use pipeline::{Request, Sandbox};
+pub use policy::Grants;
+pub use registry::Skill;
+pub use result::{
+    CallResult, Denied, Failure, Fallback, Health, Isolation, Level, OutputFile, Source, Status,
+    StepResult, Usage,
 };
-pub use failure::{Failure, Level, Source};
-pub use flow::StepResult;
-pub use json::Json;
-pub use skill::{Grants, Skill};

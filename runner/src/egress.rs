@@ -30,17 +30,17 @@ const ACCEPT_WAIT_MS: u16 = 20;
 
 /// The address of the program's egress port with this number: see
 /// [`Spec::doors`](crate::spec::Spec::doors).
-pub fn door_address(port: u8) -> SocketAddrV4 {
+pub fn egress_address(port: u8) -> SocketAddrV4 {
     SocketAddrV4::new(Ipv4Addr::LOCALHOST, FIRST_TCP_PORT + u16::from(port))
 }
 
 /// The supervisor's end of a call's egress ports.
-pub struct Doors {
+pub struct EgressPorts {
     channel: UnixStream,
     reader: MessageReader,
 }
 
-impl Doors {
+impl EgressPorts {
     pub(crate) fn new(channel: OwnedFd) -> io::Result<Self> {
         ioctl_fionbio(&channel, true)?;
         Ok(Self {
@@ -75,7 +75,7 @@ pub(crate) struct PortForwarder {
 }
 
 impl PortForwarder {
-    /// Also returns the descriptor for [`Doors::new`].
+    /// Also returns the descriptor for [`EgressPorts::new`].
     pub fn new(count: u8) -> io::Result<(Self, OwnedFd)> {
         let (channel, theirs) = wire::pair()?;
         ioctl_fionbio(&channel, true)?;
@@ -94,7 +94,7 @@ impl PortForwarder {
     pub fn listen(&mut self) -> io::Result<()> {
         crate::sys::bring_up_loopback()?;
         self.listeners = (0..self.count)
-            .map(|port| listen(door_address(port)))
+            .map(|port| listen(egress_address(port)))
             .collect::<Result<_, _>>()?;
         Ok(())
     }
@@ -144,7 +144,7 @@ impl PortForwarder {
             u16::from_be_bytes([port_high, port_low]),
         );
         let port = (0..self.count)
-            .find(|port| is_ip && door_address(*port) == wanted)
+            .find(|port| is_ip && egress_address(*port) == wanted)
             .ok_or(Errno::ACCESS)?;
         let inode = std::fs::metadata(format!("/proc/{}/fd/{fd}", thread.0))?.ino();
         let index = self

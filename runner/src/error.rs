@@ -13,12 +13,12 @@ pub enum Error {
     #[error(transparent)]
     Isolation(Fault),
     /// This host's best isolation level is below the spec's minimum.
-    #[error("its best isolation is {}, and not {} ({cause})", best.name(), least.name())]
+    #[error("its best isolation is {}, and not {} ({cause})", best.name(), min_level.name())]
     TooWeak {
         /// This host's best level.
         best: Level,
         /// The spec's minimum level.
-        least: Level,
+        min_level: Level,
         /// Why the best level is not `Full`.
         cause: String,
     },
@@ -33,7 +33,7 @@ pub enum Error {
     View(Fault),
     /// The sandbox was built, but the program would not start in it.
     #[error(transparent)]
-    Program(Unstartable),
+    Program(StartError),
     /// The host ran out of something, or a helper process was killed.
     #[error(transparent)]
     Internal(Fault),
@@ -63,7 +63,7 @@ impl Error {
 /// before showing them.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each message says it")]
-pub enum Unstartable {
+pub enum StartError {
     #[error("the program {0:?} was not found in the sandbox")]
     Missing(String),
     #[error("{program:?} is a symlink to {target:?}, which is not in the sandbox")]

@@ -21,7 +21,7 @@ use rustix::fs::{CWD, OFlags, openat};
 use crate::call_sandbox::CallSandbox;
 use crate::cgroup::CgroupHandles;
 use crate::device::ReceivedDevice;
-use crate::error::{Error, Fault, Step, Unstartable};
+use crate::error::{Error, Fault, StartError, Step};
 use crate::level::Gap;
 use crate::program::Program;
 use crate::slot_config::SlotConfig;
@@ -136,7 +136,7 @@ fn become_program(
     shared.prestarted = start.prestarted;
     let call = shared.call.insert(start.call.into_owned());
     let prepared =
-        write_files_and_chdir(call).map_err(|fault| Unstartable::Other(fault.to_string()));
+        write_files_and_chdir(call).map_err(|fault| StartError::Other(fault.to_string()));
     prepared.map_err(unstartable)?;
     shared.program = Some(Program::new(call).map_err(unstartable)?);
     rlimits::apply(&config.limits, start.other_tasks).map_err(isolation)?;

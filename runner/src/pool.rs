@@ -12,7 +12,7 @@ use crate::device::{self, Device};
 use crate::error::Error;
 use crate::outcome::Ending;
 use crate::runner::Runner;
-use crate::slot::{Pipes, Ready, Running, Slot, Warmth};
+use crate::slot::{Pipes, Ready, Running, Slot, StartKind};
 use crate::spec::{Call, Input, Spec};
 use crate::view::{SourceInodes, View};
 use crate::wire::Activate;
@@ -52,14 +52,14 @@ struct IdleQueue<T> {
 
 /// The options of one call, beyond its spec.
 #[derive(Default)]
-pub struct Extras<'a> {
+pub struct CallOptions<'a> {
     /// A view to use in place of the spec's. The call then gets a slot that serves no other call.
     pub view: Option<View>,
     /// What the view's [`Node::Inputs`](crate::view::Node::Inputs) and
     /// [`Node::Seeded`](crate::view::Node::Seeded) hold, each folder before its files.
     pub inputs: &'a [Input],
     /// How long to wait for the locks on the devices. `None` waits forever.
-    pub patience: Option<Duration>,
+    pub device_timeout: Option<Duration>,
 }
 
 impl Pool {
@@ -91,21 +91,21 @@ impl Pool {
     /// namespaces the root path is empty.
     pub async fn start(
         &self,
-        extras: Extras<'_>,
+        options: CallOptions<'_>,
         mut call: impl FnMut(&str) -> Result<Call, Error>,
     ) -> Result<(Running, Pipes), Error> {
-        let devices = device::acquire(&self.spec.devices, extras.patience).await?;
-        let needs_own_slot = extras.view.is_some();
+        let devices = device::acquire(&self.spec.devices, options.device_timeout).await?;
+        let needs_own_slot = options.view.is_some();
         let sources = self.spec.view.source_inodes();
-        let mut forerunner = None;
+        let mut failed_prestart = None;
         if !needs_own_slot
             && let Some(started) = self
-                .take_prestarted(&sources, &mut call, &mut forerunner)
+                .take_prestarted(&sources, &mut call, &mut failed_prestart)
                 .await?
         {
             return Ok(started);
         }
-        let mut view = extras
+        let mut view = options
             .view
             .map_or(Cow::Borrowed(&self.spec.view), Cow::Owned);
         for device in &devices {
@@ -119,10 +119,10 @@ impl Pool {
             self.open_spare();
         }
         loop {
-            let warmth = if idle.is_some() {
-                Warmth::Warm
+            let start_kind = if idle.is_some() {
+                StartKind::Warm
             } else {
-                Warmth::Cold
+                StartKind::Cold
             };
             let started = async {
                 let ready = self.ready(idle.take(), &view, &devices).await?;
@@ -133,17 +133,17 @@ impl Pool {
                 };
                 let call = call(ready.root())?;
                 ready
-                    .start(&self.spec, &call, extras.inputs, &devices, false)
+                    .start(&self.spec, &call, options.inputs, &devices, false)
                     .await
             };
             match started.await {
                 // The idle slot was killed while it waited, as it is the first to be when memory
                 // runs out. Try again with a new slot.
-                Err(Error::Internal(_)) if warmth == Warmth::Warm => {}
+                Err(Error::Internal(_)) if start_kind == StartKind::Warm => {}
                 Err(error) => return Err(error),
                 Ok((mut running, pipes)) => {
-                    running.warmth = warmth;
-                    running.forerunner = forerunner;
+                    running.start_kind = start_kind;
+                    running.failed_prestart = failed_prestart;
                     return Ok((running, pipes));
                 }
             }
@@ -202,7 +202,7 @@ impl Pool {
         &self,
         sources: &SourceInodes,
         call: &mut impl FnMut(&str) -> Result<Call, Error>,
-        forerunner: &mut Option<Ending>,
+        failed_prestart: &mut Option<Ending>,
     ) -> Result<Option<(Running, Pipes)>, Error> {
         loop {
             let Some(mut prestarted) =
@@ -231,13 +231,13 @@ impl Pool {
             }
             match prestarted.running.activate(Activate(files)).await {
                 Ok(()) => {
-                    prestarted.running.warmth = Warmth::Prestarted;
+                    prestarted.running.start_kind = StartKind::Prestarted;
                     return Ok(Some((prestarted.running, prestarted.pipes)));
                 }
                 Err(None | Some(Ending::Exited(_))) => {}
                 Err(ending) => {
                     self.misbehaved.store(true, Ordering::Relaxed);
-                    *forerunner = ending;
+                    *failed_prestart = ending;
                 }
             }
         }

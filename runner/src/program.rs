@@ -12,7 +12,7 @@ use elf::endian::AnyEndian;
 use elf::file::FileHeader;
 use elf::segment::SegmentTable;
 
-use crate::error::Unstartable;
+use crate::error::StartError;
 use crate::spec::Call;
 use crate::sys;
 
@@ -30,7 +30,7 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    pub fn new(call: &Call) -> Result<Self, Unstartable> {
+    pub fn new(call: &Call) -> Result<Self, StartError> {
         let name = call.argv.first().cloned().unwrap_or_default();
         let search = call.env.iter().find(|(key, _)| key == "PATH");
         let candidates = match search {
@@ -73,7 +73,7 @@ impl Program {
         error: &io::Error,
         cwd: &Path,
         is_visible: impl Fn(&Path) -> bool,
-    ) -> Unstartable {
+    ) -> StartError {
         let program = self.name.to_string_lossy().into_owned();
         let paths = self
             .candidates
@@ -89,24 +89,24 @@ impl Program {
         let cause = match (found, error.raw_os_error()) {
             // Landlock gives `EACCES` for a path that in a mount namespace would not exist.
             (None, Some(libc::ENOENT | libc::EACCES)) => Some(match dangling {
-                Some(target) => Unstartable::Link {
+                Some(target) => StartError::Link {
                     program: program.clone(),
                     target,
                 },
-                None => Unstartable::Missing(program.clone()),
+                None => StartError::Missing(program.clone()),
             }),
             (Some((status, _)), Some(libc::EACCES)) if status.permissions().mode() & 0o111 == 0 => {
-                Some(Unstartable::NotExecutable(program.clone()))
+                Some(StartError::NotExecutable(program.clone()))
             }
             (Some((_, path)), Some(libc::ENOENT | libc::ENOEXEC | libc::EACCES)) => head(&path)
                 .ok()
                 .and_then(|head| diagnose(program.clone(), &head))
                 .filter(|cause| match cause {
-                    Unstartable::Interpreter {
+                    StartError::Interpreter {
                         interpreter: needed,
                         ..
                     }
-                    | Unstartable::Loader { loader: needed, .. } => {
+                    | StartError::Loader { loader: needed, .. } => {
                         error.raw_os_error() != Some(libc::EACCES)
                             || !cwd
                                 .join(needed)
@@ -117,15 +117,15 @@ impl Program {
                 }),
             _ => None,
         };
-        cause.unwrap_or_else(|| Unstartable::Other(format!("cannot start {program:?}: {error}")))
+        cause.unwrap_or_else(|| StartError::Other(format!("cannot start {program:?}: {error}")))
     }
 }
 
-fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Result<Vec<CString>, Unstartable> {
+fn c_strings(strings: impl IntoIterator<Item = OsString>) -> Result<Vec<CString>, StartError> {
     let strings = strings
         .into_iter()
         .map(|string| CString::new(string.into_vec()));
-    let nul = |_| Unstartable::Other("an argument or variable holds a NUL character".into());
+    let nul = |_| StartError::Other("an argument or variable holds a NUL character".into());
     strings.collect::<Result<_, _>>().map_err(nul)
 }
 
@@ -155,30 +155,30 @@ fn head(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 /// Why a file that exists, and begins with `head`, would not start.
-fn diagnose(program: String, head: &[u8]) -> Option<Unstartable> {
+fn diagnose(program: String, head: &[u8]) -> Option<StartError> {
     if head.starts_with(b"\xef\xbb\xbf#!") {
-        return Some(Unstartable::ByteOrderMark(program));
+        return Some(StartError::ByteOrderMark(program));
     }
     if let Some(line) = head.strip_prefix(b"#!") {
         let mut words = line.split(|byte| b" \t\n".contains(byte));
         let interpreter = words.find(|word| !word.is_empty())?;
         if interpreter.ends_with(b"\r") {
-            return Some(Unstartable::CarriageReturn(program));
+            return Some(StartError::CarriageReturn(program));
         }
         let interpreter = String::from_utf8_lossy(interpreter).into_owned();
-        return Some(Unstartable::Interpreter {
+        return Some(StartError::Interpreter {
             program,
             interpreter,
         });
     }
-    if let Some(machine) = foreign_machine(head) {
-        return Some(Unstartable::Architecture {
+    if let Some(machine) = foreign_architecture(head) {
+        return Some(StartError::Architecture {
             program,
             machine: machine.into(),
         });
     }
     let Some(header) = elf_header(head) else {
-        return Some(Unstartable::Format(program));
+        return Some(StartError::Format(program));
     };
     let table = head.get(usize::try_from(header.e_phoff).ok()?..)?;
     let segments = SegmentTable::new(header.endianness, header.class, table).into_iter();
@@ -189,11 +189,11 @@ fn diagnose(program: String, head: &[u8]) -> Option<Unstartable> {
         .ok()?
         .to_string_lossy()
         .into_owned();
-    Some(Unstartable::Loader { program, loader })
+    Some(StartError::Loader { program, loader })
 }
 
 /// The architecture of the binary that begins with `head`, if it is not this host's.
-pub fn foreign_machine(head: &[u8]) -> Option<&'static str> {
+pub fn foreign_architecture(head: &[u8]) -> Option<&'static str> {
     let native = if cfg!(target_arch = "x86_64") {
         elf::abi::EM_X86_64
     } else {
@@ -230,7 +230,7 @@ mod tests {
                 binary[usize::from(place) + 2] = byte;
             }
             let cause = diagnose(String::new(), &binary[..length]);
-            let script = matches!(cause, Some(Unstartable::Interpreter { .. }));
+            let script = matches!(cause, Some(StartError::Interpreter { .. }));
             prop_assert!(!script);
         }
     }

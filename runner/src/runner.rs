@@ -78,7 +78,7 @@ impl Runner {
     }
 
     /// The step at which this host refused [`Level::Full`], if a call has found that it does.
-    pub fn refusal(&self) -> Option<String> {
+    pub fn fallback_reason(&self) -> Option<String> {
         self.probe().refusal.clone()
     }
 

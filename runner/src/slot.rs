@@ -13,8 +13,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::cgroup::CallCgroup;
 use crate::device::{Device, DeviceId, DeviceLock};
-use crate::egress::Doors;
-use crate::error::{Error, Fault, Step, Unstartable};
+use crate::egress::EgressPorts;
+use crate::error::{Error, Fault, StartError, Step};
 use crate::level::{Isolation, Level};
 use crate::no_namespaces;
 use crate::outcome::{Ending, Outcome, Usage};
@@ -57,7 +57,7 @@ struct SlotInfo {
 
 /// How much of a call's sandbox already existed when the call arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Warmth {
+pub enum StartKind {
     /// Nothing: a slot was built for the call.
     Cold,
     /// An idle slot.
@@ -73,7 +73,7 @@ pub struct Pipes {
     pub stdin: Option<OwnedFd>,
     pub stdout: Option<OwnedFd>,
     pub stderr: Option<OwnedFd>,
-    pub doors: Option<Doors>,
+    pub egress_ports: Option<EgressPorts>,
 }
 
 /// A sandbox that waits for its call.
@@ -94,10 +94,10 @@ pub struct Running {
     cgroup: Option<CallCgroup>,
     device_locks: Vec<DeviceLock>,
     /// How much of the sandbox already existed when the call arrived.
-    pub warmth: Warmth,
+    pub start_kind: StartKind,
     /// If a program that was prestarted for this call was killed before the call arrived, how it
     /// ended.
-    pub forerunner: Option<Ending>,
+    pub failed_prestart: Option<Ending>,
     timeout: Option<Duration>,
     /// When the final report is due, once init has sent `Report::Closing`.
     teardown_deadline: Option<Instant>,
@@ -127,11 +127,11 @@ impl Slot {
         devices: &[Device],
     ) -> Result<Self, Error> {
         let level = runner.probe().level;
-        if level < spec.least {
-            let cause = runner.refusal().unwrap_or_default();
+        if level < spec.min_level {
+            let cause = runner.fallback_reason().unwrap_or_default();
             return Err(Error::TooWeak {
                 best: level,
-                least: spec.least,
+                min_level: spec.min_level,
                 cause,
             });
         }
@@ -172,7 +172,7 @@ impl Slot {
             view: Cow::Borrowed(view),
             limits: spec.limits,
             stdio: spec.stdio,
-            egress_ports: spec.doors,
+            egress_ports: spec.egress_ports,
             pauses_after_call: runner.budget.is_some(),
             temp_dir: std::env::temp_dir().into(),
         };
@@ -185,7 +185,7 @@ impl Slot {
             stdio: spec.stdio,
             lifetime,
             takes_inputs: view.takes_inputs(),
-            has_egress_ports: spec.doors > 0,
+            has_egress_ports: spec.egress_ports > 0,
             devices: devices.iter().map(Device::id).collect(),
             sources,
         };
@@ -241,9 +241,9 @@ impl Slot {
             stdin: stdin?,
             stdout: stdout?,
             stderr: stderr?,
-            doors: info
+            egress_ports: info
                 .has_egress_ports
-                .then(|| Doors::new(next()?).map_err(helper_lost))
+                .then(|| EgressPorts::new(next()?).map_err(helper_lost))
                 .transpose()?,
         };
         let running = Running {
@@ -254,8 +254,8 @@ impl Slot {
             isolation,
             cgroup: None,
             device_locks: Vec::new(),
-            warmth: Warmth::Cold,
-            forerunner: None,
+            start_kind: StartKind::Cold,
+            failed_prestart: None,
             timeout: None,
             teardown_deadline: None,
             info,
@@ -317,7 +317,7 @@ impl Ready {
         match sent.await {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
-                return Err(Error::Program(Unstartable::Other(error.to_string())));
+                return Err(Error::Program(StartError::Other(error.to_string())));
             }
             Err(error) => match running.reader.receive(&running.socket).await {
                 Ok((Report::Failed(reason), _)) => return Err(reason),

@@ -28,9 +28,9 @@ pub struct Spec {
     pub devices: Vec<PathBuf>,
     /// The number of egress ports: loopback addresses that lead from the program to the supervisor.
     /// If there are any, a level that cannot confine the program to them is refused.
-    pub doors: u8,
+    pub egress_ports: u8,
     /// The weakest level at which the program may run.
-    pub least: Level,
+    pub min_level: Level,
     /// The cgroup under which each call gets a cgroup of its own.
     pub cgroup: Option<Arc<Cgroup>>,
 }

@@ -2,20 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
 
 use schemars::JsonSchema;
 use semver::Version;
 use serde::Serialize;
 
-use super::Desk;
-use crate::call::Health;
-use crate::failure::{Code, Failure};
-use crate::skill::card::{Blurb, Card};
-use crate::skill::id::SkillName;
-use crate::skill::{Grants, Skill, Source};
+use super::AdminSession;
+use crate::base::id::SkillName;
+use crate::base::{clock, stats};
+use crate::manifest::Source;
+use crate::manifest::blurb::Blurb;
+use crate::policy::Grants;
+use crate::registry::Skill;
+use crate::registry::card::Card;
+use crate::registry::open_release;
+use crate::result::{Code, Failure, Health};
 use crate::store::{Aliases, Filter, Kind, Release, Tx, Withdrawn};
-use crate::{clock, stats};
 
 /// One skill. Its `version`, and what follows from that, is `stable` unless another was named.
 #[derive(Serialize, JsonSchema)]
@@ -51,7 +53,7 @@ pub struct Listing {
 
 pub enum Origin {
     Published(Box<Release>),
-    Served(Arc<Skill>),
+    Served(Skill),
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -78,12 +80,12 @@ pub struct Details {
     pub suggested_timeout_ms: Option<u64>,
 }
 
-impl Desk<'_> {
+impl AdminSession<'_> {
     /// In the order of their ids.
     pub fn list(&self, with_deprecated: bool) -> Result<Vec<Listing>, Failure> {
         self.store.look(|tx| {
             let mut listings = Vec::new();
-            for skill in self.sandbox.served() {
+            for skill in self.supervisor.registry.served.all() {
                 if tx.aliases(skill.id())?.is_none() {
                     listings.push(served(tx, skill)?);
                 }
@@ -111,10 +113,12 @@ impl Desk<'_> {
 
     pub fn find(&self, name: &SkillName) -> Result<Listing, Failure> {
         let folder = self
-            .sandbox
-            .served_as(name.id.as_str())
+            .supervisor
+            .registry
+            .served
+            .get(name.id.as_str())
             .and_then(Result::ok)
-            .filter(|skill| name.which.fits(&skill.source.manifest.version.0));
+            .filter(|skill| name.which.fits(&skill.definition.source.manifest.version.0));
         let listing = self.store.look(|tx| {
             if let (Some(skill), None) = (folder, tx.aliases(name.id.as_str())?) {
                 return served(tx, skill);
@@ -166,17 +170,12 @@ impl Desk<'_> {
 
     pub fn card(&self, listing: &Listing) -> Result<Card, Failure> {
         match &listing.origin {
-            Origin::Served(skill) => Ok(skill.card()),
+            Origin::Served(skill) => Ok(Card::of_loaded(&skill.definition)),
             Origin::Published(release) => {
                 let (source, grants) =
-                    self.sandbox
-                        .open_release(self.store, release, &Grants::new())?;
-                Ok(source.card(
-                    grants
-                        .settle(&source.manifest.limits, &source.manifest.needs)
-                        .ok()
-                        .as_ref(),
-                ))
+                    open_release(&self.supervisor.host, self.store, release, &Grants::new())?;
+                let granted = grants.settle(&source.manifest.limits, &source.manifest.needs);
+                Ok(Card::of_source(&source, granted.ok().as_ref()))
             }
         }
     }
@@ -185,10 +184,10 @@ impl Desk<'_> {
     pub fn instructions(&self, listing: &Listing) -> Option<String> {
         let read = |source: &Source| source.folder.read(Path::new("SKILL.md")).ok();
         let bytes = match &listing.origin {
-            Origin::Served(skill) => read(&skill.source),
+            Origin::Served(skill) => read(&skill.definition.source),
             Origin::Published(release) => read(&self.source(release).ok()?),
         };
-        crate::text::decode(&bytes?).ok().map(String::from)
+        crate::base::text::decode(&bytes?).ok().map(String::from)
     }
 }
 
@@ -196,7 +195,7 @@ impl Listing {
     pub fn blurb(&self) -> Blurb {
         match &self.origin {
             Origin::Published(release) => release.blurb.clone(),
-            Origin::Served(skill) => Blurb::of(&skill.source.manifest),
+            Origin::Served(skill) => Blurb::of(&skill.definition.source.manifest),
         }
     }
 
@@ -243,9 +242,16 @@ fn published(
     })
 }
 
-fn served(tx: &Tx, skill: Arc<Skill>) -> Result<Listing, Failure> {
-    let (manifest, version) = (&skill.source.manifest, &skill.source.manifest.version.0);
-    let (health, is_refusing) = health(tx, &skill.health_key(), skill.digest.as_ref())?;
+fn served(tx: &Tx, skill: Skill) -> Result<Listing, Failure> {
+    let (manifest, version) = (
+        &skill.definition.source.manifest,
+        &skill.definition.source.manifest.version.0,
+    );
+    let (health, is_refusing) = health(
+        tx,
+        &skill.definition.health_key(),
+        skill.definition.digest.as_ref(),
+    )?;
     Ok(Listing {
         skill_id: skill.id().into(),
         version: version.clone(),
@@ -269,7 +275,7 @@ fn health(tx: &Tx, key: &Path, digest: Option<&String>) -> Result<(Health, bool)
         .health(key)?
         .filter(|record| Some(&record.content_digest) == digest);
     Ok(record
-        .and_then(|record| record.standing.outage)
+        .and_then(|record| record.state.outage)
         .map_or((Health::Healthy, false), |outage| {
             (Health::Unhealthy, outage.next_trial > clock::now())
         }))

@@ -13,33 +13,33 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use crate::Sandbox;
-use crate::access::{Caller, Credential};
-use crate::config::roles::ADMIN;
-use crate::failure::Failure;
-use crate::store::{self, Kind, Record, Store, Tx};
+use crate::pipeline::{Authenticated, Supervisor, authenticate_blocking};
+use crate::policy::access::{ADMIN, Caller, Credential};
+use crate::result::Failure;
+use crate::store::{Database, Kind, Record, Tx};
 pub use publish::Publication;
 
-/// A caller at the operator's desk. What needs an admin checks that they are one.
-pub struct Desk<'a> {
-    pub sandbox: &'a Sandbox,
-    pub store: &'a Store,
+/// A caller at the operator's session. What needs an admin checks that they are one.
+pub struct AdminSession<'a> {
+    pub supervisor: &'a Supervisor,
+    pub store: &'a Database,
     pub caller: Caller,
 }
 
-impl<'a> Desk<'a> {
-    pub fn new(sandbox: &'a Sandbox, credential: &Credential) -> Result<Self, Failure> {
-        let store = sandbox.store()?.ok_or_else(store::homeless)?;
-        let mut desk = Self {
-            sandbox,
+impl<'a> AdminSession<'a> {
+    /// Authenticates `credential`, and records a refusal. This blocks, as all of a session's methods do.
+    pub fn new(supervisor: &'a Supervisor, credential: &Credential) -> Result<Self, Failure> {
+        let store = supervisor.required_store()?.database();
+        let roles = &supervisor.host.config()?.roles;
+        let Authenticated { caller, outcome } =
+            authenticate_blocking(credential, Some(store), roles);
+        let session = Self {
+            supervisor,
             store,
-            caller: Caller::unknown(),
+            caller,
         };
-        let known =
-            desk.caller
-                .authenticate(credential, Some(store), &sandbox.host.config()?.roles);
-        desk.on_record("sign in", None, known)?;
-        Ok(desk)
+        session.on_record("sign in", None, outcome)?;
+        Ok(session)
     }
 
     /// `what` completes "may not …".
@@ -50,7 +50,7 @@ impl<'a> Desk<'a> {
     /// For an admin to read the log, once it has the calls that were cut off and the counts that are due.
     pub fn log<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
         self.require_admin("read the audit log")?;
-        let bounds = &self.sandbox.host.config()?.audit;
+        let bounds = &self.supervisor.host.config()?.audit;
         if self.store.exists() {
             // What is there can be read on a full disk too.
             let _ = self.store.write(|tx| {
@@ -105,7 +105,7 @@ impl<'a> Desk<'a> {
             };
             let _ = self.store.write(|tx| {
                 tx.append(record.with(json!({"action": what})))?;
-                tx.prune(&self.sandbox.host.config()?.audit)
+                tx.prune(&self.supervisor.host.config()?.audit)
             });
         })
     }

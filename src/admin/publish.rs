@@ -8,18 +8,21 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use uuid::Uuid;
 
-use super::Desk;
+use super::AdminSession;
 use crate::author::{asks, cases};
-use crate::call::contract::{self, Input};
-use crate::failure::{Code, Failure};
-use crate::skill::card::Blurb;
-use crate::skill::folder::find_manifests;
-use crate::skill::schema::change::{self, Side};
-use crate::skill::snapshot::{self, Snapshot};
-use crate::skill::template::Field;
-use crate::skill::{Grants, Skill, Source, Terms, view};
+use crate::base::{clock, text};
+use crate::exec;
+use crate::manifest::Source;
+use crate::manifest::blurb::Blurb;
+use crate::manifest::folder::find_manifests;
+use crate::manifest::template::Field;
+use crate::pipeline::contract;
+use crate::policy::{Grants, Terms};
+use crate::registry::Skill;
+use crate::result::{Code, Failure};
+use crate::schema::change::{self, Side};
+use crate::store::package::snapshot::{self, Snapshot};
 use crate::store::{Aliases, Kind, Record, Release, Shelf, Tx};
-use crate::{Request, clock, text};
 
 const WHAT: &str = "publish";
 
@@ -58,7 +61,7 @@ struct Earlier {
     previous: Option<Release>,
 }
 
-impl Desk<'_> {
+impl AdminSession<'_> {
     /// Each manifest at `path`, by itself.
     pub fn publish(
         &self,
@@ -99,21 +102,22 @@ impl Desk<'_> {
             _ => failure,
         };
         // The original first, for messages that name it, and for what its symlinks could redirect.
-        let original = self.load(source, &terms).map_err(with_notes)?.source;
+        let loaded = self.load(source, &terms).map_err(with_notes)?;
+        let original = &loaded.definition.source;
         let copy = copy
-            .get_or_insert_with(|| self.copy(&original, shelf.draft()))
+            .get_or_insert_with(|| self.copy(original, shelf.draft()))
             .as_mut()
             .map_err(|failure| failure.clone())?;
         let name = original.path.file_name().and_then(|name| name.to_str());
         let name =
             name.ok_or_else(|| Code::INVALID_MANIFEST.because("the manifest's name is not UTF-8"))?;
         let skill = self.load(Source::read(&copy.place.join(name))?, &terms)?;
-        if !skill.source.is_same(&original) {
+        if !skill.definition.source.is_same(&original) {
             return Err(
                 Code::CHANGE_REFUSED.because("the manifest changed while it was being copied")
             );
         }
-        let manifest = &skill.source.manifest;
+        let manifest = &skill.definition.source.manifest;
         let release = Release {
             skill_id: skill.id().into(),
             version: manifest.version.0.clone(),
@@ -146,7 +150,7 @@ impl Desk<'_> {
         );
         notes.extend(like.and_then(|stable| other_policy(stable, &release)));
         notes.extend(
-            (skill.granted.state && self.store.is_shared())
+            (skill.definition.granted.state && self.store.is_shared())
                 .then(|| "Each node has its own $SKILL_STATE.".into()),
         );
         drop(skill);
@@ -192,18 +196,18 @@ impl Desk<'_> {
     }
 
     fn load(&self, source: Source, terms: &Terms) -> Result<Skill, Failure> {
-        let host = &self.sandbox.host;
+        let host = &self.supervisor.host;
         let grants = Grants::new().over(terms, host.config()?.skills.get(&source.manifest.id));
         Skill::load(source, &grants, host)
     }
 
     fn copy(&self, source: &Source, place: PathBuf) -> Result<Copy, Failure> {
         let private: Vec<_> = self
-            .sandbox
+            .supervisor
             .host
             .private_folders()
             .iter()
-            .map(|path| view::resolve(path))
+            .map(|path| exec::resolve(path))
             .collect();
         let copied =
             Snapshot::survey(&source.folder, &private).and_then(|snapshot| snapshot.copy(&place));
@@ -242,7 +246,7 @@ impl Desk<'_> {
         earlier: &Earlier,
         force: bool,
     ) -> Result<Vec<String>, Failure> {
-        let (version, mut breaks) = (&skill.source.manifest.version.0, Vec::new());
+        let (version, mut breaks) = (&skill.definition.source.manifest.version.0, Vec::new());
         let mut olds: Vec<_> = earlier.stable.iter().chain(&earlier.previous).collect();
         olds.dedup();
         for old in olds
@@ -407,13 +411,17 @@ fn other_policy(stable: &Release, release: &Release) -> Option<String> {
 
 fn broken(old: &Source, new: &Skill) -> Result<Vec<String>, Failure> {
     let old_input = old.input_schema()?;
-    let mut breaks = change::breaks(Side::Input, old_input.as_ref(), new.input.as_ref());
+    let mut breaks = change::breaks(
+        Side::Input,
+        old_input.as_ref(),
+        new.definition.input.as_ref(),
+    );
     breaks.extend(change::breaks(
         Side::Output,
         old.output_schema()?.as_ref(),
-        new.output.as_ref(),
+        new.definition.output.as_ref(),
     ));
-    if old.manifest.output.format != new.source.manifest.output.format {
+    if old.manifest.output.format != new.definition.source.manifest.output.format {
         breaks.push("the output has another format".into());
     }
     // Cases that cannot be read promised nothing.
@@ -432,7 +440,7 @@ fn broken(old: &Source, new: &Skill) -> Result<Vec<String>, Failure> {
                     schema.fill_defaults(&mut input).is_ok() && schema.check(&input).is_ok()
                 })
         };
-        if let Err(refusal) = Input::new(new, &Request::default(), input.clone())
+        if let Err(refusal) = contract::conform(new, &[], input.clone())
             && was_valid()
         {
             breaks.push(format!(

@@ -9,12 +9,12 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 
-use super::Desk;
+use super::AdminSession;
 use super::verify::{Head, Heads};
+use crate::base::{clock, sync, text};
 use crate::config::keeping::Snapshots;
-use crate::failure::{Code, Failure};
+use crate::result::{Code, Failure};
 use crate::store::{Cursor, Entry, Filter, Tx};
-use crate::{clock, sync, text};
 
 /// At the top it is the latest snapshot's, and is written last.
 const HEADS: &str = "heads";
@@ -25,11 +25,11 @@ const RETRY: i64 = 60_000;
 
 struct Place(Arc<dyn ObjectStore>);
 
-impl Desk<'_> {
+impl AdminSession<'_> {
     /// For one of all the servers, once in each period.
     pub fn snapshot_if_due(&self) -> Result<(), Failure> {
         let Some(every) = self
-            .sandbox
+            .supervisor
             .host
             .config()?
             .audit
@@ -54,7 +54,7 @@ impl Desk<'_> {
 
     /// Returns how many records were new.
     pub fn snapshot(&self) -> Result<usize, Failure> {
-        let config = self.sandbox.host.config()?;
+        let config = self.supervisor.host.config()?;
         let unset = || Code::INVALID_CONFIG.because("config.toml has no [audit.snapshots]");
         let ends = self.log(|tx| tx.ends())?;
         let place = Place::open(config.audit.snapshots.as_ref().ok_or_else(unset)?)?;
@@ -163,7 +163,7 @@ impl Place {
                     .with_fsync(true),
             )));
         };
-        let _ = crate::tls::provider().install_default();
+        let _ = crate::base::tls::provider().install_default();
         let mut s3 = AmazonS3Builder::from_env()
             .with_bucket_name(bucket)
             .with_retry(RetryConfig {
@@ -182,8 +182,10 @@ impl Place {
     }
 
     fn heads(&self) -> Result<Heads, Failure> {
-        let store = Arc::clone(&self.0);
-        match sync::aside(async move { store.get(&Path::from(HEADS)).await?.bytes().await })? {
+        match sync::background()
+            .map_err(internal)?
+            .block_on(async { self.0.get(&Path::from(HEADS)).await?.bytes().await })
+        {
             Err(object_store::Error::NotFound { .. }) => Ok(Heads::default()),
             read => String::from_utf8_lossy(&read.map_err(failed)?)
                 .parse()
@@ -195,11 +197,16 @@ impl Place {
     }
 
     fn put(&self, name: String, content: String) -> Result<(), Failure> {
-        let store = Arc::clone(&self.0);
-        sync::aside(async move { store.put(&Path::from(name), content.into()).await })?
+        sync::background()
+            .map_err(internal)?
+            .block_on(async { self.0.put(&Path::from(name), content.into()).await })
             .map(drop)
             .map_err(failed)
     }
+}
+
+fn internal(error: std::io::Error) -> Failure {
+    Code::INTERNAL.because(error.to_string())
 }
 
 fn failed(error: object_store::Error) -> Failure {

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::Desk;
-use crate::failure::{Code, Failure};
+use super::AdminSession;
+use crate::base::clock;
+use crate::policy::access;
+use crate::result::{Code, Failure};
 use crate::store::{Kind, Token};
-use crate::{access, clock};
 
-impl Desk<'_> {
+impl AdminSession<'_> {
     /// Returns the secret, which is kept nowhere.
     pub fn create_token(
         &self,

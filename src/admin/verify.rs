@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::failure::{Code, Failure};
+use crate::result::{Code, Failure};
 use crate::store::{Entry, Filter, Kind, Tx};
 
 /// A record's place and hash. Saved elsewhere, it vouches for that record and all before it.

@@ -6,17 +6,17 @@ use std::time::Duration;
 use semver::Version;
 use serde_json::json;
 
-use super::Desk;
-use crate::clock;
+use super::AdminSession;
+use crate::base::clock;
+use crate::base::id::{SkillId, SkillName, Which};
 use crate::config::keeping::Recorded;
-use crate::failure::{Code, Failure};
-use crate::skill::id::{SkillId, SkillName, Which};
+use crate::result::{Code, Failure};
 use crate::store::{Aliases, Canary, Filter, Kind, Release, Sample, Tx, Withdrawn};
 
 /// How many steps back `rollback` can go.
 const MAX_FORMER: usize = 50;
 
-impl Desk<'_> {
+impl AdminSession<'_> {
     /// A bare id means the canary, or else the latest version.
     pub fn promote(&self, name: &SkillName) -> Result<String, Failure> {
         self.change_aliases("promote a version", &name.id, |tx, aliases| {
@@ -148,7 +148,7 @@ impl Desk<'_> {
                 return refuse("stable");
             } else if tx
                 .health(&release.health_key())?
-                .is_some_and(|health| health.standing.outage.is_some())
+                .is_some_and(|health| health.state.outage.is_some())
             {
                 return refuse("unhealthy").map_err(|failure| {
                     failure.suggest(format!(
@@ -169,7 +169,7 @@ impl Desk<'_> {
             {
                 Some(same) => (canary.own, canary.stable) = (same.own, same.stable),
                 // A log of failures alone would make `stable` look worse than it is.
-                None if self.sandbox.host.config()?.audit.record == Recorded::Failures => {}
+                None if self.supervisor.host.config()?.audit.record == Recorded::Failures => {}
                 None => canary.stable = recall(tx, &name.id, &aliases.stable)?,
             }
             if aliases.canary.is_some() {

@@ -1,9 +1,10 @@
 //! What a skill asks of the host, in plain words.
 
-use crate::failure::{Code, Failure};
-use crate::skill::Grants;
-use crate::skill::limits::Limit;
-use crate::skill::manifest::{HostPath, Manifest};
+use crate::base::limits::Limit;
+use crate::base::names::HostPath;
+use crate::manifest::skill_toml::Manifest;
+use crate::policy::Grants;
+use crate::result::{Code, Failure};
 
 /// One sentence for each thing.
 pub fn describe(manifest: &Manifest, grants: &Grants) -> Result<Vec<String>, Failure> {

@@ -9,11 +9,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use toml::Spanned;
 
-use crate::failure::{Code, Failure};
-use crate::skill::Source;
-use crate::skill::document::{Document, to_json};
-use crate::skill::folder::{self, Folder};
-use crate::{CallResult, Request, Status, text};
+use crate::base::document::{Document, to_json};
+use crate::base::text;
+use crate::manifest::Source;
+use crate::manifest::folder::{self, Folder};
+use crate::pipeline::Request;
+use crate::result::{CallResult, Code, Failure, Status};
 
 /// The most bytes that the files of all of a manifest's cases hold together.
 const MAX_FILES: u64 = 4 * Request::MAX_INPUT as u64;

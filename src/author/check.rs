@@ -4,21 +4,22 @@ use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
-use sandbox_runner::{Error, Unstartable, foreign_machine};
+use sandbox_runner::{Error, StartError, foreign_architecture};
 
 use super::cases;
 use super::check_flow::{self, Lookup};
+use crate::base::text;
 use crate::broker;
-use crate::call::verdict;
 use crate::config::Config;
-use crate::failure::{Code, Failure};
-use crate::skill::command::Word;
-use crate::skill::environment::PATH;
-use crate::skill::granted::Granted;
-use crate::skill::schema::Shape;
-use crate::skill::template::{Field, Template};
-use crate::skill::{Grants, Source, script};
-use crate::text;
+use crate::exec::process::environment::PATH;
+use crate::exec::process::{script, verdict};
+use crate::manifest::Source;
+use crate::manifest::command::Word;
+use crate::manifest::template::{Field, Template};
+use crate::policy::Grants;
+use crate::policy::granted::Granted;
+use crate::result::{Code, Failure};
+use crate::schema::Shape;
 
 /// Programs, and the option after which an argument is their code.
 const EVALUATORS: [(&str, &str); 9] = [
@@ -159,7 +160,7 @@ impl Checker<'_> {
             match word {
                 Word::One(template) => templates.push(template),
                 Word::Each(field) => {
-                    let types = root.field(field).types();
+                    let types = root.field(field.segments()).types();
                     if !types.is_empty()
                         && !types.contains("array")
                         && !files.contains(field.as_str())
@@ -222,7 +223,7 @@ impl Checker<'_> {
         }
     }
 
-    fn program(&mut self, granted: &Granted) -> Result<(), Unstartable> {
+    fn program(&mut self, granted: &Granted) -> Result<(), StartError> {
         let Source {
             manifest, folder, ..
         } = self.source;
@@ -231,20 +232,20 @@ impl Checker<'_> {
         if script::is_in_folder(&program) {
             return match folder.head(Path::new(&program)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
-                    Err(Unstartable::Missing(program))
+                    Err(StartError::Missing(program))
                 }
-                Err(error) => Err(Unstartable::Other(format!(
+                Err(error) => Err(StartError::Other(format!(
                     "cannot read {program:?}: {error}"
                 ))),
-                Ok((head, executable)) => match foreign_machine(&head) {
-                    Some(machine) => Err(Unstartable::Architecture {
+                Ok((head, executable)) => match foreign_architecture(&head) {
+                    Some(machine) => Err(StartError::Architecture {
                         program,
                         machine: machine.into(),
                     }),
                     None if !head.starts_with(b"#!") && !head.starts_with(b"\x7fELF") => {
-                        Err(Unstartable::Format(program))
+                        Err(StartError::Format(program))
                     }
-                    None if !executable => Err(Unstartable::NotExecutable(program)),
+                    None if !executable => Err(StartError::NotExecutable(program)),
                     None => Ok(()),
                 },
             };
@@ -285,8 +286,8 @@ impl Checker<'_> {
         let others = paths.iter().flatten().filter(|path| {
             Path::new(".").join(path) != Path::new(&self.source.manifest.command.program)
         });
-        let foreign =
-            others.filter_map(|path| Some((path, foreign_machine(&folder.head(path).ok()?.0)?)));
+        let foreign = others
+            .filter_map(|path| Some((path, foreign_architecture(&folder.head(path).ok()?.0)?)));
         for (path, machine) in foreign.take(MAX_BINARIES).collect::<Vec<_>>() {
             self.warn(format!(
                 "{path:?} is built for another architecture ({machine})"

@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::failure::Failure;
-use crate::skill::Source;
-use crate::skill::id::SkillName;
-use crate::skill::manifest::Format;
-use crate::skill::plan::{
+use crate::base::id::SkillName;
+use crate::base::text;
+use crate::manifest::Source;
+use crate::manifest::json_template::JsonTemplate;
+use crate::manifest::plan::{
     Action, Callee, Lined, Link, MAX_MISTAKES, Origin, Plan, UNDO_WITH_DEDUPE,
 };
-use crate::skill::schema::{Schema, Shape};
-use crate::skill::stencil::Stencil;
-use crate::skill::template::Field;
-use crate::text;
+use crate::manifest::skill_toml::Format;
+use crate::manifest::template::Field;
+use crate::result::Failure;
+use crate::schema::{Schema, Shape};
 use serde_json::Value;
 
 /// The manifest of a published skill.
@@ -184,7 +184,7 @@ impl Checker<'_> {
     /// Holds `stencil` to the schemas that it reads, and to what `place` wants.
     fn value(
         &self,
-        stencil: &Stencil,
+        stencil: &JsonTemplate,
         wanted: &Shape,
         place: &str,
         line: usize,
@@ -195,14 +195,14 @@ impl Checker<'_> {
         }
         let document = &self.source.document;
         let (given, line) = match stencil {
-            Stencil::Constant(value) => ([kind(value)].into(), line),
-            Stencil::List(items) => {
+            JsonTemplate::Constant(value) => ([kind(value)].into(), line),
+            JsonTemplate::List(items) => {
                 items
                     .iter()
                     .for_each(|item| self.value(item, &wanted.item(), place, line, mistakes));
                 (["array"].into(), line)
             }
-            Stencil::Object(fields) => {
+            JsonTemplate::Object(fields) => {
                 let names = wanted.names();
                 for (key, field) in fields {
                     if mistakes.len() >= 2 * MAX_MISTAKES {
@@ -228,7 +228,7 @@ impl Checker<'_> {
                 }
                 (["object"].into(), line)
             }
-            Stencil::Text(template) => {
+            JsonTemplate::Text(template) => {
                 let mut types = BTreeSet::new();
                 for field in template.fields().take(MAX_MISTAKES) {
                     let braced = field.in_braces();

@@ -9,9 +9,9 @@ use rand::{RngExt, SeedableRng};
 use regex_syntax::hir::{Hir, HirKind, Repetition};
 use serde_json::{Map, Value, json};
 
-use crate::Skill;
-use crate::skill::command::Word;
-use crate::skill::schema::{Pattern, Shape};
+use crate::manifest::command::Word;
+use crate::registry::Skill;
+use crate::schema::{Pattern, Shape};
 
 /// The steps, and about the bytes, of one input. The schema is hostile.
 const BUDGET: usize = 100_000;
@@ -88,6 +88,7 @@ struct Flat<'a> {
 impl<'a> Generator<'a> {
     pub fn new(skill: &'a Skill, seed: u64) -> Self {
         let root = skill
+            .definition
             .input
             .as_ref()
             .map_or(&Value::Null, |schema| &schema.written);
@@ -101,7 +102,7 @@ impl<'a> Generator<'a> {
 
     pub fn input(&mut self) -> Value {
         self.budget = BUDGET;
-        let manifest = &self.skill.source.manifest;
+        let manifest = &self.skill.definition.source.manifest;
         let mut input = if self.root.is_object() {
             self.value(self.root, 0)
         } else {
@@ -110,7 +111,7 @@ impl<'a> Generator<'a> {
         let Some(fields) = input.as_object_mut() else {
             return input;
         };
-        if self.skill.input.is_none() {
+        if self.skill.definition.input.is_none() {
             for name in manifest
                 .fields()
                 .filter_map(|field| field.segments().next())
@@ -125,7 +126,7 @@ impl<'a> Generator<'a> {
             let old = fields.get(&field.0);
             if old.is_some() || self.random.random() {
                 let file = json!({"name": format!("file{index}.txt"), "text": self.string(&Flat::default())});
-                let shape = Shape::of(self.skill.input.as_ref()).property(&field.0);
+                let shape = Shape::of(self.skill.definition.input.as_ref()).property(&field.0);
                 fields.insert(
                     field.0.clone(),
                     if shape.prefers("array", "object") {

@@ -6,9 +6,9 @@ use std::path::Path;
 use clap::ValueEnum;
 
 use super::id_segment;
-use crate::failure::{Code, Failure};
-use crate::skill::folder::{Folder, MANIFEST};
-use crate::skill::id::SkillId;
+use crate::base::id::SkillId;
+use crate::manifest::folder::{Folder, MANIFEST};
+use crate::result::{Code, Failure};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Language {

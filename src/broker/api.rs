@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::http::{Refusal, Response, full};
 use super::session::Shared;
 
-pub struct Question {
+pub struct ApiRequest {
     pub headers: HeaderMap,
     pub body: Bytes,
     pub time_left: Duration,
@@ -18,7 +18,7 @@ pub struct Question {
 }
 
 pub async fn answer(
-    questions: &mpsc::Sender<Question>,
+    api_requests: &mpsc::Sender<ApiRequest>,
     shared: &Shared,
     request: Request<Incoming>,
 ) -> Result<Response, Refusal> {
@@ -41,8 +41,8 @@ pub async fn answer(
         .map_err(unread)?
         .to_bytes();
     let (reply, replied) = oneshot::channel();
-    let _ = questions
-        .send(Question {
+    let _ = api_requests
+        .send(ApiRequest {
             headers: head.headers,
             body,
             time_left: shared.time_left(),

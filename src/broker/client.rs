@@ -11,7 +11,7 @@ use hyper::body::{Bytes, Frame, Incoming};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, StatusCode};
-use reqwest::{Certificate, redirect, retry};
+use reqwest::Certificate;
 use tokio::time::timeout;
 use url::{Position, Url};
 
@@ -20,12 +20,14 @@ use super::http::{Body, Refusal, Response, strip_hop_by_hop};
 use super::oauth::Token;
 use super::session::Shared;
 use super::{lock, paths};
-use crate::config::clients::{ClientName, Http};
+use crate::base::http::client_builder;
+use crate::base::mask::Mask;
+use crate::base::names::ClientName;
+use crate::base::rate_limiter::RateLimiter;
+use crate::base::text;
+use crate::base::units::Unit;
+use crate::config::clients::Http;
 use crate::config::secrets::{Secrets, WithSecrets};
-use crate::mask::Mask;
-use crate::pace::Pace;
-use crate::skill::units::Unit;
-use crate::text;
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE: usize = 8;
@@ -51,7 +53,7 @@ pub struct HttpClient {
     /// Built for the first request, as reading the system's certificates takes milliseconds.
     web: OnceLock<Result<reqwest::Client, Refusal>>,
     token: Token,
-    pace: Mutex<Pace>,
+    pace: Mutex<RateLimiter>,
     /// By skill, so that one cannot shut another out by provoking errors.
     breakers: Mutex<HashMap<String, Breaker>>,
 }
@@ -203,7 +205,7 @@ impl HttpClient {
     }
 
     fn build(&self) -> Result<reqwest::Client, Refusal> {
-        let mut builder = web().pool_max_idle_per_host(MAX_IDLE);
+        let mut builder = client_builder().pool_max_idle_per_host(MAX_IDLE);
         if let Some(path) = &self.config.ca {
             let what = format!("read {}", path.0.display());
             let pem = std::fs::read(&path.0).map_err(|error| Refusal::failed(&what, &error))?;
@@ -313,14 +315,6 @@ impl HttpClient {
     fn base(&self) -> &str {
         self.config.url.path().trim_end_matches('/')
     }
-}
-
-/// It follows no redirect and tries nothing again, so a credential goes to one origin, once.
-pub fn web() -> reqwest::ClientBuilder {
-    let _ = crate::tls::provider().install_default();
-    reqwest::Client::builder()
-        .redirect(redirect::Policy::none())
-        .retry(retry::never())
 }
 
 /// A body is taken whole before anything is sent, so that a slow skill cannot hold the server's time.

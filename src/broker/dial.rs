@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::http::Refusal;
-use crate::skill::hosts::{Hosts, Target};
+use crate::manifest::hosts::{Hosts, Target};
 
 const CONNECT_WAIT: Duration = Duration::from_secs(30);
 /// The head start of each address over the next, as in RFC 8305.
@@ -165,7 +165,7 @@ async fn connect(target: &Target, addresses: Vec<IpAddr>) -> Result<TcpStream, R
 fn not_granted(message: String, target: &Target, needed: &Target) -> Refusal {
     let flag = format!(
         "--allow-host {}",
-        crate::text::shell_word(&needed.to_string())
+        crate::base::text::shell_word(&needed.to_string())
     );
     Refusal::new(StatusCode::FORBIDDEN, message).denies("host", target.to_string(), Some(flag))
 }

@@ -13,7 +13,7 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 
 use super::session::{Shared, Stream};
-use crate::Denied;
+use crate::result::Denied;
 
 /// The headers that are about one connection, and not about the message.
 const HOP_BY_HOP: [&str; 9] = [
@@ -55,7 +55,7 @@ impl Refusal {
 
     /// `what` completes "cannot …".
     pub fn failed(what: &str, error: &(dyn Error + 'static)) -> Self {
-        let cause = crate::text::cause(error);
+        let cause = crate::base::text::cause(error);
         Self::new(StatusCode::BAD_GATEWAY, format!("cannot {what}: {cause}"))
     }
 

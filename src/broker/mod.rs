@@ -15,19 +15,19 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::{Arc, Mutex};
 
-use sandbox_runner::{Pipes, door_address};
+use sandbox_runner::{Pipes, egress_address};
 use tokio::sync::mpsc;
 
-use crate::config::clients::{Client, ClientName};
+use crate::base::mask::Mask;
+use crate::base::names::ClientName;
+use crate::base::sync::lock;
+use crate::base::text;
+use crate::config::clients::Client;
 use crate::config::{self, Config};
-use crate::failure::{Code, Failure};
-use crate::mask::Mask;
-use crate::skill::granted::Granted;
-use crate::sync::lock;
-use crate::text;
-pub use api::Question;
+use crate::policy::granted::Granted;
+use crate::result::{Code, Failure};
+pub use api::ApiRequest;
 use client::HttpClient;
-pub use client::web;
 pub use session::Traffic;
 use session::{Service, Session};
 
@@ -38,20 +38,21 @@ pub struct Broker {
 }
 
 /// What one call gets.
-pub struct Provision {
+pub struct Egress {
     pub env: Vec<(OsString, OsString)>,
     /// Of every secret that it or its clients use.
     pub mask: Mask,
     /// What it asks of `$SKILL_API`, if it has that.
-    pub questions: Option<mpsc::Receiver<Question>>,
+    pub api_requests: Option<mpsc::Receiver<ApiRequest>>,
     session: Option<Session>,
 }
 
-impl Provision {
+impl Egress {
     /// Serves the doors of a program that has just started, until this is dropped.
     pub fn open(&self, pipes: &mut Pipes) {
-        if let Some((session, doors)) = self.session.as_ref().zip(pipes.doors.take()) {
-            session.open(doors);
+        if let Some((session, egress_ports)) = self.session.as_ref().zip(pipes.egress_ports.take())
+        {
+            session.open(egress_ports);
         }
     }
 
@@ -73,7 +74,7 @@ impl Broker {
         config: &Config,
         granted: &Granted,
         owner: &str,
-    ) -> Result<Provision, Failure> {
+    ) -> Result<Egress, Failure> {
         let (mut env, mut mask) = (Vec::new(), Mask::default());
         let mut read = |name| {
             config
@@ -95,7 +96,7 @@ impl Broker {
                 .secrets()
                 .into_iter()
                 .try_for_each(|name| read(name).map(drop))?;
-            let address = door_address(services.len() as u8);
+            let address = egress_address(services.len() as u8);
             let (address, service) = match client {
                 Client::Tcp(target) => (address.to_string(), Service::Tcp(target.clone())),
                 Client::Http(http) => {
@@ -114,21 +115,21 @@ impl Broker {
             env.push((name.variable().into(), address.into()));
             services.push(service);
         }
-        let questions = granted.api.then(|| {
-            let (sender, questions) = mpsc::channel(1);
+        let api_requests = granted.api.then(|| {
+            let (sender, api_requests) = mpsc::channel(1);
             env.push((
                 "SKILL_API".into(),
-                format!("http://{}", door_address(services.len() as u8)).into(),
+                format!("http://{}", egress_address(services.len() as u8)).into(),
             ));
             services.push(Service::Api(sender));
-            questions
+            api_requests
         });
         let session =
             (!services.is_empty()).then(|| Session::new(services, granted, owner, mask.clone()));
-        Ok(Provision {
+        Ok(Egress {
             env,
             mask,
-            questions,
+            api_requests,
             session,
         })
     }

@@ -10,9 +10,9 @@ use tokio::sync::Mutex;
 use url::form_urlencoded::byte_serialize;
 
 use super::http::Refusal;
+use crate::base::mask::Mask;
 use crate::config::clients::OAuth;
 use crate::config::secrets::{Secrets, WithSecrets};
-use crate::mask::Mask;
 
 const MAX_ANSWER: usize = 64 << 10;
 /// For a server that does not say, in seconds.

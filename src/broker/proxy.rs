@@ -9,7 +9,7 @@ use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
-use sandbox_runner::door_address;
+use sandbox_runner::egress_address;
 use tokio::io::copy_bidirectional;
 use tokio_util::sync::CancellationToken;
 
@@ -17,7 +17,7 @@ use super::dial::{Line, unreachable};
 use super::http::{self, Body, Refusal, Response, full, strip_hop_by_hop};
 use super::lock;
 use super::session::{Service, Shared, Stream};
-use crate::skill::hosts::Target;
+use crate::manifest::hosts::Target;
 
 /// Where a tunnel leads.
 enum FarEnd {
@@ -69,16 +69,16 @@ async fn answer(
     let client = doors.find(|(door, _)| {
         target
             == Target::at(
-                (*door_address(*door).ip()).into(),
-                door_address(*door).port(),
+                (*egress_address(*door).ip()).into(),
+                egress_address(*door).port(),
             )
     });
 
     let far = match client {
         Some((door, _)) if connects => FarEnd::Client(door),
         Some((_, Service::Http(client))) => return client.answer(shared, request).await,
-        Some((_, Service::Api(questions))) => {
-            return super::api::answer(questions, shared, request).await;
+        Some((_, Service::Api(api_requests))) => {
+            return super::api::answer(api_requests, shared, request).await;
         }
         _ if connects => FarEnd::Host(open_tunnel(shared, &target).await?),
         _ => return forward(shared, &target, request).await,

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
-use sandbox_runner::Doors;
+use sandbox_runner::EgressPorts;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, mpsc};
@@ -18,11 +18,11 @@ use super::client::HttpClient;
 use super::dial::Dialer;
 use super::http::{self, Refusal};
 use super::{api, lock, proxy};
-use crate::Denied;
-use crate::mask::Mask;
-use crate::skill::granted::Granted;
-use crate::skill::hosts::Target;
-use crate::skill::limits::Limit;
+use crate::base::limits::Limit;
+use crate::base::mask::Mask;
+use crate::manifest::hosts::Target;
+use crate::policy::granted::Granted;
+use crate::result::Denied;
 
 /// A program that closes one connection and opens the next can be ahead of us, so one that is over
 /// the limit waits this long. Only so many do.
@@ -38,7 +38,7 @@ pub enum Service {
     Proxy,
     Tcp(Target),
     Http(Arc<HttpClient>),
-    Api(mpsc::Sender<api::Question>),
+    Api(mpsc::Sender<api::ApiRequest>),
 }
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -95,11 +95,11 @@ impl Session {
     }
 
     /// Serves the doors of a program that has just started.
-    pub fn open(&self, mut doors: Doors) {
+    pub fn open(&self, mut egress_ports: EgressPorts) {
         let shared = Arc::clone(&self.0);
         *lock(&shared.deadline) = shared.timeout.map(|timeout| Instant::now() + timeout);
         self.0.spawn(async move {
-            while let Some((door, stream)) = doors.accept().await {
+            while let Some((door, stream)) = egress_ports.accept().await {
                 shared.spawn(Arc::clone(&shared).admit(door, stream));
                 // A flood of connections must not keep other work from this thread.
                 tokio::task::yield_now().await;
@@ -214,9 +214,9 @@ impl Shared {
             Some(Service::Http(client)) => {
                 http::serve(self, stream, |request| client.answer(self, request)).await
             }
-            Some(Service::Api(questions)) => {
+            Some(Service::Api(api_requests)) => {
                 http::serve(self, stream, |request| {
-                    api::answer(questions, self, request)
+                    api::answer(api_requests, self, request)
                 })
                 .await
             }

@@ -11,11 +11,11 @@ use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use super::{printed, say, show};
 use crate::admin::verify::{Heads, verify};
-use crate::failure::{Code, Failure};
-use crate::skill::id::{SkillName, Which};
-use crate::skill::units::Unit;
+use crate::base::id::{SkillName, Which};
+use crate::base::units::Unit;
+use crate::base::{clock, json};
+use crate::result::{Code, Failure};
 use crate::store::{Filter, Kind, Record, Tx};
-use crate::{clock, json};
 
 /// How many records a table has, unless `--limit` says.
 const IN_TABLE: u32 = 100;
@@ -119,13 +119,13 @@ impl Audit {
                 Code::INVALID_CONFIG.because("that is for the whole log, and takes no filter")
             );
         }
-        self.token.at_desk(|desk| {
+        self.token.with_session(|session| {
             #[cfg(feature = "snapshots")]
             if let Some(Action::Snapshot) = self.action {
-                say(&format!("Wrote {} new records.", desk.snapshot()?));
+                say(&format!("Wrote {} new records.", session.snapshot()?));
                 return Ok(());
             }
-            desk.log(|tx| match &self.action {
+            session.log(|tx| match &self.action {
                 Some(Action::Verify { head }) => {
                     check(tx, &head.clone().unwrap_or_default(), self.json)
                 }
@@ -146,8 +146,8 @@ impl Logs {
             },
             Vec::new(),
         );
-        self.token.at_desk(|desk| {
-            desk.log(|tx| {
+        self.token.with_session(|session| {
+            session.log(|tx| {
                 tx.audit(&filter, |entry| {
                     let Record { time, execution_id, trace_id, skill_id, version, status, code, duplicate_of, .. } = entry.record();
                     let call = json!({"time": time, "execution_id": execution_id, "trace_id": trace_id, "skill_id": skill_id, "version": version});
@@ -336,7 +336,7 @@ fn skill(written: &str) -> Result<SkillName, String> {
 /// A slip would otherwise find nothing, and say nothing.
 fn status(written: &str) -> Result<String, String> {
     let is_code = !written.contains(|letter: char| letter.is_lowercase());
-    match crate::text::nearest(written, crate::Status::NAMES) {
+    match crate::base::text::nearest(written, crate::result::Status::NAMES) {
         Some(near) if near != written && !is_code => Err(format!("did you mean {near}?")),
         _ => Ok(written.into()),
     }

@@ -7,13 +7,15 @@ use serde_json::json;
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use super::{printed, show};
-use crate::admin::Desk;
+use crate::admin::AdminSession;
 use crate::admin::catalogue::Listing;
 use crate::author::asks;
-use crate::failure::Failure;
-use crate::skill::id::SkillName;
-use crate::skill::units::Unit;
-use crate::{Grants, clock, text};
+use crate::base::id::SkillName;
+use crate::base::units::Unit;
+use crate::base::{clock, text};
+use crate::policy::Grants;
+use crate::registry::open_release;
+use crate::result::Failure;
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  sandbox list\n  sandbox list --all --json")]
@@ -45,7 +47,7 @@ pub struct Show {
 
 impl List {
     pub fn main(self) -> Result<(), Failure> {
-        let listings = self.token.at_desk(|desk| desk.list(self.all))?;
+        let listings = self.token.with_session(|session| session.list(self.all))?;
         table::list(
             self.json,
             &listings,
@@ -77,18 +79,21 @@ impl List {
 
 impl Show {
     pub fn main(self) -> Result<(), Failure> {
-        self.token.at_desk(|desk| self.print(desk))
+        self.token.with_session(|session| self.print(session))
     }
 
-    fn print(&self, desk: &Desk) -> Result<(), Failure> {
-        let (details, release) = (desk.details(&self.skill)?, &desk.release(&self.skill)?);
-        let (listing, (source, grants)) = (
-            &details.listing,
-            desk.sandbox
-                .open_release(desk.store, release, &Grants::new())?,
-        );
+    fn print(&self, session: &AdminSession) -> Result<(), Failure> {
+        let details = session.details(&self.skill)?;
+        let release = &session.release(&self.skill)?;
+        let listing = &details.listing;
+        let (source, grants) = open_release(
+            &session.supervisor.host,
+            session.store,
+            release,
+            &Grants::new(),
+        )?;
         // What it can reach on the host is for an admin to know.
-        let flags = desk.caller.is_admin().then(|| grants.given.flags());
+        let flags = session.caller.is_admin().then(|| grants.given.flags());
         if self.json {
             let mut all = json!(details);
             if let Some(flags) = flags {
@@ -148,7 +153,7 @@ impl Show {
             rows.into_iter()
                 .filter_map(|(name, value)| Some([name.into(), value?])),
         ))?;
-        if desk.caller.is_admin() {
+        if session.caller.is_admin() {
             show("");
             asks::describe(&source.manifest, &grants)?
                 .iter()

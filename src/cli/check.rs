@@ -10,12 +10,13 @@ use super::target::{self, TokenFlag};
 use super::{complain, say, show};
 use crate::author::asks;
 use crate::author::check::{self, Findings};
-use crate::failure::Failure;
+use crate::base::id::SkillName;
+use crate::config::home::Home;
+use crate::exec::Host;
 use crate::flow::mermaid;
-use crate::home::Home;
-use crate::host::Host;
-use crate::skill::id::SkillName;
-use crate::skill::{Grants, Source};
+use crate::manifest::Source;
+use crate::policy::Grants;
+use crate::result::Failure;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -44,8 +45,10 @@ impl Check {
         let (grants, host) = (self.grants.into(), Host::new(Runner::new(), Home::find()));
         let config = &host.config()?;
         let sources = target::sources(&self.skill, &grants, &self.token)?.into_iter();
-        let lookup =
-            |name: &SkillName| self.token.at_desk(|desk| desk.source(&desk.release(name)?));
+        let lookup = |name: &SkillName| {
+            self.token
+                .with_session(|session| session.source(&session.release(name)?))
+        };
         let checked = sources.map(|opened| {
             let (source, grants) = opened?;
             report(

@@ -8,12 +8,15 @@ use sandbox_runner::{Cgroup, Ending, Level, Runner, Stream, landlock_abi};
 use serde::Serialize;
 
 use super::{runtime, table};
-use crate::call::command::Command;
-use crate::call::verdict;
-use crate::failure::{Code, Failure};
-use crate::home::Home;
-use crate::host::Host;
-use crate::{Grants, Isolation, json};
+use crate::base::json;
+use crate::config::home::Home;
+use crate::exec::Host;
+use crate::exec::process::command::Command;
+use crate::exec::process::verdict;
+use crate::pipeline::{Storage, Supervisor};
+use crate::policy::Grants;
+use crate::result::{Code, Failure, Isolation};
+use crate::store::Store;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -73,7 +76,7 @@ impl Doctor {
         let probed = probe(&host);
         let mut checks = vec![isolation(&probed)];
         let exit = if checks[0].ok { 0 } else { 2 };
-        checks.extend(namespaces(host.runner.refusal(), probed.is_ok()));
+        checks.extend(namespaces(host.runner.fallback_reason(), probed.is_ok()));
         checks.push(landlock(landlock_abi()));
         checks.extend(
             probed
@@ -264,9 +267,10 @@ fn cgroup(host: &Host, isolation: Option<&Isolation>) -> Check {
 }
 
 fn state() -> Check {
-    let store = Host::new(Runner::new(), Home::find()).store();
-    match store.and_then(|store| store.check().map(|()| store)) {
-        Ok(store) => Check::passed("state", store.to_string()),
+    let supervisor = Supervisor::new(Home::find(), Runner::new(), Storage::Everything);
+    let database = supervisor.required_store().map(Store::database);
+    match database.and_then(|database| database.check().map(|()| database)) {
+        Ok(database) => Check::passed("state", database.to_string()),
         Err(failure) => Check::failed(
             "state",
             failure.message,

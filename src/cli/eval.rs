@@ -10,10 +10,12 @@ use clap::Args;
 
 use super::target::TokenFlag;
 use super::{printed, runtime, say, search, show, table};
-use crate::admin::Desk;
-use crate::failure::{Code, Failure};
+use crate::admin::AdminSession;
+use crate::base::{json, progress, text};
+use crate::pipeline::Request;
+use crate::pipeline::{Target, run_until};
+use crate::result::{Code, Failure};
 use crate::search::eval::{self, Case, DEPTH, Outcome, Report};
-use crate::{Request, json, progress, text};
 
 const MAX_FILE: u64 = 64 << 20;
 
@@ -62,7 +64,9 @@ impl Eval {
                 .map_err(|error| invalid(path, &format!(" it is no saved run: {error}")))
         };
         let saved = self.baseline.as_ref().map(load).transpose()?;
-        let report = self.token.at_desk(|desk| self.run(desk, &cases))?;
+        let report = self
+            .token
+            .with_session(|session| self.run(session, &cases))?;
         if self.json {
             table::json(&report)
         } else {
@@ -93,9 +97,10 @@ impl Eval {
         Ok(u8::from(!faults.is_empty()))
     }
 
-    fn run(&self, desk: &Desk, cases: &[Case]) -> Result<Report, Failure> {
+    fn run(&self, session: &AdminSession, cases: &[Case]) -> Result<Report, Failure> {
         let known = BTreeSet::from_iter(
-            desk.list(false)?
+            session
+                .list(false)?
                 .into_iter()
                 .filter(|listing| !listing.is_refusing)
                 .map(|listing| listing.skill_id),
@@ -114,11 +119,11 @@ impl Eval {
         }
         // The first search builds the index, and is not timed.
         let searcher = search::searcher();
-        let first = searcher.search(desk, 0, "a first try", None)?;
+        let first = searcher.search(session, 0, "a first try", None)?;
         let (bar, mut outcomes) = (progress::count("Searching", cases.len()), Vec::new());
         for case in bar.wrap_iter(cases.iter()) {
             let began = Instant::now();
-            let found = searcher.search(desk, 0, &case.query, Some(DEPTH));
+            let found = searcher.search(session, 0, &case.query, Some(DEPTH));
             let found = found.map_err(|failure| {
                 invalid(&self.file, &format!("{}: {}", case.line, failure.message))
             })?;
@@ -148,8 +153,12 @@ impl Eval {
                 confirm: self.confirm,
                 ..Request::from_json(input.to_string())
             };
-            let checked = expected
-                .check(&runtime.block_on(desk.sandbox.dispatch(&case.skill.to_string(), request)));
+            let checked = expected.check(&runtime.block_on(run_until(
+                session.supervisor,
+                Target::name(case.skill.to_string()),
+                &request,
+                std::future::pending(),
+            )));
             report.calls += 1;
             report.failed_calls.extend(
                 checked

@@ -16,11 +16,14 @@ use super::grants::GrantFlags;
 use super::signals::Signals;
 use super::target::{self, TokenFlag};
 use super::{complain, explain, internal, period, runtime, say};
-use crate::call::{Target, verdict};
-use crate::failure::{Code, Failure};
-use crate::skill::Source;
-use crate::store::Store;
-use crate::{CallResult, Level, Request, Sandbox, Skill, json};
+use crate::base::json;
+use crate::config::home::Home;
+use crate::exec::cancelled_early;
+use crate::manifest::Source;
+use crate::pipeline::{Request, Target};
+use crate::pipeline::{Storage, Supervisor, run_until};
+use crate::registry::Skill;
+use crate::result::{CallResult, Code, Failure, Level};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -75,24 +78,24 @@ pub struct Exec {
 
 impl Exec {
     pub fn main(self, runner: Runner) -> u8 {
-        let sandbox = if self.no_state {
-            Sandbox::stateless()
+        let storage = if self.no_state {
+            Storage::Nothing
         } else {
-            Sandbox::new()
+            Storage::Everything
         };
         // The last handle waits for the keeper, which exits while the store is being closed.
-        let called = self.call(&sandbox.with_runner(runner.clone()));
+        let called = self.call(&Supervisor::new(Home::find(), runner.clone(), storage));
         called.unwrap_or_else(|failure| complain(&failure))
     }
 
     /// Returns the exit code.
-    fn call(self, sandbox: &Sandbox) -> Result<u8, Failure> {
+    fn call(self, supervisor: &Supervisor) -> Result<u8, Failure> {
         let (signals, flags) = (Signals::catch().map_err(internal)?, self.grants.into());
         let (name, mut named) = (self.skill.to_string_lossy(), None);
         let skill = target::is_path(&self.skill).then(|| {
             let source = Source::read(&self.skill)?;
             named = Some(source.named());
-            Skill::load(source, &flags, &sandbox.host)
+            Skill::load(source, &flags, &supervisor.host)
         });
         let ready = skill.transpose().and_then(|skill| {
             Ok((
@@ -104,12 +107,8 @@ impl Exec {
             Ok((input, skill)) => (input, Ok(skill)),
             Err(refusal) => (Vec::new(), Err(refusal)),
         };
-        // Only now: the input may have been long in coming, and the operator's files may have changed meanwhile.
-        if let Ok(None) = skill {
-            sandbox.head_start(&name, &flags);
-        }
         let request = Request {
-            input,
+            input: input.into(),
             files: self.file,
             out: self.out,
             force: self.force,
@@ -123,13 +122,11 @@ impl Exec {
             let first = Instant::now();
             loop {
                 let target = match &skill {
-                    Ok(Some(skill)) => Target::Loaded(skill),
-                    Ok(None) => Target::Published(&name, &flags),
+                    Ok(Some(skill)) => Target::Loaded(skill.clone()),
+                    Ok(None) => Target::Name(name.to_string(), flags.clone()),
                     Err(refusal) => Target::Refused(named.clone(), refusal.clone()),
                 };
-                let call = sandbox.call_until(target, &request, signals.wait());
-                let meanwhile = async { sandbox.store().ok().flatten().map(Store::expect_record) };
-                let (result, _) = tokio::join!(biased; call, meanwhile);
+                let result = run_until(supervisor, target, &request, signals.wait()).await;
                 let exit = tell(&result, self.every.is_none() && io::stdout().is_terminal())?;
                 let Some(period) = self
                     .every
@@ -187,7 +184,8 @@ fn tell(result: &CallResult, pretty: bool) -> Result<u8, Failure> {
 /// Whether every later call would be refused in the same way.
 fn would_recur(failure: &Failure) -> bool {
     failure.is(Code::INVALID_INPUT)
-        || (failure.source == crate::Source::Sandbox && failure.level == Level::Unrecoverable)
+        || (failure.source == crate::result::Source::Sandbox
+            && failure.level == Level::Unrecoverable)
 }
 
 /// Ticks keep to the first one's beat, so those that fell during a call are skipped.
@@ -224,7 +222,7 @@ fn read_input(
             let path = Path::new(OsStr::from_bytes(path));
             let checked = skill
                 .map_or(Ok(()), |skill| {
-                    skill.source.folder.check_not_redirected(path)
+                    skill.definition.source.folder.check_not_redirected(path)
                 })
                 .map_err(io::Error::other);
             (path, checked.and_then(|()| File::open(path)))
@@ -240,7 +238,7 @@ fn read_input(
             .read_to_end(&mut input)
     }) {
         Ok(_) => Ok(input),
-        Err(_) if signals.caught().is_some() => Err(verdict::cancelled_early()),
+        Err(_) if signals.caught().is_some() => Err(cancelled_early()),
         Err(error) => Err(Code::INVALID_INPUT.because(format!(
             "cannot read the input from {}: {error}",
             name.display()

@@ -3,9 +3,9 @@
 use bytesize::ByteSize;
 
 use super::say;
-use crate::failure::Failure;
-use crate::skill::limits::{Limit, Limits};
-use crate::{CallResult, Denied, Usage, text};
+use crate::base::limits::{Limit, Limits};
+use crate::base::text;
+use crate::result::{CallResult, Denied, Failure, Usage};
 
 /// How much of the end of a message or a log is shown.
 const LINES: usize = 6;
@@ -13,7 +13,7 @@ const LINE_BYTES: usize = 300;
 
 /// What happened, then `facts`, then what to do.
 pub fn failure(failure: &Failure, facts: &[String]) {
-    let lines = if failure.source == crate::Source::Skill {
+    let lines = if failure.source == crate::result::Source::Skill {
         say(&format!("sandbox: the skill failed with {}:", failure.code));
         let suggestion = failure.suggestion.as_deref().unwrap_or_default();
         [&quote(&failure.message), facts, &quote(suggestion)].concat()

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::Grants;
-use crate::skill::grants::Given;
-use crate::skill::limits::{Limit, RATE};
+use crate::base::limits::{Limit, RATE};
+use crate::policy::Grants;
+use crate::policy::grants::Given;
 
 #[derive(Args)]
 #[command(next_help_heading = "Grants")]

@@ -9,14 +9,16 @@ use super::grants::GrantFlags;
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use super::{internal, runtime, say, show};
-use crate::admin::Desk;
-use crate::call::{Purpose, Target};
-use crate::clock::timestamp;
-use crate::failure::{Code, Failure};
-use crate::skill::folder::{Folder, find_manifest};
-use crate::skill::{Grants, Source};
-use crate::store::{HealthRecord, Standing};
-use crate::{Request, access};
+use crate::admin::AdminSession;
+use crate::base::clock::timestamp;
+use crate::manifest::Source;
+use crate::manifest::folder::{Folder, find_manifest};
+use crate::pipeline::run_until;
+use crate::pipeline::{Purpose, Request, Target};
+use crate::policy::{Grants, access};
+use crate::registry::{Skill, open_release};
+use crate::result::{Code, Failure};
+use crate::store::{HealthRecord, HealthState};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -63,7 +65,7 @@ struct Probe {
 struct Entry {
     skill_id: String,
     version: String,
-    health: crate::Health,
+    health: crate::result::Health,
     #[serde(skip_serializing_if = "Option::is_none")]
     path: Option<String>,
     timeouts: u32,
@@ -78,22 +80,26 @@ struct Entry {
 
 impl Health {
     pub fn main(self) -> Result<u8, Failure> {
-        self.token.at_desk(|desk| {
-            desk.require_admin("see or change health")?;
-            let records = || desk.store.look(|tx| tx.all_health());
+        self.token.with_session(|session| {
+            session.require_admin("see or change health")?;
+            let records = || session.store.look(|tx| tx.all_health());
             match self.action {
-                Some(Action::Probe(probe)) => probe.run(desk),
-                Some(Action::Reset { skill }) => reset(desk, records()?, &skill).map(|()| 0),
-                None => list(desk, records()?, self.json).map(|()| 0),
+                Some(Action::Probe(probe)) => probe.run(session),
+                Some(Action::Reset { skill }) => reset(session, records()?, &skill).map(|()| 0),
+                None => list(session, records()?, self.json).map(|()| 0),
             }
         })
     }
 }
 
-fn list(desk: &Desk, records: Vec<(PathBuf, HealthRecord)>, as_json: bool) -> Result<(), Failure> {
+fn list(
+    session: &AdminSession,
+    records: Vec<(PathBuf, HealthRecord)>,
+    as_json: bool,
+) -> Result<(), Failure> {
     let entries: Vec<_> = records
         .into_iter()
-        .filter_map(|(key, record)| entry(desk, &key, record))
+        .filter_map(|(key, record)| entry(session, &key, record))
         .collect();
     table::list(
         as_json,
@@ -115,27 +121,27 @@ fn list(desk: &Desk, records: Vec<(PathBuf, HealthRecord)>, as_json: bool) -> Re
 }
 
 /// What the next call would find. `None` for a skill that is no longer there.
-fn entry(desk: &Desk, key: &Path, mut record: HealthRecord) -> Option<Entry> {
+fn entry(session: &AdminSession, key: &Path, mut record: HealthRecord) -> Option<Entry> {
     if key.is_absolute() {
         let folder = Folder::of(key).ok().filter(|_| key.exists())?;
-        if record.standing != Standing::default()
-            && folder.digest(desk.store.folder()) != record.content_digest
+        if record.state != HealthState::default()
+            && folder.digest(session.store.folder()) != record.content_digest
         {
-            record.standing = Standing::default();
+            record.state = HealthState::default();
         }
     }
-    let Standing {
+    let HealthState {
         timeouts,
         probes,
         outage,
         ..
-    } = record.standing;
+    } = record.state;
     Some(Entry {
         skill_id: record.skill_id,
         version: record.version,
-        health: outage
-            .as_ref()
-            .map_or(crate::Health::Healthy, |_| crate::Health::Unhealthy),
+        health: outage.as_ref().map_or(crate::result::Health::Healthy, |_| {
+            crate::result::Health::Unhealthy
+        }),
         path: key.is_absolute().then(|| key.to_string_lossy().into()),
         timeouts,
         failed_probes: probes,
@@ -145,7 +151,11 @@ fn entry(desk: &Desk, key: &Path, mut record: HealthRecord) -> Option<Entry> {
     })
 }
 
-fn reset(desk: &Desk, records: Vec<(PathBuf, HealthRecord)>, skill: &Path) -> Result<(), Failure> {
+fn reset(
+    session: &AdminSession,
+    records: Vec<(PathBuf, HealthRecord)>,
+    skill: &Path,
+) -> Result<(), Failure> {
     let keys = if target::is_path(skill) {
         let manifest = find_manifest(skill)?;
         let path = Folder::of(&manifest)
@@ -162,34 +172,35 @@ fn reset(desk: &Desk, records: Vec<(PathBuf, HealthRecord)>, skill: &Path) -> Re
             name.is_bare() && record.skill_id.split('/').next() == Some(name.id.as_str())
         });
         match Vec::from_iter(all.map(|(key, _)| key)) {
-            none if none.is_empty() => vec![desk.release(&name)?.health_key()],
+            none if none.is_empty() => vec![session.release(&name)?.health_key()],
             all => all,
         }
     };
-    desk.reset_health(&keys)?;
+    session.reset_health(&keys)?;
     say(&format!("{} is healthy", skill.display()));
     Ok(())
 }
 
 impl Probe {
-    fn run(self, desk: &Desk) -> Result<u8, Failure> {
+    fn run(self, session: &AdminSession) -> Result<u8, Failure> {
         let (flags, runtime, mut exit): (Grants, _, _) = (self.grants.into(), runtime()?, 0);
         let mut probe = |source: &Source, target| {
             let request = Request {
-                credential: access::Credential::Known(desk.caller.clone()),
+                credential: access::Credential::Known(session.caller.clone()),
                 purpose: Purpose::Probe,
                 force: true,
                 confirm: self.confirm,
                 ..Request::from_json(source.manifest.health.probe.as_ref()?.0.clone())
             };
-            let result = runtime.block_on(desk.sandbox.call_until(
+            let result = runtime.block_on(run_until(
+                session.supervisor,
                 target,
                 &request,
                 std::future::pending(),
             ));
             let (name, health) = (
                 format!("{}@{}", source.manifest.id, source.manifest.version.0),
-                or_dash(result.health.map(crate::Health::name)),
+                or_dash(result.health.map(crate::result::Health::name)),
             );
             show(
                 &result
@@ -208,21 +219,26 @@ impl Probe {
         };
         let names = match &self.skill {
             Some(path) if target::is_path(path) => {
-                let skill = desk.sandbox.load(path, &flags)?;
-                probe(&skill.source, Target::Loaded(&skill)).ok_or_else(|| unprobed(path))?;
+                let skill = Skill::load(Source::read(path)?, &flags, &session.supervisor.host)?;
+                probe(&skill.definition.source, Target::Loaded(skill.clone()))
+                    .ok_or_else(|| unprobed(path))?;
                 return Ok(exit);
             }
             Some(name) => vec![name.clone()],
-            None => in_use(desk)?,
+            None => in_use(session)?,
         };
         let found = |name: &PathBuf| {
-            desk.release(&target::published(name)?)
+            session
+                .release(&target::published(name)?)
                 .map(|release| (release.name(), release))
         };
         let releases: Vec<_> = names.iter().map(found).collect::<Result<_, _>>()?;
         for (name, release) in &releases {
-            let (source, _) = desk.sandbox.open_release(desk.store, release, &flags)?;
-            if probe(&source, Target::Published(name, &flags)).is_none() && self.skill.is_some() {
+            let (source, _) =
+                open_release(&session.supervisor.host, session.store, release, &flags)?;
+            if probe(&source, Target::Name(name.clone(), flags.clone())).is_none()
+                && self.skill.is_some()
+            {
                 return Err(unprobed(name.as_ref()));
             }
         }
@@ -231,8 +247,8 @@ impl Probe {
 }
 
 /// Each stable version and canary.
-fn in_use(desk: &Desk) -> Result<Vec<PathBuf>, Failure> {
-    let names = desk.list(false)?.into_iter().flat_map(|listing| {
+fn in_use(session: &AdminSession) -> Result<Vec<PathBuf>, Failure> {
+    let names = session.list(false)?.into_iter().flat_map(|listing| {
         let versions = [listing.stable]
             .into_iter()
             .chain(listing.canary.map(|canary| canary.version));

@@ -6,8 +6,8 @@ use clap::Args;
 
 use super::{internal, say, table};
 use crate::author::import;
-use crate::failure::Failure;
-use crate::text::{shell_word, shorten};
+use crate::base::text::{shell_word, shorten};
+use crate::result::Failure;
 
 const EXAMPLES: &str = r#"Examples:
   sandbox import ./citations

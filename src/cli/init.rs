@@ -6,8 +6,8 @@ use clap::Args;
 
 use super::{say, show};
 use crate::author::init::{self, Language};
-use crate::failure::Failure;
-use crate::text::shell_word;
+use crate::base::text::shell_word;
+use crate::result::Failure;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -36,9 +36,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use sandbox_runner::Runner;
 
-use crate::failure::{Code, Failure};
-use crate::skill::units::Unit;
-use crate::text::printable;
+use crate::base::text::printable;
+use crate::base::units::Unit;
+use crate::result::{Code, Failure};
 
 const EXAMPLES: &str = "\
 Examples:

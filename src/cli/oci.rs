@@ -7,12 +7,13 @@ use sandbox_runner::Runner;
 
 use super::target::{self, TokenFlag};
 use super::{runtime, say, show};
-use crate::failure::Failure;
-use crate::home::Home;
-use crate::host::Host;
+use crate::base::text;
+use crate::config::home::Home;
+use crate::exec;
+use crate::exec::Host;
 use crate::oci::Registry;
-use crate::skill::{Grants, view};
-use crate::text;
+use crate::policy::Grants;
+use crate::result::Failure;
 
 #[derive(Args)]
 #[command(
@@ -59,7 +60,7 @@ impl Push {
             Host::new(Runner::new(), Home::find())
                 .private_folders()
                 .iter()
-                .map(|path| view::resolve(path)),
+                .map(|path| exec::resolve(path)),
         );
         show(&runtime()?.block_on(registry.push(&source.folder, &private))?);
         Ok(())

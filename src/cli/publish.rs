@@ -9,7 +9,7 @@ use super::grants::GrantFlags;
 use super::target::TokenFlag;
 use super::{complain, show, table};
 use crate::admin::Publication;
-use crate::failure::Failure;
+use crate::result::Failure;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -63,9 +63,9 @@ impl Publish {
             promote: self.promote,
             force: self.force,
         };
-        self.token.at_desk(|desk| {
+        self.token.with_session(|session| {
             let (mut exit, mut all) = (0, Vec::new());
-            for published in desk.publish(&self.path, &publication)? {
+            for published in session.publish(&self.path, &publication)? {
  match published {
                     Err(failure) => exit = exit.max(complain(&failure)),
                     Ok(done) if self.json => {

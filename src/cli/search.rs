@@ -7,10 +7,10 @@ use clap::Args;
 use super::table::{self, or_dash};
 use super::target::TokenFlag;
 use super::{printed, say};
-use crate::failure::Failure;
+use crate::base::{progress, text};
+use crate::result::Failure;
 use crate::search::Searcher;
 use crate::search::catalog::{self, Format};
-use crate::{progress, text};
 
 const EXAMPLES: &str = r#"Examples:
   sandbox search "will it rain in Oslo"
@@ -59,15 +59,15 @@ impl Search {
         if let Some(source) = &self.setup {
             let (model, skills) = self
                 .token
-                .at_desk(|desk| searcher().set_up(desk, source.as_deref()))?;
+                .with_session(|session| searcher().set_up(session, source.as_deref()))?;
             say(&format!(
                 "Search now uses {model}, and has a vector for each of {skills} skills."
             ));
             return Ok(());
         }
-        let found = self
-            .token
-            .at_desk(|desk| searcher().search(desk, 0, &self.query.join(" "), self.top))?;
+        let found = self.token.with_session(|session| {
+            searcher().search(session, 0, &self.query.join(" "), self.top)
+        })?;
         found
             .warning
             .iter()
@@ -109,7 +109,7 @@ impl Catalog {
         );
         let written = self
             .token
-            .at_desk(|desk| catalog::write(desk, format, &mut warnings))?;
+            .with_session(|session| catalog::write(session, format, &mut warnings))?;
         warnings
             .iter()
             .for_each(|warning| say(&format!("sandbox: warning: {warning}")));

@@ -8,7 +8,7 @@ use clap::Args;
 use super::grants::GrantFlags;
 use super::internal;
 use super::target::TokenFlag;
-use crate::failure::{Code, Failure};
+use crate::result::{Code, Failure};
 use crate::serve::Gateway;
 use crate::serve::listen::{self, Address, Options};
 use crate::serve::mcp::{self, Offer};
@@ -141,15 +141,12 @@ fn run<F: Future<Output = Result<(), Failure>>>(
         .min(MAX_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
-        .on_thread_start(|| {
-            #[cfg(any(feature = "postgres", feature = "redis"))]
-            crate::sync::SERVES.set(true);
-        })
         .enable_all()
         .build()
         .map_err(internal)?;
-    let served =
-        runtime.block_on(async { door(Gateway::start(folders, flags.into(), offer)?).await });
+    let _within = runtime.enter();
+    let served = Gateway::start(folders, flags.into(), offer)
+        .and_then(|gateway| runtime.block_on(door(gateway)));
     // A read of stdin cannot be cancelled.
     runtime.shutdown_background();
     served

@@ -2,10 +2,11 @@
 
 use clap::{Args, Subcommand};
 
+use super::target;
 use super::{printed, say, table};
-use crate::Sandbox;
 use crate::admin::verify::{Heads, verify};
-use crate::failure::{Code, Failure};
+use crate::pipeline::Storage;
+use crate::result::{Code, Failure};
 
 #[derive(Args)]
 #[command(
@@ -24,15 +25,17 @@ enum Action {
 
 impl Store {
     pub fn main(self) -> Result<(), Failure> {
-        let (Action::Move, sandbox) = (self.action, Sandbox::new());
-        sandbox.host.config()?;
+        let Action::Move = self.action;
+        let supervisor = target::supervisor(Storage::Everything);
+        supervisor.host.config()?;
         let unset = || {
             Code::INVALID_CONFIG
                 .because("no PostgreSQL store is configured")
                 .suggest("Set SANDBOX_STORE, or `store` in config.toml.")
         };
-        let store = sandbox
+        let store = supervisor
             .store()?
+            .map(|store| store.database())
             .filter(|store| store.is_shared())
             .ok_or_else(unset)?;
         let counts = store.take_over(|moved| verify(moved, &Heads::default()).map(drop))?;

@@ -5,9 +5,9 @@ use std::io::{self, IsTerminal, Write};
 use serde::Serialize;
 
 use super::printed;
-use crate::failure::Failure;
-use crate::json;
-use crate::text::printable;
+use crate::base::json;
+use crate::base::text::printable;
+use crate::result::Failure;
 
 pub fn list<T: Serialize, const N: usize>(
     as_json: bool,

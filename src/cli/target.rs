@@ -3,15 +3,19 @@
 use std::path::Path;
 
 use clap::Args;
+use sandbox_runner::Runner;
 
-use crate::Sandbox;
-use crate::access::Credential;
-use crate::admin::Desk;
-use crate::failure::{Code, Failure};
-use crate::skill::folder::find_manifests;
-pub use crate::skill::folder::is_path;
-use crate::skill::id::SkillName;
-use crate::skill::{Grants, Source};
+use crate::admin::AdminSession;
+use crate::base::id::SkillName;
+use crate::config::home::Home;
+use crate::manifest::Source;
+use crate::manifest::folder::find_manifests;
+pub use crate::manifest::folder::is_path;
+use crate::pipeline::{Storage, Supervisor};
+use crate::policy::Grants;
+use crate::policy::access::Credential;
+use crate::registry::open_release;
+use crate::result::{Code, Failure};
 
 #[derive(Args)]
 pub struct TokenFlag {
@@ -27,9 +31,20 @@ impl TokenFlag {
             .map_or(Credential::Operator, Credential::Token)
     }
 
-    pub fn at_desk<T>(&self, work: impl FnOnce(&Desk) -> Result<T, Failure>) -> Result<T, Failure> {
-        work(&Desk::new(&Sandbox::new(), &self.credential())?)
+    pub fn with_session<T>(
+        &self,
+        work: impl FnOnce(&AdminSession) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        work(&AdminSession::new(
+            &supervisor(Storage::Everything),
+            &self.credential(),
+        )?)
     }
+}
+
+/// A supervisor on this user's state folder and configuration.
+pub fn supervisor(storage: Storage) -> Supervisor {
+    Supervisor::new(Home::find(), Runner::new(), storage)
 }
 
 pub fn name(written: &str) -> Result<SkillName, String> {
@@ -55,12 +70,13 @@ pub fn sources(skill: &Path, flags: &Grants, token: &TokenFlag) -> Result<Vec<Op
             .map(|path| Ok((Source::read(path)?, flags.clone())))
             .collect());
     }
-    token.at_desk(|desk| {
+    token.with_session(|session| {
         // These commands would run it, or show its grants, with no record.
-        desk.require_admin("check or test a published skill")?;
-        Ok(vec![desk.sandbox.open_release(
-            desk.store,
-            &desk.release(&published(skill)?)?,
+        session.require_admin("check or test a published skill")?;
+        Ok(vec![open_release(
+            &session.supervisor.host,
+            session.store,
+            &session.release(&published(skill)?)?,
             flags,
         )])
     })

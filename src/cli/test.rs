@@ -4,14 +4,18 @@ use std::path::PathBuf;
 
 use clap::Args;
 use tokio::runtime::Runtime;
+use tokio_util::sync::CancellationToken;
 
 use super::grants::GrantFlags;
 use super::target::{self, TokenFlag};
 use super::{explain, runtime, show};
 use crate::author::cases;
 use crate::author::generate::Generator;
-use crate::failure::{Code, Failure};
-use crate::{CallResult, Request, Sandbox, Skill, Source, text};
+use crate::base::text;
+use crate::pipeline::Request;
+use crate::pipeline::{self, Storage, Supervisor, Target};
+use crate::registry::Skill;
+use crate::result::{CallResult, Code, Failure, Source};
 
 /// How many inputs in a row a schema may refuse before making more is given up.
 const TRIES: usize = 200;
@@ -53,7 +57,7 @@ impl Test {
         let grants = self.grants.into();
         // With no state, no case counts for or against the skill's health.
         let mut run = Run {
-            sandbox: Sandbox::stateless(),
+            supervisor: target::supervisor(Storage::Nothing),
             runtime: runtime()?,
             confirm: self.confirm,
             passed: 0,
@@ -62,13 +66,13 @@ impl Test {
         for opened in target::sources(&self.skill, &grants, &self.token)? {
             let (source, grants) = opened?;
             let calls_others = source.plan.is_some() || !source.manifest.needs.skills.is_empty();
-            run.sandbox = if calls_others && !source.manifest.needs.all_skills().is_empty() {
-                Sandbox::for_tests()
+            run.supervisor = if calls_others && !source.manifest.needs.all_skills().is_empty() {
+                target::supervisor(Storage::PublishedOnly)
             } else {
-                Sandbox::stateless()
+                target::supervisor(Storage::Nothing)
             };
-            let skill = Skill::load(source, &grants, &run.sandbox.host)?;
-            for case in cases::read(&skill.source)? {
+            let skill = Skill::load(source, &grants, &run.supervisor.host)?;
+            for case in cases::read(&skill.definition.source)? {
                 let result = run.call(&skill, case.input.clone());
                 run.judge(&skill, &case.name, case.expected.check(&result), &result);
             }
@@ -86,7 +90,7 @@ impl Test {
 }
 
 struct Run {
-    sandbox: Sandbox,
+    supervisor: Supervisor,
     runtime: &'static Runtime,
     confirm: bool,
     passed: u32,
@@ -99,7 +103,12 @@ impl Run {
             confirm: self.confirm,
             ..Request::from_json(input)
         };
-        self.runtime.block_on(self.sandbox.call(skill, request))
+        self.runtime.block_on(pipeline::run(
+            &self.supervisor,
+            Target::Loaded(skill.clone()),
+            &request,
+            CancellationToken::new(),
+        ))
     }
 
     fn generated(&mut self, skill: &Skill, count: u32, seed: u64) {

@@ -10,8 +10,8 @@ use serde::Serialize;
 use super::table::{self, or_dash};
 use super::target::TokenFlag;
 use super::{internal, period, say, show};
-use crate::clock;
-use crate::failure::Failure;
+use crate::base::clock;
+use crate::result::Failure;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -70,13 +70,13 @@ struct Entry {
 
 impl Token {
     pub fn main(self) -> Result<(), Failure> {
-        self.token.at_desk(|desk| match self.action {
+        self.token.with_session(|session| match self.action {
             Action::Create {
                 name,
                 permission,
                 expires,
             } => {
-                let secret = desk.create_token(
+                let secret = session.create_token(
                     &name,
                     permission.iter().map(|name| name.trim().into()).collect(),
                     expires,
@@ -85,11 +85,11 @@ impl Token {
                 say("Keep it now: only its hash is stored.");
                 Ok(())
             }
-            Action::Revoke { name } => desk
+            Action::Revoke { name } => session
                 .revoke_token(&name)
                 .map(|()| show(&format!("{name} is revoked"))),
             Action::List { json } => {
-                let entries = desk.tokens()?.into_iter().map(|token| Entry {
+                let entries = session.tokens()?.into_iter().map(|token| Entry {
                     state: token.lapse(clock::now()).unwrap_or("active"),
                     created: clock::timestamp(token.created),
                     expires: token.expires.map(clock::timestamp),

@@ -6,10 +6,10 @@ use clap::Args;
 
 use super::show;
 use super::target::{self, TokenFlag};
-use crate::admin::Desk;
-use crate::failure::{Code, Failure};
-use crate::skill::id::{SkillId, SkillName};
-use crate::skill::units::Unit;
+use crate::admin::AdminSession;
+use crate::base::id::{SkillId, SkillName};
+use crate::base::units::Unit;
+use crate::result::{Code, Failure};
 
 #[derive(Args)]
 #[command(
@@ -92,15 +92,15 @@ pub struct Remove {
 
 impl Promote {
     pub fn main(self) -> Result<(), Failure> {
-        change(&self.token, |desk| {
-            desk.promote(&joined(self.id, self.version)?)
+        change(&self.token, |session| {
+            session.promote(&joined(self.id, self.version)?)
         })
     }
 }
 
 impl Rollback {
     pub fn main(self) -> Result<(), Failure> {
-        change(&self.token, |desk| desk.rollback(&self.id))
+        change(&self.token, |session| session.rollback(&self.id))
     }
 }
 
@@ -112,15 +112,17 @@ impl Canary {
                 "name the canary's version too, as in: sandbox canary {name} latest"
             )));
         }
-        change(&self.token, |desk| {
-            desk.start_canary(&name, self.percent, self.ramp.map(Duration::from_millis))
+        change(&self.token, |session| {
+            session.start_canary(&name, self.percent, self.ramp.map(Duration::from_millis))
         })
     }
 }
 
 impl Deprecate {
     pub fn main(self) -> Result<(), Failure> {
-        change(&self.token, |desk| desk.deprecate(&self.skill, !self.undo))
+        change(&self.token, |session| {
+            session.deprecate(&self.skill, !self.undo)
+        })
     }
 }
 
@@ -132,15 +134,15 @@ impl Remove {
                 "write {id}@VERSION for one version, or {id} --all for every one"
             )));
         }
-        change(&self.token, |desk| desk.remove(&self.skill))
+        change(&self.token, |session| session.remove(&self.skill))
     }
 }
 
 fn change(
     token: &TokenFlag,
-    work: impl FnOnce(&Desk) -> Result<String, Failure>,
+    work: impl FnOnce(&AdminSession) -> Result<String, Failure>,
 ) -> Result<(), Failure> {
-    token.at_desk(work).map(|said| show(&said))
+    token.with_session(work).map(|said| show(&said))
 }
 
 /// `ID VERSION` and `ID@VERSION` are the same.

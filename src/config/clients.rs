@@ -1,7 +1,6 @@
 //! `[clients.NAME]`: a service that the supervisor reaches for a skill.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -10,14 +9,9 @@ use serde::Deserialize;
 use url::Url;
 
 use super::secrets::WithSecrets;
-use crate::skill::hosts::Target;
-use crate::skill::manifest::{HostPath, Variable};
-use crate::skill::units::{Rate, time};
-use crate::text;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(try_from = "String")]
-pub struct ClientName(String);
+use crate::base::names::{HostPath, Variable};
+use crate::base::units::{Rate, time};
+use crate::manifest::hosts::Target;
 
 #[derive(Clone)]
 pub enum Client {
@@ -196,36 +190,5 @@ impl TryFrom<String> for WebUrl {
             Ok(url) if ["http", "https"].contains(&url.scheme()) => Ok(Self(url)),
             _ => Err("this is not a url, such as \"https://api.example.com/v1\""),
         }
-    }
-}
-
-impl ClientName {
-    /// The variable in which a skill finds its address.
-    pub fn variable(&self) -> String {
-        format!("SKILL_CLIENT_{}", self.0.to_uppercase().replace('-', "_"))
-    }
-}
-
-impl TryFrom<String> for ClientName {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        if (1..=64).contains(&name.len())
-            && name
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-        {
-            return Ok(Self(name));
-        }
-        Err(format!(
-            "{:?} is not the name of a client: use letters, digits, _ and -",
-            text::shorten(&name, 40)
-        ))
-    }
-}
-
-impl fmt::Display for ClientName {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::skill::units::{size, time};
+use crate::base::units::{size, time};
 
 const HOUR: Duration = Duration::from_secs(3600);
 

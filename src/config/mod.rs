@@ -1,6 +1,7 @@
 //! `config.toml`: the operator's word on this machine.
 
 pub mod clients;
+pub mod home;
 pub mod keeping;
 pub mod roles;
 pub mod rules;
@@ -16,13 +17,13 @@ use std::path::Path;
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::failure::{Code, Failure};
-use crate::mask::Mask;
-use crate::skill::document::{Document, read_small};
-use crate::skill::grants::Given;
-use crate::skill::id::SkillId;
-use crate::skill::manifest::HostPath;
-use clients::{Client, ClientName};
+use crate::base::document::{Document, read_small};
+use crate::base::id::SkillId;
+use crate::base::mask::Mask;
+use crate::base::names::{ClientName, HostPath};
+use crate::policy::grants::Given;
+use crate::result::{Code, Failure};
+use clients::Client;
 use keeping::{Audit, Results};
 use roles::Roles;
 use rules::Rule;

@@ -1,11 +1,10 @@
 //! Roles: names that stand for several permissions.
 
+use crate::policy::access::ADMIN;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
-/// It holds every permission.
-pub const ADMIN: &str = "admin";
 const BUILT_IN: [(&str, &[&str]); 5] = [
     ("read_only", &[]),
     ("read_write", &["read_only"]),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::skill::id::{SkillId, SkillName};
-use crate::skill::units::time;
+use crate::base::id::{SkillId, SkillName};
+use crate::base::units::time;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

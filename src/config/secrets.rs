@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::mask::Mask;
-use crate::skill::document::read_small;
-use crate::skill::manifest::{HostPath, Variable};
-use crate::skill::template::{Piece, Template};
-use crate::text;
+use crate::base::document::read_small;
+use crate::base::mask::Mask;
+use crate::base::names::{HostPath, Variable};
+use crate::base::text;
+use crate::manifest::template::{Piece, Template};
 
 /// Half of what the kernel allows one variable.
 const MAX_SECRET: usize = 64 << 10;

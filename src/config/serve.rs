@@ -9,7 +9,7 @@ use serde::Deserialize;
 use url::Url;
 
 use super::secrets::WithSecrets;
-use crate::skill::units::{Rate, size, time};
+use crate::base::units::{Rate, size, time};
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]

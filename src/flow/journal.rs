@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::failure::Failure;
-use crate::json;
+use crate::base::json;
+use crate::result::Failure;
 
 /// Larger details are not remembered.
 const MAX_DETAILS: usize = 16 << 10;

@@ -1,6 +1,6 @@
 //! A plan as a Mermaid flowchart.
 
-use crate::skill::plan::{Link, Plan};
+use crate::manifest::plan::{Link, Plan};
 
 /// Nodes are numbered, as an id such as `end` is a keyword.
 pub fn draw(plan: &Plan) -> Vec<String> {

@@ -4,23 +4,21 @@ mod journal;
 pub mod mermaid;
 mod report;
 mod routing;
+mod running;
 mod values;
 
 use std::collections::BTreeSet;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-
-use crate::CallResult;
-use crate::failure::{Code, Failure};
-use crate::json::Json;
-use crate::skill::plan::{Action, Index, Plan, Step};
-use crate::skill::schema::Schema;
-use crate::skill::units::Unit;
+use crate::base::json::Json;
+use crate::base::units::Unit;
+use crate::manifest::plan::{Action, Index, Plan, Step};
+use crate::result::{CallResult, Code, Failure};
+use crate::schema::Schema;
 pub use journal::Journal;
 use journal::brief;
-pub use report::{Report, StepResult};
+pub use report::Report;
 use routing::Routing;
+use running::Running;
 use values::Values;
 
 const MAX_PARALLEL: usize = 8;
@@ -80,19 +78,20 @@ struct Run<'a> {
 }
 
 /// Goes on from `journal`, which is empty for a flow's first run.
-pub async fn run<'a, Answered>(
+pub async fn run<'a, Answered, Kept>(
     plan: &'a Plan,
     input: &'a Json,
     schema: Option<&Schema>,
     journal: Journal,
     means: Means<
         impl Fn(Order<'a>) -> Answered,
-        impl Fn(&Journal) -> Result<(), Failure>,
+        impl Fn(&Journal) -> Kept,
         impl Fn() -> Option<Failure>,
     >,
 ) -> Report
 where
     Answered: Future<Output = Answer>,
+    Kept: Future<Output = Result<(), Failure>>,
 {
     let mut run = Run {
         plan,
@@ -108,13 +107,13 @@ where
         stopped: None,
     };
     // A step that is running is never killed for another's failure: its outcome would be unknown.
-    let mut running = FuturesUnordered::new();
+    let mut running = Running::new();
     loop {
         while let Some(step) = run
             .next(&means.stop)
             .filter(|_| running.len() < MAX_PARALLEL)
         {
-            match run.begin(step, &means.keep) {
+            match running.alongside(run.begin(step, &means.keep)).await {
                 Ok(Some(order)) => {
                     let (input, answer) = (
                         order.step.undo.as_ref().map(|_| order.input.clone()),
@@ -123,21 +122,23 @@ where
                     running.push(async move { (step, input, answer.await) });
                 }
                 Ok(None) => run.routing.skip(step),
-                Err(failure) => run.end(
-                    step,
-                    None,
-                    Answer {
+                Err(failure) => {
+                    let answer = Answer {
                         lasts: failure.is_outcome_unknown(),
                         result: CallResult::of(failure),
-                    },
-                    &means.keep,
-                ),
+                    };
+                    running
+                        .alongside(run.end(step, None, answer, &means.keep))
+                        .await;
+                }
             }
         }
         let Some((step, input, answer)) = running.next().await else {
             break;
         };
-        run.end(step, input, answer, &means.keep);
+        running
+            .alongside(run.end(step, input, answer, &means.keep))
+            .await;
     }
     let answer = run.answer(schema);
     if let (Err(failure), false) = (&answer, run.is_blind) {
@@ -167,10 +168,10 @@ impl<'a> Run<'a> {
     }
 
     /// `None` if it is skipped.
-    fn begin(
+    async fn begin<Kept: Future<Output = Result<(), Failure>>>(
         &mut self,
         index: Index,
-        keep: impl Fn(&Journal) -> Result<(), Failure>,
+        keep: impl Fn(&Journal) -> Kept,
     ) -> Result<Option<Order<'a>>, Failure> {
         self.routing.begin(index);
         if self
@@ -178,7 +179,7 @@ impl<'a> Run<'a> {
             .begun
             .insert(self.plan.steps[index].id.value.clone())
         {
-            keep(&self.journal)?;
+            keep(&self.journal).await?;
         }
         let (step, cause) = (
             &self.plan.steps[index],
@@ -223,12 +224,12 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn end(
+    async fn end<Kept: Future<Output = Result<(), Failure>>>(
         &mut self,
         step: Index,
         input: Option<Json>,
         Answer { result, lasts }: Answer,
-        keep: impl Fn(&Journal) -> Result<(), Failure>,
+        keep: impl Fn(&Journal) -> Kept,
     ) {
         self.lasting.extend(lasts.then_some(step));
         self.held += values::size(&result) + input.as_ref().map_or(0, values::size);
@@ -243,7 +244,7 @@ impl<'a> Run<'a> {
         match &result.error {
             Some(refusal)
                 if was_asked
-                    && result.attempts == 0
+                    && !result.effect.has_started()
                     && !result.deduplicated
                     && result.is_any(&BEFORE_THE_CLAIM) =>
             {
@@ -256,7 +257,8 @@ impl<'a> Run<'a> {
             Some(failure) => {
                 self.routing.fail(step, failure);
                 self.journal.failures.insert(id.clone(), brief(failure));
-                self.stopped = self.stopped.take().or(keep(&self.journal).err());
+                let kept = keep(&self.journal).await;
+                self.stopped = self.stopped.take().or(kept.err());
             }
         }
         self.values.results[step] = Some(result);
@@ -294,11 +296,11 @@ impl<'a> Run<'a> {
     }
 
     /// One that fails does not keep the others from being tried.
-    async fn undo<Answered: Future<Output = Answer>>(
+    async fn undo<Answered: Future<Output = Answer>, Kept: Future<Output = Result<(), Failure>>>(
         &mut self,
         failure: &Failure,
         call: impl Fn(Order<'a>) -> Answered,
-        keep: impl Fn(&Journal) -> Result<(), Failure>,
+        keep: impl Fn(&Journal) -> Kept,
     ) {
         let steps = &self.plan.steps;
         let finished = self.finished.iter().rev().filter_map(|(index, input)| {
@@ -310,7 +312,7 @@ impl<'a> Run<'a> {
         }
         self.journal.ending = Some(brief(failure));
         // Otherwise a later run could take a step that was undone for one that stands.
-        let kept = keep(&self.journal);
+        let kept = keep(&self.journal).await;
         for (index, action, input) in finished {
             let both = || {
                 let payload = self.values.results[index]
@@ -318,7 +320,7 @@ impl<'a> Run<'a> {
                     .and_then(|result| result.payload.as_ref());
                 let text = format!(
                     r#"{{"input":{input},"payload":{}}}"#,
-                    crate::json::to_string(&payload)
+                    crate::base::json::to_string(&payload)
                 );
                 Json::parse(text.as_bytes(), usize::MAX)
                     .map_err(|reason| Code::INVALID_INPUT.because(format!("the input {reason}")))

@@ -1,8 +1,7 @@
 //! Which step of a flow comes next, and how the flow ends. No step is run here.
 
-use crate::Status;
-use crate::failure::{Code, Failure, Level};
-use crate::skill::plan::{ANY, Index, Link, Plan, Step};
+use crate::manifest::plan::{ANY, Index, Link, Plan, Step};
+use crate::result::{Code, Failure, Level, Status};
 
 pub struct Routing<'a> {
     plan: &'a Plan,
@@ -162,8 +161,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::skill::document::Document;
-    use crate::skill::plan;
+    use crate::base::document::Document;
+    use crate::manifest::plan;
 
     /// Its routes, a need, and whether it recovers and whether it fails.
     type Sketch = ([Option<Pick>; 3], bool, bool);

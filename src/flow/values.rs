@@ -4,12 +4,11 @@ use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
-use crate::CallResult;
-use crate::failure::Failure;
-use crate::json::{self, Json, Part};
-use crate::skill::plan::{Condition, Index, Origin, Plan, Test};
-use crate::skill::stencil::{Absent, Stencil};
-use crate::skill::template::Field;
+use crate::base::json::{self, Json, Part};
+use crate::manifest::json_template::{Absent, JsonTemplate};
+use crate::manifest::plan::{Condition, Index, Origin, Plan, Test};
+use crate::manifest::template::Field;
+use crate::result::{CallResult, Failure};
 
 pub struct Values<'a> {
     plan: &'a Plan,
@@ -30,7 +29,7 @@ impl<'a> Values<'a> {
     }
 
     /// An error completes a sentence that begins with the document's name.
-    pub fn fill(&self, stencil: &Stencil, failure: Option<&Failure>) -> Result<Json, String> {
+    pub fn fill(&self, stencil: &JsonTemplate, failure: Option<&Failure>) -> Result<Json, String> {
         let error = failure.map(|failure| Json::new(error(failure)));
         stencil.fill(&|field| self.find(field, error.as_ref()), Absent::Refused)
     }

@@ -22,11 +22,11 @@ use oci_client::manifest::{OCI_IMAGE_MEDIA_TYPE, OciImageManifest};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::failure::{Code, Failure};
-use crate::skill::archive::{self, Modes};
-use crate::skill::folder::{Folder, find_manifests};
-use crate::skill::snapshot::{MAX_BYTES, Snapshot};
-use crate::{progress, text};
+use crate::base::{progress, text};
+use crate::manifest::folder::{Folder, find_manifests};
+use crate::result::{Code, Failure};
+use crate::store::package::archive::{self, Modes};
+use crate::store::package::snapshot::{MAX_BYTES, Snapshot};
 pub use registry::Registry;
 
 const ARTIFACT: &str = "application/vnd.sandbox.skill.v1";

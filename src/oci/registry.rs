@@ -8,8 +8,8 @@ use oci_client::errors::{OciDistributionError as Error, OciErrorCode};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference};
 
-use crate::failure::{Code, Failure};
-use crate::text;
+use crate::base::text;
+use crate::result::{Code, Failure};
 
 const CONNECT_WAIT: Duration = Duration::from_secs(20);
 /// For an answer to begin, which after an upload includes all of that.
@@ -60,7 +60,7 @@ impl Registry {
             read_timeout: Some(ANSWER_WAIT),
             ..ClientConfig::default()
         };
-        let _ = crate::tls::provider().install_default();
+        let _ = crate::base::tls::provider().install_default();
         let client = Client::try_from(config).map_err(|error| invalid(text::cause(&error)))?;
         Ok(Self {
             auth: credentials(reference.resolve_registry()).map_err(invalid)?,

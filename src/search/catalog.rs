@@ -4,12 +4,12 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::admin::Desk;
+use crate::admin::AdminSession;
 use crate::admin::catalogue::Listing;
-use crate::failure::Failure;
-use crate::skill::card::Card;
-use crate::skill::tool;
-use crate::{json, text};
+use crate::base::{json, text};
+use crate::registry::card::Card;
+use crate::registry::tool;
+use crate::result::Failure;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -35,9 +35,13 @@ struct Page {
 }
 
 /// Of the skills that the caller may call. One whose files cannot be read is left out, with a warning.
-pub fn write(desk: &Desk, format: Format, warnings: &mut Vec<String>) -> Result<String, Failure> {
-    let pages = desk.list(false)?.into_iter().filter_map(|listing| {
-        let card = desk.card(&listing).map_err(|failure| {
+pub fn write(
+    session: &AdminSession,
+    format: Format,
+    warnings: &mut Vec<String>,
+) -> Result<String, Failure> {
+    let pages = session.list(false)?.into_iter().filter_map(|listing| {
+        let card = session.card(&listing).map_err(|failure| {
             warnings.push(format!(
                 "{} is left out: {}",
                 listing.skill_id, failure.message

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::admin::Desk;
-use crate::broker::web;
+use crate::admin::AdminSession;
+use crate::base::http::client_builder;
+use crate::base::mask::Mask;
+use crate::base::{sync, text};
 use crate::config::Config;
 use crate::config::search::Search;
-use crate::mask::Mask;
-use crate::{sync, text};
 
 /// In the state folder.
 pub const FOLDER: &str = "model";
@@ -71,14 +71,14 @@ struct Embedding {
 
 impl Label {
     /// Of the one that is to be used now, if any.
-    pub fn find(desk: &Desk, config: &Config) -> Result<Option<Self>, String> {
+    pub fn find(session: &AdminSession, config: &Config) -> Result<Option<Self>, String> {
         if let Some(Search { url, model, .. }) = &config.search {
             return Ok(Some(Self {
                 name: model.clone(),
                 digest: hex::encode(Sha256::digest(format!("{url} {model}"))),
             }));
         }
-        match std::fs::read(desk.store.folder().join(FOLDER).join(LABEL)) {
+        match std::fs::read(session.store.folder().join(FOLDER).join(LABEL)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
             read => read
                 .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
@@ -92,14 +92,14 @@ impl Embedder {
         not(feature = "model"),
         expect(unused_variables, reason = "only a model is in the state folder")
     )]
-    pub fn open(desk: &Desk, config: &Config) -> Result<Self, String> {
+    pub fn open(session: &AdminSession, config: &Config) -> Result<Self, String> {
         match config.search {
-            Some(_) => web()
+            Some(_) => client_builder()
                 .build()
                 .map(Self::Endpoint)
                 .map_err(|error| text::cause(&error)),
             #[cfg(feature = "model")]
-            None => sandbox_model::Model::load(&desk.store.folder().join(FOLDER))
+            None => sandbox_model::Model::load(&session.store.folder().join(FOLDER))
                 .map(|model| Self::Own(model.into())),
             #[cfg(not(feature = "model"))]
             None => Err(super::NO_MODEL.into()),
@@ -169,11 +169,13 @@ fn ask(
     for (name, value) in &search.headers {
         request = request.header(name, value.fill(&config.secrets, &mut Mask::default())?);
     }
-    let body = sync::aside(async {
-        let body = reqwest::Body::from(request.send().await?.error_for_status()?);
-        Ok::<_, reqwest::Error>(Limited::new(body, MAX_ANSWER).collect().await)
-    });
-    let body = body.map_err(|failure| failure.message)?;
+    let body = sync::background()
+        .map_err(|error| error.to_string())?
+        .block_on(async {
+            let body = reqwest::Body::from(request.send().await?.error_for_status()?);
+            Ok::<_, reqwest::Error>(Limited::new(body, MAX_ANSWER).collect().await)
+        });
+
     let body = body.map_err(|error| {
         let is_refusal = error
             .status()

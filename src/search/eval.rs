@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::author::cases::Expected;
-use crate::skill::id::SkillName;
-use crate::{Json, json, stats, text};
+use crate::base::id::SkillName;
+use crate::base::json::{self, Json};
+use crate::base::{stats, text};
 
 pub const DEPTH: usize = 5;
 const KEYS: [&str; 7] = [

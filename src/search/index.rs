@@ -10,12 +10,12 @@ use super::Meaning;
 use super::embedder::{Embedder, Label};
 use super::lexical::Lexical;
 use super::semantic::{Maker, Semantic};
-use crate::access::Caller;
-use crate::admin::Desk;
+use crate::admin::AdminSession;
+use crate::base::id::SkillName;
 use crate::config::Config;
-use crate::failure::Failure;
-use crate::skill::card::Blurb;
-use crate::skill::id::SkillName;
+use crate::manifest::blurb::Blurb;
+use crate::policy::access::Caller;
+use crate::result::Failure;
 
 /// The share of the lexical score beside a model's.
 const LEXICAL_SHARE: f32 = 0.2;
@@ -50,12 +50,12 @@ pub struct Entry {
 }
 
 impl State {
-    pub fn refresh(&mut self, desk: &Desk, folders: u64) -> Result<Arc<Index>, Failure> {
-        let edition = Some((desk.store.look(|tx| tx.edition())?, folders));
+    pub fn refresh(&mut self, session: &AdminSession, folders: u64) -> Result<Arc<Index>, Failure> {
+        let edition = Some((session.store.look(|tx| tx.edition())?, folders));
         if self.index.edition != edition {
-            let listings = Desk {
+            let listings = AdminSession {
                 caller: Caller::ourselves(),
-                ..*desk
+                ..*session
             }
             .list(false)?
             .into_iter();
@@ -82,7 +82,7 @@ impl State {
     /// `None` if there is no model.
     pub fn ready(
         &mut self,
-        desk: &Desk,
+        session: &AdminSession,
         config: &Config,
         bar: &ProgressBar,
     ) -> Result<Option<Ready>, String> {
@@ -93,22 +93,24 @@ impl State {
         {
             return Err(why.clone());
         }
-        self.load(desk, config, bar)
+        self.load(session, config, bar)
             .inspect_err(|why| self.trouble = Some((why.clone(), Instant::now())))
     }
 
     fn load(
         &mut self,
-        desk: &Desk,
+        session: &AdminSession,
         config: &Config,
         bar: &ProgressBar,
     ) -> Result<Option<Ready>, String> {
-        let wanted = Label::find(desk, config)?;
+        let wanted = Label::find(session, config)?;
         if self.embedder.as_ref().map(|(label, _)| label) != wanted.as_ref() {
             // The old model's memory is given back before the new one takes its own.
             (self.embedder, self.semantic) = (None, None);
             self.embedder = wanted
-                .map(|label| Embedder::open(desk, config).map(|embedder| (label, embedder.into())))
+                .map(|label| {
+                    Embedder::open(session, config).map(|embedder| (label, embedder.into()))
+                })
                 .transpose()?;
         }
         let Some((label, embedder)) = &self.embedder else {
@@ -122,7 +124,7 @@ impl State {
                     &Maker {
                         embedder,
                         digest: &label.digest,
-                        store: desk.store,
+                        store: session.store,
                         config,
                         bar,
                     },

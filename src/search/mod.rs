@@ -19,10 +19,10 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::Serialize;
 
-use crate::admin::Desk;
+use crate::admin::AdminSession;
+use crate::base::sync::lock;
 use crate::config::Config;
-use crate::failure::{Code, Failure};
-use crate::sync::lock;
+use crate::result::{Code, Failure};
 use embedder::{Embedder, Side, Trouble};
 use index::{Ready, State, best};
 
@@ -92,7 +92,7 @@ impl Searcher {
     /// `folders` changes when the served folders do.
     pub fn search(
         &self,
-        desk: &Desk,
+        session: &AdminSession,
         folders: u64,
         query: &str,
         top: Option<usize>,
@@ -104,12 +104,12 @@ impl Searcher {
         } else if top.is_some_and(|top| !(1..=MAX_TOP).contains(&top)) {
             return Err(Code::BAD_REQUEST.because(format!("top must be from 1 to {MAX_TOP}")));
         }
-        let config = desk.sandbox.host.config()?;
+        let config = session.supervisor.host.config()?;
         let (index, ready) = {
             let mut state = lock(&self.state);
             (
-                state.refresh(desk, folders)?,
-                state.ready(desk, &config, &self.bar),
+                state.refresh(session, folders)?,
+                state.ready(session, &config, &self.bar),
             )
         };
         let (meaning, warning) = match ready.and_then(|ready| {
@@ -127,7 +127,7 @@ impl Searcher {
         };
         let ranking = meaning.as_ref().map_or("lexical", |_| "semantic");
         let (mut ranked, mut hits, mut places) = (
-            index.rank(&desk.caller, &config, query, meaning.as_ref()),
+            index.rank(&session.caller, &config, query, meaning.as_ref()),
             Vec::new(),
             Vec::new(),
         );
@@ -135,7 +135,7 @@ impl Searcher {
         while let Some((place, score)) =
             best(&mut ranked).filter(|_| hits.len() < top.unwrap_or(MORE).max(2))
         {
-            let listing = match desk.find(&index.entries[place].name) {
+            let listing = match session.find(&index.entries[place].name) {
                 Err(failure) if failure.is(Code::STORE_UNAVAILABLE) => return Err(failure),
                 // Once its trial is due it must be found again, or no call would ever heal it.
                 Ok(listing) if !listing.is_refusing && !listing.deprecated => listing,
@@ -175,9 +175,13 @@ impl Searcher {
     }
 
     /// Gets the model `source` unless there is an endpoint, and embeds every skill. Returns its name, and how many those are.
-    pub fn set_up(&self, desk: &Desk, source: Option<&str>) -> Result<(String, usize), Failure> {
-        desk.require_admin("set up search")?;
-        let (config, invalid) = (desk.sandbox.host.config()?, |message: String| {
+    pub fn set_up(
+        &self,
+        session: &AdminSession,
+        source: Option<&str>,
+    ) -> Result<(String, usize), Failure> {
+        session.require_admin("set up search")?;
+        let (config, invalid) = (session.supervisor.host.config()?, |message: String| {
             Code::INVALID_CONFIG.because(message)
         });
         match (&config.search, source) {
@@ -189,26 +193,26 @@ impl Searcher {
             }
             // If it answers: it may have another model behind the same name by now.
             (Some(_), None) => {
-                let answered = Embedder::open(desk, &config).and_then(|embedder| {
+                let answered = Embedder::open(session, &config).and_then(|embedder| {
                     embedder
                         .embed(&["a first try"], Side::Query, &config)
                         .map_err(Trouble::why)
                 });
                 answered
                     .map_err(invalid)
-                    .and_then(|_| desk.store.write(|tx| tx.forget_vectors(None)))?;
+                    .and_then(|_| session.store.write(|tx| tx.forget_vectors(None)))?;
             }
             #[cfg(feature = "model")]
-            (None, source) => setup::install(desk, source.unwrap_or(setup::DEFAULT))?,
+            (None, source) => setup::install(session, source.unwrap_or(setup::DEFAULT))?,
             #[cfg(not(feature = "model"))]
             (None, _) => return Err(invalid(NO_MODEL.into())),
         }
         let mut state = lock(&self.state);
         let (index, ready) = (
-            state.refresh(desk, 0)?,
-            state.ready(desk, &config, &self.bar).map_err(invalid)?,
+            state.refresh(session, 0)?,
+            state.ready(session, &config, &self.bar).map_err(invalid)?,
         );
-        desk.store.write(|tx| {
+        session.store.write(|tx| {
             tx.forget_vectors(
                 state
                     .embedder

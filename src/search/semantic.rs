@@ -8,9 +8,9 @@ use sha2::{Digest, Sha256};
 use super::embedder::{Embedder, Side, Trouble, dot, normalize};
 use super::index::Entry;
 use super::terms::words;
+use crate::base::stats;
 use crate::config::Config;
-use crate::stats;
-use crate::store::Store;
+use crate::store::Database;
 
 /// How many texts are embedded before they are stored, so that work which is cut off is not lost.
 const BATCH: usize = 64;
@@ -80,7 +80,7 @@ pub struct Maker<'a> {
     pub embedder: &'a Embedder,
     /// The model's.
     pub digest: &'a str,
-    pub store: &'a Store,
+    pub store: &'a Database,
     pub config: &'a Config,
     /// For how far it has come with the texts that are new.
     pub bar: &'a ProgressBar,

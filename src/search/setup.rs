@@ -12,10 +12,10 @@ use sandbox_model::{CONFIG, Model, OPTIONAL, TOKENIZER, WEIGHTS};
 use sha2::{Digest, Sha256};
 
 use super::embedder::{FOLDER, LABEL, Label};
-use crate::admin::Desk;
-use crate::broker::web;
-use crate::failure::{Code, Failure};
-use crate::{json, progress, sync, text};
+use crate::admin::AdminSession;
+use crate::base::http::client_builder;
+use crate::base::{json, progress, sync, text};
+use crate::result::{Code, Failure};
 
 pub const DEFAULT: &str = "sentence-transformers/all-MiniLM-L6-v2";
 const HUB: &str = "https://huggingface.co";
@@ -25,9 +25,9 @@ const PATIENCE: Duration = Duration::from_secs(300);
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// `source` is a folder, or a model's name.
-pub fn install(desk: &Desk, source: &str) -> Result<(), Failure> {
-    desk.store.check()?;
-    let done = put(desk.store.folder(), source);
+pub fn install(session: &AdminSession, source: &str) -> Result<(), Failure> {
+    session.store.check()?;
+    let done = put(session.store.folder(), source);
     done.map_err(|error| {
         Code::INVALID_CONFIG.because(format!("cannot set up {source}: {}", text::cause(&*error)))
     })
@@ -129,7 +129,7 @@ fn download(model: &str, file: &str, to: &Path) -> Result<bool, Error> {
         return Err(format!("it is neither a folder nor a model's name, such as {DEFAULT}").into());
     }
     let hub = std::env::var("HF_ENDPOINT").unwrap_or_else(|_| HUB.into());
-    let client: Client = web()
+    let client: Client = client_builder()
         .redirect(redirect::Policy::default())
         .https_only(hub.starts_with("https:"))
         .connect_timeout(PATIENCE / 10)
@@ -146,7 +146,7 @@ fn download(model: &str, file: &str, to: &Path) -> Result<bool, Error> {
         request = request.bearer_auth(token);
     }
     let (to, file) = (to.to_owned(), file.to_owned());
-    sync::aside(async move {
+    sync::background()?.block_on(async {
         let mut response = request.send().await?;
         match response.status() {
             StatusCode::NOT_FOUND => return Ok(false),
@@ -166,5 +166,5 @@ fn download(model: &str, file: &str, to: &Path) -> Result<bool, Error> {
             to.write_all(&chunk)?;
         }
         Ok(true)
-    })?
+    })
 }

@@ -10,9 +10,9 @@ use hyper::header::AUTHORIZATION;
 
 use super::Gateway;
 use super::jwt::Keys;
-use crate::access::{Caller, Credential};
-use crate::config::roles::ADMIN;
-use crate::failure::{Code, Failure};
+use crate::pipeline::{Authenticated, authenticate};
+use crate::policy::access::{ADMIN, Caller, Credential};
+use crate::result::{Code, Failure};
 
 /// The first token's name, and its file's.
 const FIRST: &str = "serve";
@@ -25,16 +25,10 @@ pub enum Auth {
 }
 
 impl Auth {
-    /// Makes `caller` whoever sent `headers`, as far as that is known.
-    pub async fn identify(
-        &self,
-        gateway: &Gateway,
-        headers: &HeaderMap,
-        caller: &mut Caller,
-    ) -> Result<(), Failure> {
+    /// Who sent `headers`.
+    pub async fn identify(&self, gateway: &Gateway, headers: &HeaderMap) -> Authenticated {
         let Self::Required(keys) = self else {
-            *caller = Caller::admin("anonymous");
-            return Ok(());
+            return Authenticated::accepted(Caller::admin("anonymous"));
         };
         let header = headers
             .get(AUTHORIZATION)
@@ -42,37 +36,33 @@ impl Auth {
         let Some((_, token)) = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("Bearer"))
         else {
             let failure = Code::UNAUTHENTICATED.because("the request has no token");
-            return Err(failure.suggest("Send the header Authorization: Bearer TOKEN. The server's log says where its first token is."));
+            return Authenticated::refused(failure.suggest("Send the header Authorization: Bearer TOKEN. The server's log says where its first token is."));
         };
-        let config = gateway.sandbox.host.config()?;
-        match config.serve.jwt.as_ref().filter(|_| token.contains('.')) {
-            None => caller.authenticate(
-                &Credential::Token(token.into()),
-                gateway.sandbox.store()?,
-                &config.roles,
-            ),
-            Some(settings) => {
-                keys.verify(token.trim(), settings)
-                    .await
-                    .map(|(subject, permissions)| {
-                        *caller = Caller::known(
-                            format!("jwt:{subject}"),
-                            Some(subject),
-                            config.roles.expand(&permissions),
-                        );
-                    })
-            }
+        let config = match gateway.supervisor.host.config() {
+            Ok(config) => config,
+            Err(failure) => return Authenticated::refused(failure),
+        };
+        let (Some(settings), true) = (&config.serve.jwt, token.contains('.')) else {
+            return authenticate(&gateway.supervisor, &Credential::Token(token.into())).await;
+        };
+        match keys.verify(token.trim(), settings).await {
+            Ok((subject, permissions)) => Authenticated::accepted(Caller::known(
+                format!("jwt:{subject}"),
+                Some(subject),
+                config.roles.expand(&permissions),
+            )),
+            Err(failure) => Authenticated::refused(failure),
         }
     }
 }
 
 /// Makes an admin's token, once for each store. Returns its file, if that is there.
 pub fn first_token(gateway: &Gateway) -> Result<Option<PathBuf>, Failure> {
-    let Some(home) = &gateway.sandbox.host.home else {
+    let Some(home) = &gateway.supervisor.host.home else {
         return Ok(None);
     };
-    let (desk, path) = (gateway.desk(Caller::ourselves()), home.state.join(FILE));
-    if desk.tokens()?.iter().all(|token| token.name != FIRST) {
+    let (session, path) = (gateway.session(Caller::ourselves()), home.state.join(FILE));
+    if session.tokens()?.iter().all(|token| token.name != FIRST) {
         let failed = |error| {
             Code::STORE_UNAVAILABLE.because(format!("cannot write {}: {error}", path.display()))
         };
@@ -83,7 +73,7 @@ pub fn first_token(gateway: &Gateway) -> Result<Option<PathBuf>, Failure> {
             .mode(0o600)
             .open(&path)
             .map_err(failed)?;
-        let token = match desk.create_token(FIRST, [ADMIN.into()].into(), None) {
+        let token = match session.create_token(FIRST, [ADMIN.into()].into(), None) {
             // Another node has made it meanwhile.
             Err(failure) if failure.is(Code::CHANGE_REFUSED) => {
                 return fs::remove_file(&path).map(|()| None).map_err(failed);

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::access::Caller;
+use crate::policy::access::Caller;
 use crate::store::{Entry, Record};
 
 /// A record of the audit log.

@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use serde_json::json;
 use walkdir::WalkDir;
 
 use super::Gateway;
-use crate::failure::{Code, Failure};
-use crate::skill::folder::{Folder, find_manifests};
-use crate::skill::{Grants, Skill, Source};
-use crate::sync::lock;
+use crate::exec::Warmup;
+use crate::manifest::Source;
+use crate::manifest::folder::{Folder, find_manifests};
+use crate::policy::Grants;
+use crate::registry::Origin;
+use crate::registry::Skill;
+use crate::result::{Code, Failure};
 
 /// How far below a named folder a skill may be.
 const MAX_DEPTH: usize = 4;
@@ -29,7 +31,7 @@ pub struct Folders {
 struct Known {
     stamp: Option<u64>,
     /// Its id, with its last good version or else why there is none.
-    state: Option<(String, Result<Arc<Skill>, Failure>)>,
+    state: Option<(String, Result<Skill, Failure>)>,
 }
 
 impl Folders {
@@ -102,21 +104,14 @@ impl Folders {
                 changed = true;
             }
         }
-        if let Some(service) = gateway.sandbox.service.get().filter(|_| changed) {
-            *lock(&service.folders) = self
-                .known
-                .values()
-                .filter_map(|known| known.state.clone())
-                .collect();
+        if changed {
+            let skills = self.known.values().filter_map(|known| known.state.clone());
+            gateway.supervisor.registry.served.replace(skills.collect());
         }
         changed
     }
 
-    fn load(
-        &self,
-        gateway: &Gateway,
-        path: &Path,
-    ) -> Option<(String, Result<Arc<Skill>, Failure>)> {
+    fn load(&self, gateway: &Gateway, path: &Path) -> Option<(String, Result<Skill, Failure>)> {
         let last_good = self.known[path]
             .state
             .clone()
@@ -138,10 +133,18 @@ impl Folders {
             return self.known[path].state.clone();
         };
         let id = source.manifest.id.to_string();
-        match Skill::load(source, &self.flags, &gateway.sandbox.host).inspect_err(broken) {
+        let origin = Origin::Served(source.folder.digest(gateway.reader.folder()));
+        match Skill::load_from(
+            origin,
+            source,
+            &self.flags,
+            &gateway.supervisor.host,
+            Warmup::Now,
+        )
+        .inspect_err(broken)
+        {
             Err(failure) => last_good.or(Some((id, Err(failure)))),
-            Ok(mut skill) => {
-                skill.digest = Some(skill.source.folder.digest(gateway.reader.folder()));
+            Ok(skill) => {
                 let facts = json!({"skill_id": id, "path": path.to_string_lossy()});
                 match gateway.reader.read(|tx| tx.aliases(&id)) {
                     Ok(Some(_)) => gateway.log.warn(
@@ -151,7 +154,7 @@ impl Folders {
                     ),
                     _ => gateway.log.info("loaded", &format!("serving {id}"), facts),
                 }
-                Some((id, Ok(Arc::new(skill))))
+                Some((id, Ok(skill)))
             }
         }
     }

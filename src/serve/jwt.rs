@@ -13,13 +13,13 @@ use jsonwebtoken::{
 use ring::signature::{self as ring_signature, RsaPublicKeyComponents, UnparsedPublicKey};
 use serde_json::{Value, json};
 
-use crate::broker::web;
-use crate::clock;
+use crate::base::clock;
+use crate::base::document::{MAX_FILE, read_small};
+use crate::base::http::client_builder;
+use crate::base::json::{self, Json};
+use crate::base::sync::lock;
 use crate::config::serve::{Jwks, Jwt};
-use crate::failure::{Code, Failure};
-use crate::json::{self, Json};
-use crate::skill::document::{MAX_FILE, read_small};
-use crate::sync::lock;
+use crate::result::{Code, Failure};
 
 /// Keys are read again when they are this old, and if a token's is not among them, no sooner than this.
 const FRESH: Duration = Duration::from_secs(300);
@@ -163,7 +163,7 @@ fn identity(claims: &Value, claim: &str) -> Result<(String, BTreeSet<String>), S
     {
         return Err("it is not valid yet".into());
     }
-    crate::access::check_name("its subject", subject)?;
+    crate::policy::access::check_name("its subject", subject)?;
     let permissions = match &claims[claim] {
         Value::String(list) => list.split_whitespace().map(String::from).collect(),
         list => list
@@ -206,7 +206,7 @@ async fn fetch(from: &Jwks) -> Result<Vec<Jwk>, String> {
 
 async fn download(url: url::Url) -> reqwest::Result<Vec<u8>> {
     let (mut response, mut bytes) = (
-        web()
+        client_builder()
             .timeout(TIMEOUT)
             .build()?
             .get(url)

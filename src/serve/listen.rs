@@ -28,7 +28,8 @@ use tower_service::Service;
 
 use super::auth::{self, Auth};
 use super::{Gateway, http};
-use crate::failure::{Code, Failure};
+use crate::base::sync::offload;
+use crate::result::{Code, Failure};
 
 /// Further ones wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 2048;
@@ -77,10 +78,12 @@ pub async fn serve(gateway: Arc<Gateway>, options: Options) -> Result<(), Failur
     let (listener, address) = listener.map_err(|error| {
         Code::INVALID_CONFIG.because(format!("cannot listen on {}: {error}", options.address))
     })?;
-    let token_file = (!options.no_auth)
-        .then(|| auth::first_token(&gateway))
-        .transpose()?
-        .flatten();
+    let token_file = if options.no_auth {
+        None
+    } else {
+        let gateway = Arc::clone(&gateway);
+        offload(move || auth::first_token(&gateway)).await?
+    };
     let url = match address {
         Address::Tcp(address) => format!(
             "{}://{address}",
@@ -144,7 +147,7 @@ async fn converse(
     tls: Option<TlsAcceptor>,
     router: Router,
 ) -> Option<()> {
-    let patience = gateway.sandbox.host.config().ok()?.serve.request_timeout;
+    let patience = gateway.supervisor.host.config().ok()?.serve.request_timeout;
     let stream = match tls {
         Some(tls) => Either::Left(timeout(patience, tls.accept(stream)).await.ok()?.ok()?),
         None => Either::Right(stream),
@@ -235,7 +238,7 @@ fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, Failure> {
         .and_then(Iterator::collect)
         .map_err(|error| invalid(chain, &error))?;
     let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| invalid(key, &error))?;
-    let builder = ServerConfig::builder_with_provider(crate::tls::provider().into())
+    let builder = ServerConfig::builder_with_provider(crate::base::tls::provider().into())
         .with_safe_default_protocol_versions();
     let config = builder.and_then(|builder| {
         builder

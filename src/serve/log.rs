@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use crate::{clock, json};
+use crate::base::{clock, json};
 
 const BACKLOG: usize = 4096;
 /// Lines are written in batches, so that a call wakes no thread.

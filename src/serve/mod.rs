@@ -11,8 +11,8 @@ pub mod listen;
 mod log;
 pub mod mcp;
 mod search;
+mod telemetry;
 mod upkeep;
-mod watch;
 
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -27,22 +27,26 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::access::{Caller, Credential};
-use crate::admin::Desk;
-use crate::call::{Call, Service, Target};
+use crate::admin::AdminSession;
+use crate::base::sync::offload;
+use crate::config::home::Home;
 use crate::config::serve::machine_memory;
-use crate::failure::{Code, Failure};
+use crate::exec::{Definition, Host};
+use crate::pipeline::{Report, Server, Supervisor, run_until};
+use crate::pipeline::{Request, Target};
+use crate::policy::Grants;
+use crate::policy::access::{Caller, Credential};
+use crate::result::{CallResult, Code, Failure};
 use crate::search::Searcher;
-use crate::store::{self, Store};
-use crate::{CallResult, Grants, Request, Sandbox, Skill};
+use crate::store::Database;
 use folders::Folders;
 use log::Log;
-use watch::Watch;
+use telemetry::Watch;
 
 pub struct Gateway {
-    sandbox: Sandbox,
+    supervisor: Supervisor,
     /// A second connection, so that a long look holds up no call.
-    reader: Store,
+    reader: Database,
     #[cfg(feature = "redis")]
     redis: Option<fleet::Redis>,
     log: Log,
@@ -60,7 +64,7 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// Serves the registry, and the skills in `folders` with what they ask of `flags`. It needs a runtime.
+    /// Serves the registry, and the skills in `folders` with what they ask of `flags`. This blocks, and needs a runtime to have been entered.
     pub fn start(
         folders: Vec<PathBuf>,
         flags: Grants,
@@ -74,12 +78,27 @@ impl Gateway {
                 ..getrlimit(Resource::Nofile)
             },
         );
-        let (sandbox, machine_memory) = (Sandbox::new(), machine_memory());
-        let (config, store) = (
-            sandbox.host.config()?,
-            sandbox.store()?.ok_or_else(store::homeless)?,
+        let mut host = Host::new(Runner::new(), Home::find());
+        let config = host.config()?;
+        let machine_memory = machine_memory();
+        host.runner =
+            Runner::new().with_budget(config.serve.pool_memory.unwrap_or(machine_memory / 4));
+        let log = Log::start();
+        let watch = Arc::new(Watch::new(&config, log.clone())?);
+        let observer = Arc::clone(&watch);
+        let observer = Box::new(move |report: &Report, skill: Option<&Definition>| {
+            observer.observe(report, skill)
+        });
+        let supervisor = Supervisor::for_server(
+            host,
+            Server {
+                observer,
+                machine_memory,
+            },
         );
-        store.check()?;
+        let database = supervisor.required_store()?.database();
+        database.check()?;
+        let reader = database.again();
         if !cfg!(feature = "redis")
             && config
                 .setting("SANDBOX_REDIS", config.redis.as_ref())?
@@ -91,22 +110,8 @@ impl Gateway {
             return Err(Code::INVALID_CONFIG
                 .because("snapshots are configured, and this build has no snapshots feature"));
         }
-        let (reader, log) = (store.again(), Log::start());
-        let sandbox = sandbox.with_runner(
-            Runner::new().with_budget(config.serve.pool_memory.unwrap_or(machine_memory / 4)),
-        );
-        let watch = Arc::new(Watch::new(&config, log.clone())?);
-        let observer = Arc::clone(&watch);
-        let observer =
-            Box::new(move |call: &Call, skill: Option<&Skill>| observer.observe(call, skill));
-        sandbox.service.get_or_init(|| Service {
-            folders: Default::default(),
-            standbys: Default::default(),
-            observer,
-            machine_memory,
-        });
         let gateway = Arc::new(Self {
-            sandbox,
+            supervisor,
             reader,
             #[cfg(feature = "redis")]
             redis: fleet::Redis::new(&config)?,
@@ -153,18 +158,14 @@ impl Gateway {
         let (gateway, cancel) = (Arc::clone(self), cancel.child_token());
         let _hang_up = cancel.clone().drop_guard();
         let call = self.calls.track_future(async move {
-            let flags = Grants::new();
             let target = if gateway.closing.is_cancelled() {
                 Target::Refused(None, Code::BUSY.because("the server is shutting down"))
             } else {
-                Target::Published(&name, &flags)
+                Target::name(name)
             };
             let cancelled =
                 async { _ = cancel.run_until_cancelled(gateway.abort.cancelled()).await };
-            let mut result = gateway
-                .sandbox
-                .call_until(target, &request, cancelled)
-                .await;
+            let mut result = run_until(&gateway.supervisor, target, &request, cancelled).await;
             result.error = result.error.map(without_flags);
             result
         });
@@ -177,29 +178,35 @@ impl Gateway {
             credential: Credential::Known(caller),
             ..Request::default()
         };
-        self.sandbox
-            .call_until(
-                Target::Refused(None, refusal),
-                &request,
-                std::future::pending(),
-            )
-            .await
+        run_until(
+            &self.supervisor,
+            Target::Refused(None, refusal),
+            &request,
+            std::future::pending(),
+        )
+        .await
     }
 
     /// Reads the store or the skills' files for `caller`, off the threads that serve calls.
     async fn look<T: Send + 'static>(
         self: &Arc<Self>,
         caller: Caller,
-        work: impl FnOnce(&Desk) -> Result<T, Failure> + Send + 'static,
+        work: impl FnOnce(&AdminSession) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let gateway = Arc::clone(self);
-        let looked = tokio::task::spawn_blocking(move || work(&gateway.desk(caller))).await;
+        let looked = tokio::task::spawn_blocking(move || work(&gateway.session(caller))).await;
         looked.map_err(|error| Code::INTERNAL.because(error.to_string()))?
     }
 
-    fn desk(&self, caller: Caller) -> Desk<'_> {
-        Desk {
-            sandbox: &self.sandbox,
+    /// Authenticates the credential that `sandbox mcp` was started with. A refusal is recorded.
+    async fn sign_in(self: &Arc<Self>, credential: Credential) -> Result<Caller, Failure> {
+        let gateway = Arc::clone(self);
+        offload(move || Ok(AdminSession::new(&gateway.supervisor, &credential)?.caller)).await
+    }
+
+    fn session(&self, caller: Caller) -> AdminSession<'_> {
+        AdminSession {
+            supervisor: &self.supervisor,
             store: &self.reader,
             caller,
         }
@@ -230,7 +237,7 @@ impl Gateway {
             serde_json::json!({"running": self.calls.len()}),
         );
         let patience = self
-            .sandbox
+            .supervisor
             .host
             .config()
             .map(|config| config.serve.drain)
@@ -238,7 +245,7 @@ impl Gateway {
         let _ = tokio::time::timeout(patience, self.calls.wait()).await;
         self.abort.cancel();
         self.calls.wait().await;
-        self.sandbox.save_tallies();
+        self.supervisor.save_counts().await;
         self.watch.flush().await;
         self.log.flush().await;
     }

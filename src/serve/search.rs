@@ -9,10 +9,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use uuid::Uuid;
 
 use super::Gateway;
-use crate::access::Caller;
-use crate::failure::Failure;
+use crate::base::sync::lock;
+use crate::policy::access::Caller;
+use crate::result::Failure;
 use crate::search::Found;
-use crate::sync::lock;
 
 /// Each takes a thread, and with a model every core that it can.
 const AT_ONCE: usize = 8;
@@ -71,8 +71,8 @@ impl Gateway {
             *self.changes.borrow(),
         );
         let found = self
-            .look(caller, move |desk| {
-                (gateway.searcher.search(desk, folders, &query, top), turn).0
+            .look(caller, move |session| {
+                (gateway.searcher.search(session, folders, &query, top), turn).0
             })
             .await?;
         let millis = |time: std::time::Duration| time.as_micros() as f64 / 1000.0;

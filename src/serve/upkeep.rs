@@ -9,13 +9,13 @@ use tokio::runtime::Handle;
 
 use super::Gateway;
 use super::folders::Folders;
-use super::watch::probes::Probes;
-use super::watch::webhook::Webhook;
-use crate::access::Caller;
+use super::telemetry::probes::Probes;
+use super::telemetry::webhook::Webhook;
 use crate::config;
-use crate::failure::Failure;
-use crate::skill::Grants;
-use crate::skill::policy::{self, Policy, PolicyFiles};
+use crate::policy::Grants;
+use crate::policy::access::Caller;
+use crate::policy::file::{self, Policy, PolicyFiles};
+use crate::result::Failure;
 use crate::store::{Cursor, Entry, Filter, Kind};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -66,12 +66,12 @@ pub fn start(gateway: &Arc<Gateway>, folders: Folders) -> Result<(), Failure> {
 pub async fn keep_log(gateway: Arc<Gateway>) {
     const LOOK: Duration = Duration::from_secs(60);
     loop {
-        let kept = gateway.look(Caller::ourselves(), |desk| {
-            let bounds = &desk.sandbox.host.config()?.audit;
+        let kept = gateway.look(Caller::ourselves(), |session| {
+            let bounds = &session.supervisor.host.config()?.audit;
             #[cfg(feature = "snapshots")]
-            desk.snapshot_if_due()?;
-            if desk.store.is_shared() {
-                desk.store.write(|tx| tx.prune_all(bounds))
+            session.snapshot_if_due()?;
+            if session.store.is_shared() {
+                session.store.write(|tx| tx.prune_all(bounds))
             } else {
                 Ok(())
             }
@@ -85,7 +85,7 @@ pub async fn keep_log(gateway: Arc<Gateway>) {
         }
         // A part of the period, so that a snapshot is not late by much.
         let every = gateway
-            .sandbox
+            .supervisor
             .host
             .config()
             .ok()
@@ -103,10 +103,10 @@ impl Upkeep {
             changed |= self.folders.refresh(gateway);
             self.next_scan = began + began.elapsed() * REST;
         }
-        let config = gateway.sandbox.host.config()?;
+        let config = gateway.supervisor.host.config()?;
         if self.last_shrink.elapsed() >= config.serve.pool_idle {
             self.last_shrink = began;
-            gateway.sandbox.shrink();
+            gateway.supervisor.registry.shrink();
         }
         // From the log, which has what other processes did too.
         let filter = Filter {
@@ -147,7 +147,7 @@ impl Upkeep {
         let text = config_text(gateway);
         let reloaded = std::mem::replace(&mut self.config, text) != self.config
             && gateway
-                .sandbox
+                .supervisor
                 .host
                 .reload_config()
                 .inspect_err(ignore)
@@ -157,7 +157,8 @@ impl Upkeep {
         {
             return false;
         }
-        gateway.sandbox.forget_loaded();
+        gateway.supervisor.registry.unload_published();
+        gateway.supervisor.host.broker.forget();
         if flags.unasked().inspect_err(ignore).is_ok() {
             self.folders.forget();
         }
@@ -173,7 +174,7 @@ impl Upkeep {
 fn config_text(gateway: &Gateway) -> Option<Vec<u8>> {
     std::fs::read(
         gateway
-            .sandbox
+            .supervisor
             .host
             .home
             .as_ref()?
@@ -185,14 +186,14 @@ fn config_text(gateway: &Gateway) -> Option<Vec<u8>> {
 
 /// The text of each policy file that is in use, whether or not it loads.
 fn policies(gateway: &Gateway, flags: &Grants) -> PolicyFiles {
-    let (config, mut files) = (gateway.sandbox.host.config().ok(), PolicyFiles::new());
+    let (config, mut files) = (gateway.supervisor.host.config().ok(), PolicyFiles::new());
     let named = config
         .iter()
         .flat_map(|config| config.skills.values())
         .chain([&flags.given]);
     for name in named
         .filter_map(|given| given.policy.as_deref())
-        .filter(|name| policy::is_file(name))
+        .filter(|name| file::is_file(name))
     {
         let _ = Policy::load(name, &mut files);
     }

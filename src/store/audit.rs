@@ -7,9 +7,9 @@ use sha2::{Digest, Sha256};
 
 use super::tx::{Param, Row, first};
 use super::{Attempt, Backend, Filter, Kind, Record, Tx, body, sqlite};
+use crate::base::{clock, json};
 use crate::config::keeping::Audit;
-use crate::failure::Failure;
-use crate::{clock, json};
+use crate::result::Failure;
 
 /// About what a record takes beside its text, with its indexes.
 const OVERHEAD: i64 = 350;
@@ -24,8 +24,6 @@ const OLDEST: &str = "SELECT seq, hash, position <= last - ? OR time < ? FROM au
     (SELECT seq AS head, position AS last FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1) AS newest \
     WHERE chain = ? AND seq < head ORDER BY seq LIMIT ?";
 const END: &str = "DELETE FROM running WHERE execution_id = ?";
-/// What every call's record takes.
-pub(super) const RECORDING: [&str; 4] = [END, HEAD, APPEND, OLDEST];
 
 /// A record as it is stored.
 pub struct Entry {

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::tx::{Values, first};
 use super::{Tx, body};
-use crate::failure::{Code, Failure};
-use crate::{clock, json};
+use crate::base::{clock, json};
+use crate::result::{Code, Failure};
 
 /// About what a row takes beside its body, with its indexes.
 const OVERHEAD: i64 = 250;

@@ -1,27 +1,27 @@
 //! Published skills' files: a folder for each digest, which is never changed.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::{Release, Store, Tx};
-use crate::failure::Failure;
-use crate::skill::snapshot;
+use super::package::snapshot;
+use super::{Database, Release, Tx};
+use crate::base::folders;
+use crate::result::Failure;
 
 const ALL: &str = "registry";
 const DRAFT: &str = "draft";
 
 /// The right to add and remove folders, which one process has at a time.
 pub struct Shelf<'a> {
-    store: &'a Store,
+    store: &'a Database,
     folder: PathBuf,
     turn: File,
 }
 
-impl Store {
+impl Database {
     /// Its path on this machine. Not within a transaction, as the files may have to be fetched.
     pub fn manifest(&self, release: &Release) -> Result<PathBuf, Failure> {
         let place = self.place(&release.digest);
@@ -41,10 +41,7 @@ impl Store {
         self.check()?;
         let folder = self.folder.join(ALL);
         let take = || -> io::Result<_> {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&folder)?;
+            folders::create_private(&folder)?;
             let turn = File::open(&folder)?;
             turn.lock()?;
             // What a process that was killed has left.

@@ -3,7 +3,7 @@
 use rusqlite::types::Value;
 
 use super::{Kind, Tx};
-use crate::clock;
+use crate::base::clock;
 
 /// The default is all.
 #[derive(Clone, Default, PartialEq)]

@@ -7,23 +7,24 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Store, Tx, body};
-use crate::failure::Failure;
-use crate::json;
+use super::{Tx, body};
+use crate::base::json;
+use crate::result::Failure;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct HealthRecord {
     pub skill_id: String,
     pub version: String,
-    /// What `standing` is about. Both are empty while there is nothing against the skill.
+    /// What `state` is about. Both are empty while there is nothing against the skill.
     pub content_digest: String,
     pub grants_digest: String,
-    pub standing: Standing,
+    #[serde(rename = "standing")]
+    pub state: HealthState,
 }
 
 /// What there is against a skill. The default is nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Standing {
+pub struct HealthState {
     /// Timeouts in a row.
     pub timeouts: u32,
     /// Failed probes in a row.
@@ -51,27 +52,6 @@ pub struct Outage {
     /// The wait that the last failure earned.
     pub wait: i64,
     pub next_trial: i64,
-}
-
-impl Store {
-    /// Replaces a record by what `change` makes of it, atomically among all processes. `change` may
-    /// run twice: when it changes nothing, no write lock is taken.
-    pub fn update_health<T>(
-        &self,
-        key: &Path,
-        change: impl Fn(Option<&HealthRecord>) -> (HealthRecord, T),
-    ) -> Result<T, Failure> {
-        let old = self.read(|tx| tx.health(key))?;
-        let (new, answer) = change(old.as_ref());
-        if old == Some(new) {
-            return Ok(answer);
-        }
-        self.write(|tx| {
-            let (new, answer) = change(tx.health(key)?.as_ref());
-            tx.set_health(key, &new)?;
-            Ok(answer)
-        })
-    }
 }
 
 impl Tx<'_> {
@@ -103,7 +83,7 @@ impl Tx<'_> {
             .map(drop)
     }
 
-    fn set_health(&self, key: &Path, record: &HealthRecord) -> Result<(), Failure> {
+    pub fn set_health(&self, key: &Path, record: &HealthRecord) -> Result<(), Failure> {
         self.run(
             "INSERT INTO health VALUES (?, ?) ON CONFLICT (skill) DO UPDATE SET body = excluded.body",
             &[&bytes(key), &json::to_string(record)],

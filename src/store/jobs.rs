@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::tx::first;
 use super::{Tx, body};
-use crate::access::Caller;
-use crate::failure::Failure;
-use crate::{clock, json};
+use crate::base::{clock, json};
+use crate::policy::access::Caller;
+use crate::result::Failure;
 
 /// A request, but for its input.
 #[derive(Deserialize, Serialize)]

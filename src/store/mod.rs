@@ -4,17 +4,21 @@
 
 mod audit;
 mod claims;
+mod connections;
 mod contents;
 mod filter;
 mod health;
 #[cfg(feature = "redis")]
 mod jobs;
+mod key;
+pub mod package;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod record;
 mod registry;
 mod rules;
 mod sqlite;
+mod threads;
 mod tokens;
 mod tx;
 mod vectors;
@@ -22,22 +26,26 @@ mod vectors;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use crate::failure::{Code, Failure};
+use crate::config::Config;
+use crate::result::{Code, Failure};
 pub use audit::{Cursor, Entry};
 pub use claims::Claim;
 pub use contents::Shelf;
 pub use filter::Filter;
-pub use health::{HealthRecord, Outage, Standing, Suspect};
+pub use health::{HealthRecord, HealthState, Outage, Suspect};
 #[cfg(feature = "redis")]
 pub use jobs::Job;
+pub use key::key_of;
 pub use record::{Alert, Attempt, Kind, Record};
 pub use registry::{Aliases, Canary, Release, Sample, Withdrawn};
 pub use rules::Streak;
+pub use threads::Store;
 pub use tokens::Token;
 pub use tx::Tx;
 use tx::{Link, body};
 
-pub struct Store {
+/// The store as blocking code uses it: a command, or one of a server's own threads. Async code has [`Store`].
+pub struct Database {
     /// This machine's own files are here, whatever the back end.
     folder: PathBuf,
     backend: Backend,
@@ -61,12 +69,21 @@ pub struct Lease {
     _held: Box<dyn Send + Sync>,
 }
 
-impl Store {
+impl Database {
+    /// The database that `config` names, or else SQLite in the state folder. Nothing is opened yet.
+    pub fn configured(folder: PathBuf, config: &Config) -> Result<Self, Failure> {
+        let Some(url) = config.setting("SANDBOX_STORE", config.store.as_ref())? else {
+            return Ok(Self::sqlite(folder));
+        };
+        let node = config.setting("SANDBOX_NODE", None)?;
+        Self::postgres(folder, &url, node.or(config.node.clone()))
+    }
+
     /// Nothing is opened yet.
     pub fn sqlite(folder: PathBuf) -> Self {
         Self {
             folder,
-            backend: Backend::Sqlite(sqlite::Sqlite::default()),
+            backend: Backend::Sqlite(sqlite::Sqlite::new()),
         }
     }
 
@@ -89,7 +106,7 @@ impl Store {
     /// The same store, with connections of its own.
     pub fn again(&self) -> Self {
         let backend = match &self.backend {
-            Backend::Sqlite(_) => Backend::Sqlite(sqlite::Sqlite::default()),
+            Backend::Sqlite(_) => Backend::Sqlite(sqlite::Sqlite::new()),
             #[cfg(feature = "postgres")]
             Backend::Postgres(postgres) => Backend::Postgres(postgres.again().into()),
         };
@@ -120,21 +137,9 @@ impl Store {
     /// Opens the store, and creates it if need be.
     pub fn check(&self) -> Result<(), Failure> {
         match &self.backend {
-            Backend::Sqlite(sqlite) if sqlite.is_open() => Ok(()),
             Backend::Sqlite(_) => self.read(|_| Ok(())),
             #[cfg(feature = "postgres")]
             Backend::Postgres(_) => self.read(|tx| tx.edition().map(drop)),
-        }
-    }
-
-    /// Gets ready to record a call, for a process that has nothing to do until that ends.
-    pub fn expect_record(&self) {
-        #[cfg_attr(
-            not(feature = "postgres"),
-            expect(irrefutable_let_patterns, reason = "it is the only one")
-        )]
-        if let Backend::Sqlite(sqlite) = &self.backend {
-            sqlite.compile(&audit::RECORDING);
         }
     }
 
@@ -197,6 +202,13 @@ impl Store {
         mode: Mode,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
+        // This panics on an async thread, so that tests find a caller that should use `Store`.
+        if let (true, Ok(runtime)) = (
+            cfg!(debug_assertions),
+            tokio::runtime::Handle::try_current(),
+        ) {
+            runtime.block_on(async {});
+        }
         match &self.backend {
             Backend::Sqlite(sqlite) => sqlite.transact(self, mode, work),
             #[cfg(feature = "postgres")]
@@ -213,7 +225,7 @@ impl Store {
     }
 }
 
-impl Display for Store {
+impl Display for Database {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         match &self.backend {
             Backend::Sqlite(_) => self.folder.display().fmt(formatter),

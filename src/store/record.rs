@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::clock;
+use crate::base::clock;
+use crate::policy::access;
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema, clap::ValueEnum,
@@ -66,7 +67,7 @@ pub struct Record {
     pub code: Option<String>,
     /// Whose code it is, as a skill may use any.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub source: Option<crate::Source>,
+    pub source: Option<crate::result::Source>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempts: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -127,7 +128,7 @@ impl Kind {
 
 impl Record {
     /// The `caller` of what nobody asked for.
-    pub const OURSELVES: &str = "sandbox";
+    pub const OURSELVES: &str = access::OURSELVES;
 
     /// A record of this moment. The log gives it its place.
     pub fn new(kind: Kind, caller: &str) -> Self {

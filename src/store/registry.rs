@@ -10,11 +10,11 @@ use serde_json::json;
 
 use super::tx::first;
 use super::{Kind, Record, Tx, body};
-use crate::failure::{Code, Failure};
-use crate::skill::Terms;
-use crate::skill::card::Blurb;
-use crate::skill::id::{SkillId, SkillName, Which};
-use crate::{json, text};
+use crate::base::id::{SkillId, SkillName, Which};
+use crate::base::{json, text};
+use crate::manifest::blurb::Blurb;
+use crate::policy::Terms;
+use crate::result::{Code, Failure};
 
 /// One published version.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use super::{Tx, body};
-use crate::failure::Failure;
-use crate::json;
+use crate::base::json;
+use crate::result::Failure;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]

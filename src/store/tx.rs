@@ -4,13 +4,13 @@ use rusqlite::params_from_iter;
 use rusqlite::types::{FromSql, FromSqlResult, Value, ValueRef};
 use serde::de::DeserializeOwned;
 
-use super::{Mode, Store, sqlite};
-use crate::failure::{Code, Failure};
+use super::{Database, Mode, sqlite};
+use crate::result::{Code, Failure};
 
 /// It is committed if the work that it is given succeeds.
 pub struct Tx<'a> {
     pub(super) link: Link<'a>,
-    pub(super) store: &'a Store,
+    pub(super) store: &'a Database,
     #[cfg_attr(
         not(feature = "postgres"),
         expect(dead_code, reason = "SQLite has no finer lock")

@@ -1,7 +1,7 @@
 //! Embeddings. They can be made again, so none is worth waiting for the disk.
 
 use super::Tx;
-use crate::failure::Failure;
+use crate::result::Failure;
 
 impl Tx<'_> {
     /// Each of a model's, with the key of its text.

@@ -61,7 +61,7 @@ impl Filter {
             host_sockets_exposed: level != Level::Full
                 || (view.has_grants() && landlock < Some(landlock::GUARDS_SOCKETS)),
             no_namespaces: (level != Level::Full).then_some(landlock.unwrap_or(0)),
-            has_egress_ports: spec.doors > 0,
+            has_egress_ports: spec.egress_ports > 0,
             has_serial_port: has(DeviceKind::Serial),
             has_gpio_chip: has(DeviceKind::Gpio),
             init_opens_devices: !devices.is_empty() && nix::unistd::geteuid().is_root(),

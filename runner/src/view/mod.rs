@@ -42,7 +42,7 @@ pub struct View(BTreeMap<PathBuf, Node>);
 /// The device and inode of each bound host path whose owner is not [`Owner::System`].
 pub(crate) type SourceInodes = Vec<Option<(u64, u64)>>;
 
-/// One thing in a [`View`]. Inside a `Bind`, only another `Bind` or a `Shelf` has any effect, and
+/// One thing in a [`View`]. Inside a `Bind`, only another `Bind` or a `ReadOnlyFolder` has any effect, and
 /// only over something that exists: nothing is ever created in a host folder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Node {
@@ -56,11 +56,11 @@ pub enum Node {
         owner: Owner,
     },
     /// A read-only folder that holds only the nodes below it. With none, it hides what it covers.
-    Shelf,
+    ReadOnlyFolder,
     /// A private, empty, writable folder.
     Scratch,
     /// A private, writable folder that starts with some of each call's
-    /// [`inputs`](crate::pool::Extras::inputs).
+    /// [`inputs`](crate::pool::CallOptions::inputs).
     Seeded,
     /// A read-only folder that holds the call's other inputs, beside the nodes below it. These
     /// inputs count against none of the program's limits. A view has at most one such folder.
@@ -178,9 +178,11 @@ impl View {
         })
     }
 
-    /// The host folders that a [`Node::Shelf`] hides.
+    /// The host folders that a [`Node::ReadOnlyFolder`] hides.
     pub(crate) fn hidden_host_folders(&self) -> Vec<PathBuf> {
-        let covers = self.iter().filter(|(_, node)| **node == Node::Shelf);
+        let covers = self
+            .iter()
+            .filter(|(_, node)| **node == Node::ReadOnlyFolder);
         let covered = covers.filter_map(|(cover, _)| {
             let sources = self
                 .binds()
@@ -207,7 +209,10 @@ impl View {
 
 impl Node {
     fn is_mount(&self) -> bool {
-        matches!(self, Self::Bind { .. } | Self::Shelf | Self::Terminals)
+        matches!(
+            self,
+            Self::Bind { .. } | Self::ReadOnlyFolder | Self::Terminals
+        )
     }
 }
 
@@ -363,7 +368,7 @@ mod tests {
         ) {
             let mut view = View::default();
             for (path, is_mount) in nodes {
-                view.insert(path, if is_mount { Node::Shelf } else { Node::Scratch });
+                view.insert(path, if is_mount { Node::ReadOnlyFolder } else { Node::Scratch });
             }
             for (path, _, enclosing) in view.nested() {
                 let mut above = path.ancestors().skip(1).filter_map(|path| view.get(path));

@@ -105,7 +105,7 @@ impl Stage {
             let placed = place(path, node, enclosing, &mut mounts);
             let placed = placed.step(format_args!("place {} in the sandbox", path.display()));
             let (mount, is_folder) = placed.map_err(Error::view)?;
-            if *node == Node::Shelf {
+            if *node == Node::ReadOnlyFolder {
                 read_only.extend(mount);
             }
             if enclosing.is_none() {
@@ -154,7 +154,7 @@ fn place(
 ) -> io::Result<(Option<OwnedFd>, bool)> {
     let mount = match node {
         Node::Bind { .. } => Some(mounts.take(path)?),
-        Node::Shelf => Some(new_tmpfs(&[])?),
+        Node::ReadOnlyFolder => Some(new_tmpfs(&[])?),
         Node::Terminals => {
             let options = [("ptmxmode", "666"), ("max", MAX_TERMINALS)];
             Some(new_mount(
@@ -171,7 +171,7 @@ fn place(
     };
     let staged = join_under(STAGING_FOLDER, path);
     match enclosing {
-        Some(Node::Shelf) => create(&staged, node, is_folder)?,
+        Some(Node::ReadOnlyFolder) => create(&staged, node, is_folder)?,
         None if mount.is_some() => create(&staged, node, is_folder)?,
         _ => {}
     }

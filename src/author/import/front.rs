@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use crate::text;
+use crate::base::text;
 
 const KEYS: [&str; 6] = [
     "name",

@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 use toml::Value;
 
 use super::id_segment;
-use crate::failure::{Code, Failure};
-use crate::skill::folder::Folder;
-use crate::skill::id::SkillId;
-use crate::skill::template::Template;
-use crate::text;
+use crate::base::id::SkillId;
+use crate::base::text;
+use crate::manifest::folder::Folder;
+use crate::manifest::template::Template;
+use crate::result::{Code, Failure};
 use front::SkillFile;
 use scripts::{Script, Scripts, Start};
 

@@ -8,10 +8,10 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::python::Python;
-use crate::skill::document::MAX_FILE;
-use crate::skill::folder::Folder;
-use crate::skill::script::{Shebang, interpreter};
-use crate::text;
+use crate::base::document::MAX_FILE;
+use crate::base::text;
+use crate::exec::process::script::{Shebang, interpreter};
+use crate::manifest::folder::Folder;
 
 const MAX_SCRIPTS: usize = 1000;
 const MAX_CODE: usize = 32 << 20;

@@ -1,7 +1,7 @@
 //! What a script says of its own use, for the model or the person who will call it.
 
 use super::scripts::Script;
-use crate::text;
+use crate::base::text;
 
 const MAX_HEADER: usize = 1500;
 const MAX_ARGUMENTS: usize = 4000;

@@ -7,9 +7,9 @@ use redis::streams::{StreamRangeReply, StreamReadReply};
 use redis::{cmd, pipe};
 
 use super::{BLOCK, Redis, Trouble};
-use crate::access::Caller;
-use crate::failure::Failure;
-use crate::json;
+use crate::base::json;
+use crate::policy::access::Caller;
+use crate::result::Failure;
 use crate::serve::Gateway;
 use crate::serve::event::Event;
 use crate::store::{Cursor, Filter};
@@ -70,8 +70,8 @@ async fn relay_batch(
     let stored = relayed.and_then(|cursor| serde_json::from_str::<Cursor>(&cursor).ok());
     *known = stored.clone().unwrap_or(known.clone());
     let mut cursor = known.clone();
-    let read = gateway.look(Caller::ourselves(), move |desk| {
-        let news = desk.store.read(|tx| {
+    let read = gateway.look(Caller::ourselves(), move |session| {
+        let news = session.store.read(|tx| {
             tx.news(
                 &mut cursor,
                 &Filter {
@@ -84,7 +84,7 @@ async fn relay_batch(
     });
     let ((news, cursor), most) = (
         read.await?,
-        gateway.sandbox.host.config()?.serve.event_backlog,
+        gateway.supervisor.host.config()?.serve.event_backlog,
     );
     if stored.as_ref() == Some(&cursor) {
         return redis.ask(&cmd("UNWATCH")).await;

@@ -8,11 +8,10 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use super::Redis;
-use crate::access::{self, Caller};
-use crate::call::job;
-use crate::failure::{Code, Failure};
+use crate::pipeline::{Request, job};
+use crate::policy::access::{self, Caller};
+use crate::result::{CallResult, Code, Failure};
 use crate::serve::Gateway;
-use crate::{CallResult, Request};
 
 /// Each entry has a job's `id`, and stays until that has ended.
 pub const STREAM: &str = "sandbox:jobs";
@@ -64,8 +63,8 @@ impl Gateway {
         let (redis, id) = (self.redis()?, Uuid::now_v7().to_string());
         redis.ask::<String>(&cmd("PING")).await?;
         let added = id.clone();
-        self.look(caller, move |desk| {
-            desk.find(
+        self.look(caller, move |session| {
+            session.find(
                 &name
                     .clone()
                     .try_into()
@@ -74,17 +73,17 @@ impl Gateway {
             request
                 .user
                 .iter()
-                .try_for_each(|user| desk.caller.clone().act_as(user))?;
+                .try_for_each(|user| session.caller.clone().act_as(user))?;
             request
                 .key
                 .iter()
                 .try_for_each(|key| access::check_name("an idempotency key", key))
                 .map_err(|message| Code::INVALID_INPUT.because(message))?;
             let (job, room) = (
-                job::of(name, desk.caller.clone(), &request),
-                desk.sandbox.host.config()?.serve.job_backlog,
+                job::of(name, session.caller.clone(), &request),
+                session.supervisor.host.config()?.serve.job_backlog,
             );
-            desk.store.write_durably(|tx| {
+            session.store.write_durably(|tx| {
                 if tx.backlog()? >= room {
                     return Err(
                         Code::BUSY.because("the jobs that wait have filled serve.job_backlog")
@@ -105,13 +104,13 @@ impl Gateway {
         caller: Caller,
         id: String,
     ) -> Result<JobState, Failure> {
-        self.look(caller, move |desk| {
-            let (job, result) = desk
+        self.look(caller, move |session| {
+            let (job, result) = session
                 .store
                 .read(|tx| Ok((tx.job(&id)?, job::result(tx, &id)?)))?;
             match (
                 job.filter(|(job, _)| {
-                    desk.caller.is_admin() || job.caller.name == desk.caller.name
+                    session.caller.is_admin() || job.caller.name == session.caller.name
                 }),
                 result,
             ) {

@@ -11,9 +11,9 @@ use std::time::Duration;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisError};
 
+use crate::base::sync::lock;
 use crate::config::Config;
-use crate::failure::{Code, Failure};
-use crate::sync::lock;
+use crate::result::{Code, Failure};
 pub use events::{Follower, relay};
 pub use jobs::{JobState, Ticket};
 
@@ -34,7 +34,7 @@ impl Redis {
         let Some(url) = config.setting("SANDBOX_REDIS", config.redis.as_ref())? else {
             return Ok(None);
         };
-        let _ = crate::tls::provider().install_default();
+        let _ = crate::base::tls::provider().install_default();
         let client = Client::open(url).map_err(|_| {
             Code::INVALID_CONFIG.because(
                 "the URL of Redis must be such as redis://HOST:6379 or rediss://:PASSWORD@HOST",

@@ -13,12 +13,12 @@ use tokio_util::task::TaskTracker;
 
 use super::jobs::STREAM;
 use super::{BLOCK, Redis, Trouble};
-use crate::access::Caller;
-use crate::call::job;
-use crate::failure::Failure;
+use crate::base::clock;
+use crate::base::sync::lock;
+use crate::pipeline::{Request, job};
+use crate::policy::access::Caller;
+use crate::result::Failure;
 use crate::serve::Gateway;
-use crate::sync::lock;
-use crate::{Request, clock};
 
 const GROUP: &str = "workers";
 /// An entry that no worker has touched for this long is taken over. If its worker lives after all, the job's claim
@@ -157,8 +157,8 @@ impl Worker {
                 .iter()
                 .filter_map(|entry| entry.get::<String>("id")),
         );
-        let open = self.gateway.look(Caller::ourselves(), move |desk| {
-            desk.store.read(|tx| tx.open_jobs(waited))
+        let open = self.gateway.look(Caller::ourselves(), move |session| {
+            session.store.read(|tx| tx.open_jobs(waited))
         });
         for id in open.await?.iter().filter(|id| !queued.contains(*id)) {
             // A Redis that is full must not keep this worker from emptying it.
@@ -192,8 +192,8 @@ impl Worker {
     async fn open(&self, id: &str) -> Option<Option<(String, Request)>> {
         loop {
             let id = id.to_owned();
-            let open = self.gateway.look(Caller::ourselves(), move |desk| {
-                desk.store.read(|tx| job::open(tx, &id))
+            let open = self.gateway.look(Caller::ourselves(), move |session| {
+                session.store.read(|tx| job::open(tx, &id))
             });
             if let Ok(open) = open.await {
                 return Some(open);

@@ -9,12 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Refusal, State, reply};
-use crate::access::Caller;
-use crate::call::Health;
-use crate::call::dispatch::trace_parent;
-use crate::failure::{Code, Failure};
-use crate::serve::watch::sla::Summary;
-use crate::skill::id::SkillName;
+use crate::base::id::SkillName;
+use crate::pipeline::dispatch::trace_parent;
+use crate::policy::access::Caller;
+use crate::result::{Code, Failure, Health};
+use crate::serve::telemetry::sla::Summary;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Figures {
@@ -36,7 +35,7 @@ pub async fn skills(
 ) -> Result<Response, Refusal> {
     Ok(door
         .gateway
-        .look(caller, |desk| Ok(reply(&desk.list(false)?)))
+        .look(caller, |session| Ok(reply(&session.list(false)?)))
         .await?)
 }
 
@@ -47,8 +46,8 @@ pub async fn skill(
 ) -> Result<Response, Refusal> {
     Ok(door
         .gateway
-        .look(caller, |desk| {
-            Ok(reply(&desk.details(&name(id)?).map_err(unseen)?))
+        .look(caller, |session| {
+            Ok(reply(&session.details(&name(id)?).map_err(unseen)?))
         })
         .await?)
 }
@@ -84,7 +83,7 @@ pub async fn figures(
     let id = name.id.clone();
     let listing = door
         .gateway
-        .look(caller, move |desk| desk.find(&name).map_err(unseen))
+        .look(caller, move |session| session.find(&name).map_err(unseen))
         .await?;
     let version = listing.version.to_string();
     Ok(reply(&Figures {
@@ -99,8 +98,13 @@ pub async fn metrics(
     door: State,
     Extension(caller): Extension<Caller>,
 ) -> Result<Response, Refusal> {
-    let load = caller.is_admin().then(|| door.gateway.sandbox.load_now());
-    let skills = door.gateway.look(caller, |desk| desk.list(true)).await?;
+    let load = caller
+        .is_admin()
+        .then(|| door.gateway.supervisor.limiter.load());
+    let skills = door
+        .gateway
+        .look(caller, |session| session.list(true))
+        .await?;
     let text = door
         .gateway
         .watch
@@ -112,10 +116,12 @@ pub async fn metrics(
 
 /// Anybody may ask, so the answer names no cause.
 pub async fn healthz(door: State) -> Result<Response, Refusal> {
-    let store = door.gateway.sandbox.store()?.map_or(Ok(()), |store| {
-        store.check().and_then(|()| store.check_room())
-    });
-    store.map_err(|_| Code::STORE_UNAVAILABLE.because("the server cannot use its state folder"))?;
+    let store = door.gateway.supervisor.required_store()?;
+    let checked = store
+        .on_reader(|database| database.check().and_then(|()| database.check_room()))
+        .await;
+    checked
+        .map_err(|_| Code::STORE_UNAVAILABLE.because("the server cannot use its state folder"))?;
     Ok(reply(&Readiness { status: "ok" }))
 }
 

@@ -6,9 +6,9 @@ use axum::response::Response;
 use hyper::HeaderMap;
 
 use super::{State, answer};
-use crate::Request;
-use crate::access::{Caller, Credential};
-use crate::call::dispatch::read;
+use crate::pipeline::Request;
+use crate::pipeline::dispatch::read;
+use crate::policy::access::{Caller, Credential};
 
 pub async fn dispatch(
     door: State,

@@ -14,9 +14,10 @@ use hyper::header::{CONTENT_TYPE, HeaderMap};
 use serde::Deserialize;
 
 use super::{Door, Refusal, State, reply};
-use crate::access::Caller;
-use crate::failure::{Code, Failure};
-use crate::json;
+use crate::base::json;
+use crate::pipeline::Authenticated;
+use crate::policy::access::Caller;
+use crate::result::{Code, Failure};
 use crate::serve::Gateway;
 use crate::serve::event::Event;
 use crate::store::{Cursor, Filter, Kind};
@@ -35,7 +36,7 @@ pub struct Wanted {
 
 /// Where a client's events come from, and how far it has come.
 enum Feed {
-    Store(Cursor),
+    Database(Cursor),
     #[cfg(feature = "redis")]
     Bus(Box<crate::serve::fleet::Follower>),
 }
@@ -53,11 +54,11 @@ pub async fn calls(
         limit: Some(limit.unwrap_or(100).min(MAX_BATCH)),
         ..own(&caller)
     };
-    let calls = door.gateway.look(caller, move |desk| {
+    let calls = door.gateway.look(caller, move |session| {
         let mut events = Vec::new();
-        desk.store.read(|tx| {
+        session.store.read(|tx| {
             tx.audit(&filter, |entry| {
-                events.extend(Event::of(&entry).shown_to(&desk.caller));
+                events.extend(Event::of(&entry).shown_to(&session.caller));
                 Ok(())
             })
         })?;
@@ -98,10 +99,9 @@ pub async fn stream(door: State, headers: HeaderMap) -> Result<Response, Refusal
 async fn next(door: &Arc<Door>, headers: &HeaderMap, feed: &mut Feed) -> Result<String, Failure> {
     let began = Instant::now();
     while began.elapsed() < KEEP_ALIVE {
-        let (events, mut caller) = (feed.next(&door.gateway).await?, Caller::unknown());
-        door.auth
-            .identify(&door.gateway, headers, &mut caller)
-            .await?;
+        let events = feed.next(&door.gateway).await?;
+        let Authenticated { caller, outcome } = door.auth.identify(&door.gateway, headers).await;
+        outcome?;
         let line = |(id, event): (String, Event)| {
             let event = event.shown_to(&caller)?;
             Some(format!(
@@ -134,11 +134,13 @@ impl Feed {
             Some((chain.into(), seq.parse().ok()?))
         };
         match seen.and_then(|seen| seen.split(',').map(place).collect()) {
-            Some(cursor) => Ok(Self::Store(cursor)),
+            Some(cursor) => Ok(Self::Database(cursor)),
             None => gateway
-                .look(Caller::ourselves(), |desk| desk.store.read(|tx| tx.ends()))
+                .look(Caller::ourselves(), |session| {
+                    session.store.read(|tx| tx.ends())
+                })
                 .await
-                .map(Self::Store),
+                .map(Self::Database),
         }
     }
 
@@ -147,7 +149,7 @@ impl Feed {
         match self {
             #[cfg(feature = "redis")]
             Self::Bus(follower) => follower.next().await,
-            Self::Store(cursor) => {
+            Self::Database(cursor) => {
                 let (mut moved, filter) = (
                     cursor.clone(),
                     Filter {
@@ -156,8 +158,8 @@ impl Feed {
                     },
                 );
                 let news = gateway
-                    .look(Caller::ourselves(), move |desk| {
-                        desk.store.read(|tx| tx.news(&mut moved, &filter))
+                    .look(Caller::ourselves(), move |session| {
+                        session.store.read(|tx| tx.news(&mut moved, &filter))
                     })
                     .await?;
                 let events = news.iter().map(|entry| {

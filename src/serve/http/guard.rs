@@ -18,13 +18,13 @@ use hyper::http::uri::Authority;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Door, Refusal, State, answer};
-use crate::access::Caller;
-use crate::failure::{Code, Failure};
-use crate::skill::units::{Rate, Unit};
-use crate::sync::lock;
+use crate::base::sync::lock;
+use crate::base::units::{Rate, Unit};
+use crate::pipeline::Authenticated;
+use crate::result::{Code, Failure};
 
 /// An input, and room for what is around it.
-pub const MAX_BODY: usize = crate::Request::MAX_INPUT + (64 << 10);
+pub const MAX_BODY: usize = crate::pipeline::Request::MAX_INPUT + (64 << 10);
 /// For all requests together.
 pub const BODIES: usize = 8 * MAX_BODY;
 /// Beyond this, a request without a good token is refused and not recorded. Else anybody could push
@@ -36,7 +36,7 @@ const STRANGERS: Rate = Rate {
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'";
 
 pub async fn check_origin(door: State, request: Request, next: Next) -> Response {
-    let allowed = door.gateway.sandbox.host.config().and_then(|config| {
+    let allowed = door.gateway.supervisor.host.config().and_then(|config| {
         let allowed = !door.checks_host || is_ours(request.headers(), &config.serve.hosts);
         allowed.then_some(()).ok_or_else(|| {
             let failure = Code::PERMISSION_DENIED
@@ -96,12 +96,9 @@ fn is_ours(headers: &HeaderMap, listed: &[String]) -> bool {
 
 /// The route finds its [`Caller`] among the request's extensions, and the whole body in memory.
 pub async fn admit(door: State, request: Request, next: Next) -> Response {
-    let (mut caller, (mut head, body)) = (Caller::unknown(), request.into_parts());
-    if let Err(failure) = door
-        .auth
-        .identify(&door.gateway, &head.headers, &mut caller)
-        .await
-    {
+    let (mut head, body) = request.into_parts();
+    let Authenticated { caller, outcome } = door.auth.identify(&door.gateway, &head.headers).await;
+    if let Err(failure) = outcome {
         let is_recorded = lock(&door.strangers)
             .admit(STRANGERS, Instant::now())
             .is_ok();
@@ -130,7 +127,7 @@ async fn read(
     let too_large = || {
         Code::REQUEST_TOO_LARGE.because(format!(
             "an input can have {} at most",
-            Unit::Size.show(crate::Request::MAX_INPUT as u64)
+            Unit::Size.show(crate::pipeline::Request::MAX_INPUT as u64)
         ))
     };
     if body.size_hint().lower() > MAX_BODY as u64 {
@@ -155,7 +152,7 @@ async fn read(
         }
         Ok((bytes, room))
     };
-    let patience = door.gateway.sandbox.host.config()?.serve.request_timeout;
+    let patience = door.gateway.supervisor.host.config()?.serve.request_timeout;
     tokio::time::timeout(patience, whole)
         .await
         .map_err(|_| Code::BAD_REQUEST.because("the request's body came too slowly"))?

@@ -8,8 +8,8 @@ use hyper::header::LOCATION;
 use hyper::{HeaderMap, StatusCode};
 
 use super::{Refusal, State, answer, reply};
-use crate::access::Caller;
-use crate::call::dispatch::read;
+use crate::pipeline::dispatch::read;
+use crate::policy::access::Caller;
 use crate::serve::fleet::JobState;
 
 pub async fn submit(

@@ -22,9 +22,9 @@ use super::Gateway;
 use super::auth::Auth;
 use super::mcp::sessions::Sessions;
 use crate::admin::catalogue::{Details, Listing};
-use crate::failure::{Code, Failure};
-use crate::pace::Pace;
-use crate::{CallResult, json};
+use crate::base::json;
+use crate::base::rate_limiter::RateLimiter;
+use crate::result::{CallResult, Code, Failure};
 
 type State = axum::extract::State<Arc<Door>>;
 
@@ -37,7 +37,7 @@ struct Door {
     /// A permit for each KiB of the bodies that are being served.
     bodies: Arc<Semaphore>,
     /// How fast strangers may add to the audit log.
-    strangers: Mutex<Pace>,
+    strangers: Mutex<RateLimiter>,
 }
 
 struct Route {
@@ -92,7 +92,7 @@ fn routes() -> Vec<Route> {
         #[cfg(feature = "redis")]
         Route {
             method: "post",
-            takes: Some(SchemaGenerator::subschema_for::<crate::call::dispatch::Dispatch>),
+            takes: Some(SchemaGenerator::subschema_for::<crate::pipeline::dispatch::Dispatch>),
             parameters: of_a_call,
             ..route(
                 "/jobs",
@@ -113,7 +113,7 @@ fn routes() -> Vec<Route> {
         },
         Route {
             method: "post",
-            takes: Some(SchemaGenerator::subschema_for::<crate::call::dispatch::Dispatch>),
+            takes: Some(SchemaGenerator::subschema_for::<crate::pipeline::dispatch::Dispatch>),
             parameters: of_a_call,
             ..route(
                 "/dispatch",
@@ -303,5 +303,5 @@ impl IntoResponse for Refusal {
 }
 
 fn answer(result: &CallResult) -> Response {
-    crate::call::dispatch::response(result).into_response()
+    crate::pipeline::dispatch::response(result).into_response()
 }

@@ -4,7 +4,7 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
 use super::{Gives, Route};
-use crate::CallResult;
+use crate::result::CallResult;
 
 pub fn document(routes: &[Route]) -> Value {
     let settings = SchemaSettings::draft2020_12()

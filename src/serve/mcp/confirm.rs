@@ -10,7 +10,7 @@ use rmcp::model::{
 use rmcp::service::RequestContext;
 use sha2::{Digest, Sha256};
 
-use crate::text;
+use crate::base::text;
 
 const KEY: &str = "confirm";
 const PATIENCE: Duration = Duration::from_secs(300);

@@ -6,11 +6,11 @@ use rmcp::model::{CallToolResult, JsonObject, Tool, ToolAnnotations};
 use serde_json::{Value, json};
 
 use super::tools::{self, object};
-use crate::access::Caller;
-use crate::failure::{Code, Failure};
+use crate::base::json;
+use crate::policy::access::Caller;
+use crate::registry::tool;
+use crate::result::{CallResult, Code, Failure};
 use crate::serve::Gateway;
-use crate::skill::tool;
-use crate::{CallResult, json};
 
 pub const SEARCH: &str = "search_skills";
 pub const CALL: &str = "call_skill";
@@ -60,10 +60,10 @@ pub async fn search(
             .search(caller.clone(), query.into(), top, parent)
             .await?;
         gateway
-            .look(caller, move |desk| {
+            .look(caller, move |session| {
                 let hits = found.hits.into_iter().filter_map(|hit| {
-                    let card = desk
-                        .card(&desk.find(&hit.skill_id.clone().try_into().ok()?).ok()?)
+                    let card = session
+                        .card(&session.find(&hit.skill_id.clone().try_into().ok()?).ok()?)
                         .ok()?;
                     let mut hit = json!(hit);
                     let more = [

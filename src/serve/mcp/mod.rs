@@ -24,13 +24,13 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use uuid::Uuid;
 
 use super::Gateway;
-use crate::access::{Caller, Credential};
-use crate::admin::Desk;
+use crate::admin::AdminSession;
 use crate::admin::catalogue::Listing;
-use crate::call::dispatch::trace_parent;
-use crate::failure::{Code, Failure};
-use crate::skill::tool;
-use crate::{CallResult, Request};
+use crate::pipeline::Request;
+use crate::pipeline::dispatch::trace_parent;
+use crate::policy::access::{Caller, Credential};
+use crate::registry::tool;
+use crate::result::{CallResult, Code, Failure};
 use confirm::Answer;
 
 /// How many tools or resources one answer lists.
@@ -64,7 +64,7 @@ pub async fn over_stdio(
     credential: Credential,
     out: Option<PathBuf>,
 ) -> Result<(), Failure> {
-    Desk::new(&gateway.sandbox, &credential)?;
+    gateway.sign_in(credential.clone()).await?;
     let (stdin, stdout) = rmcp::transport::stdio();
     let transport =
         AsyncRwTransport::new_server(stdin, stdout).with_max_line_length(2 * Request::MAX_INPUT);
@@ -92,7 +92,7 @@ impl Mcp {
         }
     }
 
-    fn caller(&self, context: &Context) -> Result<Caller, ErrorData> {
+    async fn caller(&self, context: &Context) -> Result<Caller, ErrorData> {
         let over_http = || {
             context
                 .extensions
@@ -102,8 +102,10 @@ impl Mcp {
                 .cloned()
         };
         match &self.credential {
-            Some(credential) => Desk::new(&self.gateway.sandbox, credential)
-                .map(|desk| desk.caller)
+            Some(credential) => self
+                .gateway
+                .sign_in(credential.clone())
+                .await
                 .map_err(failed),
             None => over_http()
                 .ok_or_else(|| ErrorData::internal_error("the request has no caller", None)),
@@ -115,24 +117,27 @@ impl Mcp {
         &self,
         page: Option<PaginatedRequestParams>,
         context: &Context,
-        make: fn(&Desk, &Listing) -> Option<T>,
+        make: fn(&AdminSession, &Listing) -> Option<T>,
     ) -> Result<(Vec<T>, Option<String>), ErrorData> {
         let after = page.and_then(|page| page.cursor).unwrap_or_default();
-        let listed = self.gateway.look(self.caller(context)?, move |desk| {
-            let rest = Vec::from_iter(
-                desk.list(false)?
-                    .into_iter()
-                    .filter(|listing| listing.skill_id > after),
-            );
-            let next = (rest.len() > PAGE).then(|| rest[PAGE - 1].skill_id.clone());
-            Ok((
-                rest.iter()
-                    .take(PAGE)
-                    .filter_map(|listing| make(desk, listing))
-                    .collect(),
-                next,
-            ))
-        });
+        let listed = self
+            .gateway
+            .look(self.caller(context).await?, move |session| {
+                let rest = Vec::from_iter(
+                    session
+                        .list(false)?
+                        .into_iter()
+                        .filter(|listing| listing.skill_id > after),
+                );
+                let next = (rest.len() > PAGE).then(|| rest[PAGE - 1].skill_id.clone());
+                Ok((
+                    rest.iter()
+                        .take(PAGE)
+                        .filter_map(|listing| make(session, listing))
+                        .collect(),
+                    next,
+                ))
+            });
         listed.await.map_err(failed)
     }
 
@@ -143,7 +148,7 @@ impl Mcp {
         }
         let listings = self
             .gateway
-            .look(caller.clone(), |desk| desk.list(false))
+            .look(caller.clone(), |session| session.list(false))
             .await
             .map_err(failed)?;
         Ok(listings
@@ -198,8 +203,8 @@ impl ServerHandler for Mcp {
             });
         }
         let (tools, next_cursor) = self
-            .page(page, &context, |desk, listing| {
-                Some(tools::tool(listing, &desk.card(listing).ok()?))
+            .page(page, &context, |session, listing| {
+                Some(tools::tool(listing, &session.card(listing).ok()?))
             })
             .await?;
         Ok(ListToolsResult {
@@ -214,7 +219,7 @@ impl ServerHandler for Mcp {
         call: CallToolRequestParams,
         context: Context,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (caller, none) = (self.caller(&context)?, JsonObject::new());
+        let (caller, none) = (self.caller(&context).await?, JsonObject::new());
         let arguments = call.arguments.as_ref().unwrap_or(&none);
         let headers = context
             .extensions
@@ -231,7 +236,7 @@ impl ServerHandler for Mcp {
             ErrorData::invalid_params(
                 format!(
                     "there is no tool called {:?}",
-                    crate::text::shorten(&call.name, 100)
+                    crate::base::text::shorten(&call.name, 100)
                 ),
                 None,
             )
@@ -250,8 +255,8 @@ impl ServerHandler for Mcp {
             (Offer::Search, _) => return Err(unknown()),
         };
         let name = id.clone().try_into().ok();
-        let card = self.gateway.look(caller.clone(), move |desk| {
-            Ok(name.and_then(|name| desk.card(&desk.find(&name).ok()?).ok()))
+        let card = self.gateway.look(caller.clone(), move |session| {
+            Ok(name.and_then(|name| session.card(&session.find(&name).ok()?).ok()))
         });
         let card = card.await.map_err(failed)?;
         let input = input.unwrap_or_else(|| tools::input(card.as_ref(), arguments));
@@ -264,7 +269,7 @@ impl ServerHandler for Mcp {
             ..Request::from_json(&*input)
         };
         let mut result = self.run(&id, request.clone(), &context).await;
-        if result.is_any(&[Code::CONFIRMATION_REQUIRED]) && result.attempts == 0 {
+        if result.is_any(&[Code::CONFIRMATION_REQUIRED]) && !result.effect.has_started() {
             match confirm::ask(&call, &id, &input, &context).await {
                 Answer::Yes => result = self.run(&id, request.confirm(), &context).await,
                 Answer::No(why) => result.error = result.error.map(|failure| failure.suggest(why)),
@@ -286,8 +291,11 @@ impl ServerHandler for Mcp {
         page: Option<PaginatedRequestParams>,
         context: Context,
     ) -> Result<ListResourcesResult, ErrorData> {
-        let resource = |desk: &Desk, listing: &Listing| {
-            let (id, size) = (&listing.skill_id, desk.instructions(listing)?.len() as u64);
+        let resource = |session: &AdminSession, listing: &Listing| {
+            let (id, size) = (
+                &listing.skill_id,
+                session.instructions(listing)?.len() as u64,
+            );
             let resource =
                 Resource::new(format!("skill://{id}/SKILL.md"), format!("{id}/SKILL.md"))
                     .with_size(size)
@@ -312,9 +320,11 @@ impl ServerHandler for Mcp {
             .strip_prefix("skill://")
             .and_then(|rest| rest.strip_suffix("/SKILL.md"));
         let name = id.and_then(|id| id.to_owned().try_into().ok());
-        let text = self.gateway.look(self.caller(&context)?, move |desk| {
-            Ok(name.and_then(|name| desk.instructions(&desk.find(&name).ok()?)))
-        });
+        let text = self
+            .gateway
+            .look(self.caller(&context).await?, move |session| {
+                Ok(name.and_then(|name| session.instructions(&session.find(&name).ok()?)))
+            });
         let text = text
             .await
             .map_err(failed)?

@@ -13,10 +13,10 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use serde_json::json;
 
 use super::Mcp;
-use crate::access::Caller;
-use crate::json::{self, Json};
+use crate::base::json::{self, Json};
+use crate::base::sync::lock;
+use crate::policy::access::Caller;
 use crate::serve::Gateway;
-use crate::sync::lock;
 
 /// Beyond these, the session that was used longest ago ends. Its client begins another.
 const PER_CALLER: usize = 64;

@@ -13,9 +13,10 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::admin::catalogue::Listing;
-use crate::skill::card::Card;
-use crate::skill::tool::{self, WRAPPED, portable};
-use crate::{CallResult, OutputFile, json};
+use crate::base::json;
+use crate::registry::card::Card;
+use crate::registry::tool::{self, WRAPPED, portable};
+use crate::result::{CallResult, OutputFile};
 
 /// What the result has for programs.
 const META: &str = "sandbox/result";

@@ -14,7 +14,7 @@ use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::{Client, Config, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::tls;
+use crate::base::tls;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
@@ -56,7 +56,7 @@ impl Address {
         }
         let mut config: Config = format!("{base}?{}", rest.join("&"))
             .parse()
-            .map_err(|error| crate::text::cause(&error))?;
+            .map_err(|error| crate::base::text::cause(&error))?;
         let is_here = |host: &Host| match host {
             Host::Tcp(name) => {
                 name == "localhost"

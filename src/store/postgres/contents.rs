@@ -1,14 +1,13 @@
 //! Published skills' files in the database, of which each node's `registry/` is a cache.
 
-use std::fs::DirBuilder;
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use crate::failure::{Code, Failure};
-use crate::skill::{archive, snapshot};
+use crate::base::folders;
+use crate::result::{Code, Failure};
+use crate::store::package::{archive, snapshot};
 use crate::store::tx::first;
-use crate::store::{Store, Tx};
+use crate::store::{Database, Tx};
 
 const PART: u64 = 4 << 20;
 
@@ -43,17 +42,13 @@ impl Tx<'_> {
     }
 }
 
-impl Store {
+impl Database {
     /// Makes the folder `place`, whole or not at all, and only with the files that have this digest.
     pub(in crate::store) fn download(&self, digest: &str, place: &Path) -> Result<(), Failure> {
         let (all, failed) = (place.parent().unwrap_or(place), |error: io::Error| {
             self.failed(error)
         });
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(all)
-            .map_err(failed)?;
+        folders::create_private(all).map_err(failed)?;
         let (mut file, draft) = (
             tempfile::tempfile_in(all).map_err(failed)?,
             tempfile::tempdir_in(all).map_err(failed)?,

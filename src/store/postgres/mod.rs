@@ -10,19 +10,21 @@ mod moving;
 mod session;
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder};
+use std::fs::{self};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use tokio_postgres::Statement;
 use uuid::Uuid;
 
+use super::connections::Connections;
 use super::tx::first;
-use super::{Link, Mode, Store, Tx};
-use crate::failure::{Code, Failure};
-use crate::sync::{self, lock};
+use super::{Database, Link, Mode, Tx};
+use crate::base::folders;
+use crate::base::sync::lock;
+use crate::result::{Code, Failure};
 use address::Address;
 pub use session::Session;
 
@@ -36,18 +38,15 @@ const NODE: &str = "node";
 pub struct Postgres {
     pub address: Address,
     pub node: String,
-    /// Each is opened on first use. Only a server reads on one apart, so that a command takes a single connection.
-    reads: Line,
-    writes: Line,
+    sessions: Connections<Arc<Session>>,
     /// The calls whose leases this holds. A lock does not stand in the way of its own session.
     leases: Arc<Mutex<HashSet<String>>>,
     down: Mutex<Option<(Instant, Failure)>>,
 }
 
-type Line = Mutex<Option<Arc<Session>>>;
-
 pub struct Lease {
     session: Arc<Session>,
+    unlock: Statement,
     execution_id: String,
     all: Arc<Mutex<HashSet<String>>>,
 }
@@ -84,8 +83,7 @@ impl Postgres {
         Self {
             address,
             node,
-            reads: Line::default(),
-            writes: Line::default(),
+            sessions: Connections::new(),
             leases: Arc::default(),
             down: Mutex::default(),
         }
@@ -93,12 +91,15 @@ impl Postgres {
 
     pub(super) fn transact<T>(
         &self,
-        store: &Store,
+        store: &Database,
         mode: Mode,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        self.on(if mode == Mode::Read && sync::SERVES.get() {
- &self.reads } else { &self.writes }, |session| {
+        let connection = match mode {
+            Mode::Read => self.sessions.for_reading(),
+            Mode::Write | Mode::Durable => self.sessions.for_writing(),
+        };
+        self.on(connection, |session| {
             if mode == Mode::Read {
                 session.send("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
             } else {
@@ -117,7 +118,9 @@ impl Postgres {
     }
 
     pub fn lease(&self, execution_id: &str) -> Result<Lease, Failure> {
-        self.on(&self.writes, |session| {
+        self.on(self.sessions.for_writing(), |session| {
+            // Now, as a lease may be dropped on a thread that cannot wait.
+            let unlock = session.prepare("SELECT pg_advisory_unlock(hashtextextended(?, 0))")?;
             session.rows(
                 "SELECT pg_advisory_lock(hashtextextended(?, 0))",
                 &[&execution_id],
@@ -127,6 +130,7 @@ impl Postgres {
             Ok(Lease {
                 all: Arc::clone(&self.leases),
                 session: Arc::clone(session),
+                unlock,
                 execution_id: execution_id.into(),
             })
         })
@@ -136,26 +140,22 @@ impl Postgres {
         lock(&self.leases).contains(execution_id)
     }
 
-    /// After an error of the store's, the line's next use starts afresh.
+    /// Connects if need be. After an error of the store's, the connection's next use starts afresh.
     fn on<T>(
         &self,
-        line: &Line,
+        mut connection: MutexGuard<Option<Arc<Session>>>,
         work: impl FnOnce(&Arc<Session>) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        sync::blocking(|| {
-            let mut kept = lock(line);
-            let session = kept
-                .take()
-                .filter(|session| !session.is_closed())
-                .map_or_else(|| self.connect(), Ok)?;
-            let done = work(&session);
-            *kept = Some(session).filter(|_| {
-                !done
-                    .as_ref()
-                    .is_err_and(|failure| failure.is(Code::STORE_UNAVAILABLE))
-            });
-            done
-        })
+        let open = connection.take().filter(|session| !session.is_closed());
+        let session = open.map_or_else(|| self.connect(), Ok)?;
+        let done = work(&session);
+        if !done
+            .as_ref()
+            .is_err_and(|failure| failure.is(Code::STORE_UNAVAILABLE))
+        {
+            *connection = Some(session);
+        }
+        done
     }
 
     fn connect(&self) -> Result<Arc<Session>, Failure> {
@@ -219,20 +219,14 @@ impl Postgres {
 impl Drop for Lease {
     fn drop(&mut self) {
         lock(&self.all).remove(&self.execution_id);
-        let _ = self.session.send_with(
-            "SELECT pg_advisory_unlock(hashtextextended(?, 0))",
-            &self.execution_id,
-        );
+        self.session.send_with(&self.unlock, &self.execution_id);
     }
 }
 
 /// The host's name and some random digits, chosen once for each state folder.
 fn own_name(folder: &Path) -> io::Result<String> {
     if !folder.join(NODE).exists() {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(folder)?;
+        folders::create_private(folder)?;
         let host = nix::sys::utsname::uname()?
             .nodename()
             .to_string_lossy()

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use rusqlite::types::Value;
 
-use crate::failure::{Code, Failure};
-use crate::skill::snapshot;
+use crate::result::{Code, Failure};
+use crate::store::package::snapshot;
 use crate::store::tx::{Param, first};
-use crate::store::{Store, Tx};
+use crate::store::{Database, Tx};
 
 /// Each with its columns, and the order that matters.
 const TABLES: [(&str, &str, &str); 12] = [
@@ -32,7 +32,7 @@ const TABLES: [(&str, &str, &str); 12] = [
 const ROWS: usize = 256;
 const BYTES: usize = 4 << 20;
 
-impl Store {
+impl Database {
     /// Takes in the SQLite store in its state folder, which can then only be read. Returns how many rows each table had.
     pub fn take_over(
         &self,
@@ -148,7 +148,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let sql = "SELECT t.name || ': ' || group_concat(c.name, ', ') FROM sqlite_schema t, pragma_table_info(t.name) c \
             WHERE t.type = 'table' AND t.name NOT IN ('edition', 'running') GROUP BY t.name";
-        let tables = Store::sqlite(folder.path().into())
+        let tables = Database::sqlite(folder.path().into())
             .read(|tx| tx.all(sql, &[], first::<String>))
             .unwrap();
         assert_eq!(

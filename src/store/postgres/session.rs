@@ -1,23 +1,24 @@
-//! One connection, for callers that are not async. Its socket is served aside, so they only wait for answers.
+//! One connection, which blocks its thread for each answer. The background runtime drives its socket.
 
 use std::collections::HashMap;
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Wake};
-use std::thread::{self, Thread};
+use std::sync::Mutex;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, StreamExt};
 use rusqlite::types::{FromSqlResult, Value, ValueRef};
+use tokio::runtime::Handle;
+use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Statement};
 
 use super::address::Address;
-use crate::failure::{Code, Failure};
+use crate::base::sync::{background, lock};
+use crate::base::text;
+use crate::result::{Code, Failure};
 use crate::store::tx::{Row, Values};
-use crate::sync::{aside, lock};
-use crate::text;
 
 const CONNECT_WAIT: Duration = Duration::from_secs(3);
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
@@ -29,18 +30,20 @@ const SETTINGS: &str = "SET lock_timeout = '8s'; SET tcp_keepalives_idle = 4; SE
 
 pub struct Session {
     client: Client,
+    runtime: &'static Handle,
     /// Who is at the other end, for errors.
     name: String,
     statements: Mutex<HashMap<String, Statement>>,
-    patience: Mutex<Duration>,
+    timeout: Mutex<Duration>,
 }
 
 impl Session {
     pub fn open(address: &Address) -> Result<Self, Failure> {
         let (name, began) = (address.to_string(), Instant::now());
+        let runtime = background().map_err(|error| Code::INTERNAL.because(error.to_string()))?;
         let connected = loop {
             let connect = address.clone().connect();
-            let connected = aside(async { tokio::time::timeout(CONNECT_WAIT, connect).await? })?;
+            let connected = runtime.block_on(async { timeout(CONNECT_WAIT, connect).await? });
             let code = connected
                 .as_ref()
                 .err()
@@ -54,9 +57,10 @@ impl Session {
         let client = connected.map_err(|error| unavailable(&name, &text::cause(&*error)))?;
         let session = Self {
             client,
+            runtime,
             name,
             statements: Mutex::default(),
-            patience: ANSWER_WAIT.into(),
+            timeout: ANSWER_WAIT.into(),
         };
         session.send(SETTINGS);
         Ok(session)
@@ -68,7 +72,7 @@ impl Session {
 
     /// Sends statements and does not wait, which saves a round trip. If one fails in a transaction, so does the next.
     pub fn send(&self, sql: &str) {
-        *lock(&self.patience) = ANSWER_WAIT;
+        *lock(&self.timeout) = ANSWER_WAIT;
         self.client.batch_execute(sql).now_or_never();
     }
 
@@ -78,22 +82,18 @@ impl Session {
 
     /// Until the next `send`.
     pub fn be_patient(&self) {
-        *lock(&self.patience) = LONG_WAIT;
+        *lock(&self.timeout) = LONG_WAIT;
     }
 
     /// As `send`, for a statement with one value.
-    pub fn send_with(&self, sql: &str, value: &str) -> Result<(), Failure> {
-        self.client
-            .execute(&self.prepare(sql)?, &[&value])
-            .now_or_never();
-        Ok(())
+    pub fn send_with(&self, statement: &Statement, value: &str) {
+        self.client.execute(statement, &[&value]).now_or_never();
     }
 
     pub fn lock(&self, kind: &str, name: &str) -> Result<(), Failure> {
-        self.send_with(
-            "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))",
-            &format!("{kind} {name}"),
-        )
+        let statement = self.prepare("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))")?;
+        self.send_with(&statement, &format!("{kind} {name}"));
+        Ok(())
     }
 
     /// Returns how many rows it gave or changed.
@@ -127,7 +127,7 @@ impl Session {
     }
 
     /// A body is text, so that its hash holds, and is read as JSON through `facts`.
-    fn prepare(&self, sql: &str) -> Result<Statement, Failure> {
+    pub fn prepare(&self, sql: &str) -> Result<Statement, Failure> {
         if let Some(statement) = lock(&self.statements).get(sql) {
             return Ok(statement.clone());
         }
@@ -150,26 +150,13 @@ impl Session {
         &self,
         answer: impl Future<Output = Result<T, tokio_postgres::Error>>,
     ) -> Result<T, Failure> {
-        struct Unpark(Thread);
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-        let (waker, deadline) = (
-            Arc::new(Unpark(thread::current())).into(),
-            Instant::now() + *lock(&self.patience),
-        );
-        let mut answer = pin!(answer);
-        loop {
-            match (
-                answer.as_mut().poll(&mut Context::from_waker(&waker)),
-                deadline.checked_duration_since(Instant::now()),
-            ) {
-                (Poll::Ready(answer), _) => return answer.map_err(|error| self.failed(&error)),
-                (Poll::Pending, Some(left)) => thread::park_timeout(left),
-                (Poll::Pending, None) => return Err(unavailable(&self.name, "it does not answer")),
-            }
+        let limit = *lock(&self.timeout);
+        match self
+            .runtime
+            .block_on(async { timeout(limit, answer).await })
+        {
+            Ok(answer) => answer.map_err(|error| self.failed(&error)),
+            Err(_) => Err(unavailable(&self.name, "it does not answer")),
         }
     }
 

@@ -4,27 +4,31 @@ pub mod lease;
 mod open;
 
 use std::path::Path;
-use std::sync::Mutex;
 
 use rusqlite::{Connection, params_from_iter};
 
+use super::connections::Connections;
 use super::tx::{Row, Values};
-use super::{Link, Mode, Store, Tx};
-use crate::failure::{Code, Failure};
-use crate::sync::lock;
+use super::{Database, Link, Mode, Tx};
+use crate::result::{Code, Failure};
 
-/// It is opened on first use.
-#[derive(Default)]
-pub struct Sqlite(Mutex<Option<Connection>>);
+pub struct Sqlite(Connections<Connection>);
 
 impl Sqlite {
+    pub fn new() -> Self {
+        Self(Connections::new())
+    }
+
     pub(super) fn transact<T>(
         &self,
-        store: &Store,
+        store: &Database,
         mode: Mode,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let mut kept = lock(&self.0);
+        let mut kept = match mode {
+            Mode::Read => self.0.for_reading(),
+            Mode::Write | Mode::Durable => self.0.for_writing(),
+        };
         let connection = kept.take().map_or_else(|| open::open(&store.folder), Ok);
         let connection = connection.map_err(|error| store.failed(error))?;
         let tx = Tx {
@@ -59,24 +63,11 @@ impl Sqlite {
         }
         done
     }
-
-    pub(super) fn is_open(&self) -> bool {
-        lock(&self.0).is_some()
-    }
-
-    /// Saves their first use the time. That use reports any error.
-    pub(super) fn compile(&self, statements: &[&str]) {
-        if let Some(connection) = &*lock(&self.0) {
-            statements
-                .iter()
-                .for_each(|sql| _ = connection.prepare_cached(sql));
-        }
-    }
 }
 
 /// Gives `work` a store with nothing in it.
 pub fn in_memory<T>(
-    store: &Store,
+    store: &Database,
     work: impl FnOnce(&Tx) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let connection = open::empty().map_err(|error| store.failed(error))?;
@@ -88,7 +79,7 @@ pub fn in_memory<T>(
 }
 
 pub(super) fn rows(
-    store: &Store,
+    store: &Database,
     connection: &Connection,
     sql: &str,
     values: Values,
@@ -110,7 +101,7 @@ pub fn exists(folder: &Path) -> bool {
     folder.join(open::FILE).try_exists().unwrap_or(true)
 }
 
-pub fn check_room(store: &Store) -> Result<(), Failure> {
+pub fn check_room(store: &Database) -> Result<(), Failure> {
     const ROOM: u64 = 256 << 10;
     let disk = rustix::fs::statvfs(&store.folder).map_err(|error| store.failed(error))?;
     // A file system with no bound says that it has no blocks.

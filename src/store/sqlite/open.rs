@@ -1,8 +1,9 @@
 //! Opens the database, and brings it to this version's format.
 
-use std::fs::{self, DirBuilder, File};
+use crate::base::folders;
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -35,10 +36,7 @@ pub enum Error {
 }
 
 pub fn open(folder: &Path) -> Result<Connection, Error> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)?;
+    folders::create_private(folder)?;
     let path = folder.join(FILE);
     access(folder, AccessFlags::W_OK).map_err(io::Error::from)?;
     // SQLite would create it readable by all. An existing file is never opened here: closing it

@@ -1,0 +1,18 @@
+//! Plumbing that every other module may use. Nothing here knows about calls or skills' files.
+
+pub mod clock;
+pub mod document;
+pub mod folders;
+pub mod http;
+pub mod id;
+pub mod json;
+pub mod limits;
+pub mod mask;
+pub mod names;
+pub mod progress;
+pub mod rate_limiter;
+pub mod stats;
+pub mod sync;
+pub mod text;
+pub mod tls;
+pub mod units;

@@ -1,0 +1,52 @@
+//! Locking, and the bridges between async code and code that blocks.
+
+use std::io;
+use std::panic::resume_unwind;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use tokio::runtime::{Builder, Handle, Runtime};
+
+/// Work on fewer bytes than this takes less time than a hand-over to another thread would save.
+const LARGE: usize = 64 << 10;
+
+/// Ignores poisoning: no code panics while it holds a lock on a half-changed value.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs slow `work` on a thread that may block, so that the async threads keep serving other calls.
+pub async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(value) => value,
+        Err(error) if error.is_panic() => resume_unwind(error.into_panic()),
+        // The runtime is shutting down, and is about to drop this future.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// Like [`offload`], for work whose time grows with the number of `bytes` that it handles.
+pub async fn offload_if_large<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    if bytes < LARGE {
+        work()
+    } else {
+        offload(work).await
+    }
+}
+
+/// A runtime with one thread, which drives the sockets and timers of blocking code. That code waits for its futures with
+/// [`Handle::block_on`], which panics on an async thread.
+pub fn background() -> io::Result<&'static Handle> {
+    static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+        Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+    });
+    match &*RUNTIME {
+        Ok(runtime) => Ok(runtime.handle()),
+        Err(error) => Err(io::Error::new(error.kind(), error.to_string())),
+    }
+}

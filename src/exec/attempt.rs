@@ -1,0 +1,134 @@
+//! What crosses the seam: all that an executor is given for one attempt, and all that it gives back.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbox_runner::StartKind;
+use serde::Serialize;
+
+use super::api::AnswerApi;
+use super::definition::Definition;
+use super::input::Input;
+use super::interrupt::Interrupt;
+use crate::base::json::Json;
+use crate::base::mask::Mask;
+use crate::result::{CallResult, Denied, Effect, Failure, Isolation, OutputFile, Usage};
+
+/// Whether an executor gets ready for an attempt as soon as it is loaded.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Warmup {
+    /// A call is about to come, so the first sandbox is built while the rest of the skill loads.
+    Now,
+    /// The skill may never be called.
+    OnFirstCall,
+}
+
+/// One attempt to run a skill.
+pub struct Attempt<'a> {
+    pub skill: &'a Arc<Definition>,
+    pub input: &'a Input,
+    pub context: Context<'a>,
+    pub interrupt: Interrupt<'a>,
+    /// The timeout that a flow's step sets for each attempt. It can only shorten the skill's own.
+    pub step_timeout: Option<Duration>,
+    /// How long to wait for a device, or for `$SKILL_STATE`, that another call has locked.
+    pub lock_timeout: Option<Duration>,
+    /// The state folder. Without one, `$SKILL_STATE` starts empty and is not kept.
+    pub state_folder: Option<&'a Path>,
+    /// Whether no retry can follow. The files of an attempt that will be retried are not collected.
+    pub is_last: bool,
+    pub answer_api: AnswerApi<'a>,
+}
+
+/// What a skill is told about its call. A program finds it in `$SKILL_CONTEXT`, with its timeout.
+#[derive(Serialize)]
+pub struct Context<'a> {
+    pub execution_id: &'a str,
+    pub trace_id: &'a str,
+    pub session_id: Option<&'a str>,
+    pub user_id: Option<&'a str>,
+    /// Only the permissions that the skill requires, not all that its caller holds.
+    pub permissions: BTreeSet<&'a String>,
+    pub retry_count: u32,
+    pub backoff_delay_ms: u64,
+    pub original_input_hash: &'a str,
+    pub idempotency_key: &'a str,
+}
+
+/// How an attempt went.
+pub struct Attempted {
+    pub effect: Effect,
+    pub output: Result<Output, Failure>,
+    pub observed: Observed,
+}
+
+/// What a skill that reported success has printed. It is not yet parsed or validated.
+pub struct Output {
+    pub bytes: Vec<u8>,
+    pub exit_code: i32,
+}
+
+/// What an executor saw of an attempt, whether or not it succeeded.
+#[derive(Default)]
+pub struct Observed {
+    pub usage: Option<Usage>,
+    pub isolation: Option<Isolation>,
+    pub denied: Vec<Denied>,
+    /// The end of the skill's log, with secrets masked.
+    pub stderr: String,
+    pub metadata: Option<Json>,
+    pub files: Vec<OutputFile>,
+    pub warnings: Vec<String>,
+    /// Hides the secrets that the skill was given.
+    pub mask: Mask,
+    /// How ready each sandbox was that it got.
+    pub start_kinds: Vec<StartKind>,
+    /// Whether it used up the time, or the number of calls, that a parent call left it. That is not the skill's fault.
+    pub hit_inherited_limit: bool,
+}
+
+impl Attempt<'_> {
+    /// The most time that the call's parents allow from now.
+    pub fn inherited_timeout(&self) -> Option<Duration> {
+        let time_left = self.interrupt.time_left();
+        time_left.into_iter().chain(self.step_timeout).min()
+    }
+}
+
+impl Observed {
+    /// Adds a later attempt. Usage, files and warnings add up, and the rest is the last attempt's.
+    pub fn add_attempt(&mut self, later: Self) {
+        self.usage = Usage::sum(self.usage, later.usage);
+        self.isolation = later.isolation.or(self.isolation.take());
+        self.denied = later.denied;
+        self.stderr = later.stderr;
+        self.metadata = later.metadata;
+        self.files.extend(later.files);
+        self.warnings.extend(later.warnings);
+        self.mask = later.mask;
+        self.start_kinds.extend(later.start_kinds);
+        self.hit_inherited_limit = later.hit_inherited_limit;
+    }
+
+    /// Adds what one of a flow's steps used and was denied. The flow's isolation is the weakest of its steps'.
+    pub fn add_step(&mut self, step: &mut CallResult) {
+        self.usage = Usage::sum(self.usage, step.usage);
+        let both = self
+            .isolation
+            .take()
+            .into_iter()
+            .chain(step.isolation.take());
+        self.isolation = both.min_by_key(|isolation| {
+            (
+                isolation.level == "full",
+                isolation.layers.len(),
+                Reverse(isolation.missing.len()),
+            )
+        });
+        step.denied.retain(|denied| !self.denied.contains(denied));
+        self.denied.append(&mut step.denied);
+    }
+}

@@ -1,0 +1,225 @@
+//! A call's input files: those in its JSON, and those that the operator names on the host.
+//!
+//! A file field has three forms. The schema sees what a caller writes, the program sees paths under
+//! `/in`, and the hash sees content.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use sandbox_runner::Input;
+use serde_json::{Value, json};
+
+use super::inline::Tree;
+use super::{digest, paths};
+use crate::base::json::Json;
+use crate::base::text;
+use crate::exec::definition::Definition;
+use crate::manifest::skill_toml::FileField;
+use crate::result::{Code, Failure};
+use crate::schema::{Problem, Shape};
+
+#[derive(Default)]
+pub struct Files {
+    fields: Vec<Field>,
+    pub inline: Vec<Input>,
+    /// Each by its name under `/in` and its canonical path.
+    pub host: Vec<(String, PathBuf)>,
+}
+
+/// A file field that has a value.
+struct Field {
+    key: String,
+    names: Vec<String>,
+    is_list: bool,
+}
+
+impl Field {
+    fn value(&self, items: impl IntoIterator<Item = Value>) -> Value {
+        let mut items = items.into_iter();
+        if self.is_list {
+            items.collect()
+        } else {
+            items.next().unwrap_or_default()
+        }
+    }
+
+    fn paths(&self, root: &str) -> Value {
+        self.value(
+            self.names
+                .iter()
+                .map(|name| format!("{root}{}/{name}", paths::IN).into()),
+        )
+    }
+}
+
+/// Checks the fields of the host files, and keeps defaults out of them.
+pub fn reserve(
+    skill: &Definition,
+    host_files: &[(String, PathBuf)],
+    document: &mut Json,
+) -> Result<(), Failure> {
+    let known = || {
+        skill
+            .source
+            .manifest
+            .input
+            .files
+            .iter()
+            .map(|field| field.0.as_str())
+    };
+    for (key, _) in host_files {
+        if !known().any(|known| known == key) {
+            let failure = Code::INVALID_INPUT
+                .because(format!("{key:?} is not a file field of {}", skill.id()));
+            return Err(
+                failure.suggest(match known().collect::<Vec<_>>().join(", ").as_str() {
+                    "" => "Its manifest has no input.files.".into(),
+                    fields => format!("Its file fields are: {fields}"),
+                }),
+            );
+        } else if !document.is_object() {
+            return Err(Code::INVALID_INPUT.because("the input must be an object to take files"));
+        } else if document.get(key).is_none() {
+            document.set(key, Value::Null);
+        }
+    }
+    Ok(())
+}
+
+impl Files {
+    /// Finds the files, and leaves `document` as its schema is to see it.
+    pub fn gather(
+        skill: &Definition,
+        host_files: &[(String, PathBuf)],
+        document: &mut Json,
+    ) -> Result<Self, Problem> {
+        let (mut files, mut tree) = (Self::default(), Tree::default());
+        for FileField(key) in &skill.source.manifest.input.files {
+            let attached: Vec<_> = host_files
+                .iter()
+                .filter(|(field, _)| field == key)
+                .collect();
+            let was_list = document[key].is_array();
+            let mut items = match document.value_mut().get_mut(key).map(Value::take) {
+                None | Some(Value::Null) if attached.is_empty() => continue,
+                None | Some(Value::Null) => Vec::new(),
+                Some(Value::Array(items)) => items,
+                Some(one) => vec![one],
+            };
+            let shape = Shape::of(skill.input.as_ref()).property(key);
+            let is_list =
+                was_list || items.len() + attached.len() > 1 || shape.prefers("array", "object");
+            let shape = if is_list { shape.item() } else { shape };
+
+            let mut names = Vec::new();
+            for (index, item) in items.iter().enumerate() {
+                let pointer = if was_list {
+                    format!("/{key}/{index}")
+                } else {
+                    format!("/{key}")
+                };
+                names.push(tree.add(item, &pointer, Path::new(""))?.to_owned());
+            }
+            for (_, path) in attached {
+                let problem = |reason| {
+                    Problem::new(&format!("/{key}"), &format!("{}: {reason}", path.display()))
+                };
+                skill
+                    .source
+                    .folder
+                    .check_not_redirected(path)
+                    .map_err(problem)?;
+                let (name, source) = locate(path).map_err(problem)?;
+                tree.claim(Path::new(""), &name).map_err(problem)?;
+                items.push(stand_in(&name, &source, &shape));
+                files.host.push((name.clone(), source));
+                names.push(name);
+            }
+
+            let field = Field {
+                key: key.clone(),
+                names,
+                is_list,
+            };
+            let wants_paths = shape.prefers("string", "object");
+            document.set(
+                key,
+                if wants_paths {
+                    field.paths("")
+                } else {
+                    field.value(items)
+                },
+            );
+            files.fields.push(field);
+        }
+        files.inline = tree.inputs;
+        Ok(files)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.fields.is_empty()
+    }
+
+    /// Makes `document` what the program is to see, in a sandbox whose private folders are under `root`.
+    pub fn put_paths(&self, document: &mut Json, root: &str) {
+        for field in &self.fields {
+            document.set(&field.key, field.paths(root));
+        }
+    }
+
+    /// The hash of `document`, with each file by its content.
+    pub async fn hash(&self, skill: &Definition, document: &Json) -> Result<String, Failure> {
+        if self.fields.is_empty() {
+            return Ok(document.hash());
+        }
+        let hidden: Vec<_> = skill
+            .hidden_folders
+            .iter()
+            .map(|path| paths::resolve(path))
+            .collect();
+        let mut document = document.clone();
+        for field in &self.fields {
+            let mut digests = Vec::new();
+            for name in &field.names {
+                digests.push(match self.host.iter().find(|(known, _)| known == name) {
+                    None => digest::inline(name, &self.inline),
+                    Some((_, source)) => {
+                        digest::host(name, source, &hidden).await.map_err(|error| {
+                            Code::INVALID_INPUT
+                                .because(format!("cannot read {}: {error}", source.display()))
+                        })?
+                    }
+                });
+            }
+            document.set(&field.key, field.value(digests));
+        }
+        Ok(document.hash())
+    }
+}
+
+/// The name that `path` gets under `/in`, and its canonical form.
+fn locate(path: &Path) -> Result<(String, PathBuf), String> {
+    let kind = fs::metadata(path).map_err(|error| error.to_string())?;
+    if !kind.is_file() && !kind.is_dir() {
+        return Err("it is neither a file nor a folder; save it to a file first".into());
+    }
+    let source = fs::canonicalize(path).map_err(|error| error.to_string())?;
+    if source.parent().is_none() || source.starts_with("/proc") {
+        return Err("the host's /proc is never shown to a skill".into());
+    }
+    let name = path.file_name().or(source.file_name()).unwrap_or_default();
+    Ok((text::printable(&name.to_string_lossy()), source))
+}
+
+/// A host file as a caller would have written it, but empty.
+fn stand_in(name: &str, source: &Path, shape: &Shape) -> Value {
+    if source.is_dir() {
+        json!({"name": name, "files": []})
+    } else if shape.provides("text")
+        || (shape.names().contains("text") && !shape.names().contains("base64"))
+    {
+        json!({"name": name, "text": ""})
+    } else {
+        json!({"name": name, "base64": ""})
+    }
+}

@@ -1,0 +1,8 @@
+//! Files into a call, and out of it, for every kind of skill.
+
+mod digest;
+mod inline;
+pub mod inputs;
+pub mod name;
+pub mod out_folder;
+pub mod paths;

@@ -1,0 +1,23 @@
+//! Runs one attempt of a skill. [`Executor`] is the seam between the pipeline and each kind of skill.
+
+mod api;
+mod attempt;
+mod definition;
+mod executor;
+mod files;
+mod host;
+mod input;
+mod interrupt;
+mod names;
+pub mod process;
+
+pub use api::NestedCall;
+pub use attempt::{Attempt, Attempted, Context, Observed, Output, Warmup};
+pub use definition::{Definition, Published};
+pub use executor::Executor;
+pub use files::out_folder::OutFolder;
+pub use files::paths::resolve;
+pub use host::Host;
+pub use input::Input;
+pub use interrupt::{Interrupt, cancelled_early};
+pub use names::Names;

@@ -1,0 +1,357 @@
+//! One run of a skill's program: start it, exchange its input and output, and collect what it left.
+
+use std::borrow::Cow;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbox_runner::{
+    CallOptions, Capture, Captured, Ending, Error, Finished, Outcome, Pipes, Resource, Running,
+    Scratch, StartError,
+};
+use serde::Serialize;
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::task::spawn_blocking;
+use tokio::time::Instant;
+
+use super::invocation::Invocation;
+use super::program::Program;
+use super::state::State;
+use super::{outputs, verdict, view};
+use crate::base::json::{self, Json};
+use crate::base::limits::Limit;
+use crate::base::mask::Mask;
+use crate::base::sync::offload;
+use crate::base::units::Unit;
+use crate::base::{clock, text};
+use crate::broker::{Egress, Traffic};
+use crate::exec::api::{self, NestedCalls};
+use crate::exec::attempt::{Attempt, Context, Observed, Output};
+use crate::exec::definition::Definition;
+use crate::exec::host::Host;
+use crate::result::{Code, Denied, Failure, Isolation, Source, Usage};
+
+/// How much of the end of stderr a result has.
+const STDERR: usize = 8 << 10;
+const MAX_METADATA: u64 = 16 << 10;
+
+/// The content of `$SKILL_CONTEXT`.
+#[derive(Serialize)]
+struct ContextFile<'a> {
+    #[serde(flatten)]
+    call: &'a Context<'a>,
+    timeout_ms: u64,
+}
+
+/// A program that has been told to start.
+struct Started {
+    running: Running,
+    pipes: Pipes,
+    stdin: String,
+}
+
+/// The outer error means that the program did not start. The inner result is the verdict on one that did.
+pub async fn run(
+    program: &Program,
+    host: &Host,
+    attempt: &Attempt<'_>,
+    observed: &mut Observed,
+) -> Result<Result<Output, Failure>, Failure> {
+    let skill = attempt.skill;
+    let interrupt = attempt.interrupt;
+    let mut egress = egress(host, skill)?;
+    observed.mask = egress.mask.clone();
+    let state = interrupt.guard(lock_state(attempt)).await?;
+
+    // Init enforces the skill's own timeout. A shorter one, from a parent call, is enforced here.
+    let own_timeout = skill.granted.limits.time(Limit::Timeout);
+    let shorter_timeout = attempt
+        .inherited_timeout()
+        .filter(|left| own_timeout.is_none_or(|own| *left < own));
+    let timeout = shorter_timeout.or(own_timeout).unwrap_or_default();
+    let started = interrupt
+        .guard(start(program, attempt, &egress, state.as_ref(), timeout))
+        .await?;
+    observed.start_kinds.push(started.running.start_kind);
+    if let Some(ending) = &started.running.failed_prestart {
+        observed.warnings.push(prestart_is_off(ending, skill));
+    }
+
+    let deadline = shorter_timeout.map(|timeout| Instant::now() + timeout);
+    let (ended, nested) = exchange(started, attempt, &mut egress, deadline).await;
+    let (mut finished, Captured { stdout, stderr }) = match ended {
+        Ok(ended) => ended,
+        Err(error @ Error::Internal(_)) => return Ok(Err(verdict::not_run(error))),
+        Err(error) => return Err(verdict::not_run(error)),
+    };
+    let is_slot_reused = finished.slot.is_some();
+    if let Some(slot) = finished.slot.take() {
+        program.pool.release(slot);
+    }
+    let was_stopped_for_time =
+        finished.outcome.ending == Ending::Cancelled && !interrupt.cancel.is_cancelled();
+    // However a late program ended, the cause may be the time that its parent call left it.
+    let is_late =
+        interrupt.is_overdue() || deadline.is_some_and(|deadline| deadline <= Instant::now());
+    observed.hit_inherited_limit = is_late || nested.hit_inherited_limit;
+
+    let Finished {
+        mut outcome,
+        isolation,
+        scratch,
+        ..
+    } = finished;
+    let scratch = Arc::new(scratch);
+    if let Some(state) = state {
+        keep_state(state, skill, &scratch, &mut outcome, &mut observed.warnings).await;
+    }
+    observed.isolation = Some(Isolation::new(&isolation));
+    note_usage(&outcome, nested.denied, egress.close().await, observed);
+    note_logs(&stderr, &scratch, observed);
+
+    let exit_code = verdict::judge(
+        skill,
+        &outcome,
+        || egress.mask.document(&stdout),
+        &observed.stderr,
+    );
+    let mut exit_code = exit_code.map_err(|failure| match shorter_timeout {
+        Some(timeout) if was_stopped_for_time => verdict::inherited_timeout_passed(timeout),
+        _ => verdict::with_denied(failure, &observed.denied),
+    });
+    let has_files = exit_code.as_ref().err().is_none_or(|failure| {
+        failure.source == Source::Skill && (attempt.is_last || !failure.retryable)
+    });
+    if has_files {
+        let out = attempt.input.out.clone();
+        match outputs::collect(skill, &program.layout.view, &scratch, stdout.len(), out).await {
+            Ok(delivered) => {
+                observed.files = delivered.files;
+                observed.warnings.extend(delivered.warnings);
+            }
+            Err(failure) => exit_code = Err(failure),
+        }
+    }
+    if is_slot_reused {
+        drop_on_another_thread(scratch);
+    }
+    Ok(exit_code.map(|exit_code| Output {
+        bytes: stdout,
+        exit_code,
+    }))
+}
+
+/// The skill's secrets, and its ways to the network and to other skills.
+pub fn egress(host: &Host, skill: &Definition) -> Result<Egress, Failure> {
+    host.broker
+        .provide(&*host.config()?, &skill.granted, skill.identity())
+}
+
+async fn lock_state(attempt: &Attempt<'_>) -> Result<Option<State>, Failure> {
+    match attempt.state_folder {
+        Some(folder) if attempt.skill.granted.state => {
+            State::lock(folder, attempt.skill, attempt.lock_timeout)
+                .await
+                .map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+async fn start(
+    program: &Program,
+    attempt: &Attempt<'_>,
+    egress: &Egress,
+    state: Option<&State>,
+    timeout: Duration,
+) -> Result<Started, Failure> {
+    if let Err(cause) = &program.start {
+        return Err(verdict::not_run(Error::Program(cause.clone())));
+    }
+    let files = &attempt.input.files;
+    let view = (!files.host.is_empty()).then(|| program.layout.with_files(&files.host));
+    let inputs = match state {
+        Some(state) => Cow::Owned([&files.inline[..], &state.files].concat()),
+        None => Cow::Borrowed(&files.inline),
+    };
+    let options = CallOptions {
+        view: view
+            .transpose()
+            .map_err(|message| Code::INVALID_INPUT.because(message))?,
+        inputs: &inputs,
+        device_timeout: attempt.lock_timeout,
+    };
+    let context = json::to_string(&ContextFile {
+        call: &attempt.context,
+        timeout_ms: timeout.as_millis() as u64,
+    });
+    let mut stdin = String::new();
+    // Without namespaces, the sandbox's private folders are under a `root` that is only known now.
+    let call = |root: &str| {
+        let mut document = Cow::Borrowed(&attempt.input.document);
+        if !root.is_empty() && !files.is_empty() {
+            files.put_paths(document.to_mut(), root);
+        }
+        let too_long = |failure: Failure| Error::Program(StartError::Other(failure.message));
+        let invocation = Invocation::new(attempt.skill, &document, root).map_err(too_long)?;
+        stdin = invocation.stdin;
+        let mut call = program.call(attempt.skill, &invocation.arguments, &egress.env, root);
+        call.files.push((
+            [root, view::CONTEXT].concat().into(),
+            context.as_bytes().into(),
+        ));
+        Ok(call)
+    };
+    let (running, pipes) = program
+        .pool
+        .start(options, call)
+        .await
+        .map_err(verdict::not_run)?;
+    Ok(Started {
+        running,
+        pipes,
+        stdin,
+    })
+}
+
+/// Feeds the program, reads its output and serves its own calls, until it ends or is stopped.
+async fn exchange(
+    Started {
+        running,
+        mut pipes,
+        stdin,
+    }: Started,
+    attempt: &Attempt<'_>,
+    egress: &mut Egress,
+    deadline: Option<Instant>,
+) -> (Result<(Finished, Captured), Error>, NestedCalls) {
+    let cancel = attempt.interrupt.cancel;
+    egress.open(&mut pipes);
+    let capture = Capture {
+        stdin: stdin.as_bytes(),
+        stdout: attempt.skill.granted.limits.amount(Limit::Output) as usize,
+        // The extra bytes are masked and then dropped, so that no part of a secret begins the text that is kept.
+        stderr: STDERR + egress.mask.longest(),
+    };
+    let stop = async { _ = cancel.run_until_cancelled(clock::until(deadline)).await };
+    let exchange = running.exchange(pipes, capture, stop);
+    let Some(requests) = egress.api_requests.take() else {
+        return (exchange.await, NestedCalls::default());
+    };
+    let ended = cancel.child_token();
+    let exchange = async {
+        let outcome = exchange.await;
+        ended.cancel();
+        outcome
+    };
+    tokio::join!(
+        exchange,
+        api::serve(requests, attempt.answer_api, deadline, &ended)
+    )
+}
+
+/// A program that was killed may have been in the middle of writing a file, so its state is not kept. State that cannot be
+/// written is only a warning: the work has happened, and the caller must get the answer.
+async fn keep_state(
+    state: State,
+    skill: &Definition,
+    scratch: &Arc<Scratch>,
+    outcome: &mut Outcome,
+    warnings: &mut Vec<String>,
+) {
+    if !matches!(outcome.ending, Ending::Exited(_)) {
+        return;
+    }
+    let max_bytes = skill.granted.limits.amount(Limit::Disk);
+    let scratch = Arc::clone(scratch);
+    let (kept, left_out) = offload(move || {
+        let mut left_out = Vec::new();
+        let kept = state.keep(&scratch, max_bytes, &mut left_out);
+        (kept, left_out)
+    })
+    .await;
+    warnings.extend(left_out);
+    match kept {
+        Ok(()) => {}
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+            outcome.ending = Ending::Exceeded(Resource::Disk)
+        }
+        Err(error) => warnings.push(format!("$SKILL_STATE was not kept: {error}")),
+    }
+}
+
+/// Notes what the program used, and what it was refused.
+fn note_usage(
+    outcome: &Outcome,
+    denied_skills: Vec<Denied>,
+    traffic: Option<Traffic>,
+    observed: &mut Observed,
+) {
+    let syscalls = outcome.denied.iter().map(|name| Denied {
+        kind: "syscall".into(),
+        name: name.clone(),
+        flag: None,
+    });
+    observed.denied = syscalls.chain(denied_skills).collect();
+    let mut usage = Usage::new(outcome.usage);
+    if let Some(traffic) = traffic {
+        usage.bytes_sent = Some(traffic.sent);
+        usage.bytes_received = Some(traffic.received);
+        observed.denied.extend(traffic.denied);
+        observed.warnings.extend(traffic.warnings);
+    }
+    observed.usage = Some(usage);
+}
+
+/// Notes the program's stderr and its `$SKILL_METADATA`, with secrets masked.
+fn note_logs(stderr: &[u8], scratch: &Scratch, observed: &mut Observed) {
+    // Cut again after decoding, as a replacement character is longer than the byte that it replaces.
+    observed.stderr = text::tail(
+        &String::from_utf8_lossy(&observed.mask.bytes(stderr)),
+        STDERR,
+    )
+    .into();
+    match metadata(scratch, &observed.mask) {
+        Ok(metadata) => observed.metadata = metadata,
+        Err(reason) => observed
+            .warnings
+            .push(format!("$SKILL_METADATA was left out: it {reason}")),
+    }
+}
+
+fn metadata(scratch: &Scratch, mask: &Mask) -> Result<Option<Json>, String> {
+    let bytes = match scratch.read(Path::new(view::METADATA), MAX_METADATA) {
+        Ok(bytes) => mask.document(&bytes),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+            return Err(format!("is larger than {}", Unit::Size.show(MAX_METADATA)));
+        }
+        Err(error) => return Err(format!("cannot be read as a plain file: {error}")),
+    };
+    let metadata = Json::parse(&bytes, json::MAX_VALUES)?;
+    metadata
+        .is_object()
+        .then_some(Some(metadata))
+        .ok_or_else(|| "is not a JSON object".into())
+}
+
+fn prestart_is_off(ending: &Ending, skill: &Definition) -> String {
+    let why = verdict::stopped(ending, &skill.granted)
+        .map_or("it was killed by a signal".into(), |failure| {
+            failure.to_string()
+        });
+    format!(
+        "prestart is off until the skill is loaded again, as its program was ended while it waited: {why}"
+    )
+}
+
+/// The thread that drops the last handle on a call's mounts waits for the kernel to take them down. On a multi-threaded
+/// runtime the hand-over is a task, so that the other thread is woken only after this task has given its answer.
+fn drop_on_another_thread(scratch: Arc<Scratch>) {
+    let hand_over = move || drop(spawn_blocking(move || drop(scratch)));
+    match Handle::current().runtime_flavor() {
+        RuntimeFlavor::MultiThread => drop(tokio::spawn(async { hand_over() })),
+        _ => hand_over(),
+    }
+}

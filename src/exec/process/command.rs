@@ -1,0 +1,139 @@
+//! Any command in a sandbox, with no manifest, contract or state.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use sandbox_runner::{Access, Call, CallOptions, Pipes, Pool, Running, Stream};
+
+use super::environment::{self, environment};
+use super::view::Layout;
+use super::{program, verdict};
+use crate::base::limits::Limit;
+use crate::broker::{Egress, Traffic};
+use crate::exec::host::Host;
+use crate::policy::Grants;
+use crate::policy::granted::{Granted, GrantedPath};
+use crate::result::{Code, Failure};
+
+/// A command, ready for the runner.
+pub struct Command {
+    pool: Pool,
+    layout: Layout,
+    argv: Vec<OsString>,
+    /// The current folder, if that was granted.
+    here: Option<PathBuf>,
+    on_terminal: bool,
+    egress: Egress,
+    pub granted: Granted,
+}
+
+impl Command {
+    pub fn new(
+        host: &Host,
+        mut argv: Vec<OsString>,
+        grants: &Grants,
+        stdio: [Stream; 3],
+    ) -> Result<Self, Failure> {
+        let mut granted = grants.unasked()?;
+        if granted.state {
+            return Err(Code::INVALID_CONFIG
+                .because("`run` keeps no state; grant a folder with --allow-write"));
+        }
+        for limit in [Limit::Timeout, Limit::Cpu, Limit::Output] {
+            if !grants.sets(limit) {
+                granted.limits.lift(limit);
+            }
+        }
+        let here = env::current_dir()
+            .ok()
+            .filter(|here| granted.covers(here, Access::Read));
+        if let Some(program) = argv
+            .first_mut()
+            .filter(|program| program.as_bytes().contains(&b'/'))
+        {
+            grant_program(program, &mut granted)?;
+        }
+        let layout = Layout::new(&granted, None, host)?;
+        let egress = host.broker.provide(&*host.config()?, &granted, "")?;
+        let pool = program::pool(&granted, host, layout.view.clone(), stdio)?;
+        pool.warm();
+        Ok(Self {
+            egress,
+            pool,
+            layout,
+            argv,
+            here,
+            on_terminal: stdio.contains(&Stream::Terminal),
+            granted,
+        })
+    }
+
+    pub async fn start(&self) -> Result<(Running, Pipes), Failure> {
+        let timeout = self.granted.limits.time(Limit::Timeout);
+        let call = |root: &str| {
+            let mut env = environment(&self.granted, &self.layout, &BTreeMap::new(), root);
+            let terminal = env::var_os("TERM").filter(|_| self.on_terminal);
+            env.extend(terminal.map(|kind| ("TERM".into(), kind)));
+            env.extend(self.egress.env.clone());
+            Ok(Call {
+                argv: self.argv.clone(),
+                env: env.into_iter().collect(),
+                cwd: self
+                    .here
+                    .clone()
+                    .map_or_else(|| [root, self.layout.home].concat().into(), OsString::from),
+                files: environment::files(root),
+                timeout,
+            })
+        };
+        let options = CallOptions {
+            device_timeout: timeout,
+            ..CallOptions::default()
+        };
+        let (running, mut pipes) = self
+            .pool
+            .start(options, call)
+            .await
+            .map_err(verdict::not_run)?;
+        self.egress.open(&mut pipes);
+        Ok((running, pipes))
+    }
+
+    pub async fn traffic(&self) -> Option<Traffic> {
+        self.egress.close().await
+    }
+}
+
+/// The operator who names a program by its path means that file to run. It is shown, and nothing
+/// beside it.
+fn grant_program(program: &mut OsString, granted: &mut Granted) -> Result<(), Failure> {
+    let path = Path::new(program);
+    let missing = |reason: String| {
+        Code::START_FAILED.because(format!("cannot start {}: {reason}", path.display()))
+    };
+    let mut file =
+        GrantedPath::new(path, Access::Read).map_err(|error| missing(error.to_string()))?;
+    if !file.canonical.is_file() {
+        return Err(missing("it is not a file".into()));
+    }
+    // A venv's python is a symlink, and knows its venv only by the path that it was started under.
+    if file
+        .named
+        .components()
+        .any(|part| part == Component::ParentDir)
+        && let (Some(folder), Some(name)) = (file.named.parent(), file.named.file_name())
+    {
+        file.named = folder
+            .canonicalize()
+            .map_err(|error| missing(error.to_string()))?
+            .join(name);
+    }
+    *program = file.named.clone().into();
+    if !file.is_in(&granted.system) {
+        granted.paths.push(file);
+    }
+    Ok(())
+}

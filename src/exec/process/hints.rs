@@ -1,0 +1,62 @@
+//! Advice for the failures that being in a sandbox commonly causes, told by a program's last words.
+//! A skill can choose which of these it gets, so none suggests more than a runtime or one file.
+
+/// How much of the end of a log is looked at.
+const TAIL: usize = 2048;
+
+const HINTS: [(&[&str], &str); 6] = [
+    (
+        &["$'\\r'", "\r: not found", "\r: invalid option"],
+        "The script has CRLF line endings, which a shell cannot read. Save it with LF.",
+    ),
+    (
+        &[
+            "No module named",
+            "Cannot find module",
+            "Cannot find package",
+            "cannot load such file",
+            "pip install",
+            "command not found",
+            ": not found",
+            "error while loading shared libraries",
+        ],
+        "A module or a program seems to be missing. Install it in a venv, or a conda or Node prefix, \
+         and pass that with --runtime DIR.",
+    ),
+    (
+        &["Read-only file system", "read-only file system"],
+        "Its own folder and its input files are read-only. Have it write under /out, which comes \
+         back in the result or under --out.",
+    ),
+    (
+        &[
+            "failure in name resolution",
+            "Could not resolve host",
+            "EAI_AGAIN",
+            "Network is unreachable",
+        ],
+        "A skill reaches only the hosts of --allow-host, and only through the proxy in $HTTPS_PROXY.",
+    ),
+    (
+        &["Permission denied", "permission denied"],
+        "It can write only in $TMPDIR, $HOME and $SKILL_OUT. On a host without user namespaces it \
+         also has no /tmp, no /dev/shm and no socket; `sandbox doctor` says if this is one.",
+    ),
+    (
+        &[
+            "No such file or directory",
+            "no such file or directory",
+            "ile not found",
+            "does not exist",
+        ],
+        "It sees no host file unless it is given one: --file FIELD=PATH shows that as /in/NAME.",
+    ),
+];
+
+pub fn from_log(log: &str) -> Option<&'static str> {
+    let tail = crate::base::text::tail(log, TAIL);
+    let hint = HINTS
+        .iter()
+        .find(|(signs, _)| signs.iter().any(|sign| tail.contains(sign)));
+    hint.map(|(_, hint)| *hint)
+}

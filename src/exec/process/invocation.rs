@@ -1,0 +1,307 @@
+//! Fills a manifest's templates from one input. A value is put in once, as it is, and is never
+//! read again for placeholders or split into words.
+
+use serde_json::Value;
+
+use super::view;
+use crate::base::json::{self, Json, Part};
+use crate::base::units::Unit;
+use crate::exec::definition::Definition;
+use crate::manifest::command::Word;
+use crate::manifest::template::{Field, Piece, Template};
+use crate::result::{Code, Failure};
+use crate::schema::{Problem, Shape, mismatch};
+
+/// The kernel's limit on one argument, with its final NUL.
+const MAX_ARGUMENT: usize = 128 << 10;
+/// Half of what the kernel allows arguments and variables together, by default.
+const MAX_ARGUMENTS: usize = 1 << 20;
+/// What the kernel adds to each: a NUL and a pointer.
+const PER_ARGUMENT: usize = 9;
+const MAX_STDIN: usize = 32 << 20;
+
+/// What a program is given.
+pub struct Invocation {
+    /// Those after the program.
+    pub arguments: Vec<String>,
+    pub stdin: String,
+}
+
+impl Invocation {
+    /// For a command with no placeholder. If they are too long, a call will say so.
+    pub fn constant_arguments(skill: &Definition, root: &str) -> Vec<String> {
+        let nothing = Json::default();
+        let mut filler = Filler::new(skill, &nothing, root);
+        let _ = filler.words(&skill.source.manifest.command.words);
+        filler.arguments
+    }
+
+    /// Whether [`Self::new`] can succeed for this input.
+    pub fn check(skill: &Definition, input: &Json) -> Result<(), Failure> {
+        Filler::new(skill, input, "").fill_all().map(drop)
+    }
+
+    /// `root` is what the sandbox's private folders are under.
+    pub fn new(skill: &Definition, input: &Json, root: &str) -> Result<Self, Failure> {
+        let mut filler = Filler::new(skill, input, root);
+        let stdin = filler.fill_all()?.unwrap_or_else(|| format!("{input}\n"));
+        Ok(Self {
+            arguments: filler.arguments,
+            stdin,
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Argument,
+    Stdin,
+}
+
+struct Filler<'a> {
+    skill: &'a Definition,
+    input: &'a Json,
+    root: &'a str,
+    arguments: Vec<String>,
+    size: usize,
+    /// Whether the manifest's own `--` has been passed.
+    options_ended: bool,
+}
+
+impl<'a> Filler<'a> {
+    fn new(skill: &'a Definition, input: &'a Json, root: &'a str) -> Self {
+        Self {
+            skill,
+            input,
+            root,
+            arguments: Vec::new(),
+            size: 0,
+            options_ended: false,
+        }
+    }
+
+    /// Fills the command's arguments, and returns stdin if the manifest has a template for that.
+    fn fill_all(&mut self) -> Result<Option<String>, Failure> {
+        let manifest = self.skill.manifest();
+        let invalid = |problem| mismatch(Code::INVALID_INPUT, "input", &[problem]);
+        self.words(&manifest.command.words).map_err(invalid)?;
+        let stdin = manifest.input.stdin.as_ref();
+        stdin
+            .map(|template| self.fill(template, Place::Stdin))
+            .transpose()
+            .map_err(invalid)
+    }
+
+    fn words(&mut self, words: &[Word]) -> Result<(), Problem> {
+        for word in words {
+            match word {
+                Word::One(template) => {
+                    self.push(self.fill(template, Place::Argument)?)?;
+                    self.options_ended |= template.constant() == Some("--");
+                }
+                Word::When(field, words) => {
+                    if self.find(field).is_some_and(|part| *part.value != false) {
+                        self.words(words)?;
+                    }
+                }
+                Word::Each(field) => self.each(field)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn each(&mut self, field: &Field) -> Result<(), Problem> {
+        let Some(list) = self.find(field) else {
+            return Ok(());
+        };
+        if !list.value.is_array() && !self.holds_files(field) {
+            return Err(Problem::new(
+                &field.pointer(),
+                "must be an array, with one item for each argument",
+            ));
+        }
+        let integers = self.shape(field).item().prefers("integer", "number");
+        for (index, item) in list.items().enumerate() {
+            let problem =
+                |reason: &str| Problem::new(&format!("{}/{index}", field.pointer()), reason);
+            if item.value.is_null() {
+                return Err(problem("is null, which cannot be an argument"));
+            }
+            let argument = view::placed(self.root, &spell(item, || integers));
+            Place::Argument
+                .check(&argument)
+                .map_err(|reason| problem(&reason))?;
+            self.push(argument)?;
+        }
+        Ok(())
+    }
+
+    fn fill(&self, template: &Template, place: Place) -> Result<String, Problem> {
+        let mut filled = String::new();
+        // The field that began the text, or whose being empty let what follows begin it.
+        let mut opener = None;
+        for piece in &template.0 {
+            match piece {
+                Piece::Text(text) if filled.is_empty() && place == Place::Argument => {
+                    filled = view::placed(self.root, text)
+                }
+                Piece::Text(text) => filled += text,
+                Piece::Out => filled.extend([self.root, view::OUT]),
+                Piece::Field(field) => {
+                    let part = self.single(field)?;
+                    if filled.is_empty() {
+                        opener = part.value.is_string().then_some(field);
+                    }
+                    filled += &spell(part, || self.shape(field).prefers("integer", "number"));
+                    place
+                        .check(&filled)
+                        .map_err(|reason| Problem::new(&field.pointer(), &reason))?;
+                }
+            }
+        }
+        match opener {
+            Some(field)
+                if place == Place::Argument && !self.options_ended && filled.starts_with('-') =>
+            {
+                Err(Problem::new(
+                    &field.pointer(),
+                    "would begin an argument with \"-\", which the program could take for an option",
+                ))
+            }
+            _ => Ok(filled),
+        }
+    }
+
+    fn push(&mut self, argument: String) -> Result<(), Problem> {
+        self.size += argument.len() + PER_ARGUMENT;
+        if self.size > MAX_ARGUMENTS {
+            let most = Unit::Size.show(MAX_ARGUMENTS as u64);
+            return Err(Problem::new(
+                "",
+                &format!("the arguments would be longer than {most} together"),
+            ));
+        }
+        self.arguments.push(argument);
+        Ok(())
+    }
+
+    /// The value for one placeholder.
+    fn single(&self, field: &Field) -> Result<Part<'a>, Problem> {
+        let problem = |reason: &str| Problem::new(&field.pointer(), reason);
+        let part = self.find(field).ok_or_else(|| {
+            let present = self
+                .input
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(key, _)| key.as_str());
+            match crate::base::text::nearest(field.as_str(), present.take(500))
+                .filter(|key| *key != field.as_str())
+            {
+                Some(stray) => problem(&format!(
+                    "is required; found {stray:?}, did you mean \"{field}\"?"
+                )),
+                None => problem("is required"),
+            }
+        })?;
+        if !self.holds_files(field) {
+            return Ok(part);
+        }
+        let mut files = part.items();
+        files
+            .next()
+            .filter(|_| files.next().is_none())
+            .ok_or_else(|| problem("must be one file"))
+    }
+
+    /// `None` if it is absent or null.
+    fn find(&self, field: &Field) -> Option<Part<'a>> {
+        field
+            .find(self.input.part())
+            .filter(|part| !part.value.is_null())
+    }
+
+    fn shape(&self, field: &Field) -> Shape<'a> {
+        Shape::of(self.skill.input.as_ref()).field(field.segments())
+    }
+
+    fn holds_files(&self, field: &Field) -> bool {
+        self.skill
+            .source
+            .manifest
+            .input
+            .files
+            .iter()
+            .any(|known| known.0 == field.as_str())
+    }
+}
+
+impl Place {
+    fn check(self, text: &str) -> Result<(), String> {
+        let (what, most) = match self {
+            Self::Argument => ("an argument", MAX_ARGUMENT),
+            Self::Stdin => ("stdin", MAX_STDIN),
+        };
+        if text.len() >= most {
+            Err(format!(
+                "is too long: {what} must be shorter than {}",
+                Unit::Size.show(most as u64)
+            ))
+        } else if self == Self::Argument && text.contains('\0') {
+            Err("holds a NUL character, which an argument cannot".into())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// A string as it is, and anything else as JSON. Some clients write every number as a float, so
+/// `3.0` is `3` where the schema wants an integer.
+fn spell(part: Part, wants_integer: impl FnOnce() -> bool) -> String {
+    let whole = match part.value {
+        Value::String(text) => return text.clone(),
+        Value::Number(number) if number.as_str().contains(['.', 'e']) && wants_integer() => {
+            integer(number.as_str())
+        }
+        _ => None,
+    };
+    whole.unwrap_or_else(|| json::to_string(&part))
+}
+
+/// A JSON number as plain digits, exactly, if it is whole.
+fn integer(number: &str) -> Option<String> {
+    let (sign, number) = number.split_at(usize::from(number.starts_with('-')));
+    let (mantissa, exponent) = number.split_once('e').unwrap_or((number, "0"));
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+    let point = whole.len().saturating_add_signed(exponent.parse().ok()?);
+    let digits = format!("{:0<point$}", [whole, fraction].concat());
+    let (whole, fraction) = digits.split_at(point);
+    fraction
+        .bytes()
+        .all(|digit| digit == b'0')
+        .then(|| match whole.trim_start_matches('0') {
+            "" => "0".into(),
+            whole => format!("{sign}{whole}"),
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_whole_number_keeps_its_value_however_it_is_written(value: i128, zeros in 1..5usize) {
+            let padding = "0".repeat(zeros);
+            for written in [format!("{value}.{padding}"), format!("{value:e}"), format!("{value}{padding}e-{zeros}")] {
+                prop_assert_eq!(integer(&written), Some(value.to_string()));
+            }
+            prop_assert_eq!(integer(&format!("{value}.{padding}1")), None);
+        }
+    }
+}

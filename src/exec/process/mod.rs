@@ -1,0 +1,16 @@
+//! The executor for a local program: each attempt is a new confined process, which the runner starts.
+
+mod attempt;
+pub mod command;
+pub mod environment;
+mod executor;
+mod hints;
+mod invocation;
+mod outputs;
+mod program;
+pub mod script;
+mod state;
+pub mod verdict;
+pub mod view;
+
+pub use executor::Process;

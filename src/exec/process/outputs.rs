@@ -1,0 +1,221 @@
+//! What a skill left in its output folder: regular files only, bounded in count and size.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sandbox_runner::{Entry, Node, Scratch, View};
+use sha2::{Digest, Sha256};
+
+use super::{verdict, view};
+use crate::base::limits::{Limit, Limits};
+use crate::base::sync::offload;
+use crate::base::text;
+use crate::exec::definition::Definition;
+use crate::exec::files::name::is_name;
+use crate::exec::files::out_folder::{Delivered, OutFolder};
+use crate::result::{Code, Failure, OutputFile};
+
+const MAX_PATH: usize = 1024;
+/// How many of the entries that were left out are named.
+const MAX_WARNINGS: usize = 10;
+
+/// Reads the files, or saves them under `out`. If they break a limit, none comes back. `stdout` is the size of the
+/// program's stdout, which shares the `output` limit with them.
+pub async fn collect(
+    skill: &Definition,
+    view: &View,
+    scratch: &Arc<Scratch>,
+    stdout: usize,
+    out: Option<Arc<OutFolder>>,
+) -> Result<Delivered, Failure> {
+    let mut survey = Survey {
+        scratch,
+        view,
+        limits: &skill.granted.limits,
+        files: BTreeMap::new(),
+        left_out: Vec::new(),
+        entries: 0,
+        bytes: 0,
+    };
+    survey.walk(Path::new(view::OUT), "")?;
+    if skill.manifest().output.cwd {
+        survey.walk(Path::new(view::CWD), "")?;
+    }
+    survey.check_size(stdout, out.is_some())?;
+    let Survey {
+        files, left_out, ..
+    } = survey;
+    if files.is_empty() && left_out.is_empty() {
+        return Ok(Delivered::default());
+    }
+    let scratch = Arc::clone(scratch);
+    Ok(offload(move || deliver_all(files, left_out, &scratch, out.as_deref())).await)
+}
+
+fn deliver_all(
+    files: BTreeMap<String, PathBuf>,
+    mut left_out: Vec<String>,
+    scratch: &Scratch,
+    out: Option<&OutFolder>,
+) -> Delivered {
+    let mut delivered = Delivered::default();
+    for (name, path) in files {
+        match scratch
+            .open(&path)
+            .and_then(|file| deliver(&name, file, out, &mut delivered.warnings))
+        {
+            Ok(file) => delivered.files.push(file),
+            Err(error) => left_out.push(left_out_warning(&path, &error.to_string())),
+        }
+    }
+    let more = left_out.len().saturating_sub(MAX_WARNINGS);
+    delivered
+        .warnings
+        .extend(left_out.into_iter().take(MAX_WARNINGS));
+    if more > 0 {
+        delivered
+            .warnings
+            .push(format!("{more} more files were left out"));
+    }
+    delivered
+}
+
+fn left_out_warning(path: &Path, reason: &str) -> String {
+    let path = path.to_string_lossy();
+    format!("{:?} was left out: {reason}", text::shorten(&path, 200))
+}
+
+struct Survey<'a> {
+    scratch: &'a Scratch,
+    view: &'a View,
+    limits: &'a Limits,
+    /// Each file's relative name, and its path in the sandbox.
+    files: BTreeMap<String, PathBuf>,
+    left_out: Vec<String>,
+    entries: u64,
+    /// By length, which for a sparse or hard-linked file is more than it took of scratch space.
+    bytes: u64,
+}
+
+impl Survey<'_> {
+    fn walk(&mut self, folder: &Path, prefix: &str) -> Result<(), Failure> {
+        let listed = self.scratch.list(folder);
+        let listed = listed.inspect_err(|error| self.leave_out(folder, &error.to_string()));
+        for (name, kind) in listed.unwrap_or_default() {
+            let path = folder.join(&name);
+            // What mirrors the skill's own folder is no output, and nor is Python's cache of it.
+            match (kind, self.view.get(&path)) {
+                (Entry::Folder, _) if name == "__pycache__" && path.starts_with(view::CWD) => {
+                    continue;
+                }
+                (Entry::Link, Some(Node::Link(_))) => continue,
+                (Entry::Folder, Some(Node::Scratch)) => {}
+                _ => self.entries += 1,
+            }
+            if self.entries > self.limits.amount(Limit::OutputFiles) {
+                return Err(verdict::over(
+                    Code::OUTPUT_LIMIT,
+                    Limit::OutputFiles,
+                    self.limits,
+                    "left more than",
+                    " files and folders",
+                ));
+            }
+            let name = name
+                .to_str()
+                .filter(|name| is_name(name))
+                .map(|name| format!("{prefix}{name}"));
+            match (kind, name) {
+                (_, None) => self.leave_out(&path, "its name is not printable UTF-8"),
+                (_, Some(name)) if name.len() > MAX_PATH => {
+                    self.leave_out(&path, "its path is too long")
+                }
+                (Entry::Link, _) => self.leave_out(&path, "it is a symlink"),
+                (Entry::Special, _) => self.leave_out(&path, "it is not a regular file"),
+                (Entry::Folder, Some(name)) => self.walk(&path, &format!("{name}/"))?,
+                (Entry::File, Some(name)) => self.add(name, path),
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: String, path: PathBuf) {
+        match self.scratch.open(&path).and_then(|file| file.metadata()) {
+            Err(error) => self.leave_out(&path, &error.to_string()),
+            Ok(_) if self.files.contains_key(&name) => {
+                self.leave_out(&path, "a file in $SKILL_OUT has its name")
+            }
+            Ok(status) => {
+                self.bytes = self.bytes.saturating_add(status.len());
+                self.files.insert(name, path);
+            }
+        }
+    }
+
+    fn leave_out(&mut self, path: &Path, reason: &str) {
+        self.left_out.push(left_out_warning(path, reason));
+    }
+
+    fn check_size(&self, stdout: usize, to_folder: bool) -> Result<(), Failure> {
+        let limits = self.limits;
+        if to_folder && self.bytes > limits.amount(Limit::Disk) {
+            Err(verdict::over(
+                Code::DISK_LIMIT,
+                Limit::Disk,
+                limits,
+                "left more than",
+                " in files",
+            ))
+        } else if !to_folder
+            && self.bytes.saturating_add(stdout as u64) > limits.amount(Limit::Output)
+        {
+            let failure = verdict::over(
+                Code::OUTPUT_LIMIT,
+                Limit::Output,
+                limits,
+                "gave more than",
+                " in stdout and files",
+            );
+            Err(failure.suggest(
+                "Pass --out DIR to have the files written there, or raise the limit with --output.",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// The call has happened, so a file that cannot be saved comes back in the result.
+fn deliver(
+    name: &str,
+    mut file: File,
+    out: Option<&OutFolder>,
+    warnings: &mut Vec<String>,
+) -> io::Result<OutputFile> {
+    let executable = file.metadata()?.mode() & 0o100 != 0;
+    let mut content = Vec::new();
+    file.read_to_end(&mut content)?;
+    let path = out.and_then(|out| {
+        let unsaved = |error: &io::Error| {
+            warnings.push(format!(
+                "{name:?} is in the result, and not under --out: {error}"
+            ))
+        };
+        out.save(name, &content, executable)
+            .inspect_err(unsaved)
+            .ok()
+    });
+    Ok(OutputFile {
+        name: name.into(),
+        size: content.len() as u64,
+        sha256: hex::encode(Sha256::digest(&content)),
+        executable,
+        base64: path.is_none().then(|| BASE64_STANDARD.encode(&content)),
+        path: path.map(|path| path.to_string_lossy().into()),
+    })
+}

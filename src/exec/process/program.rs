@@ -1,0 +1,121 @@
+//! A skill's program as the runner needs it: what it may see and use, and how it is started.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use sandbox_runner::{Call, Node, Pool, Spec, StartError, Stream, View};
+
+use super::view::{self, Layout};
+use super::{environment, script};
+use crate::base::limits::Limit;
+use crate::exec::definition::Definition;
+use crate::exec::files::paths;
+use crate::exec::host::Host;
+use crate::manifest::Source;
+use crate::policy::granted::Granted;
+use crate::result::{Code, Failure};
+
+pub struct Program {
+    /// The first words of its command line: its interpreter, if it needs one, and its path.
+    pub start: Result<Vec<String>, StartError>,
+    pub layout: Layout,
+    pub pool: Pool,
+}
+
+impl Program {
+    pub fn new(source: &Source, granted: &Granted, host: &Host) -> Result<Self, Failure> {
+        let manifest = &source.manifest;
+        let mut layout = Layout::new(granted, Some(&source.folder.path), host)?;
+        if manifest.output.cwd {
+            let added = layout.add_cwd(&source.folder.path);
+            added.map_err(|message| Code::INVALID_MANIFEST.because(message))?;
+        }
+        if !manifest.input.files.is_empty() {
+            layout.view.insert(paths::IN, Node::Inputs);
+        }
+        if granted.state {
+            layout.view.insert(view::STATE, Node::Seeded);
+        }
+        Ok(Self {
+            pool: pool(granted, host, layout.view.clone(), [Stream::Pipe; 3])?,
+            start: script::start(&manifest.command.program, &source.folder),
+            layout,
+        })
+    }
+
+    /// The runner's call, for a sandbox whose private folders are under `root`. `egress_env` has the variables of the
+    /// skill's secrets and clients.
+    pub fn call(
+        &self,
+        skill: &Definition,
+        arguments: &[String],
+        egress_env: &[(OsString, OsString)],
+        root: &str,
+    ) -> Call {
+        let cwd = if skill.manifest().output.cwd {
+            view::CWD
+        } else {
+            view::FOLDER
+        };
+        let start = self
+            .start
+            .iter()
+            .flatten()
+            .map(|word| view::placed(root, word));
+        let mut env = self.env(skill, root);
+        env.extend(egress_env.iter().cloned());
+        Call {
+            argv: start
+                .chain(arguments.iter().cloned())
+                .map(Into::into)
+                .collect(),
+            env: env.into_iter().collect(),
+            cwd: [root, cwd].concat().into(),
+            files: environment::files(root),
+            timeout: skill.granted.limits.time(Limit::Timeout),
+        }
+    }
+
+    fn env(&self, skill: &Definition, root: &str) -> BTreeMap<OsString, OsString> {
+        let mut env =
+            environment::environment(&skill.granted, &self.layout, &skill.manifest().env, root);
+        let always = [
+            ("SKILL_OUT", view::OUT),
+            ("SKILL_CONTEXT", view::CONTEXT),
+            ("SKILL_METADATA", view::METADATA),
+        ];
+        let state = skill.granted.state.then_some(("SKILL_STATE", view::STATE));
+        for (name, path) in always.into_iter().chain(state) {
+            env.insert(name.into(), [root, path].concat().into());
+        }
+        env
+    }
+}
+
+/// The sandboxes for a program with these grants.
+pub fn pool(
+    granted: &Granted,
+    host: &Host,
+    view: View,
+    stdio: [Stream; 3],
+) -> Result<Pool, Failure> {
+    let limits = sandbox_runner::Limits {
+        cpu: granted.limits.time(Limit::Cpu),
+        memory: granted.limits.amount(Limit::Memory),
+        memory_slack: granted.memory_slack,
+        disk: granted.limits.amount(Limit::Disk),
+        open_files: granted.limits.amount(Limit::OpenFiles),
+        processes: granted.limits.amount(Limit::Processes),
+    };
+    let spec = Spec {
+        view,
+        syscalls: granted.syscalls.clone(),
+        limits,
+        stdio,
+        devices: granted.devices.iter().cloned().collect(),
+        egress_ports: granted.egress_ports(),
+        min_level: granted.min_level,
+        cgroup: host.cgroup()?,
+    };
+    Ok(Pool::new(host.runner.clone(), spec))
+}

@@ -1,0 +1,86 @@
+//! `[exit_codes]`: what the exit of a program that does not speak our protocol means.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::base::text;
+
+const MAX_CODE: usize = 128;
+
+#[derive(Debug, Default, Deserialize)]
+pub struct ExitCodes(BTreeMap<Exit, Meaning>);
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+enum Exit {
+    Code(i32),
+    Other,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Meaning {
+    Success,
+    /// The skill's own error code.
+    Failure(String),
+}
+
+impl ExitCodes {
+    /// The error codes that it names.
+    pub fn failures(&self) -> impl Iterator<Item = &String> {
+        self.0.values().filter_map(|meaning| match meaning {
+            Meaning::Success => None,
+            Meaning::Failure(code) => Some(code),
+        })
+    }
+
+    /// What the manifest says of an exit with `code`.
+    pub fn meaning(&self, code: i32) -> Option<&Meaning> {
+        let unlisted = || {
+            if code == 0 {
+                Some(&Meaning::Success)
+            } else {
+                self.0.get(&Exit::Other)
+            }
+        };
+        self.0.get(&Exit::Code(code)).or_else(unlisted)
+    }
+}
+
+/// Whether a skill may use `code` as an error's code.
+pub fn is_error_code(code: &str) -> bool {
+    !code.is_empty() && code.len() <= MAX_CODE && !code.contains(text::is_control)
+}
+
+impl TryFrom<String> for Exit {
+    type Error = String;
+
+    fn try_from(key: String) -> Result<Self, String> {
+        match key.parse::<u8>() {
+            Ok(code) if code.to_string() == key => Ok(Self::Code(code.into())),
+            _ if key == "other" => Ok(Self::Other),
+            _ => Err(format!(
+                "{:?} is not an exit code: use 0 to 255, or other",
+                text::shorten(&key, 40)
+            )),
+        }
+    }
+}
+
+impl TryFrom<String> for Meaning {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        if written.eq_ignore_ascii_case("success") {
+            Ok(Self::Success)
+        } else if is_error_code(&written) {
+            Ok(Self::Failure(written))
+        } else {
+            Err(
+                "an exit code means \"success\" or an error's code, such as \"BAD_ARGUMENTS\""
+                    .into(),
+            )
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! A skill's folder. Every file in it is hostile, and none may lead a read outside it.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, unlinkat};
+use sha2::{Digest, Sha256};
+use walkdir::{DirEntry, WalkDir};
+
+use crate::base::document::read_small;
+use crate::base::text;
+use crate::result::{Code, Failure};
+
+pub const MANIFEST: &str = "skill.toml";
+/// A manifest has one of these names, alone or after a dot.
+pub const NAMES: [&str; 3] = [MANIFEST, "flow.yaml", "flow.yml"];
+/// What the kernel reads of a program to tell how to start it.
+const HEAD: u64 = 256;
+/// How many of a folder's entries are looked at.
+pub const MAX_ENTRIES: usize = 20_000;
+/// As many symlinks as the kernel follows in one path.
+pub const MAX_LINKS: usize = 40;
+/// Past this much content, a file counts in a digest by its size and time.
+const DIGEST_BYTES: u64 = 16 << 20;
+
+pub struct Folder {
+    /// Canonical.
+    pub path: PathBuf,
+    handle: OwnedFd,
+}
+
+/// A bare word is an id, and never a folder that happens to be in the current one.
+pub fn is_path(skill: &Path) -> bool {
+    let written = skill.as_os_str().as_bytes();
+    written.contains(&b'/') || written == b"." || names_file(skill)
+}
+
+pub fn is_flow(manifest: &Path) -> bool {
+    manifest
+        .extension()
+        .is_some_and(|ending| ending == "yaml" || ending == "yml")
+}
+
+fn names_file(path: &Path) -> bool {
+    is_flow(path) || path.extension().is_some_and(|ending| ending == "toml")
+}
+
+/// The one manifest that `path` means.
+pub fn find_manifest(path: &Path) -> Result<PathBuf, Failure> {
+    match &find_manifests(path)?[..] {
+        [one, other, ..] if !NAMES.iter().any(|name| one.ends_with(name)) => {
+            let [one, other] = [one, other].map(|path| path.file_name().unwrap_or_default());
+            Err(Code::SKILL_NOT_FOUND.because(format!(
+                "{} holds several manifests; name one, such as {one:?} or {other:?}",
+                path.display()
+            )))
+        }
+        found => Ok(found[0].clone()),
+    }
+}
+
+/// `path` itself, or each manifest in that folder with `skill.toml` and `flow.yaml` first. There is at least one.
+/// A last component may be a symlink, which only [`Folder::read`] follows.
+pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
+    let not_found = |error: io::Error| {
+        Code::SKILL_NOT_FOUND.because(format!("cannot open {}: {error}", path.display()))
+    };
+    fs::symlink_metadata(path).map_err(not_found)?;
+    // A skill could ship a "manifest" that is a link to some other folder.
+    if !path.is_dir() || (path.is_symlink() && names_file(path)) {
+        return Ok(vec![path.into()]);
+    }
+    let names = fs::read_dir(path)
+        .map_err(not_found)?
+        .flatten()
+        .map(|entry| entry.file_name());
+    let mut names: Vec<_> = names
+        .filter(|name| {
+            NAMES.iter().any(|ending| {
+                matches!(
+                    name.as_bytes().strip_suffix(ending.as_bytes()),
+                    Some([] | [.., b'.'])
+                )
+            })
+        })
+        .collect();
+    names.sort_by_key(|name| (NAMES.map(|first| name != first), name.clone()));
+    if !names.is_empty() {
+        return Ok(names.iter().map(|name| path.join(name)).collect());
+    }
+    let failure = Code::SKILL_NOT_FOUND.because(format!(
+        "{} holds no {MANIFEST} or flow.yaml",
+        path.display()
+    ));
+    if path.join("SKILL.md").exists() {
+        let folder = path.to_string_lossy();
+        return Err(failure.suggest(format!(
+            "To write manifests for its scripts: sandbox import {}",
+            text::shell_word(&folder)
+        )));
+    }
+    Err(failure)
+}
+
+impl Folder {
+    /// The folder that holds `manifest`.
+    pub fn of(manifest: &Path) -> io::Result<Self> {
+        let parent = manifest
+            .parent()
+            .filter(|parent| !parent.as_os_str().is_empty());
+        Self::open(parent.unwrap_or(Path::new(".")))
+    }
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let path = fs::canonicalize(path)?;
+        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        Ok(Self {
+            handle: nix::fcntl::open(&path, flags, Mode::empty())?,
+            path,
+        })
+    }
+
+    /// A small regular file in the folder.
+    pub fn read(&self, relative: &Path) -> io::Result<Vec<u8>> {
+        read_small(self.file(relative)?)
+    }
+
+    /// The start of a regular file in the folder, and whether it has the execute bit.
+    pub fn head(&self, relative: &Path) -> io::Result<(Vec<u8>, bool)> {
+        let (file, mut head) = (self.file(relative)?, Vec::new());
+        let executable = file.metadata()?.mode() & 0o100 != 0;
+        file.take(HEAD).read_to_end(&mut head)?;
+        Ok((head, executable))
+    }
+
+    /// Writes a file at the top of the folder, unless anything has that name.
+    pub fn create(&self, name: &str, content: &str) -> io::Result<()> {
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let file = openat(&self.handle, name, flags, Mode::from_bits_truncate(0o666))?;
+        let written = File::from(file).write_all(content.as_bytes());
+        written.inspect_err(|_| _ = unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir))
+    }
+
+    /// The relative path of each entry that is not a folder, in order, going into the folders that
+    /// are `wanted`.
+    pub fn paths(&self, wanted: impl Fn(&Path) -> bool) -> io::Result<Vec<PathBuf>> {
+        let walk = WalkDir::new(&self.path)
+            .min_depth(1)
+            .same_file_system(true)
+            .sort_by_file_name();
+        let walk = walk
+            .into_iter()
+            .filter_entry(|entry| !entry.file_type().is_dir() || wanted(entry.path()));
+        let entries: Vec<_> = walk.take(MAX_ENTRIES + 1).collect::<Result<_, _>>()?;
+        if entries.len() > MAX_ENTRIES {
+            return Err(io::Error::other(format!(
+                "it holds more than {MAX_ENTRIES} files"
+            )));
+        }
+        let files = entries.iter().filter(|entry| !entry.file_type().is_dir());
+        Ok(files
+            .filter_map(|entry| Some(entry.path().strip_prefix(&self.path).ok()?.into()))
+            .collect())
+    }
+
+    /// Opens a regular file in the folder.
+    pub fn file(&self, relative: &Path) -> io::Result<File> {
+        let open = |flags| self.beneath(relative, flags);
+        // Merely opening a device can do something, so look first.
+        if !open(OFlag::O_PATH)?.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        open(OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY)
+    }
+
+    /// The whole path of a file or folder in it.
+    pub fn locate(&self, relative: &Path) -> io::Result<PathBuf> {
+        self.beneath(relative, OFlag::O_PATH)?;
+        Ok(self.path.join(relative).components().collect())
+    }
+
+    fn beneath(&self, relative: &Path, flags: OFlag) -> io::Result<File> {
+        let beneath = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_MAGICLINKS;
+        let how = OpenHow::new()
+            .flags(flags | OFlag::O_CLOEXEC)
+            .resolve(beneath);
+        openat2(&self.handle, relative, how)
+            .map(File::from)
+            .map_err(|errno| match errno {
+                nix::Error::EXDEV => io::Error::other("it leads outside the skill's folder"),
+                errno => errno.into(),
+            })
+    }
+
+    /// Refuses a path of the operator's that one of the skill's symlinks leads out of its folder:
+    /// the skill would be choosing what is granted.
+    pub fn check_not_redirected(&self, path: &Path) -> Result<(), String> {
+        let (mut rest, mut reached) = (
+            std::path::absolute(path).unwrap_or_default(),
+            PathBuf::new(),
+        );
+        let (mut links, mut redirected) = (0, false);
+        while let Some(part) = rest.components().next().filter(|_| links <= MAX_LINKS) {
+            let mut after: PathBuf = rest.components().skip(1).collect();
+            if part == Component::ParentDir {
+                reached.pop();
+            } else if let Ok(target) = fs::read_link(reached.join(part)) {
+                links += 1;
+                redirected |= reached.starts_with(&self.path);
+                after = target.join(after);
+            } else {
+                reached.push(part);
+            }
+            rest = after;
+        }
+        if redirected && !reached.starts_with(&self.path) {
+            return Err(format!(
+                "a symlink in the skill's folder leads it to {reached:?}; if you mean that, name it directly"
+            ));
+        }
+        Ok(())
+    }
+
+    /// As `digest`, from the files' times and sizes: quick enough to poll, and changed by more.
+    pub fn stamp(path: &Path, skip: &Path) -> u64 {
+        let wanted = |entry: &DirEntry| entry.file_name() != ".git" && entry.path() != skip;
+        let mut hasher = DefaultHasher::new();
+        for entry in WalkDir::new(path)
+            .same_file_system(true)
+            .into_iter()
+            .filter_entry(wanted)
+            .take(MAX_ENTRIES)
+            .flatten()
+        {
+            let status = entry.metadata().ok().map(|status| {
+                (
+                    status.ino(),
+                    status.len(),
+                    status.ctime(),
+                    status.ctime_nsec(),
+                )
+            });
+            (entry.path(), status).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    /// A digest that changes when the skill is edited. It leaves out `.git`, and `skip`, where the
+    /// sandbox keeps its own state.
+    pub fn digest(&self, skip: &Path) -> String {
+        let skip = fs::canonicalize(skip).unwrap_or_default();
+        let wanted = |entry: &DirEntry| entry.file_name() != ".git" && entry.path() != skip;
+        let walk = WalkDir::new(&self.path)
+            .min_depth(1)
+            .same_file_system(true)
+            .sort_by_file_name();
+        let (mut hasher, mut budget) = (Sha256::new(), DIGEST_BYTES);
+        for entry in walk
+            .into_iter()
+            .filter_entry(wanted)
+            .take(MAX_ENTRIES)
+            .flatten()
+        {
+            let (Ok(status), Ok(relative)) =
+                (entry.metadata(), entry.path().strip_prefix(&self.path))
+            else {
+                continue;
+            };
+            let mut content = Vec::new();
+            let mut read = || {
+                self.file(relative)?
+                    .take(status.len())
+                    .read_to_end(&mut content)
+            };
+            if status.is_file() && status.len() <= budget && read().is_ok() {
+                budget -= status.len();
+            } else if !status.is_dir() {
+                content = format!(
+                    "{} {}.{}",
+                    status.len(),
+                    status.mtime(),
+                    status.mtime_nsec()
+                )
+                .into();
+            }
+            hasher.update(format!(
+                "{relative:?} {:o} {}\n",
+                status.mode(),
+                content.len()
+            ));
+            hasher.update(content);
+        }
+        hex::encode(hasher.finalize())
+    }
+}

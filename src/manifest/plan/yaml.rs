@@ -1,0 +1,85 @@
+//! YAML, within bounds that no flow needs to pass.
+
+use serde::de::DeserializeOwned;
+use serde_saphyr::{Error, Spanned};
+
+use super::Lined;
+use crate::base::document::{Document, reword};
+use crate::base::units::Unit;
+
+const MAX_BYTES: usize = 256 << 10;
+const MAX_DEPTH: usize = 32;
+const MAX_VALUES: usize = 20_000;
+const MAX_ALIASES: usize = 200;
+
+pub fn parse<T: DeserializeOwned>(document: &Document) -> Result<T, String> {
+    let most = Unit::Size.show(MAX_BYTES as u64);
+    if document.text.len() > MAX_BYTES {
+        return Err(document.on_line(1, &format!("a flow cannot be larger than {most}")));
+    }
+    // As YAML 1.2 and people read them, `no` and `007` are text.
+    let options = serde_saphyr::options! {
+        strict_booleans: true,
+        leading_zero_numbers_as_strings: true,
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            // The scanner looks ahead, and would otherwise speak first.
+            flow_nesting_limit: MAX_BYTES,
+            max_nodes: MAX_VALUES,
+            max_aliases: MAX_ALIASES,
+            max_total_scalar_bytes: MAX_BYTES,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    serde_saphyr::from_str_with_options(&document.text, options).map_err(|error| {
+        let line = error.location().map_or(1, |place| place.line().max(1) as usize);
+        let message = match unquoted(document.text.lines().nth(line - 1).unwrap_or_default()) {
+            _ if error.budget_breach().is_some() => format!(
+                "a flow can have {MAX_DEPTH} levels and {MAX_ALIASES} aliases at most, and with those expanded {MAX_VALUES} values and {most}"
+            ),
+            Some(placeholder) => format!("YAML reads {placeholder} as a mapping; put the value in quotes, as in \"{placeholder}\""),
+            None => explain(&error),
+        };
+        document.on_line(line, &message)
+    })
+}
+
+/// The first placeholder on `line` that is outside any quotes.
+fn unquoted(line: &str) -> Option<&str> {
+    let is_outside = |start: &usize| {
+        ['"', '\'']
+            .iter()
+            .all(|quote| line[..*start].matches(*quote).count() % 2 == 0)
+    };
+    let start = line
+        .match_indices("{{")
+        .map(|(start, _)| start)
+        .find(is_outside)?;
+    line[start..]
+        .split_inclusive("}}")
+        .next()
+        .filter(|found| found.ends_with("}}"))
+}
+
+/// Its words, without the place.
+fn explain(error: &Error) -> String {
+    let text = error.original_error().to_string();
+    reword(
+        text.rsplit_once(" at line ")
+            .map_or(&text, |(words, _)| words),
+    )
+}
+
+impl<T> From<Spanned<T>> for Lined<T> {
+    fn from(
+        Spanned {
+            value, referenced, ..
+        }: Spanned<T>,
+    ) -> Self {
+        Self {
+            value,
+            line: referenced.line() as usize,
+        }
+    }
+}

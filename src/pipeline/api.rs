@@ -1,0 +1,87 @@
+//! The calls that a skill makes through `$SKILL_API`, while it runs.
+
+use tokio_util::sync::CancellationToken;
+
+use super::call::Call;
+use super::dispatch;
+use super::limiter::PermitId;
+use super::request::{Request, Target};
+use crate::base::id::SkillName;
+use crate::base::text;
+use crate::broker::ApiRequest;
+use crate::exec::{Definition, NestedCall};
+use crate::result::{CallResult, Code, Denied, Failure};
+use crate::store::key_of;
+
+/// Makes the call that `skill` asks for in `asked`, and replies to it.
+pub async fn answer(
+    call: &Call<'_>,
+    skill: &Definition,
+    permit: PermitId,
+    asked: ApiRequest,
+    cancel: CancellationToken,
+) -> NestedCall {
+    let mut request = call.child(skill, Some(permit));
+    request.nesting.end_within(Some(asked.time_left));
+    let (target, denied) = match dispatch::read(&asked.headers, &asked.body) {
+        Err(refusal) => (Target::Refused(None, refusal), None),
+        Ok((
+            name,
+            Request {
+                input,
+                key,
+                confirm,
+                ..
+            },
+        )) => {
+            request.input = input;
+            // The skill has keys of its own, so that it can neither read nor block its caller's calls.
+            request.key = key.map(|key| key_of(&(skill.identity(), key)));
+            request.confirm = confirm && call.request.confirm;
+            allowed_target(skill, name)
+        }
+    };
+    let result = call.make(target, &request, cancel).await;
+    let is_nested = call.request.nesting.parent_permit.is_some();
+    let hit_inherited_limit =
+        is_nested && result.is_any(&[Code::CALL_LIMIT, Code::CALL_CYCLE_DETECTED]);
+    let _ = asked.reply.send(dispatch::response(&for_a_skill(result)));
+    NestedCall {
+        denied,
+        hit_inherited_limit,
+    }
+}
+
+/// A skill may call only those that its manifest lists. Any other is refused, and noted in the skill's own result.
+fn allowed_target(skill: &Definition, name: String) -> (Target, Option<Denied>) {
+    let refused = |failure: Failure| Target::Refused(None, failure);
+    let id = match SkillName::try_from(name.clone()) {
+        Ok(name) => name.id,
+        Err(reason) => return (refused(Code::SKILL_NOT_FOUND.because(reason)), None),
+    };
+    if skill.manifest().needs.skills.contains(&id) {
+        return (Target::name(name), None);
+    }
+    let failure = Code::PERMISSION_DENIED
+        .because(format!("{} may not call {id}", skill.id()))
+        .suggest(format!(
+            "List it under needs.skills, and pass --allow-skill {}",
+            text::shell_word(id.as_str())
+        ));
+    let denied = Denied {
+        kind: "skill".into(),
+        name: id.to_string(),
+        flag: None,
+    };
+    (refused(failure), Some(denied))
+}
+
+/// Leaves out what only an admin may see. A skill is no admin, whoever its caller is.
+fn for_a_skill(mut result: CallResult) -> CallResult {
+    result.stderr.clear();
+    result.warnings.clear();
+    if let Some(fallback) = &mut result.fallback {
+        fallback.alert = None;
+    }
+    result
+}

@@ -1,0 +1,107 @@
+//! From a credential to a caller.
+
+use std::collections::BTreeSet;
+
+use super::request::Request;
+use super::supervisor::Supervisor;
+use crate::base::clock;
+use crate::config::roles::Roles;
+use crate::policy::access::{self, Caller, Credential};
+use crate::result::{Code, Failure};
+use crate::store::Database;
+
+pub struct Authenticated {
+    /// A caller who is refused has no permission, and a name only for the record, if even that is known.
+    pub caller: Caller,
+    pub outcome: Result<(), Failure>,
+}
+
+/// Authenticates the request's credential, and then checks that its holder may call for the request's user.
+pub async fn authenticate_request(supervisor: &Supervisor, request: &Request) -> Authenticated {
+    let Authenticated {
+        mut caller,
+        mut outcome,
+    } = authenticate(supervisor, &request.credential).await;
+    if let Some(user) = &request.user {
+        outcome = outcome.and_then(|()| caller.act_as(user));
+    }
+    Authenticated { caller, outcome }
+}
+
+pub async fn authenticate(supervisor: &Supervisor, credential: &Credential) -> Authenticated {
+    let (store, config) = match (supervisor.store(), supervisor.host.config()) {
+        (Ok(store), Ok(config)) => (store, config),
+        (Err(failure), _) | (_, Err(failure)) => return Authenticated::refused(failure),
+    };
+    match (store, credential) {
+        (None, _) | (_, Credential::Operator | Credential::Known(_)) => {
+            authenticate_blocking(credential, None, &config.roles)
+        }
+        (Some(store), _) => {
+            let token = credential.clone();
+            store
+                .on_reader(move |database| {
+                    authenticate_blocking(&token, Some(database), &config.roles)
+                })
+                .await
+        }
+    }
+}
+
+/// For a thread that may block. Only a token needs the `database`.
+pub fn authenticate_blocking(
+    credential: &Credential,
+    database: Option<&Database>,
+    roles: &Roles,
+) -> Authenticated {
+    match credential {
+        Credential::Known(caller) => Authenticated::accepted(caller.clone()),
+        Credential::Operator => Authenticated::accepted(Caller::admin("operator")),
+        Credential::Token(secret) => check_token(&access::hash(secret), database, roles),
+        #[cfg(feature = "redis")]
+        Credential::Shown(hash) => check_token(hash, database, roles),
+    }
+}
+
+fn check_token(hash: &str, database: Option<&Database>, roles: &Roles) -> Authenticated {
+    let refusal = |why: &str| {
+        Code::UNAUTHENTICATED
+            .because(format!("the token {why}"))
+            .suggest("An admin can make one with `sandbox token create`.")
+    };
+    let Some(database) = database else {
+        return Authenticated::refused(refusal("cannot be checked without a state folder"));
+    };
+    let token = match database.look(|tx| tx.token(hash)) {
+        Ok(Some(token)) => token,
+        Ok(None) => return Authenticated::refused(refusal("is not known")),
+        Err(failure) => return Authenticated::refused(failure),
+    };
+    let name = format!("token:{}", token.name);
+    if let Some(lapse) = token.lapse(clock::now()) {
+        return Authenticated {
+            caller: Caller::known(name, None, BTreeSet::new()),
+            outcome: Err(refusal(&format!("is {lapse}"))),
+        };
+    }
+    let permissions = roles.expand(&token.permissions);
+    Authenticated::accepted(
+        Caller::known(name, Some(token.name), permissions).with_token(token.hash),
+    )
+}
+
+impl Authenticated {
+    pub fn accepted(caller: Caller) -> Self {
+        Self {
+            caller,
+            outcome: Ok(()),
+        }
+    }
+
+    pub fn refused(failure: Failure) -> Self {
+        Self {
+            caller: Caller::unknown(),
+            outcome: Err(failure),
+        }
+    }
+}

@@ -1,0 +1,359 @@
+//! Duplicates. A call claims its idempotency key and its input before the skill starts, and a later call that finds the
+//! claim gets the first call's result. The same write says that the call has begun.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::call::Call;
+use super::contract;
+use super::report::Report;
+use super::request::{Purpose, Request};
+use super::resolve::Resolved;
+use crate::base::clock;
+use crate::base::sync::offload_if_large;
+use crate::config::keeping::{Recorded, Results};
+use crate::exec::Definition;
+use crate::policy::access;
+use crate::result::{CallResult, Code, Effect, Failure};
+use crate::store::{Claim, Database, Lease, Record, Store, Tx, key_of};
+
+/// How often a duplicate checks whether the first call has ended, at first.
+const POLL: Duration = Duration::from_millis(5);
+/// For how many milliseconds the duplicates that were waiting can read a result that no later call will get.
+const HANDOVER: i64 = 60_000;
+
+pub enum Claimed {
+    /// The call goes on, and the store does not know that it has begun.
+    Unrecorded { warning: Option<String> },
+    /// The call goes on. `flow_progress` says how far an earlier run of the same flow came.
+    Ours {
+        lease: Lease,
+        flow_progress: Option<String>,
+    },
+    /// The call repeats the one that had this result.
+    Duplicate(Box<CallResult>),
+}
+
+/// Something that one call at a time can claim: an idempotency key, or an input.
+struct Key {
+    name: String,
+    expires: i64,
+    is_idempotency_key: bool,
+}
+
+/// Who has the keys that a call wants.
+enum Contest {
+    /// With the progress of an earlier run of a flow.
+    Ours(Option<String>),
+    Running(Claim),
+    Answered(Claim, Box<CallResult>),
+}
+
+/// `if_lost` is the call's record if its supervisor dies.
+pub async fn claim(
+    call: &Call<'_>,
+    resolved: &Resolved,
+    input_hash: &str,
+    if_lost: Record,
+) -> Result<Claimed, Failure> {
+    let skill = resolved.requested();
+    let Some(store) = call.supervisor.store_of(skill)? else {
+        return without_store(skill, call.request);
+    };
+    let config = call.supervisor.host.config()?;
+    let id = call.execution_id.clone();
+    if !is_deduplicated(skill, call.request) {
+        if config.audit.record == Recorded::Failures {
+            return Ok(Claimed::Unrecorded { warning: None });
+        }
+        let begin = store.on_writer(move |database| {
+            let lease = lease(database, &id)?;
+            database.write(|tx| {
+                tx.record_lost_calls()
+                    .and_then(|()| tx.begin(&id, &if_lost))
+            })?;
+            Ok(Claimed::Ours {
+                lease,
+                flow_progress: None,
+            })
+        });
+        return begin.await;
+    }
+
+    let lease = store
+        .on_writer(move |database| lease(database, &id))
+        .await?;
+    let runs = &resolved.skill.definition;
+    let ours = Claim {
+        execution_id: call.execution_id.clone(),
+        inputs: input_hashes(call.request, input_hash).await,
+        idempotent: runs.manifest().idempotent || runs.is_flow(),
+        permissions: skill.permissions().into_iter().cloned().collect(),
+        caller: call.caller.key(),
+        identity: skill.identity().into(),
+        is_flow: runs.is_flow(),
+        progress: None,
+    };
+    let (first, mut result) = loop {
+        // The write itself is never interrupted: it may take over a flow's progress, which must not be dropped.
+        call.interrupt().check()?;
+        let keys = keys(skill, call, &ours.inputs, &config.results)?;
+        let claim = ours.clone();
+        let if_lost = if_lost.clone();
+        let contest = store.on_writer(move |database| {
+            database.write_durably(|tx| take(tx, &keys, &claim, &if_lost))
+        });
+        match contest.await? {
+            Contest::Ours(flow_progress) => {
+                return Ok(Claimed::Ours {
+                    lease,
+                    flow_progress,
+                });
+            }
+            Contest::Answered(first, result) => break (first, result),
+            Contest::Running(first) => {
+                let ended = call
+                    .interrupt()
+                    .guard(result_when_ended(store, &first.execution_id))
+                    .await?;
+                if let (Some(result), true) = (ended, first.identity == ours.identity) {
+                    break (first, result);
+                }
+            }
+        }
+    };
+    // The first call may have been another caller's, of another version.
+    call.caller.require(
+        &first.permissions,
+        "have the result of the call that this one repeats",
+    )?;
+    if first.caller != ours.caller {
+        result.fallback = None;
+    }
+    Ok(Claimed::Duplicate(result))
+}
+
+/// Whether a duplicate of this request must not run.
+pub fn is_deduplicated(skill: &Definition, request: &Request) -> bool {
+    request.key.is_some()
+        || (skill.manifest().dedupe.is_some() && request.purpose != Purpose::Probe)
+}
+
+fn lease(database: &Database, execution_id: &str) -> Result<Lease, Failure> {
+    // SQLite's leases are in the state folder, which opening the store creates.
+    if !database.is_shared() {
+        database.check()?;
+    }
+    database.lease(execution_id)
+}
+
+/// Waits for another call to end. `None` if it left no result.
+async fn result_when_ended(
+    store: &Store,
+    execution_id: &str,
+) -> Result<Option<Box<CallResult>>, Failure> {
+    let began = Instant::now();
+    loop {
+        let id = execution_id.to_owned();
+        if !store.read(move |tx| tx.is_running(&id)).await? {
+            break;
+        }
+        tokio::time::sleep((began.elapsed() / 8).clamp(POLL, POLL * 20)).await;
+    }
+    // In a later transaction, which sees what the call wrote before it released its lease.
+    let id = execution_id.to_owned();
+    let kept = store.read(move |tx| tx.kept(&id)).await?;
+    Ok(kept.map(|(result, _)| result))
+}
+
+fn without_store(skill: &Definition, request: &Request) -> Result<Claimed, Failure> {
+    if request.key.is_some() {
+        return Err(Code::INVALID_CONFIG.because("an idempotency key needs a state folder"));
+    }
+    let dedupe = skill.manifest().dedupe;
+    let warning = dedupe.map(|_| "with no state folder, the manifest's dedupe does nothing".into());
+    Ok(Claimed::Unrecorded { warning })
+}
+
+/// The input's hash, and its hash as it was sent, which a new version's defaults do not change.
+async fn input_hashes(request: &Request, input_hash: &str) -> Vec<String> {
+    let mut hashes = vec![input_hash.to_owned()];
+    if request.files.is_empty() {
+        let sent = request.input.clone();
+        let as_sent = offload_if_large(sent.len(), move || {
+            contract::parse_input(&sent).map(|sent| sent.hash())
+        });
+        hashes.extend(as_sent.await);
+    }
+    hashes.dedup();
+    hashes
+}
+
+/// Those of the idempotency key come first. All versions of a published skill share their keys, so a caller's own are
+/// claimed whether or not this version shares duplicates among callers.
+fn keys(
+    skill: &Definition,
+    call: &Call,
+    input_hashes: &[String],
+    results: &Results,
+) -> Result<Vec<Key>, Failure> {
+    let mut scopes = vec![call.caller.key()];
+    let owner = match &skill.published {
+        Some(published) => {
+            scopes.extend(published.terms.share_duplicates.then(String::new));
+            format!("{}@", skill.id())
+        }
+        None => skill.identity().into(),
+    };
+    let mut keys = Vec::new();
+    let mut add = |is_idempotency_key: bool, value: &String, lasts: Duration| {
+        let expires = clock::now() + clock::millis(lasts);
+        keys.extend(scopes.iter().map(|scope| Key {
+            name: key_of(&(&owner, scope, is_idempotency_key, value)),
+            expires,
+            is_idempotency_key,
+        }));
+    };
+    if let Some(key) = &call.request.key {
+        access::check_name("an idempotency key", key)
+            .map_err(|message| Code::INVALID_INPUT.because(message))?;
+        add(true, key, results.key_age);
+    }
+    if let Some(window) = skill.manifest().dedupe {
+        input_hashes
+            .iter()
+            .for_each(|hash| add(false, hash, window));
+    }
+    Ok(keys)
+}
+
+/// A call writes its result before it lets go of its lease. So one that is seen to have no lease,
+/// and then no result, will never have one.
+fn take(tx: &Tx, keys: &[Key], ours: &Claim, if_lost: &Record) -> Result<Contest, Failure> {
+    tx.record_lost_calls()?;
+    // In one order, so that two nodes cannot each have one that the other waits for.
+    BTreeSet::from_iter(keys.iter().map(|key| &key.name))
+        .into_iter()
+        .try_for_each(|name| tx.lock("claim", name))?;
+    let mut ours = ours.clone();
+    for (index, key) in keys.iter().enumerate() {
+        let Some(found) = tx
+            .claim(&key.name)?
+            .filter(|found| found.execution_id != ours.execution_id)
+        else {
+            continue;
+        };
+        // On another node it may have ended, and changed its claim, since that was read.
+        let is_running = tx.is_running(&found.execution_id)?;
+        let Some(first) = (if is_running {
+            Some(found)
+        } else {
+            tx.claim(&key.name)?
+        }) else {
+            continue;
+        };
+        let id = &first.execution_id;
+        if key.is_idempotency_key && !first.inputs.iter().any(|input| ours.inputs.contains(input)) {
+            let failure = Code::IDEMPOTENCY_CONFLICT
+                .because("this idempotency key was used with another input");
+            return Err(failure
+                .suggest("Use a new key for a new input.")
+                .detail("first_execution_id", &**id));
+        }
+        // The id may have been removed since, and published by somebody else.
+        let is_same = first.identity == ours.identity;
+        let contest = match tx.kept(id)?.filter(|_| is_same && first.progress.is_none()) {
+            Some((result, _)) => Contest::Answered(first.clone(), result),
+            None if is_running => Contest::Running(first.clone()),
+            None if first.progress.is_none() && first.idempotent && ours.idempotent => continue,
+            // The claims of a flow's steps are one caller's.
+            None if first.progress.is_some()
+                && ours.is_flow
+                && is_same
+                && first.caller == ours.caller =>
+            {
+                ours.progress = ours.progress.or(first.progress);
+                tx.change_claims(id, |claim| *claim = ours.clone())?;
+                continue;
+            }
+            None => return Err(unknown(id)),
+        };
+        // A new key for an input that has run stands for that run, after the window too.
+        for earlier in keys[..index]
+            .iter()
+            .filter(|earlier| earlier.is_idempotency_key)
+        {
+            tx.set_claim(&earlier.name, &first, earlier.expires)?;
+            tx.keep_longer(id, earlier.expires)?;
+        }
+        return Ok(contest);
+    }
+    keys.iter()
+        .try_for_each(|key| tx.set_claim(&key.name, &ours, key.expires))?;
+    tx.begin(&ours.execution_id, if_lost)?;
+    tx.expire_claims()?;
+    Ok(Contest::Ours(ours.progress))
+}
+
+fn unknown(first: &str) -> Failure {
+    Code::OUTCOME_UNKNOWN
+        .because("this call was begun before and left no result, so it may have done its work")
+        .suggest(format!("Find out whether it did; `sandbox logs {first}` may say. To run it again, use a new key or wait out the dedupe window."))
+        .detail("outcome", "unknown")
+        .detail("first_execution_id", first)
+}
+
+/// Keeps an ended call's result for its duplicates, and releases its claims if the call may be made again.
+pub fn settle(
+    tx: &Tx,
+    skill: &Definition,
+    report: &Report,
+    results: &Results,
+) -> Result<(), Failure> {
+    let result = &report.result;
+    let id = &result.execution_id;
+    let Some(expires) = tx.claimed_until(id)? else {
+        return Ok(());
+    };
+    let is_final = report.must_not_repeat || (!skill.is_flow() && must_not_repeat(skill, result));
+    let progress = if is_final {
+        None
+    } else {
+        report.flow_progress.clone()
+    };
+    let can_resume = progress.is_some();
+    if skill.is_flow() {
+        tx.change_claims(id, |claim| {
+            claim.progress = progress;
+            claim.idempotent = false;
+        })?;
+    }
+    let handover = clock::now() + HANDOVER;
+    if is_final {
+        return tx.keep(
+            id,
+            &report.storable_result(),
+            expires.max(handover),
+            results.max_size,
+        );
+    }
+    if !can_resume {
+        tx.release_claims(id)?;
+    }
+    if !result.effect.has_started() || result.is_any(&[Code::CANCELLED]) {
+        return Ok(());
+    }
+    tx.keep(id, &report.storable_result(), handover, results.max_size)
+}
+
+/// Whether a skill that ended with this result must not run again for a duplicate.
+fn must_not_repeat(skill: &Definition, result: &CallResult) -> bool {
+    match result.effect {
+        Effect::NotStarted => false,
+        Effect::Answered => result
+            .error
+            .as_ref()
+            .is_none_or(Failure::is_skills_final_answer),
+        Effect::Unknown => !skill.manifest().idempotent,
+    }
+}

@@ -1,0 +1,158 @@
+//! Holds a call's input and output to the skill's schemas.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::request::Request;
+use crate::base::json::{self, Json, Part};
+use crate::base::mask::Mask;
+use crate::base::sync::offload_if_large;
+use crate::base::text;
+use crate::base::units::Unit;
+use crate::exec::{Definition, Input, Output};
+use crate::manifest::skill_toml::Format;
+use crate::registry::Skill;
+use crate::result::{Code, Failure};
+use crate::schema::mismatch;
+
+/// How much of an output that is not JSON is quoted.
+const QUOTED: usize = 200;
+/// How much of a field goes into the audit log.
+const AUDITED: usize = 256;
+
+pub struct CheckedInput {
+    /// The fields that go into the audit log. A refused input has them too, if it is JSON.
+    pub audit_fields: BTreeMap<String, String>,
+    pub input: Result<Input, Failure>,
+}
+
+pub struct CheckedOutput {
+    pub payload: Result<Json, Failure>,
+    pub warning: Option<String>,
+}
+
+pub async fn check_input(skill: &Skill, request: &Request) -> CheckedInput {
+    let skill = skill.clone();
+    let bytes = request.input.clone();
+    let host_files = request.files.clone();
+    offload_if_large(bytes.len(), move || {
+        let mut audit_fields = BTreeMap::new();
+        let input = parse_input(&bytes).and_then(|document| {
+            audit_fields = audited(&skill.definition, &document);
+            let input = conform(&skill, &host_files, document)?;
+            // Again, now that it has its defaults.
+            audit_fields = audited(&skill.definition, &input.document);
+            Ok(input)
+        });
+        CheckedInput {
+            audit_fields,
+            input,
+        }
+    })
+    .await
+}
+
+/// Checks `document` against the skill's schema, and then against what its executor can be given.
+pub fn conform(
+    skill: &Skill,
+    host_files: &[(String, PathBuf)],
+    document: Json,
+) -> Result<Input, Failure> {
+    let input = Input::new(&skill.definition, host_files, document)?;
+    skill.check_input(&input)?;
+    Ok(input)
+}
+
+/// A blank input means `{}`.
+pub fn parse_input(bytes: &[u8]) -> Result<Json, Failure> {
+    let invalid = |reason| Code::INVALID_INPUT.because(format!("the input {reason}"));
+    if bytes.len() > Request::MAX_INPUT {
+        return Err(invalid(format!(
+            "is larger than {}",
+            Unit::Size.show(Request::MAX_INPUT as u64)
+        )));
+    }
+    let is_blank = bytes.len() < 64 && text::decode(bytes).is_ok_and(|text| text.trim().is_empty());
+    Json::parse(if is_blank { b"{}" } else { bytes }, json::MAX_VALUES).map_err(invalid)
+}
+
+/// The fields that the operator wants in the audit log, as text.
+fn audited(skill: &Definition, input: &Json) -> BTreeMap<String, String> {
+    let names = skill
+        .published
+        .iter()
+        .flat_map(|published| &published.terms.audit_fields);
+    let found =
+        names.filter_map(|name| Some((name, name.split('.').try_fold(input.part(), Part::get)?)));
+    found
+        .map(|(name, part)| (name.clone(), text::shorten(&part.text(), AUDITED).into()))
+        .collect()
+}
+
+/// The payload of a skill that reported success.
+pub async fn check_output(skill: &Arc<Definition>, output: Output, mask: Mask) -> CheckedOutput {
+    let skill = Arc::clone(skill);
+    offload_if_large(output.bytes.len(), move || {
+        let is_text = skill.manifest().output.format == Format::Text;
+        let warning = (is_text && str::from_utf8(&output.bytes).is_err()).then(|| {
+            "stdout is not UTF-8, and the text has U+FFFD for its bad bytes; binary output belongs in $SKILL_OUT".into()
+        });
+        let payload = payload(&skill, &output).map_err(|failure| without_secrets(failure, &skill, &output, &mask));
+        CheckedOutput { payload, warning }
+    })
+    .await
+}
+
+/// A failure quotes the output, and may cut a secret in two where a mask would not find it. So the failure that is given
+/// is that of the masked output.
+fn without_secrets(failure: Failure, skill: &Definition, output: &Output, mask: &Mask) -> Failure {
+    let bytes = mask.document(&output.bytes);
+    if bytes == output.bytes {
+        return failure;
+    }
+    let masked = payload(skill, &Output { bytes, ..*output });
+    masked.err().unwrap_or_else(|| {
+        Code::INVALID_OUTPUT.because("the output is not valid where it holds a secret")
+    })
+}
+
+fn payload(skill: &Definition, output: &Output) -> Result<Json, Failure> {
+    let payload = match skill.manifest().output.format {
+        Format::Json => json_output(skill, output)?,
+        Format::Text => Json::new(json!({
+            "text": String::from_utf8_lossy(&output.bytes),
+            "exit_code": output.exit_code,
+        })),
+    };
+    if let Some(schema) = &skill.output {
+        let checked = schema.check(&payload);
+        checked.map_err(|problems| mismatch(Code::INVALID_OUTPUT, "output", &problems))?;
+    }
+    Ok(payload)
+}
+
+fn json_output(
+    skill: &Definition,
+    Output {
+        bytes: stdout,
+        exit_code: code,
+    }: &Output,
+) -> Result<Json, Failure> {
+    skill.parse_output(stdout).map_err(|reason| {
+        let start = String::from_utf8_lossy(&stdout[..stdout.len().min(2 * QUOTED)]);
+        let start = text::shorten(&start, QUOTED);
+        let message = match stdout.trim_ascii() {
+            b"" => format!("the skill exited with {code} and printed nothing"),
+            _ => format!("the output {reason}; it begins {start:?}"),
+        };
+        let failure = Code::INVALID_OUTPUT
+            .because(message)
+            .detail("output_start", start);
+        failure.suggest(
+            "A skill must print exactly one JSON document, with logs and banners on stderr, unless its manifest has output.format = \"text\".",
+        )
+    })
+}

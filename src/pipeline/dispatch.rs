@@ -1,0 +1,166 @@
+//! `POST /dispatch` as it is on the wire, for a server's callers and for `$SKILL_API`.
+
+use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use hyper::{HeaderMap, Response, StatusCode};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::request::Request;
+use crate::base::{json, text};
+use crate::policy::access;
+use crate::result::{CallResult, Code, Failure};
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Dispatch {
+    /// An id, alone or with @1.3.0, @1, @stable, @canary or @latest.
+    skill_id: String,
+    /// The skill's input. Nothing means {}.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Value")]
+    input_data: Option<Box<RawValue>>,
+    context: Option<Context>,
+}
+
+/// Any other key is ignored: nothing here can add to a caller's rights.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+struct Context {
+    session_id: Option<String>,
+    /// For a skill that must be confirmed.
+    confirm: Option<bool>,
+    /// It takes the permission act_as.
+    user_id: Option<String>,
+}
+
+fn present<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Box::deserialize(from).map(Some)
+}
+
+/// The skill's name, and a request that still needs its credential.
+pub fn read(headers: &HeaderMap, body: &[u8]) -> Result<(String, Request), Failure> {
+    parse(headers, body).map_err(|message| {
+        let failure = Code::BAD_REQUEST.because(text::shorten(&message, 500));
+        failure.suggest(r#"Send {"skill_id": "ID", "input_data": {...}}."#)
+    })
+}
+
+fn parse(headers: &HeaderMap, body: &[u8]) -> Result<(String, Request), String> {
+    let body = text::decode(body).map_err(|reason| format!("the body {reason}"))?;
+    let Dispatch {
+        skill_id,
+        input_data,
+        context,
+    } = serde_json::from_str(&body).map_err(|error| format!("the body cannot be read: {error}"))?;
+    let Context {
+        session_id,
+        confirm,
+        user_id,
+    } = context.unwrap_or_default();
+    session_id
+        .iter()
+        .try_for_each(|id| access::check_name("a session's id", id))?;
+    let header = |name| {
+        headers
+            .get(name)
+            .map(|value| {
+                str::from_utf8(value.as_bytes())
+                    .map_err(|_| format!("the header {name} is not UTF-8"))
+            })
+            .transpose()
+    };
+    let request = Request {
+        user: user_id,
+        confirm: confirm.unwrap_or_default(),
+        session_id,
+        key: header("idempotency-key")?.map(String::from),
+        canary: header("x-skill-canary")?.is_some_and(|value| value.eq_ignore_ascii_case("true")),
+        parent: header("traceparent").ok().flatten().and_then(trace_parent),
+        ..Request::from_json(input_data.as_deref().map_or("", RawValue::get))
+    };
+    Ok((skill_id, request))
+}
+
+/// Once anything has run the status is 200, so that no proxy repeats the call.
+pub fn response(result: &CallResult) -> Response<String> {
+    let has_fallback_skill = result
+        .fallback
+        .as_ref()
+        .is_some_and(|fallback| fallback.skill_id.is_some());
+    let mut response = Response::new(json::to_string(result));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let has_run = result.effect.has_started()
+        || result.deduplicated
+        || has_fallback_skill
+        || result.precheck.is_some();
+    let (Some(failure), false) = (&result.error, has_run) else {
+        return response;
+    };
+    let statuses: [(&[Code], _); 7] = [
+        (&[Code::BAD_REQUEST], StatusCode::BAD_REQUEST),
+        (&[Code::UNAUTHENTICATED], StatusCode::UNAUTHORIZED),
+        (
+            &[Code::PERMISSION_DENIED, Code::CONFIRMATION_REQUIRED],
+            StatusCode::FORBIDDEN,
+        ),
+        (
+            &[
+                Code::SKILL_NOT_FOUND,
+                Code::ROUTE_NOT_FOUND,
+                Code::RECORD_NOT_FOUND,
+            ],
+            StatusCode::NOT_FOUND,
+        ),
+        (&[Code::REQUEST_TOO_LARGE], StatusCode::PAYLOAD_TOO_LARGE),
+        (
+            &[
+                Code::INVALID_INPUT,
+                Code::IDEMPOTENCY_CONFLICT,
+                Code::OUTCOME_UNKNOWN,
+                Code::CALL_CYCLE_DETECTED,
+                Code::CALL_LIMIT,
+            ],
+            StatusCode::UNPROCESSABLE_ENTITY,
+        ),
+        (&[Code::BUSY], StatusCode::TOO_MANY_REQUESTS),
+    ];
+    *response.status_mut() = statuses
+        .into_iter()
+        .find(|(codes, _)| result.is_any(codes))
+        .map_or(StatusCode::SERVICE_UNAVAILABLE, |(_, status)| status);
+    let wait = failure
+        .details
+        .as_ref()
+        .and_then(|details| details["retry_after_ms"].as_u64())
+        .or(failure.is(Code::BUSY).then_some(0));
+    response
+        .headers_mut()
+        .extend(wait.map(|wait| (RETRY_AFTER, wait.div_ceil(1000).max(1).into())));
+    response.headers_mut().extend(
+        failure
+            .is(Code::UNAUTHENTICATED)
+            .then_some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+    );
+    response
+}
+
+/// The trace and the span of a W3C `traceparent`. One that is not valid begins a new trace.
+pub fn trace_parent(header: &str) -> Option<(String, String)> {
+    let is_id = |id: &str, length| {
+        id.len() == length
+            && id
+                .bytes()
+                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+            && id.contains(|digit| digit != '0')
+    };
+    match header.trim().split('-').collect::<Vec<_>>()[..] {
+        [version, trace, span, _, ..] if version != "ff" && is_id(trace, 32) && is_id(span, 16) => {
+            Some((trace.into(), span.into()))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,292 @@
+//! A call of a flow: it starts afresh or goes on from its claim, and keeps its progress there.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use semver::Version;
+use serde::{Deserialize, Serialize};
+
+use super::admission::Ticket;
+use super::call::Call;
+use super::nesting::Pins;
+use super::report::{Ran, Report};
+use super::request::Request;
+use super::resolve::Resolved;
+use super::steps::Steps;
+use super::{authorize, claim, pins};
+use crate::base::id::{SkillName, Which};
+use crate::base::{clock, json};
+use crate::exec::{Definition, Input};
+use crate::flow::{self, Journal, Means};
+use crate::policy::Grants;
+use crate::registry::{Choice, Resolution, Skill, Work};
+use crate::result::{Code, Effect, Failure};
+use crate::store::key_of;
+
+/// How far a flow with a claim has come. It is stored in the claim.
+#[derive(Clone, Deserialize, Serialize)]
+struct Progress {
+    /// The `execution_id` of the flow's first run. Its steps' idempotency keys are made from that.
+    #[serde(rename = "run")]
+    first_run: String,
+    /// When the first run began.
+    #[serde(rename = "began")]
+    began: i64,
+    #[serde(rename = "version")]
+    version: Version,
+    /// The digest of the flow's file.
+    #[serde(rename = "digest")]
+    digest: String,
+    #[serde(rename = "pins")]
+    pins: BTreeMap<String, Version>,
+    #[serde(rename = "journal")]
+    journal: Journal,
+}
+
+pub async fn run(
+    call: &Call<'_>,
+    resolved: &Resolved,
+    input: &Input,
+    ticket: &Ticket<'_>,
+    report: &Report,
+) -> Ran {
+    let mut resumed = None;
+    let ran = match Beginning::find(call, resolved, report, &mut resumed).await {
+        Ok(start) => start.run(call, input, ticket).await,
+        Err(failure) => Err(failure),
+    };
+    // A flow that cannot begin leaves its claim's progress as it was.
+    let ran = ran.unwrap_or_else(|failure| Ran {
+        flow_progress: report.flow_progress.clone(),
+        ..Ran::new(Err(failure))
+    });
+    Ran { resumed, ..ran }
+}
+
+/// What a flow's run starts from.
+struct Beginning {
+    skill: Skill,
+    pins: Arc<Pins>,
+    /// `None` if the call has no claim.
+    progress: Option<Progress>,
+    is_first_run: bool,
+}
+
+impl Beginning {
+    /// `resumed` is set if the flow began with another version than the one that was resolved now.
+    async fn find(
+        call: &Call<'_>,
+        resolved: &Resolved,
+        report: &Report,
+        resumed: &mut Option<Choice>,
+    ) -> Result<Self, Failure> {
+        let earlier = report
+            .flow_progress
+            .as_deref()
+            .map(serde_json::from_str::<Progress>);
+        let earlier = earlier
+            .transpose()
+            .map_err(|error| Code::INTERNAL.because(error.to_string()))?;
+        let skill = match &earlier {
+            Some(earlier) => resume(call, &resolved.skill, earlier, resumed).await?,
+            None => resolved.skill.clone(),
+        };
+        let pins = match (&earlier, &call.request.nesting.pins) {
+            (Some(earlier), _) => pins::pin(call, &skill, &earlier.pins).await?.into(),
+            (None, Some(parents)) => Arc::clone(parents),
+            (None, None) => pins::pin(call, &skill, &BTreeMap::new()).await?.into(),
+        };
+        // Before any step, as a caller who then confirms makes the whole call again.
+        if !call.request.confirm
+            && let Some(step) = pins
+                .values()
+                .find(|step| step.definition.manifest().confirm)
+        {
+            return Err(authorize::unconfirmed(&format!(
+                "{} has the step {}, and so",
+                skill.id(),
+                step.id()
+            )));
+        }
+        let requested = &resolved.primary.as_ref().unwrap_or(&skill).definition;
+        let has_claim = report.lease.is_some() && claim::is_deduplicated(requested, call.request);
+        let is_first_run = earlier.is_none();
+        let progress = has_claim
+            .then(|| earlier.unwrap_or_else(|| Progress::new(call, &skill.definition, &pins)));
+        Ok(Self {
+            skill,
+            pins,
+            progress,
+            is_first_run,
+        })
+    }
+
+    async fn run(
+        self,
+        call: &Call<'_>,
+        input: &Input,
+        ticket: &Ticket<'_>,
+    ) -> Result<Ran, Failure> {
+        let skill = &self.skill.definition;
+        let (Some(plan), Work::Flow(flow)) = (&skill.source.plan, &*self.skill.work) else {
+            return Err(Code::INTERNAL.because(format!("{} is no flow", skill.id())));
+        };
+        let progress = self.progress.as_ref();
+        let mut request = Request {
+            confirm: call.request.confirm,
+            ..call.child(skill, Some(ticket.permit_id()))
+        };
+        request.nesting.end_within(flow.deadline);
+        request.nesting.end_within(call.request.nesting.timeout);
+        request.nesting.pins = Some(Arc::clone(&self.pins));
+        let steps = Steps::new(
+            call,
+            flow,
+            &self.pins,
+            request,
+            progress.map(|progress| &*progress.first_run),
+        );
+
+        let means = Means {
+            call: |order| steps.make(order),
+            keep: |journal: &Journal| {
+                save(call, progress.map(|progress| progress.to_json(journal)))
+            },
+            stop: || steps.stop(),
+        };
+        let journal = progress
+            .map(|progress| progress.journal.clone())
+            .unwrap_or_default();
+        let report = flow::run(plan, &input.document, skill.output.as_ref(), journal, means).await;
+
+        let rest = progress
+            .zip(report.rest.as_ref())
+            .map(|(progress, rest)| progress.to_json(rest));
+        let mut ran = summarize(report, progress.is_some());
+        ran.observed.hit_inherited_limit = call.request.nesting.limits_time() && steps.is_overdue();
+        if ran.effect.has_started() || !self.is_first_run {
+            ran.flow_progress = rest;
+        }
+        Ok(ran)
+    }
+}
+
+impl Progress {
+    fn new(call: &Call, flow: &Definition, pins: &Pins) -> Self {
+        Self {
+            first_run: call.execution_id.clone(),
+            began: clock::now(),
+            version: flow.version().clone(),
+            digest: key_of(&flow.source.document.text),
+            pins: pins::versions(pins),
+            journal: Journal::default(),
+        }
+    }
+
+    fn to_json(&self, journal: &Journal) -> String {
+        json::to_string(&Self {
+            journal: journal.clone(),
+            ..self.clone()
+        })
+    }
+}
+
+/// This write does not wait for the disk. The next step's claim does, and takes this with it.
+async fn save(call: &Call<'_>, progress: Option<String>) -> Result<(), Failure> {
+    let (Some(progress), Some(store)) = (progress, call.supervisor.store()?) else {
+        return Ok(());
+    };
+    let id = call.execution_id.clone();
+    store
+        .write(move |tx| tx.change_claims(&id, |claim| claim.progress = Some(progress)))
+        .await
+}
+
+/// The version of the flow that the earlier run began with, if that can go on.
+async fn resume(
+    call: &Call<'_>,
+    resolved: &Skill,
+    earlier: &Progress,
+    resumed: &mut Option<Choice>,
+) -> Result<Skill, Failure> {
+    let cannot = |why: &str| {
+        Code::OUTCOME_UNKNOWN
+            .because(format!(
+                "this flow was begun before and cannot go on, as {why}"
+            ))
+            .suggest(format!(
+                "`sandbox logs {}` says when. To run it again from its start, use a new key.",
+                earlier.first_run
+            ))
+            .unknown()
+    };
+    let supervisor = call.supervisor;
+    let lasts = clock::millis(supervisor.host.config()?.results.key_age);
+    if clock::now() > earlier.began + lasts - lasts / 16 {
+        return Err(cannot("its steps' results are no longer kept"));
+    }
+    let mut flow = resolved.clone();
+    if flow.definition.published.is_some() && earlier.version != *flow.definition.version() {
+        let name = SkillName::try_from(flow.id().to_owned())
+            .map_err(|reason| Code::INTERNAL.because(reason))?;
+        let lookup = call.lookup(
+            name.with(Which::Exact(earlier.version.clone())),
+            Grants::new(),
+        );
+        let Resolution { choice, skill } = supervisor
+            .registry
+            .resolve(supervisor.store()?, lookup)
+            .await;
+        if choice.version.is_some() {
+            *resumed = Some(choice);
+        }
+        flow = skill.map_err(|failure| {
+            cannot(&format!(
+                "its version {} does not load: {}",
+                earlier.version, failure.code
+            ))
+        })?;
+    }
+    authorize::one(call, &flow.definition)?;
+    if key_of(&flow.definition.source.document.text) != earlier.digest {
+        return Err(cannot("its file has been edited since"));
+    }
+    Ok(flow)
+}
+
+fn summarize(mut report: flow::Report, has_claim: bool) -> Ran {
+    // With a claim, a repeat goes on where this run stopped. Without one, it would begin again.
+    let can_repeat = if has_claim {
+        report.rest.is_some()
+    } else {
+        !report.lasts
+    };
+    let answer = report.answer.map_err(|failure| Failure {
+        retryable: failure.retryable && can_repeat,
+        ..failure
+    });
+    let mut ran = Ran::new(answer);
+    let failure = ran.answer.as_ref().err();
+    ran.must_not_repeat = !can_repeat || failure.is_none_or(Failure::is_skills_final_answer);
+    if report
+        .results
+        .iter()
+        .any(|step| step.effect.has_started() || step.deduplicated)
+    {
+        ran.effect = Effect::of_started(failure);
+        ran.starts = 1;
+    }
+    for step in &mut report.results {
+        ran.observed.add_step(step);
+    }
+    // The last result is that of the step whose answer is the flow's.
+    if let Some(step) = report.results.pop() {
+        ran.observed.files = step.files;
+        ran.observed.stderr = step.stderr;
+        ran.observed.metadata = step.metadata;
+    }
+    ran.observed.warnings = report.warnings;
+    ran.steps = report.steps;
+    ran.handler = report.fallback;
+    ran
+}

@@ -1,0 +1,82 @@
+//! A call that is made later, by a worker. It always has a key, so its claim decides whether a job whose worker has died
+//! runs again; and it ends in the transaction that records it.
+
+use super::report::Report;
+use super::request::Request;
+use crate::base::clock;
+use crate::config::keeping::Results;
+use crate::policy::access::Caller;
+use crate::result::{CallResult, Code, Failure};
+use crate::store::{Job, Tx};
+
+/// What is to be stored of `request`, beside its input.
+pub fn of(skill: String, caller: Caller, request: &Request) -> Job {
+    Job {
+        skill,
+        caller,
+        user: request.user.clone(),
+        confirm: request.confirm,
+        canary: request.canary,
+        key: request.key.clone(),
+        session_id: request.session_id.clone(),
+        parent: request.parent.clone(),
+    }
+}
+
+/// The skill's name and the request, unless the job has ended.
+pub fn open(tx: &Tx, id: &str) -> Result<Option<(String, Request)>, Failure> {
+    let Some((job, input)) = tx.open_job(id)? else {
+        return Ok(None);
+    };
+    let request = Request {
+        input: input.into(),
+        credential: job.caller.again(),
+        user: job.user,
+        confirm: job.confirm,
+        canary: job.canary,
+        key: job.key.or_else(|| Some(id.into())),
+        session_id: job.session_id,
+        parent: job.parent,
+        job: Some(id.into()),
+        ..Request::default()
+    };
+    Ok(Some((job.skill, request)))
+}
+
+/// `None` if it has not ended, or its result has been dropped for room.
+pub fn result(tx: &Tx, id: &str) -> Result<Option<CallResult>, Failure> {
+    Ok(tx.kept(&result_key(id))?.map(|(result, _)| result))
+}
+
+/// Ends the call's job, unless the call failed only because this worker had no room or time for it.
+pub(super) fn end(tx: &Tx, report: &Report, results: &Results) -> Result<(), Failure> {
+    let Some(id) = &report.job else {
+        return Ok(());
+    };
+    let result = &report.result;
+    let may_be_done = result.deduplicated
+        || report.must_not_repeat
+        || result
+            .error
+            .as_ref()
+            .is_some_and(Failure::is_outcome_unknown);
+    let was_put_off =
+        result.is_any(&[Code::CANCELLED, Code::STORE_UNAVAILABLE]) || report.is_waiting_job();
+    if was_put_off && !may_be_done {
+        return Ok(());
+    }
+    let expires = clock::now() + clock::millis(results.key_age);
+    if tx.end_job(id, expires)? {
+        tx.keep(
+            &result_key(id),
+            &report.storable_result(),
+            expires,
+            results.max_size,
+        )?;
+    }
+    Ok(())
+}
+
+fn result_key(id: &str) -> String {
+    format!("job {id}")
+}

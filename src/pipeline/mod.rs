@@ -1,0 +1,39 @@
+//! The pipeline that every call goes through, whatever its front end. `run.rs` has all of it from top to bottom, and
+//! most other files are one of its stages.
+
+mod admission;
+mod api;
+mod authenticate;
+mod authorize;
+mod call;
+mod claim;
+pub mod contract;
+mod counts;
+pub mod dispatch;
+mod fallback;
+mod flow_run;
+mod health;
+mod health_record;
+#[cfg(feature = "redis")]
+pub mod job;
+mod limiter;
+mod nesting;
+mod pins;
+mod record;
+mod report;
+mod request;
+mod resolve;
+mod retry;
+mod rules;
+mod run;
+mod sandbox;
+mod steps;
+mod supervisor;
+
+pub use authenticate::{Authenticated, authenticate, authenticate_blocking};
+pub use report::Report;
+pub(crate) use request::Purpose;
+pub use request::{Request, Target};
+pub use run::{run, run_until};
+pub use sandbox::Sandbox;
+pub use supervisor::{Server, Storage, Supervisor};

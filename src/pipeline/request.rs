@@ -1,0 +1,133 @@
+//! What a caller asks for.
+
+use std::path::PathBuf;
+
+use hyper::body::Bytes;
+use serde_json::Value;
+
+use super::nesting::Nesting;
+use crate::base::json;
+use crate::manifest::Named;
+use crate::policy::Grants;
+use crate::policy::access::Credential;
+use crate::registry::Skill;
+use crate::result::Failure;
+
+/// The skill that a call is for.
+#[derive(Clone)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "there is one for each call, and it is moved once"
+)]
+pub enum Target {
+    /// One that was loaded from a path, or is in a flow's folder.
+    Loaded(Skill),
+    /// A name for the registry to resolve, with the operator's flags for this call.
+    Name(String, Grants),
+    /// None, as the front end had to refuse the call. The refusal is still recorded, with the skill's name if its manifest
+    /// could be read.
+    Refused(Option<Named>, Failure),
+}
+
+impl Target {
+    /// A name with no flags.
+    pub fn name(name: impl Into<String>) -> Self {
+        Self::Name(name.into(), Grants::new())
+    }
+}
+
+/// One call's input, and who makes it. A [`Value`] converts into one.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub(crate) input: Bytes,
+    pub(crate) files: Vec<(String, PathBuf)>,
+    pub(crate) out: Option<PathBuf>,
+    pub(crate) force: bool,
+    pub(crate) confirm: bool,
+    pub(crate) user: Option<String>,
+    pub(crate) credential: Credential,
+    pub(crate) key: Option<String>,
+    pub(crate) session_id: Option<String>,
+    /// Whether it asks for the canary, if there is one.
+    pub(crate) canary: bool,
+    /// The trace and the span of whatever makes it.
+    pub(crate) parent: Option<(String, String)>,
+    pub(crate) purpose: Purpose,
+    pub(crate) nesting: Nesting,
+    /// The id of the job that it is.
+    pub(crate) job: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    #[default]
+    Ordinary,
+    /// It is another call's fallback, and has none of its own.
+    Fallback,
+    /// It only shows the skill's health: it runs once, whatever came before.
+    Probe,
+}
+
+impl Request {
+    /// The most bytes of input.
+    pub(crate) const MAX_INPUT: usize = 16 << 20;
+
+    /// A call whose input is this JSON text. Text that is not JSON gives `INVALID_INPUT`, and
+    /// nothing at all means `{}`.
+    pub fn from_json(text: impl Into<Vec<u8>>) -> Self {
+        Self {
+            input: Bytes::from(text.into()),
+            ..Self::default()
+        }
+    }
+
+    /// Adds a host file or folder to one of the skill's file fields, read-only and without a copy.
+    /// This is a grant, so `path` must not come from an untrusted caller.
+    pub fn file(mut self, field: impl Into<String>, path: impl Into<PathBuf>) -> Self {
+        self.files.push((field.into(), path.into()));
+        self
+    }
+
+    /// Writes the skill's files under `folder`, in place of any with their names. The result then
+    /// has each one's path, and not its content.
+    pub fn out(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.out = Some(folder.into());
+        self
+    }
+
+    /// Runs the skill even if it is unhealthy. The call then counts as a trial.
+    pub fn force(mut self) -> Self {
+        self.force = true;
+        self
+    }
+
+    /// Confirms the call, for a skill whose manifest has `confirm = true`.
+    pub fn confirm(mut self) -> Self {
+        self.confirm = true;
+        self
+    }
+
+    /// Says on whose behalf the call is made. The skill sees it as `user_id`.
+    pub fn user(mut self, id: impl Into<String>) -> Self {
+        self.user = Some(id.into());
+        self
+    }
+
+    /// Makes the call with a token's permissions, and not as the operator.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.credential = Credential::Token(token.into());
+        self
+    }
+
+    /// Runs the skill once for all of this caller's calls with this key, and gives each the result.
+    pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
+        self.key = Some(key.into());
+        self
+    }
+}
+
+impl From<Value> for Request {
+    fn from(input: Value) -> Self {
+        Self::from_json(json::to_string(&input))
+    }
+}

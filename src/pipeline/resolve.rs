@@ -1,0 +1,126 @@
+//! From a call's target to a loaded skill, or to that skill's standby.
+
+use super::call::Call;
+use super::report::Subject;
+use super::request::{Purpose, Target};
+use crate::base::id::{SkillName, Which};
+use crate::exec::Definition;
+use crate::manifest::Named;
+use crate::policy::Grants;
+use crate::registry::{Choice, Resolution, Skill};
+use crate::result::{Code, Failure};
+
+pub struct Resolved {
+    /// The skill that takes the call.
+    pub skill: Skill,
+    /// The skill that was asked for, if `skill` is its standby.
+    pub primary: Option<Skill>,
+}
+
+impl Resolved {
+    /// The skill that was asked for. Claims and rules are this one's, so that a standby's calls count as its primary's.
+    pub fn requested(&self) -> &Definition {
+        &self.primary.as_ref().unwrap_or(&self.skill).definition
+    }
+}
+
+/// The subject is returned even if the call is refused, so that its record says who asked for what. Nothing is loaded for a
+/// caller who is not `authenticated`.
+pub async fn resolve(
+    call: &Call<'_>,
+    target: Target,
+    authenticated: Result<(), Failure>,
+) -> (Subject, Result<Resolved, Failure>) {
+    match target {
+        Target::Loaded(skill) => {
+            let named = Named {
+                id: skill.id().into(),
+                ..skill.definition.source.named()
+            };
+            (
+                subject_of(named),
+                authenticated.map(|()| Resolved {
+                    skill,
+                    primary: None,
+                }),
+            )
+        }
+        Target::Refused(named, refusal) => (
+            named.map(subject_of).unwrap_or_default(),
+            authenticated.and(Err(refusal)),
+        ),
+        Target::Name(written, flags) => {
+            let name = SkillName::try_from(written).map_err(|reason| {
+                Code::SKILL_NOT_FOUND
+                    .because(reason)
+                    .suggest("For a folder, write its path with a slash, as in ./NAME")
+            });
+            let mut subject = Subject {
+                skill_id: name.as_ref().ok().map(|name| name.id.to_string()),
+                ..Subject::default()
+            };
+            let resolved = match authenticated.and(name) {
+                Ok(name) => by_name(call, name, flags, &mut subject).await,
+                Err(refusal) => Err(refusal),
+            };
+            (subject, resolved)
+        }
+    }
+}
+
+fn subject_of(named: Named) -> Subject {
+    Subject {
+        choice: Choice::of_path(&named),
+        skill_id: Some(named.id),
+        standby_for: None,
+    }
+}
+
+async fn by_name(
+    call: &Call<'_>,
+    name: SkillName,
+    flags: Grants,
+    subject: &mut Subject,
+) -> Result<Resolved, Failure> {
+    let registry = &call.supervisor.registry;
+    let store = call.supervisor.store()?;
+    let Resolution { choice, skill } = registry
+        .resolve(store, call.lookup(name.clone(), flags.clone()))
+        .await;
+    subject.choice = choice;
+    let skill = skill?;
+    let Some(standby) = standby(call, &name, &skill.definition) else {
+        return Ok(Resolved {
+            skill,
+            primary: None,
+        });
+    };
+    call.caller
+        .require(skill.definition.permissions(), &format!("call {}", name.id))?;
+    subject.standby_for = subject.skill_id.replace(standby.id.to_string());
+    let Resolution {
+        mut choice,
+        skill: standby,
+    } = registry.resolve(store, call.lookup(standby, flags)).await;
+    choice.version = choice.version.or(subject.choice.version.take());
+    subject.choice = choice;
+    Ok(Resolved {
+        skill: standby?,
+        primary: Some(skill),
+    })
+}
+
+/// Only an ordinary call for the stable version goes to a standby. A flow keeps the versions that it began with.
+fn standby(call: &Call, name: &SkillName, skill: &Definition) -> Option<SkillName> {
+    let request = call.request;
+    if name.which != Which::Stable
+        || request.purpose != Purpose::Ordinary
+        || request.nesting.pins.is_some()
+    {
+        return None;
+    }
+    call.supervisor
+        .registry
+        .standbys
+        .get(name.id.as_str(), &skill.version().to_string())
+}

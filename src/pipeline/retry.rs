@@ -1,0 +1,244 @@
+//! Runs a skill through its executor, and again after a transient failure if the skill is idempotent. The attempt log
+//! and output validation are here too, so that every kind of skill has them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::Instant;
+
+use super::admission::Ticket;
+use super::call::Call;
+use super::report::Ran;
+use super::request::Purpose;
+use super::{api, contract};
+use crate::base::clock;
+use crate::base::json::Json;
+use crate::base::limits::Limit;
+use crate::exec::{Attempt, Attempted, Context, Definition, Executor, Input, Observed};
+use crate::manifest::recovery::{Backoff, Retry};
+use crate::policy::file::RecoveryCaps;
+use crate::result::{Code, Effect, Failure, Status};
+use crate::store;
+
+/// How much longer each exponential backoff is than the last.
+const GROWTH: u32 = 3;
+/// By what share a backoff may be shorter or longer, so that callers who failed together do not retry together.
+const JITTER: f64 = 0.2;
+
+/// What all of one call's attempts share.
+pub struct Attempts<'a> {
+    pub call: &'a Call<'a>,
+    pub skill: &'a Arc<Definition>,
+    pub executor: &'a Executor,
+    pub input: &'a Input,
+    pub input_hash: &'a str,
+    pub ticket: &'a Ticket<'a>,
+}
+
+/// Which of a call's attempts this is.
+struct Position {
+    /// From 1.
+    number: u32,
+    /// The backoff that came before it.
+    waited: Duration,
+    is_last: bool,
+}
+
+/// An attempt whose output has been validated.
+struct Validated {
+    answer: Result<Json, Failure>,
+    effect: Effect,
+    observed: Observed,
+}
+
+impl Attempts<'_> {
+    pub async fn run(&self) -> Ran {
+        let mut ran = Ran::new(Ok(Json::default()));
+        let mut waited = Duration::ZERO;
+        for number in 1.. {
+            let backoff = self.backoff_after(number);
+            let position = Position {
+                number,
+                waited,
+                is_last: backoff.is_none(),
+            };
+            let time = clock::now();
+            let began = Instant::now();
+            let attempt = self.once(&position).await;
+
+            ran.attempts
+                .push(log_entry(&position, time, began.elapsed(), &attempt));
+            if attempt.effect.has_started() {
+                ran.starts += 1;
+                ran.effect = attempt.effect;
+            }
+            ran.observed.add_attempt(attempt.observed);
+            ran.answer = attempt.answer;
+
+            let failure = match &mut ran.answer {
+                Err(failure) if failure.retryable => failure,
+                _ => break,
+            };
+            let time_left = self.call.interrupt().time_left();
+            let Some(backoff) =
+                backoff.filter(|backoff| time_left.is_none_or(|left| *backoff < left))
+            else {
+                failure.retries_exhausted = number > 1;
+                break;
+            };
+            if self
+                .call
+                .cancel
+                .run_until_cancelled(tokio::time::sleep(backoff))
+                .await
+                .is_none()
+            {
+                *failure = Code::CANCELLED
+                    .because("the call was cancelled while it waited to be tried again");
+                break;
+            }
+            waited = backoff;
+        }
+        ran
+    }
+
+    /// The wait after attempt `number`, if another may follow. A trial and a probe each run only once.
+    fn backoff_after(&self, number: u32) -> Option<Duration> {
+        let manifest = self.skill.manifest();
+        let request = self.call.request;
+        if !manifest.idempotent || self.ticket.is_trial() || request.purpose == Purpose::Probe {
+            return None;
+        }
+        let retry = request.nesting.retry.or(manifest.retry).unwrap_or_default();
+        let chance = getrandom::u32().map_or(0.5, |random| f64::from(random) / f64::from(u32::MAX));
+        backoff(&retry, number, &self.skill.granted.recovery, chance)
+    }
+
+    async fn once(&self, position: &Position) -> Validated {
+        let Attempted {
+            mut effect,
+            output,
+            mut observed,
+        } = self.execute(position).await;
+        let answer = match output {
+            Ok(output) => {
+                let checked =
+                    contract::check_output(self.skill, output, observed.mask.clone()).await;
+                observed.warnings.extend(checked.warning);
+                effect = Effect::of_started(checked.payload.as_ref().err());
+                checked.payload
+            }
+            // Its work may have happened, so the caller is told not to repeat it.
+            Err(failure) if effect == Effect::Unknown && !self.skill.manifest().idempotent => {
+                Err(failure.unknown())
+            }
+            Err(failure) => Err(failure),
+        };
+        Validated {
+            answer,
+            effect,
+            observed,
+        }
+    }
+
+    async fn execute(&self, position: &Position) -> Attempted {
+        let Self { call, skill, .. } = *self;
+        let request = call.request;
+        // A parent call may hold the lock that this call would wait for, and be waiting for this call.
+        let could_deadlock = skill.granted.api && request.nesting.parent_permit.is_some();
+        let lock_timeout = if could_deadlock {
+            Some(Duration::ZERO)
+        } else {
+            skill.granted.limits.time(Limit::Timeout)
+        };
+        let permit = self.ticket.permit_id();
+        let answer_api =
+            move |asked, cancel| api::answer(call, skill, permit, asked, cancel).boxed();
+        let attempt = Attempt {
+            skill,
+            input: self.input,
+            context: Context {
+                execution_id: &call.execution_id,
+                trace_id: &call.trace_id,
+                session_id: request.session_id.as_deref(),
+                user_id: call.caller.user.as_deref(),
+                permissions: skill.permissions(),
+                retry_count: position.number - 1,
+                backoff_delay_ms: position.waited.as_millis() as u64,
+                original_input_hash: self.input_hash,
+                idempotency_key: request.key.as_ref().unwrap_or(&call.execution_id),
+            },
+            interrupt: call.interrupt(),
+            step_timeout: request.nesting.timeout,
+            lock_timeout,
+            state_folder: self.ticket.store().map(|store| store.folder()),
+            is_last: position.is_last,
+            answer_api: &answer_api,
+        };
+        self.executor.attempt(&call.supervisor.host, attempt).await
+    }
+}
+
+fn log_entry(
+    position: &Position,
+    time: i64,
+    duration: Duration,
+    attempt: &Validated,
+) -> store::Attempt {
+    let failure = attempt.answer.as_ref().err();
+    let denied = attempt.observed.denied.iter();
+    store::Attempt {
+        attempt: position.number,
+        time: clock::timestamp(time),
+        backoff_delay_ms: position.waited.as_millis() as u64,
+        duration_ms: clock::precise_millis(duration),
+        status: Status::of(failure).name().into(),
+        code: failure.map(|failure| failure.code.clone()),
+        denied: denied
+            .map(|denied| format!("{} {}", denied.kind, denied.name))
+            .collect(),
+        stderr: attempt.observed.stderr.clone(),
+    }
+}
+
+/// The wait after `made` attempts, if there may be another. `chance` is from 0 to 1.
+fn backoff(retry: &Retry, made: u32, caps: &RecoveryCaps, chance: f64) -> Option<Duration> {
+    let factor = match retry.backoff {
+        Backoff::Exponential => GROWTH.saturating_pow(made - 1),
+        Backoff::Fixed => 1,
+    };
+    let wait = retry.delay.saturating_mul(factor).min(caps.max_delay);
+    let wait = wait
+        .mul_f64(1.0 + JITTER * (2.0 * chance - 1.0))
+        .min(caps.max_delay);
+    (made < retry.max_attempts.get().min(caps.max_attempts)).then_some(wait)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn waits(retry: &str, chance: f64) -> Vec<u128> {
+        let retry: Retry = toml::from_str(retry).unwrap();
+        let waits = (1..).map_while(|made| backoff(&retry, made, &RecoveryCaps::default(), chance));
+        waits.map(|wait| wait.as_millis()).collect()
+    }
+
+    #[test]
+    fn the_waits_triple_with_jitter_within_the_policys_caps() {
+        assert_eq!(waits("", 0.5), [100, 300, 900]);
+        assert_eq!(
+            [waits("", 0.0), waits("", 1.0)],
+            [[80, 240, 720], [120, 360, 1080]]
+        );
+        assert_eq!(
+            waits("max_attempts = 3\nbackoff = 'fixed'", 0.5),
+            [100, 100]
+        );
+        assert_eq!(
+            waits("max_attempts = 99\ndelay = '2s'", 1.0),
+            [2400, 7200, 10_000, 10_000, 10_000]
+        );
+    }
+}

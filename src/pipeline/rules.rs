@@ -1,0 +1,184 @@
+//! The operator's rules. They count a skill's errors as each is recorded, so they act alike on the calls
+//! of every process that shares the store.
+
+use serde_json::json;
+
+use super::call::Call;
+use super::request::{Purpose, Request, Target};
+use super::resolve::Resolved;
+use crate::base::clock::{self, millis};
+use crate::base::units::Unit;
+use crate::config;
+use crate::config::rules::Rule;
+use crate::exec::{Definition, Input};
+use crate::result::{CallResult, Code, Failure};
+use crate::store::{Kind, Record, Streak, Tx, key_of};
+
+/// A skill that a rule put in front of the one that was asked for, and that failed.
+pub struct FailedPrecheck {
+    pub skill: String,
+    pub failure: Failure,
+}
+
+/// Calls the precheck of each rule that has fired for the skill, until one fails.
+pub async fn precheck(
+    call: &Call<'_>,
+    resolved: &Resolved,
+    input: &Input,
+) -> Result<Option<FailedPrecheck>, Failure> {
+    let config = call.supervisor.host.config()?;
+    let requested = resolved.requested();
+    if call.request.purpose == Purpose::Probe {
+        return Ok(None);
+    }
+    for rule in &config.rules {
+        if rule.skill.as_str() != requested.id() {
+            continue;
+        }
+        let (Some(name), Some(store)) = (&rule.precheck, call.supervisor.store_of(requested)?)
+        else {
+            continue;
+        };
+        let key = streak_key(rule, requested);
+        let streak = store.read(move |tx| tx.streak(&key)).await?;
+        if !holds(rule, &streak, clock::now()) {
+            continue;
+        }
+        // A file field holds a path by now, which would mean nothing in another sandbox.
+        let input = if resolved.skill.definition.manifest().input.files.is_empty() {
+            input.document.to_string().into()
+        } else {
+            call.request.input.clone()
+        };
+        let request = Request {
+            input,
+            ..call.child(requested, None)
+        };
+        let checked = call
+            .make(
+                Target::name(name.to_string()),
+                &request,
+                call.cancel.clone(),
+            )
+            .await;
+        if let Some(mut failure) = checked.error {
+            if failure.is(Code::SKILL_NOT_FOUND) {
+                failure = failure.suggest(format!(
+                    "A rule in {} has it as the precheck of {}.",
+                    config::FILE,
+                    rule.skill
+                ));
+            }
+            return Ok(Some(FailedPrecheck {
+                skill: name.to_string(),
+                failure,
+            }));
+        }
+    }
+    Ok(None)
+}
+
+/// Counts the call's error, and records each rule that it fires.
+pub fn count_error(
+    tx: &Tx,
+    skill: &Definition,
+    result: &CallResult,
+    rules: &[Rule],
+) -> Result<(), Failure> {
+    let Some(failure) = result
+        .error
+        .as_ref()
+        .filter(|_| !result.deduplicated && result.precheck.is_none())
+    else {
+        return Ok(());
+    };
+    for rule in rules
+        .iter()
+        .filter(|rule| rule.skill.as_str() == skill.id() && rule.code == failure.code)
+    {
+        let (key, now) = (streak_key(rule, skill), clock::now());
+        let mut streak = tx.streak(&key)?;
+        if fires(rule, &mut streak, now) {
+            let reason = format!(
+                "{} {} times within {}",
+                rule.code,
+                rule.count,
+                Unit::Time.show(millis(rule.within) as u64)
+            );
+            let details = json!({"reason": reason, "precheck": rule.precheck.as_ref().map(ToString::to_string), "until": clock::timestamp(now + lasts(rule))});
+            let record =
+                Record::new(Kind::Rule, Record::OURSELVES).about(skill.id(), skill.version());
+            tx.append(Record {
+                code: Some(rule.code.clone()),
+                trace_id: Some(result.trace_id.clone()),
+                ..record.with(details)
+            })?;
+        }
+        tx.set_streak(&key, &streak)?;
+    }
+    Ok(())
+}
+
+/// A skill that only borrows the id has a streak of its own.
+fn streak_key(rule: &Rule, skill: &Definition) -> String {
+    key_of(&(
+        skill.identity(),
+        &rule.code,
+        rule.count,
+        millis(rule.within),
+        rule.precheck.as_ref().map(ToString::to_string),
+    ))
+}
+
+fn lasts(rule: &Rule) -> i64 {
+    millis(rule.lasts.unwrap_or(rule.within))
+}
+
+fn holds(rule: &Rule, streak: &Streak, now: i64) -> bool {
+    streak
+        .fired
+        .is_some_and(|fired| (now - fired).abs() < lasts(rule))
+}
+
+/// Takes in one more error. While the rule holds it counts none.
+fn fires(rule: &Rule, streak: &mut Streak, now: i64) -> bool {
+    if holds(rule, streak, now) {
+        return false;
+    }
+    streak
+        .times
+        .retain(|time| (0..millis(rule.within)).contains(&(now - time)));
+    streak.times.push_back(now);
+    let is_full = streak.times.len() >= rule.count.get().into();
+    if is_full {
+        *streak = Streak {
+            fired: Some(now),
+            ..Streak::default()
+        };
+    }
+    is_full
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_fires_on_enough_errors_in_its_window_and_then_rests() {
+        let rule: Rule =
+            toml::from_str("skill = 'a'\ncode = 'X'\ncount = 3\nwithin = '100ms'\nfor = '1s'")
+                .unwrap();
+        let mut streak = Streak::default();
+        let times = [0, 60, 100, 159, 160, 161, 162, 1159, 1160, 1161];
+        let fired = Vec::from_iter(
+            times
+                .into_iter()
+                .filter(|now| fires(&rule, &mut streak, *now)),
+        );
+        assert_eq!(fired, [159, 1161]);
+        assert_eq!(
+            [2160, 2161].map(|now| holds(&rule, &streak, now)),
+            [true, false]
+        );
+    }
+}

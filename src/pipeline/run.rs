@@ -1,0 +1,256 @@
+//! One call, from top to bottom.
+//!
+//! Each stage is given what it needs and returns what it decided. Only this file changes the call's [`Report`], and
+//! [`commit`] lists all that an ended call changes in the store.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use super::authenticate::{Authenticated, authenticate_request};
+use super::call::Call;
+use super::claim::{self, Claimed};
+use super::record::{self, Recording};
+use super::report::Report;
+use super::request::{Request, Target};
+use super::resolve::{self, Resolved};
+use super::retry::Attempts;
+use super::supervisor::Supervisor;
+use super::{admission, authorize, contract, fallback, flow_run, rules};
+use crate::base::clock;
+use crate::base::json::Json;
+use crate::exec::{Definition, Input, OutFolder};
+use crate::registry::{Skill, Work};
+use crate::result::{CallResult, Failure, Health, Source};
+use crate::store::{Alert, Tx};
+
+/// Makes a call. Whatever happens is in the result.
+pub async fn run(
+    supervisor: &Supervisor,
+    target: Target,
+    request: &Request,
+    cancel: CancellationToken,
+) -> CallResult {
+    let mut report = Report::begin(request);
+    let Authenticated { caller, outcome } = authenticate_request(supervisor, request).await;
+    report.caller = caller;
+    let call = Call::new(supervisor, request, &report, cancel, run_nested);
+
+    let (subject, resolved) = resolve::resolve(&call, target, outcome).await;
+    report.set_subject(subject);
+    let resolved = match resolved {
+        Ok(resolved) => resolved,
+        Err(refusal) => {
+            report.result.conclude(Err(refusal));
+            return finish(supervisor, None, report).await;
+        }
+    };
+    let skill = &resolved.skill.definition;
+    report.result.limits = skill.granted.limits.clone();
+
+    let answer = answer(&call, &resolved, &mut report).await;
+    report.result.conclude(answer);
+    prestart(supervisor, &resolved.skill, &report.result);
+
+    if let Some(fell_back) = fallback::fall_back(&call, &resolved, &report).await {
+        report.result.fallback = fell_back.fallback;
+        report.result.warnings.extend(fell_back.warning);
+        report.must_not_repeat |= fell_back.must_not_repeat;
+    }
+    finish(supervisor, Some(skill), report).await
+}
+
+/// Like [`run`]. If `cancel` completes first, the call is cancelled, and still recorded.
+pub async fn run_until(
+    supervisor: &Supervisor,
+    target: Target,
+    request: &Request,
+    cancel: impl Future<Output = ()>,
+) -> CallResult {
+    let cancelled = CancellationToken::new();
+    let mut call = pin!(run(supervisor, target, request, cancelled.clone()));
+    tokio::select! {
+        biased;
+        () = cancel => cancelled.cancel(),
+        result = &mut call => return result,
+    }
+    call.await
+}
+
+/// A call that another call makes. One that is over the limit on such calls leaves no record, or a skill could fill the log.
+fn run_nested<'a>(
+    supervisor: &'a Supervisor,
+    target: Target,
+    request: &'a Request,
+    cancel: CancellationToken,
+) -> BoxFuture<'a, CallResult> {
+    match request.nesting.count() {
+        Ok(()) => Box::pin(run(supervisor, target, request, cancel)),
+        Err(refusal) => Box::pin(std::future::ready(CallResult::of(refusal))),
+    }
+}
+
+/// The stages between knowing the skill and having its answer. The first failure ends them.
+async fn answer(
+    call: &Call<'_>,
+    resolved: &Resolved,
+    report: &mut Report,
+) -> Result<Json, Failure> {
+    let skill = &resolved.skill.definition;
+    call.request.nesting.check(skill)?;
+    authorize::all(call, resolved)?;
+
+    let checked = contract::check_input(&resolved.skill, call.request).await;
+    report.audit_fields = checked.audit_fields;
+    let mut input = checked.input?;
+    let input_hash = call.interrupt().guard(input.hash(skill)).await?;
+    report.result.input_hash = Some(input_hash.clone());
+    if let Some(path) = &call.request.out {
+        input.out = Some(OutFolder::open(path, skill)?.into());
+    }
+
+    // The claim comes before admission. Otherwise a duplicate of a payment that was made would be told that the skill is
+    // unhealthy now, and its fallback could pay again.
+    match claim::claim(call, resolved, &input_hash, report.if_lost()).await? {
+        Claimed::Unrecorded { warning } => report.result.warnings.extend(warning),
+        Claimed::Ours {
+            lease,
+            flow_progress,
+        } => {
+            report.lease = Some(lease);
+            report.flow_progress = flow_progress;
+        }
+        Claimed::Duplicate(first) => {
+            let answer = report.set_duplicate_of(*first);
+            save_files(&input, &mut report.result).await;
+            return answer;
+        }
+    }
+
+    if let Some(failed) = rules::precheck(call, resolved, &input).await? {
+        report.result.precheck = Some(failed.skill);
+        return Err(failed.failure);
+    }
+
+    let ticket = match admission::admit(call, &resolved.skill, &report.choice).await {
+        Ok(ticket) => ticket,
+        Err(refusal) => {
+            report.result.health = refusal.health;
+            report.is_callers_outage = refusal.is_callers_outage;
+            return Err(refusal.failure);
+        }
+    };
+
+    let ran = match &*resolved.skill.work {
+        Work::Leaf(executor) => {
+            let attempts = Attempts {
+                call,
+                skill,
+                executor,
+                input: &input,
+                input_hash: &input_hash,
+                ticket: &ticket,
+            };
+            attempts.run().await
+        }
+        Work::Flow(_) => Box::pin(flow_run::run(call, resolved, &input, &ticket, report)).await,
+    };
+    let answer = report.add_run(ran);
+    if skill.is_flow() {
+        save_files(&input, &mut report.result).await;
+    }
+
+    match ticket
+        .record(call, answer.as_ref().err(), report.hit_inherited_limit)
+        .await
+    {
+        Ok(health) => report.result.health = health,
+        // The work has happened, so a store that fails now must not cost the caller its answer.
+        Err(failure) => report
+            .result
+            .warnings
+            .push(format!("health was not recorded: {}", failure.message)),
+    }
+    answer
+}
+
+/// Moves the files that another call made, a duplicate's first call or a flow's step, to this call's `--out`.
+async fn save_files(input: &Input, result: &mut CallResult) {
+    if let Some(out) = &input.out {
+        let saved = Arc::clone(out)
+            .take(std::mem::take(&mut result.files))
+            .await;
+        result.files = saved.files;
+        result.warnings.extend(saved.warnings);
+    }
+}
+
+/// In a server, starts the skill for its next call, unless this one went badly.
+fn prestart(supervisor: &Supervisor, skill: &Skill, result: &CallResult) {
+    let went_well = result.effect.has_started() && result.health != Some(Health::Unhealthy);
+    if went_well && skill.definition.manifest().prestart && supervisor.server.is_some() {
+        let host = Arc::clone(&supervisor.host);
+        let skill = skill.clone();
+        tokio::spawn(async move {
+            if let Work::Leaf(executor) = &*skill.work {
+                executor.prestart(&host, &skill.definition).await;
+            }
+        });
+    }
+}
+
+/// The end of every call, refused ones too. Its record is written before its answer is given.
+async fn finish(
+    supervisor: &Supervisor,
+    skill: Option<&Arc<Definition>>,
+    mut report: Report,
+) -> CallResult {
+    report.result.duration_ms = clock::precise_millis(report.began.elapsed());
+
+    let recording = Recording::new(supervisor, skill, &report);
+    if recording.is_success_to_count() {
+        supervisor.count_success(&report.result).await;
+    }
+    let (mut report, written) = record::write(supervisor, &recording, report, commit).await;
+    match written {
+        Ok(alert) => report.set_alert(alert),
+        Err(failure) => report.set_unrecorded(failure, recording.is_counted),
+    }
+
+    if let Some(server) = &supervisor.server {
+        (server.observer)(&report, skill.map(Arc::as_ref));
+    }
+
+    // A program that did not mean to end may have printed anything, so only an admin sees its log.
+    let error = report.result.error.as_ref();
+    if !report.caller.is_admin() && error.is_some_and(|failure| failure.source == Source::Sandbox) {
+        report.result.stderr.clear();
+    }
+    report.result
+}
+
+/// All that an ended call changes in the store, in one transaction. Returns the alert that it raised, if any.
+fn commit(tx: &Tx, report: &Report, recording: &Recording) -> Result<Option<Alert>, Failure> {
+    let alert = record::alert(tx, &report.result)?;
+    tx.end(&report.result.execution_id)?;
+    if !recording.is_counted && !report.is_waiting_job() {
+        tx.append_call(report.to_record(alert.clone()), &report.attempts)?;
+    }
+    let Some(config) = &recording.config else {
+        return Ok(alert);
+    };
+    if !recording.is_record_only {
+        #[cfg(feature = "redis")]
+        super::job::end(tx, report, &config.results)?;
+        if let Some(skill) = &recording.skill {
+            rules::count_error(tx, skill, &report.result, &config.rules)?;
+            claim::settle(tx, skill, report, &config.results)?;
+            fallback::cache_payload(tx, skill, report, &config.results)?;
+            record::update_canary(tx, skill, report)?;
+        }
+    }
+    tx.prune(&config.audit)?;
+    Ok(alert)
+}

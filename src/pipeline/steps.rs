@@ -1,0 +1,180 @@
+//! Makes the calls that a running flow asks for. Each goes through the whole pipeline.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::call::Call;
+use super::nesting::Pins;
+use super::request::{Request, Target};
+use crate::flow::{Answer, Order};
+use crate::manifest::plan::{self, Action, Callee, Step};
+use crate::registry::{Flow, Skill};
+use crate::result::{CallResult, Code, Failure};
+use crate::store::key_of;
+
+/// How long a flow has to undo its steps, past any deadline.
+const UNDO_TIME: Duration = Duration::from_secs(60);
+
+/// What the steps of one run share.
+pub struct Steps<'a> {
+    call: &'a Call<'a>,
+    flow: &'a Flow,
+    pins: &'a Pins,
+    /// What each step's request begins as.
+    request: Request,
+    /// The `execution_id` of the flow's first run, if the flow has a claim.
+    first_run: Option<&'a str>,
+    undo_deadline: OnceLock<Instant>,
+}
+
+impl<'a> Steps<'a> {
+    pub fn new(
+        call: &'a Call<'a>,
+        flow: &'a Flow,
+        pins: &'a Pins,
+        request: Request,
+        first_run: Option<&'a str>,
+    ) -> Self {
+        Self {
+            call,
+            flow,
+            pins,
+            request,
+            first_run,
+            undo_deadline: OnceLock::new(),
+        }
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.request.nesting.is_overdue()
+    }
+
+    /// Why no further step may begin, if so.
+    pub fn stop(&self) -> Option<Failure> {
+        if self.call.cancel.is_cancelled() {
+            Some(Code::CANCELLED.because("the flow was cancelled"))
+        } else if self.is_overdue() {
+            Some(Code::TIMEOUT.because("the flow's deadline passed"))
+        } else {
+            None
+        }
+    }
+
+    pub async fn make(
+        &self,
+        Order {
+            step,
+            action,
+            input,
+            undoes,
+        }: Order<'_>,
+    ) -> Answer {
+        let skill = self.check_undo(step).and_then(|()| self.skill(action));
+        let is_idempotent = skill
+            .as_ref()
+            .is_ok_and(|skill| skill.definition.manifest().idempotent);
+        let target = match skill {
+            // By its name, so that it has the grants of this moment.
+            Ok(skill) if skill.definition.published.is_some() => {
+                Target::name(action.skill.value.to_string())
+            }
+            Ok(skill) => Target::Loaded(skill.clone()),
+            Err(refusal) => Target::Refused(None, refusal),
+        };
+        let mut request = self.request.clone();
+        // In a later run, a handler may serve another failure. Only an idempotent step may then run with another input.
+        request.key = self.first_run.map(|run| {
+            key_of(&(
+                run,
+                &step.id.value,
+                undoes,
+                is_idempotent.then(|| input.hash()),
+            ))
+        });
+        request.input = input.to_string().into();
+        let nesting = &mut request.nesting;
+        nesting.step = Some(step.id.value.clone());
+        nesting.timeout = action.timeout;
+        nesting.retry = action.retry.as_ref().map(|retry| retry.value);
+        let mut cancel = self.call.cancel.clone();
+        if undoes && !nesting.is_undo {
+            // An undo runs even if the flow was cancelled or is overdue.
+            cancel = CancellationToken::new();
+            nesting.is_undo = true;
+            nesting.deadline = Some(
+                *self
+                    .undo_deadline
+                    .get_or_init(|| Instant::now() + UNDO_TIME),
+            );
+        }
+        answer(
+            self.call.make(target, &request, cancel).await,
+            is_idempotent,
+        )
+    }
+
+    fn skill(&self, action: &Action) -> Result<&Skill, Failure> {
+        let found = match &action.skill.value {
+            Callee::Published(name) => self.pins.get(&name.to_string()),
+            Callee::Own(path) => self.flow.parts.get(path),
+        };
+        found.ok_or_else(|| {
+            Code::SKILL_NOT_FOUND.because(format!(
+                "{} was not there when the flow began",
+                action.skill.value
+            ))
+        })
+    }
+
+    /// Refuses a step whose undo could not be made.
+    fn check_undo(&self, step: &Step) -> Result<(), Failure> {
+        let Some(undo) = &step.undo else {
+            return Ok(());
+        };
+        let skill = self.skill(&step.action)?;
+        let undo = self.skill(undo)?;
+        let id = &step.id.value;
+        if skill.definition.manifest().dedupe.is_some() {
+            return Err(
+                Code::INVALID_MANIFEST.because(format!("the step {id} {}", plan::UNDO_WITH_DEDUPE))
+            );
+        }
+        let what = format!("call {}, which undoes the step {id}", undo.id());
+        self.call
+            .caller
+            .require(undo.definition.permissions(), &what)
+    }
+}
+
+/// Works out whether a step's call left work that must not be done twice.
+fn answer(mut result: CallResult, is_idempotent: bool) -> Answer {
+    // For a step that is itself a flow: whether one of its own steps succeeded and was not undone.
+    let has_lasting_steps = result.steps.iter().any(|step| {
+        step.status == "success" && step.undo.as_ref().is_none_or(|undo| undo.code.is_some())
+    });
+    // The step did its work, and only its output was refused.
+    let is_in_doubt = if result.steps.is_empty() {
+        result.is_any(&[Code::INVALID_OUTPUT])
+    } else {
+        has_lasting_steps && result.steps.iter().all(|step| step.code.is_none())
+    };
+    if is_in_doubt && !is_idempotent {
+        result.error = result.error.map(Failure::unknown);
+    }
+    let has_worked = has_lasting_steps
+        || result
+            .error
+            .as_ref()
+            .is_none_or(Failure::is_outcome_unknown);
+    let has_fallback_skill = result
+        .fallback
+        .as_ref()
+        .is_some_and(|fallback| fallback.skill_id.is_some());
+    Answer {
+        lasts: (has_worked && !is_idempotent) || has_fallback_skill,
+        result,
+    }
+}

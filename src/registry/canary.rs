@@ -1,0 +1,225 @@
+//! Which calls a canary gets, and whether it is to be withdrawn or get more.
+
+use std::collections::VecDeque;
+
+use semver::Version;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use crate::base::{clock, stats};
+use crate::result::Failure;
+use crate::store::{Canary, Kind, Record, Sample, Tx};
+
+/// Fewer calls than this show nothing.
+const ENOUGH: usize = 20;
+/// How many calls it needs at each share before it gets more.
+const RAMP_CALLS: u32 = 40;
+/// In standard errors. Chance alone gives a difference that is clear about once in a thousand looks.
+const CLEAR: f64 = 3.0;
+const SUSPECT: f64 = 1.0;
+/// A call is slow at twice the p95 of `stable` and this many milliseconds, which the host's noise can add.
+const NOISE: u32 = 25;
+
+/// A user's place among the hundred is fixed for each canary, so a larger share only adds users.
+pub fn takes(canary: &Canary, id: &str, user: Option<&str>) -> bool {
+    let user = user.map_or_else(|| Uuid::new_v4().to_string(), String::from);
+    let digest = Sha256::digest(format!("{id}@{} {user}", canary.version));
+    u32::from_be_bytes([digest[0], digest[1], digest[2], digest[3]]) % 100 < canary.percent.into()
+}
+
+/// Adds a call of `version` to the comparison. The canary is then withdrawn, or given a larger share, if that is due.
+pub fn add_sample(tx: &Tx, id: &str, version: &Version, sample: Sample) -> Result<(), Failure> {
+    let Some(mut aliases) = tx.aliases(id)? else {
+        return Ok(());
+    };
+    let Some(canary) = &mut aliases.canary else {
+        return Ok(());
+    };
+
+    if *version == canary.version {
+        Canary::add(&mut canary.own, sample);
+        canary.calls = canary.calls.saturating_add(1);
+    } else if *version == aliases.stable {
+        Canary::add(&mut canary.stable, sample);
+    }
+    match judge(canary, clock::now()) {
+        Verdict::Stay => {}
+        Verdict::Withdraw(reason) => return withdraw(tx, id, &canary.version, reason),
+        Verdict::Grow(percent) => {
+            (canary.percent, canary.since, canary.calls) = (percent, clock::now(), 0);
+            let record =
+                Record::new(Kind::CanaryRamped, Record::OURSELVES).about(id, &canary.version);
+            tx.append(record.with(json!({"percent": percent})))?;
+        }
+    }
+    tx.set_aliases(id, &aliases)
+}
+
+/// If `version` is the canary.
+pub fn withdraw(tx: &Tx, id: &str, version: &Version, reason: String) -> Result<(), Failure> {
+    let Some(mut aliases) = tx.aliases(id)?.filter(|aliases| aliases.is_canary(version)) else {
+        return Ok(());
+    };
+    tx.append(aliases.withdraw(id, Record::OURSELVES, reason))?;
+    tx.set_aliases(id, &aliases)
+}
+
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Stay,
+    Withdraw(String),
+    Grow(u8),
+}
+
+fn judge(canary: &Canary, now: i64) -> Verdict {
+    if canary.own.len() < ENOUGH {
+        return Verdict::Stay;
+    }
+    let (errors, slowness) = (
+        errors(&canary.own, &canary.stable),
+        slowness(&canary.own, &canary.stable),
+    );
+    let (doubt, reason) = if errors.0 >= slowness.0 {
+        errors
+    } else {
+        slowness
+    };
+    let is_due =
+        canary.calls >= RAMP_CALLS && canary.ramp.is_some_and(|least| now - canary.since >= least);
+    match doubt {
+        CLEAR.. => Verdict::Withdraw(reason),
+        ..SUSPECT if is_due && canary.percent < 100 => {
+            Verdict::Grow((canary.percent * 2).clamp(1, 100))
+        }
+        _ => Verdict::Stay,
+    }
+}
+
+/// By how many standard errors it fails more often than `stable`, and that in words.
+fn errors(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) {
+    let [(failed, calls), (their_failed, their_calls)] = [own, stable].map(|samples| {
+        (
+            samples.iter().filter(|sample| sample.is_none()).count() as f64,
+            samples.len() as f64,
+        )
+    });
+    let reason = format!(
+        "{failed} of its last {calls} calls failed, and {their_failed} of stable's {their_calls}"
+    );
+    if stable.len() < ENOUGH / 2 {
+        // With nothing to compare it with, only failing most calls is clearly bad.
+        return (failed / calls * 2.0 * CLEAR, reason);
+    }
+    // Pooled as if each had failed once more and succeeded once more, so that one failure is never enough.
+    let pooled = (failed + their_failed + 2.0) / (calls + their_calls + 4.0);
+    let spread = (pooled * (1.0 - pooled) * (1.0 / calls + 1.0 / their_calls)).sqrt();
+    let correction = (1.0 / calls + 1.0 / their_calls) / 2.0;
+    (
+        (failed / calls - their_failed / their_calls - correction) / spread,
+        reason,
+    )
+}
+
+/// By how many standard errors more than one of its calls in twenty is slow.
+fn slowness(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) {
+    let (Some(ours), Some(theirs)) = (p95(own), p95(stable)) else {
+        return (f64::MIN, String::new());
+    };
+    let times = own.iter().flatten();
+    let slow = times
+        .clone()
+        .filter(|time| **time > theirs.saturating_mul(2).saturating_add(NOISE))
+        .count() as f64;
+    let expected = times.count() as f64 * 0.05;
+    (
+        (slow - expected - 0.5) / (expected * 0.95).sqrt(),
+        format!("its p95 was {ours} ms, and stable's {theirs} ms"),
+    )
+}
+
+fn p95(samples: &VecDeque<Sample>) -> Option<u32> {
+    let times = samples.iter().flatten().map(|time| f64::from(*time));
+    stats::percentile(times.clone(), 95)
+        .filter(|_| times.count() >= ENOUGH / 2)
+        .map(|time| time as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{RngAlgorithm, TestRng};
+
+    use super::*;
+
+    fn canary(percent: u8) -> Canary {
+        Canary::new(Version::new(1, 1, 0), percent, None, 0)
+    }
+
+    /// Of 40 seeded canaries, how many are withdrawn within 120 calls. Each side has a share of
+    /// errors, and a time that varies by half.
+    fn withdrawn(own: (f64, f64), stable: (f64, f64)) -> usize {
+        let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+        let mut draw = |(errors, time): (f64, f64)| {
+            (!random.random_bool(errors)).then(|| (time * random.random_range(1.0..1.5)) as u32)
+        };
+        let mut trial = || {
+            let mut canary = canary(50);
+            (0..120).any(|_| {
+                Canary::add(&mut canary.own, draw(own));
+                Canary::add(&mut canary.stable, draw(stable));
+                matches!(judge(&canary, 0), Verdict::Withdraw(_))
+            })
+        };
+        (0..40).filter(|_| trial()).count()
+    }
+
+    #[test]
+    fn a_worse_canary_is_withdrawn_and_an_equal_one_seldom() {
+        assert_eq!(withdrawn((0.3, 50.0), (0.01, 50.0)), 40);
+        assert_eq!(withdrawn((0.0, 200.0), (0.0, 50.0)), 40);
+        assert_eq!(withdrawn((0.0, 15.0), (0.0, 5.0)), 0);
+        for errors in [0.0, 0.02, 0.3] {
+            assert!(withdrawn((errors, 50.0), (errors, 50.0)) <= 1, "{errors}");
+        }
+    }
+
+    #[test]
+    fn a_ramp_waits_for_calls_and_time_and_for_no_doubt() {
+        let mut canary = Canary {
+            ramp: Some(1000),
+            calls: RAMP_CALLS,
+            own: [Some(5); 40].into(),
+            stable: [Some(5); 40].into(),
+            ..canary(60)
+        };
+        assert_eq!(
+            [judge(&canary, 999), judge(&canary, 1000)],
+            [Verdict::Stay, Verdict::Grow(100)]
+        );
+        assert_eq!(
+            judge(
+                &Canary {
+                    calls: 1,
+                    ..canary.clone()
+                },
+                1000
+            ),
+            Verdict::Stay
+        );
+        canary.own.extend([None; 5]);
+        assert_eq!(judge(&canary, 1000), Verdict::Stay);
+    }
+
+    #[test]
+    fn a_share_is_that_many_users_and_a_larger_one_keeps_them() {
+        let users = |percent| {
+            (0..2000)
+                .filter(|user| takes(&canary(percent), "a", Some(&user.to_string())))
+                .collect::<Vec<_>>()
+        };
+        let (few, more) = (users(10), users(50));
+        assert!((160..240).contains(&few.len()) && few.iter().all(|user| more.contains(user)));
+        assert_eq!([users(0).len(), users(100).len()], [0, 2000]);
+    }
+}

@@ -1,0 +1,12 @@
+//! From a name to a loaded skill: published versions and their canaries, a server's folders, and standbys.
+
+mod cache;
+pub mod canary;
+pub mod card;
+mod resolve;
+mod served;
+mod skill;
+pub mod tool;
+
+pub use resolve::{Choice, Comparison, Lookup, Registry, Resolution, open_release};
+pub use skill::{Flow, Origin, Skill, Work};

@@ -1,0 +1,309 @@
+//! Decides which version a name means for one call, and loads it.
+
+use std::sync::Arc;
+
+use semver::Version;
+
+use super::cache::Cache;
+use super::canary;
+use super::served::{Served, Standbys};
+use super::skill::{Origin, Skill};
+use crate::base::id::{SkillName, Which};
+use crate::base::sync::offload;
+use crate::exec::{Host, Published, Warmup};
+use crate::manifest::{Named, Source};
+use crate::policy::Grants;
+use crate::policy::access::Caller;
+use crate::result::{Code, Failure};
+use crate::store::{Aliases, Database, Release, Store, Tx};
+
+pub struct Registry {
+    host: Arc<Host>,
+    cache: Cache,
+    pub served: Served,
+    pub standbys: Standbys,
+}
+
+/// A name, and what about its call can change the version that it means.
+#[derive(Clone)]
+pub struct Lookup {
+    pub name: SkillName,
+    pub caller: Caller,
+    /// The operator's flags for this call, which add to the version's terms.
+    pub flags: Grants,
+    pub wants_canary: bool,
+    pub is_confirmed: bool,
+    /// The version that the call's flow began with.
+    pub pinned: Option<Version>,
+    pub warmup: Warmup,
+}
+
+pub struct Resolution {
+    pub choice: Choice,
+    pub skill: Result<Skill, Failure>,
+}
+
+/// What a name was found to mean. The call's record has this even if the skill then fails to load.
+#[derive(Clone, Default)]
+pub struct Choice {
+    pub version: Option<String>,
+    /// The digest of a published skill's folder.
+    pub digest: Option<String>,
+    /// The path of any other skill's manifest.
+    pub path: Option<String>,
+    /// Set if there is a canary, and this call counts in its comparison with `stable`.
+    pub comparison: Option<Comparison>,
+    /// The versions of `stable` and of the canary at that moment.
+    aliases: Option<(Version, Option<Version>)>,
+}
+
+/// How a call came to its side of a canary's comparison.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Comparison {
+    Assigned,
+    /// Its caller asked for the canary.
+    Requested,
+}
+
+/// The releases that a lookup may get.
+struct Candidates {
+    aliases: Aliases,
+    named: Release,
+    /// The canary, if this call falls to its share and the caller may call it.
+    canary: Option<Release>,
+}
+
+impl Registry {
+    /// `capacity` is how many published skills stay loaded with no call running.
+    pub fn new(host: Arc<Host>, capacity: usize) -> Self {
+        Self {
+            host,
+            cache: Cache::new(capacity),
+            served: Served::default(),
+            standbys: Standbys::default(),
+        }
+    }
+
+    pub async fn resolve(&self, store: Option<&Store>, lookup: Lookup) -> Resolution {
+        let mut choice = Choice::default();
+        let skill = self.find(store, Arc::new(lookup), &mut choice).await;
+        Resolution { choice, skill }
+    }
+
+    /// A served folder cannot shadow a published id.
+    async fn find(
+        &self,
+        store: Option<&Store>,
+        lookup: Arc<Lookup>,
+        choice: &mut Choice,
+    ) -> Result<Skill, Failure> {
+        let name = &lookup.name;
+        let Some(store) = store else {
+            return Err(Code::SKILL_NOT_FOUND.because(format!(
+                "{name} is an id, and there is no registry without a state folder"
+            )));
+        };
+        // Only an admin is told why a folder does not load.
+        let served = self.served.get(name.id.as_str());
+        if let Some(served) = served.filter(|served| served.is_ok() || lookup.caller.is_admin()) {
+            let id = name.id.clone();
+            if store
+                .read(move |tx| tx.aliases(id.as_str()))
+                .await?
+                .is_none()
+            {
+                let skill = served?;
+                if !name.which.fits(skill.definition.version()) {
+                    return Err(Code::SKILL_NOT_FOUND.because(format!("there is no {name}")));
+                }
+                *choice = Choice::of_path(&skill.definition.source.named());
+                return Ok(skill);
+            }
+        }
+        self.find_published(store, lookup, choice).await
+    }
+
+    async fn find_published(
+        &self,
+        store: &Store,
+        lookup: Arc<Lookup>,
+        choice: &mut Choice,
+    ) -> Result<Skill, Failure> {
+        let shared = Arc::clone(&lookup);
+        let Candidates {
+            aliases,
+            named,
+            canary,
+        } = store.read(move |tx| candidates(tx, &shared)).await?;
+        choice.aliases = Some(aliases.in_use());
+        choice.comparison = match lookup.name.which {
+            _ if aliases.canary.is_none() => None,
+            Which::Stable if !lookup.wants_canary => Some(Comparison::Assigned),
+            Which::Stable | Which::Canary => Some(Comparison::Requested),
+            Which::Exact(_) | Which::Highest(_) => None,
+        };
+        let Some(canary) = canary else {
+            return self.load(store, &aliases, named, &lookup, choice).await;
+        };
+        let version = canary.version.clone();
+        match self.load(store, &aliases, canary, &lookup, choice).await {
+            Ok(skill) if lookup.is_confirmed || !skill.definition.manifest().confirm => Ok(skill),
+            Ok(_) => self.load(store, &aliases, named, &lookup, choice).await,
+            Err(failure) if failure.is(Code::STORE_UNAVAILABLE) => Err(failure),
+            Err(failure) => {
+                let stable = self.load(store, &aliases, named, &lookup, choice).await?;
+                let reason = format!("it would not load: {}", failure.code);
+                store
+                    .write(move |tx| {
+                        canary::withdraw(tx, lookup.name.id.as_str(), &version, reason)
+                    })
+                    .await?;
+                Ok(stable)
+            }
+        }
+    }
+
+    async fn load(
+        &self,
+        store: &Store,
+        aliases: &Aliases,
+        release: Release,
+        lookup: &Lookup,
+        choice: &mut Choice,
+    ) -> Result<Skill, Failure> {
+        choice.version = Some(release.version.to_string());
+        choice.digest = Some(release.digest.clone());
+        let published = Published {
+            lineage: aliases.lineage.clone(),
+            digest: release.digest.clone(),
+            manifest: release.manifest.clone(),
+            terms: release.terms.clone(),
+        };
+        let load = async {
+            let host = Arc::clone(&self.host);
+            let database = Arc::clone(store.database());
+            let release = release.clone();
+            let origin = Origin::Published(published.clone());
+            let Lookup { flags, warmup, .. } = lookup.clone();
+            offload(move || {
+                let (source, grants) = open_release(&host, &database, &release, &flags)?;
+                Skill::load_from(origin, source, &grants, &host, warmup)
+            })
+            .await
+        };
+        let loaded = self
+            .cache
+            .get_or_load(release.name(), &lookup.flags, &published, load)
+            .await;
+        loaded.or_else(|failure| {
+            // A caller who may not call the skill is not told why it does not load.
+            lookup
+                .caller
+                .require(&release.permissions, &format!("call {}", lookup.name.id))?;
+            Err(failure)
+        })
+    }
+
+    /// Whether a call that was given `skill` a while ago would still get it now, with the same grants.
+    pub async fn is_current(
+        &self,
+        store: Option<&Store>,
+        skill: &Skill,
+        choice: &Choice,
+    ) -> Result<bool, Failure> {
+        let (Some(published), Some(store)) = (&skill.definition.published, store) else {
+            return Ok(self.served.all().iter().any(|served| served.is(skill)));
+        };
+        let definition = Arc::clone(&skill.definition);
+        let read = store.read(move |tx| {
+            let id = definition.id();
+            Ok((tx.aliases(id)?, tx.release(id, definition.version())?))
+        });
+        let (aliases, release) = read.await?;
+        Ok(self.cache.contains(skill)
+            && aliases.map(|aliases| aliases.in_use()) == choice.aliases
+            && release.is_some_and(|release| release.terms == published.terms))
+    }
+
+    /// Closes the sandboxes that no call has needed since the last time, and unloads the published skills that then have
+    /// none.
+    pub fn shrink(&self) {
+        self.cache.shrink();
+        for skill in self.served.all() {
+            skill.shrink();
+        }
+    }
+
+    /// After a reload of `config.toml`, drop every cached version: its grants may have changed.
+    pub fn unload_published(&self) {
+        self.cache.clear();
+    }
+}
+
+impl Choice {
+    /// For a skill that is not published.
+    pub fn of_path(named: &Named) -> Self {
+        Self {
+            version: Some(named.version.clone()),
+            path: Some(named.path.clone()),
+            ..Self::default()
+        }
+    }
+}
+
+/// A published version's manifest, and its grants under these flags. This blocks, and may fetch the version's files from
+/// PostgreSQL.
+pub fn open_release(
+    host: &Host,
+    database: &Database,
+    release: &Release,
+    flags: &Grants,
+) -> Result<(Source, Grants), Failure> {
+    let source = Source::read(&database.manifest(release)?).map_err(|failure| {
+        Code::INVALID_MANIFEST
+            .because(failure.message)
+            .suggest(format!(
+                "Publish {} again, to restore its files.",
+                release.name()
+            ))
+    })?;
+    let grants = flags.over(
+        &release.terms,
+        host.config()?.skills.get(&source.manifest.id),
+    );
+    Ok((source, grants))
+}
+
+fn candidates(tx: &Tx, lookup: &Lookup) -> Result<Candidates, Failure> {
+    let Lookup { name, caller, .. } = lookup;
+    let aliases = if caller.is_admin() {
+        tx.known(&name.id)?
+    } else {
+        tx.known_quietly(&name.id)?
+    };
+    if let Some(pinned) = &lookup.pinned {
+        let named = tx.find(&name.with(Which::Exact(pinned.clone())), &aliases)?;
+        return Ok(Candidates {
+            aliases,
+            named,
+            canary: None,
+        });
+    }
+    let named = tx.find(name, &aliases)?;
+    let canary = match &aliases.canary {
+        Some(canary)
+            if name.which == Which::Stable
+                && (lookup.wants_canary
+                    || canary::takes(canary, &named.skill_id, caller.user.as_deref())) =>
+        {
+            tx.release(&named.skill_id, &canary.version)?
+        }
+        _ => None,
+    };
+    let canary = canary.filter(|canary| canary.permissions.iter().all(|name| caller.holds(name)));
+    Ok(Candidates {
+        aliases,
+        named,
+        canary,
+    })
+}

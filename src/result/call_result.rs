@@ -1,0 +1,384 @@
+//! The one result that every door gives.
+
+use sandbox_runner::Gap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::effect::Effect;
+use super::failure::{Code, Failure, Level};
+use super::step::StepResult;
+use crate::base::clock::precise_millis;
+use crate::base::json::{self, Json};
+use crate::base::limits::Limits;
+
+/// How a call went. It serializes to the JSON that `sandbox exec` prints, where a key with nothing
+/// to say is left out.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct CallResult {
+    /// The outcome in one word.
+    pub status: Status,
+    /// The skill's answer. There exactly on success.
+    #[serde(
+        default,
+        deserialize_with = "json::present",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub payload: Option<Json>,
+    /// There exactly on failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<Failure>,
+    /// From the manifest, if that could be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skill_id: Option<String>,
+    /// From the manifest, if that could be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The skill's health after this call, if the call got as far as asking.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    /// This call's own id.
+    pub execution_id: String,
+    /// The id of the piece of work that it belongs to, as in W3C Trace Context.
+    pub trace_id: String,
+    /// How often the skill's program was started. For a flow it is 1 once any step has run.
+    pub attempts: u32,
+    /// Wall time, checks included.
+    pub duration_ms: f64,
+    /// What the program used, if it ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    /// What confined it, if it ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub isolation: Option<Isolation>,
+    /// What it tried and was refused, without being ended for it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub denied: Vec<Denied>,
+    /// What it left in `$SKILL_OUT`, if it ended by itself and did not crash.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<OutputFile>,
+    /// Those of a flow's steps that were reached, each after the steps that led to it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<StepResult>,
+    /// The skill that a rule put in front of this one, if the error is that skill's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub precheck: Option<String>,
+    /// What to use in place of the payload, after a failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Fallback>,
+    /// Whether this is an earlier call's result, and the skill did not run again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub deduplicated: bool,
+    /// That call's `execution_id`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub duplicate_of: Option<String>,
+    /// The skill that was asked for, if it is in breach of its SLA and this one took the call.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standby_for: Option<String>,
+    /// The object that it wrote to `$SKILL_METADATA`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<Json>,
+    /// What went wrong around the call without changing its outcome.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    /// SHA-256 of the input, with defaults filled in and files by their content.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input_hash: Option<String>,
+    /// SHA-256 of the payload.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_hash: Option<String>,
+    /// The last 8 KiB of the skill's log. Escape it to show it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub stderr: String,
+    /// Those that it ran under, for explaining it.
+    #[serde(skip)]
+    pub(crate) limits: Limits,
+    /// Whether this call's own work may have happened. A duplicate does no work, so it has not started.
+    #[serde(skip)]
+    pub(crate) effect: Effect,
+}
+
+/// A stand-in for the answer that a call did not get. The call has failed all the same.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Fallback {
+    /// `cache`, `skill` or `static`; or `handler`, for the step that a flow routed the failure to.
+    pub tier: String,
+    /// Unless it is a handler's, it meets the skill's output schema. A static fallback may have only words.
+    #[serde(
+        default,
+        deserialize_with = "json::present",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub payload: Option<Json>,
+    /// When a cached payload was made, as RFC 3339.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub as_of: Option<String>,
+    /// The skill that stood in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skill_id: Option<String>,
+    /// For the person who is waiting. It may be the skill's own text, so escape it to show it.
+    pub user_message: String,
+    /// What they can do.
+    pub next_actions: Vec<String>,
+    /// For an admin: the `trace_id`, and the `input_hashes` of the skill's last three calls.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alert: Option<Json>,
+}
+
+impl Fallback {
+    pub(crate) const HANDLER: &str = "handler";
+    /// The most bytes of a message for the user.
+    pub(crate) const MAX_WORDS: usize = 4096;
+
+    pub(crate) fn new(tier: &str, user_message: String) -> Self {
+        Self {
+            tier: tier.into(),
+            payload: None,
+            as_of: None,
+            skill_id: None,
+            user_message,
+            next_actions: Vec::new(),
+            alert: None,
+        }
+    }
+}
+
+/// A call's outcome in one word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Status {
+    /// There is a payload.
+    Success,
+    /// The error is transient.
+    TempFailure,
+    /// The error is recoverable or unrecoverable.
+    PermFailure,
+    /// The skill crashed or broke a limit.
+    Catastrophic,
+}
+
+impl Status {
+    pub(crate) const NAMES: [&str; 4] = ["success", "temp_failure", "perm_failure", "catastrophic"];
+
+    pub(crate) fn of(failure: Option<&Failure>) -> Self {
+        match failure.map(|failure| failure.level) {
+            None => Self::Success,
+            Some(Level::Transient) => Self::TempFailure,
+            Some(Level::Recoverable | Level::Unrecoverable) => Self::PermFailure,
+            Some(Level::Catastrophic) => Self::Catastrophic,
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::TempFailure => "temp_failure",
+            Self::PermFailure => "perm_failure",
+            Self::Catastrophic => "catastrophic",
+        }
+    }
+}
+
+/// Whether a skill takes calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Health {
+    /// It does.
+    Healthy,
+    /// It is refused until its next trial.
+    Unhealthy,
+}
+
+impl Health {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Unhealthy => "unhealthy",
+        }
+    }
+}
+
+/// What a skill's whole process tree used.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Usage {
+    /// User and system time.
+    pub cpu_ms: f64,
+    /// The most that it held at once.
+    pub peak_memory_bytes: u64,
+    /// What it sent to its proxy and its clients, if it had any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_sent: Option<u64>,
+    /// What they sent to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_received: Option<u64>,
+}
+
+/// What confined a call.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Isolation {
+    /// `full`, `landlock` or `weak`.
+    pub level: String,
+    /// Those of `namespaces`, `landlock`, `seccomp`, `rlimits` and `cgroup` that were in force.
+    pub layers: Vec<String>,
+    /// What enforced the memory limit: `cgroup` or `watchdog`.
+    pub memory: String,
+    /// What its level usually has, and this host would not give: `proc`, `seccomp_listener`,
+    /// `unprivileged_user` or `file_modes`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<String>,
+}
+
+/// Something that a skill was refused.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Denied {
+    /// `syscall`, `host`, `connections`, `client` or `skill`.
+    pub kind: String,
+    /// Which one. Escape it to show it.
+    pub name: String,
+    /// The flag that would allow a host, or more connections.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flag: Option<String>,
+}
+
+/// A regular file that a skill made.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct OutputFile {
+    /// Its path within the output folder.
+    pub name: String,
+    /// In bytes.
+    pub size: u64,
+    /// Of its content, in hex.
+    pub sha256: String,
+    /// Whether it has the execute bit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub executable: bool,
+    /// Its content, unless it has a `path`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base64: Option<String>,
+    /// Where it was written on the host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+}
+
+impl CallResult {
+    /// A result that is still to be concluded.
+    pub(crate) fn begin() -> Self {
+        Self {
+            status: Status::TempFailure,
+            payload: None,
+            error: None,
+            skill_id: None,
+            version: None,
+            health: None,
+            execution_id: Uuid::now_v7().to_string(),
+            trace_id: Uuid::new_v4().simple().to_string(),
+            attempts: 0,
+            duration_ms: 0.0,
+            usage: None,
+            isolation: None,
+            denied: Vec::new(),
+            files: Vec::new(),
+            steps: Vec::new(),
+            precheck: None,
+            fallback: None,
+            deduplicated: false,
+            duplicate_of: None,
+            standby_for: None,
+            metadata: None,
+            warnings: Vec::new(),
+            input_hash: None,
+            output_hash: None,
+            stderr: String::new(),
+            limits: Limits::default(),
+            effect: Effect::NotStarted,
+        }
+    }
+
+    /// Of a failure that is no call's.
+    pub(crate) fn of(failure: Failure) -> Self {
+        let mut result = Self::begin();
+        result.conclude(Err(failure));
+        result
+    }
+
+    pub(crate) fn conclude(&mut self, answer: Result<Json, Failure>) {
+        self.status = Status::of(answer.as_ref().err());
+        self.output_hash = answer.as_ref().ok().map(Json::hash);
+        (self.payload, self.error) = match answer {
+            Ok(payload) => (Some(payload), None),
+            Err(failure) => (None, Some(failure)),
+        };
+    }
+
+    /// Whether the sandbox failed it with one of `codes`.
+    pub(crate) fn is_any(&self, codes: &[Code]) -> bool {
+        self.error
+            .as_ref()
+            .is_some_and(|failure| codes.iter().any(|code| failure.is(*code)))
+    }
+}
+
+impl Usage {
+    /// What two attempts, or two steps of a flow, used together.
+    pub(crate) fn sum(one: Option<Self>, other: Option<Self>) -> Option<Self> {
+        let add = |one: Option<u64>, other: Option<u64>| {
+            one.into_iter().chain(other).reduce(u64::saturating_add)
+        };
+        one.into_iter().chain(other).reduce(|one, other| Self {
+            cpu_ms: ((one.cpu_ms + other.cpu_ms) * 1000.0).round() / 1000.0,
+            peak_memory_bytes: one.peak_memory_bytes.max(other.peak_memory_bytes),
+            bytes_sent: add(one.bytes_sent, other.bytes_sent),
+            bytes_received: add(one.bytes_received, other.bytes_received),
+        })
+    }
+
+    pub(crate) fn new(usage: sandbox_runner::Usage) -> Self {
+        Self {
+            cpu_ms: precise_millis(usage.cpu),
+            peak_memory_bytes: usage.peak_memory,
+            bytes_sent: None,
+            bytes_received: None,
+        }
+    }
+}
+
+impl Isolation {
+    pub(crate) fn new(isolation: &sandbox_runner::Isolation) -> Self {
+        let layers = [
+            ("namespaces", isolation.level == sandbox_runner::Level::Full),
+            ("landlock", isolation.landlock),
+            ("seccomp", true),
+            ("rlimits", true),
+            ("cgroup", isolation.cgroup),
+        ];
+        let layers = layers
+            .into_iter()
+            .filter(|(_, on)| *on)
+            .map(|(name, _)| name.into());
+        let missing = isolation.gaps.iter().map(|gap| match gap {
+            Gap::Proc => "proc",
+            Gap::Listener => "seccomp_listener",
+            Gap::UnprivilegedUser => "unprivileged_user",
+            Gap::FileModes => "file_modes",
+        });
+        Self {
+            level: isolation.level.name().into(),
+            layers: layers.collect(),
+            memory: if isolation.memory_cgroup {
+                "cgroup"
+            } else {
+                "watchdog"
+            }
+            .into(),
+            missing: missing.map(Into::into).collect(),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Turns the validator's errors into a short list that a person or a model can act on.
+
+use std::fmt;
+
+use jsonschema::ValidationError;
+use jsonschema::error::ValidationErrorKind as Kind;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::graph::{Graph, Node};
+use crate::base::text;
+use crate::result::{Code, Failure};
+
+const MAX_PROBLEMS: usize = 50;
+/// How many names are compared in search of a near miss.
+const MAX_NAMES: usize = 500;
+
+/// One thing that is wrong with a document.
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Problem {
+    /// A JSON Pointer to the field, whether it is there or missing. Empty for the whole document.
+    pub path: String,
+    pub reason: String,
+}
+
+impl Problem {
+    pub(super) fn whole(reason: &str) -> Self {
+        Self {
+            path: String::new(),
+            reason: reason.into(),
+        }
+    }
+
+    pub fn new(path: &str, reason: &str) -> Self {
+        Self {
+            path: text::shorten(path, 300).into(),
+            reason: text::shorten(reason, 300).into(),
+        }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.path.strip_prefix('/') {
+            Some(field) => write!(formatter, "{field}: {}", self.reason),
+            None => formatter.write_str(&self.reason),
+        }
+    }
+}
+
+pub fn explain<'a>(
+    errors: impl IntoIterator<Item = ValidationError<'a>>,
+    graph: &Graph,
+    document: &Value,
+) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for error in errors.into_iter().take(MAX_PROBLEMS) {
+        for problem in explain_one(&error, graph, document) {
+            if problems.len() < MAX_PROBLEMS && !problems.contains(&problem) {
+                problems.push(problem);
+            }
+        }
+    }
+    problems
+}
+
+fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<Problem> {
+    let (path, value) = (error.instance_path(), error.instance());
+    let declared = || declared(graph, document, path.as_str());
+    match error.kind() {
+        Kind::Required {
+            property: Value::String(name),
+        } => {
+            let declared = declared();
+            let present = value
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(key, _)| key.as_str());
+            let strays = present
+                .take(MAX_NAMES)
+                .filter(|key| !declared.contains(key));
+            let reason = match text::nearest(name, strays) {
+                Some(stray) => format!("is required; found {stray:?}, did you mean {name:?}?"),
+                None => "is required".into(),
+            };
+            vec![Problem::new(path.join(name).as_str(), &reason)]
+        }
+        Kind::AdditionalProperties { unexpected } | Kind::UnevaluatedProperties { unexpected } => {
+            let mut absent = declared();
+            absent.retain(|name| value.get(name).is_none());
+            let stray = |name: &String| {
+                let reason = format!(
+                    "is not a known field{}",
+                    text::did_you_mean(name, absent.iter().copied())
+                );
+                Problem::new(path.join(name).as_str(), &reason)
+            };
+            unexpected.iter().take(MAX_PROBLEMS).map(stray).collect()
+        }
+        Kind::BacktrackLimitExceeded { .. } => {
+            vec![Problem::new(
+                path.as_str(),
+                "would take too long to match against the schema's pattern",
+            )]
+        }
+        _ => {
+            let shown = match &**value {
+                Value::Array(_) => "the array".into(),
+                Value::Object(_) => "the object".into(),
+                Value::String(text) => format!("{:?}", text::shorten(text, 60)),
+                scalar => text::shorten(&scalar.to_string(), 60).into(),
+            };
+            vec![Problem::new(
+                path.as_str(),
+                &error.masked_with(shown).to_string(),
+            )]
+        }
+    }
+}
+
+/// The properties that the schema names for the object at `pointer`.
+fn declared<'g>(graph: &'g Graph, document: &Value, pointer: &str) -> Vec<&'g str> {
+    let (mut nodes, mut value) = (graph.holding(&[0]), document);
+    for segment in pointer
+        .split('/')
+        .skip(1)
+        .map(referencing::unescape_segment)
+    {
+        let index = segment.parse::<usize>().ok().filter(|_| value.is_array());
+        let next =
+            |node: &&Node| index.map_or_else(|| node.property(&segment), |index| node.item(index));
+        nodes = graph.holding(&nodes.iter().filter_map(next).collect::<Vec<_>>());
+        value = index.map_or_else(|| &value[&*segment], |index| &value[index]);
+    }
+    nodes
+        .iter()
+        .flat_map(|node| node.properties.keys())
+        .map(String::as_str)
+        .take(MAX_NAMES)
+        .collect()
+}
+
+/// The failure for an input or an output (`what`) that has these problems.
+pub fn mismatch(code: Code, what: &str, problems: &[Problem]) -> Failure {
+    /// How many problems the message spells out. The details have them all.
+    const IN_MESSAGE: usize = 5;
+    let mut listed: Vec<_> = problems
+        .iter()
+        .take(IN_MESSAGE)
+        .map(Problem::to_string)
+        .collect();
+    if problems.len() > IN_MESSAGE {
+        listed.push("and more".into());
+    }
+    code.because(format!("the {what} is not valid: {}", listed.join("; ")))
+        .detail("fields", serde_json::json!(problems))
+}

@@ -1,0 +1,99 @@
+//! What a schema says of one place in a document, under any of its alternatives. It guides how a
+//! value is written, and never whether it is valid.
+
+use std::collections::BTreeSet;
+
+use super::Schema;
+use super::graph::{Id, Node};
+
+/// The subschemas that may apply to one value. With no schema there are none.
+#[derive(Clone, Default)]
+pub struct Shape<'a> {
+    all: &'a [Node],
+    nodes: Vec<&'a Node>,
+}
+
+impl<'a> Shape<'a> {
+    pub fn of(schema: Option<&'a Schema>) -> Self {
+        schema.map_or_else(Self::default, |schema| {
+            Self::new(&schema.graph.nodes, vec![0])
+        })
+    }
+
+    fn new(all: &'a [Node], mut next: Vec<Id>) -> Self {
+        let (mut nodes, mut seen) = (Vec::new(), vec![false; all.len()]);
+        while let Some(id) = next.pop() {
+            if !std::mem::replace(&mut seen[id], true) {
+                nodes.push(&all[id]);
+                next.extend(all[id].always.iter().chain(&all[id].tried));
+            }
+        }
+        Self { all, nodes }
+    }
+
+    pub fn property(&self, name: &str) -> Self {
+        Self::new(
+            self.all,
+            self.nodes
+                .iter()
+                .filter_map(|node| node.property(name))
+                .collect(),
+        )
+    }
+
+    /// The shape of a nested field, from the names that lead to it.
+    pub fn field<'name>(&self, names: impl Iterator<Item = &'name str>) -> Self {
+        names.fold(self.clone(), |shape, name| shape.property(name))
+    }
+
+    pub fn item(&self) -> Self {
+        Self::new(
+            self.all,
+            self.nodes.iter().filter_map(|node| node.items).collect(),
+        )
+    }
+
+    /// The types that it names.
+    pub fn types(&self) -> BTreeSet<&'a str> {
+        self.nodes
+            .iter()
+            .flat_map(|node| &node.types)
+            .map(String::as_str)
+            .collect()
+    }
+
+    /// Whether it names the type `kind`, and not `rival`.
+    pub fn prefers(&self, kind: &str, rival: &str) -> bool {
+        let types = self.types();
+        types.contains(kind) && !types.contains(rival)
+    }
+
+    /// The properties that it describes or requires.
+    pub fn names(&self) -> BTreeSet<&'a str> {
+        let names = self
+            .nodes
+            .iter()
+            .flat_map(|node| node.properties.keys().chain(&node.required_names));
+        names.map(String::as_str).collect()
+    }
+
+    /// Whether it refuses the properties that it does not describe.
+    pub fn is_closed(&self) -> bool {
+        self.nodes
+            .iter()
+            .filter_map(|node| node.additional_properties)
+            .any(|id| self.all[id].is_false)
+    }
+
+    /// Whether a valid object is likely to have the property `name`, once defaults are filled in.
+    pub fn provides(&self, name: &str) -> bool {
+        self.nodes
+            .iter()
+            .any(|node| node.required_names.iter().any(|required| required == name))
+            || self
+                .property(name)
+                .nodes
+                .iter()
+                .any(|node| node.default.is_some())
+    }
+}

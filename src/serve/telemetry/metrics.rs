@@ -1,0 +1,176 @@
+//! Prometheus metrics. A label is a skill that exists, or one of a few words of ours, so no caller
+//! can make them grow.
+
+use std::collections::HashSet;
+
+use prometheus::core::Collector;
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder,
+    exponential_buckets,
+};
+use sandbox_runner::StartKind;
+
+use crate::admin::catalogue::Listing;
+use crate::exec::Definition;
+use crate::pipeline::Report;
+use crate::result::Health;
+
+const SKILL: &str = "skill_id";
+
+pub struct Metrics {
+    calls: IntCounterVec,
+    duration: HistogramVec,
+    retries: IntCounterVec,
+    fallbacks: IntCounterVec,
+    pool: IntCounterVec,
+    refusals: IntCounterVec,
+}
+
+impl Metrics {
+    pub fn new() -> Result<Self> {
+        let counter =
+            |name, help, labels: &[&str]| IntCounterVec::new(Opts::new(name, help), labels);
+        let duration = HistogramOpts::new(
+            "sandbox_call_duration_seconds",
+            "How long the calls that ran took.",
+        );
+        Ok(Self {
+            calls: counter(
+                "sandbox_calls_total",
+                "Calls, by how they ended.",
+                &[SKILL, "status"],
+            )?,
+            duration: HistogramVec::new(
+                duration.buckets(exponential_buckets(0.001, 2.0, 17)?),
+                &[SKILL],
+            )?,
+            retries: counter(
+                "sandbox_retries_total",
+                "Attempts after the first, by their number.",
+                &[SKILL, "attempt"],
+            )?,
+            fallbacks: counter(
+                "sandbox_fallbacks_total",
+                "Fallbacks, by tier.",
+                &[SKILL, "tier"],
+            )?,
+            pool: counter(
+                "sandbox_pool_starts_total",
+                "Starts, by what the warm pool had: miss, hit or prestarted.",
+                &[SKILL, "pool"],
+            )?,
+            refusals: counter(
+                "sandbox_refusals_total",
+                "Calls that were refused before they had a skill.",
+                &["code"],
+            )?,
+        })
+    }
+
+    pub fn observe(
+        &self,
+        Report {
+            result,
+            attempts,
+            start_kinds,
+            ..
+        }: &Report,
+        skill: Option<&Definition>,
+    ) {
+        let Some(id) = skill.map(Definition::id) else {
+            return result
+                .error
+                .iter()
+                .for_each(|failure| self.refusals.with_label_values(&[&failure.code]).inc());
+        };
+        self.calls
+            .with_label_values(&[id, result.status.name()])
+            .inc();
+        if result.effect.has_started() {
+            self.duration
+                .with_label_values(&[id])
+                .observe(result.duration_ms / 1000.0);
+        }
+        for retry in attempts.iter().skip(1) {
+            self.retries
+                .with_label_values(&[id, &retry.attempt.to_string()])
+                .inc();
+        }
+        for fallback in result.fallback.iter().filter(|_| !result.deduplicated) {
+            self.fallbacks
+                .with_label_values(&[id, &fallback.tier])
+                .inc();
+        }
+        for kind in start_kinds {
+            let pool = match kind {
+                StartKind::Cold => "miss",
+                StartKind::Warm => "hit",
+                StartKind::Prestarted => "prestarted",
+            };
+            self.pool.with_label_values(&[id, pool]).inc();
+        }
+    }
+
+    /// Those of these skills, and with `load` the server's own: how many calls are running and waiting.
+    pub fn text(&self, skills: &[Listing], load: Option<(usize, usize)>) -> Result<String> {
+        let healthy = IntGaugeVec::new(
+            Opts::new("sandbox_skill_healthy", "Whether the skill takes calls."),
+            &[SKILL],
+        )?;
+        for skill in skills {
+            healthy
+                .with_label_values(&[&skill.skill_id])
+                .set((skill.health == Health::Healthy).into());
+        }
+        let now = IntGaugeVec::new(
+            Opts::new(
+                "sandbox_calls_in_progress",
+                "Calls that are running, or waiting for their turn.",
+            ),
+            &["state"],
+        )?;
+        for (state, count) in load
+            .iter()
+            .flat_map(|(running, waiting)| [("running", running), ("waiting", waiting)])
+        {
+            now.with_label_values(&[state]).set(*count as i64);
+        }
+        let counters = [
+            &self.calls,
+            &self.retries,
+            &self.fallbacks,
+            &self.pool,
+            &self.refusals,
+        ]
+        .map(|counter| Box::new(counter.clone()) as Box<dyn Collector>);
+        let others: [Box<dyn Collector>; 3] = [
+            Box::new(self.duration.clone()),
+            Box::new(healthy),
+            Box::new(now),
+        ];
+        let registry = Registry::new();
+        counters
+            .into_iter()
+            .chain(others)
+            .try_for_each(|collector| registry.register(collector))?;
+
+        let (mut families, ids) = (
+            registry.gather(),
+            HashSet::<&str>::from_iter(skills.iter().map(|skill| &*skill.skill_id)),
+        );
+        families.retain_mut(|family| {
+            family.mut_metric().retain(|metric| {
+                match metric
+                    .get_label()
+                    .iter()
+                    .find(|label| label.name() == SKILL)
+                {
+                    Some(label) => ids.contains(label.value()),
+                    None => load.is_some(),
+                }
+            });
+            !family.get_metric().is_empty()
+        });
+        TextEncoder::new().encode_to_string(&families)
+    }
+}

@@ -1,0 +1,156 @@
+//! A span for each call, sent in batches as OTLP over HTTP, in its JSON form.
+
+use std::env;
+use std::time::{Duration, SystemTime};
+
+use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot};
+use url::Url;
+
+use crate::base::http::client_builder;
+use crate::config::Config;
+use crate::pipeline::Report;
+use crate::result::{Code, Failure};
+use crate::serve::log::Log;
+
+/// Spans beyond this many are dropped while the collector is away.
+const BACKLOG: usize = 4096;
+const PAUSE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// From OTLP's enums.
+const KIND_SERVER: u8 = 2;
+const STATUS_ERROR: u8 = 2;
+
+pub struct Exporter(mpsc::Sender<Item>);
+
+enum Item {
+    Span(Value),
+    Flush(oneshot::Sender<()>),
+}
+
+impl Exporter {
+    /// If `config.toml` or OpenTelemetry's usual variables name a collector.
+    pub fn start(config: &Config, log: &Log) -> Result<Option<Self>, Failure> {
+        let variable = |name: &str| {
+            env::var(format!("OTEL_{name}"))
+                .ok()
+                .filter(|value| !value.is_empty())
+        };
+        let invalid =
+            |what: &str| Code::INVALID_CONFIG.because(format!("cannot send traces: {what}"));
+        let traces = |base: String| format!("{}/v1/traces", base.trim_end_matches('/'));
+        let configured = config
+            .serve
+            .otlp
+            .as_ref()
+            .map(|base| traces(base.to_string()));
+        let url = configured
+            .or_else(|| variable("EXPORTER_OTLP_TRACES_ENDPOINT"))
+            .or_else(|| variable("EXPORTER_OTLP_ENDPOINT").map(traces));
+        let Some(url) = url else { return Ok(None) };
+        let url: Url = url
+            .parse()
+            .map_err(|_| invalid("the endpoint is not a URL"))?;
+        let mut headers =
+            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        for pair in variable("EXPORTER_OTLP_HEADERS")
+            .iter()
+            .flat_map(|list| list.split(','))
+        {
+            let header = pair.split_once('=').and_then(|(name, value)| {
+                Some((
+                    HeaderName::try_from(name.trim()).ok()?,
+                    HeaderValue::from_bytes(&Vec::from_iter(percent_decode_str(value.trim())))
+                        .ok()?,
+                ))
+            });
+            headers.extend([header.ok_or_else(|| {
+                invalid("OTEL_EXPORTER_OTLP_HEADERS must be NAME=VALUE, between commas")
+            })?]);
+        }
+        let web = client_builder()
+            .default_headers(headers)
+            .timeout(TIMEOUT)
+            .build()
+            .map_err(|error| invalid(&error.to_string()))?;
+        let resource = json!({"attributes": attributes([("service.name", variable("SERVICE_NAME").or(Some("sandbox".into())))])});
+        let (sender, items) = mpsc::channel(BACKLOG);
+        tokio::spawn(export(items, web, url, resource, log.clone()));
+        Ok(Some(Self(sender)))
+    }
+
+    pub fn add(&self, report: &Report) {
+        let (result, end) = (
+            &report.result,
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        );
+        let code = result.error.as_ref().map(|failure| failure.code.clone());
+        let span = json!({
+            "traceId": result.trace_id,
+            "spanId": report.span_id(),
+            "parentSpanId": report.parent_span.as_deref().unwrap_or_default(),
+            "name": result.skill_id.as_deref().unwrap_or("refusal"),
+            "kind": KIND_SERVER,
+            "startTimeUnixNano": end.saturating_sub(report.began.elapsed()).as_nanos().to_string(),
+            "endTimeUnixNano": end.as_nanos().to_string(),
+            "status": code.as_ref().map_or(json!({}), |code| json!({"code": STATUS_ERROR, "message": code})),
+            "attributes": attributes([
+                ("sandbox.execution_id", Some(result.execution_id.clone())),
+                ("sandbox.skill_id", result.skill_id.clone()),
+                ("sandbox.version", result.version.clone()),
+                ("sandbox.status", Some(result.status.name().into())),
+                ("sandbox.attempts", Some(result.attempts.to_string())),
+                ("sandbox.fallback", result.fallback.as_ref().map(|fallback| fallback.tier.clone())),
+                ("error.type", code),
+            ]),
+        });
+        let _ = self.0.try_send(Item::Span(span));
+    }
+
+    pub async fn flush(&self) {
+        let (done, flushed) = oneshot::channel();
+        let _ = self.0.try_send(Item::Flush(done));
+        let _ = tokio::time::timeout(TIMEOUT, flushed).await;
+    }
+}
+
+fn attributes<const N: usize>(all: [(&str, Option<String>); N]) -> Value {
+    all.into_iter()
+        .filter_map(|(key, value)| Some(json!({"key": key, "value": {"stringValue": value?}})))
+        .collect()
+}
+
+async fn export(
+    mut items: mpsc::Receiver<Item>,
+    web: reqwest::Client,
+    url: Url,
+    resource: Value,
+    log: Log,
+) {
+    let (mut batch, mut was_sent) = (Vec::new(), true);
+    while items.recv_many(&mut batch, BACKLOG).await > 0 {
+        let (mut spans, mut waiting) = (Vec::new(), Vec::new());
+        for item in batch.drain(..) {
+            match item {
+                Item::Span(span) => spans.push(span),
+                Item::Flush(done) => waiting.push(done),
+            }
+        }
+        if !spans.is_empty() {
+            let body = json!({"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": {"name": "sandbox"}, "spans": spans}]}]});
+            let sent = web
+                .post(url.clone())
+                .body(body.to_string())
+                .send()
+                .await
+                .and_then(reqwest::Response::error_for_status);
+            if let (true, Err(error)) = (std::mem::replace(&mut was_sent, sent.is_ok()), sent) {
+                log.warn("traces_lost", &error.without_url().to_string(), json!({}));
+            }
+        }
+        drop(waiting);
+        tokio::time::sleep(PAUSE).await;
+    }
+}

@@ -1,0 +1,222 @@
+//! A skill's folder as a tar archive. One that is unpacked may be hostile: it gets only what a published folder may have,
+//! and nothing is written through a link.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use tar::{Archive, Builder, EntryType, Header};
+
+use super::snapshot::{Kind, MAX_BYTES, MAX_PATH, Snapshot};
+use crate::base::units::Unit;
+use crate::manifest::folder::MAX_ENTRIES;
+
+/// The most that may come between two files. The `tar` crate holds a long name in memory.
+const MAX_HEADERS: u64 = 16 << 10;
+
+/// Of the files that are made.
+#[derive(Clone, Copy)]
+pub enum Modes {
+    #[cfg(feature = "postgres")]
+    ReadOnly = 0o555,
+    #[cfg(feature = "oci")]
+    Writable = 0o755,
+}
+
+/// It has no time and no owner, so the same files give the same bytes.
+pub fn pack(snapshot: &Snapshot, to: impl Write) -> io::Result<()> {
+    let mut archive = Builder::new(to);
+    for (path, kind) in &snapshot.entries {
+        let (mut header, (entry, mode, size)) = (
+            Header::new_gnu(),
+            match kind {
+                Kind::Folder => (EntryType::Directory, 0o755, 0),
+                Kind::Link(_) => (EntryType::Symlink, 0o777, 0),
+                Kind::File { size, executable } => (
+                    EntryType::Regular,
+                    if *executable { 0o755 } else { 0o644 },
+                    *size,
+                ),
+            },
+        );
+        header.set_entry_type(entry);
+        header.set_mode(mode);
+        header.set_size(size);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(0);
+        match kind {
+            Kind::Folder => archive.append_data(&mut header, path, io::empty())?,
+            // As a path it would be tidied, and the folder would have another digest.
+            Kind::Link(target) => {
+                archive
+                    .append_pax_extensions([("linkpath", target.as_os_str().as_encoded_bytes())])?;
+                archive.append_data(&mut header, path, io::empty())?;
+            }
+            // One that has shrunk meanwhile must not shift the entries after it.
+            Kind::File { .. } => archive.append_data(
+                &mut header,
+                path,
+                snapshot.folder.file(path)?.chain(io::repeat(0)).take(size),
+            )?,
+        }
+    }
+    archive.into_inner().map(drop)
+}
+
+#[cfg(feature = "postgres")]
+pub fn pack_folder(path: &Path, to: impl Write) -> io::Result<()> {
+    pack(
+        &Snapshot::survey(&crate::manifest::folder::Folder::open(path)?, &[])?,
+        to,
+    )
+}
+
+/// Makes the folder `to`, where nobody else can write, and waits for the disk. After an error a part of it may be left.
+pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
+    let (allowance, mut bytes) = (Cell::new(MAX_HEADERS), 0u64);
+    let (mut archive, mut folders) = (
+        Archive::new(Allowed(from, &allowance)),
+        HashSet::from([PathBuf::new()]),
+    );
+    let refuse = |path: &Path, why: &str| {
+        Err(io::Error::other(format!(
+            "{:?} {why}",
+            crate::base::text::shorten(&path.to_string_lossy(), 200)
+        )))
+    };
+    fs::create_dir(to)?;
+    for (count, entry) in archive.entries()?.enumerate() {
+        let mut entry = entry?;
+        let path = PathBuf::from_iter(
+            entry
+                .path()?
+                .components()
+                .filter(|part| *part != Component::CurDir),
+        );
+        let (kind, place) = (entry.header().entry_type(), to.join(&path));
+        bytes = bytes.saturating_add(entry.size());
+        if !path
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)))
+            || path.as_os_str().len() > MAX_PATH
+            || path.iter().any(|name| name == ".git")
+        {
+            return refuse(&path, "is no path within a skill's folder");
+        }
+        // Where a link or a file has a folder's name, this fails.
+        for folder in Vec::from_iter(path.ancestors().skip(usize::from(!kind.is_dir())))
+            .into_iter()
+            .rev()
+        {
+            if folders.insert(folder.into()) {
+                fs::create_dir(to.join(folder)).or_else(|error| {
+                    refuse(folder, &format!("cannot be made a folder: {error}"))
+                })?;
+            }
+        }
+        if bytes > MAX_BYTES || count >= MAX_ENTRIES || folders.len() > MAX_ENTRIES {
+            return Err(io::Error::other(format!(
+                "it holds more than {} or {MAX_ENTRIES} files",
+                Unit::Size.show(MAX_BYTES)
+            )));
+        }
+        allowance.set(entry.size() + MAX_HEADERS);
+        match kind {
+            EntryType::Directory | EntryType::XGlobalHeader => {}
+            EntryType::Symlink => symlink(entry.link_name()?.unwrap_or_default(), place)?,
+            EntryType::Regular => {
+                let mode = modes as u32
+                    & if entry.header().mode()? & 0o100 == 0 {
+                        0o666
+                    } else {
+                        0o777
+                    };
+                let mut file = File::options()
+                    .write(true)
+                    .create_new(true)
+                    .mode(mode)
+                    .open(place)?;
+                io::copy(&mut entry, &mut file).and_then(|_| file.sync_all())?;
+            }
+            _ => return refuse(&path, "is not a file, a folder or a symlink"),
+        }
+    }
+    folders
+        .iter()
+        .try_for_each(|folder| File::open(to.join(folder))?.sync_all())
+}
+
+/// A reader that gives only so many more bytes.
+struct Allowed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Allowed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.0.read(buffer)?;
+        let left = self.1.get().checked_sub(read as u64);
+        self.1
+            .set(left.ok_or_else(|| io::Error::other("an entry's header is too large"))?);
+        Ok(read)
+    }
+}
+
+#[cfg(all(test, feature = "oci", feature = "postgres"))]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::store::package::snapshot;
+
+    #[test]
+    fn a_folder_comes_back_with_its_digest() {
+        let place = tempfile::tempdir().unwrap();
+        let ([from, to], mut bytes) = (
+            ["from", "to"].map(|name| place.path().join(name)),
+            Vec::new(),
+        );
+        let deep = from.join("é".repeat(100)).join("empty");
+        fs::create_dir_all(&deep).unwrap();
+        File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o700)
+            .open(deep.with_file_name("run"))
+            .unwrap()
+            .write_all(b"x")
+            .unwrap();
+        symlink(format!(".//{}/./b/", "a".repeat(200)), from.join("link")).unwrap();
+        pack_folder(&from, &mut bytes).unwrap();
+        unpack(&bytes[..], &to, Modes::ReadOnly).unwrap();
+        assert_eq!(
+            snapshot::digest(&from).unwrap(),
+            snapshot::digest(&to).unwrap()
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, ..Default::default() })]
+
+        /// Each path and each link stays within the test's own folder, however it is followed.
+        #[test]
+        fn no_archive_writes_outside_its_folder(entries in prop::collection::vec(("[0125]", "(\\./)?(a|b|a/b|a/x|\\.\\./x|ROOT/x)", "\\.\\.|\\.\\./x|ROOT|ROOT/x|a"), 1..4)) {
+            let place = tempfile::tempdir().unwrap();
+            let (root, mut archive) = (place.path().join("1/2/3"), Builder::new(Vec::new()));
+            fs::create_dir_all(&root).unwrap();
+            fs::write(root.join("x"), "old").unwrap();
+            for (kind, path, target) in entries {
+                let ([path, target], mut header) = ([path, target].map(|path| path.replace("ROOT", root.to_str().unwrap())), Header::new_gnu());
+                archive.append_pax_extensions([("path", path.as_bytes()), ("linkpath", target.as_bytes())]).unwrap();
+                header.set_entry_type(EntryType::new(kind.as_bytes()[0]));
+                header.set_mode(0o644);
+                header.set_size(3);
+                archive.append_data(&mut header, "short", &b"new"[..]).unwrap();
+            }
+            let _ = unpack(&archive.into_inner().unwrap()[..], &root.join("to"), Modes::Writable);
+            prop_assert_eq!((fs::read_dir(&root).unwrap().count(), fs::read_to_string(root.join("x")).unwrap()), (2, "old".into()));
+        }
+    }
+}

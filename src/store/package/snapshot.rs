@@ -1,0 +1,144 @@
+//! A copy of a skill's folder, and its digest. No symlink is followed.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+use walkdir::{DirEntry, WalkDir};
+
+use crate::base::units::Unit;
+use crate::manifest::folder::{Folder, MAX_ENTRIES};
+
+pub const MAX_BYTES: u64 = 256 << 20;
+pub const MAX_PATH: usize = 1024;
+
+/// What is to be copied, in the order of its paths.
+pub struct Snapshot<'a> {
+    pub(super) folder: &'a Folder,
+    pub(super) entries: Vec<(PathBuf, Kind)>,
+}
+
+pub(super) enum Kind {
+    Folder,
+    Link(PathBuf),
+    File { size: u64, executable: bool },
+}
+
+impl<'a> Snapshot<'a> {
+    /// Reads no content, so a folder that is too large is refused at once. It leaves out `.git`, and
+    /// the canonical paths in `skip`.
+    pub fn survey(folder: &'a Folder, skip: &[PathBuf]) -> io::Result<Self> {
+        let wanted = |entry: &DirEntry| {
+            entry.file_name() != ".git" && !skip.iter().any(|path| path == entry.path())
+        };
+        let (mut entries, mut bytes) = (Vec::new(), 0u64);
+        for entry in WalkDir::new(&folder.path)
+            .min_depth(1)
+            .into_iter()
+            .filter_entry(wanted)
+        {
+            let entry = entry?;
+            let (status, path) = (
+                entry.metadata()?,
+                entry
+                    .path()
+                    .strip_prefix(&folder.path)
+                    .map_err(io::Error::other)?,
+            );
+            let kind = if status.is_dir() {
+                Kind::Folder
+            } else if status.is_symlink() {
+                Kind::Link(fs::read_link(entry.path())?)
+            } else if status.is_file() {
+                bytes = bytes.saturating_add(status.len());
+                Kind::File {
+                    size: status.len(),
+                    executable: status.permissions().mode() & 0o100 != 0,
+                }
+            } else {
+                return Err(io::Error::other(format!(
+                    "{path:?} is not a file, a folder or a symlink"
+                )));
+            };
+            entries.push((path.to_owned(), kind));
+            let excess = [
+                (bytes > MAX_BYTES).then(|| format!("more than {}", Unit::Size.show(MAX_BYTES))),
+                (entries.len() > MAX_ENTRIES).then(|| format!("more than {MAX_ENTRIES} files")),
+                (path.as_os_str().len() > MAX_PATH)
+                    .then(|| format!("a path of more than {MAX_PATH} bytes")),
+            ];
+            if let Some(excess) = excess.into_iter().flatten().next() {
+                return Err(io::Error::other(format!("it holds {excess}")));
+            }
+        }
+        entries.sort_by(|one, other| one.0.cmp(&other.0));
+        Ok(Self { folder, entries })
+    }
+
+    /// Of modes, only the execute bit counts.
+    pub fn digest(&self) -> io::Result<String> {
+        let mut hasher = Sha256::new();
+        for (path, kind) in &self.entries {
+            let (tag, content) = match kind {
+                Kind::Folder => ("folder", Vec::new()),
+                Kind::Link(target) => ("link", target.as_os_str().as_bytes().into()),
+                Kind::File { size, executable } => {
+                    let (mut file, mut own, mut chunk) = (
+                        self.folder.file(path)?.take(*size),
+                        Sha256::new(),
+                        [0; 1 << 16],
+                    );
+                    while let read @ 1.. = file.read(&mut chunk)? {
+                        own.update(&chunk[..read]);
+                    }
+                    (
+                        if *executable { "program" } else { "file" },
+                        hex::encode(own.finalize()).into(),
+                    )
+                }
+            };
+            hasher.update([tag.as_bytes(), path.as_os_str().as_bytes(), &content, b""].join(&0));
+        }
+        Ok(hex::encode(hasher.finalize()))
+    }
+
+    /// Makes the folder `to`, with read-only files, and waits for the disk.
+    pub fn copy(&self, to: &Path) -> io::Result<()> {
+        fs::create_dir(to)?;
+        for (path, kind) in &self.entries {
+            let copied = self.copy_one(path, kind, &to.join(path));
+            copied.map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
+        }
+        let real = self
+            .entries
+            .iter()
+            .filter(|(_, kind)| !matches!(kind, Kind::Link(_)));
+        real.map(|(path, _)| to.join(path))
+            .chain([to.into()])
+            .try_for_each(|path| File::open(path)?.sync_all())
+    }
+
+    fn copy_one(&self, path: &Path, kind: &Kind, to: &Path) -> io::Result<()> {
+        match kind {
+            Kind::Folder => fs::create_dir(to),
+            Kind::Link(target) => symlink(target, to),
+            Kind::File { size, executable } => {
+                let mut copy = File::create_new(to)?;
+                io::copy(&mut self.folder.file(path)?.take(*size), &mut copy)?;
+                copy.set_permissions(Permissions::from_mode(if *executable {
+                    0o555
+                } else {
+                    0o444
+                }))
+            }
+        }
+    }
+}
+
+/// The digest of the folder at `path`.
+pub fn digest(path: &Path) -> io::Result<String> {
+    Snapshot::survey(&Folder::open(path)?, &[])?.digest()
+}
