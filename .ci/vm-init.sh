@@ -2,28 +2,27 @@
 # shellcheck shell=dash disable=SC2154
 # The first process of a virtual machine of .ci/vm. The kernel's command line sets:
 #
-#   tests     filters for the promise tests, between commas
+#   tests     filters for tests/isolation, between commas, and the word "library" for tests/library.rs
 #   lacks     the layers that the machine is meant to lack
 #   as        "user", to run them as an ordinary user
 #   delegate  to run them in a cgroup that is marked as systemd marks a delegated one
 set -e
 [ $$ = 1 ]
 
-# The initramfs cannot be pivoted away from, as a sandbox must.
-if [ ! -e /moved ]; then
+# A sandbox must pivot away from the root. It cannot from the initramfs, but can from a second mount of it.
+if [ ! -e /new ]; then
     /bin/busybox --install -s /bin
+    chmod 755 /
     mkdir /new
-    mount -t tmpfs -o mode=755,size=90% none /new
-    for entry in /*; do
-        case $entry in /new | /dev) ;; *) cp -a "$entry" /new ;; esac
-    done
-    touch /new/moved
-    exec switch_root /new /init
+    mount --bind / /new
+    cd /new
+    mount --move . /
+    exec chroot . /init
 fi
 
 export PATH=/bin
 mkdir -p /dev /etc /proc /sys /tmp
-chmod 1777 /tmp
+mount -t tmpfs none /tmp
 mount -t proc none /proc
 mount -t sysfs none /sys
 mount -t devtmpfs none /dev
@@ -51,8 +50,14 @@ fi
 TEST_HOST_LACKS=$(echo "$lacks" | tr , ' ')
 export TEST_HOST_LACKS TEST_IN_VM=1
 uname -mr
-run="promises --include-ignored --test-threads 1 --show-output $(echo "$tests" | tr , ' ') >/tmp/log; status=\$?"
-run="$run; grep -v '^    \\|^$\\|^successes' /tmp/log; [ \$status = 0 ]"
-case $tests in vm::*) ;; *) run="$run && library" ;; esac
+# Each machine shows that it lacks exactly what it is meant to lack.
+filters=levels::the_host_lacks_only
+library=true
+for word in $(echo "$tests" | tr , ' '); do
+    if [ "$word" = library ]; then library=library; else filters="$filters $word"; fi
+done
+run="isolation --list | check-filters $filters || exit"
+run="$run; isolation --include-ignored --test-threads 1 --show-output $filters >/tmp/log; status=\$?"
+run="$run; grep -v '^    \\|^$\\|^successes' /tmp/log; [ \$status = 0 ] && $library"
 if su "${as:-root}" -c "$run" 2>&1; then echo ALL PASSED; fi
 reboot -f

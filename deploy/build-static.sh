@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# build-static.sh [x86_64|aarch64]...: builds target/dist/sandbox-ARCH, which needs no library and has no
-# feature. With no argument it builds both. CARGO_ARGS, such as --features=oci, are added to those of `cargo build`.
+# build-static.sh [x86_64|aarch64]...: builds target/dist/sandbox-ARCH, which needs no shared library and has no
+# optional feature. With no argument it builds both. CARGO_ARGS, such as --features=oci, are added to `cargo build`.
 #
 # It takes Rust's standard library for ARCH-unknown-linux-gnu, and ARCH-linux-gnu-gcc with a static
 # libc. On Debian, for the other architecture: gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
@@ -14,11 +14,11 @@ mkdir -p "$out/dist"
 for arch; do
     target=$arch-unknown-linux-gnu
     env "CC_${target//-/_}=$arch-linux-gnu-gcc" RUSTFLAGS="-C target-feature=+crt-static -C linker=$arch-linux-gnu-gcc" \
-        cargo build --release --locked --no-default-features --target "$target" --bin sandbox "${more[@]}"
-    cp "$out/$target/release/sandbox" "$out/dist/sandbox-$arch"
+        cargo build --profile dist --locked --no-default-features --target "$target" --bin sandbox "${more[@]}"
+    cp "$out/$target/dist/sandbox" "$out/dist/sandbox-$arch"
     if readelf --program-headers "$out/dist/sandbox-$arch" | grep INTERP; then
         echo "$out/dist/sandbox-$arch is not static" >&2
         exit 1
     fi
 done
-ls -l "$out/dist"
+ls -l "$out"/dist/sandbox-*

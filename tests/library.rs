@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 use support::{Fixture, eventually, has, processes, status};
 use tokio::task::JoinSet;
 
-/// These tests count this process's children and descriptors, so they take turns.
+/// These tests count this process's children and descriptors, so they run one at a time.
 fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn load(fixture: &Fixture) -> (Sandbox, Skill) {
@@ -149,9 +149,9 @@ fn counts_stay_flat_under_parallel_cancelled_calls() {
                     if number % 3 == 0 {
                         assert_eq!(payload(sandbox.call(skill, json!(0)).await), 0);
                     } else {
-                        let patience = Duration::from_millis(number * 4);
+                        let timeout = Duration::from_millis(number * 4);
                         assert!(
-                            tokio::time::timeout(patience, sandbox.call(skill, json!(20)))
+                            tokio::time::timeout(timeout, sandbox.call(skill, json!(20)))
                                 .await
                                 .is_err()
                         );

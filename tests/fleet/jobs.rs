@@ -10,7 +10,7 @@ use crate::Fleet;
 use crate::support::eventually;
 use crate::support::http::{Answer, Served};
 
-/// Notes its input, and with `hold` in that waits to be let go.
+/// A script that notes its input and, if that has `hold`, waits for `release_waiting_skills`.
 const NOTE: &str = r#"in=$(cat); [ "$in" ] || exit; echo "$in" >>$RUNS
 case $in in *hold*) for _ in $(seq 3000); do [ -e $RUNS.go ] && break; sleep 0.01; done; esac; echo "$in""#;
 
@@ -71,7 +71,7 @@ fn post(server: &Served, id: &str, input: Value, headers: &[&str]) -> Answer {
     ))
 }
 
-/// Returns its path.
+/// Returns the job's path.
 #[track_caller]
 fn submit(server: &Served, id: &str, input: Value, headers: &[&str]) -> String {
     let answer = post(server, id, input, headers);
@@ -105,7 +105,7 @@ fn a_worker_killed_amid_a_thousand_jobs_loses_none_and_repeats_none_that_is_not_
     fleet.result(&paths[520], &[]);
     let _others = [fleet.worker(1), fleet.worker(2)];
     drop(doomed);
-    fleet.nodes[0].let_go();
+    fleet.nodes[0].release_waiting_skills();
 
     let (results, mut runs) = (
         Vec::from_iter(paths.iter().map(|path| fleet.result(path, &[]))),
@@ -243,7 +243,7 @@ fn a_job_that_ends_while_postgresql_is_down_keeps_its_result() {
     );
     eventually(|| fleet.nodes[0].runs().len() == 1);
     fleet.postgres.stop();
-    fleet.nodes[0].let_go();
+    fleet.nodes[0].release_waiting_skills();
     std::thread::sleep(Duration::from_secs(1));
     fleet.postgres.start();
     assert_eq!(fleet.result(&job, &[])["payload"], "hold");

@@ -99,7 +99,7 @@ fn a_flow_whose_node_has_died_goes_on_on_another() {
     eventually(|| author.runs() == ["a", "b"]);
     fleet.servers[1].child.kill().unwrap();
     fleet.servers[1].child.wait().unwrap();
-    author.let_go();
+    author.release_waiting_skills();
     assert_eq!(
         fleet.servers[2].call(FLOW, json!({}), &key).outcome(),
         (200, "success")
@@ -116,7 +116,7 @@ fn without_postgresql_nothing_runs_and_the_nodes_recover_by_themselves() {
     caught.send(&fleet.servers[0].dispatch(ID, json!("hold"), &[]));
     eventually(|| fleet.nodes[0].runs().len() == 1);
     fleet.postgres.stop();
-    fleet.nodes[0].let_go();
+    fleet.nodes[0].release_waiting_skills();
     let caught = caught.answer().json;
     assert_holds(&caught["warnings"], &["the result was not recorded"]);
 

@@ -14,7 +14,7 @@ use crate::support::{Fixture, assert_holds, feed, host};
 /// The password is `hunter2`.
 const USERS: &str = "ada:$2b$04$EzFgh0LDKH2h8G31G/KW.OR5VzjBxT662eQn3kUoe9bA5uZH6FlW2";
 
-/// With a place that has logged in to it.
+/// An OCI registry, and a fixture that has logged in to it.
 fn registry() -> (Service, Fixture, String) {
     let (mut service, mut place) = (
         Service::new("docker-registry serve config.yml"),
@@ -34,7 +34,7 @@ fn registry() -> (Service, Fixture, String) {
     (service, place, address)
 }
 
-/// Puts `layer` there as `evil:latest`, by hand.
+/// Puts `layer` in the registry as `evil:latest`, by hand.
 fn plant(address: &str, layer: &[u8]) {
     let curl = |words: &[&str], body: &[u8]| {
         let output = feed(

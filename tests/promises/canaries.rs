@@ -80,7 +80,7 @@ fn a_canary_that_is_slower_is_withdrawn() {
     needs!("sqlite");
     let place = Fixture::with_versions(&["1.0.0"]);
     versions(&place, ID, 0..10);
-    // Whatever this host's load, stable is on record as quick.
+    // Whatever this host's load, the stable version is on record as quick.
     place.sql("UPDATE audit SET body = json_replace(body, '$.duration_ms', 1)");
     place.publish("1.1.0", "sleep 0.03; echo 1", "", &[]);
     place.says(&["canary", ID, "1.1.0", "--percent", "100"], 0);

@@ -10,7 +10,7 @@ use crate::support::{Fixture, Reply, eventually, host};
 
 const KEY: [&str; 2] = ["--idempotency-key", "k"];
 const PAY: &str = "echo paid >>$RUNS; wc -l <$RUNS";
-/// The same, once the test has removed `shared/runs.shut`.
+/// Like `PAY`, but it answers only once the test has removed `shared/runs.shut`.
 const PAY_SLOWLY: &str =
     "echo paid >>$RUNS; while test -e $RUNS.shut; do sleep 0.02; done; wc -l <$RUNS";
 

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::registry::{ID, each};
 use crate::support::{Fixture, Reply, assert_holds, eventually};
 
-/// It answers until `$RUNS` exists.
+/// A script that answers until `$RUNS` exists.
 const FAILING: &str =
     r#"test -e $RUNS && { echo '{"error": {"code": "DOWN"}}'; exit 1; }; echo '{"sky": "own"}'"#;
 const SCHEMA: &str =

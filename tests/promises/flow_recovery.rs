@@ -73,7 +73,7 @@ fn a_cancelled_flow_is_undone_and_stays_so() {
     let child = start_until(&place, "./skill", &KEYED, "b");
     kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM).unwrap();
     Reply::from(child).fails("CANCELLED", "");
-    place.let_go();
+    place.release_waiting_skills();
     assert_eq!(place.dispatch("./skill", &KEYED).json["deduplicated"], true);
     assert_eq!(place.runs(), ["a", "b", "una"]);
 }
@@ -143,7 +143,7 @@ fn a_flow_that_dies_between_any_two_steps_goes_on() {
             all.concat()
         ));
         crash(start_until(&place, "./skill", &KEYED, "gap"));
-        place.let_go();
+        place.release_waiting_skills();
         assert_eq!(
             place.dispatch("./skill", &KEYED).payload(),
             &json!({"as": "a"})
@@ -166,7 +166,7 @@ fn a_crash_keeps_the_route_that_was_taken_and_the_undoing_that_was_begun() {
         ));
         let flags = [&KEYED[..], &["--input", input]].concat();
         crash(start_until(&place, "./skill", &flags, last));
-        place.let_go();
+        place.release_waiting_skills();
         assert_eq!(place.dispatch("./skill", &flags).steps(), "a b c:LATER d");
         let mut runs = place.runs();
         runs.dedup();
@@ -192,7 +192,7 @@ fn a_transient_failure_is_retryable_only_where_no_step_would_repeat() {
     place
         .dispatch("./skill", &[&KEYED[..], &["--input", "1"]].concat())
         .fails("IDEMPOTENCY_CONFLICT", "");
-    place.let_go();
+    place.release_waiting_skills();
     place.dispatch("./skill", &KEYED).payload();
     assert_eq!(place.dispatch("./skill", &KEYED).json["deduplicated"], true);
     assert_eq!(place.runs(), ["a", "b", "a", "b", "b"]);
@@ -212,7 +212,7 @@ fn a_flow_whose_result_is_gone_or_whose_file_was_edited_does_not_begin_again() {
         .dispatch("./skill", &KEYED)
         .fails("OUTCOME_UNKNOWN", "edited");
     place.set_flow(&text);
-    place.let_go();
+    place.release_waiting_skills();
     place.dispatch("./skill", &KEYED).payload();
     place.sql("DELETE FROM kept");
     place
@@ -252,7 +252,7 @@ fn a_running_flow_keeps_its_versions_through_a_promotion_and_a_crash() {
             crash(child);
             child = place.start(FLOW, &KEYED[2..]);
         }
-        place.let_go();
+        place.release_waiting_skills();
         let reply = Reply::from(child);
         assert_eq!(
             (reply.payload(), &reply.json["version"]),
@@ -282,7 +282,7 @@ fn a_step_that_another_way_reaches_in_a_later_run_is_not_repeated() {
             place.dispatch("./skill", &KEYED).fails("LATER", "")["retryable"],
             retryable
         );
-        place.let_go();
+        place.release_waiting_skills();
         assert_eq!(
             place.dispatch("./skill", &KEYED).code() == "success",
             retryable
@@ -332,7 +332,7 @@ fn a_run_that_cannot_ask_how_a_step_went_undoes_nothing() {
         .dispatch("./skill", &flags)
         .fails("PERMISSION_DENIED", "");
     role("money");
-    place.let_go();
+    place.release_waiting_skills();
     place.dispatch("./skill", &flags).payload();
     assert_eq!(place.runs(), ["a", "b", "c", "c"]);
 }

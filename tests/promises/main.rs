@@ -1,55 +1,31 @@
-//! The promises of docs/security.md and the interface, each tried through the `sandbox` command.
+//! The promises that do not depend on how a skill is confined, each tried through the `sandbox` command. A test whose
+//! result could differ with the isolation level or the user belongs in `tests/isolation`.
 
-mod admission;
 mod audit;
 mod authors;
 mod callers;
 mod canaries;
 mod catalog;
-mod clients;
-mod contract;
-mod databases;
-mod devices;
 mod duplicates;
 mod durability;
-mod examples;
 mod explanations;
 mod fallbacks;
-mod files;
 mod flow_files;
 mod flow_recovery;
 mod flows;
-mod grants;
 mod health;
-mod hosts;
-mod import;
-mod inputs;
-mod levels;
-mod lifetime;
-mod limits;
-mod manifests;
 mod mcp;
-mod nesting;
-mod outputs;
+#[cfg(feature = "model")]
+mod models;
+mod peers;
 mod permissions;
-mod polling;
-mod pools;
-mod programs;
 mod publishing;
 mod retries;
 mod rules;
-mod run;
-mod runtimes;
 mod search;
-mod secrets;
+mod security_page;
 mod serving;
-mod soak;
-mod state;
 #[path = "../support/mod.rs"]
 mod support;
-mod syscalls;
-mod templates;
 mod versions;
-mod vm;
 mod watching;
-mod world;

@@ -1,4 +1,4 @@
-//! `sandbox mcp`, message by message. `tests/peers.rs` has the official clients.
+//! `sandbox mcp`, message by message. `peers.rs` has the official clients.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdout, Stdio};

@@ -1,4 +1,4 @@
-//! `search` and `eval`. An endpoint stands in for a model here; `tests/models.rs` has real ones.
+//! `search` and `eval`. A fake endpoint replaces the model here; `models.rs` has real models.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -28,7 +28,7 @@ fn shop() -> Fixture {
     ])
 }
 
-/// Its vectors have a dimension for each of a few topics. It wants a key.
+/// An embedding endpoint that wants a key. Its vectors have a dimension for each of a few topics.
 fn endpoint() -> Server {
     Server::new(|request| {
         let (head, body) = request.split_once("\r\n\r\n").unwrap();

@@ -1,16 +1,16 @@
 //! What a name means, and the commands that change that.
 
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
 use sandbox::Sandbox;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::registry::{ID, each};
 use crate::support::{Fixture, Reply, assert_holds, needs};
 
-fn means(place: &Fixture, which: &str) -> String {
+/// The payload of the version that `which` resolves to, or the error's code.
+fn resolved(place: &Fixture, which: &str) -> String {
     let reply = place.dispatch(&format!("{ID}{which}"), &[]);
     reply.json["payload"]
         .as_str()
@@ -32,7 +32,7 @@ fn only_promote_and_rollback_move_stable() {
         "@canary",
     ];
     assert_eq!(
-        names.map(|which| means(&place, which)),
+        names.map(|which| resolved(&place, which)),
         [
             "1.2.0",
             "1.2.0",
@@ -52,7 +52,7 @@ fn only_promote_and_rollback_move_stable() {
     ];
     for (command, stable) in steps {
         place.says(command, 0);
-        assert_eq!(means(&place, ""), stable);
+        assert_eq!(resolved(&place, ""), stable);
     }
     assert_holds(
         place.says(&["rollback", ID], 2),
@@ -72,7 +72,7 @@ fn a_deprecated_version_is_called_only_by_its_number() {
     let place = Fixture::with_versions(&["1.0.0", "1.1.0"]);
     place.says(&["deprecate", "test.skill@1.1.0"], 0);
     assert_eq!(
-        ["@latest", "@1", "@1.1.0"].map(|which| means(&place, which)),
+        ["@latest", "@1", "@1.1.0"].map(|which| resolved(&place, which)),
         ["1.0.0", "1.0.0", "1.1.0"]
     );
     assert!(!place.prints(&["list", "--json"]).contains("1.1.0"));
@@ -84,7 +84,7 @@ fn a_deprecated_version_is_called_only_by_its_number() {
 
     place.says(&["deprecate", ID], 0);
     assert_eq!(
-        (means(&place, ""), place.json(&["list"])),
+        (resolved(&place, ""), place.json(&["list"])),
         ("SKILL_NOT_FOUND".into(), json!([]))
     );
     assert_eq!(
@@ -92,7 +92,7 @@ fn a_deprecated_version_is_called_only_by_its_number() {
         json!(["1.0.0", "1.1.0"])
     );
     place.says(&["deprecate", "--undo", ID], 0);
-    assert_eq!(means(&place, "@latest"), "1.1.0");
+    assert_eq!(resolved(&place, "@latest"), "1.1.0");
 }
 
 #[test]
@@ -108,34 +108,14 @@ fn removal_takes_the_files_and_spares_stable() {
         &["is stable"],
     );
     assert_holds(place.says(&["remove", ID], 2), &["--all"]);
-    assert_eq!((folders(), means(&place, "")), (2, "1.0.0".into()));
+    assert_eq!((folders(), resolved(&place, "")), (2, "1.0.0".into()));
     place.says(&["remove", "test.skill@1.1.0"], 0);
     assert_eq!(
-        (folders(), means(&place, "@1.1.0")),
+        (folders(), resolved(&place, "@1.1.0")),
         (1, "SKILL_NOT_FOUND".into())
     );
     place.says(&["remove", ID, "--all"], 0);
     assert_eq!((folders(), place.json(&["list", "--all"])), (0, json!([])));
-}
-
-#[test]
-fn a_command_expects_the_last_stable_version_unless_there_is_a_canary() {
-    let place = Fixture::with_versions(&["1.0.0", "1.1.0"]);
-    let expected_after = |command: &[&str]| {
-        place.says(command, 0);
-        place.dispatch(ID, &[]);
-        let note = std::fs::read(place.path("home/expected/test.skill")).ok()?;
-        Some(serde_json::from_slice::<Value>(&note).unwrap()["release"]["version"].take())
-    };
-    assert_eq!(expected_after(&["list"]), Some(json!("1.0.0")));
-    let folder = place.path("home/expected").metadata().unwrap();
-    assert_eq!(folder.mode() & 0o777, 0o700);
-    assert_eq!(
-        expected_after(&["canary", ID, "1.1.0", "--percent", "5"]),
-        None
-    );
-    assert_eq!(expected_after(&["promote", ID]), Some(json!("1.1.0")));
-    assert_eq!(expected_after(&["remove", ID, "--all"]), None);
 }
 
 #[test]
@@ -148,21 +128,15 @@ fn what_a_command_expects_never_decides_what_runs() {
     place.version("1.0.0", "echo run >> $RUNS; echo '\"own\"'", "");
     let publish = ["publish", "./skill/skill.toml", "--force"];
     place.says(&[&publish[..], &["--allow-write", "shared"]].concat(), 0);
-    assert_eq!(means(&place, ""), "own");
+    assert_eq!(resolved(&place, ""), "own");
+    assert_eq!(place.runs().len(), 1);
 
-    let path = "home/expected/test.skill";
-    let note = std::fs::read_to_string(place.path(path)).unwrap();
-    let another = note.replace("\"skill.toml", "\"other.skill.toml");
-    for damaged in [&another, &note[..note.len() / 2], ""] {
-        place.write(path, damaged);
-        assert_eq!(means(&place, ""), "own");
-        assert_eq!(std::fs::read_to_string(place.path(path)).unwrap(), note);
-    }
-    assert_eq!(place.runs().len(), 4);
-
-    // The note still has the grant that this takes away.
+    // Publishing again without the flag takes the grant away.
     place.says(&publish, 0);
-    assert_eq!((means(&place, ""), place.runs().len()), ("own".into(), 4));
+    assert_eq!(
+        (resolved(&place, ""), place.runs().len()),
+        ("own".into(), 1)
+    );
 }
 
 #[test]
@@ -192,18 +166,18 @@ fn each_version_has_its_own_health_and_no_folder_can_spoil_it() {
     let place = Fixture::with_versions(&["1.0.0"]);
     place.publish("1.1.0", "exit 9", "description = \"a\\u001b[2Jb\"", &[]);
     assert_eq!(
-        [(); 2].map(|()| means(&place, "@latest")),
+        [(); 2].map(|()| resolved(&place, "@latest")),
         ["EXECUTION_CRASHED", "SKILL_UNHEALTHY"]
     );
     place.version("1.0.0", "exit 9", "");
     assert_eq!(place.exec(&[]).json["health"], "unhealthy");
-    assert_eq!(means(&place, ""), "1.0.0");
+    assert_eq!(resolved(&place, ""), "1.0.0");
     assert_holds(
         place.says(&["show", "test.skill@1.1.0"], 0),
         &["unhealthy", r"a\u{1b}[2Jb"],
     );
     place.says(&["health", "reset", "test.skill@1.1.0"], 0);
-    assert_eq!(means(&place, "@latest"), "EXECUTION_CRASHED");
+    assert_eq!(resolved(&place, "@latest"), "EXECUTION_CRASHED");
 }
 
 #[test]

@@ -57,8 +57,8 @@ impl Fixture {
         self.call(input, &[&["--allow-write", "shared"], flags].concat())
     }
 
-    /// Lets the steps that hold, or fail for now, succeed.
-    pub fn let_go(&self) {
+    /// Lets each step succeed that waits (`hold`) or fails for now (`LATER`).
+    pub fn release_waiting_skills(&self) {
         self.write("shared/runs.go", "");
     }
 }

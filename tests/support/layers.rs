@@ -10,12 +10,12 @@ use serde_json::Value;
 
 use super::BINARY;
 
-/// `walls` is either of the first two, `vm` a virtual machine that `.ci/vm` started, and `sqlite` the store unless
-/// `TEST_STORE` names a PostgreSQL server.
+/// What a test can need. `namespaces_or_landlock` is any level above `weak`, `vm` is a virtual machine that `.ci/vm`
+/// started, and `sqlite` is the store unless `TEST_STORE` names a PostgreSQL server.
 pub const LAYERS: [&str; 7] = [
     "namespaces",
     "landlock",
-    "walls",
+    "namespaces_or_landlock",
     "cgroup",
     "root",
     "vm",
@@ -36,8 +36,8 @@ static ISOLATION: LazyLock<Value> = LazyLock::new(|| {
 pub fn has(layer: &str) -> bool {
     assert!(LAYERS.contains(&layer));
     match layer {
-        "walls" => ISOLATION["level"] != "weak",
-        // Not merely by name, in a user namespace of one id.
+        "namespaces_or_landlock" => ISOLATION["level"] != "weak",
+        // Not the root of a user namespace that maps only one id.
         "root" => {
             let ids = std::fs::read_to_string("/proc/self/uid_map").unwrap();
             nix::unistd::geteuid().is_root() && ids.split_whitespace().nth(2) != Some("1")
@@ -69,7 +69,7 @@ pub fn lacks(layer: &str) -> bool {
         may_lack().is_none_or(|meant| meant.iter().any(|meant| meant == layer)),
         "{test} needs {layer}"
     );
-    // Past the harness, which would hide it.
+    // Not with `eprintln!`, whose output the test harness hides.
     let _ = writeln!(
         io::stderr(),
         "not run: {test} needs {layer}, which this host lacks"
@@ -89,15 +89,15 @@ pub(crate) use needs;
 
 /// The least that lets a skill run here.
 pub fn grants() -> Grants {
-    if has("walls") {
+    if has("namespaces_or_landlock") {
         Grants::new()
     } else {
         Grants::new().allow_weak_isolation()
     }
 }
 
-/// Whether root can grant only what is nobody's: at `weak`, and on the tmpfs of Linux 6.1, which has
-/// no idmapped mounts.
-pub fn root_cannot_lend() -> bool {
-    has("root") && (!has("walls") || (has("vm") && has("namespaces")))
+/// Whether root can grant only files that the user `nobody` owns. That is so at `weak`, and on the tmpfs of Linux 6.1,
+/// which has no idmapped mounts.
+pub fn root_cannot_idmap() -> bool {
+    has("root") && (!has("namespaces_or_landlock") || (has("vm") && has("namespaces")))
 }

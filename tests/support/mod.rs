@@ -53,9 +53,9 @@ fn compile(name: &str, source: &[u8]) -> Vec<u8> {
 /// A folder with `skill/` in it, and the state folder `home/` beside that.
 pub struct Fixture {
     folder: TempDir,
-    /// What its commands are to find missing, in the words of `without.c`.
+    /// The kernel features to hide from its commands, as `without.c` names them.
     lacking: Option<&'static str>,
-    /// For its commands, beside `SANDBOX_HOME`.
+    /// Variables for its commands, beside `SANDBOX_HOME`.
     pub env: BTreeMap<&'static str, String>,
 }
 
@@ -121,10 +121,10 @@ impl Fixture {
         self.install("skill/probe", &PROBE);
     }
 
-    /// A skill that sends its input's `say` to the address in the variable `door`, and gives the answer.
-    pub fn talker(door: &str, rest: &str) -> Self {
+    /// A skill that sends its input's `say` to the address in `variable`, and gives the answer.
+    pub fn talker(variable: &str, rest: &str) -> Self {
         Self::probe(
-            &format!("talk {door}"),
+            &format!("talk {variable}"),
             &format!("input.stdin = '{{{{say}}}}'\noutput.format = 'text'\n{rest}"),
         )
     }
@@ -170,11 +170,11 @@ impl Fixture {
             .arg(args[0]);
         if ["exec", "run", "test", "publish", "serve", "mcp"].contains(&args[0])
             && self.lacking.is_none()
-            && !has("walls")
+            && !has("namespaces_or_landlock")
         {
             command.arg("--allow-weak-isolation");
         }
-        if self.lacking.is_none() && layers::root_cannot_lend() {
+        if self.lacking.is_none() && layers::root_cannot_idmap() {
             host(&self.path(""), "chown -hR 65534 .");
         }
         command
@@ -365,7 +365,7 @@ impl Reply {
         error
     }
 
-    /// What the probe's try came to.
+    /// The errno of the probe's attempt, or 0 if it succeeded.
     #[track_caller]
     pub fn errno(&self) -> i32 {
         self.payload()["errno"].as_i64().unwrap() as i32
@@ -452,8 +452,8 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// `text` without the host folder that the private ones are under where there are no namespaces.
-pub fn unrooted(text: &str) -> String {
+/// `text` without the path of the call's folder. Without namespaces, `/in` and `/out` are under that host folder.
+pub fn without_call_folder(text: &str) -> String {
     let root = regex::Regex::new(r"[\w/.-]*/sandbox-\w+/call").unwrap();
     root.replace_all(text, "").into()
 }

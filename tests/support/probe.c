@@ -103,7 +103,7 @@ static int send_to(void) {
     return report(fd < 0 ? fd : sendto(fd, "", 1, 0, (void *)&ip, sizeof ip));
 }
 
-/* The door whose address is in that variable, or with a number, that port. */
+/* Connects to the egress port whose address is in that variable or, given a number, to that port. */
 static int dial(const char *name) {
     const char *address = getenv(name);
     struct sockaddr_in ip = {AF_INET, htons(atoi(address ? strrchr(address, ':') + 1 : name)), {htonl(INADDR_LOOPBACK)}};
@@ -111,7 +111,7 @@ static int dial(const char *name) {
     return connect(fd, (void *)&ip, sizeof ip) ? -1 : fd;
 }
 
-/* talk DOOR [HELD]: sends stdin and prints the answer, with that many other connections open. */
+/* talk EGRESS [HELD]: sends stdin and prints the answer, with that many other connections open. */
 static int talk(void) {
     char buffer[65536];
     for (int i = 0; args[1] && i < number(1); i++) dial(args[0]);
@@ -124,7 +124,7 @@ static int talk(void) {
     return 0;
 }
 
-/* sneak PORT: every way to that loopback port but a door. */
+/* sneak PORT: every way to that loopback port but an egress port. */
 static int sneak(void) {
     struct sockaddr_in ip = {AF_INET, htons(number(0)), {htonl(INADDR_LOOPBACK)}};
     struct sockaddr_in6 six = {AF_INET6, ip.sin_port, 0, IN6ADDR_LOOPBACK_INIT}, mapped = {AF_INET6, ip.sin_port};
@@ -210,7 +210,7 @@ static int stall(void) {
     return touch(1, MAP_SHARED), sleep(LIFETIME);
 }
 
-/* spike MIB: over before any look can be counted on. */
+/* spike MIB: over before the watchdog is sure to take a sample. */
 static int spike(void) {
     long size = number(0) * MIB;
     munmap(mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0), size);

@@ -94,7 +94,7 @@ impl Fixture {
         format!("Authorization: Bearer {}", self.token(name, permissions))
     }
 
-    /// What stands before a `seq` of its audit chain: nothing, or on PostgreSQL its node's name.
+    /// The prefix of a `seq` in its audit chain: nothing, or on PostgreSQL its node's name.
     pub fn chain(&self) -> String {
         fs::read_to_string(self.path("home/node"))
             .map_or(String::new(), |node| format!("{}=", node.trim()))

@@ -125,7 +125,7 @@ impl Service {
         }
     }
 
-    /// At once, as in a crash. PostgreSQL must be left to end its children.
+    /// Stops the server at once, as in a crash. PostgreSQL must be left to end its children.
     pub fn stop(&mut self) {
         if let Some(mut child) = self.child.take() {
             let signal = if self.words[0].ends_with("postgres") {
@@ -175,7 +175,7 @@ pub fn psql(url: &str, statements: &str) -> String {
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
-/// The URL of an empty place at the server `url`: a schema, which is quicker to make than a database.
+/// The URL of an empty store at the server `url`: a schema, which is quicker to make than a database.
 pub fn new_database(url: &str) -> String {
     let name = format!("test_{}", uuid::Uuid::new_v4().simple());
     psql(url, &format!("CREATE SCHEMA {name}"));

@@ -32,7 +32,7 @@ fn host_processes_can_be_neither_seen_nor_signalled() {
 fn init_cannot_be_stopped_or_starved() {
     needs!("namespaces");
     let script = "kill -STOP 1; kill -KILL 1; kill -TERM 1; sleep 20";
-    // Only in a PID namespace is the shell number 2, and number 1 ours to aim at.
+    // Only in a PID namespace is the shell number 2, and number 1 our own init.
     let skill = Fixture::sh(
         &format!("test $$ = 2 || exit; {script}"),
         "limits.timeout = '300ms'",
@@ -101,8 +101,8 @@ fn local_sockets_work_with_the_network_off() {
 fn a_skill_has_no_privileges_and_is_first_to_die() {
     let skill = Fixture::probe("echo", "");
     let marker = skill.text_path("marker");
-    // Without walls, it may lower its score again.
-    let lower = if has("walls") {
+    // With neither namespaces nor Landlock, the skill may lower its OOM score again.
+    let lower = if has("namespaces_or_landlock") {
         "echo 0 >/proc/self/oom_score_adj"
     } else {
         ":"
@@ -170,7 +170,7 @@ fn a_skill_starts_with_default_signals_and_only_its_own_descriptors() {
         inside("grep -E '^Sig(Ign|Blk)' /proc/self/status"),
         "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n"
     );
-    // The fourth is the folder that `ls` is reading.
+    // The fourth descriptor is the folder that `ls` is reading.
     assert_eq!(inside("ls /proc/self/fd"), "0\n1\n2\n3\n");
 }
 

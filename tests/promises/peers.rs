@@ -1,13 +1,12 @@
 //! The server with other people's programs: the official MCP client and conformance suite, promtool
 //! and Chromium.
 
-mod support;
-
 use std::env;
 use std::process::Command;
 
 use serde_json::json;
-use support::{BINARY, Fixture, assert_holds};
+
+use crate::support::{self, BINARY, Fixture, assert_holds};
 
 /// The scenarios that apply to a server whose tools are programs. The others want a tool to log, sample,
 /// report progress or ask questions, or want prompts or resources of their own naming.
@@ -43,7 +42,7 @@ fn run(place: &Fixture, variable: &str, words: &[&str], input: &str) -> String {
 }
 
 fn script(name: &str) -> String {
-    format!("{}/tests/peers/{name}", env!("CARGO_MANIFEST_DIR"))
+    format!("{}/tests/promises/peers/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
 #[test]

@@ -13,7 +13,7 @@ fn say(skill: &Fixture, text: &str, flags: &[&str]) -> Reply {
 
 #[test]
 fn a_granted_host_is_reached_by_plain_http_and_by_a_tunnel() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::hello();
     let host = server.address();
     let skill = Fixture::talker("HTTP_PROXY", &format!("needs.hosts = [{host:?}]"));
@@ -52,7 +52,7 @@ fn a_granted_host_is_reached_by_plain_http_and_by_a_tunnel() {
 
 #[test]
 fn the_proxy_refuses_any_other_host_and_names_the_flag() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (granted, other, skill) = (
         Server::hello(),
         Server::hello(),
@@ -131,7 +131,7 @@ fn the_proxy_is_the_only_way_out() {
 
 #[test]
 fn connections_beyond_the_limit_are_refused() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (server, skill) = (Server::hello(), Fixture::talker("HTTP_PROXY 2", ""));
     let (host, get) = (
         server.address(),
@@ -171,7 +171,7 @@ fn connections_beyond_the_limit_are_refused() {
 
 #[test]
 fn the_operators_own_proxy_is_used_and_its_password_stays_with_the_supervisor() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let upstream = Server::new(|request| {
         if request.starts_with("CONNECT") {
             "HTTP/1.1 200 OK\r\n\r\n".into()
@@ -248,7 +248,7 @@ fn a_host_that_cannot_keep_a_skill_to_its_grant_refuses_it() {
 #[test]
 #[ignore = "needs curl, python3, a JDK, and in $CURRENT_NODE the prefix of Node 24 or later"]
 fn curl_python_node_and_java_reach_a_granted_https_server_and_no_other() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (server, other, skill) = (Server::secure(), Server::hello(), Fixture::empty());
     let elsewhere = format!("302 Found\r\nLocation: http://{}/", other.address());
     let redirect = Server::new(move |_| response(&elsewhere, ""));
@@ -316,7 +316,7 @@ fn curl_python_node_and_java_reach_a_granted_https_server_and_no_other() {
 #[test]
 #[ignore = "needs curl"]
 fn run_has_the_proxy_too_and_says_what_it_refused() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (server, other, place) = (Server::hello(), Server::hello(), Fixture::empty());
     let said = place.says(
         &[

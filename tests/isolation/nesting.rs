@@ -14,7 +14,7 @@ fn asking(id: &str, input: Value, context: Value) -> Value {
     json!({"say": request("POST /dispatch", &[&format!("Content-Length: {}", body.len())]) + &body})
 }
 
-/// The last result in what a skill heard.
+/// The last result that a skill received from `$SKILL_API`.
 fn heard(payload: &Value) -> Value {
     payload["text"]
         .as_str()
@@ -52,7 +52,7 @@ impl Fixture {
 
 #[test]
 fn a_skill_calls_only_what_it_was_granted_as_its_own_caller() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let place = Fixture::empty();
     place.publish_as(
         "inner",
@@ -124,7 +124,7 @@ fn a_skill_that_asks_for_no_skill_has_no_address() {
 
 #[test]
 fn a_cycle_is_named_and_depth_and_fan_out_are_bounded() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (place, ids) = (
         Fixture::empty(),
         Vec::from_iter((0..9).map(|number| format!("s{number}"))),
@@ -177,7 +177,7 @@ fn a_cycle_is_named_and_depth_and_fan_out_are_bounded() {
 
 #[test]
 fn a_callers_short_deadline_ends_the_call_and_spoils_no_health() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let place = Fixture::empty();
     place.publish_as("slow", "sleep 20", "", &[]);
     place.publish_caller("outer", &["slow"], "limits.timeout = '2s'");
@@ -192,7 +192,7 @@ fn a_callers_short_deadline_ends_the_call_and_spoils_no_health() {
 
 #[test]
 fn nesting_cannot_deadlock_on_a_servers_limits() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let place = Fixture::empty();
     place.publish_as("leaf", "echo 1", "limits.concurrency = 1", &[]);
     place.publish_caller("middle", &["leaf"], "");
@@ -221,7 +221,7 @@ fn nesting_cannot_deadlock_on_a_servers_limits() {
 
 #[test]
 fn a_flow_cannot_make_a_step_crash_by_starving_the_calls_that_it_makes() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let place = Fixture::probe("talk SKILL_API", "");
     place.publish_as("slow", "sleep 20", "", &[]);
     std::fs::create_dir(place.path("victim")).unwrap();

@@ -48,7 +48,7 @@ fn a_secret_comes_from_a_variable_a_file_or_a_systemd_credential() {
 
 #[test]
 fn no_grant_shows_systemds_credentials() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
     let files = [
         skill.write("run/unit/KEY", "1"),

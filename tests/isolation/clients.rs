@@ -53,7 +53,7 @@ fn statuses(skill: &Fixture, lines: &[&str]) -> (Vec<u16>, Reply) {
 
 #[test]
 fn the_server_gets_the_credential_and_the_skill_does_not() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::new(|request| {
         response(
             &format!("200 OK\r\nX-Echo: {}", request.lines().next().unwrap()),
@@ -109,7 +109,7 @@ fn the_server_gets_the_credential_and_the_skill_does_not() {
 
 #[test]
 fn the_servers_certificate_is_verified() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (server, stranger) = (Server::secure(), Server::secure());
     let place = Fixture::empty();
     let through = |host: &str, authority: &str| {
@@ -142,7 +142,7 @@ fn the_servers_certificate_is_verified() {
 
 #[test]
 fn the_credential_goes_to_no_other_origin() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let other = Server::hello();
     let elsewhere = format!("http://{}/x", other.address());
     let target = elsewhere.clone();
@@ -185,7 +185,7 @@ fn the_credential_goes_to_no_other_origin() {
 
 #[test]
 fn method_and_path_rules_hold() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::hello();
     let skill = plain(&server, "methods = ['get']\npaths = ['/contacts/*']");
     let (statuses, reply) = statuses(
@@ -209,7 +209,7 @@ fn method_and_path_rules_hold() {
 
 #[test]
 fn connections_are_pooled_and_the_rate_holds() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::hello();
     assert_eq!(
         statuses(&plain(&server, "rate = '3/h'"), &["GET /"; 4]).0,
@@ -220,7 +220,7 @@ fn connections_are_pooled_and_the_rate_holds() {
 
 #[test]
 fn no_request_is_sent_twice_and_the_breaker_opens() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::new(|request| match request.split(' ').nth(1) {
         Some("/v1/ok") => response("200 OK", ""),
         Some("/v1/broken") => response("500 Oops", ""),
@@ -250,7 +250,7 @@ fn no_request_is_sent_twice_and_the_breaker_opens() {
 
 #[test]
 fn a_slow_server_times_out_before_the_call_does() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::new(|_| (std::thread::sleep(Duration::from_secs(20)), String::new()).1);
     let reply = plain(&server, "").call(
         json!({"say": request("GET /", &[])}),
@@ -261,7 +261,7 @@ fn a_slow_server_times_out_before_the_call_does() {
 
 #[test]
 fn an_oauth_token_is_fetched_once_and_renewed_when_it_expires_or_is_refused() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let issued = AtomicUsize::new(0);
     let issuer = Server::new(move |_| {
         let number = issued.fetch_add(1, Ordering::SeqCst);
@@ -311,7 +311,7 @@ fn an_oauth_token_is_fetched_once_and_renewed_when_it_expires_or_is_refused() {
 
 #[test]
 fn a_client_works_through_the_proxy_too() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (server, granted) = (Server::hello(), Server::hello());
     let skill = plain(&server, BEARER);
     let script = r#"printf 'GET %s/a HTTP/1.1\r\n\r\n' "$SKILL_CLIENT_CRM" | ./probe talk HTTP_PROXY
@@ -335,7 +335,7 @@ fn a_client_works_through_the_proxy_too() {
 
 #[test]
 fn one_call_cannot_use_anothers_client() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let both = Arc::new(Barrier::new(2));
     let held = both.clone();
     let server = Server::new(move |_| (held.wait(), held.wait(), response("200 OK", "hello")).2);
@@ -346,7 +346,7 @@ fn one_call_cannot_use_anothers_client() {
         .spawn()
         .unwrap();
     both.wait();
-    // Each call finds its first door at this port.
+    // Each call finds its first egress port at this port.
     let (thief, own) = (Fixture::talker("61080", ""), Server::hello());
     let tries = [
         thief.call(get.clone(), &[]),
@@ -367,7 +367,7 @@ fn one_call_cannot_use_anothers_client() {
 
 #[tokio::test]
 async fn calls_share_a_pool_and_see_a_new_secret_at_once() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::hello();
     let fixture = plain(&server, BEARER);
     let sandbox = Sandbox::with_home(fixture.path("home"));
@@ -434,7 +434,7 @@ fn a_missing_or_broken_client_is_named_and_no_error_quotes_a_credential() {
 
 #[test]
 fn a_redirect_does_not_inherit_a_credential_in_the_query() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::new(|_| response("302 Found\r\nLocation: #top", ""));
     let reply = ask(
         &plain(&server, "query.key = 'literal'"),
@@ -445,7 +445,7 @@ fn a_redirect_does_not_inherit_a_credential_in_the_query() {
 
 #[test]
 fn a_body_over_the_limit_is_not_sent_and_one_that_breaks_off_is_reported() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let server = Server::new(|_| "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf".into());
     let skill = plain(&server, "timeout = '1s'");
     let post = request("POST /", &["Content-Length: 2000"]) + &"x".repeat(2000);

@@ -21,7 +21,7 @@ const ASK: &str =
 struct Port {
     far_end: BufReader<PtyMaster>,
     path: String,
-    /// Without one open, the far end would read only errors.
+    /// Unless this end is held open, the far end reads only errors.
     _near_end: File,
 }
 
@@ -45,7 +45,7 @@ impl Port {
         }
     }
 
-    /// Plugs it in under the name `by-id` in `place`.
+    /// Plugs the port in under the name `by-id` in `place`.
     fn plugged(place: &Fixture) -> Self {
         let (port, link) = (Self::new(), place.path("by-id"));
         let _ = fs::remove_file(&link);
@@ -101,24 +101,24 @@ fn a_skill_talks_on_the_port_that_it_was_granted() {
 
 #[test]
 fn a_port_brings_its_ioctls_and_nothing_else() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (skill, port, other) = (Fixture::empty(), Port::new(), Port::new());
     let ioctl = |port_path: &str, request| {
         skill.set_probe(&format!("ioctl {port_path} {request}"), "");
         skill.exec(&["--allow-device", &port.path])
     };
-    // The second could not open it if the first had left it exclusive.
+    // The second call could not open the port if the first had left it exclusive.
     for request in [libc::TIOCEXCL, libc::TCGETS] {
         assert_eq!(ioctl(&port.path, request).errno(), 0);
     }
-    // Its argument, zero, stops the output.
+    // The ioctl's argument, zero, stops the output.
     skill.set_probe(&format!("ioctl {} {} 0", port.path, libc::TCXONC), "");
     assert_eq!(skill.exec(&["--allow-device", &port.path]).errno(), 0);
     skill.lines(
         &format!("echo still >{}", port.path),
         &["--allow-device", &port.path],
     );
-    // The discipline that it asks for is the one that it has.
+    // The ioctl asks for the line discipline that the port already has.
     assert_eq!(ioctl(&port.path, libc::TIOCSETD).errno(), libc::ENOTTY);
     assert!([libc::ENOENT, libc::EACCES].contains(&ioctl(&other.path, libc::TCGETS).errno()));
     assert_eq!(

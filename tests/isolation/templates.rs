@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, assert_holds, unrooted};
+use crate::support::{Fixture, assert_holds, without_call_folder};
 
-/// A skill that prints each argument that `words` come to, in brackets.
+/// A skill that prints each argument that `words` expand to, in brackets.
 fn bracketing(words: &str, rest: &str) -> Fixture {
     Fixture::manifest(&format!(
         "command = ['printf', '[%s]', {words}]\noutput.format = 'text'\n{rest}"
@@ -24,7 +24,7 @@ fn a_callers_text_stays_one_literal_argument() {
     ] {
         let reply = skill.call(json!({"a": text, "b": {"c": text}, "secret": "s"}), &[]);
         assert_eq!(
-            unrooted(reply.text()),
+            without_call_folder(reply.text()),
             format!("[{text}][x={text}][/out/f]")
         );
     }

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, assert_holds, needs, unrooted};
+use crate::support::{Fixture, assert_holds, needs, without_call_folder};
 
 const TAKES_FILES: &str =
     "input.files = ['f']\noutput.format = 'text'\nexit_codes.other = 'FAILED'";
@@ -31,14 +31,14 @@ fn files_and_folders_in_json_appear_under_in() {
         &[],
     );
     assert_eq!(
-        unrooted(reply.text()),
+        without_call_folder(reply.text()),
         "/in/a.txt /in/d\n{\"f\":[\"/in/a.txt\",\"/in/d\"]}\né\r\nbin\nran\n"
     );
 }
 
 #[test]
 fn a_host_file_is_shown_alone_and_without_a_copy() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = reader(
         r#"stat -Lc %i "$1"; head -c 5 "$1"; ls $0; cat $0/../data/other "$(dirname "$(realpath "$1")")/other" || :"#,
     );
@@ -55,7 +55,7 @@ fn a_host_file_is_shown_alone_and_without_a_copy() {
 
 #[test]
 fn input_files_cannot_be_changed() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = reader(
         "cd $0 || exit; for f in a d/b d/new inline new $HOME/control; do (echo x >>$f) && basename $f; done; rm -rf a d inline; chmod 777 a; ls",
     );
@@ -73,7 +73,7 @@ fn input_files_cannot_be_changed() {
 
 #[test]
 fn a_host_folder_leads_to_nothing_else() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = reader("cat $1/link $1/plain $1/home/state.db; :");
     let secret = skill.write("secret", "secret");
     skill.write("d/plain", "plain");

@@ -71,7 +71,7 @@ fn python() {
 #[test]
 #[ignore = "needs Debian's python3-venv"]
 fn python_from_a_venv_whose_base_is_elsewhere() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let place = Fixture::empty();
     // As under pyenv, the venv's python leads to a folder that is not the system's.
     place.write("base/bin/python3", "");

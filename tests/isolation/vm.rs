@@ -101,7 +101,7 @@ fn a_configured_cgroup_limits_each_call_and_is_left_empty() {
     supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
     eventually(|| host(Path::new(&ours), "cat cgroup.events").contains("populated 0"));
 
-    // Children that live for less than a look, and that nobody waits for, are counted.
+    // Children that live between two samples of the watchdog, and that nobody waits for, are counted.
     skill.set_probe("spin 2 300", "limits.timeout = '60s'");
     assert!(skill.exec(&[]).json["usage"]["cpu_ms"].as_f64().unwrap() >= 600.0);
     assert_eq!(children(&ours), "");

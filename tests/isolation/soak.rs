@@ -9,7 +9,7 @@ use crate::support::http::{Served, kilobytes};
 use crate::support::{Fixture, eventually, processes};
 
 const CALLERS: usize = 4;
-/// Of each twenty calls, so many are of each skill, and must end so.
+/// Of each twenty calls, how many go to each skill, and the code that they must end with.
 const MIX: [(&str, usize, &str); 5] = [
     ("good", 16, "success"),
     ("crash", 1, "EXECUTION_CRASHED"),
@@ -18,7 +18,7 @@ const MIX: [(&str, usize, &str); 5] = [
     ("left", 1, "CANCELLED"),
 ];
 
-/// With its pools empty: its processes, descriptors and mounts, and its memory in kB.
+/// Once its pools are empty: the server's processes, descriptors and mounts, and its memory in kB.
 fn at_rest(server: &Served) -> ([usize; 3], u64) {
     let own = server.tree().remove(0);
     let sockets = || {

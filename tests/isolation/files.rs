@@ -7,12 +7,12 @@ use std::os::unix::net::UnixListener;
 use nix::libc;
 use nix::sys::stat::Mode;
 
-use crate::support::layers::root_cannot_lend;
+use crate::support::layers::root_cannot_idmap;
 use crate::support::{Fixture, has, needs};
 
 #[test]
 fn host_files_are_out_of_sight_until_granted() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
     let secret = skill.write("data/secret", "treasure");
     symlink(&secret, skill.path("skill/link")).unwrap();
@@ -28,7 +28,7 @@ fn host_files_are_out_of_sight_until_granted() {
 
 #[test]
 fn nothing_of_the_host_can_be_changed_without_a_write_grant() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
     let file = skill.write("data/file", "old");
     skill.write("skill/file", "old");
@@ -43,7 +43,7 @@ fn nothing_of_the_host_can_be_changed_without_a_write_grant() {
     let moved = skill.path("data/moved");
     assert_eq!(fs::read_to_string(&moved).unwrap(), "new\n");
     let operator = nix::unistd::geteuid().as_raw();
-    let owner = if has("root") && (!has("namespaces") || root_cannot_lend()) {
+    let owner = if has("root") && (!has("namespaces") || root_cannot_idmap()) {
         65534
     } else {
         operator
@@ -63,7 +63,7 @@ fn system_folders_are_mounted_read_only() {
 
 #[test]
 fn a_write_grant_inside_a_read_grant_opens_only_itself() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
     skill.write("data/out/old", "");
     let script = format!(
@@ -102,7 +102,7 @@ fn a_socket_file_in_a_granted_folder_cannot_be_reached() {
 
 #[test]
 fn a_fifo_in_a_read_grant_cannot_be_written() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
     skill.write("data/file", "");
     let fifo = skill.text_path("data/fifo");
@@ -143,7 +143,7 @@ fn no_set_uid_file_can_be_made() {
 
 #[test]
 fn no_grant_shows_the_state_folder() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
     let (all, home) = (skill.text_path(""), skill.text_path("deep/er/home"));
     skill.write("deep/er/home/config.toml", "# secret");
@@ -171,7 +171,7 @@ fn no_grant_shows_the_state_folder() {
 
 #[test]
 fn a_state_folder_inside_the_skills_own_is_hidden_too() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::sh("echo \\\"$(head -c 6 state/state.db)\\\"", "");
     let output = skill
         .exec_command(&[])

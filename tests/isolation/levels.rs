@@ -1,5 +1,5 @@
-//! Which level a host gets, and what holds at each without the layers above it. The host is made to
-//! lack them, so these run anywhere.
+//! Which isolation level a host gets, and what holds at the lower levels. Each test hides from the command the kernel
+//! features that it must lack, so these run on any host.
 
 use std::fs;
 use std::net::UdpSocket;
@@ -26,7 +26,7 @@ fn doctor(skill: &Fixture) -> (Value, Option<i32>) {
 }
 
 /// A skill at the `landlock` level, or where this host has no Landlock, at `weak`.
-fn bare() -> Fixture {
+fn without_namespaces() -> Fixture {
     Fixture::empty().lacking("namespaces")
 }
 
@@ -88,9 +88,9 @@ fn weak_isolation_runs_only_by_the_flag() {
 #[test]
 fn what_landlock_misses_of_a_host_file_is_closed_too() {
     needs!("landlock");
-    let skill = bare();
+    let skill = without_namespaces();
     let file = skill.write("data/file", "old");
-    // It is the program's user's own, so that only the sandbox is in the way.
+    // The skill's user owns the file, so that only the sandbox is in the way.
     for path in ["", "data"] {
         fs::set_permissions(skill.path(path), fs::Permissions::from_mode(0o755)).unwrap();
     }
@@ -135,12 +135,18 @@ fn what_landlock_misses_of_a_host_file_is_closed_too() {
 fn modes_and_times_can_be_set_in_scratch_space() {
     let script = "cd; mkdir d; : >d/a; chmod 751 d/a; touch -t 200102030405 d/a; ln -s a d/l; cp -a d $TMPDIR/e
         cd $TMPDIR/e; chown $(id -u) a; stat -c '%a %y' a | cut -c-20";
-    assert_eq!(bare().lines(script, &[WEAK]), ["751 2001-02-03 04:05"]);
+    assert_eq!(
+        without_namespaces().lines(script, &[WEAK]),
+        ["751 2001-02-03 04:05"]
+    );
 }
 
 #[test]
 fn without_namespaces_no_datagram_leaves() {
-    let (skill, listener) = (bare(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let (skill, listener) = (
+        without_namespaces(),
+        UdpSocket::bind("127.0.0.1:0").unwrap(),
+    );
     let send = format!("send {}", listener.local_addr().unwrap().port());
     skill.set_probe(&send, "");
     let reply = skill.exec(&[WEAK]);
@@ -162,7 +168,7 @@ fn without_namespaces_no_other_process_of_its_user_can_be_touched() {
     }
     let mut bystander = sleep.arg("30").process_group(0).spawn().unwrap();
     let pid = bystander.id();
-    // None of these changes anything that matters.
+    // None of these system calls changes anything that matters.
     let tries = [
         format!("call {} {pid} 0", libc::SYS_kill),
         format!("call {} -{pid} 0", libc::SYS_kill),
@@ -176,7 +182,7 @@ fn without_namespaces_no_other_process_of_its_user_can_be_touched() {
         ),
     ];
     let mut errnos = Vec::new();
-    for skill in [bare(), Fixture::empty().lacking(NEITHER)] {
+    for skill in [without_namespaces(), Fixture::empty().lacking(NEITHER)] {
         for words in &tries {
             skill.set_probe(words, "");
             errnos.push((
@@ -185,7 +191,7 @@ fn without_namespaces_no_other_process_of_its_user_can_be_touched() {
                 skill.outside(words)["errno"].clone(),
             ));
         }
-        // Its own are in reach, and init is not.
+        // The skill can signal its own processes, but not init.
         let script = "sleep 20 & kill $! && echo own; kill -0 $PPID 2>/dev/null || echo 'not init'";
         assert_eq!(skill.lines(script, &[WEAK])[..2], ["own", "not init"]);
     }
@@ -195,7 +201,7 @@ fn without_namespaces_no_other_process_of_its_user_can_be_touched() {
             [libc::ESRCH, libc::EPERM].contains(&inside),
             "{words}: {inside}"
         );
-        // Root may lack the right to another user's limits.
+        // Root may lack the right to change another user's limits.
         assert!(
             outside == 0 || (has("root") && Some(words) == tries.last()),
             "{words}: {outside}"
@@ -205,7 +211,7 @@ fn without_namespaces_no_other_process_of_its_user_can_be_touched() {
 
 #[test]
 fn the_timeout_ends_a_process_that_outruns_any_search() {
-    let skill = bare();
+    let skill = without_namespaces();
     let log = skill.write("log", "");
     fs::set_permissions(skill.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     fs::set_permissions(&log, fs::Permissions::from_mode(0o666)).unwrap();
@@ -224,7 +230,7 @@ fn the_timeout_ends_a_process_that_outruns_any_search() {
 
 #[test]
 fn the_calls_folder_is_removed_whatever_it_holds() {
-    let skill = bare();
+    let skill = without_namespaces();
     fs::create_dir(skill.path("tmp")).unwrap();
     fs::set_permissions(skill.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     fs::set_permissions(skill.path("tmp"), fs::Permissions::from_mode(0o777)).unwrap();
@@ -276,7 +282,7 @@ fn in_and_out_have_their_names_at_every_level() {
 #[test]
 fn roots_own_files_can_be_granted_and_the_result_says_how() {
     needs!("landlock", "root");
-    let skill = bare();
+    let skill = without_namespaces();
     let (granted, other) = (skill.write("data/granted", "1"), skill.write("other", "2"));
     fs::set_permissions(&granted, fs::Permissions::from_mode(0o600)).unwrap();
     skill.set_probe(
@@ -371,7 +377,7 @@ fn a_configured_cgroup_that_is_none_runs_nothing() {
 fn a_skill_cannot_lower_its_level_by_what_it_ships() {
     needs!("namespaces");
     let skill = Fixture::sh("echo 1", "output.cwd = true\nlimits.disk = '64KiB'");
-    // Mirroring these fills its root.
+    // Mirroring these files fills the sandbox's root file system.
     for number in 0..450 {
         skill.write(&format!("skill/{number:0150}"), "");
     }
@@ -380,7 +386,7 @@ fn a_skill_cannot_lower_its_level_by_what_it_ships() {
 
 #[test]
 fn clearing_a_calls_folder_follows_no_link_that_was_put_in_its_place() {
-    let skill = bare();
+    let skill = without_namespaces();
     let victim = skill.write("victim/file", "");
     skill.set(&["sleep", "20"], "");
     host(&skill.path(""), "mkdir tmp; chmod -R a+rwX .");

@@ -1,11 +1,8 @@
 //! Search with real embedding models.
 
-#![cfg(feature = "model")]
-
-mod support;
-
 use serde_json::json;
-use support::{Fixture, assert_holds};
+
+use crate::support::{Fixture, assert_holds};
 
 fn shop() -> Fixture {
     let others = [

@@ -6,7 +6,7 @@ use crate::support::{Fixture, needs};
 #[test]
 #[ignore = "needs Debian's postgresql"]
 fn psql_reaches_postgresql_through_a_tcp_client() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let (skill, server) = (
         Fixture::sh(
             r#"psql -XAtc 'select 6 * 7' "postgres://test@$SKILL_CLIENT_DB/postgres""#,

@@ -138,7 +138,7 @@ fn a_terminal_is_passed_on_and_its_settings_restored() {
 
 #[test]
 fn a_program_named_by_its_path_runs_without_its_neighbours() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let place = Fixture::empty();
     place.write("work/secret", "secret\n");
     place.install(

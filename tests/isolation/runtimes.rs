@@ -7,7 +7,7 @@ use crate::support::{Fixture, assert_holds, host, needs};
 
 #[test]
 fn a_runtime_is_first_on_path_and_read_only() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::command(&["uname"], "output.format = 'text'");
     skill.write("prefix/lib/data", "own");
     skill.write("prefix/bin/uname", "");
@@ -52,7 +52,7 @@ fn what_is_no_runtime_is_refused_with_what_to_name() {
 
 #[test]
 fn a_venv_that_came_with_a_skill_opens_nothing_else() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
     let secrets = [
         "private/bin/tool",

@@ -11,10 +11,11 @@ use crate::support::http::{Connection, Served};
 use crate::support::registry::each;
 use crate::support::{Fixture, assert_holds, eventually, needs};
 
-/// It answers once the test has removed `shared/runs.shut`.
+/// A script that answers once the test has removed `shared/runs.shut`.
 const WAITS: &str = "echo >>$RUNS; while test -e $RUNS.shut; do sleep 0.02; done; echo 1";
 
-fn shut(config: &str, rest: &str) -> (Fixture, Served) {
+/// A server with two skills, whose calls wait until `unblock`.
+fn blocked_server(config: &str, rest: &str) -> (Fixture, Served) {
     let place = Fixture::empty();
     for id in ["one", "two"] {
         place.offer(id, WAITS, &format!("limits.timeout = '30s'\n{rest}"));
@@ -25,7 +26,7 @@ fn shut(config: &str, rest: &str) -> (Fixture, Served) {
     (place, server)
 }
 
-fn open(place: &Fixture) {
+fn unblock(place: &Fixture) {
     fs::remove_file(place.path("shared/runs.shut")).unwrap();
 }
 
@@ -41,14 +42,14 @@ fn signal(server: &Served, signal: Signal) {
 
 #[test]
 fn ten_times_the_concurrency_gets_a_bounded_queue_and_then_busy() {
-    let (place, server) = shut("serve.queue_wait = '30s'", "limits.concurrency = 4");
+    let (place, server) = blocked_server("serve.queue_wait = '30s'", "limits.concurrency = 4");
     let mut calls: Vec<_> = (0..40).map(|_| begin(&server, "one", &[])).collect();
     eventually(|| server.logged("call").len() == 28 && place.runs().len() == 4);
     assert_holds(
         server.get("/metrics", &[]).text,
         &["{state=\"running\"} 4", "{state=\"waiting\"} 8"],
     );
-    open(&place);
+    unblock(&place);
     let answers: Vec<_> = calls.iter_mut().map(Connection::answer).collect();
     let busy = answers.iter().filter(|answer| {
         answer.outcome() == (429, "BUSY") && answer.head.contains("retry-after: 1")
@@ -101,7 +102,7 @@ fn each_limit_holds_and_a_caller_over_theirs_holds_up_no_other() {
         ),
     ];
     for (config, rest, words, spares_others) in limits {
-        let (place, server) = shut(&format!("serve.queue_wait = '50ms'\n{config}"), rest);
+        let (place, server) = blocked_server(&format!("serve.queue_wait = '50ms'\n{config}"), rest);
         let mut first = begin(&server, "one", &[]);
         eventually(|| place.runs().len() == 1);
         let refused = server.call("one", json!({}), &[]);
@@ -111,7 +112,7 @@ fn each_limit_holds_and_a_caller_over_theirs_holds_up_no_other() {
         );
         let mut other = begin(&server, "two", &[&place.bearer("other", "read_only")]);
         eventually(|| place.runs().len() + server.logged("call").len() == 3);
-        open(&place);
+        unblock(&place);
         assert_eq!(
             [first.answer().status == 200, other.answer().status == 200],
             [true, spares_others],
@@ -122,7 +123,7 @@ fn each_limit_holds_and_a_caller_over_theirs_holds_up_no_other() {
 
 #[test]
 fn a_caller_that_hangs_up_cancels_its_call() {
-    let (place, server) = shut("", "limits.concurrency = 1");
+    let (place, server) = blocked_server("", "limits.concurrency = 1");
     let running = begin(&server, "one", &[]);
     eventually(|| place.runs().len() == 1);
     let waiting = begin(&server, "one", &[]);
@@ -148,7 +149,7 @@ fn a_caller_that_hangs_up_cancels_its_call() {
 #[test]
 fn sigterm_lets_calls_finish_and_a_second_one_cancels_them() {
     for (twice, code) in [(false, "success"), (true, "CANCELLED")] {
-        let (place, mut server) = shut("", "");
+        let (place, mut server) = blocked_server("", "");
         let (mut call, mut events) = (begin(&server, "one", &[]), server.connect());
         events.ask(&server.request("GET /events", &[], ""));
         eventually(|| place.runs().len() == 1);
@@ -159,7 +160,7 @@ fn sigterm_lets_calls_finish_and_a_second_one_cancels_them() {
         if twice {
             signal(&server, Signal::SIGTERM)
         } else {
-            open(&place)
+            unblock(&place)
         }
         assert_eq!(call.answer().outcome(), (200, code));
         assert!(server.child.wait().unwrap().success());
@@ -176,8 +177,8 @@ fn sigterm_lets_calls_finish_and_a_second_one_cancels_them() {
 
 #[test]
 fn a_spawner_that_dies_is_replaced() {
-    let (place, server) = shut("", "");
-    open(&place);
+    let (place, server) = blocked_server("", "");
+    unblock(&place);
     for id in ["one", "two", "one"] {
         assert_eq!(server.call(id, json!({}), &[]).json["payload"], 1);
         let is_ours = |process: &std::path::PathBuf| {
@@ -256,7 +257,7 @@ fn one_callers_crashes_do_not_keep_a_skill_from_the_others() {
 
 #[test]
 fn a_call_that_waited_does_not_run_a_version_that_has_gone() {
-    let (place, server) = shut("serve.queue_wait = '30s'", "limits.concurrency = 1");
+    let (place, server) = blocked_server("serve.queue_wait = '30s'", "limits.concurrency = 1");
     let mut running = begin(&server, "one", &[]);
     eventually(|| place.runs().len() == 1);
     let mut waiting = begin(&server, "one", &[]);
@@ -268,7 +269,7 @@ fn a_call_that_waited_does_not_run_a_version_that_has_gone() {
     });
     place.offer("one", "echo 2", "version = '2.0.0'");
     eventually(|| server.get("/skills/one", &[]).json["version"] == "2.0.0");
-    open(&place);
+    unblock(&place);
     assert_eq!(
         [running.answer().outcome(), waiting.answer().outcome()],
         [(200, "success"), (429, "BUSY")]

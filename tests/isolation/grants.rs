@@ -60,7 +60,7 @@ fn a_need_for_another_skill_is_refused_and_not_dropped() {
 
 #[test]
 fn a_policy_gives_on_request_only_what_lies_in_its_folders() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
     let (shared, file) = (skill.text_path("shared"), skill.write("shared/a/file", "5"));
     skill.write("private/file", "6");

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::support::http::Served;
 use crate::support::{Fixture, assert_holds, eventually, needs};
 
-/// It notes its start, and answers with that note, its input and its context.
+/// A script that notes its start, and answers with that note, its input and its context.
 const EARLY: &str = r#"n=$(od -An -N4 -tu4 /dev/urandom); echo $n >>$RUNS; input=$(cat); echo "[$n, $input, $(cat "$SKILL_CONTEXT")]""#;
 
 fn served(script: &str, rest: &str, config: &str) -> (Fixture, Served) {
@@ -88,7 +88,7 @@ fn a_prestarted_program_has_its_limits_while_it_waits_and_its_timeout_after() {
 
 #[test]
 fn a_waiting_program_cannot_lead_its_context_to_another_file() {
-    needs!("walls");
+    needs!("namespaces_or_landlock");
     let script = r#"ln -s $RUNS.target "$SKILL_CONTEXT"; echo >>$RUNS; cat"#;
     let (place, server) = served(script, "prestart = true", "");
     for number in 1..=2 {

@@ -1,0 +1,38 @@
+//! The promises that depend on how a skill is confined, each tried through the `sandbox` command. CI runs these at
+//! each isolation level, as root and as an ordinary user. `tests/promises` has the rest.
+
+mod admission;
+mod clients;
+mod contract;
+mod databases;
+mod devices;
+mod durability;
+mod examples;
+mod files;
+mod flows;
+mod grants;
+mod hosts;
+mod import;
+mod inputs;
+mod levels;
+mod lifetime;
+mod limits;
+mod manifests;
+mod nesting;
+mod outputs;
+mod polling;
+mod pools;
+mod programs;
+mod publishing;
+mod run;
+mod runtimes;
+mod secrets;
+mod serving;
+mod soak;
+mod state;
+#[path = "../support/mod.rs"]
+mod support;
+mod syscalls;
+mod templates;
+mod vm;
+mod world;
