@@ -115,6 +115,11 @@ impl OldStore {
         self.dispatch(words[0], &words[1..])
     }
 
+    /// Ends every call that waits in a "hold" step.
+    pub fn let_go(&self) {
+        self.write("shared/runs.go", "");
+    }
+
     /// Adds `lines` to config.toml, in place of any line that sets the same key.
     pub fn configure(&self, lines: &[&str]) {
         let text = fs::read_to_string(self.path("home/config.toml")).unwrap();
