@@ -54,7 +54,8 @@ fn descendants() -> Vec<i32> {
         .unwrap()
         .filter_map(|entry| parent(entry.unwrap().path()))
         .collect();
-    let (mut found, mut next) = (vec![std::process::id() as i32], 0);
+    let mut found = vec![std::process::id() as i32];
+    let mut next = 0;
     while let Some(&pid) = found.get(next) {
         found.extend(
             all.iter()

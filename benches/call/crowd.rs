@@ -24,7 +24,8 @@ pub fn fill(home: &Path) -> rusqlite::Result<()> {
     let last = "SELECT seq, position, hash, body, attempts FROM audit ORDER BY seq DESC";
     let (seq, mut position, mut hash, body, attempts): (u32, i64, String, String, String) =
         tx.query_row(last, [], |row| row.try_into())?;
-    let (mut record, start) = (body.parse::<Value>().unwrap(), SystemTime::now() - SPAN);
+    let mut record = body.parse::<Value>().unwrap();
+    let start = SystemTime::now() - SPAN;
     let busy = record["skill_id"].clone();
     let mut insert = tx.prepare(
         "INSERT INTO audit (seq, position, hash, body, attempts) VALUES (?, ?, ?, ?, ?)",

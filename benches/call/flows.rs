@@ -14,8 +14,10 @@ const STEPS: usize = 10;
 
 /// Each step is the published echo, and takes the payload of the one before.
 pub fn compare(scratch: &Path, rounds: usize, settle: Duration) {
-    let (runtime, folder) = (&contest::runtime(), scratch.join("skill"));
-    let (home, file) = (scratch.join("flows"), scratch.join("flow.yaml"));
+    let runtime = &contest::runtime();
+    let folder = scratch.join("skill");
+    let home = scratch.join("flows");
+    let file = scratch.join("flow.yaml");
     command(&home, &[BINARY, "publish", folder.to_str().unwrap()])();
     let step = |number: usize| {
         let input = number

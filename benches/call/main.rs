@@ -50,10 +50,8 @@ const BY_ID: &str = "exec by id";
 /// With no argument, all but `search`, which downloads a model, and `postgres`, which needs `BENCH_STORE`.
 fn main() {
     let scratch = tempfile::tempdir().unwrap();
-    let (scratch, wanted) = (
-        scratch.path(),
-        std::env::args().skip(1).find(|word| !word.starts_with('-')),
-    );
+    let scratch = scratch.path();
+    let wanted = std::env::args().skip(1).find(|word| !word.starts_with('-'));
     let echo = build_skill(&scratch.join("skill"));
     match wanted.as_deref() {
         None => {
@@ -120,10 +118,8 @@ fn calls(scratch: &Path, echo: &str) {
         &served.join("log"),
     );
     let over_http = |id| -> Call {
-        let (mut connection, request) = (
-            server.connect(),
-            server.dispatch(id, INPUT.parse().unwrap(), &[]),
-        );
+        let mut connection = server.connect();
+        let request = server.dispatch(id, INPUT.parse().unwrap(), &[]);
         Box::new(move || connection.ask(&request).text)
     };
 
@@ -237,10 +233,8 @@ fn build_skill(folder: &Path) -> String {
     fs::create_dir(folder).unwrap();
     fs::write(folder.join("skill.toml"), MANIFEST).unwrap();
     fs::write(folder.join("schema.json"), SCHEMA).unwrap();
-    let (source, echo) = (
-        concat!(env!("CARGO_MANIFEST_DIR"), "/benches/echo.c"),
-        folder.join("echo"),
-    );
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/echo.c");
+    let echo = folder.join("echo");
     assert!(
         Command::new("cc")
             .args(["-O2", "-static", source, "-o"])

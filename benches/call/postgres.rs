@@ -82,10 +82,8 @@ pub fn compare(scratch: &Path, rounds: usize, settle: Duration) {
     };
     println!("\nThree nodes, with {CALLERS} callers for {SATURATION:?}:");
     for (name, is_keyed) in [("without keys", false), ("with keys", true)] {
-        let (before, nodes) = (
-            used(),
-            std::sync::Mutex::new([&one, &two, &three].into_iter().cycle()),
-        );
+        let before = used();
+        let nodes = std::sync::Mutex::new([&one, &two, &three].into_iter().cycle());
         contest::saturate(name, CALLERS, SATURATION, || {
             over_http(nodes.lock().unwrap().next().unwrap(), is_keyed)
         });

@@ -58,7 +58,8 @@ pub fn measure(scratch: &Path, rounds: usize) {
             &[],
             "",
         );
-        let (began, answer) = (Instant::now(), connection.ask(&request));
+        let began = Instant::now();
+        let answer = connection.ask(&request);
         assert_eq!(answer.json[0]["ranking"], "semantic");
         began.elapsed().as_secs_f64() * 1000.0
     };

@@ -243,10 +243,8 @@ fn published(
 }
 
 fn served(tx: &Tx, skill: Skill) -> Result<Listing, Failure> {
-    let (manifest, version) = (
-        &skill.definition.source.manifest,
-        &skill.definition.source.manifest.version.0,
-    );
+    let manifest = &skill.definition.source.manifest;
+    let version = &skill.definition.source.manifest.version.0;
     let (health, is_refusing) = health(
         tx,
         &skill.definition.health_key(),

@@ -70,7 +70,8 @@ impl AdminSession<'_> {
     ) -> Result<Vec<Result<Published, Failure>>, Failure> {
         self.require_admin(WHAT)?;
         let manifests = self.on_record(WHAT, None, find_manifests(path))?;
-        let (shelf, mut copy) = (self.store.shelf()?, None);
+        let shelf = self.store.shelf()?;
+        let mut copy = None;
         let mut publish = |manifest: &PathBuf| {
             let source = self.on_record(WHAT, None, Source::read(manifest))?;
             let id = source.manifest.id.to_string();
@@ -92,7 +93,8 @@ impl AdminSession<'_> {
         copy: &mut Option<Result<Copy, Failure>>,
     ) -> Result<Published, Failure> {
         let earlier = self.store.read(|tx| Earlier::find(tx, &source))?;
-        let (like, terms) = (earlier.stable.as_ref(), terms(publication, &earlier)?);
+        let like = earlier.stable.as_ref();
+        let terms = terms(publication, &earlier)?;
         let mut notes = Vec::from_iter(like.and_then(|stable| self.asks_more(&source, stable)));
         let with_notes = |failure: Failure| match &notes[..] {
             [more] if failure.is(Code::GRANT_REQUIRED) => Failure {
@@ -246,7 +248,8 @@ impl AdminSession<'_> {
         earlier: &Earlier,
         force: bool,
     ) -> Result<Vec<String>, Failure> {
-        let (version, mut breaks) = (&skill.definition.source.manifest.version.0, Vec::new());
+        let version = &skill.definition.source.manifest.version.0;
+        let mut breaks = Vec::new();
         let mut olds: Vec<_> = earlier.stable.iter().chain(&earlier.previous).collect();
         olds.dedup();
         for old in olds
@@ -297,7 +300,8 @@ impl AdminSession<'_> {
 
     /// Returns whether it is `stable`, and that in words.
     fn place(&self, tx: &Tx, release: &Release, promote: bool) -> Result<(bool, String), Failure> {
-        let (id, version) = (&release.skill_id, &release.version);
+        let id = &release.skill_id;
+        let version = &release.version;
         let first = || Aliases {
             lineage: Uuid::new_v4().to_string(),
             stable: version.clone(),
@@ -324,7 +328,8 @@ impl AdminSession<'_> {
 
 impl Earlier {
     fn find(tx: &Tx, source: &Source) -> Result<Self, Failure> {
-        let (id, version) = (source.manifest.id.as_str(), &source.manifest.version.0);
+        let id = source.manifest.id.as_str();
+        let version = &source.manifest.version.0;
         let Some(aliases) = tx.aliases(id)? else {
             return Ok(Self::default());
         };

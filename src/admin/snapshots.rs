@@ -68,7 +68,8 @@ impl AdminSession<'_> {
 
         let mut cursor =
             Cursor::from_iter(heads.0.iter().map(|(node, head)| (node.clone(), head.seq)));
-        let (folder, mut count) = (clock::timestamp(clock::now()).replace(':', ""), 0);
+        let folder = clock::timestamp(clock::now()).replace(':', "");
+        let mut count = 0;
         let mut missed = 0;
         for part in 1.. {
             if ends.iter().all(|(node, end)| cursor.get(node) >= Some(end)) {

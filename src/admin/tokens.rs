@@ -19,7 +19,8 @@ impl AdminSession<'_> {
         permissions: BTreeSet<String>,
         lasts: Option<Duration>,
     ) -> Result<String, Failure> {
-        let (mut bytes, now) = ([0; 32], clock::now());
+        let mut bytes = [0; 32];
+        let now = clock::now();
         getrandom::fill(&mut bytes).map_err(|error| Code::INTERNAL.because(error.to_string()))?;
         let secret = format!("sbx_{}", hex::encode(bytes));
         let expires = lasts.map(|lasts| now + clock::millis(lasts));

@@ -81,7 +81,8 @@ struct Chain<'a> {
 
 impl Chain<'_> {
     fn add(&mut self, entry: &Entry) -> Result<(), Failure> {
-        let (record, seq) = (entry.record(), entry.seq);
+        let record = entry.record();
+        let seq = entry.seq;
         if self.records == 0 {
             self.before = Head {
                 seq: seq - 1,
@@ -107,10 +108,8 @@ impl Chain<'_> {
             ));
         }
         if record.kind == Kind::Prune {
-            let (seq, hash) = (
-                record.details["through"].as_i64(),
-                record.details["hash"].as_str(),
-            );
+            let seq = record.details["through"].as_i64();
+            let hash = record.details["hash"].as_str();
             self.pruned = Head {
                 seq: seq.unwrap_or_default(),
                 hash: hash.unwrap_or_default().into(),

@@ -230,12 +230,14 @@ impl AdminSession<'_> {
 
     /// A bare id means every version.
     pub fn remove(&self, name: &SkillName) -> Result<String, Failure> {
-        let (id, what) = (name.id.as_str(), "remove a version");
+        let id = name.id.as_str();
+        let what = "remove a version";
         self.require_admin(what)?;
         let shelf = self.store.shelf()?;
         let unused = self.change(what, Some(id), |tx| {
             let mut aliases = tx.known(&name.id)?;
-            let (removed, mut unused) = (named(tx, name, &aliases)?, Vec::new());
+            let removed = named(tx, name, &aliases)?;
+            let mut unused = Vec::new();
             for release in &removed {
                 if aliases.is_canary(&release.version) {
                     tx.append(aliases.withdraw(id, &self.caller.name, "it was removed".into()))?;

@@ -84,9 +84,8 @@ pub fn read(source: &Source) -> Result<Vec<Case>, Failure> {
         Some(stem) => PathBuf::from(format!("{stem}tests.toml")),
         None => Path::new(&*manifest).with_extension("tests.toml"),
     };
-    let (path, invalid) = (source.folder.path.join(&name), |message| {
-        Code::INVALID_MANIFEST.because(message)
-    });
+    let path = source.folder.path.join(&name);
+    let invalid = |message| Code::INVALID_MANIFEST.because(message);
     let bytes = match source.folder.read(&name) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         read => {

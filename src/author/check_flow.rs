@@ -37,7 +37,8 @@ struct Checker<'a> {
 
 /// Each with its file and line.
 pub fn mistakes(source: &Source, plan: &Plan, lookup: Lookup) -> Vec<String> {
-    let (mut mistakes, mut contracts) = (plan.mistakes.clone(), BTreeMap::new());
+    let mut mistakes = plan.mistakes.clone();
+    let mut contracts = BTreeMap::new();
     for Lined {
         value: callee,
         line,
@@ -155,7 +156,8 @@ impl Contract {
 
 impl Checker<'_> {
     fn action(&self, action: &Action, mistakes: &mut Vec<String>) {
-        let (name, document) = (action.skill.value.to_string(), &self.source.document);
+        let name = action.skill.value.to_string();
+        let document = &self.source.document;
         let contract = self.contracts.get(&name);
         if let Some(retry) = action.retry.as_ref().filter(|retry| {
             retry.value.max_attempts.get() > 1
@@ -280,7 +282,8 @@ impl Checker<'_> {
         segments
             .into_iter()
             .try_fold(Shape::of(schema), |shape, segment| {
-                let (names, types) = (shape.names(), shape.types());
+                let names = shape.names();
+                let types = shape.types();
                 let is_flat = !(types.is_empty() || types.contains("object"));
                 if types.contains("array") && segment.parse::<usize>().is_ok() {
                     Ok(shape.item())

@@ -273,10 +273,8 @@ impl<'a> Generator<'a> {
             .get("pattern")
             .and_then(|pattern| self.matching(pattern.as_str()?))
             .unwrap_or_else(|| {
-                let (least, most) = (
-                    flat.count("minLength").unwrap_or(0),
-                    flat.count("maxLength").unwrap_or(1000),
-                );
+                let least = flat.count("minLength").unwrap_or(0);
+                let most = flat.count("maxLength").unwrap_or(1000);
                 let length = if format.is_none() && self.random.random_ratio(1, 10) {
                     most
                 } else {
@@ -310,10 +308,8 @@ impl<'a> Generator<'a> {
 
     fn number(&mut self, flat: &Flat, step: Option<f64>) -> Value {
         let bound = |keys: [&str; 2]| keys.into_iter().find_map(|key| flat.get(key)?.as_f64());
-        let (least, most) = (
-            bound(["minimum", "exclusiveMinimum"]),
-            bound(["maximum", "exclusiveMaximum"]),
-        );
+        let least = bound(["minimum", "exclusiveMinimum"]);
+        let most = bound(["maximum", "exclusiveMaximum"]);
         let low = least.unwrap_or(most.unwrap_or(0.0).min(0.0) - 1000.0);
         let high = most.unwrap_or(low.max(0.0) + 1000.0);
         let between = low + (high - low) * self.random.random::<f64>();

@@ -105,7 +105,8 @@ impl Mask {
 /// so each may be as it is, or as in a URL or in JSON.
 fn spelt(word: &str, text: &[u8]) -> Option<usize> {
     word.chars().try_fold(0, |length, character| {
-        let (rest, mut bytes) = (&text[length..], [0; 4]);
+        let rest = &text[length..];
+        let mut bytes = [0; 4];
         let plain = character.encode_utf8(&mut bytes).as_bytes();
         let escapes = match rest.first()? {
             b'%' => vec![plain.iter().map(|byte| format!("%{byte:02x}")).collect()],
@@ -188,18 +189,20 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        #[test]
-        fn a_stream_is_masked_as_a_whole_however_it_is_cut(text in r#"(s3"c|s3\\"c|s3%22c|s3|[sx\n])*"#, piece in 1..9usize) {
-            let (mask, mut held, mut passed) = (mask("s3\"c"), Vec::new(), Vec::new());
-            for piece in text.as_bytes().chunks(piece) {
-                held.extend(piece);
-                passed.extend(mask.release(&mut held));
+            #[test]
+            fn a_stream_is_masked_as_a_whole_however_it_is_cut(text in r#"(s3"c|s3\\"c|s3%22c|s3|[sx\n])*"#, piece in 1..9usize) {
+    let mask = mask("s3\"c");
+    let mut held = Vec::new();
+    let mut passed = Vec::new();
+                for piece in text.as_bytes().chunks(piece) {
+                    held.extend(piece);
+                    passed.extend(mask.release(&mut held));
+                }
+                passed.extend(held);
+                prop_assert!(!passed.contains(&b'c') && passed.len() == text.len());
+                prop_assert_eq!(passed, mask.bytes(text.as_bytes()));
             }
-            passed.extend(held);
-            prop_assert!(!passed.contains(&b'c') && passed.len() == text.len());
-            prop_assert_eq!(passed, mask.bytes(text.as_bytes()));
         }
-    }
 }

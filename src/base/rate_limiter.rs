@@ -36,22 +36,25 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        #[test]
-        fn it_allows_a_burst_and_the_rate_and_its_wait_is_enough(gaps in prop::collection::vec(0..150u64, 1..100)) {
-            let (rate, start) = (Rate::try_from("10/s".to_owned()).unwrap(), Instant::now());
-            let (mut pace, mut now, mut allowed) = (RateLimiter::default(), start, 0);
-            for gap in gaps {
-                now += Duration::from_millis(gap);
-                if let Err(wait) = pace.admit(rate, now) {
-                    prop_assert!(allowed >= 10);
-                    now += wait;
-                    prop_assert_eq!(pace.admit(rate, now), Ok(()));
+            #[test]
+            fn it_allows_a_burst_and_the_rate_and_its_wait_is_enough(gaps in prop::collection::vec(0..150u64, 1..100)) {
+    let rate = Rate::try_from("10/s".to_owned()).unwrap();
+    let start = Instant::now();
+    let mut pace = RateLimiter::default();
+    let mut now = start;
+    let mut allowed = 0;
+                for gap in gaps {
+                    now += Duration::from_millis(gap);
+                    if let Err(wait) = pace.admit(rate, now) {
+                        prop_assert!(allowed >= 10);
+                        now += wait;
+                        prop_assert_eq!(pace.admit(rate, now), Ok(()));
+                    }
+                    allowed += 1;
+                    prop_assert!(allowed <= 10 + (now - start).as_millis() / 100);
                 }
-                allowed += 1;
-                prop_assert!(allowed <= 10 + (now - start).as_millis() / 100);
             }
         }
-    }
 }

@@ -21,7 +21,8 @@ pub enum Unit {
 
 impl Unit {
     pub fn parse(self, written: &str) -> Result<u64, String> {
-        let (shown, written) = (text::shorten(written, 40), written.trim().to_lowercase());
+        let shown = text::shorten(written, 40);
+        let written = written.trim().to_lowercase();
         let (name, example) = self.description();
         let is_bare = written.starts_with(|first: char| first == '+' || first.is_ascii_digit())
             && written.parse::<f64>().is_ok();
@@ -98,7 +99,8 @@ impl TryFrom<String> for Rate {
             let millis = Unit::Time
                 .parse(period)
                 .or_else(|_| Unit::Time.parse(&format!("1{}", period.trim())));
-            let (count, millis) = (count.trim().parse().ok()?, millis.ok()?);
+            let count = count.trim().parse().ok()?;
+            let millis = millis.ok()?;
             (count > 0 && millis > 0).then(|| Self {
                 count,
                 period: Duration::from_millis(millis),

@@ -172,10 +172,8 @@ impl HttpClient {
             .get_or_init(|| self.build())
             .as_ref()
             .map_err(Refusal::clone)?;
-        let (url, mut headers) = (
-            self.url(&head, &mut mask)?,
-            self.headers(head.headers, &mut mask)?,
-        );
+        let url = self.url(&head, &mut mask)?;
+        let mut headers = self.headers(head.headers, &mut mask)?;
         let mut token = None;
         if let Some(oauth) = &self.config.oauth {
             let token = token.insert(self.token.get(oauth, &self.secrets, web).await?);
@@ -276,7 +274,8 @@ impl HttpClient {
         mut asked: Url,
         mask: Mask,
     ) -> Response {
-        let (status, mut headers) = (response.status(), std::mem::take(response.headers_mut()));
+        let status = response.status();
+        let mut headers = std::mem::take(response.headers_mut());
         strip_hop_by_hop(&mut headers);
         // A relative redirect could inherit the query, with the credential in it.
         asked.set_query(None);
@@ -299,10 +298,8 @@ impl HttpClient {
             *value = HeaderValue::from_bytes(&mask.bytes(value.as_bytes()))
                 .unwrap_or(HeaderValue::from_static("*"));
         }
-        let (shared, what) = (
-            Arc::clone(shared),
-            format!("read all of the client {}'s answer", self.name),
-        );
+        let shared = Arc::clone(shared);
+        let what = format!("read all of the client {}'s answer", self.name);
         let body = masked(response, mask).map_err(move |error| {
             shared.note(&Refusal::failed(&what, &*error));
             error

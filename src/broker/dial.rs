@@ -107,7 +107,8 @@ impl Dialer {
         if let Some(address) = target.address() {
             return Ok(vec![address]);
         }
-        let (name, resolver) = (target.host.to_string(), Arc::clone(&self.resolver));
+        let name = target.host.to_string();
+        let resolver = Arc::clone(&self.resolver);
         let turn = Arc::clone(&self.lookups).acquire_owned().await;
         let found = tokio::task::spawn_blocking(move || (resolver(&name), turn).0).await;
         found

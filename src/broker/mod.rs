@@ -75,7 +75,8 @@ impl Broker {
         granted: &Granted,
         owner: &str,
     ) -> Result<Egress, Failure> {
-        let (mut env, mut mask) = (Vec::new(), Mask::default());
+        let mut env = Vec::new();
+        let mut mask = Mask::default();
         let mut read = |name| {
             config
                 .secrets

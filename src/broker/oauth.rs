@@ -55,7 +55,8 @@ async fn fetch(
         |reason: String| Refusal::new(StatusCode::BAD_GATEWAY, format!("cannot {WHAT}: {reason}"));
     // Nothing of this exchange reaches the skill.
     let fill = |value: &WithSecrets| value.fill(secrets, &mut Mask::default()).map_err(failed);
-    let (id, secret) = (fill(&oauth.client_id)?, fill(&oauth.client_secret)?);
+    let id = fill(&oauth.client_id)?;
+    let secret = fill(&oauth.client_secret)?;
     let mut form = vec![("grant_type", "client_credentials")];
     form.extend(oauth.scope.as_deref().map(|scope| ("scope", scope)));
     form.extend(

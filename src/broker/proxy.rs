@@ -47,7 +47,8 @@ async fn answer(
     mut request: Request<Incoming>,
     tunnel: &Mutex<Option<(OnUpgrade, FarEnd)>>,
 ) -> Result<Response, Refusal> {
-    let (uri, connects) = (request.uri(), request.method() == Method::CONNECT);
+    let uri = request.uri();
+    let connects = request.method() == Method::CONNECT;
     let port = if connects {
         uri.port_u16()
     } else {

@@ -168,7 +168,8 @@ impl Shared {
     }
 
     async fn admit(self: Arc<Self>, door: u8, stream: TcpStream) {
-        let (room, waiting) = (self.room.try_acquire(), self.waiting.try_acquire());
+        let room = self.room.try_acquire();
+        let waiting = self.waiting.try_acquire();
         let room = match room {
             Err(_) if waiting.is_ok() => timeout(ROOM_WAIT, self.room.acquire())
                 .await

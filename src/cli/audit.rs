@@ -139,13 +139,11 @@ impl Audit {
 
 impl Logs {
     pub fn main(self) -> Result<(), Failure> {
-        let (filter, mut lines) = (
-            Filter {
-                id: Some(self.id.trim().to_lowercase()),
-                ..Filter::default()
-            },
-            Vec::new(),
-        );
+        let filter = Filter {
+            id: Some(self.id.trim().to_lowercase()),
+            ..Filter::default()
+        };
+        let mut lines = Vec::new();
         self.token.with_session(|session| {
             session.log(|tx| {
                 tx.audit(&filter, |entry| {
@@ -211,7 +209,8 @@ fn stream(
     filter: &Filter,
     [before, between, after_each, after]: [&str; 4],
 ) -> Result<(), Failure> {
-    let (mut out, mut separator) = (BufWriter::new(io::stdout().lock()), "");
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut separator = "";
     let mut written = write!(out, "{before}");
     let read = tx.audit(filter, |entry| {
         written = write!(

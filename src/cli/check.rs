@@ -42,7 +42,8 @@ pub struct Check {
 
 impl Check {
     pub fn main(self) -> Result<u8, Failure> {
-        let (grants, host) = (self.grants.into(), Host::new(Runner::new(), Home::find()));
+        let grants = self.grants.into();
+        let host = Host::new(Runner::new(), Home::find());
         let config = &host.config()?;
         let sources = target::sources(&self.skill, &grants, &self.token)?.into_iter();
         let lookup = |name: &SkillName| {
@@ -71,7 +72,8 @@ fn report(
     findings: Findings,
     as_graph: bool,
 ) -> Result<u8, Failure> {
-    let (id, version) = (&source.manifest.id, &source.manifest.version.0);
+    let id = &source.manifest.id;
+    let version = &source.manifest.version.0;
     match &source.plan {
         Some(plan) if as_graph => mermaid::draw(plan).iter().for_each(|line| show(line)),
         None if as_graph => say(&format!(

@@ -120,7 +120,8 @@ impl Eval {
         // The first search builds the index, and is not timed.
         let searcher = search::searcher();
         let first = searcher.search(session, 0, "a first try", None)?;
-        let (bar, mut outcomes) = (progress::count("Searching", cases.len()), Vec::new());
+        let bar = progress::count("Searching", cases.len());
+        let mut outcomes = Vec::new();
         for case in bar.wrap_iter(cases.iter()) {
             let began = Instant::now();
             let found = searcher.search(session, 0, &case.query, Some(DEPTH));
@@ -136,14 +137,12 @@ impl Eval {
                 hits: found.hits.into_iter().map(|hit| hit.skill_id).collect(),
             });
         }
-        let (mut report, runtime) = (
-            Report {
-                ranking: first.ranking.into(),
-                model: first.model,
-                ..Report::new(cases, &outcomes)
-            },
-            runtime()?,
-        );
+        let mut report = Report {
+            ranking: first.ranking.into(),
+            model: first.model,
+            ..Report::new(cases, &outcomes)
+        };
+        let runtime = runtime()?;
         for (case, (input, expected)) in cases
             .iter()
             .filter_map(|case| Some((case, case.call.as_ref()?)))

@@ -90,8 +90,10 @@ impl Exec {
 
     /// Returns the exit code.
     fn call(self, supervisor: &Supervisor) -> Result<u8, Failure> {
-        let (signals, flags) = (Signals::catch().map_err(internal)?, self.grants.into());
-        let (name, mut named) = (self.skill.to_string_lossy(), None);
+        let signals = Signals::catch().map_err(internal)?;
+        let flags = self.grants.into();
+        let name = self.skill.to_string_lossy();
+        let mut named = None;
         let skill = target::is_path(&self.skill).then(|| {
             let source = Source::read(&self.skill)?;
             named = Some(source.named());

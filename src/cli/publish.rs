@@ -64,7 +64,8 @@ impl Publish {
             force: self.force,
         };
         self.token.with_session(|session| {
-            let (mut exit, mut all) = (0, Vec::new());
+let mut exit = 0;
+let mut all = Vec::new();
             for published in session.publish(&self.path, &publication)? {
  match published {
                     Err(failure) => exit = exit.max(complain(&failure)),

@@ -16,7 +16,9 @@ use tokio::sync::{mpsc, oneshot};
 
 /// What the command's stdin, stdout and stderr should be.
 pub fn streams() -> [Stream; 3] {
-    let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+    let stdin = io::stdin();
+    let stdout = io::stdout();
+    let stderr = io::stderr();
     let stream = |terminal| {
         if terminal {
             Stream::Terminal

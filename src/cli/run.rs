@@ -52,12 +52,14 @@ impl Run {
     }
 
     fn run(self, runner: Runner) -> Result<u8, Failure> {
-        let (host, stdio) = (Host::new(runner, Home::find()), relay::streams());
+        let host = Host::new(runner, Home::find());
+        let stdio = relay::streams();
         let command = Command::new(&host, self.command, &self.grants.into(), stdio)?;
         let granted = &command.granted;
         let signals = Signals::catch().map_err(internal)?;
         let mut relay = Relay::new(stdio, granted.limits.get(Limit::Output)).map_err(internal)?;
-        let (terminal, mut traffic) = (Terminal::save(), Traffic::default());
+        let terminal = Terminal::save();
+        let mut traffic = Traffic::default();
         let outcome = runtime()?.block_on(async {
             let (running, pipes) = tokio::select! {
                 biased;

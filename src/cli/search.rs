@@ -103,10 +103,8 @@ impl Search {
 
 impl Catalog {
     pub fn main(self) -> Result<(), Failure> {
-        let (format, mut warnings) = (
-            if self.json { Format::Json } else { self.format },
-            Vec::new(),
-        );
+        let format = if self.json { Format::Json } else { self.format };
+        let mut warnings = Vec::new();
         let written = self
             .token
             .with_session(|session| catalog::write(session, format, &mut warnings))?;

@@ -71,10 +71,8 @@ impl Config {
         let bytes = bytes.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
         let document = Document::new(path.to_string_lossy(), &bytes)?.unquoted();
         let mut config: Self = document.parse()?;
-        let (written, skills) = (
-            take(&mut config.written_clients),
-            take(&mut config.written_skills),
-        );
+        let written = take(&mut config.written_clients);
+        let skills = take(&mut config.written_skills);
         let mut clients = BTreeMap::<ClientName, _>::new();
         for (name, written) in written {
             let span = written.span();

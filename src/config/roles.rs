@@ -33,10 +33,8 @@ impl TryFrom<BTreeMap<String, Vec<String>>> for Roles {
 impl Roles {
     /// `names`, and all that they stand for.
     pub fn expand(&self, names: &BTreeSet<String>) -> BTreeSet<String> {
-        let (mut held, mut next) = (
-            BTreeSet::new(),
-            Vec::from_iter(names.iter().map(String::as_str)),
-        );
+        let mut held = BTreeSet::new();
+        let mut next = Vec::from_iter(names.iter().map(String::as_str));
         while let Some(name) = next.pop() {
             if held.insert(name.to_owned()) {
                 next.extend(self.0.get(name).into_iter().flatten().map(String::as_str));

@@ -18,7 +18,8 @@ pub struct Names {
 impl Names {
     /// `lineage` is that of a published skill.
     pub fn new(source: &Source, lineage: Option<&str>) -> Self {
-        let (id, version) = (&source.manifest.id, &source.manifest.version.0);
+        let id = &source.manifest.id;
+        let version = &source.manifest.version.0;
         let (place, health) = match lineage {
             Some(lineage) => (lineage.as_bytes(), format!("{id}@{version}").into()),
             None => (source.path.as_os_str().as_bytes(), source.path.clone()),

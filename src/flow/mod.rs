@@ -115,10 +115,8 @@ where
         {
             match running.alongside(run.begin(step, &means.keep)).await {
                 Ok(Some(order)) => {
-                    let (input, answer) = (
-                        order.step.undo.as_ref().map(|_| order.input.clone()),
-                        (means.call)(order),
-                    );
+                    let input = order.step.undo.as_ref().map(|_| order.input.clone());
+                    let answer = (means.call)(order);
                     running.push(async move { (step, input, answer.await) });
                 }
                 Ok(None) => run.routing.skip(step),
@@ -181,12 +179,11 @@ impl<'a> Run<'a> {
         {
             keep(&self.journal).await?;
         }
-        let (step, cause) = (
-            &self.plan.steps[index],
-            self.routing
-                .cause(index)
-                .and_then(|failed| self.failure(failed)),
-        );
+        let step = &self.plan.steps[index];
+        let cause = self
+            .routing
+            .cause(index)
+            .and_then(|failed| self.failure(failed));
         if let Some(failure) = self.journal.failures.get(&step.id.value) {
             return Err(failure.clone());
         } else if step

@@ -23,10 +23,13 @@ pub struct Report {
 
 impl Run<'_> {
     pub(super) fn report(mut self, answer: Result<Json, Failure>) -> Report {
-        let (mut steps, mut warnings, culprit) = (Vec::new(), Vec::new(), self.routing.culprit());
+        let mut steps = Vec::new();
+        let mut warnings = Vec::new();
+        let culprit = self.routing.culprit();
         let mut is_unknown = false;
         for &index in &self.plan.order {
-            let (id, state) = (&self.plan.steps[index].id.value, self.routing.state(index));
+            let id = &self.plan.steps[index].id.value;
+            let state = self.routing.state(index);
             let Some(result) = &self.values.results[index] else {
                 steps.extend((state == State::Skipped).then(|| StepResult {
                     id: id.clone(),

@@ -117,7 +117,8 @@ impl<'a> Routing<'a> {
 
     /// If the step has been reached, the failure on whose route.
     fn way_to(&self, step: Index) -> Option<Option<Index>> {
-        let (links, needs) = (&self.links[step], self.plan.steps[step].needed());
+        let links = &self.links[step];
+        let needs = self.plan.steps[step].needed();
         let inherited = |from: Index| self.open(self.causes[from]).next();
         let taken = |link: &Link| match (*link, self.states[link.from()]) {
             (Link::After(from), State::Succeeded | State::Skipped) => Some(inherited(from)),
@@ -192,33 +193,36 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
 
-        #[test]
-        fn in_any_order_a_step_runs_once_and_a_failure_stands_unless_recovered(sketches in prop::collection::vec(any::<Sketch>(), 1..8), picks: [Pick; 8]) {
-            let (plan, failure) = (plan(&sketches), Code::INVALID_INPUT.because(""));
-            let (mut routing, mut running, mut ended) = (Routing::new(&plan), Vec::new(), Vec::new());
-            for pick in picks {
-                for step in Vec::from_iter(routing.ready().filter(|_| !routing.is_halted())) {
-                    prop_assert!(!ended.contains(&step) && !running.contains(&step));
-                    prop_assert!(plan.steps[step].needed().iter().all(|need| ended.contains(need) && !sketches[*need].2));
-                    let unreachable = format!("\"s{step}\" is unreachable");
-                    prop_assert!(!plan.mistakes.iter().any(|mistake| mistake.contains(&unreachable)));
-                    routing.begin(step);
-                    running.push(step);
+            #[test]
+            fn in_any_order_a_step_runs_once_and_a_failure_stands_unless_recovered(sketches in prop::collection::vec(any::<Sketch>(), 1..8), picks: [Pick; 8]) {
+    let plan = plan(&sketches);
+    let failure = Code::INVALID_INPUT.because("");
+    let mut routing = Routing::new(&plan);
+    let mut running = Vec::new();
+    let mut ended = Vec::new();
+                for pick in picks {
+                    for step in Vec::from_iter(routing.ready().filter(|_| !routing.is_halted())) {
+                        prop_assert!(!ended.contains(&step) && !running.contains(&step));
+                        prop_assert!(plan.steps[step].needed().iter().all(|need| ended.contains(need) && !sketches[*need].2));
+                        let unreachable = format!("\"s{step}\" is unreachable");
+                        prop_assert!(!plan.mistakes.iter().any(|mistake| mistake.contains(&unreachable)));
+                        routing.begin(step);
+                        running.push(step);
+                    }
+                    if !running.is_empty() {
+                        let step = running.remove(pick.index(running.len()));
+                        if sketches[step].2 { routing.fail(step, &failure) } else { routing.succeed(step) }
+                        ended.push(step);
+                    }
                 }
-                if !running.is_empty() {
-                    let step = running.remove(pick.index(running.len()));
-                    if sketches[step].2 { routing.fail(step, &failure) } else { routing.succeed(step) }
-                    ended.push(step);
-                }
+                prop_assert!(running.is_empty() && ended.contains(&0));
+                let any_failed = ended.iter().any(|step| sketches[*step].2);
+                let any_recovered = ended.iter().any(|step| sketches[*step].1 && !sketches[*step].2);
+                prop_assert!(routing.culprit().is_none_or(|step| sketches[step].2 && ended.contains(&step)));
+                prop_assert!(routing.culprit().is_some() || !any_failed || any_recovered);
+                prop_assert!(routing.culprit().is_some() || !routing.is_halted());
             }
-            prop_assert!(running.is_empty() && ended.contains(&0));
-            let any_failed = ended.iter().any(|step| sketches[*step].2);
-            let any_recovered = ended.iter().any(|step| sketches[*step].1 && !sketches[*step].2);
-            prop_assert!(routing.culprit().is_none_or(|step| sketches[step].2 && ended.contains(&step)));
-            prop_assert!(routing.culprit().is_some() || !any_failed || any_recovered);
-            prop_assert!(routing.culprit().is_some() || !routing.is_halted());
         }
-    }
 }

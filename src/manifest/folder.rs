@@ -134,7 +134,8 @@ impl Folder {
 
     /// The start of a regular file in the folder, and whether it has the execute bit.
     pub fn head(&self, relative: &Path) -> io::Result<(Vec<u8>, bool)> {
-        let (file, mut head) = (self.file(relative)?, Vec::new());
+        let file = self.file(relative)?;
+        let mut head = Vec::new();
         let executable = file.metadata()?.mode() & 0o100 != 0;
         file.take(HEAD).read_to_end(&mut head)?;
         Ok((head, executable))
@@ -202,11 +203,10 @@ impl Folder {
     /// Refuses a path of the operator's that one of the skill's symlinks leads out of its folder:
     /// the skill would be choosing what is granted.
     pub fn check_not_redirected(&self, path: &Path) -> Result<(), String> {
-        let (mut rest, mut reached) = (
-            std::path::absolute(path).unwrap_or_default(),
-            PathBuf::new(),
-        );
-        let (mut links, mut redirected) = (0, false);
+        let mut rest = std::path::absolute(path).unwrap_or_default();
+        let mut reached = PathBuf::new();
+        let mut links = 0;
+        let mut redirected = false;
         while let Some(part) = rest.components().next().filter(|_| links <= MAX_LINKS) {
             let mut after: PathBuf = rest.components().skip(1).collect();
             if part == Component::ParentDir {
@@ -261,7 +261,8 @@ impl Folder {
             .min_depth(1)
             .same_file_system(true)
             .sort_by_file_name();
-        let (mut hasher, mut budget) = (Sha256::new(), DIGEST_BYTES);
+        let mut hasher = Sha256::new();
+        let mut budget = DIGEST_BYTES;
         for entry in walk
             .into_iter()
             .filter_entry(wanted)

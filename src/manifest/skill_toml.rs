@@ -282,10 +282,8 @@ mod tests {
 
     #[test]
     fn windows_saves_give_the_same_manifest() {
-        let (clean, crlf) = (
-            parse(SAMPLE.as_bytes()).unwrap(),
-            SAMPLE.replace('\n', "\r\n"),
-        );
+        let clean = parse(SAMPLE.as_bytes()).unwrap();
+        let crlf = SAMPLE.replace('\n', "\r\n");
         let marked = format!("\u{feff}{crlf}");
         let wide: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for saved in [crlf.as_bytes(), marked.as_bytes(), &wide] {

@@ -45,7 +45,8 @@ pub enum Dialect {
 impl Template {
     /// Braces that no name follows, as in `{{"a": 1}}`, are text.
     pub fn parse(written: &str, dialect: Dialect) -> Result<Self, String> {
-        let (mut template, mut rest) = (Self(Vec::new()), written);
+        let mut template = Self(Vec::new());
+        let mut rest = written;
         let example = match dialect {
             Dialect::Manifest => "{{city}}",
             Dialect::Flow => "{{.city}}",
@@ -221,10 +222,8 @@ mod tests {
 
     #[test]
     fn only_a_name_in_braces_is_a_placeholder() {
-        let (text, field) = (
-            |text: &str| Piece::Text(text.into()),
-            |name: &str| Piece::Field(name.to_owned().try_into().unwrap()),
-        );
+        let text = |text: &str| Piece::Text(text.into());
+        let field = |name: &str| Piece::Field(name.to_owned().try_into().unwrap());
         let pieces = [text("{"), field("a.b"), text("}"), Piece::Out, text("/x")];
         assert_eq!(parse("{{{ a.b }}}{{out}}/x").unwrap().0, pieces);
         for plain in [r#"{{"a": {"b": 1}}}"#, "{{.Name}}", "${x}}", "{{"] {

@@ -55,7 +55,8 @@ impl Registry {
     }
 
     async fn upload(&self, layer: Bytes) -> Result<String, Error> {
-        let (client, config) = (&self.client, Bytes::from_static(b"{}"));
+        let client = &self.client;
+        let config = Bytes::from_static(b"{}");
         client
             .auth(&self.reference, &self.auth, RegistryOperation::Push)
             .await?;
@@ -63,10 +64,8 @@ impl Registry {
         client
             .push_blob(&self.reference, config.clone(), &digest(&config))
             .await?;
-        let (bar, size) = (
-            progress::bytes(self.reference.repository(), Some(layer.len() as u64)),
-            layer.len(),
-        );
+        let bar = progress::bytes(self.reference.repository(), Some(layer.len() as u64));
+        let size = layer.len();
         let pieces = Vec::from_iter(layer.chunks(1 << 16).map(|piece| layer.slice_ref(piece)));
         let pieces = stream::iter(pieces)
             .inspect(move |piece| bar.inc(piece.len() as u64))
@@ -112,9 +111,9 @@ impl Registry {
             .await
             .map_err(|error| self.failed("pull", &*error))?;
 
-        let (folder, refused) = (draft.path().join("skill"), |why: String| {
-            Code::INVALID_MANIFEST.because(format!("cannot unpack {pinned}: {why}"))
-        });
+        let folder = draft.path().join("skill");
+        let refused =
+            |why: String| Code::INVALID_MANIFEST.because(format!("cannot unpack {pinned}: {why}"));
         archive::unpack(
             GzDecoder::new(file).take(MAX_LAYER),
             &folder,
@@ -158,13 +157,13 @@ impl Registry {
             .filter(|size| *size <= MAX_LAYER)
             .ok_or(Refused("it is larger than a skill can be"))?;
         // By its digest alone: a descriptor can name other hosts to fetch it from.
-        let (mut pieces, bar) = (
-            self.client
-                .pull_blob_stream(&self.reference, layer.digest.as_str())
-                .await?,
-            progress::bytes(self.reference.repository(), Some(size)),
-        );
-        let (mut hasher, mut left) = (Sha256::new(), size);
+        let mut pieces = self
+            .client
+            .pull_blob_stream(&self.reference, layer.digest.as_str())
+            .await?;
+        let bar = progress::bytes(self.reference.repository(), Some(size));
+        let mut hasher = Sha256::new();
+        let mut left = size;
         while let Some(piece) = pieces.next().await.transpose()? {
             left = left
                 .checked_sub(piece.len() as u64)
@@ -197,7 +196,8 @@ impl Registry {
 /// grown by more than all of those can need.
 async fn bounded<T>(talk: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let peak = || getrusage(UsageWho::RUSAGE_SELF).map(|usage| usage.max_rss());
-    let (most, mut talk) = (peak()? + MAX_GROWTH_KIB, pin!(talk));
+    let most = peak()? + MAX_GROWTH_KIB;
+    let mut talk = pin!(talk);
     poll_fn(|context| {
         if peak()? > most {
             return Poll::Ready(Err(Refused("the registry's answer is too large").into()));

@@ -190,10 +190,8 @@ impl From<Failure> for Refusal {
 }
 
 fn unhealthy(skill: &Definition, outage: &Outage) -> Failure {
-    let (cause, wait) = (
-        outage.cause.as_str(),
-        (outage.next_trial - clock::now()).max(0),
-    );
+    let cause = outage.cause.as_str();
+    let wait = (outage.next_trial - clock::now()).max(0);
     let seconds = (wait + 999) / 1000;
     Code::SKILL_UNHEALTHY
         .because(format!(

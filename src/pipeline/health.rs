@@ -108,10 +108,8 @@ pub fn blame(
     /// How long the others' trial comes first, at most.
     const HEAD_START: i64 = 5000;
     const MAX_SUSPECTS: usize = 16;
-    let (least, most) = (
-        millis(rules.wait.min(rules.max_wait)),
-        millis(rules.max_wait),
-    );
+    let least = millis(rules.wait.min(rules.max_wait));
+    let most = millis(rules.max_wait);
     state
         .suspects
         .retain(|suspect| now <= suspect.outage.next_trial + most);
@@ -227,7 +225,8 @@ mod tests {
 
     #[test]
     fn the_wait_doubles_from_thirty_seconds_up_to_ten_minutes() {
-        let (mut state, mut now) = (HealthState::default(), 0);
+        let mut state = HealthState::default();
+        let mut now = 0;
         for seconds in [30, 60, 120, 240, 480, 600, 600] {
             call(&mut state, &crash(), now);
             now += seconds * 1000;
@@ -245,8 +244,9 @@ mod tests {
 
     #[test]
     fn one_callers_crashes_cost_the_others_one_outage() {
-        let (mut state, rules, mut refused) =
-            (HealthState::default(), HealthRules::default(), [0, 0]);
+        let mut state = HealthState::default();
+        let rules = HealthRules::default();
+        let mut refused = [0, 0];
         for now in (0..3_600_000).step_by(1000) {
             for (index, (caller, signal)) in [("mallory", crash()), ("alice", Signal::KeptContract)]
                 .into_iter()
@@ -292,7 +292,8 @@ mod tests {
 
     #[test]
     fn a_lost_trial_or_a_clock_set_back_does_not_lock_a_skill_out() {
-        let (mut state, start) = (HealthState::default(), 1_000_000_000);
+        let mut state = HealthState::default();
+        let start = 1_000_000_000;
         call(&mut state, &crash(), start);
         assert_eq!(
             admit(&mut state, false, LEASE, start + 30_000),
@@ -306,35 +307,38 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        /// Each step lets time pass, and then starts a call or ends one of those that are running.
-        #[test]
-        fn overlapping_calls_keep_the_rules(
-            steps in prop::collection::vec((0..15_000i64, any::<Option<(prop::sample::Index, prop::sample::Index)>>()), 0..80),
-        ) {
-            let signs = [Signal::KeptContract, Signal::BrokeContract, Signal::TimedOut, crash(), Signal::Nothing];
-            let (mut state, mut now, mut running) = (HealthState::default(), 0, Vec::new());
-            for (pause, ending) in steps {
-                now += pause;
-                let before = state.clone();
-                if let Some((which, signal)) = ending.filter(|_| !running.is_empty()) {
-                    let (admitted, signal) = (running.remove(which.index(running.len())), signal.get(&signs));
-                    observe(&mut state, &admitted, signal, &HealthRules::default(), now);
-                    let healed = before.outage.is_some() && state.outage.is_none();
-                    prop_assert!(!healed || (admitted == Admission::Trial && *signal == Signal::KeptContract));
-                    prop_assert!(*signal != crash() || state.outage.is_some());
-                } else {
-                    match admit(&mut state, false, LEASE, now) {
-                        Admission::Refused(outage) => prop_assert!(outage.next_trial - now <= 600_000),
-                        admitted => {
-                            let second = admit(&mut state.clone(), false, LEASE, now);
-                            prop_assert_eq!(matches!(second, Admission::Refused(_)), before.outage.is_some());
-                            running.push(admitted);
+            /// Each step lets time pass, and then starts a call or ends one of those that are running.
+            #[test]
+            fn overlapping_calls_keep_the_rules(
+                steps in prop::collection::vec((0..15_000i64, any::<Option<(prop::sample::Index, prop::sample::Index)>>()), 0..80),
+            ) {
+                let signs = [Signal::KeptContract, Signal::BrokeContract, Signal::TimedOut, crash(), Signal::Nothing];
+    let mut state = HealthState::default();
+    let mut now = 0;
+    let mut running = Vec::new();
+                for (pause, ending) in steps {
+                    now += pause;
+                    let before = state.clone();
+                    if let Some((which, signal)) = ending.filter(|_| !running.is_empty()) {
+    let admitted = running.remove(which.index(running.len()));
+    let signal = signal.get(&signs);
+                        observe(&mut state, &admitted, signal, &HealthRules::default(), now);
+                        let healed = before.outage.is_some() && state.outage.is_none();
+                        prop_assert!(!healed || (admitted == Admission::Trial && *signal == Signal::KeptContract));
+                        prop_assert!(*signal != crash() || state.outage.is_some());
+                    } else {
+                        match admit(&mut state, false, LEASE, now) {
+                            Admission::Refused(outage) => prop_assert!(outage.next_trial - now <= 600_000),
+                            admitted => {
+                                let second = admit(&mut state.clone(), false, LEASE, now);
+                                prop_assert_eq!(matches!(second, Admission::Refused(_)), before.outage.is_some());
+                                running.push(admitted);
+                            }
                         }
                     }
                 }
             }
         }
-    }
 }

@@ -274,28 +274,29 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        /// In each step a call arrives, or one that is running or waiting leaves.
-        #[test]
-        fn no_limit_is_passed_and_no_call_waits_that_would_fit(steps in prop::collection::vec((0..3u64, 0..3u64, any::<Option<prop::sample::Index>>()), 0..120)) {
-            let bounds = Bounds { calls: 5, memory: 9, caller_calls: 3, queue: 6, ..Bounds::NONE };
-            let (mut state, mut present) = (State::default(), Vec::new());
-            for (skill, caller, leaving) in steps {
-                match leaving.filter(|_| !present.is_empty() && caller > 0) {
-                    Some(which) => state.leave(present.remove(which.index(present.len()))),
-                    None => {
-                        let need = Need { skill: skill.to_string(), skill_calls: skill + 2, caller: caller.to_string(), memory: skill + 1, bounds, parent_permit: None, makes_calls: false };
-                        present.extend(state.arrive(need, None, Instant::now()).map(|(id, _)| id));
+            /// In each step a call arrives, or one that is running or waiting leaves.
+            #[test]
+            fn no_limit_is_passed_and_no_call_waits_that_would_fit(steps in prop::collection::vec((0..3u64, 0..3u64, any::<Option<prop::sample::Index>>()), 0..120)) {
+                let bounds = Bounds { calls: 5, memory: 9, caller_calls: 3, queue: 6, ..Bounds::NONE };
+    let mut state = State::default();
+    let mut present = Vec::new();
+                for (skill, caller, leaving) in steps {
+                    match leaving.filter(|_| !present.is_empty() && caller > 0) {
+                        Some(which) => state.leave(present.remove(which.index(present.len()))),
+                        None => {
+                            let need = Need { skill: skill.to_string(), skill_calls: skill + 2, caller: caller.to_string(), memory: skill + 1, bounds, parent_permit: None, makes_calls: false };
+                            present.extend(state.arrive(need, None, Instant::now()).map(|(id, _)| id));
+                        }
                     }
+                    let running = || state.running.values();
+                    prop_assert!(running().count() <= 5 && running().map(|need| need.memory).sum::<u64>() <= 9);
+                    prop_assert!(running().all(|need| running().filter(|other| other.skill == need.skill).count() as u64 <= need.skill_calls));
+                    prop_assert!(running().all(|need| running().filter(|other| other.caller == need.caller).count() <= 3));
+                    prop_assert!(state.waiting.len() <= 6 && state.waiting.iter().all(|(_, need, _)| state.obstacle(need).is_some()));
+                    prop_assert_eq!(state.running.len() + state.waiting.len(), present.len());
                 }
-                let running = || state.running.values();
-                prop_assert!(running().count() <= 5 && running().map(|need| need.memory).sum::<u64>() <= 9);
-                prop_assert!(running().all(|need| running().filter(|other| other.skill == need.skill).count() as u64 <= need.skill_calls));
-                prop_assert!(running().all(|need| running().filter(|other| other.caller == need.caller).count() <= 3));
-                prop_assert!(state.waiting.len() <= 6 && state.waiting.iter().all(|(_, need, _)| state.obstacle(need).is_some()));
-                prop_assert_eq!(state.running.len() + state.waiting.len(), present.len());
             }
         }
-    }
 }

@@ -96,7 +96,8 @@ pub fn count_error(
         .iter()
         .filter(|rule| rule.skill.as_str() == skill.id() && rule.code == failure.code)
     {
-        let (key, now) = (streak_key(rule, skill), clock::now());
+        let key = streak_key(rule, skill);
+        let now = clock::now();
         let mut streak = tx.streak(&key)?;
         if fires(rule, &mut streak, now) {
             let reason = format!(

@@ -155,7 +155,8 @@ fn links_from(path: &Path) -> Vec<PathBuf> {
 
 /// The prefix of `file`, if that is an installed Python interpreter.
 fn prefix_of(file: &Path) -> Option<&Path> {
-    let (bin, status) = (file.parent()?, fs::metadata(file).ok()?);
+    let bin = file.parent()?;
+    let status = fs::metadata(file).ok()?;
     let is_program = status.is_file() && status.permissions().mode() & 0o111 != 0;
     bin.parent()
         .filter(|_| is_program && bin.ends_with("bin") && is_named_python(file))

@@ -76,10 +76,8 @@ fn judge(canary: &Canary, now: i64) -> Verdict {
     if canary.own.len() < ENOUGH {
         return Verdict::Stay;
     }
-    let (errors, slowness) = (
-        errors(&canary.own, &canary.stable),
-        slowness(&canary.own, &canary.stable),
-    );
+    let errors = errors(&canary.own, &canary.stable);
+    let slowness = slowness(&canary.own, &canary.stable);
     let (doubt, reason) = if errors.0 >= slowness.0 {
         errors
     } else {
@@ -218,7 +216,8 @@ mod tests {
                 .filter(|user| takes(&canary(percent), "a", Some(&user.to_string())))
                 .collect::<Vec<_>>()
         };
-        let (few, more) = (users(10), users(50));
+        let few = users(10);
+        let more = users(50);
         assert!((160..240).contains(&few.len()) && few.iter().all(|user| more.contains(user)));
         assert_eq!([users(0).len(), users(100).len()], [0, 2000]);
     }

@@ -103,7 +103,8 @@ impl Graph {
 
     /// `start` and every node that holds wherever it does.
     pub fn holding(&self, start: &[Id]) -> Vec<&Node> {
-        let (mut ids, mut next) = (Vec::new(), start.iter().rev().copied().collect::<Vec<_>>());
+        let mut ids = Vec::new();
+        let mut next = start.iter().rev().copied().collect::<Vec<_>>();
         let mut seen = std::collections::HashSet::new();
         while let Some(id) = next.pop() {
             if seen.insert(id) {
@@ -133,7 +134,9 @@ impl Graph {
         if path.len() > MAX_CHAIN {
             return Err(too_long());
         }
-        let (node, mut count, mut chain) = (&self.nodes[id], 1, 0);
+        let node = &self.nodes[id];
+        let mut count = 1;
+        let mut chain = 0;
         path.push(id);
         for next in node.always.iter().chain(&node.tried) {
             let (more, length) = self.in_place(*next, known, path)?;

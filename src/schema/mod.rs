@@ -101,7 +101,8 @@ impl Schema {
             .with_pattern_options(patterns)
             .build(schema)
             .map_err(|error| {
-                let (place, reason) = (error.instance_path(), error.to_string());
+                let place = error.instance_path();
+                let reason = error.to_string();
                 format!(
                     "is not valid at \"#{place}\": {}",
                     text::shorten(&reason, 300)

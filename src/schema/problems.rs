@@ -65,7 +65,8 @@ pub fn explain<'a>(
 }
 
 fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<Problem> {
-    let (path, value) = (error.instance_path(), error.instance());
+    let path = error.instance_path();
+    let value = error.instance();
     let declared = || declared(graph, document, path.as_str());
     match error.kind() {
         Kind::Required {
@@ -121,7 +122,8 @@ fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<
 
 /// The properties that the schema names for the object at `pointer`.
 fn declared<'g>(graph: &'g Graph, document: &Value, pointer: &str) -> Vec<&'g str> {
-    let (mut nodes, mut value) = (graph.holding(&[0]), document);
+    let mut nodes = graph.holding(&[0]);
+    let mut value = document;
     for segment in pointer
         .split('/')
         .skip(1)

@@ -21,7 +21,8 @@ impl<'a> Shape<'a> {
     }
 
     fn new(all: &'a [Node], mut next: Vec<Id>) -> Self {
-        let (mut nodes, mut seen) = (Vec::new(), vec![false; all.len()]);
+        let mut nodes = Vec::new();
+        let mut seen = vec![false; all.len()];
         while let Some(id) = next.pop() {
             if !std::mem::replace(&mut seen[id], true) {
                 nodes.push(&all[id]);

@@ -64,7 +64,8 @@ pub fn write(
 
 impl Page {
     fn tool(&self, schema_key: &str) -> Value {
-        let (id, mut schema) = (&self.listing.skill_id, tool::brief(self.card.tool_schema()));
+        let id = &self.listing.skill_id;
+        let mut schema = tool::brief(self.card.tool_schema());
         let mut description = self
             .card
             .tool_description(id, self.listing.description.as_deref());
@@ -88,7 +89,8 @@ impl Page {
     }
 
     fn for_people(&self) -> String {
-        let (listing, card) = (&self.listing, &self.card);
+        let listing = &self.listing;
+        let card = &self.card;
         let facts = [
             ("Version", vec![listing.version.to_string()]),
             ("Boundary", Vec::from_iter(card.boundary.clone())),
@@ -224,7 +226,8 @@ fn verbatim(value: &Value) -> String {
 
 /// An underscore within a word means nothing to Markdown, and is left alone so that a code can be searched for.
 fn escape(text: &str) -> String {
-    let (line, mut safe) = (Vec::from_iter(one_line(text).chars()), String::new());
+    let line = Vec::from_iter(one_line(text).chars());
+    let mut safe = String::new();
     for (index, character) in line.iter().enumerate() {
         let is_within = [index.wrapping_sub(1), index + 1].iter().all(|beside| {
             line.get(*beside)

@@ -43,10 +43,8 @@ impl Lexical {
                 }
             }
         }
-        let (total, mean) = (
-            entries.len() as f32,
-            lengths.iter().sum::<f32>() / entries.len() as f32,
-        );
+        let total = entries.len() as f32;
+        let mean = lengths.iter().sum::<f32>() / entries.len() as f32;
         for list in postings.values_mut() {
             let rarity = ((total + 1.0) / (list.len() as f32 + 0.5)).ln();
             for (index, count) in list {

@@ -126,11 +126,9 @@ impl Searcher {
             ),
         };
         let ranking = meaning.as_ref().map_or("lexical", |_| "semantic");
-        let (mut ranked, mut hits, mut places) = (
-            index.rank(&session.caller, &config, query, meaning.as_ref()),
-            Vec::new(),
-            Vec::new(),
-        );
+        let mut ranked = index.rank(&session.caller, &config, query, meaning.as_ref());
+        let mut hits = Vec::new();
+        let mut places = Vec::new();
         // Health changes too often for the index, so it is looked up for the few that could be shown.
         while let Some((place, score)) =
             best(&mut ranked).filter(|_| hits.len() < top.unwrap_or(MORE).max(2))
@@ -141,10 +139,8 @@ impl Searcher {
                 Ok(listing) if !listing.is_refusing && !listing.deprecated => listing,
                 _ => continue,
             };
-            let (boundary, score) = (
-                listing.blurb().boundary,
-                (f64::from(score) * 1e4).round() / 1e4,
-            );
+            let boundary = listing.blurb().boundary;
+            let score = (f64::from(score) * 1e4).round() / 1e4;
             hits.push(Hit {
                 skill_id: listing.skill_id,
                 version: listing.version,
@@ -181,9 +177,8 @@ impl Searcher {
         source: Option<&str>,
     ) -> Result<(String, usize), Failure> {
         session.require_admin("set up search")?;
-        let (config, invalid) = (session.supervisor.host.config()?, |message: String| {
-            Code::INVALID_CONFIG.because(message)
-        });
+        let config = session.supervisor.host.config()?;
+        let invalid = |message: String| Code::INVALID_CONFIG.because(message);
         match (&config.search, source) {
             (Some(_), Some(_)) => {
                 return Err(invalid(
@@ -208,10 +203,8 @@ impl Searcher {
             (None, _) => return Err(invalid(NO_MODEL.into())),
         }
         let mut state = lock(&self.state);
-        let (index, ready) = (
-            state.refresh(session, 0)?,
-            state.ready(session, &config, &self.bar).map_err(invalid)?,
-        );
+        let index = state.refresh(session, 0)?;
+        let ready = state.ready(session, &config, &self.bar).map_err(invalid)?;
         session.store.write(|tx| {
             tx.forget_vectors(
                 state

@@ -45,10 +45,8 @@ fn put(state: &Path, source: &str) -> Result<(), Error> {
         _ => format!("sentence-transformers/{source}"),
     };
     // One at a time, each in place of what one that was killed has left.
-    let (turn, draft) = (
-        File::create(state.join("model.lock"))?,
-        state.join("model.draft"),
-    );
+    let turn = File::create(state.join("model.lock"))?;
+    let draft = state.join("model.draft");
     turn.lock()?;
     let _ = fs::remove_dir_all(&draft);
     let filled = fill(&draft, name.clone(), |file, to| {
@@ -79,7 +77,8 @@ fn fill(
     name: String,
     get: impl Fn(&str, &Path) -> Result<bool, Error>,
 ) -> Result<(), Error> {
-    let (mut digest, mut chunk) = (Sha256::new(), vec![0; 1 << 16]);
+    let mut digest = Sha256::new();
+    let mut chunk = vec![0; 1 << 16];
     for file in [CONFIG, TOKENIZER]
         .into_iter()
         .chain(OPTIONAL)
@@ -145,7 +144,8 @@ fn download(model: &str, file: &str, to: &Path) -> Result<bool, Error> {
     {
         request = request.bearer_auth(token);
     }
-    let (to, file) = (to.to_owned(), file.to_owned());
+    let to = to.to_owned();
+    let file = file.to_owned();
     sync::background()?.block_on(async {
         let mut response = request.send().await?;
         match response.status() {

@@ -40,7 +40,8 @@ pub fn words(text: &str) -> Vec<String> {
 
 /// Each with its weight in a query.
 pub fn terms(words: &[String]) -> Vec<(String, f32)> {
-    let (stemmer, mut terms) = (Stemmer::create(Algorithm::English), Vec::new());
+    let stemmer = Stemmer::create(Algorithm::English);
+    let mut terms = Vec::new();
     for word in words.iter().filter(|word| !STOP.contains(word.as_str())) {
         if word.starts_with(is_unspaced) {
             // Most words of Chinese have two characters, so pairs do nearly as well as a dictionary.
@@ -78,7 +79,8 @@ pub fn stop_terms(words: &[String]) -> Vec<(String, f32)> {
 
 /// The `known` words that an id's `word` runs together, as `airquality` does.
 pub fn parts(word: &str, known: &HashSet<&str>) -> Vec<String> {
-    let (mut parts, mut start) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
     while start < word.len() && !known.contains(word) {
         // Three letters in the middle of a word are more often chance.
         let is_word = |end: &usize| {

@@ -61,7 +61,8 @@ pub fn first_token(gateway: &Gateway) -> Result<Option<PathBuf>, Failure> {
     let Some(home) = &gateway.supervisor.host.home else {
         return Ok(None);
     };
-    let (session, path) = (gateway.session(Caller::ourselves()), home.state.join(FILE));
+    let session = gateway.session(Caller::ourselves());
+    let path = home.state.join(FILE);
     if session.tokens()?.iter().all(|token| token.name != FIRST) {
         let failed = |error| {
             Code::STORE_UNAVAILABLE.because(format!("cannot write {}: {error}", path.display()))

@@ -83,7 +83,8 @@ impl Folders {
         for (path, known) in &mut self.known {
             *known = old.remove(path).unwrap_or_default();
         }
-        let (mut changed, mut stamps) = (!old.is_empty(), BTreeMap::new());
+        let mut changed = !old.is_empty();
+        let mut stamps = BTreeMap::new();
         for path in paths {
             let folder = path
                 .parent()
@@ -174,13 +175,11 @@ impl Folders {
 
 /// Those at `root`, or else in the folders below it. No symlink is followed, and no skill's folder entered.
 fn manifests(root: &Path) -> Vec<PathBuf> {
-    let (mut found, mut walk) = (
-        Vec::new(),
-        WalkDir::new(root)
-            .max_depth(MAX_DEPTH)
-            .sort_by_file_name()
-            .into_iter(),
-    );
+    let mut found = Vec::new();
+    let mut walk = WalkDir::new(root)
+        .max_depth(MAX_DEPTH)
+        .sort_by_file_name()
+        .into_iter();
     while let Some(entry) = walk.next() {
         let Some(entry) = entry
             .ok()

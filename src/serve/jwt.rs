@@ -135,7 +135,8 @@ impl Keys {
             .is_none_or(|tried| tried.elapsed() >= soonest)
         {
             lock(&self.known).tried = Some(Instant::now());
-            let (fetched, mut known) = (fetch(from).await, lock(&self.known));
+            let fetched = fetch(from).await;
+            let mut known = lock(&self.known);
             known.trouble = fetched
                 .map(|keys| known.keys = Some((keys, from.clone(), Instant::now())))
                 .err();
@@ -151,10 +152,8 @@ impl Keys {
 }
 
 fn identity(claims: &Value, claim: &str) -> Result<(String, BTreeSet<String>), String> {
-    let (now, subject) = (
-        clock::now() as f64 / 1000.0,
-        claims["sub"].as_str().unwrap_or_default(),
-    );
+    let now = clock::now() as f64 / 1000.0;
+    let subject = claims["sub"].as_str().unwrap_or_default();
     if claims["exp"].as_f64().ok_or("it has no exp")? + LEEWAY < now {
         return Err("it has expired".into());
     } else if claims
@@ -205,16 +204,14 @@ async fn fetch(from: &Jwks) -> Result<Vec<Jwk>, String> {
 }
 
 async fn download(url: url::Url) -> reqwest::Result<Vec<u8>> {
-    let (mut response, mut bytes) = (
-        client_builder()
-            .timeout(TIMEOUT)
-            .build()?
-            .get(url)
-            .send()
-            .await?
-            .error_for_status()?,
-        Vec::new(),
-    );
+    let mut response = client_builder()
+        .timeout(TIMEOUT)
+        .build()?
+        .get(url)
+        .send()
+        .await?
+        .error_for_status()?;
+    let mut bytes = Vec::new();
     while let Some(chunk) = response
         .chunk()
         .await?

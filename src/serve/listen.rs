@@ -113,10 +113,8 @@ pub async fn serve(gateway: Arc<Gateway>, options: Options) -> Result<(), Failur
         Auth::Required(Default::default())
     };
     let router = http::router(&gateway, auth, matches!(listener, Listener::Tcp(_)));
-    let (connections, room) = (
-        TaskTracker::new(),
-        Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-    );
+    let connections = TaskTracker::new();
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let accept = || async {
         (
             Arc::clone(&room).acquire_owned().await,

@@ -80,7 +80,8 @@ impl Line {
 fn write(items: &Receiver<Item>) {
     let mut next = items.recv().ok();
     while let Some(first) = next {
-        let (mut text, mut waiting) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut waiting = Vec::new();
         for item in [first].into_iter().chain(items.try_iter().take(BACKLOG)) {
             match item {
                 Item::Line(line) => text += &line.text(),

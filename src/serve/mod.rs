@@ -155,7 +155,8 @@ impl Gateway {
         request: Request,
         cancel: &CancellationToken,
     ) -> CallResult {
-        let (gateway, cancel) = (Arc::clone(self), cancel.child_token());
+        let gateway = Arc::clone(self);
+        let cancel = cancel.child_token();
         let _hang_up = cancel.clone().drop_guard();
         let call = self.calls.track_future(async move {
             let target = if gateway.closing.is_cancelled() {
@@ -214,10 +215,8 @@ impl Gateway {
 
     /// The first signal lets the calls finish, and the second cancels them.
     fn close_on_signals(&self) -> std::io::Result<()> {
-        let (mut interrupt, mut terminate) = (
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-        );
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         let steps = [self.closing.clone(), self.abort.clone()];
         tokio::spawn(async move {
             for step in steps {

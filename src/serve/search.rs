@@ -64,12 +64,11 @@ impl Gateway {
         top: Option<usize>,
         parent: Option<(String, String)>,
     ) -> Result<Found, Failure> {
-        let (began, name) = (Instant::now(), caller.name.clone());
-        let (gateway, turn, folders) = (
-            Arc::clone(self),
-            self.searches.take(&name).await,
-            *self.changes.borrow(),
-        );
+        let began = Instant::now();
+        let name = caller.name.clone();
+        let gateway = Arc::clone(self);
+        let turn = self.searches.take(&name).await;
+        let folders = *self.changes.borrow();
         let found = self
             .look(caller, move |session| {
                 (gateway.searcher.search(session, folders, &query, top), turn).0

@@ -49,7 +49,8 @@ pub fn start(gateway: &Arc<Gateway>, folders: Folders) -> Result<(), Failure> {
     };
     let runtime = Handle::current();
     thread::spawn(move || {
-        let (_within, mut trouble) = (runtime.enter(), None);
+        let _within = runtime.enter();
+        let mut trouble = None;
         while !upkeep.gateway.closing.is_cancelled() {
             let failure = upkeep.tick().err().map(|failure| failure.message);
             if let Some(message) = failure.as_ref().filter(|_| failure != trouble) {
@@ -138,7 +139,8 @@ impl Upkeep {
 
     /// Returns whether `config.toml` or a policy file has changed.
     fn reread_word(&mut self) -> bool {
-        let (gateway, flags) = (&self.gateway, &self.folders.flags);
+        let gateway = &self.gateway;
+        let flags = &self.folders.flags;
         let ignore = |failure: &Failure| {
             gateway
                 .log
@@ -186,7 +188,8 @@ fn config_text(gateway: &Gateway) -> Option<Vec<u8>> {
 
 /// The text of each policy file that is in use, whether or not it loads.
 fn policies(gateway: &Gateway, flags: &Grants) -> PolicyFiles {
-    let (config, mut files) = (gateway.supervisor.host.config().ok(), PolicyFiles::new());
+    let config = gateway.supervisor.host.config().ok();
+    let mut files = PolicyFiles::new();
     let named = config
         .iter()
         .flat_map(|config| config.skills.values())

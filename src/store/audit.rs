@@ -90,10 +90,8 @@ impl Tx<'_> {
     ) -> Result<(), Failure> {
         let (seq, position, prev) = self.head(chain)?.unwrap_or_default();
         (record.seq, record.node, record.prev) = (seq + 1, chain.into(), prev);
-        let (body, attempts) = (
-            json::harmless(&json::to_string(&record)),
-            (!attempts.is_empty()).then(|| json::to_string(&attempts)),
-        );
+        let body = json::harmless(&json::to_string(&record));
+        let attempts = (!attempts.is_empty()).then(|| json::to_string(&attempts));
         let position =
             position + (body.len() + attempts.as_ref().map_or(0, String::len)) as i64 + OVERHEAD;
         self.run(
@@ -135,9 +133,11 @@ impl Tx<'_> {
 
     /// The records after `cursor` that `filter` lets through, up to its limit for each chain. The cursor moves past them.
     pub fn news(&self, cursor: &mut Cursor, filter: &Filter) -> Result<Vec<Entry>, Failure> {
-        let (mut news, mut moved) = (Vec::new(), cursor.clone());
+        let mut news = Vec::new();
+        let mut moved = cursor.clone();
         for (chain, end) in self.ends()? {
-            let (seen, before) = (moved.entry(chain.clone()).or_default(), news.len());
+            let seen = moved.entry(chain.clone()).or_default();
+            let before = news.len();
             if *seen < end {
                 self.audit(
                     &Filter {
@@ -250,11 +250,9 @@ impl Tx<'_> {
     }
 
     fn prune_chain(&self, chain: &str, bounds: &Audit) -> Result<(), Failure> {
-        let (age, most, now) = (
-            clock::millis(bounds.max_age),
-            bounds.max_size as i64,
-            clock::now(),
-        );
+        let age = clock::millis(bounds.max_age);
+        let most = bounds.max_size as i64;
+        let now = clock::now();
         let last_within = |count: i64, size: i64, time: i64| {
             // Up to the first that stays: a clock that was wrong can give an old record any time.
             let rows: Vec<(i64, String, Option<bool>)> = self.all(
@@ -350,10 +348,8 @@ impl Tx<'_> {
     /// Records each tally that is as old as the period.
     pub fn record_tallies(&self, bounds: &Audit) -> Result<(), Failure> {
         self.lock("tallies", "")?;
-        let (sql, due) = (
-            "DELETE FROM tallies WHERE since <= ? RETURNING *",
-            clock::now() - clock::millis(bounds.count_every),
-        );
+        let sql = "DELETE FROM tallies WHERE since <= ? RETURNING *";
+        let due = clock::now() - clock::millis(bounds.count_every);
         let tallies: Vec<(String, String, i64, i64)> = self.all(sql, &[&due], |row| {
             Ok((row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?))
         })?;

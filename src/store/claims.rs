@@ -100,7 +100,8 @@ impl Tx<'_> {
         expires: i64,
         most: u64,
     ) -> Result<(), Failure> {
-        let (body, now) = (json::to_string(value), clock::now());
+        let body = json::to_string(value);
+        let now = clock::now();
         let last = self
             .one("SELECT max(position) FROM kept", &[], first::<Option<i64>>)?
             .flatten();

@@ -23,7 +23,8 @@ pub struct Job {
 
 impl Tx<'_> {
     pub fn add_job(&self, id: &str, job: &Job, input: &[u8]) -> Result<(), Failure> {
-        let (body, now) = (json::to_string(job), clock::now());
+        let body = json::to_string(job);
+        let now = clock::now();
         self.run(
             "INSERT INTO jobs VALUES (?, ?, NULL, ?, ?, ?)",
             &[

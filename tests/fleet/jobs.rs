@@ -143,7 +143,8 @@ fn a_worker_killed_amid_a_thousand_jobs_loses_none_and_repeats_none_that_is_not_
 #[ignore = "needs PostgreSQL and Redis"]
 fn a_job_is_its_callers_alone_and_has_the_rights_that_they_have_when_it_runs() {
     let fleet = Fleet::with_skills("serve.job_backlog = '10KB'");
-    let (first, server) = (&fleet.nodes[0], &fleet.servers[0]);
+    let first = &fleet.nodes[0];
+    let server = &fleet.servers[0];
     first.publish_as("guarded", NOTE, "permissions = ['money']", &[]);
     let [ada, bob] = ["ada", "bob"].map(|name| first.bearer(name, "other"));
     assert_eq!(
@@ -218,10 +219,12 @@ fn jobs_are_refused_while_either_service_is_down_and_none_that_was_taken_is_lost
 #[ignore = "needs PostgreSQL and Redis"]
 fn jobs_that_wait_for_a_busy_skill_hold_up_no_other_and_leave_no_records() {
     let fleet = Fleet::with_skills("");
-    let (first, server) = (&fleet.nodes[0], &fleet.servers[0]);
+    let first = &fleet.nodes[0];
+    let server = &fleet.servers[0];
     first.publish_as("rare", NOTE, "limits.rate = '1/h'", &[]);
     (0..10).for_each(|number| drop(submit(server, "rare", json!(number), &[])));
-    let (other, _worker) = (submit(server, "once", json!("other"), &[]), fleet.worker(1));
+    let other = submit(server, "once", json!("other"), &[]);
+    let _worker = fleet.worker(1);
     assert_eq!(fleet.result(&other, &[])["payload"], "other");
     eventually(|| fleet.redis_says("XLEN sandbox:jobs") == "9");
 
@@ -237,10 +240,8 @@ fn jobs_that_wait_for_a_busy_skill_hold_up_no_other_and_leave_no_records() {
 #[ignore = "needs PostgreSQL and Redis"]
 fn a_job_that_ends_while_postgresql_is_down_keeps_its_result() {
     let mut fleet = Fleet::with_skills("");
-    let (job, _worker) = (
-        submit(&fleet.servers[0], "once", json!("hold"), &[]),
-        fleet.worker(1),
-    );
+    let job = submit(&fleet.servers[0], "once", json!("hold"), &[]);
+    let _worker = fleet.worker(1);
     eventually(|| fleet.nodes[0].runs().len() == 1);
     fleet.postgres.stop();
     fleet.nodes[0].release_waiting_skills();

@@ -30,7 +30,8 @@ struct Fleet {
 impl Fleet {
     /// `config` is each node's.
     fn new(config: &str) -> Self {
-        let (postgres, redis) = (Service::postgres(""), Service::redis());
+        let postgres = Service::postgres("");
+        let redis = Service::redis();
         let nodes = ["a", "b", "c"].map(|name| {
             let mut node = Fixture::empty();
             node.env = [

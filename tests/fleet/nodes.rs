@@ -15,12 +15,13 @@ use crate::support::{Fixture, assert_holds, eventually};
 #[ignore = "needs PostgreSQL and Redis"]
 fn a_change_on_one_node_holds_for_the_very_next_call_on_the_others() {
     let fleet = Fleet::new("");
-    let (first, all) = (&fleet.nodes[0], |headers: &[&str]| {
+    let first = &fleet.nodes[0];
+    let all = |headers: &[&str]| {
         fleet
             .servers
             .each_ref()
             .map(|server| server.call(ID, json!({}), headers).json)
-    });
+    };
     let codes = |headers: &[&str]| all(headers).map(|mut result| result["error"]["code"].take());
     first.write("skill/data/one", "1");
     first.publish("1.0.0", "cat data/one", "", &[]);
@@ -94,7 +95,8 @@ fn a_flow_whose_node_has_died_goes_on_on_another() {
     ));
     author.env = fleet.nodes[0].env.clone();
     author.says(&["publish", "./skill", "--allow-write", "shared"], 0);
-    let (mut connection, key) = (fleet.servers[1].connect(), ["Idempotency-Key: k"]);
+    let mut connection = fleet.servers[1].connect();
+    let key = ["Idempotency-Key: k"];
     connection.send(&fleet.servers[1].dispatch(FLOW, json!({}), &key));
     eventually(|| author.runs() == ["a", "b"]);
     fleet.servers[1].child.kill().unwrap();
@@ -166,10 +168,8 @@ fn each_event_is_on_the_bounded_bus_once_and_each_alert_is_posted_once() {
         "",
         &[],
     );
-    let (mut events, ada) = (
-        fleet.servers[0].connect(),
-        fleet.nodes[0].bearer("ada", "other"),
-    );
+    let mut events = fleet.servers[0].connect();
+    let ada = fleet.nodes[0].bearer("ada", "other");
     events.ask(&fleet.servers[0].request("GET /events", &[&ada], ""));
     for _ in 0..25 {
         fleet.servers[1].call(ID, json!({}), &[]);

@@ -16,11 +16,10 @@ const USERS: &str = "ada:$2b$04$EzFgh0LDKH2h8G31G/KW.OR5VzjBxT662eQn3kUoe9bA5uZH
 
 /// An OCI registry, and a fixture that has logged in to it.
 fn registry() -> (Service, Fixture, String) {
-    let (mut service, mut place) = (
-        Service::new("docker-registry serve config.yml"),
-        Fixture::sh("cat link", "version = '1.2.0'\nneeds.env = ['A']"),
-    );
-    let (address, folder) = (format!("127.0.0.1:{}", service.port), service.folder.path());
+    let mut service = Service::new("docker-registry serve config.yml");
+    let mut place = Fixture::sh("cat link", "version = '1.2.0'\nneeds.env = ['A']");
+    let address = format!("127.0.0.1:{}", service.port);
+    let folder = service.folder.path();
     let config = json!({"version": 0.1, "http": {"addr": address}, "storage": {"filesystem": {"rootdirectory": folder}}, "auth": {"htpasswd": {"realm": "test", "path": "users"}}});
     fs::write(folder.join("config.yml"), config.to_string())
         .and_then(|()| fs::write(folder.join("users"), USERS))
@@ -55,16 +54,14 @@ fn plant(address: &str, layer: &[u8]) {
         String::from_utf8(output.stdout).unwrap()
     };
     let blob = |kind: &str, content: &[u8]| {
-        let (digest, to) = (
-            format!("sha256:{}", hex::encode(Sha256::digest(content))),
-            curl(
-                &[
-                    "-w",
-                    "%header{location}",
-                    &format!("http://{address}/v2/evil/blobs/uploads/"),
-                ],
-                b"",
-            ),
+        let digest = format!("sha256:{}", hex::encode(Sha256::digest(content)));
+        let to = curl(
+            &[
+                "-w",
+                "%header{location}",
+                &format!("http://{address}/v2/evil/blobs/uploads/"),
+            ],
+            b"",
         );
         curl(
             &[
@@ -139,7 +136,8 @@ fn a_pushed_skill_is_pulled_by_its_digest_and_granted_nothing() {
 #[ignore = "needs docker-registry and curl"]
 fn a_hostile_archive_writes_nothing_outside_and_cannot_fill_the_disk() {
     let (_registry, place, address) = registry();
-    let (outside, long) = (place.text_path("into/escaped"), "a".repeat(1 << 20));
+    let outside = place.text_path("into/escaped");
+    let long = "a".repeat(1 << 20);
     let archives: [(&[_], _); 7] = [
         (
             &[(EntryType::Regular, "../../escaped", 1u64)],

@@ -17,9 +17,8 @@ fn the_servers_snapshots_hold_each_record_once_and_show_a_log_that_was_cut() {
         "audit.snapshots = {{ to = {:?}, every = '1s' }}",
         folder.path()
     ));
-    let (first, heads) = (&fleet.nodes[0], || {
-        fs::read_to_string(folder.path().join("heads")).unwrap_or_default()
-    });
+    let first = &fleet.nodes[0];
+    let heads = || fs::read_to_string(folder.path().join("heads")).unwrap_or_default();
     first.publish("1.0.0", "echo 1", "", &[]);
     for _ in 0..2 {
         fleet
@@ -56,10 +55,8 @@ fn a_snapshot_goes_to_s3() {
     let users = json!({"identities": [{"name": "ada", "credentials": [{"accessKey": "ada", "secretKey": "hunter2"}], "actions": ["Admin", "Read", "Write", "List"]}]});
     fs::write(s3.folder.path().join("users.json"), users.to_string()).unwrap();
     s3.start();
-    let (mut place, endpoint) = (
-        Fixture::with_versions(&["1.0.0"]),
-        format!("http://127.0.0.1:{}", s3.port),
-    );
+    let mut place = Fixture::with_versions(&["1.0.0"]);
+    let endpoint = format!("http://127.0.0.1:{}", s3.port);
     let curl = |words: &str| {
         host(
             s3.folder.path(),

@@ -15,7 +15,8 @@ fn node(url: String) -> Fixture {
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn a_sqlite_store_moves_over_whole() {
-    let (mut old, postgres) = (Fixture::empty(), Service::postgres(""));
+    let mut old = Fixture::empty();
+    let postgres = Service::postgres("");
     old.write("skill/large", vec![7; 9 << 20]);
     old.publish(
         "1.0.0",
@@ -114,16 +115,15 @@ fn tls_is_verified_and_the_password_is_never_shown() {
         ours.cert.pem(),
         ours.signing_key.serialize_pem()
     );
-    let (postgres, place) = (Service::postgres(&prepare), Fixture::sh("echo 1", ""));
+    let postgres = Service::postgres(&prepare);
+    let place = Fixture::sh("echo 1", "");
     psql(
         &postgres.url(),
         "CREATE USER ada PASSWORD 'hunter2'; GRANT CREATE ON SCHEMA public TO ada",
     );
     let call = |host: &str, root: &rcgen::Certificate, password: &str| {
-        let (root, password) = (
-            place.write("root.pem", root.pem()),
-            place.write("password", password),
-        );
+        let root = place.write("root.pem", root.pem());
+        let password = place.write("password", password);
         let url = format!(
             "postgres://ada:{{{{PASSWORD}}}}@{host}:{}/postgres?sslmode=require&sslrootcert={root}",
             postgres.port

@@ -150,7 +150,8 @@ fn a_caller_that_hangs_up_cancels_its_call() {
 fn sigterm_lets_calls_finish_and_a_second_one_cancels_them() {
     for (twice, code) in [(false, "success"), (true, "CANCELLED")] {
         let (place, mut server) = blocked_server("", "");
-        let (mut call, mut events) = (begin(&server, "one", &[]), server.connect());
+        let mut call = begin(&server, "one", &[]);
+        let mut events = server.connect();
         events.ask(&server.request("GET /events", &[], ""));
         eventually(|| place.runs().len() == 1);
         let tree = server.tree();
@@ -216,10 +217,8 @@ fn one_callers_crashes_do_not_keep_a_skill_from_the_others() {
         "p.toml",
         "extends = 'default'\nhealth.wait = '1h'\nhealth.max_wait = '9h'",
     );
-    let (server, mallory) = (
-        place.serve(&["skills", "--policy", "p.toml"]),
-        place.bearer("mallory", "read_only"),
-    );
+    let server = place.serve(&["skills", "--policy", "p.toml"]);
+    let mallory = place.bearer("mallory", "read_only");
     let codes = || {
         [
             server.call("frail", json!("crash"), &[&mallory]),

@@ -110,7 +110,8 @@ fn the_server_gets_the_credential_and_the_skill_does_not() {
 #[test]
 fn the_servers_certificate_is_verified() {
     needs!("namespaces_or_landlock");
-    let (server, stranger) = (Server::secure(), Server::secure());
+    let server = Server::secure();
+    let stranger = Server::secure();
     let place = Fixture::empty();
     let through = |host: &str, authority: &str| {
         let ca = place.write("ca.pem", authority);
@@ -312,7 +313,8 @@ fn an_oauth_token_is_fetched_once_and_renewed_when_it_expires_or_is_refused() {
 #[test]
 fn a_client_works_through_the_proxy_too() {
     needs!("namespaces_or_landlock");
-    let (server, granted) = (Server::hello(), Server::hello());
+    let server = Server::hello();
+    let granted = Server::hello();
     let skill = plain(&server, BEARER);
     let script = r#"printf 'GET %s/a HTTP/1.1\r\n\r\n' "$SKILL_CLIENT_CRM" | ./probe talk HTTP_PROXY
         printf 'CONNECT %s HTTP/1.1\r\n\r\nGET /b HTTP/1.1\r\n\r\n' "${SKILL_CLIENT_CRM#*//}" | ./probe talk HTTP_PROXY"#;
@@ -347,7 +349,8 @@ fn one_call_cannot_use_anothers_client() {
         .unwrap();
     both.wait();
     // Each call finds its first egress port at this port.
-    let (thief, own) = (Fixture::talker("61080", ""), Server::hello());
+    let thief = Fixture::talker("61080", "");
+    let own = Server::hello();
     let tries = [
         thief.call(get.clone(), &[]),
         thief.call(get, &["--allow-host", &own.address()]),

@@ -7,13 +7,11 @@ use crate::support::{Fixture, needs};
 #[ignore = "needs Debian's postgresql"]
 fn psql_reaches_postgresql_through_a_tcp_client() {
     needs!("namespaces_or_landlock");
-    let (skill, server) = (
-        Fixture::sh(
-            r#"psql -XAtc 'select 6 * 7' "postgres://test@$SKILL_CLIENT_DB/postgres""#,
-            "",
-        ),
-        Service::postgres(""),
+    let skill = Fixture::sh(
+        r#"psql -XAtc 'select 6 * 7' "postgres://test@$SKILL_CLIENT_DB/postgres""#,
+        "",
     );
+    let server = Service::postgres("");
     skill.write(
         "home/config.toml",
         format!("clients.db.tcp = 'localhost:{}'", server.port),

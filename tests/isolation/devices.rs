@@ -47,7 +47,8 @@ impl Port {
 
     /// Plugs the port in under the name `by-id` in `place`.
     fn plugged(place: &Fixture) -> Self {
-        let (port, link) = (Self::new(), place.path("by-id"));
+        let port = Self::new();
+        let link = place.path("by-id");
         let _ = fs::remove_file(&link);
         symlink(&port.path, link).unwrap();
         port
@@ -84,7 +85,8 @@ fn asking() -> Fixture {
 #[test]
 fn a_skill_talks_on_the_port_that_it_was_granted() {
     let skill = asking();
-    let (mut port, link) = (Port::plugged(&skill), skill.text_path("by-id"));
+    let mut port = Port::plugged(&skill);
+    let link = skill.text_path("by-id");
     skill
         .exec(&[])
         .fails("GRANT_REQUIRED", &format!("--allow-device {link}"));
@@ -102,7 +104,9 @@ fn a_skill_talks_on_the_port_that_it_was_granted() {
 #[test]
 fn a_port_brings_its_ioctls_and_nothing_else() {
     needs!("namespaces_or_landlock");
-    let (skill, port, other) = (Fixture::empty(), Port::new(), Port::new());
+    let skill = Fixture::empty();
+    let port = Port::new();
+    let other = Port::new();
     let ioctl = |port_path: &str, request| {
         skill.set_probe(&format!("ioctl {port_path} {request}"), "");
         skill.exec(&["--allow-device", &port.path])
@@ -140,7 +144,8 @@ fn only_a_serial_port_or_a_gpio_chip_can_be_granted() {
 
 #[test]
 fn an_absent_device_is_unavailable_and_leaves_health_alone() {
-    let (skill, grant) = (asking(), ["--allow-device", "by-id"]);
+    let skill = asking();
+    let grant = ["--allow-device", "by-id"];
     for _ in 0..4 {
         let reply = skill.exec(&grant);
         assert_eq!(
@@ -166,7 +171,8 @@ fn an_absent_device_is_unavailable_and_leaves_health_alone() {
 
 #[tokio::test]
 async fn a_device_that_is_plugged_in_again_is_found_by_the_next_call() {
-    let (fixture, sandbox) = (asking(), Sandbox::stateless());
+    let fixture = asking();
+    let sandbox = Sandbox::stateless();
     let grants = layers::grants().allow_device(fixture.path("by-id"));
     let skill = sandbox.load(fixture.path("skill"), &grants).unwrap();
     for number in 0..3 {
@@ -185,7 +191,9 @@ async fn a_device_that_is_plugged_in_again_is_found_by_the_next_call() {
 
 #[test]
 fn calls_take_turns_on_a_device() {
-    let (first, second, mut port) = (Fixture::empty(), Fixture::empty(), Port::new());
+    let first = Fixture::empty();
+    let second = Fixture::empty();
+    let mut port = Port::new();
     first.set(
         &["sh", "-c", &format!(r#"{ASK}; echo done >&3"#), &port.path],
         "limits.timeout = '60s'",

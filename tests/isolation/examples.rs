@@ -53,7 +53,8 @@ fn each_example_passes_its_check_and_its_cases() {
 #[test]
 #[ignore = "needs Debian's jq"]
 fn jq() {
-    let (skill, data) = (example("json-query"), json!([{"n": 1}, {"n": 5}]));
+    let skill = example("json-query");
+    let data = json!([{"n": 1}, {"n": 5}]);
     let query = |filter| skill.call(json!({"data": data, "filter": filter}), &[]);
     assert_eq!(query(".[].n * 2").payload(), &json!([2, 10]));
     query(".[").fails("FILTER_INVALID", "syntax error");

@@ -145,7 +145,8 @@ fn no_set_uid_file_can_be_made() {
 fn no_grant_shows_the_state_folder() {
     needs!("namespaces_or_landlock");
     let skill = Fixture::empty();
-    let (all, home) = (skill.text_path(""), skill.text_path("deep/er/home"));
+    let all = skill.text_path("");
+    let home = skill.text_path("deep/er/home");
     skill.write("deep/er/home/config.toml", "# secret");
     let script = format!(
         "cd {all}; mv deep/er deep/other; mv deep other; touch {home}/new; echo $(cat {home}/config.toml) $(ls deep)"

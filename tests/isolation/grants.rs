@@ -9,7 +9,8 @@ use crate::support::{Fixture, assert_holds, needs};
 #[test]
 fn a_request_that_nothing_covers_names_the_exact_flags() {
     let skill = Fixture::empty();
-    let (data, out) = (skill.text_path("my data"), skill.text_path("out"));
+    let data = skill.text_path("my data");
+    let out = skill.text_path("out");
     skill.write("my data/file", "");
     skill.write("out/file", "");
     let asks = format!(

@@ -53,12 +53,11 @@ fn a_granted_host_is_reached_by_plain_http_and_by_a_tunnel() {
 #[test]
 fn the_proxy_refuses_any_other_host_and_names_the_flag() {
     needs!("namespaces_or_landlock");
-    let (granted, other, skill) = (
-        Server::hello(),
-        Server::hello(),
-        Fixture::talker("HTTP_PROXY", ""),
-    );
-    let (address, name) = (other.address(), format!("localhost:{}", other.port));
+    let granted = Server::hello();
+    let other = Server::hello();
+    let skill = Fixture::talker("HTTP_PROXY", "");
+    let address = other.address();
+    let name = format!("localhost:{}", other.port);
     let cases = [
         (format!("GET http://{address}/"), &address),
         (
@@ -97,12 +96,11 @@ fn the_proxy_refuses_any_other_host_and_names_the_flag() {
 #[test]
 fn the_proxy_is_the_only_way_out() {
     needs!("landlock");
-    let (granted, four) = (Server::hello(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let granted = Server::hello();
+    let four = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = four.local_addr().unwrap().port();
-    let (six, udp) = (
-        TcpListener::bind(("::1", port)).ok(),
-        UdpSocket::bind(("127.0.0.1", port)).unwrap(),
-    );
+    let six = TcpListener::bind(("::1", port)).ok();
+    let udp = UdpSocket::bind(("127.0.0.1", port)).unwrap();
     udp.set_nonblocking(true).unwrap();
     let listeners: Vec<_> = [four]
         .into_iter()
@@ -132,11 +130,10 @@ fn the_proxy_is_the_only_way_out() {
 #[test]
 fn connections_beyond_the_limit_are_refused() {
     needs!("namespaces_or_landlock");
-    let (server, skill) = (Server::hello(), Fixture::talker("HTTP_PROXY 2", ""));
-    let (host, get) = (
-        server.address(),
-        request(&format!("GET http://{}/", server.address()), &[]),
-    );
+    let server = Server::hello();
+    let skill = Fixture::talker("HTTP_PROXY 2", "");
+    let host = server.address();
+    let get = request(&format!("GET http://{}/", server.address()), &[]);
     let refused = say(&skill, &get, &["--allow-host", &host, "--policy", "edge"]);
     assert!(refused.text().starts_with("HTTP/1.1 503"), "{refused:?}");
     assert_eq!(
@@ -179,7 +176,8 @@ fn the_operators_own_proxy_is_used_and_its_password_stays_with_the_supervisor() 
             response("200 OK", "hello")
         }
     });
-    let (server, skill) = (Server::hello(), Fixture::talker("HTTP_PROXY", ""));
+    let server = Server::hello();
+    let skill = Fixture::talker("HTTP_PROXY", "");
     let host = server.address();
     let through = |text: String, direct, end| {
         let mut exec = skill.exec_command(&[
@@ -249,15 +247,15 @@ fn a_host_that_cannot_keep_a_skill_to_its_grant_refuses_it() {
 #[ignore = "needs curl, python3, a JDK, and in $CURRENT_NODE the prefix of Node 24 or later"]
 fn curl_python_node_and_java_reach_a_granted_https_server_and_no_other() {
     needs!("namespaces_or_landlock");
-    let (server, other, skill) = (Server::secure(), Server::hello(), Fixture::empty());
+    let server = Server::secure();
+    let other = Server::hello();
+    let skill = Fixture::empty();
     let elsewhere = format!("302 Found\r\nLocation: http://{}/", other.address());
     let redirect = Server::new(move |_| response(&elsewhere, ""));
     skill.write("skill/ca.pem", &server.authority);
     skill.write("skill/Get.java", include_str!("programs/Get.java"));
-    let (node, name) = (
-        std::env::var("CURRENT_NODE").unwrap(),
-        format!("localhost:{}", server.port),
-    );
+    let node = std::env::var("CURRENT_NODE").unwrap();
+    let name = format!("localhost:{}", server.port);
     let grants = [
         "--runtime",
         &node,
@@ -317,7 +315,9 @@ fn curl_python_node_and_java_reach_a_granted_https_server_and_no_other() {
 #[ignore = "needs curl"]
 fn run_has_the_proxy_too_and_says_what_it_refused() {
     needs!("namespaces_or_landlock");
-    let (server, other, place) = (Server::hello(), Server::hello(), Fixture::empty());
+    let server = Server::hello();
+    let other = Server::hello();
+    let place = Fixture::empty();
     let said = place.says(
         &[
             "run",

@@ -97,7 +97,8 @@ fn what_landlock_misses_of_a_host_file_is_closed_too() {
     if has("root") {
         chown(&file, Some(NOBODY), Some(NOBODY)).unwrap();
     }
-    let (here, before) = (libc::AT_FDCWD, fs::metadata(&file).unwrap());
+    let here = libc::AT_FDCWD;
+    let before = fs::metadata(&file).unwrap();
     let tries = [
         format!("call {} {here} {file} 0600", libc::SYS_fchmodat),
         format!("call {} {here} {file} -1 -1 0", libc::SYS_fchownat),
@@ -143,10 +144,8 @@ fn modes_and_times_can_be_set_in_scratch_space() {
 
 #[test]
 fn without_namespaces_no_datagram_leaves() {
-    let (skill, listener) = (
-        without_namespaces(),
-        UdpSocket::bind("127.0.0.1:0").unwrap(),
-    );
+    let skill = without_namespaces();
+    let listener = UdpSocket::bind("127.0.0.1:0").unwrap();
     let send = format!("send {}", listener.local_addr().unwrap().port());
     skill.set_probe(&send, "");
     let reply = skill.exec(&[WEAK]);
@@ -283,7 +282,8 @@ fn in_and_out_have_their_names_at_every_level() {
 fn roots_own_files_can_be_granted_and_the_result_says_how() {
     needs!("landlock", "root");
     let skill = without_namespaces();
-    let (granted, other) = (skill.write("data/granted", "1"), skill.write("other", "2"));
+    let granted = skill.write("data/granted", "1");
+    let other = skill.write("other", "2");
     fs::set_permissions(&granted, fs::Permissions::from_mode(0o600)).unwrap();
     skill.set_probe(
         &format!("call {} 0 {granted} {}", libc::SYS_faccessat, libc::R_OK),

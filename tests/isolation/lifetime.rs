@@ -76,7 +76,8 @@ fn orphans_that_hold_the_pipes_neither_delay_nor_outlive_a_call() {
 fn sigint_and_sigterm_cancel_and_leave_nothing() {
     for sent in [Signal::SIGINT, Signal::SIGTERM] {
         let (skill, marker) = lingering("detach", "");
-        let (tmp, helpers) = (skill.text_path("tmp"), skill.text_path("helpers"));
+        let tmp = skill.text_path("tmp");
+        let helpers = skill.text_path("helpers");
         fs::create_dir(&tmp).unwrap();
         let supervisor = skill
             .exec_command(&["--user", &helpers])

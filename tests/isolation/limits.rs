@@ -204,7 +204,8 @@ fn only_the_end_of_stderr_is_kept() {
 
 #[test]
 fn megabytes_move_both_ways_at_once() {
-    let (skill, text) = (Fixture::probe("echo", ""), json!("é".repeat(3 << 20)));
+    let skill = Fixture::probe("echo", "");
+    let text = json!("é".repeat(3 << 20));
     skill.write("input.json", text.to_string());
     assert!(*skill.exec(&["--input", "@input.json"]).payload() == text);
     skill.set(&["echo", "1"], "");

@@ -164,7 +164,8 @@ fn a_folder_may_hold_several_manifests() {
 fn a_program_that_cannot_start_says_why() {
     let skill = Fixture::probe("echo", "");
     let binary = fs::read(skill.path("skill/probe")).unwrap();
-    let (mut foreign, mut no_loader) = (binary.clone(), binary.clone());
+    let mut foreign = binary.clone();
+    let mut no_loader = binary.clone();
     // A machine that no emulator is registered for.
     foreign[18] = 75;
     no_loader[binary.windows(4).position(|name| name == b"/ld-").unwrap() + 1] = b'X';

@@ -125,10 +125,8 @@ fn a_skill_that_asks_for_no_skill_has_no_address() {
 #[test]
 fn a_cycle_is_named_and_depth_and_fan_out_are_bounded() {
     needs!("namespaces_or_landlock");
-    let (place, ids) = (
-        Fixture::empty(),
-        Vec::from_iter((0..9).map(|number| format!("s{number}"))),
-    );
+    let place = Fixture::empty();
+    let ids = Vec::from_iter((0..9).map(|number| format!("s{number}")));
     for (index, id) in ids.iter().enumerate() {
         place.publish_caller(id, &["s0", &ids[(index + 1) % 9]], "limits.timeout = '60s'");
     }
@@ -201,10 +199,8 @@ fn nesting_cannot_deadlock_on_a_servers_limits() {
         "home/config.toml",
         "[serve]\nconcurrency = 2\nmemory = '512MiB'\nqueue_wait = '60s'",
     );
-    let (server, input) = (
-        place.serve(&[]),
-        asking("middle", asking("leaf", json!({}), json!({})), json!({})),
-    );
+    let server = place.serve(&[]);
+    let input = asking("middle", asking("leaf", json!({}), json!({})), json!({}));
     thread::scope(|scope| {
         for _ in 0..6 {
             scope.spawn(|| {

@@ -13,10 +13,8 @@ fn same_inside(script: &str, files: &[(&str, &str)], wanted: &str) {
     for (name, content) in files {
         place.write(&format!("skill/{name}"), content);
     }
-    let (mut outside, mut inside) = (
-        Command::new("sh"),
-        place.sandbox(&["run", "--memory", "128MiB", "--allow-read", ".", "--", "sh"]),
-    );
+    let mut outside = Command::new("sh");
+    let mut inside = place.sandbox(&["run", "--memory", "128MiB", "--allow-read", ".", "--", "sh"]);
     outside
         .env_clear()
         .env("PATH", "/usr/local/bin:/usr/bin:/bin")
@@ -119,10 +117,8 @@ fn numpy_within_a_few_threads() {
 #[test]
 #[ignore = "needs node"]
 fn node_with_webassembly() {
-    let (files, wanted) = (
-        [("main.js", include_str!("programs/main.js"))],
-        "wasm 65536\nchild hi\nworker 42\n",
-    );
+    let files = [("main.js", include_str!("programs/main.js"))];
+    let wanted = "wasm 65536\nchild hi\nworker 42\n";
     same_inside("node main.js", &files, wanted);
     needs!("namespaces");
     same_inside("node main.js more", &files, &format!("{wanted}http ok\n"));

@@ -78,10 +78,8 @@ fn publishing_follows_no_symlink_and_runs_nothing() {
 
 #[test]
 fn kept_state_goes_from_version_to_version_and_not_to_a_stranger() {
-    let (place, count) = (
-        Fixture::empty(),
-        r#"echo >>"$SKILL_STATE/n"; wc -l <"$SKILL_STATE/n""#,
-    );
+    let place = Fixture::empty();
+    let count = r#"echo >>"$SKILL_STATE/n"; wc -l <"$SKILL_STATE/n""#;
     for (version, calls) in [("1.0.0", 1), ("1.1.0", 2)] {
         place.publish(version, count, "", &["--allow-state", "--promote"]);
         assert_eq!(place.dispatch(ID, &[]).payload(), calls);

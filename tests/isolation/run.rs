@@ -18,10 +18,8 @@ fn exit_code(args: &[&str]) -> i32 {
 
 #[test]
 fn stdio_and_the_exit_code_pass_through_and_no_state_is_kept() {
-    let (place, bytes) = (
-        Fixture::empty(),
-        (0..=255).cycle().take(20 << 20).collect::<Vec<u8>>(),
-    );
+    let place = Fixture::empty();
+    let bytes = (0..=255).cycle().take(20 << 20).collect::<Vec<u8>>();
     let output = feed(
         &mut place.sandbox(&["run", "--", "sh", "-c", "cat; echo log >&2; exit 7"]),
         &bytes,
@@ -91,10 +89,8 @@ fn a_reader_that_goes_away_ends_the_writer() {
 fn a_redirected_file_keeps_its_order_and_is_otherwise_out_of_reach() {
     let place = Fixture::empty();
     let log = place.write("log", "before\n");
-    let (file, mode) = (
-        File::options().append(true).open(&log).unwrap(),
-        fs::metadata(&log).unwrap().mode(),
-    );
+    let file = File::options().append(true).open(&log).unwrap();
+    let mode = fs::metadata(&log).unwrap().mode();
     let script = "echo 1; echo 2 >&2; chmod 666 /dev/stdout 2>/dev/null; echo 3 >/dev/stdout";
     let mut run = place.sandbox(&["run", "--", "sh", "-c", script]);
     assert!(
@@ -110,7 +106,8 @@ fn a_redirected_file_keeps_its_order_and_is_otherwise_out_of_reach() {
 
 #[test]
 fn a_terminal_is_passed_on_and_its_settings_restored() {
-    let (place, terminal) = (Fixture::empty(), nix::pty::openpty(None, None).unwrap());
+    let place = Fixture::empty();
+    let terminal = nix::pty::openpty(None, None).unwrap();
     let before = nix::sys::termios::tcgetattr(&terminal.slave).unwrap();
     let mut run = place.sandbox(&[
         "run",

@@ -58,7 +58,8 @@ fn caller(server: &Served, number: usize, rounds: usize) {
     {
         let request = server.dispatch(&format!("{kind}{number}"), json!({"n": number}), &[]);
         if *code == "CANCELLED" {
-            let (mut leaving, mark) = (server.connect(), format!("{}/{number}", server.url));
+            let mut leaving = server.connect();
+            let mark = format!("{}/{number}", server.url);
             leaving.send(&server.dispatch(&format!("{kind}{number}"), json!({"mark": mark}), &[]));
             eventually(|| !processes(&mark).is_empty());
             drop(leaving);
@@ -96,10 +97,8 @@ fn each_call_of_a_soak_gets_its_verdict_and_one_record_and_nothing_piles_up() {
         "home/config.toml",
         "serve = { pool_idle = '500ms', request_timeout = '60s' }",
     );
-    let (server, rounds) = (
-        &place.serve(&["skill", "--policy", "p.toml"]),
-        calls / 20 / CALLERS / 2,
-    );
+    let server = &place.serve(&["skill", "--policy", "p.toml"]);
+    let rounds = calls / 20 / CALLERS / 2;
     let [(counts, memory), (later_counts, later_memory)] = [(); 2].map(|()| {
         std::thread::scope(|scope| {
             (0..CALLERS)

@@ -20,7 +20,8 @@ async fn every_number_gets_the_default_policys_answer() {
             .unwrap()
             .contains(&name.into())
     };
-    let (fixture, sandbox) = (Fixture::probe("shielded", ""), Sandbox::stateless());
+    let fixture = Fixture::probe("shielded", "");
+    let sandbox = Sandbox::stateless();
     let skill = sandbox.load(fixture.path("skill"), &Grants::new()).unwrap();
     // The kernel never shows a filter x86-64's two uprobe calls.
     for number in (0..512).filter(|number| ![335, 336].contains(number)) {

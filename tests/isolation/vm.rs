@@ -43,10 +43,8 @@ fn exec_in(skill: &Fixture, group: &str, user: u32) -> Reply {
 #[ignore = "needs a virtual machine"]
 fn a_cgroup_is_used_only_if_it_was_delegated() {
     needs!("vm", "cgroup");
-    let (skill, unit) = (
-        Fixture::probe("hold 20 4", "limits.memory = '48MiB'"),
-        group("unit"),
-    );
+    let skill = Fixture::probe("hold 20 4", "limits.memory = '48MiB'");
+    let unit = group("unit");
     let verdict = |user| {
         let reply = exec_in(&skill, &unit, user);
         reply.fails("MEMORY_LIMIT", "48MiB");
@@ -84,7 +82,8 @@ fn a_cgroup_is_used_only_if_it_was_delegated() {
 #[ignore = "needs a virtual machine"]
 fn a_configured_cgroup_limits_each_call_and_is_left_empty() {
     needs!("vm", "cgroup");
-    let (skill, ours) = (Fixture::empty(), group("configured"));
+    let skill = Fixture::empty();
+    let ours = group("configured");
     let marker = skill.text_path("marker");
     skill.write("home/config.toml", format!("cgroup = {ours:?}"));
     skill.set_probe(

@@ -15,7 +15,8 @@ fn host_processes_can_be_neither_seen_nor_signalled() {
     let mut bystander = Command::new("sleep").arg("30").spawn().unwrap();
     let ask = format!("call {} {} 0", libc::SYS_kill, bystander.id());
     let skill = Fixture::probe(&ask, "");
-    let (outside, inside) = (skill.outside(&ask), skill.exec(&[]));
+    let outside = skill.outside(&ask);
+    let inside = skill.exec(&[]);
     bystander.kill().and_then(|()| bystander.wait()).unwrap();
     assert_eq!(
         (outside["errno"].as_i64(), inside.errno()),
@@ -70,10 +71,8 @@ fn only_granted_variables_are_passed_on() {
 #[test]
 fn the_hosts_network_is_out_of_reach() {
     let skill = Fixture::empty();
-    let (tcp, name) = (
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-        skill.text_path("abstract"),
-    );
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+    let name = skill.text_path("abstract");
     let _unix = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
     for target in [
         tcp.local_addr().unwrap().port().to_string(),

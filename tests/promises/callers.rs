@@ -97,7 +97,8 @@ fn a_caller_sees_only_their_own_skills_and_records_and_no_crashs_log() {
     let place = Fixture::empty();
     place.offer("open", "echo private >&2; exit 9", "");
     place.offer("payroll", "echo 1", "permissions = ['hr']");
-    let (server, agent) = (place.serve(&["skills"]), place.bearer("agent", "read_only"));
+    let server = place.serve(&["skills"]);
+    let agent = place.bearer("agent", "read_only");
     let mut events = server.connect();
     events.ask(&server.request("GET /events", &[&agent], ""));
     assert_eq!(server.call("payroll", json!({}), &[]).status, 200);
@@ -161,10 +162,8 @@ fn a_jwt_is_checked_against_the_operators_keys() {
             issuer.address()
         ),
     );
-    let (server, now) = (
-        place.serve(&[]),
-        SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs(),
-    );
+    let server = place.serve(&[]);
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let status = |header: Value, change: Value, sign: &dyn Fn(&[u8]) -> Vec<u8>| {
         let mut claims = json!({"iss": "us", "aud": "sandbox", "sub": "ada", "exp": now + 600, "scope": "other read_write"});
         claims
@@ -189,9 +188,8 @@ fn a_jwt_is_checked_against_the_operators_keys() {
             )
             .status
     };
-    let (usual, signed) = (json!({"alg": "EdDSA", "kid": "k"}), |message: &[u8]| {
-        ours.sign(message).as_ref().to_vec()
-    });
+    let usual = json!({"alg": "EdDSA", "kid": "k"});
+    let signed = |message: &[u8]| ours.sign(message).as_ref().to_vec();
     assert_eq!(
         [
             json!({}),
@@ -252,7 +250,8 @@ fn a_jwt_is_checked_against_the_operators_keys() {
 #[test]
 fn an_mcp_session_is_its_callers_alone_and_they_have_only_so_many() {
     let place = Fixture::empty();
-    let (server, bob) = (place.serve(&[]), place.bearer("bob", "read_only"));
+    let server = place.serve(&[]);
+    let bob = place.bearer("bob", "read_only");
     let post = |headers: &[&str], body: &str| {
         let usual = [
             "Accept: application/json, text/event-stream",
@@ -276,11 +275,9 @@ fn an_mcp_session_is_its_callers_alone_and_they_have_only_so_many() {
             .unwrap()
             .to_owned()
     };
-    let (ours, his, ping) = (
-        begin(&[]),
-        begin(&[&bob]),
-        r#"{"jsonrpc": "2.0", "id": 2, "method": "ping"}"#,
-    );
+    let ours = begin(&[]);
+    let his = begin(&[&bob]);
+    let ping = r#"{"jsonrpc": "2.0", "id": 2, "method": "ping"}"#;
     assert_eq!(
         [
             post(&[&ours, &bob], ping).status,

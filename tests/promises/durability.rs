@@ -12,13 +12,13 @@ use crate::support::registry::ID;
 
 #[test]
 fn after_a_kill_at_any_point_the_store_verifies_and_holds_each_answer() {
-    let (place, mut random) = (
-        Fixture::empty(),
-        TestRng::deterministic_rng(RngAlgorithm::ChaCha),
-    );
+    let place = Fixture::empty();
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let script = "cat >>$RUNS; echo 1";
     place.publish("1.0.0", script, "", &[]);
-    let (mut answered, mut cut_off, mut whole) = (BTreeSet::new(), 0, None);
+    let mut answered = BTreeSet::new();
+    let mut cut_off = 0;
+    let mut whole = None;
     for point in 0..=200 {
         let key = point.to_string();
         let flags = ["--idempotency-key", &key, "--input", &key];

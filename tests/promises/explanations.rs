@@ -52,7 +52,8 @@ fn a_crash_is_explained_with_its_log_and_what_was_denied() {
 
 #[test]
 fn no_command_lets_a_skills_control_characters_through() {
-    let (toml, raw) = (r"\u001b[2J\u009b\u202e\r", "\u{1b}[2J\u{9b}\u{202e}\r");
+    let toml = r"\u001b[2J\u009b\u202e\r";
+    let raw = "\u{1b}[2J\u{9b}\u{202e}\r";
     let rest = format!(
         "output.format = 'text'\nexit_codes.1 = 'NO'\nerrors.NO.suggestion = \"{toml}\"\nside_effects = [\"{toml}\"]"
     );

@@ -68,10 +68,8 @@ fn the_tiers_come_in_order_and_the_call_still_fails() {
     );
 
     let reply = ask(&place, "Rome", &[]);
-    let (fallback, trace) = (
-        &reply.json["fallback"],
-        reply.json["trace_id"].as_str().unwrap(),
-    );
+    let fallback = &reply.json["fallback"];
+    let trace = reply.json["trace_id"].as_str().unwrap();
     assert_eq!(
         [&fallback["user_message"], &fallback["next_actions"][0]],
         ["No sky for Rome: DOWN", "Look up"]
@@ -201,10 +199,8 @@ fn a_stand_in_works_once_under_the_calls_own_claim() {
 
 #[test]
 fn a_stand_in_that_did_nothing_leaves_the_key_free() {
-    let (place, later) = (
-        Fixture::empty(),
-        r#"echo '{"error": {"code": "DOWN", "retryable": true}}'; exit 1"#,
-    );
+    let place = Fixture::empty();
+    let later = r#"echo '{"error": {"code": "DOWN", "retryable": true}}'; exit 1"#;
     place.publish("1.0.0", &format!("touch $RUNS; {later}"), "id = spare", &[]);
     place.publish(
         "1.0.0",

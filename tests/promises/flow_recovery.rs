@@ -94,23 +94,22 @@ fn a_kill_at_any_point_never_repeats_a_finished_step() {
     let place = Fixture::flow(&ids.iter().fold("steps:\n".into(), |text: String, id| {
         text + &step(id, "", "")
     }));
-    let (mut random, began) = (
-        TestRng::deterministic_rng(RngAlgorithm::ChaCha),
-        Instant::now(),
-    );
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    let began = Instant::now();
     place.run_flow(json!({}), &[]).payload();
-    let (mut whole, mut resumed) = (began.elapsed(), 0);
+    let mut whole = began.elapsed();
+    let mut resumed = 0;
     for point in 0..60 {
-        let (before, key) = (place.runs().len(), point.to_string());
+        let before = place.runs().len();
+        let key = point.to_string();
         let flags = ["--allow-write", "shared", "--idempotency-key", &key];
         let child = place.start("./skill", &flags);
         std::thread::sleep(whole.mul_f64(random.random_range(0.0..1.1)));
         crash(child);
-        let (began, reply) = (Instant::now(), place.dispatch("./skill", &flags));
-        let (runs, steps) = (
-            place.runs().split_off(before),
-            reply.json["steps"].as_array().unwrap(),
-        );
+        let began = Instant::now();
+        let reply = place.dispatch("./skill", &flags);
+        let runs = place.runs().split_off(before);
+        let steps = reply.json["steps"].as_array().unwrap();
         assert_eq!(runs, ids[..runs.len()], "{}", reply.json);
         match reply.code() {
             "success" => assert_eq!(runs, ids),
@@ -320,10 +319,8 @@ fn after_a_crash_each_parallel_step_is_accounted_for() {
 fn a_run_that_cannot_ask_how_a_step_went_undoes_nothing() {
     let place = Fixture::flow(&["steps:\n", &step("a", "", &undo("a", "")), "- { id: b, skill: ./guarded, input: { as: b } }\n- { id: c, skill: ./safe, input: { as: c, fail: hold } }"].concat());
     place.part("guarded", ACT, "permissions = ['money']");
-    let (role, token) = (
-        |holds: &str| place.write("home/config.toml", format!("roles.clerk = ['{holds}']")),
-        place.token("ada", "clerk"),
-    );
+    let role = |holds: &str| place.write("home/config.toml", format!("roles.clerk = ['{holds}']"));
+    let token = place.token("ada", "clerk");
     let flags = [&KEYED[..], &["--token", &token]].concat();
     role("money");
     crash(start_until(&place, "./skill", &flags, "c"));

@@ -15,10 +15,8 @@ fn steps(all: &[(&str, &str, &str)]) -> String {
 
 #[test]
 fn the_refund_example_runs_each_branch() {
-    let (place, example) = (
-        Fixture::empty(),
-        concat!(env!("CARGO_MANIFEST_DIR"), "/skills/refund"),
-    );
+    let place = Fixture::empty();
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/skills/refund");
     assert!(!place.says(&["check", example], 0).contains("warning"));
     assert_holds(place.says(&["test", example], 0), &["6 passed, 0 failed"]);
     let declined = place.dispatch(

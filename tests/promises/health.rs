@@ -109,7 +109,8 @@ fn editing_a_skill_or_changing_its_grants_clears_its_health() {
 
 #[test]
 fn a_skill_cannot_spoil_the_health_of_another_with_its_id() {
-    let (good, impostor) = (obedient(), obedient());
+    let good = obedient();
+    let impostor = obedient();
     let crashed = impostor
         .exec_command(&CRASH)
         .env("SANDBOX_HOME", good.path("home"))

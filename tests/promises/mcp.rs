@@ -66,7 +66,8 @@ impl Drop for Session {
 
 #[test]
 fn each_skill_is_a_tool_with_its_schemas_unchanged_and_an_error_has_no_structure() {
-    let (place, long) = (Fixture::empty(), "x".repeat(100));
+    let place = Fixture::empty();
+    let long = "x".repeat(100);
     let schema = json!({"type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "number"}}});
     place.offer("a.b", "cat", "description = 'Echoes.'\nboundary = 'Numbers only.'\ninput.schema = 's.json'\noutput.schema = 's.json'");
     place.write("skills/a.b/s.json", schema.to_string());

@@ -30,14 +30,12 @@ fn shop() -> Fixture {
 #[test]
 #[ignore = "downloads 90 MB from Hugging Face"]
 fn the_default_model_finds_by_meaning_and_can_be_taken_from_a_folder() {
-    let (place, queries) = (
-        shop(),
-        [
-            ("do I need an umbrella tomorrow", "sky"),
-            ("make my photo smaller", "pix"),
-            ("I want my money back", "till"),
-        ],
-    );
+    let place = shop();
+    let queries = [
+        ("do I need an umbrella tomorrow", "sky"),
+        ("make my photo smaller", "pix"),
+        ("I want my money back", "till"),
+    ];
     assert_eq!(
         queries.map(|(query, _)| place.finds(query, &[])),
         [(); 3].map(|()| json!([]))

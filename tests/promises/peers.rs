@@ -106,10 +106,8 @@ fn run_wraps_another_mcp_server() {
 #[ignore = "needs @modelcontextprotocol/conformance in $CURRENT_NODE"]
 fn the_conformance_scenarios_pass() {
     let place = Fixture::empty();
-    let (png, note) = (
-        r#"printf '\211PNG' >"$SKILL_OUT/a.png""#,
-        r#"echo hi >"$SKILL_OUT/b.txt""#,
-    );
+    let png = r#"printf '\211PNG' >"$SKILL_OUT/a.png""#;
+    let note = r#"echo hi >"$SKILL_OUT/b.txt""#;
     let tools = [
         ("test_simple_text", "true"),
         ("test_image_content", png),
@@ -184,10 +182,8 @@ fn promtool_accepts_the_metrics() {
 #[test]
 #[ignore = "needs chromium, chromedriver, and the package selenium in $TEST_VENV"]
 fn the_page_shows_skills_and_calls_and_their_text_stays_text() {
-    let (place, markup) = (
-        Fixture::probe("call 135 0", ""),
-        r#"<img src=x onerror=\"document.title='owned'\">"#,
-    );
+    let place = Fixture::probe("call 135 0", "");
+    let markup = r#"<img src=x onerror=\"document.title='owned'\">"#;
     let rest = format!(
         "name = \"{markup}\"\ndescription = \"{markup}\"\ninput.schema = {{ required = ['city'], properties.city.examples = ['Oslo'] }}"
     );

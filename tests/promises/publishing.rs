@@ -78,10 +78,8 @@ fn a_version_that_would_break_callers_is_refused_unless_forced_or_major() {
     let schemas = |input: &str, output: &str| {
         format!("input.schema = {{ {input} }}\noutput.schema = {{ properties = {{ {output} }} }}")
     };
-    let (city, both) = (
-        "properties.city.type = ['string', 'null']",
-        "a = {}, b = {}",
-    );
+    let city = "properties.city.type = ['string', 'null']";
+    let both = "a = {}, b = {}";
     let place = Fixture::empty();
     place.write("skill/tests.toml", "[[case]]\nname = 'north'\ninput.city = 'Oslo'\n[[case]]\ninput.city = 1\ncode = 'INVALID_INPUT'");
     place.publish("1.0.0", "echo {}", &schemas(city, both), &[]);

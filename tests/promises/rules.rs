@@ -53,13 +53,15 @@ fn a_rule_puts_a_precheck_in_front_of_a_skill_for_a_while() {
 
 #[test]
 fn a_rule_alerts_once_for_the_calls_of_every_process() {
-    let (place, hook) = (Fixture::empty(), Server::hello());
+    let place = Fixture::empty();
+    let hook = Server::hello();
     place.publish_as("pay", ACT, "", &[]);
     place.write(
         "home/config.toml",
         format!("serve.webhook = 'http://{}/'\n{RULE}", hook.address()),
     );
-    let (server, short) = (place.serve(&[]), json!({"fail": "SHORT"}));
+    let server = place.serve(&[]);
+    let short = json!({"fail": "SHORT"});
     server.call("pay", short.clone(), &[]);
     for _ in 0..3 {
         pay(&place, short.clone());

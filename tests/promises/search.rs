@@ -160,7 +160,8 @@ fn what_cannot_be_called_is_left_out_and_a_skill_can_be_weighed_down() {
 
 #[test]
 fn vectors_are_made_again_only_for_a_new_text_or_model() {
-    let (place, server) = (shop(), endpoint());
+    let place = shop();
+    let server = endpoint();
     use_endpoint(&place, &server, "one", "hunter2");
     let asked = |words: &str| server.requests().concat().matches(words).count();
     for _ in 0..2 {
@@ -185,7 +186,8 @@ fn vectors_are_made_again_only_for_a_new_text_or_model() {
 
 #[test]
 fn an_endpoint_that_fails_leaves_a_lexical_ranking_that_says_so() {
-    let (place, server) = (shop(), endpoint());
+    let place = shop();
+    let server = endpoint();
     use_endpoint(&place, &server, "one", "wrong-key");
     let said = place.says(&["search", "wind", "--json"], 0);
     assert_holds(
@@ -225,7 +227,8 @@ fn an_endpoints_answer_is_read_only_up_to_its_limit() {
 
 #[test]
 fn a_server_searches_what_there_is_now_and_logs_it_under_the_callers_trace() {
-    let (place, trace) = (shop(), "0af7651916cd43dd8448eb211c80319c");
+    let place = shop();
+    let trace = "0af7651916cd43dd8448eb211c80319c";
     place.offer("gale", "cat", "description = 'Warns of wind.'");
     let server = place.serve(&["skills"]);
     let finds = |query: &str, headers: &[&str]| {
@@ -345,10 +348,8 @@ fn eval_reports_its_figures_and_fails_on_a_regression_or_a_wrong_answer() {
 #[test]
 #[cfg(feature = "model")]
 fn a_model_that_cannot_be_set_up_is_named_and_changes_nothing() {
-    let (place, hub) = (
-        shop(),
-        Server::new(|_| response("200 OK", r#"{"model_type": "mpnet"}"#)),
-    );
+    let place = shop();
+    let hub = Server::new(|_| response("200 OK", r#"{"model_type": "mpnet"}"#));
     let set_up = |source: &str| {
         let output = place
             .sandbox(&["search", "--setup", source])
@@ -399,7 +400,8 @@ fn an_id_is_found_by_its_smallest_words() {
 
 #[test]
 fn a_text_that_an_endpoint_refuses_spoils_no_other() {
-    let (place, hub) = (shop(), endpoint());
+    let place = shop();
+    let hub = endpoint();
     place.publish("1.0.0", "cat", "description = 'poison'", &[]);
     use_endpoint(&place, &hub, "one", "hunter2");
     let server = place.serve(&[]);
@@ -410,7 +412,8 @@ fn a_text_that_an_endpoint_refuses_spoils_no_other() {
 
 #[test]
 fn a_skill_whose_text_is_refused_is_found_by_its_words() {
-    let (place, hub) = (shop(), endpoint());
+    let place = shop();
+    let hub = endpoint();
     place.publish("1.0.0", "cat", "description = 'poison for wombats'", &[]);
     use_endpoint(&place, &hub, "one", "hunter2");
     let hit = &place.json(&["search", "wombat"])[0];
@@ -422,7 +425,8 @@ fn a_skill_whose_text_is_refused_is_found_by_its_words() {
 
 /// A shop with an endpoint whose vectors have so many dimensions. With none, it refuses everything.
 fn shop_with_a_fickle_endpoint() -> (Fixture, Server, Arc<AtomicUsize>) {
-    let (place, dimensions) = (shop(), Arc::new(AtomicUsize::new(2)));
+    let place = shop();
+    let dimensions = Arc::new(AtomicUsize::new(2));
     let now = Arc::clone(&dimensions);
     let hub = Server::new(move |request| {
         let vector = vec![1.0; now.load(Ordering::SeqCst)];

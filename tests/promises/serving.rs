@@ -101,7 +101,8 @@ fn the_headers_and_the_context_reach_the_pipeline() {
     let place = Fixture::with_versions(&["1.0.0"]);
     place.publish("1.1.0", r#"cat "$SKILL_CONTEXT""#, "", &[]);
     place.says(&["canary", ID, "1.1.0", "--percent", "0"], 0);
-    let (server, trace) = (place.serve(&[]), "0af7651916cd43dd8448eb211c80319c");
+    let server = place.serve(&[]);
+    let trace = "0af7651916cd43dd8448eb211c80319c";
     assert_eq!(server.call(ID, json!({}), &[]).json["payload"], "1.0.0");
     let body =
         json!({"skill_id": ID, "context": {"session_id": "s", "user_id": "ada"}}).to_string();
@@ -166,10 +167,8 @@ fn it_sees_publishes_and_edits_and_keeps_the_last_good_version() {
 
 #[test]
 fn it_serves_tls() {
-    let (place, own) = (
-        Fixture::with_versions(&["1.0.0"]),
-        rcgen::generate_simple_self_signed(["localhost".into()]).unwrap(),
-    );
+    let place = Fixture::with_versions(&["1.0.0"]);
+    let own = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
     place.write("chain.pem", own.cert.pem());
     place.write("key.pem", own.signing_key.serialize_pem());
     assert_holds(
@@ -237,7 +236,8 @@ fn a_slow_or_oversized_request_is_cut_off() {
     let place = Fixture::empty();
     place.write("home/config.toml", "serve.request_timeout = '1s'");
     let server = place.serve(&[]);
-    let (mut half_head, mut half_body) = (server.connect(), server.connect());
+    let mut half_head = server.connect();
+    let mut half_body = server.connect();
     half_head.send("POST /dispatch HTTP/1.1\r\nHost: local");
     half_body.send(&server.request("POST /dispatch", &["Content-Length: 9"], "{"));
     assert_eq!(

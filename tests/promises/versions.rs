@@ -194,10 +194,8 @@ fn looking_creates_no_state_folder() {
 async fn a_running_program_sees_a_promotion_and_new_terms_at_once() {
     needs!("sqlite");
     let place = Fixture::with_versions(&["1.0.0", "1.1.0"]);
-    let (sandbox, token) = (
-        Sandbox::with_home(place.path("home")),
-        place.token("agent", "read_only"),
-    );
+    let sandbox = Sandbox::with_home(place.path("home"));
+    let token = place.token("agent", "read_only");
     let call = async || {
         sandbox
             .dispatch(ID, sandbox::Request::from(json!({})).token(&token))

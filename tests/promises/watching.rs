@@ -18,7 +18,8 @@ fn bodies(server: &Server) -> Vec<Value> {
 
 #[test]
 fn a_call_shows_in_the_metrics_the_log_the_events_and_a_trace() {
-    let (place, collector) = (Fixture::empty(), Server::new(|_| response("200 OK", "{}")));
+    let place = Fixture::empty();
+    let collector = Server::new(|_| response("200 OK", "{}"));
     place.offer(
         "flaky",
         LATER,
@@ -92,7 +93,8 @@ fn a_call_shows_in_the_metrics_the_log_the_events_and_a_trace() {
 
 #[test]
 fn probes_find_a_skill_out_and_heal_it_with_no_caller_and_the_webhook_hears() {
-    let (place, hook) = (Fixture::empty(), Server::hello());
+    let place = Fixture::empty();
+    let hook = Server::hello();
     place.write("p.toml", "extends = 'default'\nhealth = { wait = '10ms', max_wait = '10ms' }\nrecovery.min_probe_every = '1ms'");
     place.publish(
         "1.0.0",
@@ -122,7 +124,8 @@ fn probes_find_a_skill_out_and_heal_it_with_no_caller_and_the_webhook_hears() {
 
 #[test]
 fn a_breach_alerts_and_sends_the_calls_to_the_standby() {
-    let (place, hook) = (Fixture::empty(), Server::hello());
+    let place = Fixture::empty();
+    let hook = Server::hello();
     place.publish("1.0.0", "echo 2", "id = spare", &[]);
     place.publish(
         "1.0.0",

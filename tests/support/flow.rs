@@ -30,10 +30,8 @@ impl Fixture {
     }
 
     pub fn part(&self, name: &str, script: &str, rest: &str) {
-        let (command, runs) = (
-            json!(["sh", "-c", script]),
-            self.write("shared/.keep", "").replace(".keep", "runs"),
-        );
+        let command = json!(["sh", "-c", script]);
+        let runs = self.write("shared/.keep", "").replace(".keep", "runs");
         self.write(
             &format!("skill/{name}/skill.toml"),
             format!("id = '{name}'\ncommand = {command}\nenv.RUNS = {runs:?}\n{rest}\n"),

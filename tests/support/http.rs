@@ -121,7 +121,8 @@ impl Served {
 
     /// The folder in /proc of the server, and of each process below it.
     pub fn tree(&self) -> Vec<PathBuf> {
-        let (mut all, mut next) = (Vec::new(), vec![self.child.id().to_string()]);
+        let mut all = Vec::new();
+        let mut next = vec![self.child.id().to_string()];
         while let Some(pid) = next.pop() {
             let folder = Path::new("/proc").join(pid);
             for task in fs::read_dir(folder.join("task"))

@@ -232,10 +232,8 @@ impl Fixture {
 
     /// Writes the skill `id` under `skills/`. It asks to write `$RUNS`, which `--allow-write shared` grants.
     pub fn offer(&self, id: &str, script: &str, rest: &str) {
-        let (command, shared) = (
-            json!(["sh", "-c", script]),
-            self.write("shared/.keep", "").replace("/.keep", ""),
-        );
+        let command = json!(["sh", "-c", script]);
+        let shared = self.write("shared/.keep", "").replace("/.keep", "");
         let needs = if script.contains("RUNS") {
             format!("needs.write = [{shared:?}]\nenv.RUNS = '{shared}/runs'")
         } else {

@@ -16,7 +16,8 @@ impl Fixture {
         let (id, rest) = rest.strip_prefix("id = ").map_or((ID, rest), |rest| {
             rest.split_once('\n').unwrap_or((rest, ""))
         });
-        let (command, runs) = (json!(["sh", "-c", script]), self.path("shared/runs"));
+        let command = json!(["sh", "-c", script]);
+        let runs = self.path("shared/runs");
         self.write("skill/skill.toml", format!("id = '{id}'\nversion = '{version}'\ncommand = {command}\nenv.RUNS = {runs:?}\n{rest}\n"));
     }
 

@@ -71,7 +71,9 @@ impl Server {
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 own.connections.fetch_add(1, Ordering::SeqCst);
-                let (own, answer, tls) = (own.clone(), answer.clone(), tls.clone());
+                let own = own.clone();
+                let answer = answer.clone();
+                let tls = tls.clone();
                 thread::spawn(move || match tls {
                     Some(tls) => own.serve(
                         StreamOwned::new(ServerConnection::new(tls).unwrap(), stream),

@@ -33,7 +33,8 @@ pub fn free_port() -> u16 {
 impl Service {
     /// `PORT` in `line` is its port. It is not started yet.
     pub fn new(line: &str) -> Self {
-        let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+        let port = free_port();
+        let folder = tempfile::tempdir().unwrap();
         host(folder.path(), "chmod 777 .");
         Self {
             words: line
@@ -106,7 +107,8 @@ impl Service {
                 .spawn()
                 .unwrap(),
         );
-        let (began, port) = (Instant::now(), self.port.to_string());
+        let began = Instant::now();
+        let port = self.port.to_string();
         let is_ready = || {
             !self.words[0].ends_with("postgres")
                 || Command::new("pg_isready")
@@ -139,14 +141,12 @@ impl Service {
     }
 
     fn command(&self, program: &str) -> Command {
-        let (mut command, log) = (
-            Command::new(program),
-            File::options()
-                .append(true)
-                .create(true)
-                .open(self.folder.path().join("log"))
-                .unwrap(),
-        );
+        let mut command = Command::new(program);
+        let log = File::options()
+            .append(true)
+            .create(true)
+            .open(self.folder.path().join("log"))
+            .unwrap();
         if has("root") && self.words[0].ends_with("postgres") {
             command.uid(NOBODY).gid(NOBODY);
         }

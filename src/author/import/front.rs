@@ -151,14 +151,15 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-        #[test]
-        fn a_description_with_a_colon_loads_as_typed(words in "[A-Z][a-z]{1,5}: [a-z]{1,5}( [!-\"$-~é]{1,6}){0,5}") {
-            let (file, mut warnings) = (format!("---\nname: a\ndescription: {words}\nlicense: MIT\n---\nBody"), Vec::new());
-            let wanted = SkillFile { name: Some("a".into()), description: words, body: "Body".into() };
-            prop_assert_eq!(SkillFile::parse(file.as_bytes(), &mut warnings), Ok(wanted));
-            prop_assert_eq!(warnings.len(), 1);
+            #[test]
+            fn a_description_with_a_colon_loads_as_typed(words in "[A-Z][a-z]{1,5}: [a-z]{1,5}( [!-\"$-~é]{1,6}){0,5}") {
+    let file = format!("---\nname: a\ndescription: {words}\nlicense: MIT\n---\nBody");
+    let mut warnings = Vec::new();
+                let wanted = SkillFile { name: Some("a".into()), description: words, body: "Body".into() };
+                prop_assert_eq!(SkillFile::parse(file.as_bytes(), &mut warnings), Ok(wanted));
+                prop_assert_eq!(warnings.len(), 1);
+            }
         }
-    }
 }

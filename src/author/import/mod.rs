@@ -117,7 +117,8 @@ fn open(path: &Path, warnings: &mut Vec<String>) -> Result<(Folder, SkillFile), 
             Code::SKILL_NOT_FOUND.because(format!("{} holds no SKILL.md", path.display()));
         return Err(failure.suggest("Name one skill's own folder, and not a collection's."));
     };
-    let (shown, mut remarks) = (path.join(name), Vec::new());
+    let shown = path.join(name);
+    let mut remarks = Vec::new();
     let bytes = folder
         .read(Path::new(name))
         .map_err(|error| format!("cannot be read: {error}"));
@@ -169,10 +170,8 @@ fn script_names(scripts: &[&Script]) -> Vec<String> {
         } else {
             script.path.with_extension("")
         };
-        let (stem, path) = (
-            Path::new(bare.file_name().unwrap_or_default()),
-            &script.path,
-        );
+        let stem = Path::new(bare.file_name().unwrap_or_default());
+        let path = &script.path;
         let short = |path| Path::strip_prefix(path, "scripts").unwrap_or(path);
         [stem, short(&bare), short(path), path].map(|path| {
             text::tail(&id_segment(&path.to_string_lossy()), MAX_SCRIPT_NAME).to_owned()

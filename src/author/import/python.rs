@@ -51,7 +51,8 @@ struct Line<'a> {
 
 impl Python {
     pub fn read(code: &str) -> Self {
-        let (lines, mut python) = (lines(code), Self::default());
+        let lines = lines(code);
+        let mut python = Self::default();
         if let Some([first]) = lines.first().map(|line| &line.tokens[..]) {
             python.docstring = string(first).unwrap_or_default();
         }
@@ -100,7 +101,9 @@ impl Python {
 }
 
 fn lines(code: &str) -> Vec<Line<'_>> {
-    let (mut lines, mut line, mut depth) = (Vec::new(), Line::default(), 0);
+    let mut lines = Vec::new();
+    let mut line = Line::default();
+    let mut depth = 0;
     for token in TOKEN.find_iter(code).map(|found| found.as_str()) {
         if token.starts_with('\n') && depth <= 0 {
             lines.push(std::mem::replace(
@@ -153,7 +156,8 @@ fn argument(tokens: &[&str]) -> Option<String> {
     let call = tokens
         .iter()
         .position(|token| calls.iter().any(|call| token.ends_with(call)))?;
-    let (mut depth, inside) = (0, tokens.get(call + 2..)?);
+    let mut depth = 0;
+    let inside = tokens.get(call + 2..)?;
     let parameters: Vec<_> = inside
         .split(|token| {
             depth += nesting(token);

@@ -82,7 +82,8 @@ impl Scripts {
         instructions: &str,
         warnings: &mut Vec<String>,
     ) -> io::Result<Self> {
-        let (mut all, mut code) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut code = 0;
         for path in folder
             .paths(is_own_folder)?
             .into_iter()
@@ -228,7 +229,8 @@ impl Scripts {
         let Some(top) = name.split('.').next().filter(|top| !top.is_empty()) else {
             return false;
         };
-        let (package, module) = (folder.join(top), folder.join(format!("{top}.py")));
+        let package = folder.join(top);
+        let module = folder.join(format!("{top}.py"));
         // The paths are in order, so a package's files follow its own path.
         let from = |path: &Path| {
             self.all[self

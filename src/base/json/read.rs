@@ -126,7 +126,8 @@ impl<'a> Visitor<'a> for &mut Reader<'a> {
     }
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut members: A) -> Result<Self::Value, A::Error> {
-        let (mut items, mut unusual) = (Vec::new(), BTreeMap::new());
+        let mut items = Vec::new();
+        let mut unusual = BTreeMap::new();
         while let Some(raw) = members.next_element()? {
             let (item, spelling) = self.value(raw).ok_or_else(|| A::Error::custom(""))?;
             if !matches!(spelling, Spelling::Usual) {
@@ -138,7 +139,8 @@ impl<'a> Visitor<'a> for &mut Reader<'a> {
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<Self::Value, A::Error> {
-        let (mut fields, mut unusual) = (Map::new(), BTreeMap::new());
+        let mut fields = Map::new();
+        let mut unusual = BTreeMap::new();
         while let Some((key, raw)) = members.next_entry::<String, &RawValue>()? {
             let read = if fields.contains_key(&key) {
                 self.refuse(

@@ -64,7 +64,8 @@ pub async fn host(name: &str, source: &Path, hidden: &[PathBuf]) -> io::Result<V
     if !source.is_dir() {
         return Ok(json!({"name": name, "sha256": file(source).await?}));
     }
-    let (mut listing, walk) = (Listing::default(), WalkDir::new(source).sort_by_file_name());
+    let mut listing = Listing::default();
+    let walk = WalkDir::new(source).sort_by_file_name();
     for entry in walk
         .into_iter()
         .filter_entry(|entry| !hidden.iter().any(|path| path == entry.path()))
@@ -91,7 +92,8 @@ async fn file(path: &Path) -> io::Result<String> {
         .read(true)
         .custom_flags(O_NOFOLLOW | O_NONBLOCK)
         .open(path)?;
-    let (mut hasher, mut chunk) = (Sha256::new(), vec![0; 64 << 10]);
+    let mut hasher = Sha256::new();
+    let mut chunk = vec![0; 64 << 10];
     loop {
         match file.read(&mut chunk)? {
             0 => return Ok(hex::encode(hasher.finalize())),

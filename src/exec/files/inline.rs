@@ -69,7 +69,8 @@ impl Tree {
 
     /// The path of `name` in `parent`, if it is a name and nothing has it yet.
     pub fn claim(&mut self, parent: &Path, name: &str) -> Result<PathBuf, String> {
-        let (path, shown) = (parent.join(name), text::shorten(name, 60));
+        let path = parent.join(name);
+        let shown = text::shorten(name, 60);
         if !is_name(name) {
             Err(format!(
                 "the name {shown:?} is not one path component of at most {MAX_NAME} bytes, with no control character"
@@ -116,15 +117,16 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
 
-        #[test]
-        fn no_names_lead_out_of_their_folder(outer in "[a./\0]{0,3}", inner in "[a./\0]{0,3}") {
-            let (mut tree, folder) = (Tree::default(), json!({"name": outer, "files": [{"name": inner, "text": ""}]}));
-            if tree.add(&folder, "", Path::new("")).is_ok() {
-                let parts: Vec<_> = tree.inputs[1].path.components().skip(2).collect();
-                prop_assert_eq!(parts, [&outer, &inner].map(|name| Component::Normal(name.as_ref())));
+            #[test]
+            fn no_names_lead_out_of_their_folder(outer in "[a./\0]{0,3}", inner in "[a./\0]{0,3}") {
+    let mut tree = Tree::default();
+    let folder = json!({"name": outer, "files": [{"name": inner, "text": ""}]});
+                if tree.add(&folder, "", Path::new("")).is_ok() {
+                    let parts: Vec<_> = tree.inputs[1].path.components().skip(2).collect();
+                    prop_assert_eq!(parts, [&outer, &inner].map(|name| Component::Normal(name.as_ref())));
+                }
             }
         }
-    }
 }

@@ -93,7 +93,8 @@ impl Files {
         host_files: &[(String, PathBuf)],
         document: &mut Json,
     ) -> Result<Self, Problem> {
-        let (mut files, mut tree) = (Self::default(), Tree::default());
+        let mut files = Self::default();
+        let mut tree = Tree::default();
         for FileField(key) in &skill.source.manifest.input.files {
             let attached: Vec<_> = host_files
                 .iter()

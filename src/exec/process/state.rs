@@ -53,7 +53,8 @@ impl State {
         let lock = made
             .and_then(|()| File::open(&folder))
             .map_err(unavailable)?;
-        let (began, limits) = (Instant::now(), &skill.granted.limits);
+        let began = Instant::now();
+        let limits = &skill.granted.limits;
         loop {
             match lock.try_lock() {
                 Ok(()) => break,
@@ -109,7 +110,8 @@ impl State {
         if survey.files == self.files {
             return Ok(());
         }
-        let (files, next) = (self.folder.join("files"), self.folder.join("next"));
+        let files = self.folder.join("files");
+        let next = self.folder.join("next");
         if next.exists() {
             fs::remove_dir_all(&next)?;
         }
@@ -140,7 +142,8 @@ fn folder_at(path: PathBuf) -> Input {
 }
 
 fn file_at(path: PathBuf, mut file: File) -> io::Result<Input> {
-    let (status, mut content) = (file.metadata()?, Vec::new());
+    let status = file.metadata()?;
+    let mut content = Vec::new();
     file.read_to_end(&mut content)?;
     Ok(Input {
         path,

@@ -27,7 +27,8 @@ pub fn judge(
     stdout: impl Fn() -> Vec<u8>,
     log: &str,
 ) -> Result<i32, Failure> {
-    let (manifest, limits) = (&skill.source.manifest, &skill.granted.limits);
+    let manifest = &skill.source.manifest;
+    let limits = &skill.granted.limits;
     if let Ending::Exited(exit) = outcome.ending {
         let reported = || own_error(&skill.parse_output(&stdout()).ok()?["error"], manifest);
         let failure = match manifest.exit_codes.meaning(exit) {
@@ -131,7 +132,9 @@ pub fn stopped(ending: &Ending, granted: &Granted) -> Option<Failure> {
 }
 
 pub fn over(code: Code, limit: Limit, limits: &Limits, verb: &str, what: &str) -> Failure {
-    let (key, flag, amount) = (limit.key(), limit.flag(), limits.show(limit));
+    let key = limit.key();
+    let flag = limit.flag();
+    let amount = limits.show(limit);
     code.because(format!("the program {verb} {amount}{what}"))
         .suggest(format!(
             "If it needs more, pass --{flag}, or raise limits.{key} in a manifest."
@@ -223,10 +226,8 @@ fn own_error(error: &Value, manifest: &Manifest) -> Option<Failure> {
 
 /// The failure that `[exit_codes]` makes of an exit, in the program's last words.
 fn explained(code: &str, exit: i32, stdout: &[u8], log: &str, manifest: &Manifest) -> Failure {
-    let (stdout, silent) = (
-        String::from_utf8_lossy(stdout),
-        format!("the program exited with {exit}"),
-    );
+    let stdout = String::from_utf8_lossy(stdout);
+    let silent = format!("the program exited with {exit}");
     let words = [log, &stdout]
         .into_iter()
         .map(last_lines)

@@ -115,7 +115,8 @@ impl Layout {
     /// A folder that is hidden, or for whose entries there is no room, is a symlink too.
     pub fn add_cwd(&mut self, folder: &Path) -> Result<(), String> {
         let secrets: Vec<_> = self.secrets.iter().map(|path| resolve(path)).collect();
-        let (mut pending, mut room) = (VecDeque::from([(PathBuf::new(), true)]), MAX_MIRRORED);
+        let mut pending = VecDeque::from([(PathBuf::new(), true)]);
+        let mut room = MAX_MIRRORED;
         while let Some((path, is_folder)) = pending.pop_front() {
             let [source, place, target] = [folder, CWD.as_ref(), FOLDER.as_ref()]
                 .map(|top| top.join(&path).components().collect::<PathBuf>());
@@ -221,7 +222,8 @@ impl Layout {
     }
 
     fn add_etc(&mut self) {
-        let (id, home) = (SKILL_ID, self.home);
+        let id = SKILL_ID;
+        let home = self.home;
         let users =
             format!("skill:x:{id}:{id}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n");
         let files = [
@@ -395,7 +397,8 @@ fn check_place(path: &Path) -> Result<(), String> {
 
 /// `patterns`, with each final `*` replaced by the names that it stands for.
 fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
-    let (mut paths, mut listings) = (Vec::new(), HashMap::new());
+    let mut paths = Vec::new();
+    let mut listings = HashMap::new();
     for pattern in patterns {
         let prefix = pattern
             .file_name()

@@ -27,7 +27,8 @@ pub fn settle(plan: &mut Plan, document: &Document) {
                 .chain(step.needed().iter().copied()),
         )
     }));
-    let (mut order, mut mistakes) = (Vec::new(), Vec::new());
+    let mut order = Vec::new();
+    let mut mistakes = Vec::new();
     while let Some(next) = (0..before.len()).find(|index| {
         !order.contains(index) && before[*index].iter().all(|from| order.contains(from))
     }) {

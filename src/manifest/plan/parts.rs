@@ -24,7 +24,8 @@ pub struct Reading {
 }
 
 pub fn read(flow: &mut Source, reading: &mut Reading) {
-    let (mut mistakes, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut mistakes = Vec::new();
+    let mut seen = BTreeSet::new();
     reading.within.push(flow.path.clone());
     for skill in flow
         .plan

@@ -112,11 +112,10 @@ impl<'a> Walk<'a> {
         if self.steps > MAX_STEPS || !self.open.insert(pair.clone()) {
             return Vec::new();
         }
-        let (sent, taken) = (
-            self.choices(self.sent, sent),
-            self.choices(self.taken, taken),
-        );
-        let (offered, mut found) = (Vec::from_iter(taken.iter().map(Place::types)), Vec::new());
+        let sent = self.choices(self.sent, sent);
+        let taken = self.choices(self.taken, taken);
+        let offered = Vec::from_iter(taken.iter().map(Place::types));
+        let mut found = Vec::new();
         let all_offered: BTreeSet<_> = offered.iter().flatten().copied().collect();
         // Each type of each alternative that is sent needs one that takes it, and so does each value of an enum.
         let sent = sent
@@ -228,14 +227,13 @@ impl<'a> Walk<'a> {
 
     fn fields(&mut self, sent: &Place, taken: &Place, path: &str) -> Vec<String> {
         let mut found = Vec::new();
-        let (ours, theirs) = (sent.names(), taken.names());
+        let ours = sent.names();
+        let theirs = taken.names();
         for name in ours.union(&theirs) {
             let path = format!("{path}.{name}");
             let [from, to] = [sent, taken].map(|place| place.each(|node| node.property(name)));
-            let (from_place, to_place) = (
-                Place(self.sent.holding(&from), None),
-                Place(self.taken.holding(&to), None),
-            );
+            let from_place = Place(self.sent.holding(&from), None);
+            let to_place = Place(self.taken.holding(&to), None);
             // An input's defaults are filled in before it is checked.
             let [sent_for_sure, needed] =
                 [(sent, &from_place), (taken, &to_place)].map(|(object, field)| {

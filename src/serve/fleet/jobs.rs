@@ -60,7 +60,8 @@ impl Gateway {
         name: String,
         request: Request,
     ) -> Result<Ticket, Failure> {
-        let (redis, id) = (self.redis()?, Uuid::now_v7().to_string());
+        let redis = self.redis()?;
+        let id = Uuid::now_v7().to_string();
         redis.ask::<String>(&cmd("PING")).await?;
         let added = id.clone();
         self.look(caller, move |session| {
@@ -79,10 +80,8 @@ impl Gateway {
                 .iter()
                 .try_for_each(|key| access::check_name("an idempotency key", key))
                 .map_err(|message| Code::INVALID_INPUT.because(message))?;
-            let (job, room) = (
-                job::of(name, session.caller.clone(), &request),
-                session.supervisor.host.config()?.serve.job_backlog,
-            );
+            let job = job::of(name, session.caller.clone(), &request);
+            let room = session.supervisor.host.config()?.serve.job_backlog;
             session.store.write_durably(|tx| {
                 if tx.backlog()? >= room {
                     return Err(

@@ -50,10 +50,8 @@ struct Worker {
 
 /// Returns when a signal has come and its jobs have ended.
 pub async fn work(gateway: Arc<Gateway>, at_once: usize) -> Result<(), Failure> {
-    let (reader, name) = (
-        gateway.redis()?.apart(),
-        format!("worker:{}", gateway.reader.node()),
-    );
+    let reader = gateway.redis()?.apart();
+    let name = format!("worker:{}", gateway.reader.node());
     gateway.log.info(
         "working",
         &format!("taking up to {at_once} jobs at once"),
@@ -65,12 +63,10 @@ pub async fn work(gateway: Arc<Gateway>, at_once: usize) -> Result<(), Failure> 
         held: Mutex::default(),
     });
     tokio::spawn(Arc::clone(&worker).touch());
-    let (room, tasks, mut trouble, mut round) = (
-        Arc::new(Semaphore::new(at_once)),
-        TaskTracker::new(),
-        Trouble::default(),
-        Round::default(),
-    );
+    let room = Arc::new(Semaphore::new(at_once));
+    let tasks = TaskTracker::new();
+    let mut trouble = Trouble::default();
+    let mut round = Round::default();
     while let Some(Ok(place)) = gateway
         .closing
         .run_until_cancelled(Arc::clone(&room).acquire_owned())
@@ -169,7 +165,8 @@ impl Worker {
 
     /// Makes its call once. If that does not end the job, the entry is left to be taken over.
     async fn run(self: Arc<Self>, entry: StreamId) {
-        let (gateway, id) = (&self.gateway, entry.get::<String>("id").unwrap_or_default());
+        let gateway = &self.gateway;
+        let id = entry.get::<String>("id").unwrap_or_default();
         lock(&self.held).insert(entry.id.clone());
         let mut open = self.open(&id).await;
         if let Some(Some((name, request))) = open {

@@ -79,7 +79,8 @@ pub async fn figures(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<Response, Refusal> {
-    let (name, slas) = (name(id)?, &door.gateway.watch.slas);
+    let name = name(id)?;
+    let slas = &door.gateway.watch.slas;
     let id = name.id.clone();
     let listing = door
         .gateway

@@ -150,13 +150,11 @@ impl Feed {
             #[cfg(feature = "redis")]
             Self::Bus(follower) => follower.next().await,
             Self::Database(cursor) => {
-                let (mut moved, filter) = (
-                    cursor.clone(),
-                    Filter {
-                        limit: Some(MAX_BATCH),
-                        ..Filter::default()
-                    },
-                );
+                let mut moved = cursor.clone();
+                let filter = Filter {
+                    limit: Some(MAX_BATCH),
+                    ..Filter::default()
+                };
                 let news = gateway
                     .look(Caller::ourselves(), move |session| {
                         session.store.read(|tx| tx.news(&mut moved, &filter))

@@ -134,12 +134,12 @@ async fn read(
         return Err(too_large());
     }
     let whole = async {
-        let (mut bytes, mut room) = (Vec::new(), Vec::new());
+        let mut bytes = Vec::new();
+        let mut room = Vec::new();
         while let Some(frame) = body.frame().await {
-            let (frame, before) = (
-                frame.map_err(|_| Code::BAD_REQUEST.because("the request's body broke off"))?,
-                bytes.len(),
-            );
+            let frame =
+                frame.map_err(|_| Code::BAD_REQUEST.because("the request's body broke off"))?;
+            let before = bytes.len();
             bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
             if bytes.len() > MAX_BODY {
                 return Err(too_large());

@@ -9,10 +9,8 @@ use crate::result::CallResult;
 pub fn document(routes: &[Route]) -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
-    let (mut requests, mut responses) = (
-        settings.clone().for_deserialize().into_generator(),
-        settings.for_serialize().into_generator(),
-    );
+    let mut requests = settings.clone().for_deserialize().into_generator();
+    let mut responses = settings.for_serialize().into_generator();
     let content = |schema| json!({"application/json": {"schema": schema}});
     let mut paths = json!({});
     for route in routes {

@@ -219,7 +219,8 @@ impl ServerHandler for Mcp {
         call: CallToolRequestParams,
         context: Context,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (caller, none) = (self.caller(&context).await?, JsonObject::new());
+        let caller = self.caller(&context).await?;
+        let none = JsonObject::new();
         let arguments = call.arguments.as_ref().unwrap_or(&none);
         let headers = context
             .extensions
@@ -292,10 +293,8 @@ impl ServerHandler for Mcp {
         context: Context,
     ) -> Result<ListResourcesResult, ErrorData> {
         let resource = |session: &AdminSession, listing: &Listing| {
-            let (id, size) = (
-                &listing.skill_id,
-                session.instructions(listing)?.len() as u64,
-            );
+            let id = &listing.skill_id;
+            let size = session.instructions(listing)?.len() as u64;
             let resource =
                 Resource::new(format!("skill://{id}/SKILL.md"), format!("{id}/SKILL.md"))
                     .with_size(size)

@@ -33,7 +33,8 @@ pub struct Sessions {
 
 impl Sessions {
     pub fn new(gateway: &Arc<Gateway>, max_body: usize) -> Self {
-        let (gateway, manager) = (Arc::clone(gateway), Arc::<LocalSessionManager>::default());
+        let gateway = Arc::clone(gateway);
+        let manager = Arc::<LocalSessionManager>::default();
         // Host and Origin have been checked, as for every route.
         let config = StreamableHttpServerConfig::default()
             .disable_allowed_hosts()

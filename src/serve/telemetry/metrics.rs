@@ -154,10 +154,8 @@ impl Metrics {
             .chain(others)
             .try_for_each(|collector| registry.register(collector))?;
 
-        let (mut families, ids) = (
-            registry.gather(),
-            HashSet::<&str>::from_iter(skills.iter().map(|skill| &*skill.skill_id)),
-        );
+        let mut families = registry.gather();
+        let ids = HashSet::<&str>::from_iter(skills.iter().map(|skill| &*skill.skill_id));
         families.retain_mut(|family| {
             family.mut_metric().retain(|metric| {
                 match metric

@@ -82,10 +82,8 @@ impl Exporter {
     }
 
     pub fn add(&self, report: &Report) {
-        let (result, end) = (
-            &report.result,
-            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-        );
+        let result = &report.result;
+        let end = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let code = result.error.as_ref().map(|failure| failure.code.clone());
         let span = json!({
             "traceId": result.trace_id,
@@ -129,9 +127,11 @@ async fn export(
     resource: Value,
     log: Log,
 ) {
-    let (mut batch, mut was_sent) = (Vec::new(), true);
+    let mut batch = Vec::new();
+    let mut was_sent = true;
     while items.recv_many(&mut batch, BACKLOG).await > 0 {
-        let (mut spans, mut waiting) = (Vec::new(), Vec::new());
+        let mut spans = Vec::new();
+        let mut waiting = Vec::new();
         for item in batch.drain(..) {
             match item {
                 Item::Span(span) => spans.push(span),

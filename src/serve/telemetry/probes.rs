@@ -69,7 +69,8 @@ impl Probes {
                     purpose: Purpose::Probe,
                     ..Request::from_json(&*probe.input)
                 };
-                let (gateway, name) = (Arc::clone(gateway), probe.name.clone());
+                let gateway = Arc::clone(gateway);
+                let name = probe.name.clone();
                 *started = Instant::now();
                 *call = Some(tokio::spawn(async move {
                     drop(gateway.call(name, request, &gateway.closing).await)
@@ -84,10 +85,8 @@ impl Probes {
 fn plan(gateway: &Gateway) -> Result<Vec<Probe>, Failure> {
     let probe = |source: &Source, health_key, caps: RecoveryCaps| {
         let manifest = Some(&source.manifest).filter(|manifest| !manifest.confirm)?;
-        let (input, every) = (
-            manifest.health.probe.as_ref()?.0.clone(),
-            manifest.health.every.unwrap_or(USUAL_EVERY),
-        );
+        let input = manifest.health.probe.as_ref()?.0.clone();
+        let every = manifest.health.every.unwrap_or(USUAL_EVERY);
         Some(Probe {
             name: format!("{}@{}", manifest.id, manifest.version.0),
             health_key,
@@ -95,7 +94,8 @@ fn plan(gateway: &Gateway) -> Result<Vec<Probe>, Failure> {
             every: every.max(caps.min_probe_every),
         })
     };
-    let (session, mut planned) = (gateway.session(Caller::ourselves()), Vec::new());
+    let session = gateway.session(Caller::ourselves());
+    let mut planned = Vec::new();
     for listing in session.list(false)? {
         let canary = listing.canary.and_then(|canary| {
             SkillName::try_from(format!("{}@{}", listing.skill_id, canary.version)).ok()

@@ -66,7 +66,8 @@ impl Slas {
             .error
             .as_ref()
             .is_none_or(Failure::is_skills_final_answer);
-        let (manifest, mut all) = (&skill.source.manifest, lock(&self.0));
+        let manifest = &skill.source.manifest;
+        let mut all = lock(&self.0);
         let window = all
             .entry((manifest.id.clone(), manifest.version.0.to_string()))
             .or_default();
@@ -90,7 +91,8 @@ impl Slas {
     }
 
     pub fn judge(&self, gateway: &Gateway, config: &Config) -> Result<(), Failure> {
-        let (mut news, now) = (Vec::new(), clock::now());
+        let mut news = Vec::new();
+        let now = clock::now();
         lock(&self.0).retain(|(id, version), window| {
             let given = config.skills.get(id);
             let standby = given.and_then(|given| given.standby.clone());
@@ -137,12 +139,11 @@ impl Slas {
 
 impl Window {
     fn summary(&self) -> Summary {
-        let (times, calls) = (
-            self.samples
-                .iter()
-                .filter_map(|(_, time)| time.map(f64::from)),
-            self.samples.len(),
-        );
+        let times = self
+            .samples
+            .iter()
+            .filter_map(|(_, time)| time.map(f64::from));
+        let calls = self.samples.len();
         let [p50_ms, p95_ms, p99_ms] = [50, 95, 99].map(|percent| {
             stats::percentile(times.clone(), percent).map(|time| (time * 100.0).round() / 100.0)
         });

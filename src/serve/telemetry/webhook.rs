@@ -49,7 +49,8 @@ impl Webhook {
             .as_ref()
             .filter(|_| gateway.reader.write(is_first).unwrap_or(true))
         {
-            let (url, log) = (url.fill(&config.secrets, &mut Mask::default()), log.clone());
+            let url = url.fill(&config.secrets, &mut Mask::default());
+            let log = log.clone();
             let body = json::to_string(&json!({"text": text, "alert": kind, "record": record}));
             tokio::spawn(async move {
                 if let Err(message) = post(url, body).await {
@@ -108,7 +109,8 @@ fn describe(record: &Record) -> Option<(&'static str, String)> {
 
 /// No error quotes the URL, which is often the credential.
 async fn post(url: Result<String, String>, body: String) -> Result<(), String> {
-    let (url, mut sent) = (url?, Ok(()));
+    let url = url?;
+    let mut sent = Ok(());
     let web = client_builder()
         .timeout(TIMEOUT)
         .build()

@@ -77,11 +77,10 @@ pub fn pack_folder(path: &Path, to: impl Write) -> io::Result<()> {
 
 /// Makes the folder `to`, where nobody else can write, and waits for the disk. After an error a part of it may be left.
 pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
-    let (allowance, mut bytes) = (Cell::new(MAX_HEADERS), 0u64);
-    let (mut archive, mut folders) = (
-        Archive::new(Allowed(from, &allowance)),
-        HashSet::from([PathBuf::new()]),
-    );
+    let allowance = Cell::new(MAX_HEADERS);
+    let mut bytes = 0u64;
+    let mut archive = Archive::new(Allowed(from, &allowance));
+    let mut folders = HashSet::from([PathBuf::new()]);
     let refuse = |path: &Path, why: &str| {
         Err(io::Error::other(format!(
             "{:?} {why}",
@@ -97,7 +96,8 @@ pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
                 .components()
                 .filter(|part| *part != Component::CurDir),
         );
-        let (kind, place) = (entry.header().entry_type(), to.join(&path));
+        let kind = entry.header().entry_type();
+        let place = to.join(&path);
         bytes = bytes.saturating_add(entry.size());
         if !path
             .components()
@@ -198,25 +198,26 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, ..Default::default() })]
 
-        /// Each path and each link stays within the test's own folder, however it is followed.
-        #[test]
-        fn no_archive_writes_outside_its_folder(entries in prop::collection::vec(("[0125]", "(\\./)?(a|b|a/b|a/x|\\.\\./x|ROOT/x)", "\\.\\.|\\.\\./x|ROOT|ROOT/x|a"), 1..4)) {
-            let place = tempfile::tempdir().unwrap();
-            let (root, mut archive) = (place.path().join("1/2/3"), Builder::new(Vec::new()));
-            fs::create_dir_all(&root).unwrap();
-            fs::write(root.join("x"), "old").unwrap();
-            for (kind, path, target) in entries {
-                let ([path, target], mut header) = ([path, target].map(|path| path.replace("ROOT", root.to_str().unwrap())), Header::new_gnu());
-                archive.append_pax_extensions([("path", path.as_bytes()), ("linkpath", target.as_bytes())]).unwrap();
-                header.set_entry_type(EntryType::new(kind.as_bytes()[0]));
-                header.set_mode(0o644);
-                header.set_size(3);
-                archive.append_data(&mut header, "short", &b"new"[..]).unwrap();
+            /// Each path and each link stays within the test's own folder, however it is followed.
+            #[test]
+            fn no_archive_writes_outside_its_folder(entries in prop::collection::vec(("[0125]", "(\\./)?(a|b|a/b|a/x|\\.\\./x|ROOT/x)", "\\.\\.|\\.\\./x|ROOT|ROOT/x|a"), 1..4)) {
+                let place = tempfile::tempdir().unwrap();
+    let root = place.path().join("1/2/3");
+    let mut archive = Builder::new(Vec::new());
+                fs::create_dir_all(&root).unwrap();
+                fs::write(root.join("x"), "old").unwrap();
+                for (kind, path, target) in entries {
+                    let ([path, target], mut header) = ([path, target].map(|path| path.replace("ROOT", root.to_str().unwrap())), Header::new_gnu());
+                    archive.append_pax_extensions([("path", path.as_bytes()), ("linkpath", target.as_bytes())]).unwrap();
+                    header.set_entry_type(EntryType::new(kind.as_bytes()[0]));
+                    header.set_mode(0o644);
+                    header.set_size(3);
+                    archive.append_data(&mut header, "short", &b"new"[..]).unwrap();
+                }
+                let _ = unpack(&archive.into_inner().unwrap()[..], &root.join("to"), Modes::Writable);
+                prop_assert_eq!((fs::read_dir(&root).unwrap().count(), fs::read_to_string(root.join("x")).unwrap()), (2, "old".into()));
             }
-            let _ = unpack(&archive.into_inner().unwrap()[..], &root.join("to"), Modes::Writable);
-            prop_assert_eq!((fs::read_dir(&root).unwrap().count(), fs::read_to_string(root.join("x")).unwrap()), (2, "old".into()));
         }
-    }
 }

@@ -34,20 +34,19 @@ impl<'a> Snapshot<'a> {
         let wanted = |entry: &DirEntry| {
             entry.file_name() != ".git" && !skip.iter().any(|path| path == entry.path())
         };
-        let (mut entries, mut bytes) = (Vec::new(), 0u64);
+        let mut entries = Vec::new();
+        let mut bytes = 0u64;
         for entry in WalkDir::new(&folder.path)
             .min_depth(1)
             .into_iter()
             .filter_entry(wanted)
         {
             let entry = entry?;
-            let (status, path) = (
-                entry.metadata()?,
-                entry
-                    .path()
-                    .strip_prefix(&folder.path)
-                    .map_err(io::Error::other)?,
-            );
+            let status = entry.metadata()?;
+            let path = entry
+                .path()
+                .strip_prefix(&folder.path)
+                .map_err(io::Error::other)?;
             let kind = if status.is_dir() {
                 Kind::Folder
             } else if status.is_symlink() {
@@ -86,11 +85,9 @@ impl<'a> Snapshot<'a> {
                 Kind::Folder => ("folder", Vec::new()),
                 Kind::Link(target) => ("link", target.as_os_str().as_bytes().into()),
                 Kind::File { size, executable } => {
-                    let (mut file, mut own, mut chunk) = (
-                        self.folder.file(path)?.take(*size),
-                        Sha256::new(),
-                        [0; 1 << 16],
-                    );
+                    let mut file = self.folder.file(path)?.take(*size);
+                    let mut own = Sha256::new();
+                    let mut chunk = [0; 1 << 16];
                     while let read @ 1.. = file.read(&mut chunk)? {
                         own.update(&chunk[..read]);
                     }

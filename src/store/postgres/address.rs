@@ -40,7 +40,9 @@ impl Address {
             return Err("write @, / and ? in a name or password as %40, %2F and %3F".into());
         }
         let (base, query) = url.split_once('?').unwrap_or((url, ""));
-        let (mut mode, mut roots, mut rest) = (None, None, Vec::new());
+        let mut mode = None;
+        let mut roots = None;
+        let mut rest = Vec::new();
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             match pair.split_once('=').unwrap_or_default() {
                 ("sslmode", "disable") => mode = Some(SslMode::Disable),
@@ -98,9 +100,8 @@ impl Address {
         let builder = match &self.roots {
             None => builder.with_platform_verifier()?,
             Some(path) => {
-                let (mut roots, unread) = (RootCertStore::empty(), |error| {
-                    format!("cannot read sslrootcert: {error}")
-                });
+                let mut roots = RootCertStore::empty();
+                let unread = |error| format!("cannot read sslrootcert: {error}");
                 for certificate in CertificateDer::pem_file_iter(path).map_err(unread)? {
                     roots.add(certificate.map_err(unread)?)?;
                 }

@@ -45,14 +45,11 @@ impl Tx<'_> {
 impl Database {
     /// Makes the folder `place`, whole or not at all, and only with the files that have this digest.
     pub(in crate::store) fn download(&self, digest: &str, place: &Path) -> Result<(), Failure> {
-        let (all, failed) = (place.parent().unwrap_or(place), |error: io::Error| {
-            self.failed(error)
-        });
+        let all = place.parent().unwrap_or(place);
+        let failed = |error: io::Error| self.failed(error);
         folders::create_private(all).map_err(failed)?;
-        let (mut file, draft) = (
-            tempfile::tempfile_in(all).map_err(failed)?,
-            tempfile::tempdir_in(all).map_err(failed)?,
-        );
+        let mut file = tempfile::tempfile_in(all).map_err(failed)?;
+        let draft = tempfile::tempdir_in(all).map_err(failed)?;
         self.read(|tx| {
             tx.each(
                 "SELECT bytes FROM contents WHERE digest = ? ORDER BY part",

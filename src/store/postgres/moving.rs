@@ -38,9 +38,8 @@ impl Database {
         &self,
         check: impl FnOnce(&Tx) -> Result<(), Failure>,
     ) -> Result<Vec<(&'static str, usize)>, Failure> {
-        let (old, refuse) = (Self::sqlite(self.folder.clone()), |why: String| {
-            Err(Code::CHANGE_REFUSED.because(why))
-        });
+        let old = Self::sqlite(self.folder.clone());
+        let refuse = |why: String| Err(Code::CHANGE_REFUSED.because(why));
         if !old.exists() {
             return refuse(format!("there is no SQLite store in {old}"));
         }
@@ -101,7 +100,8 @@ impl Database {
 }
 
 fn copy(from: &Tx, to: &Tx, (table, columns, order): (&str, &str, &str)) -> Result<usize, Failure> {
-    let (width, mut count) = (columns.split(',').count(), 0);
+    let width = columns.split(',').count();
+    let mut count = 0;
     let mut insert = |cells: &[Value]| {
         let rows =
             vec![format!("({})", vec!["?"; width].join(", ")); cells.len() / width].join(", ");
@@ -111,7 +111,8 @@ fn copy(from: &Tx, to: &Tx, (table, columns, order): (&str, &str, &str)) -> Resu
         )?;
         Ok::<_, Failure>(())
     };
-    let (mut cells, mut bytes) = (Vec::new(), 0);
+    let mut cells = Vec::new();
+    let mut bytes = 0;
     from.rows(
         &format!("SELECT {columns} FROM {table} {order}"),
         &[],

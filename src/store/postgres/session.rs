@@ -39,7 +39,8 @@ pub struct Session {
 
 impl Session {
     pub fn open(address: &Address) -> Result<Self, Failure> {
-        let (name, began) = (address.to_string(), Instant::now());
+        let name = address.to_string();
+        let began = Instant::now();
         let runtime = background().map_err(|error| Code::INTERNAL.because(error.to_string()))?;
         let connected = loop {
             let connect = address.clone().connect();
