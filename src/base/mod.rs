@@ -1,6 +1,7 @@
 //! Plumbing that every other module may use. Nothing here knows about calls or skills' files.
 
 pub mod clock;
+pub mod digest;
 pub mod document;
 pub mod folders;
 pub mod http;
