@@ -1,12 +1,13 @@
-//! The flags that grant.
+//! The flags for a policy, grants and limits, which every command that loads a skill shares.
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use crate::base::limits::{Limit, RATE};
+use crate::manifest::grant::{GrantKind, ValueType};
 use crate::policy::Grants;
-use crate::policy::grants::Given;
+use crate::policy::settings::Given;
 
 #[derive(Args)]
 #[command(next_help_heading = "Grants")]
@@ -17,36 +18,8 @@ pub struct GrantFlags {
     /// A venv, or a pyenv, uv, nvm or conda prefix: read-only, and first on PATH
     #[arg(long, value_name = "DIR")]
     runtime: Vec<PathBuf>,
-    /// Show a host file or folder, read-only, at its own path
-    #[arg(long, value_name = "PATH")]
-    allow_read: Vec<PathBuf>,
-    /// Show a host file or folder, writable, at its own path
-    #[arg(long, value_name = "PATH")]
-    allow_write: Vec<PathBuf>,
-    /// Pass on one of your environment variables
-    #[arg(long, value_name = "NAME")]
-    allow_env: Vec<String>,
-    /// Let it reach NAME:PORT, *.SUFFIX:PORT or ADDRESS:PORT, through a proxy
-    #[arg(long, value_name = "HOST:PORT")]
-    allow_host: Vec<String>,
-    /// Let it use one of the clients in config.toml, whose credential it never sees
-    #[arg(long, value_name = "NAME")]
-    allow_client: Vec<String>,
-    /// Hand it a secret, as a variable of that name
-    #[arg(long, value_name = "NAME")]
-    allow_secret: Vec<String>,
-    /// Allow a system call that the policy does not
-    #[arg(long, value_name = "NAME")]
-    allow_syscall: Vec<String>,
-    /// Give it a serial port or GPIO chip, one call at a time
-    #[arg(long, value_name = "PATH")]
-    allow_device: Vec<PathBuf>,
-    /// Let it call this published skill: as its fallback, as a step, or through $SKILL_API
-    #[arg(long, value_name = "ID")]
-    allow_skill: Vec<String>,
-    /// Give it a private folder, $SKILL_STATE, that lasts between calls
-    #[arg(long)]
-    allow_state: bool,
+    #[command(flatten)]
+    allow: AllowFlags,
     /// Run even without user namespaces and Landlock, where it can open whatever its user can
     #[arg(long)]
     allow_weak_isolation: bool,
@@ -102,22 +75,10 @@ impl From<GrantFlags> for Grants {
         let limits = limits
             .into_iter()
             .filter_map(|(limit, amount)| Some((limit.key().into(), amount?)));
-        let given = Given {
-            policy: flags.policy,
-            runtime: flags.runtime,
-            allow_read: flags.allow_read,
-            allow_write: flags.allow_write,
-            allow_device: flags.allow_device,
-            allow_env: flags.allow_env,
-            allow_host: flags.allow_host,
-            allow_client: flags.allow_client,
-            allow_secret: flags.allow_secret,
-            allow_syscall: flags.allow_syscall,
-            allow_skill: flags.allow_skill,
-            allow_state: flags.allow_state,
-            allow_weak_isolation: flags.allow_weak_isolation,
-            ..Given::default()
-        };
+        let AllowFlags(mut given) = flags.allow;
+        given.policy = flags.policy;
+        given.runtime = flags.runtime;
+        given.allow_weak_isolation = flags.allow_weak_isolation;
         Self {
             given,
             limit_flags: limits
@@ -125,5 +86,51 @@ impl From<GrantFlags> for Grants {
                 .collect(),
             ..Self::new()
         }
+    }
+}
+
+/// One `--allow-…` flag for each kind of grant.
+struct AllowFlags(Given);
+
+impl Args for AllowFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(GrantKind::ALL.iter().map(|kind| {
+            let syntax = kind.syntax();
+            let flag = Arg::new(syntax.setting)
+                .long(syntax.flag)
+                .help(syntax.help)
+                .action(ArgAction::Append);
+            match syntax.value {
+                ValueType::Path => flag.value_name("PATH").value_parser(value_parser!(PathBuf)),
+                ValueType::Name(placeholder) => flag.value_name(placeholder),
+                ValueType::Switch => flag.action(ArgAction::SetTrue),
+            }
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for AllowFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut flags = Self(Given::default());
+        flags.update_from_arg_matches(matches)?;
+        Ok(flags)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        for &kind in GrantKind::ALL {
+            let syntax = kind.syntax();
+            if syntax.value != ValueType::Switch {
+                for value in matches.get_raw(syntax.setting).into_iter().flatten() {
+                    self.0.allow(kind, value);
+                }
+            } else if matches.get_flag(syntax.setting) {
+                self.0.allow(kind, "");
+            }
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! `skill.toml`. A manifest is the skill's own word: it describes, and asks, and grants nothing.
+//! `skill.toml`. The skill's author writes it, so it can describe and ask, but grants nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,13 +8,12 @@ use toml::Spanned;
 
 use super::command::{Command, Word};
 use super::exit_codes::ExitCodes;
-use super::hosts::HostRule;
+use super::needs::Needs;
 use super::recovery::{Fallback, HealthCheck, Retry, Sla, window};
 use super::template::{Field, Template};
 use crate::base::id::SkillId;
 use crate::base::limits::Limits;
-use crate::base::names::ClientName;
-use crate::base::names::{Argument, HostPath, SyscallName, Variable};
+use crate::base::names::{Argument, Variable};
 use crate::base::text;
 use crate::result::Level;
 use crate::schema;
@@ -67,7 +66,7 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// One that says nothing, and has no command: a flow's begins so.
+    /// A manifest with every default, and no command. A flow's manifest is built from it.
     pub fn blank(id: SkillId) -> Self {
         Self {
             id,
@@ -98,7 +97,7 @@ impl Manifest {
         }
     }
 
-    /// The fields that its templates read, once for each mention.
+    /// The input's fields that the command and stdin read, once for each mention.
     pub fn fields(&self) -> impl Iterator<Item = &Field> {
         let in_stdin = self.input.stdin.iter().flat_map(Template::fields);
         self.command
@@ -115,7 +114,7 @@ pub struct Input {
     /// A file's name, or the schema as a table.
     pub schema: Option<Spanned<schema::Written>>,
     pub files: BTreeSet<FileField>,
-    /// Without one, stdin is the whole input.
+    /// Without a template, the program's stdin is the whole input.
     pub stdin: Option<Template>,
 }
 
@@ -142,7 +141,7 @@ impl TryFrom<String> for FileField {
 pub struct Output {
     pub schema: Option<Spanned<schema::Written>>,
     pub format: Format,
-    /// Whether it starts in a writable folder, whose new files come back.
+    /// Whether the program starts in a writable folder, whose new files come back.
     pub cwd: bool,
 }
 
@@ -163,7 +162,7 @@ pub struct KnownError {
     pub suggestion: Option<String>,
 }
 
-/// Only the supervisor calls something catastrophic.
+/// The levels that a skill may give its own errors. Only the supervisor may say `catastrophic`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SkillLevel {
@@ -182,60 +181,6 @@ impl From<SkillLevel> for Level {
     }
 }
 
-/// Requests, not grants.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Needs {
-    pub read: Vec<HostPath>,
-    pub write: Vec<HostPath>,
-    pub env: Vec<Variable>,
-    pub syscalls: Vec<SyscallName>,
-    pub hosts: Vec<HostRule>,
-    pub secrets: Vec<Variable>,
-    pub clients: Vec<ClientName>,
-    pub devices: Vec<HostPath>,
-    /// Those that its program may call.
-    pub skills: Vec<SkillId>,
-    /// Those that are called for it: a fallback's target, or a flow's steps.
-    #[serde(skip)]
-    pub implied: Vec<SkillId>,
-    pub state: bool,
-}
-
-impl Needs {
-    /// Takes on the requests of one of a flow's own skills.
-    pub fn add(&mut self, more: &Self) {
-        fn join<'a, T: Clone + PartialEq + 'a>(
-            all: &mut Vec<T>,
-            more: impl IntoIterator<Item = &'a T>,
-        ) {
-            for item in more {
-                all.extend((!all.contains(item)).then(|| item.clone()));
-            }
-        }
-        join(&mut self.read, &more.read);
-        join(&mut self.write, &more.write);
-        join(&mut self.env, &more.env);
-        join(&mut self.syscalls, &more.syscalls);
-        join(&mut self.hosts, &more.hosts);
-        join(&mut self.secrets, &more.secrets);
-        join(&mut self.clients, &more.clients);
-        join(&mut self.devices, &more.devices);
-        join(&mut self.implied, more.all_skills());
-        self.state |= more.state;
-    }
-
-    pub fn all_skills(&self) -> BTreeSet<&SkillId> {
-        self.skills.iter().chain(&self.implied).collect()
-    }
-
-    pub fn count(&self) -> usize {
-        let paths = self.read.len() + self.write.len() + self.devices.len();
-        let names = self.env.len() + self.syscalls.len() + self.secrets.len() + self.clients.len();
-        paths + names + self.hosts.len() + self.skills.len() + self.implied.len()
-    }
-}
-
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Version(pub semver::Version);
@@ -250,17 +195,13 @@ impl TryFrom<String> for Version {
     type Error = String;
 
     fn try_from(written: String) -> Result<Self, String> {
-        let version = written
-            .parse()
-            .ok()
-            .filter(|_| written.len() <= 128)
-            .map(Self);
-        version.ok_or_else(|| {
-            format!(
+        match written.parse() {
+            Ok(version) if written.len() <= 128 => Ok(Self(version)),
+            _ => Err(format!(
                 "{:?} is not a version, such as \"1.3.0\"",
                 text::shorten(&written, 40)
-            )
-        })
+            )),
+        }
     }
 }
 

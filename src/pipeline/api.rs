@@ -59,7 +59,7 @@ fn allowed_target(skill: &Definition, name: String) -> (Target, Option<Denied>) 
         Ok(name) => name.id,
         Err(reason) => return (refused(Code::SKILL_NOT_FOUND.because(reason)), None),
     };
-    if skill.manifest().needs.skills.contains(&id) {
+    if skill.manifest().needs.skills().any(|needed| *needed == id) {
         return (Target::name(name), None);
     }
     let failure = Code::PERMISSION_DENIED

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
+use crate::base::digest::sha256;
 use crate::base::{json, text};
 use crate::result::{Code, Failure};
 
@@ -13,37 +13,42 @@ use crate::result::{Code, Failure};
 pub const ADMIN: &str = "admin";
 /// The caller's name for what the supervisor does by itself.
 pub const OURSELVES: &str = "sandbox";
-/// It lets a token make a call for another user.
+/// The permission that lets a token make a call for another user.
 const ACT_AS: &str = "act_as";
 const MAX_NAME: usize = 256;
 
-/// What a caller shows.
+/// How a caller proves who they are.
 #[derive(Clone, Default)]
 pub enum Credential {
-    /// Nothing: whoever can open the state folder is its admin.
+    /// No credential: whoever can open the state folder is its admin.
     #[default]
     Operator,
     Token(String),
-    /// The hash of a token that was shown earlier, and may have lapsed since.
+    /// The hash of a token that was presented earlier, and may have expired or been revoked since.
     #[cfg(feature = "redis")]
     Shown(String),
-    /// They have been authenticated already.
+    /// A caller whom a front end has already authenticated.
     Known(Caller),
 }
 
+/// An authenticated caller. It is stored with each job.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Caller {
     /// Such as `operator`, `token:NAME`, `jwt:SUBJECT` or `unknown`.
+    #[serde(rename = "name")]
     pub name: String,
     /// On whose behalf the call is made.
+    #[serde(rename = "user")]
     pub user: Option<String>,
+    #[serde(rename = "permissions")]
     permissions: BTreeSet<String>,
-    /// The hash of their token, if they showed one of ours.
+    /// The hash of the caller's token, if it is one that this store issued.
+    #[serde(rename = "token")]
     token: Option<String>,
 }
 
 impl Caller {
-    /// One who holds nothing.
+    /// A caller with no permissions.
     pub fn unknown() -> Self {
         Self::known("unknown".into(), None, BTreeSet::new())
     }
@@ -57,7 +62,7 @@ impl Caller {
         Self::known(name.into(), None, [ADMIN.into()].into())
     }
 
-    /// One whom a door has authenticated by its own means.
+    /// A caller whom a front end has authenticated by its own means.
     pub fn known(name: String, user: Option<String>, permissions: BTreeSet<String>) -> Self {
         Self {
             name,
@@ -75,7 +80,7 @@ impl Caller {
         }
     }
 
-    /// What they would show if they came again now.
+    /// The credential with which to authenticate this caller again, as a job does when it starts.
     #[cfg(feature = "redis")]
     pub fn again(self) -> Credential {
         self.token
@@ -92,9 +97,9 @@ impl Caller {
         Ok(())
     }
 
-    /// What tells them from every other caller and user.
+    /// A digest that differs for each caller and user.
     pub fn key(&self) -> String {
-        hex::encode(Sha256::digest(json::to_string(&(&self.name, &self.user))))
+        sha256(json::to_string(&(&self.name, &self.user)))
     }
 
     pub fn is_admin(&self) -> bool {
@@ -129,7 +134,7 @@ impl Caller {
 
 /// What is stored of a token. It is random and long, so a quick hash is enough.
 pub fn hash(secret: &str) -> String {
-    hex::encode(Sha256::digest(secret.trim()))
+    sha256(secret.trim())
 }
 
 /// For a name that a caller chooses. `what` begins the error.

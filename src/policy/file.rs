@@ -1,4 +1,4 @@
-//! A policy: the operator's word on what any skill gets, and what a manifest may ask for.
+//! Policy files: what any skill gets, and what a manifest may ask for.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,12 +11,12 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::base::document::{Document, read_small};
-use crate::base::id::SkillId;
 use crate::base::limits::{Limit, Limits};
-use crate::base::names::{ClientName, HostPath, SyscallName, Variable};
+use crate::base::names::{HostPath, SyscallName};
 use crate::base::text;
 use crate::base::units::{size, time};
-use crate::manifest::hosts::HostRule;
+use crate::manifest::grant::Grant;
+use crate::manifest::needs::GrantTable;
 
 const BUILT_IN: [(&str, &str); 3] = [
     ("default", include_str!("../../policies/default.toml")),
@@ -27,15 +27,16 @@ const MAX_EXTENDS: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Policy {
-    /// Has every limit.
+    /// What a skill gets if it asks for nothing. Every limit is set.
     pub limits: Limits,
     ceiling: Limits,
-    /// The weakest level that it accepts, whatever the flags say.
+    /// The weakest level that the policy accepts, whatever the flags say.
     pub isolation: Option<Level>,
     pub memory_slack: u64,
     pub health: HealthRules,
     pub recovery: RecoveryCaps,
-    pub on_request: OnRequest,
+    /// What a manifest gets by asking, with no flag.
+    pub on_request: Vec<Grant>,
     /// Host paths that every program sees, read-only. The last component may end in `*`.
     pub system: Vec<PathBuf>,
     pub syscalls: Syscalls,
@@ -45,7 +46,7 @@ pub struct Policy {
 pub struct HealthRules {
     /// This many timeouts in a row make a skill unhealthy.
     pub timeouts: u32,
-    /// And so do this many failed probes.
+    /// This many failed probes in a row make a skill unhealthy.
     pub probes: u32,
     /// The wait for the first trial, which doubles after each one that fails.
     pub wait: Duration,
@@ -74,7 +75,7 @@ impl HealthRules {
     }
 }
 
-/// The most that a manifest's `[retry]`, `[fallback]`, `[health]` and `[sla]` get.
+/// The bounds on a manifest's `[retry]`, `[fallback]`, `[health]` and `[sla]`.
 #[derive(Clone, Copy, Debug)]
 pub struct RecoveryCaps {
     pub max_attempts: u32,
@@ -99,42 +100,26 @@ impl Default for RecoveryCaps {
 /// The text of policy files, by their paths.
 pub type PolicyFiles = BTreeMap<PathBuf, String>;
 
-/// What a manifest gets by asking.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct OnRequest {
-    pub read: Vec<HostPath>,
-    pub write: Vec<HostPath>,
-    pub env: Vec<Variable>,
-    pub syscalls: Vec<SyscallName>,
-    pub devices: Vec<HostPath>,
-    pub state: Option<bool>,
-    pub hosts: Vec<HostRule>,
-    pub secrets: Vec<Variable>,
-    pub clients: Vec<ClientName>,
-    pub skills: Vec<SkillId>,
-}
-
 /// One file. Its amounts replace those of the policy that it extends, and its lists add to them.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Layer {
     extends: Option<Spanned<PathBuf>>,
-    isolation: Option<Demand>,
+    isolation: Option<DemandedLevel>,
     limits: Limits,
     ceiling: Limits,
     memory: MemoryLayer,
     health: HealthLayer,
     recovery: RecoveryLayer,
-    on_request: OnRequest,
+    on_request: GrantTable,
     filesystem: FilesystemLayer,
     syscalls: SyscallLayer,
 }
 
-/// Only the flag accepts `weak`.
+/// The levels that a policy may demand. Only `--allow-weak-isolation` accepts `weak`.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Demand {
+enum DemandedLevel {
     Full,
     Landlock,
 }
@@ -248,14 +233,14 @@ impl Policy {
         self.limits.overlay(&layer.limits);
         self.ceiling.overlay(&layer.ceiling);
         // Whoever lowers a ceiling does not mean an inherited limit to stay above it.
-        for (limit, most) in layer.ceiling.iter() {
-            if self.limits.amount(limit) > most {
-                self.limits.set(limit, most);
+        for (limit, max) in layer.ceiling.iter() {
+            if self.limits.amount(limit) > max {
+                self.limits.set(limit, max);
             }
         }
         self.isolation = match layer.isolation {
-            Some(Demand::Full) => Some(Level::Full),
-            Some(Demand::Landlock) => Some(Level::Landlock),
+            Some(DemandedLevel::Full) => Some(Level::Full),
+            Some(DemandedLevel::Landlock) => Some(Level::Landlock),
             None => self.isolation,
         };
         self.memory_slack = layer.memory.slack.unwrap_or(self.memory_slack);
@@ -276,16 +261,13 @@ impl Policy {
                 .max_window
                 .unwrap_or(self.recovery.max_window),
         };
-        self.on_request.skills.extend(layer.on_request.skills);
-        self.on_request.read.extend(layer.on_request.read);
-        self.on_request.write.extend(layer.on_request.write);
-        self.on_request.env.extend(layer.on_request.env);
-        self.on_request.hosts.extend(layer.on_request.hosts);
-        self.on_request.secrets.extend(layer.on_request.secrets);
-        self.on_request.clients.extend(layer.on_request.clients);
-        self.on_request.devices.extend(layer.on_request.devices);
-        self.on_request.state = layer.on_request.state.or(self.on_request.state);
-        self.on_request.syscalls.extend(layer.on_request.syscalls);
+        let GrantTable {
+            grants,
+            switched_off,
+        } = layer.on_request;
+        self.on_request
+            .retain(|offer| !switched_off.contains(&offer.kind()));
+        self.on_request.extend(grants);
         self.system
             .extend(layer.filesystem.system.into_iter().map(|path| path.0));
 
@@ -318,17 +300,18 @@ impl Policy {
     }
 }
 
-/// A bare name is never looked for in the current folder, which may be a skill's.
+/// Whether a policy's name is a file's path. Any other name is built in, and is never looked for in the current folder,
+/// which may be a skill's.
 pub fn is_file(name: &Path) -> bool {
     let written = name.to_string_lossy();
     written.contains('/') || written.ends_with(".toml")
 }
 
 fn read(name: &Path, path: &Path, files: &mut PolicyFiles) -> Result<Document, String> {
-    if let Some(text) = files.get(path).filter(|_| is_file(name)) {
-        return Document::new(path.to_string_lossy(), text.as_bytes());
-    }
     if is_file(name) {
+        if let Some(text) = files.get(path) {
+            return Document::new(path.to_string_lossy(), text.as_bytes());
+        }
         let bytes = File::open(path).and_then(read_small);
         let bytes =
             bytes.map_err(|error| format!("cannot read the policy {}: {error}", path.display()))?;

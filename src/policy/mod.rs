@@ -1,9 +1,18 @@
 //! What the operator allows: policies, grants, and callers' permissions.
+//!
+//! [`Grants`] holds what the operator set. `decide.rs` weighs that and the policy against a manifest, and gives the
+//! [`granted::Granted`] that is enforced. The kinds of grant are defined in `manifest/grant.rs`.
 
 pub mod access;
+mod decide;
+mod digest;
 pub mod file;
 pub mod granted;
-pub mod grants;
+mod grants;
+pub mod hosts;
+pub mod path;
 mod runtime;
+pub mod settings;
 
-pub use grants::{Grants, Terms};
+pub use grants::Grants;
+pub use settings::Terms;

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use sandbox_runner::Access;
 
-use super::granted::GrantedPath;
+use super::path::GrantedPath;
 use crate::manifest::folder::{Folder, MAX_LINKS};
 
 /// What Python reads under its prefix. The prefix itself may be `~/.local`.
@@ -158,8 +158,10 @@ fn prefix_of(file: &Path) -> Option<&Path> {
     let bin = file.parent()?;
     let status = fs::metadata(file).ok()?;
     let is_program = status.is_file() && status.permissions().mode() & 0o111 != 0;
+    if !(is_program && bin.ends_with("bin") && is_named_python(file)) {
+        return None;
+    }
     bin.parent()
-        .filter(|_| is_program && bin.ends_with("bin") && is_named_python(file))
 }
 
 fn has_standard_library(prefix: &Path) -> bool {

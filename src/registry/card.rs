@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use sandbox_runner::{Access, Level};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
@@ -80,22 +79,11 @@ impl Card {
         }
     }
 
-    /// Without its grants, it is taken to have any.
+    /// Without `granted`, the skill is taken to have every grant.
     fn without_schemas(source: &Source, granted: Option<&Granted>) -> Self {
-        let open_world = granted.is_none_or(|granted| {
-            granted.has_proxy()
-                || !(granted.clients.is_empty()
-                    && granted.devices.is_empty()
-                    && granted.skills.is_empty())
-                || granted.min_level == Level::Weak
-        });
-        let writes = granted.is_none_or(|granted| {
-            granted.state
-                || granted
-                    .paths
-                    .iter()
-                    .any(|path| path.access == Access::Write)
-        });
+        let reach = granted.map(Granted::reach);
+        let open_world = reach.as_ref().is_none_or(|reach| reach.is_open_world);
+        let writes = reach.is_none_or(|reach| reach.can_write);
         let manifest = &source.manifest;
         let exits = manifest.exit_codes.failures().map(|code| {
             (

@@ -73,6 +73,11 @@ impl Syscalls {
         table::index(name).map_or(Action::Deny, |index| self.0[index])
     }
 
+    /// The action for each system call, in order of its number on x86-64.
+    pub fn by_number(&self) -> &[Action] {
+        &self.0
+    }
+
     /// The first essential system call that is not allowed, if any.
     pub fn missing_essential(&self) -> Option<&'static str> {
         let mut essential = Self::ESSENTIAL.iter().copied();

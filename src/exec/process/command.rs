@@ -15,7 +15,8 @@ use crate::base::limits::Limit;
 use crate::broker::{Egress, Traffic};
 use crate::exec::host::Host;
 use crate::policy::Grants;
-use crate::policy::granted::{Granted, GrantedPath};
+use crate::policy::granted::Granted;
+use crate::policy::path::GrantedPath;
 use crate::result::{Code, Failure};
 
 /// A command, ready for the runner.

@@ -13,7 +13,8 @@ use sandbox_runner::{Access, Node, Owner, SKILL_ID, View};
 use crate::base::folders;
 use crate::exec::files::paths::{IN, resolve};
 use crate::exec::host::Host;
-use crate::policy::granted::{Granted, GrantedPath};
+use crate::policy::granted::Granted;
+use crate::policy::path::GrantedPath;
 use crate::result::{Code, Failure};
 
 pub const FOLDER: &str = "/skill";

@@ -1,0 +1,131 @@
+//! Decides what a skill gets, from what its manifest asks for and what the operator gives.
+
+use sandbox_runner::{Access, Action, MAX_DEVICES};
+
+use super::file::Policy;
+use super::granted::Granted;
+use super::grants::Grants;
+
+use crate::base::limits::Limits;
+use crate::base::units::Rate;
+use crate::manifest::grant::{Grant, ValueType, flag};
+use crate::manifest::needs::Needs;
+use crate::result::{Code, Failure};
+
+const MAX_CLIENTS: usize = 32;
+/// The variables that open the supervisor's own store. Asking for one is refused outright, because `GRANT_REQUIRED`
+/// would suggest granting it.
+const OWN_VARIABLES: [&str; 3] = ["SANDBOX_STORE", "SANDBOX_REDIS", "SANDBOX_TOKEN"];
+
+impl Grants {
+    /// What a skill gets that asks for these limits and needs. A request that nothing covers is `GRANT_REQUIRED`.
+    pub(crate) fn settle(&self, asked: &Limits, needs: &Needs) -> Result<Granted, Failure> {
+        let invalid = |message| Code::INVALID_CONFIG.because(message);
+        let policy = self
+            .load_policy(&mut self.policy_files.clone())
+            .map_err(invalid)?;
+        let mut set_limits = self.limits().map_err(invalid)?;
+        let grants = self.given.grants().map_err(invalid)?;
+        let mut granted = Granted::new(&policy, &self.given, &grants).map_err(invalid)?;
+        let mut offers = policy.on_request.clone();
+        if self.on_request {
+            offers.extend(as_offers(grants, &granted));
+            granted = Granted::new(&policy, &self.given, &[]).map_err(invalid)?;
+            for (limit, max) in set_limits.clone().iter() {
+                let wanted = asked.get(limit).unwrap_or(policy.limits.amount(limit));
+                set_limits.set(limit, wanted.min(max));
+            }
+        }
+
+        let needed = needs.all();
+        refuse_own_variables(&needed)?;
+        let mut missing = missing_limits(asked, &policy, &set_limits);
+        for need in &needed {
+            if !granted.request(need, &offers) {
+                missing.push(need.kind().flag(&need.value()));
+            }
+        }
+        refuse_missing(missing)?;
+
+        granted.api = needs.skills().next().is_some();
+        granted.limits.overlay(asked);
+        granted.limits.rate = asked
+            .rate
+            .into_iter()
+            .chain(policy.limits.rate)
+            .reduce(Rate::slower);
+        granted.limits.overlay(&set_limits);
+        check_enforceable(&granted).map_err(invalid)?;
+        Ok(granted)
+    }
+
+    /// What a program with no manifest gets.
+    pub(crate) fn unasked(&self) -> Result<Granted, Failure> {
+        self.settle(&Limits::default(), &Needs::default())
+    }
+}
+
+/// `grants` as offers that a manifest can match. `granted` has the same grants, with each path made absolute. A path is
+/// offered under both of its names.
+fn as_offers(mut grants: Vec<Grant>, granted: &Granted) -> Vec<Grant> {
+    grants.retain(|grant| grant.kind().syntax().value != ValueType::Path);
+    grants.extend(granted.devices.iter().cloned().map(Grant::Device));
+    for path in &granted.paths {
+        let offer = match path.access {
+            Access::Write => Grant::Write,
+            _ => Grant::Read,
+        };
+        grants.extend([path.named.clone(), path.canonical.clone()].map(offer));
+    }
+    grants
+}
+
+fn refuse_own_variables(needed: &[Grant]) -> Result<(), Failure> {
+    for need in needed {
+        if let Grant::Env(name) | Grant::Secret(name) = need
+            && OWN_VARIABLES.contains(&&*name.0)
+        {
+            return Err(Code::INVALID_MANIFEST.because(format!(
+                "a skill cannot ask for {}, which opens the sandbox's own store",
+                name.0
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The flags for the limits that a manifest asks for above the policy's ceiling, and that the operator has not set.
+fn missing_limits(asked: &Limits, policy: &Policy, set: &Limits) -> Vec<String> {
+    asked
+        .iter()
+        .filter(|(limit, amount)| *amount > policy.ceiling(*limit) && set.get(*limit).is_none())
+        .map(|(limit, amount)| flag(limit.key(), &limit.unit().show(amount)))
+        .collect()
+}
+
+fn refuse_missing(flags: Vec<String>) -> Result<(), Failure> {
+    if flags.is_empty() {
+        return Ok(());
+    }
+    let all = flags.join(" ");
+    let failure = Code::GRANT_REQUIRED.because(format!(
+        "the skill asks for more than it was granted: {all}"
+    ));
+    Err(failure
+        .suggest(format!("If you trust it with that, add: {all}"))
+        .detail("flags", flags))
+}
+
+fn check_enforceable(granted: &Granted) -> Result<(), String> {
+    if granted.devices.len() > MAX_DEVICES || granted.clients.len() > MAX_CLIENTS {
+        return Err(format!(
+            "a program can have at most {MAX_DEVICES} devices and {MAX_CLIENTS} clients"
+        ));
+    }
+    if granted.egress_ports() > 0 && granted.syscalls.get("socket") != Action::Allow {
+        return Err(
+            "a granted host, client or $SKILL_API needs sockets, which the policy denies".into(),
+        );
+    }
+    Ok(())
+}

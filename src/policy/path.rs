@@ -1,0 +1,32 @@
+//! A host path that a program is given.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use sandbox_runner::Access;
+
+#[derive(Clone, Debug)]
+pub struct GrantedPath {
+    /// The path as it was named, made absolute.
+    pub named: PathBuf,
+    pub canonical: PathBuf,
+    pub access: Access,
+}
+
+impl GrantedPath {
+    pub fn new(path: &Path, access: Access) -> io::Result<Self> {
+        let named = std::path::absolute(path)?.components().collect();
+        Ok(Self {
+            named,
+            canonical: fs::canonicalize(path)?,
+            access,
+        })
+    }
+
+    /// Whether `folders` hold this path under both of its names.
+    pub fn is_in(&self, folders: &[PathBuf]) -> bool {
+        [&self.named, &self.canonical]
+            .iter()
+            .all(|path| folders.iter().any(|folder| path.starts_with(folder)))
+    }
+}
