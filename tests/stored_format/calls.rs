@@ -3,7 +3,6 @@
 use serde_json::json;
 
 use crate::old_store::{OldStore, assert_keeps};
-use crate::support::needs;
 
 /// What a duplicate gets of the first call's result.
 const SHARED: [&str; 13] = [
@@ -96,7 +95,6 @@ pub fn a_lost_call_runs_again_only_if_it_is_idempotent(old: OldStore) {
 }
 
 pub fn a_key_that_a_skill_sent_is_still_its_own(old: OldStore) {
-    needs!("namespaces");
     let reply = old.dispatch("relay", &["--input", "null", "--token", old.secret("ada")]);
     let first = &old.facts["jobs"]["denied"]["result"]["payload"];
     assert_eq!(reply.payload()["duplicate_of"], first["execution_id"]);

@@ -23,9 +23,21 @@ fn assert_refused(old: &OldStore, id: &str, reply: &Reply) {
 }
 
 pub fn an_unhealthy_skill_is_still_refused(old: OldStore) {
-    assert_refused(&old, "brittle/step", &old.dispatch("brittle", &[]));
     let by_path = old.dispatch("local/crash.skill.toml", &["--policy", "local/policy.toml"]);
     assert_refused(&old, "crash", &by_path);
+}
+
+/// The content digest of a flow's own skill covers its folder's modes and symlinks' times, which the fixture does not keep.
+/// So the step runs again, and its new record must replace the stored one and have the same grants digest.
+pub fn a_flows_own_skill_has_the_same_health_key_and_grants(old: OldStore) {
+    let record =
+        || old.select_json(r#"SELECT body FROM health WHERE body LIKE '%"brittle/step"%'"#);
+    let before = record();
+    old.dispatch("brittle", &[]).fails("EXECUTION_CRASHED", "");
+    let after = record();
+    assert_eq!(after.as_array().unwrap().len(), 1);
+    assert_ne!(after[0]["standing"], before[0]["standing"]);
+    assert_eq!(after[0]["grants_digest"], before[0]["grants_digest"]);
 }
 
 /// A change to the limits, system paths or system calls of policies/default.toml fails this: see the fixture's README.

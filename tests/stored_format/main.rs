@@ -58,6 +58,7 @@ on_both_back_ends! {
     flows::a_flow_goes_on_by_its_route_and_with_its_versions,
     flows::a_flow_goes_on_undoing,
     health::an_unhealthy_skill_is_still_refused,
+    health::a_flows_own_skill_has_the_same_health_key_and_grants,
     health::health_survives_under_a_built_in_policy,
     health::health_survives_under_every_kind_of_grant,
     health::a_suspect_is_still_refused_and_others_are_not,
