@@ -14,6 +14,7 @@ mod flow_files;
 mod flow_recovery;
 mod flows;
 mod health;
+mod locked_store;
 mod mcp;
 #[cfg(feature = "model")]
 mod models;
