@@ -28,8 +28,7 @@ const MAX_UNCONNECTED: usize = 256;
 /// A loopback connection arrives at once, unless the program has tampered with its socket.
 const ACCEPT_WAIT_MS: u16 = 20;
 
-/// The address of the program's egress port with this number: see
-/// [`Spec::doors`](crate::spec::Spec::doors).
+/// The address of the program's egress port with this number. See [`Spec::egress_ports`](crate::Spec::egress_ports).
 pub fn egress_address(port: u8) -> SocketAddrV4 {
     SocketAddrV4::new(Ipv4Addr::LOCALHOST, FIRST_TCP_PORT + u16::from(port))
 }

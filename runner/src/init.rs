@@ -134,16 +134,15 @@ fn send_ready(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<Option<P
         ours.push(shared.ok_or(io::ErrorKind::InvalidInput)?.try_clone()?);
     }
     set_stdio([0, 1, 2].map(|number| ours[number].as_fd()))?;
-    let (mut forwarder, egress_channel) = (config.egress_ports > 0)
-        .then(|| PortForwarder::new(config.egress_ports))
-        .transpose()?
-        .unzip();
-    if let Some(forwarder) = &mut forwarder
-        && config.slot_folder().is_none()
-    {
-        forwarder.listen()?;
+    let mut forwarder = None;
+    if config.egress_ports > 0 {
+        let (mut port_forwarder, egress_channel) = PortForwarder::new(config.egress_ports)?;
+        if config.slot_folder().is_none() {
+            port_forwarder.listen()?;
+        }
+        theirs.push(egress_channel);
+        forwarder = Some(port_forwarder);
     }
-    theirs.extend(egress_channel);
     let fds = [sandbox.helper_pidfd.as_fd(), sandbox.scratch.as_fd()]
         .into_iter()
         .chain(theirs.iter().map(AsFd::as_fd));

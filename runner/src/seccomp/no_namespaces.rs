@@ -148,7 +148,9 @@ fn opening(flags: usize, usual: Tree, landlock: u32) -> Tree {
     let neither = (libc::O_WRONLY | libc::O_RDWR) as u32;
     let truncate = libc::O_TRUNC as u32;
     let mut refused = vec![neither, neither | truncate];
-    refused.extend((landlock < GUARDS_TRUNCATION).then_some(truncate));
+    if landlock < GUARDS_TRUNCATION {
+        refused.push(truncate);
+    }
     let refused = refused
         .into_iter()
         .map(|value| (value, Answer::Fail(EACCES)));

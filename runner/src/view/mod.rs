@@ -146,7 +146,9 @@ impl View {
         self.iter().map(move |(path, node)| {
             while mounts.pop_if(|(at, _)| !path.starts_with(at)).is_some() {}
             let enclosing = mounts.last().map(|(_, mount)| *mount);
-            mounts.extend(node.is_mount().then_some((path, node)));
+            if node.is_mount() {
+                mounts.push((path, node));
+            }
             (path, node, enclosing)
         })
     }
