@@ -18,13 +18,13 @@ pub type AnswerApi<'a> =
 
 /// What one of a skill's own calls adds to the skill's result.
 pub struct NestedCall {
-    /// The skill that it asked for, if it may not call that.
+    /// The requested skill, if the calling skill is not allowed to call it.
     pub denied: Option<Denied>,
-    /// Whether it was refused for a limit on nesting that the skill's parent calls may have used up.
+    /// Whether the nested call was refused for a nesting limit that the skill's parent calls may have used up.
     pub hit_inherited_limit: bool,
 }
 
-/// The same for all of an attempt's calls.
+/// The sum of every [`NestedCall`] in one attempt.
 #[derive(Default)]
 pub struct NestedCalls {
     pub denied: Vec<Denied>,

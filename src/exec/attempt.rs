@@ -84,9 +84,10 @@ pub struct Observed {
     pub warnings: Vec<String>,
     /// Hides the secrets that the skill was given.
     pub mask: Mask,
-    /// How ready each sandbox was that it got.
+    /// How ready the sandbox was, for each attempt that got one.
     pub start_kinds: Vec<StartKind>,
-    /// Whether it used up the time, or the number of calls, that a parent call left it. That is not the skill's fault.
+    /// Whether the attempt used up the time, or the number of calls, that a parent call left it. That is not the
+    /// skill's fault.
     pub hit_inherited_limit: bool,
 }
 

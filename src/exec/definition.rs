@@ -25,7 +25,7 @@ pub struct Definition {
     pub names: Names,
     /// The supervisor's own folders, which the skill never sees, even inside a folder that it is given.
     pub hidden_folders: Vec<PathBuf>,
-    /// The digest of its folder, if the registry loads the skill again whenever that changes.
+    /// The digest of the skill's folder, if the registry reloads the skill whenever the folder changes.
     pub digest: Option<String>,
 }
 
@@ -60,7 +60,7 @@ impl Definition {
 
     /// The key that its health is stored under.
     pub fn health_key(&self) -> &Path {
-        &self.names.health
+        &self.names.health_key
     }
 
     pub fn is_flow(&self) -> bool {
@@ -83,7 +83,7 @@ impl Definition {
 
     /// Parses what the skill printed. A higher `output` limit allows more values in it.
     pub fn parse_output(&self, bytes: &[u8]) -> Result<Json, String> {
-        let in_proportion = self.granted.limits.amount(Limit::Output) as usize / 16;
-        Json::parse(bytes, json::MAX_VALUES.max(in_proportion))
+        let max_values = self.granted.limits.amount(Limit::Output) as usize / 16;
+        Json::parse(bytes, json::MAX_VALUES.max(max_values))
     }
 }

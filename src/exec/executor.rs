@@ -29,8 +29,8 @@ impl Executor {
         Process::load(source, granted, host, warmup).map(Self::Process)
     }
 
-    /// Refuses an input that meets the skill's schema and still cannot be given to it. This comes before the call claims
-    /// anything.
+    /// Refuses an input that meets the skill's schema and still cannot be given to it. This comes before the call
+    /// claims anything.
     pub fn check_input(&self, skill: &Definition, input: &Input) -> Result<(), Failure> {
         match self {
             Self::Process(_) => Process::check_input(skill, input),

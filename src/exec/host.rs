@@ -38,7 +38,7 @@ impl Host {
             .clone()
     }
 
-    /// After an error, the one that there was stays.
+    /// Reads `config.toml` again. If that fails, the previous configuration stays in use.
     pub fn reload_config(&self) -> Result<(), Failure> {
         *lock(&self.config) = Some(Ok(self.read_config()?));
         Ok(())
@@ -54,7 +54,7 @@ impl Host {
             .map_err(|message| Code::INVALID_CONFIG.because(message))
     }
 
-    /// The folders that no grant may show.
+    /// The supervisor's own folders (state, configuration and credentials), which no grant may expose to a skill.
     pub fn private_folders(&self) -> Vec<PathBuf> {
         let home = self
             .home
@@ -63,11 +63,12 @@ impl Host {
         home.chain(secrets::credentials_folder()).collect()
     }
 
-    /// The configured cgroup, which must work, or else one that systemd delegated, if that does.
+    /// The cgroup that sandboxes run under. One that `config.toml` names must be usable. Otherwise this is the cgroup
+    /// that systemd delegated, if there is one and it is usable.
     pub fn cgroup(&self) -> Result<Option<Arc<Cgroup>>, Failure> {
         let find = || match &self.config()?.cgroup {
-            Some(HostPath(path)) => Cgroup::at(path).map(Some).map_err(|fault| {
-                let failure = Code::ISOLATION_UNAVAILABLE.because(fault.to_string());
+            Some(HostPath(path)) => Cgroup::at(path).map(Some).map_err(|error| {
+                let failure = Code::ISOLATION_UNAVAILABLE.because(error.to_string());
                 failure.suggest(format!(
                     "Mend that, or take the key \"cgroup\" out of {}.",
                     config::FILE

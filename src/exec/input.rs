@@ -14,7 +14,7 @@ pub struct Input {
     /// With defaults filled in, and with each file as its path under `/in`.
     pub document: Json,
     pub(super) files: Files,
-    /// The host folder that takes the call's files.
+    /// The `--out` folder, where the call's output files are saved.
     pub out: Option<Arc<OutFolder>>,
 }
 
@@ -25,7 +25,7 @@ impl Input {
         host_files: &[(String, PathBuf)],
         mut document: Json,
     ) -> Result<Self, Failure> {
-        inputs::reserve(skill, host_files, &mut document)?;
+        inputs::reserve_fields(skill, host_files, &mut document)?;
         let files = conform(skill, host_files, &mut document);
         let files = files.map_err(|problems| mismatch(Code::INVALID_INPUT, "input", &problems))?;
         files.put_paths(&mut document, "");
@@ -36,7 +36,7 @@ impl Input {
         })
     }
 
-    /// The hash of the document, with each file by its content.
+    /// The hash of the document, with each file replaced by the digest of its content.
     pub async fn hash(&self, skill: &Definition) -> Result<String, Failure> {
         self.files.hash(skill, &self.document).await
     }

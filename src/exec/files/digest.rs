@@ -1,8 +1,8 @@
-//! What stands for a file or folder in the input's hash. It is the same whether the content came in
+//! The digest that represents a file or folder in the input's hash. It is the same whether the content came inline in
 //! JSON or from the host.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -10,61 +10,58 @@ use std::path::{Path, PathBuf};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use sandbox_runner::Input;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use tokio::task::yield_now;
 use walkdir::WalkDir;
 
 use super::paths;
+use crate::base::digest::{Hasher, sha256};
 
+/// Takes the place of a content digest for an entry that is a folder.
 const FOLDER: &str = "folder";
 
-/// The digest of a folder, which is given its entries in order of their paths.
+/// The digest of a folder. Entries must be added in the order of their paths.
 #[derive(Default)]
-struct Listing(Sha256);
+struct FolderDigest(Hasher);
 
-impl Listing {
-    fn add(&mut self, path: &Path, what: &str) {
+impl FolderDigest {
+    fn add(&mut self, path: &Path, content: &str) {
         self.0
-            .update([path.as_os_str().as_bytes(), b"\0", what.as_bytes(), b"\0"].concat());
+            .add_entry(&[path.as_os_str().as_bytes(), content.as_bytes()]);
     }
 
     fn finish(self, name: &str) -> Value {
-        json!({"name": name, "files": hex::encode(self.0.finalize())})
+        json!({"name": name, "files": self.0.finish()})
     }
 }
 
+/// The digest of the inline file or folder `name`. `inputs` holds every inline entry of the call.
 pub fn inline(name: &str, inputs: &[Input]) -> Value {
-    let within = inputs.iter().filter_map(|input| {
+    let entries = inputs.iter().filter_map(|input| {
         let path = input
             .path
             .strip_prefix(Path::new(paths::IN).join(name))
             .ok()?;
-        Some((
-            path,
-            input
-                .content
-                .as_ref()
-                .map(|content| hex::encode(Sha256::digest(content))),
-        ))
+        Some((path, input.content.as_ref().map(sha256)))
     });
-    let mut within: Vec<_> = within.collect();
-    within.sort();
-    if let [(_, Some(digest))] = &within[..] {
+    let mut entries: Vec<_> = entries.collect();
+    entries.sort();
+    if let [(_, Some(digest))] = &entries[..] {
         return json!({"name": name, "sha256": digest});
     }
-    let mut listing = Listing::default();
-    for (path, digest) in within {
-        listing.add(path, digest.as_deref().unwrap_or(FOLDER));
+    let mut folder = FolderDigest::default();
+    for (path, digest) in entries {
+        folder.add(path, digest.as_deref().unwrap_or(FOLDER));
     }
-    listing.finish(name)
+    folder.finish(name)
 }
 
-/// `hidden` are folders that a skill is shown as empty.
+/// The digest of the host file or folder `source`. The `hidden` folders are skipped, because the skill sees them as
+/// empty.
 pub async fn host(name: &str, source: &Path, hidden: &[PathBuf]) -> io::Result<Value> {
     if !source.is_dir() {
-        return Ok(json!({"name": name, "sha256": file(source).await?}));
+        return Ok(json!({"name": name, "sha256": file_digest(source).await?}));
     }
-    let mut listing = Listing::default();
+    let mut folder = FolderDigest::default();
     let walk = WalkDir::new(source).sort_by_file_name();
     for entry in walk
         .into_iter()
@@ -72,33 +69,29 @@ pub async fn host(name: &str, source: &Path, hidden: &[PathBuf]) -> io::Result<V
     {
         // What the operator cannot read, the skill cannot either.
         let Ok(entry) = entry else { continue };
-        let what = match entry.file_type() {
+        let content = match entry.file_type() {
             kind if kind.is_dir() => FOLDER.into(),
-            kind if kind.is_file() => file(entry.path()).await.unwrap_or_default(),
+            kind if kind.is_file() => file_digest(entry.path()).await.unwrap_or_default(),
             _ => format!("{:?}", fs::read_link(entry.path()).ok()),
         };
-        listing.add(
+        folder.add(
             entry.path().strip_prefix(source).unwrap_or(entry.path()),
-            &what,
+            &content,
         );
         yield_now().await;
     }
-    Ok(listing.finish(name))
+    Ok(folder.finish(name))
 }
 
-/// Yields as it goes, so that a call with a large file can be cancelled and holds up no other.
-async fn file(path: &Path) -> io::Result<String> {
+/// Yields after each chunk, so that a call with a large file can be cancelled and does not block other calls.
+async fn file_digest(path: &Path) -> io::Result<String> {
     let mut file = File::options()
         .read(true)
         .custom_flags(O_NOFOLLOW | O_NONBLOCK)
         .open(path)?;
-    let mut hasher = Sha256::new();
-    let mut chunk = vec![0; 64 << 10];
-    loop {
-        match file.read(&mut chunk)? {
-            0 => return Ok(hex::encode(hasher.finalize())),
-            read => hasher.update(&chunk[..read]),
-        }
+    let mut hasher = Hasher::default();
+    while hasher.add_chunk(&mut file)? {
         yield_now().await;
     }
+    Ok(hasher.finish())
 }

@@ -1,4 +1,4 @@
-//! Files as a caller writes them in JSON. They have content and a name, and never a host path.
+//! Files that a caller sends inline in JSON. Each has a name and content, and never a host path.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -8,15 +8,15 @@ use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 use sandbox_runner::Input;
 use serde_json::{Map, Value};
 
-use super::name::{MAX_NAME, is_name};
+use super::name::{MAX_NAME, is_valid_name};
 use super::paths;
 use crate::base::text;
 use crate::schema::Problem;
 
-/// The most files and folders in one input, and the longest path among them.
+/// The maximum number of files and folders in one input.
 pub const MAX_ENTRIES: usize = 1000;
 const MAX_PATH: usize = 1024;
-/// A result's `size` and `sha256` are let through, so that its file can be the next call's input.
+/// `size` and `sha256` are accepted and ignored, so that a file from one call's result can be the next call's input.
 const KEYS: [&str; 7] = [
     "name",
     "text",
@@ -26,7 +26,7 @@ const KEYS: [&str; 7] = [
     "size",
     "sha256",
 ];
-const FORMS: &str = r#"a file is {"name", "text"} or {"name", "base64"}, and a folder {"name", "files"}; only --file takes a path"#;
+const EXPECTED_FORMS: &str = r#"a file is {"name", "text"} or {"name", "base64"}, and a folder {"name", "files"}; only --file takes a path"#;
 
 /// Everything that will be under `/in`.
 #[derive(Default)]
@@ -44,16 +44,18 @@ impl Tree {
         parent: &Path,
     ) -> Result<&'a str, Problem> {
         let problem = |reason: &str| Problem::new(pointer, reason);
-        let fields = value.as_object().ok_or_else(|| problem(FORMS))?;
+        let fields = value.as_object().ok_or_else(|| problem(EXPECTED_FORMS))?;
         if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str())) {
             return Err(problem(&format!(
-                "has the unknown key {:?}: {FORMS}",
+                "has the unknown key {:?}: {EXPECTED_FORMS}",
                 text::shorten(key, 40)
             )));
         }
-        let name = value["name"].as_str().ok_or_else(|| problem(FORMS))?;
+        let name = value["name"]
+            .as_str()
+            .ok_or_else(|| problem(EXPECTED_FORMS))?;
         let path = self
-            .claim(parent, name)
+            .reserve(parent, name)
             .map_err(|reason| problem(&reason))?;
         self.inputs.push(Input {
             path: Path::new(paths::IN).join(&path),
@@ -67,11 +69,11 @@ impl Tree {
         Ok(name)
     }
 
-    /// The path of `name` in `parent`, if it is a name and nothing has it yet.
-    pub fn claim(&mut self, parent: &Path, name: &str) -> Result<PathBuf, String> {
+    /// Reserves `name` in `parent` and returns its path. Fails if the name is invalid, is taken, or exceeds a limit.
+    pub fn reserve(&mut self, parent: &Path, name: &str) -> Result<PathBuf, String> {
         let path = parent.join(name);
         let shown = text::shorten(name, 60);
-        if !is_name(name) {
+        if !is_valid_name(name) {
             Err(format!(
                 "the name {shown:?} is not one path component of at most {MAX_NAME} bytes, with no control character"
             ))
@@ -89,7 +91,7 @@ impl Tree {
     }
 }
 
-/// `None` for a folder.
+/// The bytes of a file, or `None` for a folder.
 fn content(fields: &Map<String, Value>) -> Result<Option<Vec<u8>>, String> {
     match ["text", "base64", "files"].map(|key| fields.get(key).filter(|value| !value.is_null())) {
         [Some(Value::String(text)), None, None] => Ok(Some(text.as_bytes().into())),
@@ -102,7 +104,7 @@ fn content(fields: &Map<String, Value>) -> Result<Option<Vec<u8>>, String> {
                 .map_err(|error| format!("its base64 is not valid: {error}"))
         }
         [None, None, Some(Value::Array(_))] => Ok(None),
-        _ => Err(FORMS.into()),
+        _ => Err(EXPECTED_FORMS.into()),
     }
 }
 
@@ -117,16 +119,16 @@ mod tests {
     use super::*;
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
 
-            #[test]
-            fn no_names_lead_out_of_their_folder(outer in "[a./\0]{0,3}", inner in "[a./\0]{0,3}") {
-    let mut tree = Tree::default();
-    let folder = json!({"name": outer, "files": [{"name": inner, "text": ""}]});
-                if tree.add(&folder, "", Path::new("")).is_ok() {
-                    let parts: Vec<_> = tree.inputs[1].path.components().skip(2).collect();
-                    prop_assert_eq!(parts, [&outer, &inner].map(|name| Component::Normal(name.as_ref())));
-                }
+        #[test]
+        fn no_names_lead_out_of_their_folder(outer in "[a./\0]{0,3}", inner in "[a./\0]{0,3}") {
+            let mut tree = Tree::default();
+            let folder = json!({"name": outer, "files": [{"name": inner, "text": ""}]});
+            if tree.add(&folder, "", Path::new("")).is_ok() {
+                let parts: Vec<_> = tree.inputs[1].path.components().skip(2).collect();
+                prop_assert_eq!(parts, [&outer, &inner].map(|name| Component::Normal(name.as_ref())));
             }
         }
+    }
 }

@@ -22,7 +22,7 @@ use crate::schema::{Problem, Shape};
 pub struct Files {
     fields: Vec<Field>,
     pub inline: Vec<Input>,
-    /// Each by its name under `/in` and its canonical path.
+    /// The name under `/in` and the canonical path of each host file.
     pub host: Vec<(String, PathBuf)>,
 }
 
@@ -52,31 +52,28 @@ impl Field {
     }
 }
 
-/// Checks the fields of the host files, and keeps defaults out of them.
-pub fn reserve(
+/// Checks that each `--file` names a file field. If the document lacks that field, it is set to null so that the
+/// schema's default is not filled in.
+pub fn reserve_fields(
     skill: &Definition,
     host_files: &[(String, PathBuf)],
     document: &mut Json,
 ) -> Result<(), Failure> {
-    let known = || {
-        skill
-            .source
-            .manifest
-            .input
-            .files
-            .iter()
-            .map(|field| field.0.as_str())
-    };
+    let fields: Vec<_> = skill
+        .manifest()
+        .input
+        .files
+        .iter()
+        .map(|field| field.0.as_str())
+        .collect();
     for (key, _) in host_files {
-        if !known().any(|known| known == key) {
+        if !fields.contains(&key.as_str()) {
             let failure = Code::INVALID_INPUT
                 .because(format!("{key:?} is not a file field of {}", skill.id()));
-            return Err(
-                failure.suggest(match known().collect::<Vec<_>>().join(", ").as_str() {
-                    "" => "Its manifest has no input.files.".into(),
-                    fields => format!("Its file fields are: {fields}"),
-                }),
-            );
+            return Err(failure.suggest(match fields.join(", ").as_str() {
+                "" => "Its manifest has no input.files.".into(),
+                fields => format!("Its file fields are: {fields}"),
+            }));
         } else if !document.is_object() {
             return Err(Code::INVALID_INPUT.because("the input must be an object to take files"));
         } else if document.get(key).is_none() {
@@ -87,7 +84,8 @@ pub fn reserve(
 }
 
 impl Files {
-    /// Finds the files, and leaves `document` as its schema is to see it.
+    /// Collects the inline and host files, and rewrites each file field of `document` to the form that the schema
+    /// validates.
     pub fn gather(
         skill: &Definition,
         host_files: &[(String, PathBuf)],
@@ -131,8 +129,8 @@ impl Files {
                     .check_not_redirected(path)
                     .map_err(problem)?;
                 let (name, source) = locate(path).map_err(problem)?;
-                tree.claim(Path::new(""), &name).map_err(problem)?;
-                items.push(stand_in(&name, &source, &shape));
+                tree.reserve(Path::new(""), &name).map_err(problem)?;
+                items.push(placeholder(&name, &source, &shape));
                 files.host.push((name.clone(), source));
                 names.push(name);
             }
@@ -161,14 +159,15 @@ impl Files {
         self.fields.is_empty()
     }
 
-    /// Makes `document` what the program is to see, in a sandbox whose private folders are under `root`.
+    /// Replaces each file field of `document` with the paths that the program sees, in a sandbox whose private folders
+    /// are under `root`.
     pub fn put_paths(&self, document: &mut Json, root: &str) {
         for field in &self.fields {
             document.set(&field.key, field.paths(root));
         }
     }
 
-    /// The hash of `document`, with each file by its content.
+    /// The hash of `document`, with each file replaced by the digest of its content.
     pub async fn hash(&self, skill: &Definition, document: &Json) -> Result<String, Failure> {
         if self.fields.is_empty() {
             return Ok(document.hash());
@@ -200,8 +199,8 @@ impl Files {
 
 /// The name that `path` gets under `/in`, and its canonical form.
 fn locate(path: &Path) -> Result<(String, PathBuf), String> {
-    let kind = fs::metadata(path).map_err(|error| error.to_string())?;
-    if !kind.is_file() && !kind.is_dir() {
+    let metadata = fs::metadata(path).map_err(|error| error.to_string())?;
+    if !metadata.is_file() && !metadata.is_dir() {
         return Err("it is neither a file nor a folder; save it to a file first".into());
     }
     let source = fs::canonicalize(path).map_err(|error| error.to_string())?;
@@ -212,8 +211,8 @@ fn locate(path: &Path) -> Result<(String, PathBuf), String> {
     Ok((text::printable(&name.to_string_lossy()), source))
 }
 
-/// A host file as a caller would have written it, but empty.
-fn stand_in(name: &str, source: &Path, shape: &Shape) -> Value {
+/// An empty inline file or folder, which represents a host file while the schema validates the input.
+fn placeholder(name: &str, source: &Path, shape: &Shape) -> Value {
     if source.is_dir() {
         json!({"name": name, "files": []})
     } else if shape.provides("text")

@@ -1,4 +1,4 @@
-//! Files into a call, and out of it, for every kind of skill.
+//! A call's input and output files, for every kind of skill.
 
 mod digest;
 mod inline;

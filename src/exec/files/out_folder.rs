@@ -1,5 +1,5 @@
-//! `--out`: the host folder that takes a call's files. The skill chose their names, so each step
-//! goes by descriptor and follows no symlink.
+//! `--out`: the host folder where a call's output files are saved. The skill chose their names, so each path component
+//! is opened relative to a descriptor and no symlink is followed.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -23,8 +23,8 @@ pub struct OutFolder {
     /// Canonical.
     path: PathBuf,
     handle: OwnedFd,
-    /// The sandbox's own folders.
-    secrets: Vec<PathBuf>,
+    /// The supervisor's own folders. No file is saved in them.
+    hidden_folders: Vec<PathBuf>,
 }
 
 /// A call's files as its result has them, and a warning for each that was left out or not saved.
@@ -35,7 +35,8 @@ pub struct Delivered {
 }
 
 impl OutFolder {
-    /// Makes the folder if need be, so that a mistake shows before anything runs.
+    /// Creates the folder if it is missing and checks that it is writable, so that a mistake is reported before
+    /// anything runs.
     pub fn open(path: &Path, skill: &Definition) -> Result<Self, Failure> {
         let open = || -> io::Result<_> {
             skill
@@ -48,7 +49,7 @@ impl OutFolder {
             Ok(Self {
                 handle: File::open(path)?.into(),
                 path: fs::canonicalize(path)?,
-                secrets: skill
+                hidden_folders: skill
                     .hidden_folders
                     .iter()
                     .map(|path| paths::resolve(path))
@@ -90,15 +91,19 @@ impl OutFolder {
         Delivered { files, warnings }
     }
 
-    /// Writes the file at the relative path `name`, in place of a regular file and nothing else.
+    /// Writes the file at the relative path `name`. It may replace a regular file, but nothing else.
     pub fn save(&self, name: &str, content: &[u8], executable: bool) -> io::Result<PathBuf> {
         let path = self.path.join(name);
-        if self.secrets.iter().any(|secret| path.starts_with(secret)) {
+        if self
+            .hidden_folders
+            .iter()
+            .any(|hidden| path.starts_with(hidden))
+        {
             return Err(io::Error::other("it would be in the sandbox's own folder"));
         }
         let mut parts = name.split('/');
         let name = parts.next_back().unwrap_or_default();
-        let folder = parts.try_fold(self.handle.try_clone()?, enter)?;
+        let folder = parts.try_fold(self.handle.try_clone()?, open_subfolder)?;
         let old = fstatat(&folder, name, AtFlags::AT_SYMLINK_NOFOLLOW).map(|old| old.st_mode);
         if old.is_ok_and(|old| old & S_IFMT != S_IFREG) {
             return Err(io::Error::other(
@@ -106,24 +111,26 @@ impl OutFolder {
             ));
         }
 
-        // By a rename, so that a full disk spoils no old file, and nothing goes through a hard link.
-        let draft = format!(".{}.part", Uuid::new_v4().simple());
+        // Write a temporary file and rename it, so that a full disk cannot damage the old file and nothing is written
+        // through a hard link.
+        let temporary = format!(".{}.part", Uuid::new_v4().simple());
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         // Whoever could not read the old file cannot read the new one.
-        let kept = old.map_or(0o666, |old| old & 0o666);
+        let permissions = old.map_or(0o666, |old| old & 0o666);
         let mode = Mode::from_bits_truncate(if executable {
-            kept | (kept & 0o444) >> 2
+            permissions | (permissions & 0o444) >> 2
         } else {
-            kept
+            permissions
         });
-        let written = File::from(openat(&folder, &*draft, flags, mode)?).write_all(content);
-        let saved = written.and_then(|()| Ok(renameat(&folder, &*draft, &folder, name)?));
-        saved.inspect_err(|_| _ = unlinkat(&folder, &*draft, UnlinkatFlags::NoRemoveDir))?;
+        let written = File::from(openat(&folder, &*temporary, flags, mode)?).write_all(content);
+        let saved = written.and_then(|()| Ok(renameat(&folder, &*temporary, &folder, name)?));
+        saved.inspect_err(|_| _ = unlinkat(&folder, &*temporary, UnlinkatFlags::NoRemoveDir))?;
         Ok(path)
     }
 }
 
-fn enter(parent: OwnedFd, name: &str) -> io::Result<OwnedFd> {
+/// Opens the folder `name` in `parent`, and creates it first if it is missing. A symlink is refused.
+fn open_subfolder(parent: OwnedFd, name: &str) -> io::Result<OwnedFd> {
     match mkdirat(&parent, name, Mode::from_bits_truncate(0o777)) {
         Ok(()) | Err(nix::Error::EEXIST) => {}
         Err(errno) => return Err(errno.into()),

@@ -7,10 +7,10 @@ pub const IN: &str = "/in";
 
 /// The canonical form of a path whose end may not exist yet.
 pub fn resolve(path: &Path) -> PathBuf {
-    let existing = path.ancestors().find_map(|above| {
+    let existing = path.ancestors().find_map(|ancestor| {
         Some((
-            fs::canonicalize(above).ok()?,
-            path.strip_prefix(above).ok()?,
+            fs::canonicalize(ancestor).ok()?,
+            path.strip_prefix(ancestor).ok()?,
         ))
     });
     existing.map_or_else(

@@ -32,8 +32,8 @@ use crate::exec::definition::Definition;
 use crate::exec::host::Host;
 use crate::result::{Code, Denied, Failure, Isolation, Source, Usage};
 
-/// How much of the end of stderr a result has.
-const STDERR: usize = 8 << 10;
+/// How many bytes from the end of stderr a result includes.
+const MAX_STDERR: usize = 8 << 10;
 const MAX_METADATA: u64 = 16 << 10;
 
 /// The content of `$SKILL_CONTEXT`.
@@ -75,7 +75,7 @@ pub async fn run(
         .await?;
     observed.start_kinds.push(started.running.start_kind);
     if let Some(ending) = &started.running.failed_prestart {
-        observed.warnings.push(prestart_is_off(ending, skill));
+        observed.warnings.push(prestart_warning(ending, skill));
     }
 
     let deadline = shorter_timeout.map(|timeout| Instant::now() + timeout);
@@ -104,7 +104,7 @@ pub async fn run(
     } = finished;
     let scratch = Arc::new(scratch);
     if let Some(state) = state {
-        keep_state(state, skill, &scratch, &mut outcome, &mut observed.warnings).await;
+        save_state(state, skill, &scratch, &mut outcome, &mut observed.warnings).await;
     }
     observed.isolation = Some(Isolation::new(&isolation));
     note_usage(&outcome, nested.denied, egress.close().await, observed);
@@ -142,7 +142,7 @@ pub async fn run(
     }))
 }
 
-/// The skill's secrets, and its ways to the network and to other skills.
+/// The skill's secrets, and its access to the network and to other skills.
 pub fn egress(host: &Host, skill: &Definition) -> Result<Egress, Failure> {
     host.broker
         .provide(&*host.config()?, &skill.granted, skill.identity())
@@ -232,7 +232,7 @@ async fn exchange(
         stdin: stdin.as_bytes(),
         stdout: attempt.skill.granted.limits.amount(Limit::Output) as usize,
         // The extra bytes are masked and then dropped, so that no part of a secret begins the text that is kept.
-        stderr: STDERR + egress.mask.longest(),
+        stderr: MAX_STDERR + egress.mask.longest(),
     };
     let stop = async { _ = cancel.run_until_cancelled(clock::until(deadline)).await };
     let exchange = running.exchange(pipes, capture, stop);
@@ -251,9 +251,9 @@ async fn exchange(
     )
 }
 
-/// A program that was killed may have been in the middle of writing a file, so its state is not kept. State that cannot be
-/// written is only a warning: the work has happened, and the caller must get the answer.
-async fn keep_state(
+/// A program that was killed may have been in the middle of writing a file, so its state is not kept. State that cannot
+/// be written is only a warning: the work has happened, and the caller must get the answer.
+async fn save_state(
     state: State,
     skill: &Definition,
     scratch: &Arc<Scratch>,
@@ -265,14 +265,14 @@ async fn keep_state(
     }
     let max_bytes = skill.granted.limits.amount(Limit::Disk);
     let scratch = Arc::clone(scratch);
-    let (kept, left_out) = offload(move || {
+    let (saved, left_out) = offload(move || {
         let mut left_out = Vec::new();
-        let kept = state.keep(&scratch, max_bytes, &mut left_out);
-        (kept, left_out)
+        let saved = state.save(&scratch, max_bytes, &mut left_out);
+        (saved, left_out)
     })
     .await;
     warnings.extend(left_out);
-    match kept {
+    match saved {
         Ok(()) => {}
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
             outcome.ending = Ending::Exceeded(Resource::Disk)
@@ -309,7 +309,7 @@ fn note_logs(stderr: &[u8], scratch: &Scratch, observed: &mut Observed) {
     // Cut again after decoding, as a replacement character is longer than the byte that it replaces.
     observed.stderr = text::tail(
         &String::from_utf8_lossy(&observed.mask.bytes(stderr)),
-        STDERR,
+        MAX_STDERR,
     )
     .into();
     match metadata(scratch, &observed.mask) {
@@ -330,13 +330,13 @@ fn metadata(scratch: &Scratch, mask: &Mask) -> Result<Option<Json>, String> {
         Err(error) => return Err(format!("cannot be read as a plain file: {error}")),
     };
     let metadata = Json::parse(&bytes, json::MAX_VALUES)?;
-    metadata
-        .is_object()
-        .then_some(Some(metadata))
-        .ok_or_else(|| "is not a JSON object".into())
+    if !metadata.is_object() {
+        return Err("is not a JSON object".into());
+    }
+    Ok(Some(metadata))
 }
 
-fn prestart_is_off(ending: &Ending, skill: &Definition) -> String {
+fn prestart_warning(ending: &Ending, skill: &Definition) -> String {
     let why = verdict::stopped(ending, &skill.granted)
         .map_or("it was killed by a signal".into(), |failure| {
             failure.to_string()

@@ -1,4 +1,4 @@
-//! Any command in a sandbox, with no manifest, contract or state.
+//! `sandbox run`: runs any command in a sandbox, with no manifest, schemas or state.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -24,8 +24,8 @@ pub struct Command {
     pool: Pool,
     layout: Layout,
     argv: Vec<OsString>,
-    /// The current folder, if that was granted.
-    here: Option<PathBuf>,
+    /// The current folder, if the command may read it. Otherwise the command starts in its home folder.
+    cwd: Option<PathBuf>,
     on_terminal: bool,
     egress: Egress,
     pub granted: Granted,
@@ -48,9 +48,9 @@ impl Command {
                 granted.limits.lift(limit);
             }
         }
-        let here = env::current_dir()
+        let cwd = env::current_dir()
             .ok()
-            .filter(|here| granted.covers(here, Access::Read));
+            .filter(|cwd| granted.covers(cwd, Access::Read));
         if let Some(program) = argv
             .first_mut()
             .filter(|program| program.as_bytes().contains(&b'/'))
@@ -66,7 +66,7 @@ impl Command {
             pool,
             layout,
             argv,
-            here,
+            cwd,
             on_terminal: stdio.contains(&Stream::Terminal),
             granted,
         })
@@ -76,14 +76,17 @@ impl Command {
         let timeout = self.granted.limits.time(Limit::Timeout);
         let call = |root: &str| {
             let mut env = environment(&self.granted, &self.layout, &BTreeMap::new(), root);
-            let terminal = env::var_os("TERM").filter(|_| self.on_terminal);
-            env.extend(terminal.map(|kind| ("TERM".into(), kind)));
+            if self.on_terminal
+                && let Some(terminal) = env::var_os("TERM")
+            {
+                env.insert("TERM".into(), terminal);
+            }
             env.extend(self.egress.env.clone());
             Ok(Call {
                 argv: self.argv.clone(),
                 env: env.into_iter().collect(),
                 cwd: self
-                    .here
+                    .cwd
                     .clone()
                     .map_or_else(|| [root, self.layout.home].concat().into(), OsString::from),
                 files: environment::files(root),
@@ -108,19 +111,19 @@ impl Command {
     }
 }
 
-/// The operator who names a program by its path means that file to run. It is shown, and nothing
-/// beside it.
+/// Grants read access to a program that the operator named by its path. Only that file is exposed, not its folder.
 fn grant_program(program: &mut OsString, granted: &mut Granted) -> Result<(), Failure> {
     let path = Path::new(program);
-    let missing = |reason: String| {
+    let cannot_start = |reason: String| {
         Code::START_FAILED.because(format!("cannot start {}: {reason}", path.display()))
     };
     let mut file =
-        GrantedPath::new(path, Access::Read).map_err(|error| missing(error.to_string()))?;
+        GrantedPath::new(path, Access::Read).map_err(|error| cannot_start(error.to_string()))?;
     if !file.canonical.is_file() {
-        return Err(missing("it is not a file".into()));
+        return Err(cannot_start("it is not a file".into()));
     }
-    // A venv's python is a symlink, and knows its venv only by the path that it was started under.
+    // A venv's python is a symlink, and finds its venv from the path that it was started by. So `..` is resolved in the
+    // folder only, and the file name is kept.
     if file
         .named
         .components()
@@ -129,7 +132,7 @@ fn grant_program(program: &mut OsString, granted: &mut Granted) -> Result<(), Fa
     {
         file.named = folder
             .canonicalize()
-            .map_err(|error| missing(error.to_string()))?
+            .map_err(|error| cannot_start(error.to_string()))?
             .join(name);
     }
     *program = file.named.clone().into();

@@ -1,23 +1,23 @@
-//! The variables that a program sees.
+//! The environment variables that a program sees.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use super::view::{Layout, placed};
+use super::view::{Layout, rebase};
 use crate::base::limits::Limit;
 use crate::base::names::{Argument, Variable};
 use crate::policy::granted::Granted;
 
 pub const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
-/// The share of its processes and threads that one library's thread pool should take.
-const POOL_SHARE: u64 = 8;
+/// One library's thread pool should take at most the `processes` limit divided by this.
+const THREAD_POOL_DIVISOR: u64 = 8;
 const GIT_CONFIG: &str = "/run/skill/gitconfig";
 const JAVA: &str = "JAVA_TOOL_OPTIONS";
 
-type Hints = BTreeMap<&'static str, String>;
+type Variables = BTreeMap<&'static str, String>;
 
-/// Later ones win: what any program expects, the manifest's constants, the operator's grants
-/// and runtimes.
+/// Builds the environment from these sources, of which a later one overrides an earlier one: the defaults, the
+/// manifest's constants, the variables that the operator granted, and the runtimes.
 pub fn environment(
     granted: &Granted,
     layout: &Layout,
@@ -25,7 +25,7 @@ pub fn environment(
     root: &str,
 ) -> BTreeMap<OsString, OsString> {
     let [home, tmp] = [layout.home, layout.tmp].map(|path| [root, path].concat());
-    let usual = [
+    let defaults = [
         ("PATH", PATH),
         ("HOME", &home),
         ("TMPDIR", &tmp),
@@ -34,25 +34,25 @@ pub fn environment(
         ("LANG", "C.UTF-8"),
     ];
     let mut env = BTreeMap::<OsString, OsString>::from(
-        usual.map(|(name, value)| (name.into(), value.into())),
+        defaults.map(|(name, value)| (name.into(), value.into())),
     );
     let cores = rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |set| set.count());
-    let mut hints = hints(granted, cores.into());
+    let mut variables = sizing_variables(granted, cores.into());
     if granted.has_proxy() {
-        through_proxy(&mut hints, granted);
+        add_proxy_variables(&mut variables, granted);
     }
     if !root.is_empty() {
-        without_namespaces(&mut hints, root, &home, &tmp);
+        add_no_namespace_variables(&mut variables, root, &home, &tmp);
     }
     env.extend(
-        hints
+        variables
             .into_iter()
             .map(|(name, value)| (name.into(), value.into())),
     );
     env.extend(
         constants
             .iter()
-            .map(|(name, value)| (name.0.clone().into(), placed(root, &value.0).into())),
+            .map(|(name, value)| (name.0.clone().into(), rebase(root, &value.0).into())),
     );
     env.extend(
         granted
@@ -73,12 +73,13 @@ pub fn environment(
     env
 }
 
-/// For runtimes that size themselves by the host, whose memory and cores are not theirs.
-fn hints(granted: &Granted, cores: u64) -> Hints {
+/// Variables that fit heaps and thread pools to the skill's limits. Runtimes would otherwise size them by the host's
+/// memory and cores.
+fn sizing_variables(granted: &Granted, cores: u64) -> Variables {
     let heap_mib = (granted.limits.amount(Limit::Memory) >> 20) / 2;
     let mut java = format!("-Xmx{heap_mib}m");
-    let mut hints = Hints::new();
-    let threads = (granted.limits.amount(Limit::Processes) / POOL_SHARE).max(1);
+    let mut variables = Variables::new();
+    let threads = (granted.limits.amount(Limit::Processes) / THREAD_POOL_DIVISOR).max(1);
     if cores > threads {
         java += &format!(" -XX:ActiveProcessorCount={threads}");
         let pools = [
@@ -87,27 +88,28 @@ fn hints(granted: &Granted, cores: u64) -> Hints {
             "GOMAXPROCS",
             "RAYON_NUM_THREADS",
         ];
-        hints.extend(pools.map(|name| (name, threads.to_string())));
+        variables.extend(pools.map(|name| (name, threads.to_string())));
     }
-    hints.insert(JAVA, java);
-    hints
+    variables.insert(JAVA, java);
+    variables
 }
 
-fn through_proxy(hints: &mut Hints, granted: &Granted) {
+fn add_proxy_variables(variables: &mut Variables, granted: &Granted) {
     let address = sandbox_runner::egress_address(0);
-    // The skill's own servers are on loopback, unless it was granted the host's.
-    let direct = if granted.hosts.include_loopback() {
+    // Loopback bypasses the proxy so that the skill can reach its own servers, unless it was granted the host's
+    // loopback.
+    let no_proxy = if granted.hosts.include_loopback() {
         ""
     } else {
         "localhost,127.0.0.1,::1"
     };
-    hints.extend(
+    variables.extend(
         ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"]
             .map(|name| (name, format!("http://{address}"))),
     );
-    hints.extend(["NO_PROXY", "no_proxy"].map(|name| (name, direct.into())));
-    hints.insert("NODE_USE_ENV_PROXY", "1".into());
-    let java = hints.entry(JAVA).or_default();
+    variables.extend(["NO_PROXY", "no_proxy"].map(|name| (name, no_proxy.into())));
+    variables.insert("NODE_USE_ENV_PROXY", "1".into());
+    let java = variables.entry(JAVA).or_default();
     for scheme in ["http", "https"] {
         *java += &format!(
             " -D{scheme}.proxyHost={} -D{scheme}.proxyPort={}",
@@ -115,26 +117,26 @@ fn through_proxy(hints: &mut Hints, granted: &Granted) {
             address.port()
         );
     }
-    *java += &format!(" -Dhttp.nonProxyHosts={}", direct.replace(',', "|"));
+    *java += &format!(" -Dhttp.nonProxyHosts={}", no_proxy.replace(',', "|"));
 }
 
-/// For programs that do not go by `HOME` and `TMPDIR`, or that fail on a file which they can see and
-/// not open.
-fn without_namespaces(hints: &mut Hints, root: &str, home: &str, tmp: &str) {
-    *hints.entry(JAVA).or_default() +=
+/// Without namespaces, some programs need extra settings: Java ignores `HOME` and `TMPDIR`, and git fails on a system
+/// file that it can see but not open.
+fn add_no_namespace_variables(variables: &mut Variables, root: &str, home: &str, tmp: &str) {
+    *variables.entry(JAVA).or_default() +=
         &format!(" -XX:-UsePerfData -Djava.io.tmpdir={tmp} -Duser.home={home}");
-    hints.insert("GIT_ATTR_NOSYSTEM", "1".into());
-    hints.insert("GIT_CONFIG_SYSTEM", [root, GIT_CONFIG].concat());
+    variables.insert("GIT_ATTR_NOSYSTEM", "1".into());
+    variables.insert("GIT_CONFIG_SYSTEM", [root, GIT_CONFIG].concat());
 }
 
-/// The files that the variables name, to be written for each call.
+/// The files that these variables point to. They are written for each call.
 pub fn files(root: &str) -> Vec<(OsString, Vec<u8>)> {
-    // Root's grants belong to another user than the program's.
-    let git = (
-        [root, GIT_CONFIG].concat().into(),
-        b"[safe]\ndirectory = *\n".into(),
-    );
-    Vec::from_iter((!root.is_empty()).then_some(git))
+    if root.is_empty() {
+        return Vec::new();
+    }
+    // When the operator is root, granted folders belong to another user than the program's, and git would refuse them.
+    let git_config = b"[safe]\ndirectory = *\n";
+    vec![([root, GIT_CONFIG].concat().into(), git_config.into())]
 }
 
 #[cfg(test)]
@@ -146,7 +148,7 @@ mod tests {
     fn thread_pools_are_capped_only_on_a_large_host() {
         let granted = Grants::new().unasked().unwrap();
         let threads = |cores| {
-            hints(&granted, cores)
+            sizing_variables(&granted, cores)
                 .into_iter()
                 .find(|(name, _)| *name == "OPENBLAS_NUM_THREADS")
         };

@@ -1,4 +1,4 @@
-//! What the seam asks of a local program.
+//! The executor operations for a local program.
 
 use super::attempt;
 use super::invocation::Invocation;
@@ -46,7 +46,8 @@ impl Process {
         }
     }
 
-    /// Only a command that takes nothing from the input can be started ahead, and the manifest has been checked for that.
+    /// Only a command that takes nothing from the input can be started ahead, and the manifest has been checked for
+    /// that.
     pub async fn prestart(&self, host: &Host, skill: &Definition) {
         // The next call reports a secret or a client that is missing.
         let Ok(egress) = attempt::egress(host, skill) else {

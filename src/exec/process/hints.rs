@@ -1,9 +1,10 @@
-//! Advice for the failures that being in a sandbox commonly causes, told by a program's last words.
-//! A skill can choose which of these it gets, so none suggests more than a runtime or one file.
+//! Suggestions for failures that a sandbox commonly causes, chosen by matching the end of the program's output. A skill
+//! controls its output and so can pick its hint. No hint therefore suggests granting more than a runtime or one file.
 
-/// How much of the end of a log is looked at.
+/// How many bytes at the end of a log are searched.
 const TAIL: usize = 2048;
 
+/// Each hint with the strings that trigger it. The first match wins.
 const HINTS: [(&[&str], &str); 6] = [
     (
         &["$'\\r'", "\r: not found", "\r: invalid option"],
@@ -57,6 +58,6 @@ pub fn from_log(log: &str) -> Option<&'static str> {
     let tail = crate::base::text::tail(log, TAIL);
     let hint = HINTS
         .iter()
-        .find(|(signs, _)| signs.iter().any(|sign| tail.contains(sign)));
+        .find(|(patterns, _)| patterns.iter().any(|pattern| tail.contains(pattern)));
     hint.map(|(_, hint)| *hint)
 }

@@ -1,5 +1,5 @@
-//! Fills a manifest's templates from one input. A value is put in once, as it is, and is never
-//! read again for placeholders or split into words.
+//! Fills a manifest's command and stdin templates from one input. Each value is inserted verbatim: it is never scanned
+//! for placeholders or split into words.
 
 use serde_json::Value;
 
@@ -13,22 +13,23 @@ use crate::result::{Code, Failure};
 use crate::schema::{Problem, Shape, mismatch};
 
 /// The kernel's limit on one argument, with its final NUL.
-const MAX_ARGUMENT: usize = 128 << 10;
+const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 /// Half of what the kernel allows arguments and variables together, by default.
-const MAX_ARGUMENTS: usize = 1 << 20;
-/// What the kernel adds to each: a NUL and a pointer.
-const PER_ARGUMENT: usize = 9;
+const MAX_TOTAL_ARGUMENT_BYTES: usize = 1 << 20;
+/// The bytes that the kernel adds to each argument: a NUL and a pointer.
+const ARGUMENT_OVERHEAD: usize = 9;
 const MAX_STDIN: usize = 32 << 20;
 
 /// What a program is given.
 pub struct Invocation {
-    /// Those after the program.
+    /// The arguments after the program's name.
     pub arguments: Vec<String>,
     pub stdin: String,
 }
 
 impl Invocation {
-    /// For a command with no placeholder. If they are too long, a call will say so.
+    /// The arguments of a command that has no placeholder. An error is ignored here: if they are too long, the next
+    /// call reports it.
     pub fn constant_arguments(skill: &Definition, root: &str) -> Vec<String> {
         let nothing = Json::default();
         let mut filler = Filler::new(skill, &nothing, root);
@@ -41,7 +42,7 @@ impl Invocation {
         Filler::new(skill, input, "").fill_all().map(drop)
     }
 
-    /// `root` is what the sandbox's private folders are under.
+    /// `root` is the path that the sandbox's private folders are under.
     pub fn new(skill: &Definition, input: &Json, root: &str) -> Result<Self, Failure> {
         let mut filler = Filler::new(skill, input, root);
         let stdin = filler.fill_all()?.unwrap_or_else(|| format!("{input}\n"));
@@ -53,7 +54,7 @@ impl Invocation {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum Destination {
     Argument,
     Stdin,
 }
@@ -64,7 +65,7 @@ struct Filler<'a> {
     root: &'a str,
     arguments: Vec<String>,
     size: usize,
-    /// Whether the manifest's own `--` has been passed.
+    /// Whether the manifest's command has had a literal `--`, after which an argument may begin with `-`.
     options_ended: bool,
 }
 
@@ -87,7 +88,7 @@ impl<'a> Filler<'a> {
         self.words(&manifest.command.words).map_err(invalid)?;
         let stdin = manifest.input.stdin.as_ref();
         stdin
-            .map(|template| self.fill(template, Place::Stdin))
+            .map(|template| self.fill(template, Destination::Stdin))
             .transpose()
             .map_err(invalid)
     }
@@ -96,7 +97,7 @@ impl<'a> Filler<'a> {
         for word in words {
             match word {
                 Word::One(template) => {
-                    self.push(self.fill(template, Place::Argument)?)?;
+                    self.push(self.fill(template, Destination::Argument)?)?;
                     self.options_ended |= template.constant() == Some("--");
                 }
                 Word::When(field, words) => {
@@ -127,8 +128,8 @@ impl<'a> Filler<'a> {
             if item.value.is_null() {
                 return Err(problem("is null, which cannot be an argument"));
             }
-            let argument = view::placed(self.root, &spell(item, || integers));
-            Place::Argument
+            let argument = view::rebase(self.root, &render(item, || integers));
+            Destination::Argument
                 .check(&argument)
                 .map_err(|reason| problem(&reason))?;
             self.push(argument)?;
@@ -136,32 +137,35 @@ impl<'a> Filler<'a> {
         Ok(())
     }
 
-    fn fill(&self, template: &Template, place: Place) -> Result<String, Problem> {
+    fn fill(&self, template: &Template, destination: Destination) -> Result<String, Problem> {
         let mut filled = String::new();
-        // The field that began the text, or whose being empty let what follows begin it.
-        let mut opener = None;
+        // The last string field that was inserted while the text was still empty. The caller's input decides how the
+        // text begins through that field, even if its value is empty.
+        let mut leading_field = None;
         for piece in &template.0 {
             match piece {
-                Piece::Text(text) if filled.is_empty() && place == Place::Argument => {
-                    filled = view::placed(self.root, text)
+                Piece::Text(text) if filled.is_empty() && destination == Destination::Argument => {
+                    filled = view::rebase(self.root, text)
                 }
                 Piece::Text(text) => filled += text,
                 Piece::Out => filled.extend([self.root, view::OUT]),
                 Piece::Field(field) => {
                     let part = self.single(field)?;
                     if filled.is_empty() {
-                        opener = part.value.is_string().then_some(field);
+                        leading_field = part.value.is_string().then_some(field);
                     }
-                    filled += &spell(part, || self.shape(field).prefers("integer", "number"));
-                    place
+                    filled += &render(part, || self.shape(field).prefers("integer", "number"));
+                    destination
                         .check(&filled)
                         .map_err(|reason| Problem::new(&field.pointer(), &reason))?;
                 }
             }
         }
-        match opener {
+        match leading_field {
             Some(field)
-                if place == Place::Argument && !self.options_ended && filled.starts_with('-') =>
+                if destination == Destination::Argument
+                    && !self.options_ended
+                    && filled.starts_with('-') =>
             {
                 Err(Problem::new(
                     &field.pointer(),
@@ -173,12 +177,12 @@ impl<'a> Filler<'a> {
     }
 
     fn push(&mut self, argument: String) -> Result<(), Problem> {
-        self.size += argument.len() + PER_ARGUMENT;
-        if self.size > MAX_ARGUMENTS {
-            let most = Unit::Size.show(MAX_ARGUMENTS as u64);
+        self.size += argument.len() + ARGUMENT_OVERHEAD;
+        if self.size > MAX_TOTAL_ARGUMENT_BYTES {
+            let limit = Unit::Size.show(MAX_TOTAL_ARGUMENT_BYTES as u64);
             return Err(Problem::new(
                 "",
-                &format!("the arguments would be longer than {most} together"),
+                &format!("the arguments would be longer than {limit} together"),
             ));
         }
         self.arguments.push(argument);
@@ -198,8 +202,8 @@ impl<'a> Filler<'a> {
             match crate::base::text::nearest(field.as_str(), present.take(500))
                 .filter(|key| *key != field.as_str())
             {
-                Some(stray) => problem(&format!(
-                    "is required; found {stray:?}, did you mean \"{field}\"?"
+                Some(similar) => problem(&format!(
+                    "is required; found {similar:?}, did you mean \"{field}\"?"
                 )),
                 None => problem("is required"),
             }
@@ -208,13 +212,13 @@ impl<'a> Filler<'a> {
             return Ok(part);
         }
         let mut files = part.items();
-        files
-            .next()
-            .filter(|_| files.next().is_none())
-            .ok_or_else(|| problem("must be one file"))
+        match (files.next(), files.next()) {
+            (Some(file), None) => Ok(file),
+            _ => Err(problem("must be one file")),
+        }
     }
 
-    /// `None` if it is absent or null.
+    /// The field's value, or `None` if it is absent or null.
     fn find(&self, field: &Field) -> Option<Part<'a>> {
         field
             .find(self.input.part())
@@ -236,16 +240,16 @@ impl<'a> Filler<'a> {
     }
 }
 
-impl Place {
+impl Destination {
     fn check(self, text: &str) -> Result<(), String> {
-        let (what, most) = match self {
-            Self::Argument => ("an argument", MAX_ARGUMENT),
+        let (what, limit) = match self {
+            Self::Argument => ("an argument", MAX_ARGUMENT_BYTES),
             Self::Stdin => ("stdin", MAX_STDIN),
         };
-        if text.len() >= most {
+        if text.len() >= limit {
             Err(format!(
                 "is too long: {what} must be shorter than {}",
-                Unit::Size.show(most as u64)
+                Unit::Size.show(limit as u64)
             ))
         } else if self == Self::Argument && text.contains('\0') {
             Err("holds a NUL character, which an argument cannot".into())
@@ -255,9 +259,9 @@ impl Place {
     }
 }
 
-/// A string as it is, and anything else as JSON. Some clients write every number as a float, so
-/// `3.0` is `3` where the schema wants an integer.
-fn spell(part: Part, wants_integer: impl FnOnce() -> bool) -> String {
+/// Renders a string verbatim, and any other value as JSON. Some clients write every number as a float, so `3.0` becomes
+/// `3` where the schema wants an integer.
+fn render(part: Part, wants_integer: impl FnOnce() -> bool) -> String {
     let whole = match part.value {
         Value::String(text) => return text.clone(),
         Value::Number(number) if number.as_str().contains(['.', 'e']) && wants_integer() => {

@@ -1,4 +1,4 @@
-//! What a skill left in its output folder: regular files only, bounded in count and size.
+//! Collects the files that a skill left in its output folder: regular files only, bounded in count and size.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,19 +9,19 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sandbox_runner::{Entry, Node, Scratch, View};
-use sha2::{Digest, Sha256};
 
 use super::{verdict, view};
+use crate::base::digest::sha256;
 use crate::base::limits::{Limit, Limits};
 use crate::base::sync::offload;
 use crate::base::text;
 use crate::exec::definition::Definition;
-use crate::exec::files::name::is_name;
+use crate::exec::files::name::is_valid_name;
 use crate::exec::files::out_folder::{Delivered, OutFolder};
 use crate::result::{Code, Failure, OutputFile};
 
 const MAX_PATH: usize = 1024;
-/// How many of the entries that were left out are named.
+/// How many skipped entries get a warning of their own. The rest are only counted.
 const MAX_WARNINGS: usize = 10;
 
 /// Reads the files, or saves them under `out`. If they break a limit, none comes back. `stdout` is the size of the
@@ -33,7 +33,7 @@ pub async fn collect(
     stdout: usize,
     out: Option<Arc<OutFolder>>,
 ) -> Result<Delivered, Failure> {
-    let mut survey = Survey {
+    let mut scan = Scan {
         scratch,
         view,
         limits: &skill.granted.limits,
@@ -42,14 +42,14 @@ pub async fn collect(
         entries: 0,
         bytes: 0,
     };
-    survey.walk(Path::new(view::OUT), "")?;
+    scan.walk(Path::new(view::OUT), "")?;
     if skill.manifest().output.cwd {
-        survey.walk(Path::new(view::CWD), "")?;
+        scan.walk(Path::new(view::CWD), "")?;
     }
-    survey.check_size(stdout, out.is_some())?;
-    let Survey {
+    scan.check_size(stdout, out.is_some())?;
+    let Scan {
         files, left_out, ..
-    } = survey;
+    } = scan;
     if files.is_empty() && left_out.is_empty() {
         return Ok(Delivered::default());
     }
@@ -90,7 +90,8 @@ fn left_out_warning(path: &Path, reason: &str) -> String {
     format!("{:?} was left out: {reason}", text::shorten(&path, 200))
 }
 
-struct Survey<'a> {
+/// Finds the output files and checks their limits, before any content is read.
+struct Scan<'a> {
     scratch: &'a Scratch,
     view: &'a View,
     limits: &'a Limits,
@@ -98,17 +99,18 @@ struct Survey<'a> {
     files: BTreeMap<String, PathBuf>,
     left_out: Vec<String>,
     entries: u64,
-    /// By length, which for a sparse or hard-linked file is more than it took of scratch space.
+    /// The sum of the files' lengths. For a sparse or hard-linked file, the length is more than the scratch space it
+    /// used.
     bytes: u64,
 }
 
-impl Survey<'_> {
+impl Scan<'_> {
     fn walk(&mut self, folder: &Path, prefix: &str) -> Result<(), Failure> {
         let listed = self.scratch.list(folder);
         let listed = listed.inspect_err(|error| self.leave_out(folder, &error.to_string()));
         for (name, kind) in listed.unwrap_or_default() {
             let path = folder.join(&name);
-            // What mirrors the skill's own folder is no output, and nor is Python's cache of it.
+            // The entries that mirror the skill's own folder are not output, and neither is Python's cache of them.
             match (kind, self.view.get(&path)) {
                 (Entry::Folder, _) if name == "__pycache__" && path.starts_with(view::CWD) => {
                     continue;
@@ -118,7 +120,7 @@ impl Survey<'_> {
                 _ => self.entries += 1,
             }
             if self.entries > self.limits.amount(Limit::OutputFiles) {
-                return Err(verdict::over(
+                return Err(verdict::limit_exceeded(
                     Code::OUTPUT_LIMIT,
                     Limit::OutputFiles,
                     self.limits,
@@ -128,7 +130,7 @@ impl Survey<'_> {
             }
             let name = name
                 .to_str()
-                .filter(|name| is_name(name))
+                .filter(|name| is_valid_name(name))
                 .map(|name| format!("{prefix}{name}"));
             match (kind, name) {
                 (_, None) => self.leave_out(&path, "its name is not printable UTF-8"),
@@ -150,8 +152,8 @@ impl Survey<'_> {
             Ok(_) if self.files.contains_key(&name) => {
                 self.leave_out(&path, "a file in $SKILL_OUT has its name")
             }
-            Ok(status) => {
-                self.bytes = self.bytes.saturating_add(status.len());
+            Ok(metadata) => {
+                self.bytes = self.bytes.saturating_add(metadata.len());
                 self.files.insert(name, path);
             }
         }
@@ -164,7 +166,7 @@ impl Survey<'_> {
     fn check_size(&self, stdout: usize, to_folder: bool) -> Result<(), Failure> {
         let limits = self.limits;
         if to_folder && self.bytes > limits.amount(Limit::Disk) {
-            Err(verdict::over(
+            Err(verdict::limit_exceeded(
                 Code::DISK_LIMIT,
                 Limit::Disk,
                 limits,
@@ -174,7 +176,7 @@ impl Survey<'_> {
         } else if !to_folder
             && self.bytes.saturating_add(stdout as u64) > limits.amount(Limit::Output)
         {
-            let failure = verdict::over(
+            let failure = verdict::limit_exceeded(
                 Code::OUTPUT_LIMIT,
                 Limit::Output,
                 limits,
@@ -190,7 +192,7 @@ impl Survey<'_> {
     }
 }
 
-/// The call has happened, so a file that cannot be saved comes back in the result.
+/// The skill has already run, so a file that cannot be saved under `out` is returned in the result instead.
 fn deliver(
     name: &str,
     mut file: File,
@@ -213,7 +215,7 @@ fn deliver(
     Ok(OutputFile {
         name: name.into(),
         size: content.len() as u64,
-        sha256: hex::encode(Sha256::digest(&content)),
+        sha256: sha256(&content),
         executable,
         base64: path.is_none().then(|| BASE64_STANDARD.encode(&content)),
         path: path.map(|path| path.to_string_lossy().into()),

@@ -61,7 +61,7 @@ impl Program {
             .start
             .iter()
             .flatten()
-            .map(|word| view::placed(root, word));
+            .map(|word| view::rebase(root, word));
         let mut env = self.env(skill, root);
         env.extend(egress_env.iter().cloned());
         Call {
@@ -79,13 +79,15 @@ impl Program {
     fn env(&self, skill: &Definition, root: &str) -> BTreeMap<OsString, OsString> {
         let mut env =
             environment::environment(&skill.granted, &self.layout, &skill.manifest().env, root);
-        let always = [
+        let mut paths = vec![
             ("SKILL_OUT", view::OUT),
             ("SKILL_CONTEXT", view::CONTEXT),
             ("SKILL_METADATA", view::METADATA),
         ];
-        let state = skill.granted.state.then_some(("SKILL_STATE", view::STATE));
-        for (name, path) in always.into_iter().chain(state) {
+        if skill.granted.state {
+            paths.push(("SKILL_STATE", view::STATE));
+        }
+        for (name, path) in paths {
             env.insert(name.into(), [root, path].concat().into());
         }
         env

@@ -1,4 +1,4 @@
-//! How a script is started. Most that people download have no execute bit.
+//! Chooses the interpreter for a script. Most downloaded scripts have no execute bit, so the kernel cannot start them.
 
 use std::path::Path;
 
@@ -58,7 +58,7 @@ impl Shebang {
     }
 }
 
-/// The interpreter that a file's extension stands for.
+/// The interpreter for a file's extension.
 pub fn interpreter(path: &Path) -> Option<&'static str> {
     let extension = path.extension()?;
     let known = INTERPRETERS
@@ -72,12 +72,16 @@ pub fn is_in_folder(program: &str) -> bool {
     program.contains('/') && !program.starts_with('/')
 }
 
-/// The words that start `program`. What is not a script in `folder` is left to the kernel.
+/// The start of the command line for `program`: its interpreter, if it needs one, and its path. Anything but a script
+/// in `folder` is left for the kernel to start.
 ///
-/// `env` is left out, so that a missing interpreter is a failure to start and not a crash.
+/// `env` is removed from a `#!` line, so that a missing interpreter is reported as a failure to start and not as a
+/// crash.
 pub fn start(program: &str, folder: &Folder) -> Result<Vec<String>, StartError> {
-    let head = is_in_folder(program).then(|| folder.head(Path::new(program)).ok());
-    let Some((head, executable)) = head.flatten() else {
+    if !is_in_folder(program) {
+        return Ok(vec![program.into()]);
+    }
+    let Ok((head, executable)) = folder.head(Path::new(program)) else {
         return Ok(vec![program.into()]);
     };
     let head = String::from_utf8_lossy(&head);

@@ -1,5 +1,5 @@
-//! `$SKILL_STATE`. A call works on a copy in its scratch space, so the `disk` limit holds and the
-//! skill never touches the state folder. What it leaves then replaces the old files, all at once.
+//! `$SKILL_STATE`. A call works on a copy in its scratch space, so the `disk` limit applies and the skill never touches
+//! the state folder. Afterwards the copy replaces the stored files atomically.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
@@ -18,19 +18,19 @@ use crate::base::sync::offload;
 use crate::exec::definition::Definition;
 use crate::result::{Code, Failure};
 
-/// Under the state folder.
-const ALL: &str = "skills";
+/// The folder in the state folder that has a subfolder for each skill.
+const SKILLS_FOLDER: &str = "skills";
 const MAX_PATH: usize = 1024;
-/// Each costs a wait for the disk, outside the call's timeout.
+/// Each entry costs an fsync, which the call's timeout does not cover.
 const MAX_ENTRIES: usize = 256;
-/// How often a call that waits for the lock asks again.
-const POLL: Duration = Duration::from_millis(5);
+/// How often a waiting call tries the lock again.
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// One skill's kept files, which no other call uses while this lives.
+/// One skill's stored files, locked against other calls until this is dropped.
 pub struct State {
-    /// It holds `files`, and `next` while that is written.
+    /// Contains the folder `files`, and also `next` while a new version is being written.
     folder: PathBuf,
-    /// As the program is to find them.
+    /// The stored files, with the paths that the program sees.
     pub files: Vec<Input>,
     _lock: File,
 }
@@ -42,15 +42,15 @@ impl State {
         skill: &Definition,
         timeout: Option<Duration>,
     ) -> Result<Self, Failure> {
-        let folder = state_folder.join(ALL).join(skill.identity());
+        let folder = state_folder.join(SKILLS_FOLDER).join(skill.identity());
         let unavailable = |error: io::Error| {
             Code::STORE_UNAVAILABLE.because(format!(
                 "cannot use the skill's state in {}: {error}",
                 folder.display()
             ))
         };
-        let made = folders::create_private(folder.join("files"));
-        let lock = made
+        let created = folders::create_private(folder.join("files"));
+        let lock = created
             .and_then(|()| File::open(&folder))
             .map_err(unavailable)?;
         let began = Instant::now();
@@ -64,11 +64,11 @@ impl State {
                         "another call kept the skill's state for as long as this one could wait",
                     ));
                 }
-                Err(_) => tokio::time::sleep(POLL).await,
+                Err(_) => tokio::time::sleep(LOCK_POLL_INTERVAL).await,
             }
         }
-        let kept = folder.join("files");
-        let files = offload(move || load(&kept)).await.map_err(unavailable)?;
+        let stored = folder.join("files");
+        let files = offload(move || load(&stored)).await.map_err(unavailable)?;
         if size(&files) > limits.amount(Limit::Disk) {
             let failure = Code::START_FAILED.because(format!(
                 "the skill's state is larger than its disk limit of {}",
@@ -86,28 +86,27 @@ impl State {
         })
     }
 
-    /// Keeps what the program left, unless that is what it was given. After an error the old files stay.
-    pub fn keep(
+    /// Stores the files that the program left, unless they are unchanged. After an error the old files remain.
+    pub fn save(
         &self,
         scratch: &Scratch,
-
         max_bytes: u64,
         warnings: &mut Vec<String>,
     ) -> io::Result<()> {
-        let mut survey = Survey {
+        let mut scan = Scan {
             scratch,
             files: Vec::new(),
-            room: max_bytes,
+            bytes_left: max_bytes,
             left_out: 0,
         };
-        survey.walk(view::STATE.as_ref())?;
-        if survey.left_out > 0 {
+        scan.walk(view::STATE.as_ref())?;
+        if scan.left_out > 0 {
             warnings.push(format!(
                 "$SKILL_STATE keeps only regular files and folders, so {} entries were left out",
-                survey.left_out
+                scan.left_out
             ));
         }
-        if survey.files == self.files {
+        if scan.files == self.files {
             return Ok(());
         }
         let files = self.folder.join("files");
@@ -115,10 +114,10 @@ impl State {
         if next.exists() {
             fs::remove_dir_all(&next)?;
         }
-        store(&next, &survey.files)?;
+        store(&next, &scan.files)?;
         renameat_with(CWD, &next, CWD, &files, RenameFlags::EXCHANGE)?;
         File::open(&self.folder)?.sync_all()?;
-        // The next change removes what is left.
+        // If this fails, the next save removes the folder.
         let _ = fs::remove_dir_all(next);
         Ok(())
     }
@@ -142,14 +141,14 @@ fn folder_at(path: PathBuf) -> Input {
 }
 
 fn file_at(path: PathBuf, mut file: File) -> io::Result<Input> {
-    let status = file.metadata()?;
+    let metadata = file.metadata()?;
     let mut content = Vec::new();
     file.read_to_end(&mut content)?;
     Ok(Input {
         path,
         content: Some(content),
-        executable: status.mode() & 0o100 != 0,
-        modified: Some(status.modified()?),
+        executable: metadata.mode() & 0o100 != 0,
+        modified: Some(metadata.modified()?),
     })
 }
 
@@ -172,7 +171,7 @@ fn load(folder: &Path) -> io::Result<Vec<Input>> {
     Ok(files)
 }
 
-/// Everything is on disk when this returns, as a gateway can lose its power at any moment.
+/// Everything is synced to disk when this returns, because an edge device can lose power at any moment.
 fn store(folder: &Path, files: &[Input]) -> io::Result<()> {
     fs::create_dir(folder)?;
     let mut folders = vec![folder.to_owned()];
@@ -196,7 +195,9 @@ fn store(folder: &Path, files: &[Input]) -> io::Result<()> {
             .mode(mode)
             .open(path)?;
         file.write_all(content)?;
-        modified.map(|time| file.set_modified(time)).transpose()?;
+        if let Some(time) = modified {
+            file.set_modified(*time)?;
+        }
         file.sync_all()?;
     }
     folders
@@ -204,15 +205,16 @@ fn store(folder: &Path, files: &[Input]) -> io::Result<()> {
         .try_for_each(|folder| File::open(folder)?.sync_all())
 }
 
-struct Survey<'a> {
+/// Reads the files that the program left in `$SKILL_STATE`, within the limits.
+struct Scan<'a> {
     scratch: &'a Scratch,
     files: Vec<Input>,
-    /// By length, which for a sparse or hard-linked file is more than it took of scratch space.
-    room: u64,
+    /// Counted by file length. For a sparse or hard-linked file, the length is more than the scratch space it used.
+    bytes_left: u64,
     left_out: usize,
 }
 
-impl Survey<'_> {
+impl Scan<'_> {
     fn walk(&mut self, folder: &Path) -> io::Result<()> {
         for (name, kind) in self.scratch.list(folder)? {
             let path = folder.join(name);
@@ -234,8 +236,8 @@ impl Survey<'_> {
                 }
                 Entry::File => {
                     let file = self.scratch.open(&path)?;
-                    self.room = self
-                        .room
+                    self.bytes_left = self
+                        .bytes_left
                         .checked_sub(file.metadata()?.len())
                         .ok_or(io::ErrorKind::FileTooLarge)?;
                     self.files.push(file_at(path, file)?);

@@ -1,5 +1,5 @@
-//! From how a program ended to what the caller is told. The runner's word always outranks anything
-//! that the skill printed.
+//! Turns the way that a program ended into a success or a failure. What the runner reports always takes precedence over
+//! anything that the skill printed.
 
 use nix::sys::signal::Signal;
 use sandbox_runner::{Action, Ending, Error, Outcome, Resource, StartError};
@@ -16,11 +16,12 @@ use crate::policy::granted::Granted;
 use crate::result::{Code, Denied, Failure, Level, Source};
 
 /// The most bytes kept of a skill's message or suggestion.
-const MAX_WORDS: usize = 4096;
-/// How much of the end of its output stands for a program's message.
-const LAST_WORDS: usize = 1024;
+const MAX_MESSAGE_BYTES: usize = 4096;
+/// How many bytes from the end of a program's output are used as its error message.
+const MAX_TAIL_BYTES: usize = 1024;
 
-/// The exit code, if it means success. `stdout` gives that as it may be quoted.
+/// Returns the exit code if it means success. `stdout` returns the program's stdout with secrets masked, so that a
+/// failure can quote it.
 pub fn judge(
     skill: &Definition,
     outcome: &Outcome,
@@ -30,13 +31,16 @@ pub fn judge(
     let manifest = &skill.source.manifest;
     let limits = &skill.granted.limits;
     if let Ending::Exited(exit) = outcome.ending {
-        let reported = || own_error(&skill.parse_output(&stdout()).ok()?["error"], manifest);
+        let reported = || reported_error(&skill.parse_output(&stdout()).ok()?["error"], manifest);
         let failure = match manifest.exit_codes.meaning(exit) {
             Some(Meaning::Success) => return Ok(exit),
             Some(Meaning::Failure(code)) => {
-                let speaks_json = manifest.output.format == Format::Json;
-                let reported = speaks_json.then(reported).flatten();
-                reported.or_else(|| Some(explained(code, exit, &stdout(), log, manifest)))
+                let reported = if manifest.output.format == Format::Json {
+                    reported()
+                } else {
+                    None
+                };
+                reported.or_else(|| Some(exit_code_failure(code, exit, &stdout(), log, manifest)))
             }
             None => reported(),
         };
@@ -44,11 +48,12 @@ pub fn judge(
             return Err(failure);
         }
     }
-    let failure = stopped(&outcome.ending, &skill.granted).or_else(|| unplugged(&skill.granted));
+    let failure =
+        stopped(&outcome.ending, &skill.granted).or_else(|| missing_device(&skill.granted));
     Err(failure.unwrap_or_else(|| crashed(outcome, limits, log)))
 }
 
-/// A crash after a refused connection is most likely about that.
+/// Suggests the missing grant if the program crashed after a refused connection, which is the likely cause.
 pub fn with_denied(failure: Failure, denied: &[Denied]) -> Failure {
     match denied.iter().find_map(|denied| denied.flag.as_ref()) {
         Some(flag) if failure.is(Code::EXECUTION_CRASHED) => failure.suggest(format!(
@@ -58,7 +63,8 @@ pub fn with_denied(failure: Failure, denied: &[Denied]) -> Failure {
     }
 }
 
-/// For a program that a flow or another skill gave less time than its own timeout.
+/// The failure for a program that ran out of the time that a flow or another skill gave it, which was less than its own
+/// timeout.
 pub fn inherited_timeout_passed(time: std::time::Duration) -> Failure {
     let amount = Unit::Time.show(time.as_millis() as u64);
     let failure = Code::TIMEOUT.because(format!(
@@ -67,48 +73,48 @@ pub fn inherited_timeout_passed(time: std::time::Duration) -> Failure {
     failure.detail("limit", amount)
 }
 
-/// The reason, if it was the sandbox that ended the program.
+/// The failure, if the sandbox ended the program.
 pub fn stopped(ending: &Ending, granted: &Granted) -> Option<Failure> {
     let limits = &granted.limits;
     Some(match ending {
         Ending::Exited(_) | Ending::Signaled(_) => return None,
         Ending::Cancelled => Code::CANCELLED.because("the call was cancelled"),
-        Ending::TimedOut => over(
+        Ending::TimedOut => limit_exceeded(
             Code::TIMEOUT,
             Limit::Timeout,
             limits,
             "ran for more than",
             "",
         ),
-        Ending::Exceeded(Resource::Cpu) => over(
+        Ending::Exceeded(Resource::Cpu) => limit_exceeded(
             Code::CPU_LIMIT,
             Limit::Cpu,
             limits,
             "used more than",
             " of CPU time",
         ),
-        Ending::Exceeded(Resource::Memory) => over(
+        Ending::Exceeded(Resource::Memory) => limit_exceeded(
             Code::MEMORY_LIMIT,
             Limit::Memory,
             limits,
             "held more than",
             " of memory",
         ),
-        Ending::Exceeded(Resource::Disk) => over(
+        Ending::Exceeded(Resource::Disk) => limit_exceeded(
             Code::DISK_LIMIT,
             Limit::Disk,
             limits,
             "wrote more than",
             ", or too many files",
         ),
-        Ending::Exceeded(Resource::Output) => over(
+        Ending::Exceeded(Resource::Output) => limit_exceeded(
             Code::OUTPUT_LIMIT,
             Limit::Output,
             limits,
             "printed more than",
             "",
         ),
-        Ending::Exceeded(Resource::Processes) => over(
+        Ending::Exceeded(Resource::Processes) => limit_exceeded(
             Code::PROCESS_LIMIT,
             Limit::Processes,
             limits,
@@ -131,19 +137,26 @@ pub fn stopped(ending: &Ending, granted: &Granted) -> Option<Failure> {
     })
 }
 
-pub fn over(code: Code, limit: Limit, limits: &Limits, verb: &str, what: &str) -> Failure {
+/// A failure whose message is "the program", `verb`, the amount of the limit, and `suffix`.
+pub fn limit_exceeded(
+    code: Code,
+    limit: Limit,
+    limits: &Limits,
+    verb: &str,
+    suffix: &str,
+) -> Failure {
     let key = limit.key();
     let flag = limit.flag();
     let amount = limits.show(limit);
-    code.because(format!("the program {verb} {amount}{what}"))
+    code.because(format!("the program {verb} {amount}{suffix}"))
         .suggest(format!(
             "If it needs more, pass --{flag}, or raise limits.{key} in a manifest."
         ))
         .detail("limit", amount)
 }
 
-/// Few programs expect their device to vanish under them, and that is not their fault.
-fn unplugged(granted: &Granted) -> Option<Failure> {
+/// The failure if a granted device has disappeared. Few programs survive that, and the crash is not their fault.
+fn missing_device(granted: &Granted) -> Option<Failure> {
     let gone = granted.devices.iter().find(|path| !path.exists())?;
     Some(Code::DEVICE_UNAVAILABLE.because(format!(
         "the device {} went away during the call",
@@ -153,7 +166,7 @@ fn unplugged(granted: &Granted) -> Option<Failure> {
 
 fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
     if let Some(bytes) = outcome.refused_allocation {
-        let failure = over(
+        let failure = limit_exceeded(
             Code::MEMORY_LIMIT,
             Limit::Memory,
             limits,
@@ -191,7 +204,7 @@ fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
     }
 }
 
-/// The flag to look up, for these denied system calls. No flag allows a direct connection.
+/// The flag to suggest for these denied system calls. No flag allows a direct connection.
 pub fn flag_for(denied: &[String]) -> &'static str {
     if denied.iter().any(|call| call == "connect") {
         "--allow-host, whose proxy is the only way out"
@@ -200,21 +213,24 @@ pub fn flag_for(denied: &[String]) -> &'static str {
     }
 }
 
-/// The failure that a skill reports on purpose. Only `code` is required.
-fn own_error(error: &Value, manifest: &Manifest) -> Option<Failure> {
+/// Parses the error object that a skill printed. Only `code` is required.
+fn reported_error(error: &Value, manifest: &Manifest) -> Option<Failure> {
     let code = match &error["code"] {
         Value::Number(number) => number.as_str(),
         code => code.as_str()?,
     };
-    let said = if error["retryable"] == true {
+    if !is_error_code(code) {
+        return None;
+    }
+    let default_level = if error["retryable"] == true {
         Level::Transient
     } else {
         Level::Recoverable
     };
     let message = error["message"].as_str().unwrap_or(code);
-    let mut failure = is_error_code(code).then(|| skills_own(code, said, message, manifest))?;
-    if let Some(words) = error["suggestion"].as_str() {
-        failure.suggestion = Some(text::shorten(words, MAX_WORDS).into());
+    let mut failure = skill_failure(code, default_level, message, manifest);
+    if let Some(suggestion) = error["suggestion"].as_str() {
+        failure.suggestion = Some(text::shorten(suggestion, MAX_MESSAGE_BYTES).into());
     }
     failure.details = error
         .get("details")
@@ -224,15 +240,27 @@ fn own_error(error: &Value, manifest: &Manifest) -> Option<Failure> {
     Some(failure)
 }
 
-/// The failure that `[exit_codes]` makes of an exit, in the program's last words.
-fn explained(code: &str, exit: i32, stdout: &[u8], log: &str, manifest: &Manifest) -> Failure {
+/// The failure for an exit code that `[exit_codes]` maps to `code`. Its message is the end of stderr, or else of
+/// stdout.
+fn exit_code_failure(
+    code: &str,
+    exit: i32,
+    stdout: &[u8],
+    log: &str,
+    manifest: &Manifest,
+) -> Failure {
     let stdout = String::from_utf8_lossy(stdout);
-    let silent = format!("the program exited with {exit}");
-    let words = [log, &stdout]
+    let default_message = format!("the program exited with {exit}");
+    let message = [log, &stdout]
         .into_iter()
         .map(last_lines)
-        .find(|words| !words.is_empty());
-    let mut failure = skills_own(code, Level::Recoverable, words.unwrap_or(&silent), manifest);
+        .find(|lines| !lines.is_empty());
+    let mut failure = skill_failure(
+        code,
+        Level::Recoverable,
+        message.unwrap_or(&default_message),
+        manifest,
+    );
     let hint = || {
         hints::from_log(log)
             .or_else(|| hints::from_log(&stdout))
@@ -242,61 +270,72 @@ fn explained(code: &str, exit: i32, stdout: &[u8], log: &str, manifest: &Manifes
     failure.detail("exit_code", exit).detail("stdout", stdout)
 }
 
-/// The end of `text`, from the start of a line if one is near enough.
+/// The end of `text`. If it has to be cut, the partial first line is dropped, unless it is the only line.
 fn last_lines(text: &str) -> &str {
     let text = text.trim();
-    match text::tail(text, LAST_WORDS) {
+    match text::tail(text, MAX_TAIL_BYTES) {
         tail if tail.len() == text.len() => tail,
         tail => tail.split_once('\n').map_or(tail, |(_, lines)| lines),
     }
 }
 
-/// A failure with a skill's code, at the level `said` unless `[errors]` has another.
-fn skills_own(code: &str, said: Level, message: &str, manifest: &Manifest) -> Failure {
-    let known = manifest.errors.get(code);
-    let level = known
-        .and_then(|known| known.level)
-        .map_or(said, Level::from);
-    let suggestion = known.and_then(|known| known.suggestion.as_deref());
+/// A failure with one of the skill's own codes. A level in the manifest's `[errors]` overrides `default_level`.
+fn skill_failure(code: &str, default_level: Level, message: &str, manifest: &Manifest) -> Failure {
+    let declared = manifest.errors.get(code);
+    let level = declared
+        .and_then(|declared| declared.level)
+        .map_or(default_level, Level::from);
+    let suggestion = declared.and_then(|declared| declared.suggestion.as_deref());
     Failure {
         code: code.into(),
         level,
         source: Source::Skill,
         retryable: level == Level::Transient,
         retries_exhausted: false,
-        message: text::shorten(message, MAX_WORDS).into(),
-        suggestion: suggestion.map(|words| text::shorten(words, MAX_WORDS).into()),
+        message: text::shorten(message, MAX_MESSAGE_BYTES).into(),
+        suggestion: suggestion
+            .map(|suggestion| text::shorten(suggestion, MAX_MESSAGE_BYTES).into()),
         details: None,
     }
 }
 
-/// The runner's own failure.
+/// Converts an error of the runner into a failure.
 pub fn not_run(error: Error) -> Failure {
-    let message = text::shorten(&error.to_string(), MAX_WORDS).into_owned();
+    let message = text::shorten(&error.to_string(), MAX_MESSAGE_BYTES).into_owned();
     match error {
         Error::Isolation(_) => Code::ISOLATION_UNAVAILABLE
             .because(format!("this host cannot isolate a program: {message}"))
             .suggest("Run `sandbox doctor` to see what is missing, and how to get it."),
-        Error::TooWeak { min_level, best, .. } => Code::ISOLATION_UNAVAILABLE
-    .because(format!("this host cannot isolate a program well enough: {message}"))
-    .suggest(if min_level == sandbox_runner::Level::Full {
-        "The policy demands that level. Run `sandbox doctor` to see how to get it."
-    } else {
-        "Run `sandbox doctor` to see how to get more. Unless the policy demands a level, \
-         --allow-weak-isolation runs it anyway, with your files open to it."
-    }).detail("level", best.name()),
-Error::Device(_) => Code::DEVICE_UNAVAILABLE.because(message).suggest("See that it is plugged in, and that your user may open it, as through the group dialout."),
-Error::Busy(_) => Code::BUSY.because(message),
-Error::Internal(_) => Code::INTERNAL.because(message),
+        Error::TooWeak {
+            min_level, best, ..
+        } => {
+            let message = format!("this host cannot isolate a program well enough: {message}");
+            let suggestion = if min_level == sandbox_runner::Level::Full {
+                "The policy demands that level. Run `sandbox doctor` to see how to get it."
+            } else {
+                "Run `sandbox doctor` to see how to get more. Unless the policy demands a level, \
+                 --allow-weak-isolation runs it anyway, with your files open to it."
+            };
+            Code::ISOLATION_UNAVAILABLE
+                .because(message)
+                .suggest(suggestion)
+                .detail("level", best.name())
+        }
+        Error::Device(_) => Code::DEVICE_UNAVAILABLE.because(message).suggest(
+            "See that it is plugged in, and that your user may open it, \
+             as through the group dialout.",
+        ),
+        Error::Busy(_) => Code::BUSY.because(message),
+        Error::Internal(_) => Code::INTERNAL.because(message),
         Error::View(_) => Code::START_FAILED.because(message),
         Error::Program(cause) => Failure {
-            suggestion: remedy(&cause).map(String::from),
+            suggestion: start_suggestion(&cause).map(String::from),
             ..Code::START_FAILED.because(message)
         },
     }
 }
 
-fn remedy(cause: &StartError) -> Option<&'static str> {
+fn start_suggestion(cause: &StartError) -> Option<&'static str> {
     Some(match cause {
         StartError::Missing(_) => {
             "A name is looked up in the system's folders, such as /usr/bin, and in those of \

@@ -1,7 +1,7 @@
 //! The files that a program sees: the system's, its own, its private folders and its grants.
 
 use std::collections::{HashMap, VecDeque};
-use std::fs::{self};
+use std::fs;
 use std::io;
 use std::iter::zip;
 use std::os::unix::ffi::OsStrExt;
@@ -19,23 +19,23 @@ use crate::result::{Code, Failure};
 
 pub const FOLDER: &str = "/skill";
 pub const OUT: &str = "/out";
-/// Where a skill with `output.cwd` starts.
+/// The working folder of a skill with `output.cwd`.
 pub const CWD: &str = "/run/skill/cwd";
 pub const STATE: &str = "/run/skill/state";
 pub const CONTEXT: &str = "/run/skill/context.json";
 pub const METADATA: &str = "/run/skill/metadata.json";
 
-/// What a grant may neither be inside of nor cover.
-const RESERVED: [&str; 7] = [FOLDER, OUT, IN, "/run/skill", "/proc", "/dev", MOVED];
-/// Private folders that a grant may cover, and the stand-in that is then used.
+/// A granted path may neither be inside one of these nor contain one.
+const RESERVED: [&str; 7] = [FOLDER, OUT, IN, "/run/skill", "/proc", "/dev", RELOCATED];
+/// Private folders that a grant may cover. Each has its usual path, and the path that is used instead in that case.
 const HOME: (&str, &str) = ("/home/skill", "/run/skill/home");
 const TMP: (&str, &str) = ("/tmp", "/run/skill/tmp");
 const VAR_TMP: &str = "/var/tmp";
 /// Landlock would let a read-only grant inside a private folder inherit the right to write, and with
 /// it the grant's FIFOs. So such a grant is mounted under here, and a symlink leads to it.
-const MOVED: &str = "/host";
+const RELOCATED: &str = "/host";
 
-/// The most entries of a folder that a writable stand-in mirrors.
+/// How many entries of the skill's folder are mirrored in its writable working folder, at most.
 const MAX_MIRRORED: usize = 500;
 
 /// A view, and where its private folders ended up.
@@ -44,14 +44,14 @@ pub struct Layout {
     pub view: View,
     pub home: &'static str,
     pub tmp: &'static str,
-    /// The sandbox's own folders.
-    pub secrets: Vec<PathBuf>,
-    /// Canonical.
+    /// The supervisor's own folders, which are covered wherever a mount would expose them.
+    hidden_folders: Vec<PathBuf>,
+    /// The canonical paths of the files that hold the operator's secrets.
     secret_files: Vec<PathBuf>,
 }
 
 impl Layout {
-    /// `folder` is the skill's own.
+    /// `folder` is the skill's folder. `sandbox run` has none.
     pub fn new(granted: &Granted, folder: Option<&Path>, host: &Host) -> Result<Self, Failure> {
         let secret_files = host.config()?.secrets.files().map(resolve).collect();
         let layout = Self::build(granted, folder, host.private_folders(), secret_files);
@@ -61,7 +61,7 @@ impl Layout {
     fn build(
         granted: &Granted,
         folder: Option<&Path>,
-        secrets: Vec<PathBuf>,
+        hidden_folders: Vec<PathBuf>,
         secret_files: Vec<PathBuf>,
     ) -> Result<Self, String> {
         let grants = distinct(&granted.paths)?;
@@ -70,12 +70,12 @@ impl Layout {
                 .iter()
                 .any(|grant| Path::new(path).starts_with(&grant.canonical))
         };
-        let choose = |(usual, stand_in)| if covered(usual) { stand_in } else { usual };
+        let choose = |(usual, alternative)| if covered(usual) { alternative } else { usual };
         let mut layout = Self {
             view: View::default(),
             home: choose(HOME),
             tmp: choose(TMP),
-            secrets,
+            hidden_folders,
             secret_files,
         };
 
@@ -112,23 +112,30 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Adds a writable folder with the folders of the skill's own, and a symlink to each of its files.
-    /// A folder that is hidden, or for whose entries there is no room, is a symlink too.
+    /// Adds a writable working folder that mirrors the skill's folder: it has the same subfolders, and a symlink to
+    /// each file. A subfolder is a symlink too if its name begins with a dot, if it is one of the supervisor's own, or
+    /// if its entries would exceed [`MAX_MIRRORED`].
     pub fn add_cwd(&mut self, folder: &Path) -> Result<(), String> {
-        let secrets: Vec<_> = self.secrets.iter().map(|path| resolve(path)).collect();
+        let hidden_folders: Vec<_> = self
+            .hidden_folders
+            .iter()
+            .map(|path| resolve(path))
+            .collect();
         let mut pending = VecDeque::from([(PathBuf::new(), true)]);
-        let mut room = MAX_MIRRORED;
+        let mut entries_left = MAX_MIRRORED;
         while let Some((path, is_folder)) = pending.pop_front() {
-            let [source, place, target] = [folder, CWD.as_ref(), FOLDER.as_ref()]
+            let [source, mirror, target] = [folder, CWD.as_ref(), FOLDER.as_ref()]
                 .map(|top| top.join(&path).components().collect::<PathBuf>());
-            let entries = (is_folder && !secrets.contains(&source))
-                .then(|| fs::read_dir(&source).ok())
-                .flatten();
-            let entries =
-                entries.map(|entries| entries.flatten().take(room + 1).collect::<Vec<_>>());
-            match entries.filter(|entries| entries.len() <= room) {
+            let mut entries = None;
+            if is_folder
+                && !hidden_folders.contains(&source)
+                && let Ok(listing) = fs::read_dir(&source)
+            {
+                entries = Some(listing.flatten().take(entries_left + 1).collect::<Vec<_>>());
+            }
+            match entries.filter(|entries| entries.len() <= entries_left) {
                 Some(mut entries) => {
-                    room -= entries.len();
+                    entries_left -= entries.len();
                     entries.sort_by_key(fs::DirEntry::file_name);
                     pending.extend(entries.iter().map(|entry| {
                         let is_hidden = entry.file_name().as_bytes().starts_with(b".");
@@ -137,20 +144,20 @@ impl Layout {
                             !is_hidden && entry.file_type().is_ok_and(|kind| kind.is_dir()),
                         )
                     }));
-                    self.view.insert(place, Node::Scratch);
+                    self.view.insert(mirror, Node::Scratch);
                 }
                 None if source == folder => {
                     return Err(format!(
                         "output.cwd needs a folder that can be listed, with at most {MAX_MIRRORED} entries at its top"
                     ));
                 }
-                None => self.view.insert(place, Node::Link(target.into())),
+                None => self.view.insert(mirror, Node::Link(target.into())),
             }
         }
         Ok(())
     }
 
-    /// The view with host files under `/in`, each by its name there and its canonical path.
+    /// The view with host files added under `/in`. `files` has the name under `/in` and the canonical path of each.
     pub fn with_files(&self, files: &[(String, PathBuf)]) -> Result<View, String> {
         let mut layout = self.clone();
         for (name, source) in files {
@@ -165,9 +172,10 @@ impl Layout {
         Ok(layout.view)
     }
 
+    /// Covers the supervisor's own folders, and refuses a view that would expose a secret's file outside them.
     fn hide_secrets(&mut self) -> Result<(), String> {
         let is_hidden = |file: &&PathBuf| {
-            self.secrets
+            self.hidden_folders
                 .iter()
                 .any(|folder| file.starts_with(resolve(folder)))
         };
@@ -184,10 +192,10 @@ impl Layout {
                 }
             }
         }
-        self.secrets
+        self.hidden_folders
             .clone()
             .iter()
-            .try_for_each(|secret| self.hide(secret))
+            .try_for_each(|folder| self.hide(folder))
     }
 
     fn bind(&mut self, at: impl Into<PathBuf>, source: &Path, access: Access, owner: Owner) {
@@ -249,9 +257,10 @@ impl Layout {
         }
     }
 
-    /// A symlink stays one, as `/bin` does under a merged `/usr`. What the host lacks is left out.
+    /// Adds a system path. A symlink is added as a symlink, as `/bin` is with a merged `/usr`. A path that the host
+    /// lacks is skipped.
     fn add_system(&mut self, path: &Path) -> Result<(), String> {
-        check_place(path)?;
+        check_not_reserved(path)?;
         match fs::read_link(path) {
             Ok(target) => self.view.insert(path, Node::Link(target.into())),
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
@@ -262,15 +271,16 @@ impl Layout {
         Ok(())
     }
 
+    /// Mounts `grants`, which are the distinct ones among `all`. `private` lists the sandbox's private folders.
     fn add_grants(&mut self, grants: &[&GrantedPath], all: &[GrantedPath], private: &[&str]) {
         let in_private = |path: &Path| private.iter().any(|folder| path.starts_with(folder));
-        let moved = |path: &Path| {
-            let around = |grant: &&&GrantedPath| {
+        let must_relocate = |path: &Path| {
+            let enclosing = |grant: &&&GrantedPath| {
                 grant.access == Access::Read && path.starts_with(&grant.canonical)
             };
             grants
                 .iter()
-                .filter(around)
+                .filter(enclosing)
                 .any(|grant| in_private(&grant.canonical))
         };
         let mut links = Vec::new();
@@ -278,12 +288,13 @@ impl Layout {
             canonical, access, ..
         } in grants
         {
-            let mut place = canonical.clone();
-            if moved(canonical) {
-                place = Path::new(MOVED).join(canonical.strip_prefix("/").unwrap_or(canonical));
-                links.push((canonical, place.clone()));
+            let mut mount_point = canonical.clone();
+            if must_relocate(canonical) {
+                mount_point =
+                    Path::new(RELOCATED).join(canonical.strip_prefix("/").unwrap_or(canonical));
+                links.push((canonical, mount_point.clone()));
             }
-            self.bind(place, canonical, *access, Owner::Operator);
+            self.bind(mount_point, canonical, *access, Owner::Operator);
         }
         // A path that was named through a symlink works under that name too.
         let renamed = all.iter().filter(|grant| grant.named != grant.canonical);
@@ -295,15 +306,15 @@ impl Layout {
                     || (path.starts_with(other) && matches!(node, Node::Link(_)))
             };
             let plain = path.components().all(|part| part != Component::ParentDir);
-            if plain && check_place(path).is_ok() && !self.view.iter().any(clashes) {
+            if plain && check_not_reserved(path).is_ok() && !self.view.iter().any(clashes) {
                 self.view.insert(path, Node::Link(target.into()));
             }
         }
     }
 
-    /// Covers `secret` wherever a mount would show it.
-    fn hide(&mut self, secret: &Path) -> Result<(), String> {
-        let real = resolve(secret);
+    /// Covers `folder` with an empty read-only folder wherever a mount would expose it.
+    fn hide(&mut self, folder: &Path) -> Result<(), String> {
+        let real = resolve(folder);
         let binds = self.view.iter().filter_map(|(at, node)| match node {
             Node::Bind {
                 source,
@@ -317,13 +328,13 @@ impl Layout {
                 format!(
                     "cannot show {} to a skill: {why} the sandbox's own folder, {}",
                     source.display(),
-                    secret.display()
+                    folder.display()
                 )
             };
             if source == real || (owner == Owner::Operator && source.starts_with(&real)) {
                 return Err(refusal("it is, or is in,"));
             }
-            let links = secret.ancestors().filter(|step| step.is_symlink());
+            let links = folder.ancestors().filter(|ancestor| ancestor.is_symlink());
             if access == Access::Write
                 && links
                     .filter_map(Path::parent)
@@ -334,20 +345,22 @@ impl Layout {
             let Ok(within) = real.strip_prefix(&source) else {
                 continue;
             };
-            // Only what exists can be covered, and it may be made while the program runs.
-            let made = folders::create_private(&real);
-            if made.is_err() && access != Access::Write {
+            // Only a folder that exists can be covered. Create it now, because it might otherwise appear while the
+            // program runs.
+            let created = folders::create_private(&real);
+            if created.is_err() && access != Access::Write {
                 continue;
             }
-            made.map_err(|_| refusal("it could create"))?;
-            // A mount point cannot be renamed, so nothing on the way can be swapped for another.
+            created.map_err(|_| refusal("it could create"))?;
+            // Make each parent folder a mount point. Those cannot be renamed, so the program cannot swap one for
+            // another folder.
             if access == Access::Write {
-                for step in within
+                for ancestor in within
                     .ancestors()
                     .skip(1)
-                    .filter(|step| step.parent().is_some())
+                    .filter(|ancestor| ancestor.parent().is_some())
                 {
-                    self.bind(at.join(step), &source.join(step), access, owner);
+                    self.bind(at.join(ancestor), &source.join(ancestor), access, owner);
                 }
             }
             self.view.insert(at.join(within), Node::ReadOnlyFolder);
@@ -356,14 +369,14 @@ impl Layout {
     }
 }
 
-/// The grants that add something: none that lies in another with as much access.
+/// Checks each granted path, and drops those that lie inside another with at least the same access.
 fn distinct(paths: &[GrantedPath]) -> Result<Vec<&GrantedPath>, String> {
     let mut sorted: Vec<_> = paths.iter().collect();
     sorted.sort_by_key(|grant| (&grant.canonical, grant.access == Access::Read));
     let mut kept: Vec<&GrantedPath> = Vec::new();
     for grant in sorted {
-        check_place(&grant.canonical)?;
-        let kind = fs::metadata(&grant.canonical).map(|status| status.file_type());
+        check_not_reserved(&grant.canonical)?;
+        let kind = fs::metadata(&grant.canonical).map(|metadata| metadata.file_type());
         if kind.is_ok_and(|kind| {
             kind.is_socket() || kind.is_fifo() || kind.is_char_device() || kind.is_block_device()
         }) {
@@ -372,19 +385,21 @@ fn distinct(paths: &[GrantedPath]) -> Result<Vec<&GrantedPath>, String> {
                 grant.named.display()
             ));
         }
-        let mut around = kept
+        let mut enclosing = kept
             .iter()
             .filter(|outer| grant.canonical.starts_with(&outer.canonical));
-        if !around.any(|outer| outer.access == Access::Write || grant.access == Access::Read) {
+        if !enclosing.any(|outer| outer.access == Access::Write || grant.access == Access::Read) {
             kept.push(grant);
         }
     }
     Ok(kept)
 }
 
-fn check_place(path: &Path) -> Result<(), String> {
+/// Refuses a path that overlaps one of [`RESERVED`].
+fn check_not_reserved(path: &Path) -> Result<(), String> {
     let shown = path.display();
-    let overlaps = |reserved: &&str| zip(path, Path::new(reserved)).all(|(ours, its)| ours == its);
+    let overlaps =
+        |reserved: &&str| zip(path, Path::new(reserved)).all(|(left, right)| left == right);
     match RESERVED.into_iter().find(overlaps) {
         None => Ok(()),
         Some(reserved) if path.starts_with(reserved) => Err(format!(
@@ -420,18 +435,18 @@ fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
     paths
 }
 
-/// `word`, for a sandbox whose private folders are under `root`. It changes if it begins with one of
-/// the three folders that have a name at every level, or has one after its first `=`.
-pub fn placed(root: &str, word: &str) -> String {
-    let is_ours = |path: &str| {
+/// Rewrites `word` for a sandbox whose private folders are under `root`. `/in`, `/out` and `/skill` can be named at
+/// every isolation level, so `root` is put before one of them at the start of the word or after its first `=`.
+pub fn rebase(root: &str, word: &str) -> String {
+    let needs_root = |path: &str| {
         !path.starts_with(root)
             && [IN, OUT, FOLDER]
                 .iter()
                 .any(|folder| Path::new(path).starts_with(folder))
     };
     match word.split_once('=') {
-        _ if is_ours(word) => [root, word].concat(),
-        Some((option, path)) if is_ours(path) => format!("{option}={root}{path}"),
+        _ if needs_root(word) => [root, word].concat(),
+        Some((option, path)) if needs_root(path) => format!("{option}={root}{path}"),
         _ => word.into(),
     }
 }
