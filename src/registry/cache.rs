@@ -1,5 +1,5 @@
-//! The published skills that are loaded. The lock guards only the map: each skill is loaded, shrunk and dropped outside it,
-//! so a slow one holds up no call of another.
+//! The published skills that are loaded. The lock guards only the map: each skill is loaded, shrunk and dropped outside
+//! it, so a slow one holds up no call of another.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -15,7 +15,7 @@ use crate::result::Failure;
 pub struct Cache {
     /// By `ID@VERSION`.
     entries: Mutex<HashMap<String, Arc<Entry>>>,
-    /// When one more would be over this many, the skills that have no call running are unloaded.
+    /// When the cache has this many entries, adding another first unloads every skill with no running call.
     capacity: usize,
 }
 
@@ -33,8 +33,8 @@ impl Cache {
         }
     }
 
-    /// The skill that was loaded with these flags and terms. If there is none, one caller runs `load` and the others wait
-    /// for it. A failure is not cached.
+    /// The skill that was loaded with these flags and terms. If there is none, one caller runs `load` and the others
+    /// wait for it. A failure is not cached.
     pub async fn get_or_load(
         &self,
         name: String,
@@ -80,7 +80,8 @@ impl Cache {
             .any(|loaded| loaded.is(skill))
     }
 
-    /// Closes the sandboxes that no call has needed since the last time, and unloads the idle skills that then have none.
+    /// Closes the sandboxes that no call has needed since the last time, and unloads the idle skills that then have
+    /// none.
     pub fn shrink(&self) {
         let entries = lock(&self.entries).clone();
         for (name, entry) in entries {

@@ -1,31 +1,36 @@
-//! Which calls a canary gets, and whether it is to be withdrawn or get more.
+//! Decides which calls go to a canary, and whether to withdraw the canary or raise its share.
 
 use std::collections::VecDeque;
 
 use semver::Version;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use crate::base::digest::sha256;
 use crate::base::{clock, stats};
 use crate::result::Failure;
 use crate::store::{Canary, Kind, Record, Sample, Tx};
 
-/// Fewer calls than this show nothing.
-const ENOUGH: usize = 20;
-/// How many calls it needs at each share before it gets more.
+/// A canary is not judged on fewer calls than this. Half as many are enough for a p95, or for `stable` to be compared
+/// with.
+const MIN_SAMPLES: usize = 20;
+/// How many calls a canary needs at each share before the share is raised.
 const RAMP_CALLS: u32 = 40;
-/// In standard errors. Chance alone gives a difference that is clear about once in a thousand looks.
-const CLEAR: f64 = 3.0;
-const SUSPECT: f64 = 1.0;
-/// A call is slow at twice the p95 of `stable` and this many milliseconds, which the host's noise can add.
-const NOISE: u32 = 25;
+/// A canary that is worse than `stable` by this many standard errors is withdrawn. Chance alone gives such a difference
+/// about once in a thousand comparisons.
+const WITHDRAW_SCORE: f64 = 3.0;
+/// A canary that is worse by this many standard errors keeps its share, but gets no more.
+const HOLD_SCORE: f64 = 1.0;
+/// A call is slow if it takes longer than twice the p95 of `stable` plus this margin for the host's noise.
+const NOISE_MS: u32 = 25;
 
-/// A user's place among the hundred is fixed for each canary, so a larger share only adds users.
-pub fn takes(canary: &Canary, id: &str, user: Option<&str>) -> bool {
+/// Whether this call goes to the canary. Each user falls in one of 100 buckets, fixed for each canary, so a larger
+/// share only adds users. A call with no user gets a random bucket.
+pub fn takes_call(canary: &Canary, id: &str, user: Option<&str>) -> bool {
     let user = user.map_or_else(|| Uuid::new_v4().to_string(), String::from);
-    let digest = Sha256::digest(format!("{id}@{} {user}", canary.version));
-    u32::from_be_bytes([digest[0], digest[1], digest[2], digest[3]]) % 100 < canary.percent.into()
+    let digest = sha256(format!("{id}@{} {user}", canary.version));
+    let number = u32::from_str_radix(&digest[..8], 16).expect("a digest is hex");
+    number % 100 < canary.percent.into()
 }
 
 /// Adds a call of `version` to the comparison. The canary is then withdrawn, or given a larger share, if that is due.
@@ -47,7 +52,9 @@ pub fn add_sample(tx: &Tx, id: &str, version: &Version, sample: Sample) -> Resul
         Verdict::Stay => {}
         Verdict::Withdraw(reason) => return withdraw(tx, id, &canary.version, reason),
         Verdict::Grow(percent) => {
-            (canary.percent, canary.since, canary.calls) = (percent, clock::now(), 0);
+            canary.percent = percent;
+            canary.since = clock::now();
+            canary.calls = 0;
             let record =
                 Record::new(Kind::CanaryRamped, Record::OURSELVES).about(id, &canary.version);
             tx.append(record.with(json!({"percent": percent})))?;
@@ -56,7 +63,7 @@ pub fn add_sample(tx: &Tx, id: &str, version: &Version, sample: Sample) -> Resul
     tx.set_aliases(id, &aliases)
 }
 
-/// If `version` is the canary.
+/// Withdraws `version`, if it is the current canary.
 pub fn withdraw(tx: &Tx, id: &str, version: &Version, reason: String) -> Result<(), Failure> {
     let Some(mut aliases) = tx.aliases(id)?.filter(|aliases| aliases.is_canary(version)) else {
         return Ok(());
@@ -73,74 +80,80 @@ enum Verdict {
 }
 
 fn judge(canary: &Canary, now: i64) -> Verdict {
-    if canary.own.len() < ENOUGH {
+    if canary.own.len() < MIN_SAMPLES {
         return Verdict::Stay;
     }
-    let errors = errors(&canary.own, &canary.stable);
-    let slowness = slowness(&canary.own, &canary.stable);
-    let (doubt, reason) = if errors.0 >= slowness.0 {
+    let errors = error_score(&canary.own, &canary.stable);
+    let slowness = slowness_score(&canary.own, &canary.stable);
+    let (score, reason) = if errors.0 >= slowness.0 {
         errors
     } else {
         slowness
     };
-    let is_due =
-        canary.calls >= RAMP_CALLS && canary.ramp.is_some_and(|least| now - canary.since >= least);
-    match doubt {
-        CLEAR.. => Verdict::Withdraw(reason),
-        ..SUSPECT if is_due && canary.percent < 100 => {
+    let is_due = canary.calls >= RAMP_CALLS
+        && canary
+            .ramp
+            .is_some_and(|interval| now - canary.since >= interval);
+    match score {
+        WITHDRAW_SCORE.. => Verdict::Withdraw(reason),
+        ..HOLD_SCORE if is_due && canary.percent < 100 => {
             Verdict::Grow((canary.percent * 2).clamp(1, 100))
         }
         _ => Verdict::Stay,
     }
 }
 
-/// By how many standard errors it fails more often than `stable`, and that in words.
-fn errors(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) {
-    let [(failed, calls), (their_failed, their_calls)] = [own, stable].map(|samples| {
+/// By how many standard errors the canary fails more often than `stable`, and the reason to give if it is withdrawn for
+/// that.
+fn error_score(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) {
+    let [(failed, calls), (stable_failed, stable_calls)] = [own, stable].map(|samples| {
         (
             samples.iter().filter(|sample| sample.is_none()).count() as f64,
             samples.len() as f64,
         )
     });
     let reason = format!(
-        "{failed} of its last {calls} calls failed, and {their_failed} of stable's {their_calls}"
+        "{failed} of its last {calls} calls failed, and {stable_failed} of stable's {stable_calls}"
     );
-    if stable.len() < ENOUGH / 2 {
-        // With nothing to compare it with, only failing most calls is clearly bad.
-        return (failed / calls * 2.0 * CLEAR, reason);
+    if stable.len() < MIN_SAMPLES / 2 {
+        // With too few calls of `stable` to compare with, the canary is withdrawn only if at least half of its calls
+        // fail.
+        return (failed / calls * 2.0 * WITHDRAW_SCORE, reason);
     }
     // Pooled as if each had failed once more and succeeded once more, so that one failure is never enough.
-    let pooled = (failed + their_failed + 2.0) / (calls + their_calls + 4.0);
-    let spread = (pooled * (1.0 - pooled) * (1.0 / calls + 1.0 / their_calls)).sqrt();
-    let correction = (1.0 / calls + 1.0 / their_calls) / 2.0;
+    let pooled = (failed + stable_failed + 2.0) / (calls + stable_calls + 4.0);
+    let standard_error = (pooled * (1.0 - pooled) * (1.0 / calls + 1.0 / stable_calls)).sqrt();
+    let correction = (1.0 / calls + 1.0 / stable_calls) / 2.0;
     (
-        (failed / calls - their_failed / their_calls - correction) / spread,
+        (failed / calls - stable_failed / stable_calls - correction) / standard_error,
         reason,
     )
 }
 
-/// By how many standard errors more than one of its calls in twenty is slow.
-fn slowness(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) {
-    let (Some(ours), Some(theirs)) = (p95(own), p95(stable)) else {
+/// By how many standard errors the canary's share of slow calls exceeds 5%, and the reason to give if it is withdrawn
+/// for that.
+fn slowness_score(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) {
+    let (Some(canary_p95), Some(stable_p95)) = (p95(own), p95(stable)) else {
         return (f64::MIN, String::new());
     };
     let times = own.iter().flatten();
     let slow = times
         .clone()
-        .filter(|time| **time > theirs.saturating_mul(2).saturating_add(NOISE))
+        .filter(|time| **time > stable_p95.saturating_mul(2).saturating_add(NOISE_MS))
         .count() as f64;
     let expected = times.count() as f64 * 0.05;
     (
         (slow - expected - 0.5) / (expected * 0.95).sqrt(),
-        format!("its p95 was {ours} ms, and stable's {theirs} ms"),
+        format!("its p95 was {canary_p95} ms, and stable's {stable_p95} ms"),
     )
 }
 
 fn p95(samples: &VecDeque<Sample>) -> Option<u32> {
     let times = samples.iter().flatten().map(|time| f64::from(*time));
-    stats::percentile(times.clone(), 95)
-        .filter(|_| times.count() >= ENOUGH / 2)
-        .map(|time| time as u32)
+    if times.clone().count() < MIN_SAMPLES / 2 {
+        return None;
+    }
+    stats::percentile(times, 95).map(|time| time as u32)
 }
 
 #[cfg(test)]
@@ -213,7 +226,7 @@ mod tests {
     fn a_share_is_that_many_users_and_a_larger_one_keeps_them() {
         let users = |percent| {
             (0..2000)
-                .filter(|user| takes(&canary(percent), "a", Some(&user.to_string())))
+                .filter(|user| takes_call(&canary(percent), "a", Some(&user.to_string())))
                 .collect::<Vec<_>>()
         };
         let few = users(10);

@@ -1,4 +1,4 @@
-//! What a skill says of itself to its callers.
+//! The description of a skill that its callers see.
 
 use std::collections::BTreeMap;
 
@@ -12,12 +12,12 @@ use crate::manifest::skill_toml::Format;
 use crate::policy::granted::Granted;
 use crate::schema::Schema;
 
-/// All of it is the skill's own word, but for `read_only` and `open_world`.
+/// A skill's description. `read_only` and `open_world` depend on its grants; the rest is what its manifest claims.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Card {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// What it cannot do.
+    /// What the skill cannot do.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boundary: Option<String>,
     pub tags: Vec<String>,
@@ -25,15 +25,15 @@ pub struct Card {
     pub side_effects: Vec<String>,
     pub idempotent: bool,
     pub confirm: bool,
-    /// Whether its grants let it change nothing, and it claims no side effect.
+    /// Whether the skill's grants let it change nothing, and it declares no side effect and needs no confirmation.
     pub read_only: bool,
-    /// Whether they let it reach a network, a device or another skill.
+    /// Whether the skill's grants let it reach a network, a device or another skill.
     pub open_world: bool,
-    /// The errors of its own that it declares, by their codes.
+    /// The errors that the skill declares, by code.
     pub errors: BTreeMap<String, OwnError>,
-    /// The fields of its input that are files.
+    /// The input fields that take files.
     pub files: Vec<String>,
-    /// Whether its payload is a program's text.
+    /// Whether the payload wraps the program's plain text output.
     pub text_output: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input_schema: Option<Value>,
@@ -50,7 +50,7 @@ pub struct OwnError {
 }
 
 impl Card {
-    /// With the schemas that the skill was loaded with, whatever its files hold now.
+    /// Uses the schemas that the skill was loaded with, even if its files have changed since.
     pub fn of_loaded(skill: &Definition) -> Self {
         let [input_schema, output_schema] = [&skill.input, &skill.output]
             .map(|schema| schema.as_ref().map(|schema| schema.written.clone()));
@@ -61,7 +61,7 @@ impl Card {
         }
     }
 
-    /// For a skill that has loaded before, and so has schemas that need no check.
+    /// Reads the schemas without checking them, so the skill must have loaded successfully before.
     pub fn of_source(source: &Source, granted: Option<&Granted>) -> Self {
         let manifest = &source.manifest;
         let [input_schema, output_schema] =

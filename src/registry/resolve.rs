@@ -24,7 +24,7 @@ pub struct Registry {
     pub standbys: Standbys,
 }
 
-/// A name, and what about its call can change the version that it means.
+/// A skill's name, and the facts about its call that decide which version the name resolves to.
 #[derive(Clone)]
 pub struct Lookup {
     pub name: SkillName,
@@ -43,7 +43,7 @@ pub struct Resolution {
     pub skill: Result<Skill, Failure>,
 }
 
-/// What a name was found to mean. The call's record has this even if the skill then fails to load.
+/// The version that a name resolved to. The call's record has this even if the skill then fails to load.
 #[derive(Clone, Default)]
 pub struct Choice {
     pub version: Option<String>,
@@ -57,15 +57,16 @@ pub struct Choice {
     aliases: Option<(Version, Option<Version>)>,
 }
 
-/// How a call came to its side of a canary's comparison.
+/// How a call was routed to `stable` or to the canary.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Comparison {
+    /// The canary's share decided.
     Assigned,
     /// Its caller asked for the canary.
     Requested,
 }
 
-/// The releases that a lookup may get.
+/// The releases that a lookup may resolve to.
 struct Candidates {
     aliases: Aliases,
     named: Release,
@@ -183,7 +184,7 @@ impl Registry {
             let host = Arc::clone(&self.host);
             let database = Arc::clone(store.database());
             let release = release.clone();
-            let origin = Origin::Published(published.clone());
+            let origin = Origin::Published(Box::new(published.clone()));
             let Lookup { flags, warmup, .. } = lookup.clone();
             offload(move || {
                 let (source, grants) = open_release(&host, &database, &release, &flags)?;
@@ -225,8 +226,8 @@ impl Registry {
             && release.is_some_and(|release| release.terms == published.terms))
     }
 
-    /// Closes the sandboxes that no call has needed since the last time, and unloads the published skills that then have
-    /// none.
+    /// Closes the sandboxes that no call has needed since the last time, and unloads the published skills that then
+    /// have none.
     pub fn shrink(&self) {
         self.cache.shrink();
         for skill in self.served.all() {
@@ -251,8 +252,8 @@ impl Choice {
     }
 }
 
-/// A published version's manifest, and its grants under these flags. This blocks, and may fetch the version's files from
-/// PostgreSQL.
+/// A published version's manifest, and its grants under these flags. This blocks, and may fetch the version's files
+/// from PostgreSQL.
 pub fn open_release(
     host: &Host,
     database: &Database,
@@ -294,7 +295,7 @@ fn candidates(tx: &Tx, lookup: &Lookup) -> Result<Candidates, Failure> {
         Some(canary)
             if name.which == Which::Stable
                 && (lookup.wants_canary
-                    || canary::takes(canary, &named.skill_id, caller.user.as_deref())) =>
+                    || canary::takes_call(canary, &named.skill_id, caller.user.as_deref())) =>
         {
             tx.release(&named.skill_id, &canary.version)?
         }

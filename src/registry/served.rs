@@ -1,4 +1,5 @@
-//! What a server adds to the published skills: the skills of its folders, and standbys. Both are empty in a command.
+//! What a server adds to the published skills: the skills of its folders, and standbys. Both are empty outside a
+//! server.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;

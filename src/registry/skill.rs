@@ -13,8 +13,8 @@ use crate::manifest::plan::Plan;
 use crate::policy::Grants;
 use crate::result::Failure;
 
-/// A loaded skill, with its grants. It keeps sandboxes ready between calls, so load it once and share it. A clone shares
-/// those sandboxes. After editing anything in its folder, load it again.
+/// A loaded skill, with its grants. It keeps sandboxes ready between calls, so load it once and share it. A clone
+/// shares those sandboxes. After editing anything in its folder, load it again.
 #[derive(Clone)]
 pub struct Skill {
     pub(crate) definition: Arc<Definition>,
@@ -40,7 +40,7 @@ pub enum Origin {
     Path,
     /// A folder that a server loads again when it changes, with the folder's digest.
     Served(String),
-    Published(Published),
+    Published(Box<Published>),
 }
 
 impl Skill {
@@ -90,7 +90,7 @@ impl Skill {
         let (digest, published) = match origin {
             Origin::Path => (None, None),
             Origin::Served(digest) => (Some(digest), None),
-            Origin::Published(published) => (Some(published.digest.clone()), Some(published)),
+            Origin::Published(published) => (Some(published.digest.clone()), Some(*published)),
         };
         let definition = Definition {
             blank_fallback: source.blank_fallback(output.as_ref())?,
@@ -130,7 +130,7 @@ impl Skill {
         }
     }
 
-    /// Whether it has a clone, as it does while a call runs.
+    /// Whether this skill has a clone, as it does while a call runs.
     pub(super) fn is_shared(&self) -> bool {
         Arc::strong_count(&self.work) > 1
     }
@@ -156,7 +156,8 @@ impl Flow {
                 Skill::assemble(Origin::Path, part, names, grants, host, Warmup::OnFirstCall)?,
             ))
         };
-        // Where grants are for many skills, `--timeout` is only the most that one may ask for.
+        // When the grants are shared by many skills, `--timeout` is only the maximum that each may ask for, not a
+        // deadline.
         let timeout_flag = match grants.limits() {
             Ok(flags) if !grants.on_request => flags.time(Limit::Timeout),
             _ => None,

@@ -1,40 +1,42 @@
-//! A skill as a model's tool, for MCP and for the catalogue.
+//! Presents a skill as a tool that a model can call, for MCP and for the catalogue.
 
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use super::card::Card;
+use crate::base::digest::sha256;
+use crate::base::text;
 
-/// The one argument of a tool whose skill takes something other than an object.
+/// The name of a tool's only argument, if the skill's input is not an object.
 pub const WRAPPED: &str = "input";
 
 /// The most bytes of one skill's schema, or of any other fact, that a model is shown in a list of many.
 pub const MAX_BRIEF: usize = 16 << 10;
-const MAX_LENGTH: usize = 64;
-/// No id has a capital, so a name with one is never a plain id's.
-const MARK: &str = "-X";
+const MAX_NAME_LENGTH: usize = 64;
+/// Comes before the hash in a shortened name. An id has no capital letter, so no other name contains this.
+const HASH_MARKER: &str = "-X";
 const HASH_DIGITS: usize = 24;
 
-/// Clients take only 64 of `A-Za-z0-9_-`. It follows from the id alone, so it never changes, and no two ids have
-/// the same. Each dot becomes `__`. An id that cannot be read back from that is cut short and gets a hash.
+/// The tool name for a skill's id. Clients accept at most 64 characters of `A-Za-z0-9_-`, so each dot becomes `__`. If
+/// the result is too long or cannot be turned back into the id, it is truncated and a hash is appended. The name
+/// depends only on the id, so it never changes, and no two ids share one.
 pub fn name(id: &str) -> String {
     let name = id.replace('.', "__");
-    if name.len() <= MAX_LENGTH && name.replace("__", ".") == id {
+    if name.len() <= MAX_NAME_LENGTH && name.replace("__", ".") == id {
         return name;
     }
-    let start = &name[..name.len().min(MAX_LENGTH - MARK.len() - HASH_DIGITS)];
-    format!(
-        "{start}{MARK}{}",
-        &hex::encode(Sha256::digest(id))[..HASH_DIGITS]
-    )
+    let start = &name[..name
+        .len()
+        .min(MAX_NAME_LENGTH - HASH_MARKER.len() - HASH_DIGITS)];
+    format!("{start}{HASH_MARKER}{}", &sha256(id)[..HASH_DIGITS])
 }
 
-/// The id, unless the name has a hash in it.
+/// The id for a tool name, or `None` if the name ends in a hash.
 pub fn plain_id(name: &str) -> Option<String> {
-    (!name.contains(MARK)).then(|| name.replace("__", "."))
+    (!name.contains(HASH_MARKER)).then(|| name.replace("__", "."))
 }
 
-/// One tool that a client cannot read costs it the whole list. Some take no `true` for a property's schema.
+/// Replaces each property schema that is `true` or `false` with the equivalent object. Some clients reject a boolean
+/// there, and one tool that a client cannot parse makes it drop the whole list.
 pub fn portable(mut schema: Value) -> Value {
     for property in schema
         .get_mut("properties")
@@ -63,24 +65,20 @@ pub fn brief(schema: Value) -> Value {
 
 impl Card {
     pub fn tool_description(&self, id: &str, description: Option<&str>) -> String {
-        let files = format!(
-            r#"A file in {} is {{"name", "text"}} or {{"name", "base64"}}."#,
-            self.files.join(" or ")
-        );
-        let parts = [
-            Some(description.unwrap_or(id).to_owned()),
-            self.boundary.as_ref().map(|boundary| {
-                format!(
-                    "Boundary: {}",
-                    crate::base::text::shorten(boundary, MAX_BRIEF)
-                )
-            }),
-            (!self.files.is_empty()).then_some(files),
-        ];
-        Vec::from_iter(parts.into_iter().flatten()).join("\n\n")
+        let mut paragraphs = vec![description.unwrap_or(id).to_owned()];
+        if let Some(boundary) = &self.boundary {
+            paragraphs.push(format!("Boundary: {}", text::shorten(boundary, MAX_BRIEF)));
+        }
+        if !self.files.is_empty() {
+            paragraphs.push(format!(
+                r#"A file in {} is {{"name", "text"}} or {{"name", "base64"}}."#,
+                self.files.join(" or ")
+            ));
+        }
+        paragraphs.join("\n\n")
     }
 
-    /// A tool's arguments are always an object.
+    /// The tool's input schema. A tool's arguments are always an object, so any other input is wrapped in one.
     pub fn tool_schema(&self) -> Value {
         let mut schema = self
             .input_schema
@@ -91,7 +89,7 @@ impl Card {
             schema["type"] = "object".into();
             return portable(schema);
         }
-        // With an id of its own, its references still lead into itself.
+        // With its own `$id`, the schema's references still resolve within it after it is nested.
         schema["$id"] = schema
             .get("$id")
             .cloned()
@@ -99,6 +97,7 @@ impl Card {
         json!({"type": "object", "required": [WRAPPED], "properties": {WRAPPED: schema}})
     }
 
+    /// Whether the tool takes the skill's input under [`WRAPPED`].
     pub fn is_wrapped(&self) -> bool {
         self.input_schema
             .as_ref()
@@ -123,7 +122,7 @@ mod tests {
             prop_assert_eq!(names.len(), ids.len());
             for id in ids {
                 let name = name(&id);
-                prop_assert!(name.len() <= MAX_LENGTH && !name.contains('.') && plain_id(&name).is_none_or(|back| back == id));
+                prop_assert!(name.len() <= MAX_NAME_LENGTH && !name.contains('.') && plain_id(&name).is_none_or(|back| back == id));
             }
         }
     }
