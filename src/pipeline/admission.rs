@@ -1,4 +1,5 @@
-//! Lets a call in, or refuses it, by the limits on concurrency and by the skill's health. Afterwards it updates that health.
+//! Lets a call in, or refuses it, by the limits on concurrency and by the skill's health. Afterwards it updates that
+//! health.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use super::call::Call;
 use super::health::{self, Admission, Signal};
 use super::health_record::StoredHealth;
-use super::limiter::{Bounds, Permit, PermitId};
+use super::limiter::{Permit, PermitId, ServerLimits};
 use super::request::Purpose;
 use crate::base::clock;
 use crate::base::limits::Limit;
@@ -15,7 +16,7 @@ use crate::registry::{Choice, Skill};
 use crate::result::{Code, Failure, Health};
 use crate::store::{HealthState, Outage, Store};
 
-/// How long after its timeout a trial is taken to be lost.
+/// A trial that has not ended this long after the skill's timeout is assumed to be lost.
 const TRIAL_MARGIN: Duration = Duration::from_secs(2);
 
 /// A call that was let in. It counts against the limits on concurrency until this is dropped.
@@ -28,7 +29,7 @@ pub struct Ticket<'a> {
 
 pub struct Refusal {
     pub failure: Failure,
-    /// Set if the call got as far as reading it.
+    /// The skill's health, if the call got as far as reading it.
     pub health: Option<Health>,
     /// Whether the call was refused for its own caller's crashes, while the skill serves other callers.
     pub is_callers_outage: bool,
@@ -52,7 +53,7 @@ pub async fn admit<'a>(
     let mut stored = StoredHealth::new(store, Arc::clone(skill));
     let caller = caller_to_blame(call);
     let force = call.request.force;
-    let trial_time = skill
+    let trial_timeout = skill
         .granted
         .limits
         .time(Limit::Timeout)
@@ -64,7 +65,10 @@ pub async fn admit<'a>(
         clock::now(),
     ) {
         Some(outage) if !force => (Admission::Refused(outage.clone()), true),
-        _ => (health::admit(state, force, trial_time, clock::now()), false),
+        _ => (
+            health::admit(state, force, trial_timeout, clock::now()),
+            false,
+        ),
     };
     match stored.update(decide).await? {
         (Admission::Refused(outage), is_callers_outage) => Err(Refusal {
@@ -87,15 +91,15 @@ async fn acquire_permit<'a>(
 ) -> Result<Permit<'a>, Failure> {
     let supervisor = call.supervisor;
     let config = supervisor.host.config()?;
-    let bounds = match &supervisor.server {
-        Some(server) => Bounds::new(&config.serve, server.machine_memory),
-        None => Bounds::NONE,
+    let limits = match &supervisor.server {
+        Some(server) => ServerLimits::new(&config.serve, server.machine_memory),
+        None => ServerLimits::NONE,
     };
     let parent_permit = call.request.nesting.parent_permit;
     let acquire =
         supervisor
             .limiter
-            .acquire(&skill.definition, &call.caller, bounds, parent_permit);
+            .acquire(&skill.definition, &call.caller, limits, parent_permit);
     let permit = call.interrupt().guard(acquire).await?;
     // A nested call is not checked, as a flow keeps the versions that it began with.
     if permit.waited
@@ -113,7 +117,8 @@ async fn acquire_permit<'a>(
     Ok(permit)
 }
 
-/// Who gets an outage of their own if the call crashes the skill. With no user, the operator stands for every caller.
+/// The caller who gets a separate outage if this call crashes the skill. A probe has none. Nor does a call with no
+/// user, because the operator may be calling for anyone.
 fn caller_to_blame(call: &Call) -> Option<String> {
     (call.caller.user.is_some() && call.request.purpose != Purpose::Probe)
         .then(|| call.caller.key())
@@ -149,7 +154,7 @@ impl Ticket<'_> {
         let signal = if skill.is_flow() {
             Signal::KeptContract
         } else if hit_inherited_limit {
-            Signal::Nothing
+            Signal::Inconclusive
         } else if call.request.purpose == Purpose::Probe {
             Signal::of_probe(failure)
         } else {

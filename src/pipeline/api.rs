@@ -13,17 +13,17 @@ use crate::exec::{Definition, NestedCall};
 use crate::result::{CallResult, Code, Denied, Failure};
 use crate::store::key_of;
 
-/// Makes the call that `skill` asks for in `asked`, and replies to it.
+/// Makes the call that `skill` asks for in `api_request`, and replies to it.
 pub async fn answer(
     call: &Call<'_>,
     skill: &Definition,
     permit: PermitId,
-    asked: ApiRequest,
+    api_request: ApiRequest,
     cancel: CancellationToken,
 ) -> NestedCall {
     let mut request = call.child(skill, Some(permit));
-    request.nesting.end_within(Some(asked.time_left));
-    let (target, denied) = match dispatch::read(&asked.headers, &asked.body) {
+    request.nesting.end_within(Some(api_request.time_left));
+    let (target, denied) = match dispatch::read(&api_request.headers, &api_request.body) {
         Err(refusal) => (Target::Refused(None, refusal), None),
         Ok((
             name,
@@ -35,7 +35,8 @@ pub async fn answer(
             },
         )) => {
             request.input = input;
-            // The skill has keys of its own, so that it can neither read nor block its caller's calls.
+            // Idempotency keys are scoped to the calling skill, so that it can neither read nor block its caller's
+            // calls.
             request.key = key.map(|key| key_of(&(skill.identity(), key)));
             request.confirm = confirm && call.request.confirm;
             allowed_target(skill, name)
@@ -45,7 +46,9 @@ pub async fn answer(
     let is_nested = call.request.nesting.parent_permit.is_some();
     let hit_inherited_limit =
         is_nested && result.is_any(&[Code::CALL_LIMIT, Code::CALL_CYCLE_DETECTED]);
-    let _ = asked.reply.send(dispatch::response(&for_a_skill(result)));
+    let _ = api_request
+        .reply
+        .send(dispatch::response(&without_admin_details(result)));
     NestedCall {
         denied,
         hit_inherited_limit,
@@ -77,7 +80,7 @@ fn allowed_target(skill: &Definition, name: String) -> (Target, Option<Denied>) 
 }
 
 /// Leaves out what only an admin may see. A skill is no admin, whoever its caller is.
-fn for_a_skill(mut result: CallResult) -> CallResult {
+fn without_admin_details(mut result: CallResult) -> CallResult {
     result.stderr.clear();
     result.warnings.clear();
     if let Some(fallback) = &mut result.fallback {

@@ -1,4 +1,4 @@
-//! From a credential to a caller.
+//! Turns a credential into a caller.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use crate::result::{Code, Failure};
 use crate::store::Database;
 
 pub struct Authenticated {
-    /// A caller who is refused has no permission, and a name only for the record, if even that is known.
+    /// A refused caller has no permissions. Their name, if it is known, is only for the record.
     pub caller: Caller,
     pub outcome: Result<(), Failure>,
 }

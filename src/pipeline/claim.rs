@@ -1,5 +1,5 @@
-//! Duplicates. A call claims its idempotency key and its input before the skill starts, and a later call that finds the
-//! claim gets the first call's result. The same write says that the call has begun.
+//! Deduplication. A call claims its idempotency key and its input before the skill starts, and a later call that finds
+//! the claim gets the first call's result. The same transaction records that the call has begun.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -17,10 +17,11 @@ use crate::policy::access;
 use crate::result::{CallResult, Code, Effect, Failure};
 use crate::store::{Claim, Database, Lease, Record, Store, Tx, key_of};
 
-/// How often a duplicate checks whether the first call has ended, at first.
-const POLL: Duration = Duration::from_millis(5);
-/// For how many milliseconds the duplicates that were waiting can read a result that no later call will get.
-const HANDOVER: i64 = 60_000;
+/// The shortest interval at which a duplicate checks whether the first call has ended. The interval grows as it waits.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// The minimum time that a result is stored, so that the duplicates that were waiting can read it even if later calls
+/// will run again.
+const MIN_RESULT_TTL_MS: i64 = 60_000;
 
 pub enum Claimed {
     /// The call goes on, and the store does not know that it has begun.
@@ -41,15 +42,18 @@ struct Key {
     is_idempotency_key: bool,
 }
 
-/// Who has the keys that a call wants.
-enum Contest {
-    /// With the progress of an earlier run of a flow.
+/// The outcome of one try to claim a call's keys.
+enum ClaimOutcome {
+    /// This call has the keys now. If it resumes a flow, this holds the earlier run's progress.
     Ours(Option<String>),
+    /// Another call has a key, and is still running.
     Running(Claim),
+    /// Another call has a key, and ended with this result.
     Answered(Claim, Box<CallResult>),
 }
 
-/// `if_lost` is the call's record if its supervisor dies.
+/// Claims the call's keys, or waits for the result of the call that has them. `if_lost` is the record to write for this
+/// call if its supervisor dies.
 pub async fn claim(
     call: &Call<'_>,
     resolved: &Resolved,
@@ -83,15 +87,15 @@ pub async fn claim(
     let lease = store
         .on_writer(move |database| lease(database, &id))
         .await?;
-    let runs = &resolved.skill.definition;
+    let running_skill = &resolved.skill.definition;
     let ours = Claim {
         execution_id: call.execution_id.clone(),
         inputs: input_hashes(call.request, input_hash).await,
-        idempotent: runs.manifest().idempotent || runs.is_flow(),
+        idempotent: running_skill.manifest().idempotent || running_skill.is_flow(),
         permissions: skill.permissions().into_iter().cloned().collect(),
         caller: call.caller.key(),
         identity: skill.identity().into(),
-        is_flow: runs.is_flow(),
+        is_flow: running_skill.is_flow(),
         progress: None,
     };
     let (first, mut result) = loop {
@@ -100,23 +104,25 @@ pub async fn claim(
         let keys = keys(skill, call, &ours.inputs, &config.results)?;
         let claim = ours.clone();
         let if_lost = if_lost.clone();
-        let contest = store.on_writer(move |database| {
-            database.write_durably(|tx| take(tx, &keys, &claim, &if_lost))
+        let outcome = store.on_writer(move |database| {
+            database.write_durably(|tx| try_claim(tx, &keys, &claim, &if_lost))
         });
-        match contest.await? {
-            Contest::Ours(flow_progress) => {
+        match outcome.await? {
+            ClaimOutcome::Ours(flow_progress) => {
                 return Ok(Claimed::Ours {
                     lease,
                     flow_progress,
                 });
             }
-            Contest::Answered(first, result) => break (first, result),
-            Contest::Running(first) => {
+            ClaimOutcome::Answered(first, result) => break (first, result),
+            ClaimOutcome::Running(first) => {
                 let ended = call
                     .interrupt()
                     .guard(result_when_ended(store, &first.execution_id))
                     .await?;
-                if let (Some(result), true) = (ended, first.identity == ours.identity) {
+                if let Some(result) = ended
+                    && first.identity == ours.identity
+                {
                     break (first, result);
                 }
             }
@@ -158,7 +164,8 @@ async fn result_when_ended(
         if !store.read(move |tx| tx.is_running(&id)).await? {
             break;
         }
-        tokio::time::sleep((began.elapsed() / 8).clamp(POLL, POLL * 20)).await;
+        tokio::time::sleep((began.elapsed() / 8).clamp(MIN_POLL_INTERVAL, MIN_POLL_INTERVAL * 20))
+            .await;
     }
     // In a later transaction, which sees what the call wrote before it released its lease.
     let id = execution_id.to_owned();
@@ -175,7 +182,8 @@ fn without_store(skill: &Definition, request: &Request) -> Result<Claimed, Failu
     Ok(Claimed::Unrecorded { warning })
 }
 
-/// The input's hash, and its hash as it was sent, which a new version's defaults do not change.
+/// The input's hash, and also its hash before defaults were filled in, which stays the same if a new version changes
+/// them.
 async fn input_hashes(request: &Request, input_hash: &str) -> Vec<String> {
     let mut hashes = vec![input_hash.to_owned()];
     if request.files.is_empty() {
@@ -189,8 +197,8 @@ async fn input_hashes(request: &Request, input_hash: &str) -> Vec<String> {
     hashes
 }
 
-/// Those of the idempotency key come first. All versions of a published skill share their keys, so a caller's own are
-/// claimed whether or not this version shares duplicates among callers.
+/// The keys that the call must claim, with those for its idempotency key first. All versions of a published skill share
+/// their keys, so the keys scoped to the caller are claimed even if this version shares duplicates among callers.
 fn keys(
     skill: &Definition,
     call: &Call,
@@ -200,14 +208,17 @@ fn keys(
     let mut scopes = vec![call.caller.key()];
     let owner = match &skill.published {
         Some(published) => {
-            scopes.extend(published.terms.share_duplicates.then(String::new));
+            if published.terms.share_duplicates {
+                // The empty scope is shared by all callers.
+                scopes.push(String::new());
+            }
             format!("{}@", skill.id())
         }
         None => skill.identity().into(),
     };
     let mut keys = Vec::new();
-    let mut add = |is_idempotency_key: bool, value: &String, lasts: Duration| {
-        let expires = clock::now() + clock::millis(lasts);
+    let mut add = |is_idempotency_key: bool, value: &String, ttl: Duration| {
+        let expires = clock::now() + clock::millis(ttl);
         keys.extend(scopes.iter().map(|scope| Key {
             name: key_of(&(&owner, scope, is_idempotency_key, value)),
             expires,
@@ -220,21 +231,26 @@ fn keys(
         add(true, key, results.key_age);
     }
     if let Some(window) = skill.manifest().dedupe {
-        input_hashes
-            .iter()
-            .for_each(|hash| add(false, hash, window));
+        for hash in input_hashes {
+            add(false, hash, window);
+        }
     }
     Ok(keys)
 }
 
-/// A call writes its result before it lets go of its lease. So one that is seen to have no lease,
-/// and then no result, will never have one.
-fn take(tx: &Tx, keys: &[Key], ours: &Claim, if_lost: &Record) -> Result<Contest, Failure> {
+/// Claims all of `keys`, unless another call has one. A call writes its result before it releases its lease, so a call
+/// that is seen to have no lease, and then no result, will never have a result.
+fn try_claim(
+    tx: &Tx,
+    keys: &[Key],
+    ours: &Claim,
+    if_lost: &Record,
+) -> Result<ClaimOutcome, Failure> {
     tx.record_lost_calls()?;
-    // In one order, so that two nodes cannot each have one that the other waits for.
-    BTreeSet::from_iter(keys.iter().map(|key| &key.name))
-        .into_iter()
-        .try_for_each(|name| tx.lock("claim", name))?;
+    // Lock in sorted order, so that two nodes cannot deadlock.
+    for name in BTreeSet::from_iter(keys.iter().map(|key| &key.name)) {
+        tx.lock("claim", name)?;
+    }
     let mut ours = ours.clone();
     for (index, key) in keys.iter().enumerate() {
         let Some(found) = tx
@@ -243,15 +259,15 @@ fn take(tx: &Tx, keys: &[Key], ours: &Claim, if_lost: &Record) -> Result<Contest
         else {
             continue;
         };
-        // On another node it may have ended, and changed its claim, since that was read.
+        // The other call may have ended on another node and changed its claim since the read above, so read the claim
+        // again.
         let is_running = tx.is_running(&found.execution_id)?;
-        let Some(first) = (if is_running {
+        let first = if is_running {
             Some(found)
         } else {
             tx.claim(&key.name)?
-        }) else {
-            continue;
         };
+        let Some(first) = first else { continue };
         let id = &first.execution_id;
         if key.is_idempotency_key && !first.inputs.iter().any(|input| ours.inputs.contains(input)) {
             let failure = Code::IDEMPOTENCY_CONFLICT
@@ -260,25 +276,27 @@ fn take(tx: &Tx, keys: &[Key], ours: &Claim, if_lost: &Record) -> Result<Contest
                 .suggest("Use a new key for a new input.")
                 .detail("first_execution_id", &**id));
         }
-        // The id may have been removed since, and published by somebody else.
-        let is_same = first.identity == ours.identity;
-        let contest = match tx.kept(id)?.filter(|_| is_same && first.progress.is_none()) {
-            Some((result, _)) => Contest::Answered(first.clone(), result),
-            None if is_running => Contest::Running(first.clone()),
-            None if first.progress.is_none() && first.idempotent && ours.idempotent => continue,
-            // The claims of a flow's steps are one caller's.
-            None if first.progress.is_some()
+        // The skill may have been removed since, and its id published again by somebody else.
+        let is_same_skill = first.identity == ours.identity;
+        let outcome = match tx.kept(id)? {
+            Some((result, _)) if is_same_skill && first.progress.is_none() => {
+                ClaimOutcome::Answered(first.clone(), result)
+            }
+            _ if is_running => ClaimOutcome::Running(first.clone()),
+            _ if first.progress.is_none() && first.idempotent && ours.idempotent => continue,
+            // Only the same caller can resume a flow, because the claims of its steps are scoped to that caller.
+            _ if first.progress.is_some()
                 && ours.is_flow
-                && is_same
+                && is_same_skill
                 && first.caller == ours.caller =>
             {
                 ours.progress = ours.progress.or(first.progress);
                 tx.change_claims(id, |claim| *claim = ours.clone())?;
                 continue;
             }
-            None => return Err(unknown(id)),
+            _ => return Err(outcome_unknown(id)),
         };
-        // A new key for an input that has run stands for that run, after the window too.
+        // A new idempotency key for an input that has already run refers to that run, even after the dedupe window.
         for earlier in keys[..index]
             .iter()
             .filter(|earlier| earlier.is_idempotency_key)
@@ -286,16 +304,17 @@ fn take(tx: &Tx, keys: &[Key], ours: &Claim, if_lost: &Record) -> Result<Contest
             tx.set_claim(&earlier.name, &first, earlier.expires)?;
             tx.keep_longer(id, earlier.expires)?;
         }
-        return Ok(contest);
+        return Ok(outcome);
     }
-    keys.iter()
-        .try_for_each(|key| tx.set_claim(&key.name, &ours, key.expires))?;
+    for key in keys {
+        tx.set_claim(&key.name, &ours, key.expires)?;
+    }
     tx.begin(&ours.execution_id, if_lost)?;
     tx.expire_claims()?;
-    Ok(Contest::Ours(ours.progress))
+    Ok(ClaimOutcome::Ours(ours.progress))
 }
 
-fn unknown(first: &str) -> Failure {
+fn outcome_unknown(first: &str) -> Failure {
     Code::OUTCOME_UNKNOWN
         .because("this call was begun before and left no result, so it may have done its work")
         .suggest(format!("Find out whether it did; `sandbox logs {first}` may say. To run it again, use a new key or wait out the dedupe window."))
@@ -328,12 +347,12 @@ pub fn settle(
             claim.idempotent = false;
         })?;
     }
-    let handover = clock::now() + HANDOVER;
+    let min_expiry = clock::now() + MIN_RESULT_TTL_MS;
     if is_final {
         return tx.keep(
             id,
             &report.storable_result(),
-            expires.max(handover),
+            expires.max(min_expiry),
             results.max_size,
         );
     }
@@ -343,7 +362,7 @@ pub fn settle(
     if !result.effect.has_started() || result.is_any(&[Code::CANCELLED]) {
         return Ok(());
     }
-    tx.keep(id, &report.storable_result(), handover, results.max_size)
+    tx.keep(id, &report.storable_result(), min_expiry, results.max_size)
 }
 
 /// Whether a skill that ended with this result must not run again for a duplicate.

@@ -1,4 +1,4 @@
-//! Holds a call's input and output to the skill's schemas.
+//! Validates a call's input and output against the skill's schemas.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -19,9 +19,9 @@ use crate::result::{Code, Failure};
 use crate::schema::mismatch;
 
 /// How much of an output that is not JSON is quoted.
-const QUOTED: usize = 200;
+const MAX_QUOTED_BYTES: usize = 200;
 /// How much of a field goes into the audit log.
-const AUDITED: usize = 256;
+const MAX_AUDIT_FIELD_BYTES: usize = 256;
 
 pub struct CheckedInput {
     /// The fields that go into the audit log. A refused input has them too, if it is JSON.
@@ -43,7 +43,7 @@ pub async fn check_input(skill: &Skill, request: &Request) -> CheckedInput {
         let input = parse_input(&bytes).and_then(|document| {
             audit_fields = audited(&skill.definition, &document);
             let input = conform(&skill, &host_files, document)?;
-            // Again, now that it has its defaults.
+            // Read the fields again, now that defaults are filled in.
             audit_fields = audited(&skill.definition, &input.document);
             Ok(input)
         });
@@ -88,7 +88,12 @@ fn audited(skill: &Definition, input: &Json) -> BTreeMap<String, String> {
     let found =
         names.filter_map(|name| Some((name, name.split('.').try_fold(input.part(), Part::get)?)));
     found
-        .map(|(name, part)| (name.clone(), text::shorten(&part.text(), AUDITED).into()))
+        .map(|(name, part)| {
+            (
+                name.clone(),
+                text::shorten(&part.text(), MAX_AUDIT_FIELD_BYTES).into(),
+            )
+        })
         .collect()
 }
 
@@ -106,8 +111,8 @@ pub async fn check_output(skill: &Arc<Definition>, output: Output, mask: Mask) -
     .await
 }
 
-/// A failure quotes the output, and may cut a secret in two where a mask would not find it. So the failure that is given
-/// is that of the masked output.
+/// A failure quotes the output, and may cut a secret in two where a mask would not find it. So the failure that is
+/// given is that of the masked output.
 fn without_secrets(failure: Failure, skill: &Definition, output: &Output, mask: &Mask) -> Failure {
     let bytes = mask.document(&output.bytes);
     if bytes == output.bytes {
@@ -142,8 +147,8 @@ fn json_output(
     }: &Output,
 ) -> Result<Json, Failure> {
     skill.parse_output(stdout).map_err(|reason| {
-        let start = String::from_utf8_lossy(&stdout[..stdout.len().min(2 * QUOTED)]);
-        let start = text::shorten(&start, QUOTED);
+        let start = String::from_utf8_lossy(&stdout[..stdout.len().min(2 * MAX_QUOTED_BYTES)]);
+        let start = text::shorten(&start, MAX_QUOTED_BYTES);
         let message = match stdout.trim_ascii() {
             b"" => format!("the skill exited with {code} and printed nothing"),
             _ => format!("the output {reason}; it begins {start:?}"),

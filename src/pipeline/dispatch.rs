@@ -1,4 +1,4 @@
-//! `POST /dispatch` as it is on the wire, for a server's callers and for `$SKILL_API`.
+//! The request and response format of `POST /dispatch`, for a server's callers and for `$SKILL_API`.
 
 use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use hyper::{HeaderMap, Response, StatusCode};
@@ -17,7 +17,7 @@ use crate::result::{CallResult, Code, Failure};
 pub struct Dispatch {
     /// An id, alone or with @1.3.0, @1, @stable, @canary or @latest.
     skill_id: String,
-    /// The skill's input. Nothing means {}.
+    /// The skill's input. The default is {}.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Value")]
     input_data: Option<Box<RawValue>>,
@@ -29,17 +29,18 @@ pub struct Dispatch {
 #[serde(default)]
 struct Context {
     session_id: Option<String>,
-    /// For a skill that must be confirmed.
+    /// Confirms the call, for a skill that requires confirmation.
     confirm: Option<bool>,
-    /// It takes the permission act_as.
+    /// The user that the call is made for. This needs the permission act_as.
     user_id: Option<String>,
 }
 
+/// Keeps an explicit `null` as the input, which serde would otherwise treat as a missing field.
 fn present<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Box<RawValue>>, D::Error> {
     Box::deserialize(from).map(Some)
 }
 
-/// The skill's name, and a request that still needs its credential.
+/// Parses the skill's name and the request. The caller must still set the request's credential.
 pub fn read(headers: &HeaderMap, body: &[u8]) -> Result<(String, Request), Failure> {
     parse(headers, body).map_err(|message| {
         let failure = Code::BAD_REQUEST.because(text::shorten(&message, 500));
@@ -59,9 +60,9 @@ fn parse(headers: &HeaderMap, body: &[u8]) -> Result<(String, Request), String> 
         confirm,
         user_id,
     } = context.unwrap_or_default();
-    session_id
-        .iter()
-        .try_for_each(|id| access::check_name("a session's id", id))?;
+    if let Some(id) = &session_id {
+        access::check_name("a session's id", id)?;
+    }
     let header = |name| {
         headers
             .get(name)
@@ -83,7 +84,8 @@ fn parse(headers: &HeaderMap, body: &[u8]) -> Result<(String, Request), String> 
     Ok((skill_id, request))
 }
 
-/// Once anything has run the status is 200, so that no proxy repeats the call.
+/// The HTTP response for a result. If anything has run, the status is 200 even for a failure, so that no proxy repeats
+/// the call.
 pub fn response(result: &CallResult) -> Response<String> {
     let has_fallback_skill = result
         .fallback
@@ -97,9 +99,28 @@ pub fn response(result: &CallResult) -> Response<String> {
         || result.deduplicated
         || has_fallback_skill
         || result.precheck.is_some();
-    let (Some(failure), false) = (&result.error, has_run) else {
-        return response;
+    let failure = match &result.error {
+        Some(failure) if !has_run => failure,
+        _ => return response,
     };
+    *response.status_mut() = refusal_status(result);
+    let wait_ms = failure
+        .details
+        .as_ref()
+        .and_then(|details| details["retry_after_ms"].as_u64());
+    let headers = response.headers_mut();
+    if wait_ms.is_some() || failure.is(Code::BUSY) {
+        let seconds = wait_ms.unwrap_or(0).div_ceil(1000).max(1);
+        headers.insert(RETRY_AFTER, seconds.into());
+    }
+    if failure.is(Code::UNAUTHENTICATED) {
+        headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    response
+}
+
+/// The status for a call that failed before anything ran.
+fn refusal_status(result: &CallResult) -> StatusCode {
     let statuses: [(&[Code], _); 7] = [
         (&[Code::BAD_REQUEST], StatusCode::BAD_REQUEST),
         (&[Code::UNAUTHENTICATED], StatusCode::UNAUTHORIZED),
@@ -128,27 +149,14 @@ pub fn response(result: &CallResult) -> Response<String> {
         ),
         (&[Code::BUSY], StatusCode::TOO_MANY_REQUESTS),
     ];
-    *response.status_mut() = statuses
+    statuses
         .into_iter()
         .find(|(codes, _)| result.is_any(codes))
-        .map_or(StatusCode::SERVICE_UNAVAILABLE, |(_, status)| status);
-    let wait = failure
-        .details
-        .as_ref()
-        .and_then(|details| details["retry_after_ms"].as_u64())
-        .or(failure.is(Code::BUSY).then_some(0));
-    response
-        .headers_mut()
-        .extend(wait.map(|wait| (RETRY_AFTER, wait.div_ceil(1000).max(1).into())));
-    response.headers_mut().extend(
-        failure
-            .is(Code::UNAUTHENTICATED)
-            .then_some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-    );
-    response
+        .map_or(StatusCode::SERVICE_UNAVAILABLE, |(_, status)| status)
 }
 
-/// The trace and the span of a W3C `traceparent`. One that is not valid begins a new trace.
+/// The trace id and the span id in a W3C `traceparent` header. `None` if it is invalid, so that the call begins a new
+/// trace.
 pub fn trace_parent(header: &str) -> Option<(String, String)> {
     let is_id = |id: &str, length| {
         id.len() == length

@@ -29,8 +29,7 @@ pub struct FellBack {
 /// Where a caller's last good payload for an input is kept.
 pub struct CacheEntry {
     key: String,
-    /// In milliseconds.
-    lasts: i64,
+    ttl_ms: i64,
 }
 
 /// Tries each tier that the manifest has, in order. `None` if no fallback follows this result.
@@ -38,7 +37,10 @@ pub async fn fall_back(call: &Call<'_>, resolved: &Resolved, report: &Report) ->
     let skill = &resolved.skill.definition;
     let result = &report.result;
     let declared = skill.manifest().fallback.as_ref()?;
-    let failure = result.error.as_ref().filter(|failure| follows(failure))?;
+    let failure = result
+        .error
+        .as_ref()
+        .filter(|failure| allows_fallback(failure))?;
     if call.request.purpose != Purpose::Ordinary || result.deduplicated || result.precheck.is_some()
     {
         return None;
@@ -53,7 +55,10 @@ pub async fn fall_back(call: &Call<'_>, resolved: &Resolved, report: &Report) ->
         fallback: cached(call, skill, report).await,
         ..FellBack::default()
     };
-    if let (Some(name), None, false) = (&declared.skill, &fell_back.fallback, may_be_done) {
+    if let Some(name) = &declared.skill
+        && fell_back.fallback.is_none()
+        && !may_be_done
+    {
         fell_back = match prepare_for_skill(call, resolved, report).await {
             Ok(()) => call_skill(call, skill, name, &input, failure).await,
             Err(why) => FellBack::failed(name, &why),
@@ -73,7 +78,7 @@ pub async fn fall_back(call: &Call<'_>, resolved: &Resolved, report: &Report) ->
         let template = declared.payload.as_ref();
         let filled = template.and_then(|payload| payload.get_ref().fill(&find, Absent::Blank).ok());
         let payload = filled
-            .filter(|payload| fits(skill, payload).is_ok())
+            .filter(|payload| check_schema(skill, payload).is_ok())
             .or_else(|| skill.blank_fallback.clone());
         fell_back.fallback = Some(tier(
             "static",
@@ -99,11 +104,11 @@ pub async fn fall_back(call: &Call<'_>, resolved: &Resolved, report: &Report) ->
 }
 
 async fn cached(call: &Call<'_>, skill: &Definition, report: &Report) -> Option<Fallback> {
-    let CacheEntry { key, lasts } = cache_entry(skill, report)?;
+    let CacheEntry { key, ttl_ms } = cache_entry(skill, report)?;
     let store = call.supervisor.store_of(skill).ok()??;
     let (payload, time) = store.read(move |tx| tx.kept::<Json>(&key)).await.ok()??;
     // The payload may be an earlier version's, which had another schema or a longer cache.
-    if clock::now() >= time + lasts || fits(skill, &payload).is_err() {
+    if clock::now() >= time + ttl_ms || check_schema(skill, &payload).is_err() {
         return None;
     }
     let as_of = clock::timestamp(time);
@@ -117,7 +122,8 @@ async fn cached(call: &Call<'_>, skill: &Definition, report: &Report) -> Option<
     })
 }
 
-/// Checks that the fallback skill can be called safely. An error completes a sentence that begins with that skill's name.
+/// Checks that the fallback skill can be called safely. An error completes a sentence that begins with that skill's
+/// name.
 async fn prepare_for_skill(
     call: &Call<'_>,
     resolved: &Resolved,
@@ -126,11 +132,14 @@ async fn prepare_for_skill(
     if !call.request.files.is_empty() {
         return Err("was not called, as it cannot be given the host's files".into());
     }
-    let is_deduplicated = claim::is_deduplicated(resolved.requested(), call.request);
-    let (true, Ok(Some(store))) = (is_deduplicated, call.supervisor.store()) else {
+    if !claim::is_deduplicated(resolved.requested(), call.request) {
+        return Ok(());
+    }
+    let Ok(Some(store)) = call.supervisor.store() else {
         return Ok(());
     };
-    // Its work counts as this call's. So this call needs a claim, which no duplicate may take over if the call is lost.
+    // The fallback skill's work counts as this call's. So this call needs a claim, which no duplicate may take over if
+    // the call is lost.
     if report.lease.is_none() {
         return Err("was not called, as a duplicate could call it again".into());
     }
@@ -179,7 +188,7 @@ async fn call_skill(
     let payload = result.payload.unwrap_or_default();
     let usable = match result.error {
         Some(failure) => Err(format!("failed too: {failure}")),
-        None => fits(skill, &payload).map_err(|problem| {
+        None => check_schema(skill, &payload).map_err(|problem| {
             format!("gave what does not meet this skill's output schema: {problem}")
         }),
     };
@@ -223,7 +232,7 @@ pub fn cache_payload(
         tx.keep(
             &entry.key,
             &payload,
-            clock::now() + entry.lasts,
+            clock::now() + entry.ttl_ms,
             results.max_size,
         )?;
     }
@@ -231,26 +240,25 @@ pub fn cache_payload(
 }
 
 pub fn cache_entry(skill: &Definition, report: &Report) -> Option<CacheEntry> {
-    let lasts = skill.manifest().fallback.as_ref()?.cache?;
+    let ttl_ms = skill.manifest().fallback.as_ref()?.cache?;
     Some(CacheEntry {
         key: key_of(&(
             skill.identity(),
             report.caller.key(),
             report.result.input_hash.as_ref()?,
         )),
-        lasts: clock::millis(lasts.min(skill.granted.recovery.max_cache)),
+        ttl_ms: clock::millis(ttl_ms.min(skill.granted.recovery.max_cache)),
     })
 }
 
-/// Whether a fallback follows `failure`.
-fn follows(failure: &Failure) -> bool {
-    let is_ours_alone = [Code::STORE_UNAVAILABLE, Code::INTERNAL, Code::CANCELLED]
+fn allows_fallback(failure: &Failure) -> bool {
+    let is_excluded = [Code::STORE_UNAVAILABLE, Code::INTERNAL, Code::CANCELLED]
         .into_iter()
         .any(|code| failure.is(code));
-    failure.level != Level::Unrecoverable && !is_ours_alone
+    failure.level != Level::Unrecoverable && !is_excluded
 }
 
-fn fits(skill: &Definition, payload: &Json) -> Result<(), String> {
+fn check_schema(skill: &Definition, payload: &Json) -> Result<(), String> {
     skill
         .output
         .as_ref()

@@ -1,4 +1,4 @@
-//! A call of a flow: it starts afresh or goes on from its claim, and keeps its progress there.
+//! Runs a flow. It starts from its first step or resumes from the progress in its claim, and saves its progress there.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -191,7 +191,8 @@ impl Progress {
     }
 }
 
-/// This write does not wait for the disk. The next step's claim does, and takes this with it.
+/// Saves the flow's progress in its claim, without an fsync. The next step's claim is written durably, which flushes
+/// this write too.
 async fn save(call: &Call<'_>, progress: Option<String>) -> Result<(), Failure> {
     let (Some(progress), Some(store)) = (progress, call.supervisor.store()?) else {
         return Ok(());
@@ -209,7 +210,7 @@ async fn resume(
     earlier: &Progress,
     resumed: &mut Option<Choice>,
 ) -> Result<Skill, Failure> {
-    let cannot = |why: &str| {
+    let cannot_resume = |why: &str| {
         Code::OUTCOME_UNKNOWN
             .because(format!(
                 "this flow was begun before and cannot go on, as {why}"
@@ -221,9 +222,9 @@ async fn resume(
             .unknown()
     };
     let supervisor = call.supervisor;
-    let lasts = clock::millis(supervisor.host.config()?.results.key_age);
-    if clock::now() > earlier.began + lasts - lasts / 16 {
-        return Err(cannot("its steps' results are no longer kept"));
+    let key_age = clock::millis(supervisor.host.config()?.results.key_age);
+    if clock::now() > earlier.began + key_age - key_age / 16 {
+        return Err(cannot_resume("its steps' results are no longer kept"));
     }
     let mut flow = resolved.clone();
     if flow.definition.published.is_some() && earlier.version != *flow.definition.version() {
@@ -241,7 +242,7 @@ async fn resume(
             *resumed = Some(choice);
         }
         flow = skill.map_err(|failure| {
-            cannot(&format!(
+            cannot_resume(&format!(
                 "its version {} does not load: {}",
                 earlier.version, failure.code
             ))
@@ -249,7 +250,7 @@ async fn resume(
     }
     authorize::one(call, &flow.definition)?;
     if key_of(&flow.definition.source.document.text) != earlier.digest {
-        return Err(cannot("its file has been edited since"));
+        return Err(cannot_resume("its file has been edited since"));
     }
     Ok(flow)
 }

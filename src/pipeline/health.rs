@@ -1,5 +1,5 @@
-//! When a skill becomes unhealthy, and when it gets another chance. Plain functions of its state
-//! and the time, in milliseconds since 1970.
+//! Decides when a skill becomes unhealthy, and when it gets a trial call. These are pure functions of the stored state
+//! and the time, which is in milliseconds since 1970.
 
 use std::time::Duration;
 
@@ -8,20 +8,23 @@ use crate::policy::file::HealthRules;
 use crate::result::{Code, Failure, Level, Source};
 use crate::store::{HealthState, Outage, Suspect};
 
-/// What a call shows of a skill.
+/// The clock may go back this far without ending an outage, so that a small correction does not start a second trial.
+const CLOCK_SLACK_MS: i64 = 60_000;
+
+/// What one call shows about a skill's health.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Signal {
-    /// A payload, or an error of its own.
+    /// The skill returned a payload, or an error of its own.
     KeptContract,
-    /// An answer that breaks its contract.
+    /// The skill's output was invalid.
     BrokeContract,
     TimedOut,
     PassedProbe,
     FailedProbe,
-    /// With the code.
+    /// The skill failed catastrophically, with this error code.
     Catastrophic(String),
-    /// Nothing: it never started, or was cancelled.
-    Nothing,
+    /// The call shows nothing, for example because the skill never started or the call was cancelled.
+    Inconclusive,
 }
 
 impl Signal {
@@ -37,7 +40,7 @@ impl Signal {
             }
             Some(failure) if failure.is(Code::TIMEOUT) => Self::TimedOut,
             Some(failure) if failure.is(Code::INVALID_OUTPUT) => Self::BrokeContract,
-            Some(_) => Self::Nothing,
+            Some(_) => Self::Inconclusive,
         }
     }
 
@@ -46,7 +49,7 @@ impl Signal {
         match (failure, Self::of(failure)) {
             (None, _) => Self::PassedProbe,
             (Some(failure), _) if failure.is(Code::START_FAILED) => Self::FailedProbe,
-            (_, signal @ (Self::Catastrophic(_) | Self::Nothing)) => signal,
+            (_, signal @ (Self::Catastrophic(_) | Self::Inconclusive)) => signal,
             _ => Self::FailedProbe,
         }
     }
@@ -55,33 +58,35 @@ impl Signal {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Admission {
     Healthy,
-    /// The one call that may heal it.
+    /// The skill is unhealthy, and this is the one call that may restore its health.
     Trial,
-    /// A trial that the operator asked for ahead of its time.
+    /// A trial that was forced before it was due.
     Forced,
     Refused(Outage),
 }
 
-/// A trial holds off the next for `trial_time`, so that there is only one, and another if its supervisor
-/// dies.
-pub fn admit(state: &mut HealthState, force: bool, trial_time: Duration, now: i64) -> Admission {
+/// Decides whether a call may run. Admitting a trial postpones the next one by `trial_timeout`, so that only one runs
+/// at a time, and another can start if its supervisor dies.
+pub fn admit(state: &mut HealthState, force: bool, trial_timeout: Duration, now: i64) -> Admission {
     match &mut state.outage {
         None => Admission::Healthy,
         Some(_) if force => Admission::Forced,
-        Some(outage) if holds(outage, now) => Admission::Refused(outage.clone()),
+        Some(outage) if is_in_force(outage, now) => Admission::Refused(outage.clone()),
         Some(outage) => {
-            (outage.decided, outage.next_trial) = (now, now + millis(trial_time));
+            outage.decided = now;
+            outage.next_trial = now + millis(trial_timeout);
             Admission::Trial
         }
     }
 }
 
-/// A gateway's clock may go back by years when it boots.
-fn holds(outage: &Outage, now: i64) -> bool {
-    (outage.decided - CLOCK_SLACK..outage.next_trial).contains(&now)
+/// Whether the outage still refuses calls at `now`. An edge device's clock may go back by years when it boots, so a
+/// time long before the outage was decided ends the wait too.
+fn is_in_force(outage: &Outage, now: i64) -> bool {
+    (outage.decided - CLOCK_SLACK_MS..outage.next_trial).contains(&now)
 }
 
-/// The outage of a caller who is suspected, if that is `caller`.
+/// The separate outage of `caller`, if they have one that still refuses their calls.
 pub fn callers_outage<'a>(
     state: &'a HealthState,
     caller: Option<&str>,
@@ -91,12 +96,14 @@ pub fn callers_outage<'a>(
         .suspects
         .iter()
         .find(|suspect| Some(&*suspect.caller) == caller)?;
-    holds(&suspect.outage, now).then_some(&suspect.outage)
+    is_in_force(&suspect.outage, now).then_some(&suspect.outage)
 }
 
-/// After `observe`, which found the outage `before`. One caller's input must not keep a skill down
-/// for all: whoever brings it down gets their trial after the others, and if they do it again, only
-/// their own wait grows.
+/// Attributes a new or renewed outage to `caller`. Call this after [`observe`], with the outage that there was `before`
+/// it.
+///
+/// One caller's input must not keep a skill down for everyone. So the caller who caused the outage gets their trial
+/// after the other callers, and if they cause another, only their own wait grows.
 pub fn blame(
     state: &mut HealthState,
     before: Option<&Outage>,
@@ -105,36 +112,37 @@ pub fn blame(
     rules: &HealthRules,
     now: i64,
 ) {
-    /// How long the others' trial comes first, at most.
-    const HEAD_START: i64 = 5000;
+    /// The maximum time by which the other callers' trial comes before the suspect's.
+    const MAX_HEAD_START_MS: i64 = 5000;
     const MAX_SUSPECTS: usize = 16;
-    let least = millis(rules.wait.min(rules.max_wait));
-    let most = millis(rules.max_wait);
+    let min_wait = millis(rules.wait.min(rules.max_wait));
+    let max_wait = millis(rules.max_wait);
     state
         .suspects
-        .retain(|suspect| now <= suspect.outage.next_trial + most);
+        .retain(|suspect| now <= suspect.outage.next_trial + max_wait);
     let Some(caller) = caller else { return };
-    let known = state
+    let suspect = state
         .suspects
         .iter_mut()
         .find(|suspect| suspect.caller == caller);
-    let fresh = state
+    let new_outage = state
         .outage
         .as_mut()
-        .filter(|outage| *signal != Signal::Nothing && Some(&**outage) != before);
-    match (fresh, known) {
+        .filter(|outage| *signal != Signal::Inconclusive && Some(&**outage) != before);
+    match (new_outage, suspect) {
         (Some(outage), Some(suspect)) => {
-            let wait = (suspect.outage.wait * 2).clamp(least, most);
+            let wait = (suspect.outage.wait * 2).clamp(min_wait, max_wait);
             suspect.outage = Outage {
                 wait,
                 next_trial: now + wait,
                 ..outage.clone()
             };
-            (outage.wait, outage.next_trial) = (before.map_or(least, |before| before.wait), now);
+            outage.wait = before.map_or(min_wait, |before| before.wait);
+            outage.next_trial = now;
         }
         (Some(outage), None) => {
             let outage = Outage {
-                next_trial: outage.next_trial + outage.wait.min(HEAD_START),
+                next_trial: outage.next_trial + outage.wait.min(MAX_HEAD_START_MS),
                 ..outage.clone()
             };
             state.suspects.push(Suspect {
@@ -150,9 +158,7 @@ pub fn blame(
     }
 }
 
-/// A clock that is only being corrected does not start a second trial.
-const CLOCK_SLACK: i64 = 60_000;
-
+/// Updates the state with the `signal` of a call that has ended.
 pub fn observe(
     state: &mut HealthState,
     admitted: &Admission,
@@ -177,26 +183,30 @@ pub fn observe(
         })
     };
     match (&mut state.outage, admitted, signal) {
-        (None, _, Signal::Nothing) => {}
+        (None, _, Signal::Inconclusive) => {}
         (None, _, Signal::KeptContract | Signal::BrokeContract) => state.timeouts = 0,
         (None, _, Signal::TimedOut) if state.timeouts + 1 < rules.timeouts => state.timeouts += 1,
         (None, _, Signal::PassedProbe) => state.probes = 0,
         (None, _, Signal::FailedProbe) if state.probes + 1 < rules.probes => state.probes += 1,
         (None, ..) => {
-            (state.timeouts, state.probes, state.outage) = (0, 0, outage(now, millis(rules.wait)))
+            state.timeouts = 0;
+            state.probes = 0;
+            state.outage = outage(now, millis(rules.wait));
         }
         (
             Some(_),
             Admission::Trial | Admission::Forced,
             Signal::KeptContract | Signal::PassedProbe,
         ) => state.outage = None,
-        (Some(old), Admission::Trial, Signal::Nothing) => {
-            (old.decided, old.next_trial) = (now, now)
+        (Some(old), Admission::Trial, Signal::Inconclusive) => {
+            old.decided = now;
+            old.next_trial = now;
         }
         (Some(old), Admission::Trial, _) => {
             state.outage = outage(old.since, old.wait.saturating_mul(2))
         }
-        // A call that began before the outage says nothing new, and forcing one costs no longer wait.
+        // A call that began before the outage shows nothing new, and a forced trial that fails does not lengthen the
+        // wait.
         (Some(_), ..) => {}
     }
 }
@@ -208,7 +218,7 @@ mod tests {
 
     use super::*;
 
-    const LEASE: Duration = Duration::from_secs(20);
+    const TRIAL_TIMEOUT: Duration = Duration::from_secs(20);
 
     fn crash() -> Signal {
         Signal::Catastrophic("EXECUTION_CRASHED".into())
@@ -216,7 +226,7 @@ mod tests {
 
     /// A whole call at `now`, if it is let in.
     fn call(state: &mut HealthState, signal: &Signal, now: i64) -> Admission {
-        let admitted = admit(state, false, LEASE, now);
+        let admitted = admit(state, false, TRIAL_TIMEOUT, now);
         if !matches!(admitted, Admission::Refused(_)) {
             observe(state, &admitted, signal, &HealthRules::default(), now);
         }
@@ -231,7 +241,7 @@ mod tests {
             call(&mut state, &crash(), now);
             now += seconds * 1000;
             assert!(matches!(
-                admit(&mut state, false, LEASE, now - 1),
+                admit(&mut state, false, TRIAL_TIMEOUT, now - 1),
                 Admission::Refused(_)
             ));
         }
@@ -280,7 +290,7 @@ mod tests {
             Signal::TimedOut,
             Signal::KeptContract,
             Signal::TimedOut,
-            Signal::Nothing,
+            Signal::Inconclusive,
             Signal::TimedOut,
         ] {
             call(&mut state, &signal, 0);
@@ -296,49 +306,49 @@ mod tests {
         let start = 1_000_000_000;
         call(&mut state, &crash(), start);
         assert_eq!(
-            admit(&mut state, false, LEASE, start + 30_000),
+            admit(&mut state, false, TRIAL_TIMEOUT, start + 30_000),
             Admission::Trial
         );
         assert_eq!(
-            admit(&mut state, false, LEASE, start + 50_000),
+            admit(&mut state, false, TRIAL_TIMEOUT, start + 50_000),
             Admission::Trial
         );
-        assert_eq!(admit(&mut state, false, LEASE, 5), Admission::Trial);
+        assert_eq!(admit(&mut state, false, TRIAL_TIMEOUT, 5), Admission::Trial);
     }
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-            /// Each step lets time pass, and then starts a call or ends one of those that are running.
-            #[test]
-            fn overlapping_calls_keep_the_rules(
-                steps in prop::collection::vec((0..15_000i64, any::<Option<(prop::sample::Index, prop::sample::Index)>>()), 0..80),
-            ) {
-                let signs = [Signal::KeptContract, Signal::BrokeContract, Signal::TimedOut, crash(), Signal::Nothing];
-    let mut state = HealthState::default();
-    let mut now = 0;
-    let mut running = Vec::new();
-                for (pause, ending) in steps {
-                    now += pause;
-                    let before = state.clone();
-                    if let Some((which, signal)) = ending.filter(|_| !running.is_empty()) {
-    let admitted = running.remove(which.index(running.len()));
-    let signal = signal.get(&signs);
-                        observe(&mut state, &admitted, signal, &HealthRules::default(), now);
-                        let healed = before.outage.is_some() && state.outage.is_none();
-                        prop_assert!(!healed || (admitted == Admission::Trial && *signal == Signal::KeptContract));
-                        prop_assert!(*signal != crash() || state.outage.is_some());
-                    } else {
-                        match admit(&mut state, false, LEASE, now) {
-                            Admission::Refused(outage) => prop_assert!(outage.next_trial - now <= 600_000),
-                            admitted => {
-                                let second = admit(&mut state.clone(), false, LEASE, now);
-                                prop_assert_eq!(matches!(second, Admission::Refused(_)), before.outage.is_some());
-                                running.push(admitted);
-                            }
+        /// Each step lets time pass, and then starts a call or ends one of those that are running.
+        #[test]
+        fn overlapping_calls_keep_the_rules(
+            steps in prop::collection::vec((0..15_000i64, any::<Option<(prop::sample::Index, prop::sample::Index)>>()), 0..80),
+        ) {
+            let signals = [Signal::KeptContract, Signal::BrokeContract, Signal::TimedOut, crash(), Signal::Inconclusive];
+            let mut state = HealthState::default();
+            let mut now = 0;
+            let mut running = Vec::new();
+            for (pause, ending) in steps {
+                now += pause;
+                let before = state.clone();
+                if let Some((which, signal)) = ending.filter(|_| !running.is_empty()) {
+                    let admitted = running.remove(which.index(running.len()));
+                    let signal = signal.get(&signals);
+                    observe(&mut state, &admitted, signal, &HealthRules::default(), now);
+                    let healed = before.outage.is_some() && state.outage.is_none();
+                    prop_assert!(!healed || (admitted == Admission::Trial && *signal == Signal::KeptContract));
+                    prop_assert!(*signal != crash() || state.outage.is_some());
+                } else {
+                    match admit(&mut state, false, TRIAL_TIMEOUT, now) {
+                        Admission::Refused(outage) => prop_assert!(outage.next_trial - now <= 600_000),
+                        admitted => {
+                            let second = admit(&mut state.clone(), false, TRIAL_TIMEOUT, now);
+                            prop_assert_eq!(matches!(second, Admission::Refused(_)), before.outage.is_some());
+                            running.push(admitted);
                         }
                     }
                 }
             }
         }
+    }
 }

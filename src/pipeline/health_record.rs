@@ -1,6 +1,7 @@
 //! Reads and changes one skill's health in the store. `health.rs` decides what it becomes.
 //!
-//! A record is about one content of the skill's folder and one set of grants. Once either changes, the record is ignored.
+//! A record is about one content of the skill's folder and one set of grants. Once either changes, the record is
+//! ignored.
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -12,7 +13,7 @@ use crate::store::{HealthRecord, HealthState, Store};
 
 pub struct StoredHealth<'a> {
     pub store: &'a Store,
-    /// As the last update left it.
+    /// The skill's health after the last update.
     pub health: Health,
     subject: Arc<Subject>,
 }
@@ -53,8 +54,8 @@ impl<'a> StoredHealth<'a> {
         self.subject.digests.get().is_none()
     }
 
-    /// Applies `change` atomically among all processes, and returns its answer. `change` may run several times: it is tried
-    /// on a copy first, and if it changes nothing no write lock is taken.
+    /// Applies `change` atomically among all processes, and returns its answer. `change` may run several times: it is
+    /// tried on a copy first, and if it changes nothing no write lock is taken.
     pub async fn update<T: Send + 'static>(
         &mut self,
         change: impl Fn(&mut HealthState) -> T + Send + 'static,
@@ -72,7 +73,8 @@ impl<'a> StoredHealth<'a> {
         let was_clean = state == HealthState::default();
         change(&mut state);
         if !was_clean || state != HealthState::default() {
-            // Here, so that neither this thread nor the store's has to read the folder.
+            // Compute the digests now on a blocking thread, so that neither this thread nor the store's has to read the
+            // folder.
             let subject = Arc::clone(&self.subject);
             offload(move || _ = subject.digests()).await;
         }

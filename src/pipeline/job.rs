@@ -1,5 +1,5 @@
-//! A call that is made later, by a worker. It always has a key, so its claim decides whether a job whose worker has died
-//! runs again; and it ends in the transaction that records it.
+//! Jobs: calls that a worker makes later. A job always has an idempotency key, so its claim decides whether it runs
+//! again after its worker dies. A job ends in the transaction that records its call.
 
 use super::report::Report;
 use super::request::Request;
@@ -9,7 +9,7 @@ use crate::policy::access::Caller;
 use crate::result::{CallResult, Code, Failure};
 use crate::store::{Job, Tx};
 
-/// What is to be stored of `request`, beside its input.
+/// The job to store for `request`. The input is stored separately.
 pub fn of(skill: String, caller: Caller, request: &Request) -> Job {
     Job {
         skill,
@@ -23,7 +23,7 @@ pub fn of(skill: String, caller: Caller, request: &Request) -> Job {
     }
 }
 
-/// The skill's name and the request, unless the job has ended.
+/// Reads a job's skill name and request. `None` if the job has ended.
 pub fn open(tx: &Tx, id: &str) -> Result<Option<(String, Request)>, Failure> {
     let Some((job, input)) = tx.open_job(id)? else {
         return Ok(None);
@@ -43,12 +43,13 @@ pub fn open(tx: &Tx, id: &str) -> Result<Option<(String, Request)>, Failure> {
     Ok(Some((job.skill, request)))
 }
 
-/// `None` if it has not ended, or its result has been dropped for room.
+/// A job's result. `None` if the job has not ended, or if its result was evicted to make room.
 pub fn result(tx: &Tx, id: &str) -> Result<Option<CallResult>, Failure> {
     Ok(tx.kept(&result_key(id))?.map(|(result, _)| result))
 }
 
-/// Ends the call's job, unless the call failed only because this worker had no room or time for it.
+/// Ends the call's job and stores its result. The job stays open for another try if the call did no work and was
+/// cancelled, was `BUSY`, or could not reach the store.
 pub(super) fn end(tx: &Tx, report: &Report, results: &Results) -> Result<(), Failure> {
     let Some(id) = &report.job else {
         return Ok(());
@@ -60,9 +61,9 @@ pub(super) fn end(tx: &Tx, report: &Report, results: &Results) -> Result<(), Fai
             .error
             .as_ref()
             .is_some_and(Failure::is_outcome_unknown);
-    let was_put_off =
+    let should_retry =
         result.is_any(&[Code::CANCELLED, Code::STORE_UNAVAILABLE]) || report.is_waiting_job();
-    if was_put_off && !may_be_done {
+    if should_retry && !may_be_done {
         return Ok(());
     }
     let expires = clock::now() + clock::millis(results.key_age);

@@ -1,9 +1,9 @@
-//! How many calls run at once, and how fast they may come: for a skill, for a caller and overall.
-//! One that does not fit waits in a bounded queue, or is `BUSY`.
+//! Limits concurrency and call rates for each skill, for each caller and for the whole server. A call that is over a
+//! concurrency limit waits in a bounded queue, or fails with `BUSY`.
 //!
-//! A call that makes calls holds its permit meanwhile. So that none waits for what only its own end
-//! would free, one of those at a time may run on its permit, and a skill that makes calls is never
-//! waited for from within another.
+//! A call keeps its permit while it makes nested calls, which could deadlock. Two rules prevent that. One nested call
+//! at a time shares its parent's permit, and so is exempt from the server's and the caller's limits. And a nested call
+//! is refused, not queued, if its skill makes calls too and is at its own concurrency limit.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
@@ -20,49 +20,49 @@ use crate::exec::Definition;
 use crate::policy::access::Caller;
 use crate::result::{Code, Failure};
 
-/// A skill has at most this many calls waiting for each that it may run.
+/// A skill's queue is at most this many times its concurrency limit.
 const QUEUE_PER_PERMIT: u64 = 2;
 const MAX_RATE_LIMITERS: usize = 4096;
-/// When to come back, where nothing says.
-const USUAL_WAIT: Duration = Duration::from_secs(1);
-/// How long a call within another waits, as that may have done half of its work.
-const NESTED_WAIT: Duration = Duration::from_secs(60);
+/// The `retry_after_ms` of a refusal for concurrency, where the real wait is unknown.
+const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
+/// How long a nested call may wait in the queue. This is long, because its parent may have done half of its work.
+const NESTED_QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A supervisor's own limits.
+/// The limits under `[serve]` in `config.toml`. Outside a server they are [`Self::NONE`].
 #[derive(Clone, Copy)]
-pub struct Bounds {
-    calls: u64,
+pub struct ServerLimits {
+    max_calls: u64,
     memory: u64,
     rate: Option<Rate>,
-    caller_calls: u64,
+    max_caller_calls: u64,
     caller_rate: Option<Rate>,
     queue: usize,
-    wait: Duration,
+    queue_timeout: Duration,
 }
 
-impl Bounds {
+impl ServerLimits {
     pub const NONE: Self = Self {
-        calls: u64::MAX,
+        max_calls: u64::MAX,
         memory: u64::MAX,
         rate: None,
-        caller_calls: u64::MAX,
+        max_caller_calls: u64::MAX,
         caller_rate: None,
         queue: 0,
-        wait: Duration::ZERO,
+        queue_timeout: Duration::ZERO,
     };
 
     pub fn new(serve: &Serve, machine_memory: u64) -> Self {
         Self {
-            calls: serve.concurrency.get().into(),
+            max_calls: serve.concurrency.get().into(),
             memory: serve.memory.unwrap_or(machine_memory / 4 * 3),
             rate: serve.rate,
-            caller_calls: serve
+            max_caller_calls: serve
                 .caller
                 .concurrency
-                .map_or(u64::MAX, |most| most.get().into()),
+                .map_or(u64::MAX, |limit| limit.get().into()),
             caller_rate: serve.caller.rate,
             queue: serve.queue,
-            wait: serve.queue_wait,
+            queue_timeout: serve.queue_wait,
         }
     }
 }
@@ -74,20 +74,21 @@ pub struct ConcurrencyLimiter(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    running: HashMap<PermitId, Need>,
-    waiting: VecDeque<(PermitId, Need, oneshot::Sender<()>)>,
+    running: HashMap<PermitId, Demand>,
+    waiting: VecDeque<(PermitId, Demand, oneshot::Sender<()>)>,
     rate_limiters: HashMap<(&'static str, String), RateLimiter>,
-    last: PermitId,
+    last_id: PermitId,
 }
 
+/// What one call needs, and the limits that apply to it.
 #[derive(Clone)]
-struct Need {
+struct Demand {
     skill: String,
-    skill_calls: u64,
+    max_skill_calls: u64,
     /// A token is one caller, whichever users it acts for.
     caller: String,
     memory: u64,
-    bounds: Bounds,
+    server_limits: ServerLimits,
     parent_permit: Option<PermitId>,
     makes_calls: bool,
 }
@@ -104,32 +105,34 @@ impl ConcurrencyLimiter {
         &self,
         skill: &Definition,
         caller: &Caller,
-        mut bounds: Bounds,
+        mut server_limits: ServerLimits,
         parent_permit: Option<PermitId>,
     ) -> Result<Permit<'_>, Failure> {
         if parent_permit.is_some() {
-            (bounds.rate, bounds.caller_rate, bounds.wait) = (None, None, NESTED_WAIT);
+            server_limits.rate = None;
+            server_limits.caller_rate = None;
+            server_limits.queue_timeout = NESTED_QUEUE_TIMEOUT;
         }
         let limits = &skill.granted.limits;
-        let need = Need {
+        let demand = Demand {
             skill: skill.health_key().to_string_lossy().into(),
-            skill_calls: limits.amount(Limit::Concurrency),
+            max_skill_calls: limits.amount(Limit::Concurrency),
             caller: caller.name.clone(),
             memory: limits.amount(Limit::Memory),
-            bounds,
+            server_limits,
             parent_permit,
             makes_calls: skill.is_flow() || skill.granted.api,
         };
-        let (id, waits) = lock(&self.0).arrive(need, limits.rate, Instant::now())?;
+        let (id, queued) = lock(&self.0).arrive(demand, limits.rate, Instant::now())?;
         let permit = Permit {
             limiter: self,
             id,
-            waited: waits.is_some(),
+            waited: queued.is_some(),
         };
-        if let Some((woken, why)) = waits {
-            tokio::time::timeout(bounds.wait, woken)
+        if let Some((woken, reason)) = queued {
+            tokio::time::timeout(server_limits.queue_timeout, woken)
                 .await
-                .map_err(|_| busy(&why, USUAL_WAIT))?
+                .map_err(|_| busy(&reason, DEFAULT_RETRY_AFTER))?
                 .ok();
         }
         Ok(permit)
@@ -148,121 +151,138 @@ impl Drop for Permit<'_> {
     }
 }
 
-/// What wakes a call, and why it has to wait.
-type Waits = Option<(oneshot::Receiver<()>, String)>;
+/// For a call that was queued: the channel that wakes it, and the reason why it must wait.
+type Queued = Option<(oneshot::Receiver<()>, String)>;
 
 impl State {
     fn arrive(
         &mut self,
-        need: Need,
+        demand: Demand,
         skill_rate: Option<Rate>,
         now: Instant,
-    ) -> Result<(PermitId, Waits), Failure> {
+    ) -> Result<(PermitId, Queued), Failure> {
         if self.rate_limiters.len() > MAX_RATE_LIMITERS {
             self.rate_limiters
                 .retain(|_, rate_limiter| !rate_limiter.is_idle(now));
         }
-        // The narrowest first, so that a caller over their own rate uses up nobody else's.
+        // Check the narrowest rate first, so that a caller over their own rate does not use up the skill's or the
+        // server's.
         let rates = [
-            ("the caller", &*need.caller, need.bounds.caller_rate),
-            ("the skill", &need.skill, skill_rate),
-            ("the server", "", need.bounds.rate),
+            (
+                "the caller",
+                &*demand.caller,
+                demand.server_limits.caller_rate,
+            ),
+            ("the skill", &demand.skill, skill_rate),
+            ("the server", "", demand.server_limits.rate),
         ];
-        for (whose, key, rate) in rates
+        for (scope, key, rate) in rates
             .into_iter()
-            .filter_map(|(whose, key, rate)| Some((whose, key, rate?)))
+            .filter_map(|(scope, key, rate)| Some((scope, key, rate?)))
         {
             let admitted = self
                 .rate_limiters
-                .entry((whose, key.into()))
+                .entry((scope, key.into()))
                 .or_default()
                 .admit(rate, now);
-            admitted.map_err(|wait| busy(&format!("{whose} is over its rate of {rate}"), wait))?;
+            admitted.map_err(|wait| busy(&format!("{scope} is over its rate of {rate}"), wait))?;
         }
-        self.last += 1;
-        let Some(why) = self.obstacle(&need) else {
-            self.running.insert(self.last, need);
-            return Ok((self.last, None));
+        self.last_id += 1;
+        let Some(reason) = self.blocked_by(&demand) else {
+            self.running.insert(self.last_id, demand);
+            return Ok((self.last_id, None));
         };
-        let waiting = |same: &dyn Fn(&Need) -> bool| {
+        let waiting = |same: &dyn Fn(&Demand) -> bool| {
             self.waiting
                 .iter()
                 .filter(|(_, other, _)| same(other))
                 .count()
         };
-        let is_full = self.waiting.len() >= need.bounds.queue
-            || waiting(&|other| other.caller == need.caller) >= need.bounds.queue.div_ceil(2)
-            || waiting(&|other| other.skill == need.skill) as u64
-                >= need.skill_calls * QUEUE_PER_PERMIT;
-        let could_deadlock =
-            need.makes_calls && self.count(|other| other.skill == need.skill) >= need.skill_calls;
-        if need.parent_permit.map_or(is_full, |_| could_deadlock) {
-            return Err(busy(&why, USUAL_WAIT));
+        let is_full = self.waiting.len() >= demand.server_limits.queue
+            || waiting(&|other| other.caller == demand.caller)
+                >= demand.server_limits.queue.div_ceil(2)
+            || waiting(&|other| other.skill == demand.skill) as u64
+                >= demand.max_skill_calls * QUEUE_PER_PERMIT;
+        let could_deadlock = demand.makes_calls
+            && self.count(|other| other.skill == demand.skill) >= demand.max_skill_calls;
+        let must_refuse = if demand.parent_permit.is_some() {
+            could_deadlock
+        } else {
+            is_full
+        };
+        if must_refuse {
+            return Err(busy(&reason, DEFAULT_RETRY_AFTER));
         }
         let (wake, woken) = oneshot::channel();
-        self.waiting.push_back((self.last, need, wake));
-        Ok((self.last, Some((woken, why))))
+        self.waiting.push_back((self.last_id, demand, wake));
+        Ok((self.last_id, Some((woken, reason))))
     }
 
-    /// Lets in each call that now fits, oldest first. One that does not holds up no other.
+    /// Removes a call, and then admits each waiting call that now fits, oldest first. A call that does not fit does not
+    /// block those behind it.
     fn leave(&mut self, id: PermitId) {
         self.waiting.retain(|(waiting, ..)| *waiting != id);
         if self.running.remove(&id).is_none() {
             return;
         }
-        for (id, need, wake) in std::mem::take(&mut self.waiting) {
-            if self.obstacle(&need).is_some() {
-                self.waiting.push_back((id, need, wake));
+        for (id, demand, wake) in std::mem::take(&mut self.waiting) {
+            if self.blocked_by(&demand).is_some() {
+                self.waiting.push_back((id, demand, wake));
             } else {
-                self.running.insert(id, need);
+                self.running.insert(id, demand);
                 let _ = wake.send(());
             }
         }
     }
 
-    fn count(&self, same: impl Fn(&Need) -> bool) -> u64 {
+    fn count(&self, same: impl Fn(&Demand) -> bool) -> u64 {
         self.running.values().filter(|other| same(other)).count() as u64
     }
 
-    fn obstacle(&self, need: &Need) -> Option<String> {
-        let shares_parents_permit = need.parent_permit.is_some()
-            && self.count(|other| other.parent_permit == need.parent_permit) == 0;
-        let bounds = if shares_parents_permit {
-            Bounds::NONE
+    /// The reason why the call cannot run now, if any.
+    fn blocked_by(&self, demand: &Demand) -> Option<String> {
+        let shares_parents_permit = demand.parent_permit.is_some()
+            && self.count(|other| other.parent_permit == demand.parent_permit) == 0;
+        let server_limits = if shares_parents_permit {
+            ServerLimits::NONE
         } else {
-            need.bounds
+            demand.server_limits
         };
-        let limits = [
-            ("the server", self.running.len() as u64, bounds.calls),
+        let counts = [
+            (
+                "the server",
+                self.running.len() as u64,
+                server_limits.max_calls,
+            ),
             (
                 "the skill",
-                self.count(|other| other.skill == need.skill),
-                need.skill_calls,
+                self.count(|other| other.skill == demand.skill),
+                demand.max_skill_calls,
             ),
             (
                 "the caller",
-                self.count(|other| other.caller == need.caller),
-                bounds.caller_calls,
+                self.count(|other| other.caller == demand.caller),
+                server_limits.max_caller_calls,
             ),
         ];
-        if let Some((whose, _, most)) = limits
+        if let Some((scope, _, limit)) = counts
             .into_iter()
-            .find(|(_, running, most)| running >= most)
+            .find(|(_, running, limit)| running >= limit)
         {
             return Some(format!(
-                "{whose} already has its limit of {most} calls running"
+                "{scope} already has its limit of {limit} calls running"
             ));
         }
         // One call may always run, or a skill with a large limit never would.
         let memory: u64 = self.running.values().map(|other| other.memory).sum();
-        (memory > 0 && memory + need.memory > bounds.memory)
+        (memory > 0 && memory + demand.memory > server_limits.memory)
             .then(|| "the calls that are running may need all of the server's memory".into())
     }
 }
 
-fn busy(why: &str, wait: Duration) -> Failure {
+fn busy(reason: &str, wait: Duration) -> Failure {
     Code::BUSY
-        .because(why)
+        .because(reason)
         .detail("retry_after_ms", wait.as_micros().div_ceil(1000) as u64)
 }
 
@@ -274,29 +294,29 @@ mod tests {
     use super::*;
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-            /// In each step a call arrives, or one that is running or waiting leaves.
-            #[test]
-            fn no_limit_is_passed_and_no_call_waits_that_would_fit(steps in prop::collection::vec((0..3u64, 0..3u64, any::<Option<prop::sample::Index>>()), 0..120)) {
-                let bounds = Bounds { calls: 5, memory: 9, caller_calls: 3, queue: 6, ..Bounds::NONE };
-    let mut state = State::default();
-    let mut present = Vec::new();
-                for (skill, caller, leaving) in steps {
-                    match leaving.filter(|_| !present.is_empty() && caller > 0) {
-                        Some(which) => state.leave(present.remove(which.index(present.len()))),
-                        None => {
-                            let need = Need { skill: skill.to_string(), skill_calls: skill + 2, caller: caller.to_string(), memory: skill + 1, bounds, parent_permit: None, makes_calls: false };
-                            present.extend(state.arrive(need, None, Instant::now()).map(|(id, _)| id));
-                        }
+        /// In each step a call arrives, or one that is running or waiting leaves.
+        #[test]
+        fn no_limit_is_passed_and_no_call_waits_that_would_fit(steps in prop::collection::vec((0..3u64, 0..3u64, any::<Option<prop::sample::Index>>()), 0..120)) {
+            let server_limits = ServerLimits { max_calls: 5, memory: 9, max_caller_calls: 3, queue: 6, ..ServerLimits::NONE };
+            let mut state = State::default();
+            let mut present = Vec::new();
+            for (skill, caller, leaving) in steps {
+                match leaving.filter(|_| !present.is_empty() && caller > 0) {
+                    Some(which) => state.leave(present.remove(which.index(present.len()))),
+                    None => {
+                        let demand = Demand { skill: skill.to_string(), max_skill_calls: skill + 2, caller: caller.to_string(), memory: skill + 1, server_limits, parent_permit: None, makes_calls: false };
+                        present.extend(state.arrive(demand, None, Instant::now()).map(|(id, _)| id));
                     }
-                    let running = || state.running.values();
-                    prop_assert!(running().count() <= 5 && running().map(|need| need.memory).sum::<u64>() <= 9);
-                    prop_assert!(running().all(|need| running().filter(|other| other.skill == need.skill).count() as u64 <= need.skill_calls));
-                    prop_assert!(running().all(|need| running().filter(|other| other.caller == need.caller).count() <= 3));
-                    prop_assert!(state.waiting.len() <= 6 && state.waiting.iter().all(|(_, need, _)| state.obstacle(need).is_some()));
-                    prop_assert_eq!(state.running.len() + state.waiting.len(), present.len());
                 }
+                let running = || state.running.values();
+                prop_assert!(running().count() <= 5 && running().map(|demand| demand.memory).sum::<u64>() <= 9);
+                prop_assert!(running().all(|demand| running().filter(|other| other.skill == demand.skill).count() as u64 <= demand.max_skill_calls));
+                prop_assert!(running().all(|demand| running().filter(|other| other.caller == demand.caller).count() <= 3));
+                prop_assert!(state.waiting.len() <= 6 && state.waiting.iter().all(|(_, demand, _)| state.blocked_by(demand).is_some()));
+                prop_assert_eq!(state.running.len() + state.waiting.len(), present.len());
             }
         }
+    }
 }

@@ -14,11 +14,11 @@ use crate::registry::Skill;
 use crate::result::{Code, Failure};
 
 const MAX_DEPTH: usize = 8;
-/// How many calls one call can lead to, and again how many can undo those.
+/// How many nested calls one call from outside can lead to. Undo calls have a separate allowance of the same size.
 const MAX_CALLS: u32 = 1000;
 
-/// The skills that a flow began with, for all of its steps and those of the flows among them. Each is under the name that a
-/// step has for it.
+/// The skills that a flow began with, for all of its steps and those of the flows among them. Each is under the name
+/// that a step has for it.
 pub type Pins = BTreeMap<String, Skill>;
 
 /// The default is for a call from outside.
@@ -85,12 +85,12 @@ impl Nesting {
 
     /// Refuses a cycle, and a call that is nested too deep.
     pub fn check(&self, skill: &Definition) -> Result<(), Failure> {
-        let is_again = self
+        let is_cycle = self
             .chain
             .iter()
             .any(|(id, version)| id == skill.id() && version == skill.version());
         let (code, what) = match self.chain.len() {
-            _ if is_again => (Code::CALL_CYCLE_DETECTED, "make a cycle".into()),
+            _ if is_cycle => (Code::CALL_CYCLE_DETECTED, "make a cycle".into()),
             MAX_DEPTH.. => (Code::CALL_LIMIT, format!("are more than {MAX_DEPTH} deep")),
             _ => return Ok(()),
         };

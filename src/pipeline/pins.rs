@@ -15,8 +15,8 @@ use crate::result::{Code, Failure};
 
 const MAX_PINS: usize = 256;
 
-/// Loads each published skill that the flow can reach, so that the flow does not begin what it could not finish. `earlier`
-/// has the versions of a run that was cut off.
+/// Loads each published skill that the flow can reach, so that the flow does not begin what it could not finish.
+/// `earlier` has the versions of a run that was cut off.
 pub async fn pin(
     call: &Call<'_>,
     flow: &Skill,

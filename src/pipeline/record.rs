@@ -1,5 +1,5 @@
-//! Writes the end of a call to the store. `run.rs` says what is in that transaction; this file decides when it is needed,
-//! and what to do if it fails.
+//! Writes the end of a call to the store. `run.rs` says what is in that transaction; this file decides when it is
+//! needed, and what to do if it fails.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,13 +14,14 @@ use crate::registry::{Comparison, canary};
 use crate::result::{CallResult, Code, Failure, Fallback, Health, Status};
 use crate::store::{Alert, Filter, Kind, Tx};
 
-/// How long a job's end is tried again while the store is down. Nobody else would be given its answer.
+/// How long to retry writing a job's end while the store is down. No caller is waiting for its answer, so the answer
+/// would be lost.
 const JOB_RETRY_TIME: Duration = Duration::from_secs(30);
 
 /// What is to be written of one call.
 #[derive(Clone)]
 pub struct Recording {
-    /// `None` if it has a mistake, which must not get a record removed or left out.
+    /// `None` if the configuration is invalid. A mistake in it must not cause a record to be pruned or omitted.
     pub config: Option<Arc<Config>>,
     /// The call's skill, if its claims and health are kept.
     pub skill: Option<Arc<Definition>>,
@@ -53,20 +54,22 @@ impl Recording {
         self.is_counted && self.skill.is_some()
     }
 
-    /// A success that is only counted needs no transaction, unless it has a claim, a job, a canary or a cache to update.
+    /// A success that is only counted needs no transaction, unless it has a claim, a job, a canary or a cache to
+    /// update.
     fn is_needed(&self, report: &Report) -> bool {
-        let (true, Some(skill)) = (self.is_counted, &self.skill) else {
+        let Some(skill) = &self.skill else {
             return true;
         };
-        report.lease.is_some()
+        !self.is_counted
+            || report.lease.is_some()
             || report.job.is_some()
             || report.choice.comparison.is_some()
             || fallback::cache_entry(skill, report).is_some()
     }
 }
 
-/// Runs `commit` on the store's thread. The report goes there and back, so its lease is held until the write is done even
-/// if this future is dropped.
+/// Runs `commit` on the store's thread. The report goes there and back, so its lease is held until the write is done
+/// even if this future is dropped.
 pub async fn write(
     supervisor: &Supervisor,
     recording: &Recording,
@@ -86,7 +89,8 @@ pub async fn write(
             let written = database
                 .write(|tx| commit(tx, &report, &whole))
                 .or_else(|_| {
-                    // There may be room for the record, and none for a large result. The call's claim then stays as it is.
+                    // There may be room for the record, and none for a large result. The call's claim then stays as it
+                    // is.
                     let record_only = Recording {
                         is_record_only: true,
                         ..whole
@@ -104,9 +108,9 @@ pub async fn write(
     }
 }
 
-/// For a call that fell back, or that left its skill unhealthy.
+/// The alert for a call that fell back, or that left its skill unhealthy.
 pub fn alert(tx: &Tx, result: &CallResult) -> Result<Option<Alert>, Failure> {
-    /// How many calls to look through for two that got as far as a hash.
+    /// How many recent records to search for the two previous input hashes. A call that was refused early has none.
     const RECENT: u32 = 10;
     let made_unhealthy = result.health == Some(Health::Unhealthy) && result.effect.has_started();
     // A flow's handler is part of its plan.

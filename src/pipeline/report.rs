@@ -52,7 +52,7 @@ pub struct Report {
     mask: Mask,
 }
 
-/// Who a call turned out to be for.
+/// The skill and version that a call resolved to.
 #[derive(Default)]
 pub struct Subject {
     pub skill_id: Option<String>,
@@ -220,7 +220,7 @@ impl Report {
         }
     }
 
-    /// Whether the call is a job that found no room. It will be tried again, and only that try is recorded.
+    /// Whether the call is a job that was refused as `BUSY`. It will be tried again, so this try is not recorded.
     pub(super) fn is_waiting_job(&self) -> bool {
         self.job.is_some()
             && !self.result.effect.has_started()
@@ -275,7 +275,8 @@ impl Report {
         }
     }
 
-    /// The result as it is kept for duplicates and jobs. No secret is written to the store, even in a payload or a file.
+    /// The result as it is kept for duplicates and jobs. No secret is written to the store, even in a payload or a
+    /// file.
     pub(super) fn storable_result(&self) -> CallResult {
         let mut result = CallResult {
             payload: self.storable_payload(),

@@ -20,12 +20,12 @@ use crate::result::Failure;
     reason = "there is one for each call, and it is moved once"
 )]
 pub enum Target {
-    /// One that was loaded from a path, or is in a flow's folder.
+    /// A skill that was loaded from a path, or is in a flow's folder.
     Loaded(Skill),
     /// A name for the registry to resolve, with the operator's flags for this call.
     Name(String, Grants),
-    /// None, as the front end had to refuse the call. The refusal is still recorded, with the skill's name if its manifest
-    /// could be read.
+    /// The front end refused the call. The refusal is still recorded, with the skill's name if its manifest could be
+    /// read.
     Refused(Option<Named>, Failure),
 }
 
@@ -48,13 +48,13 @@ pub struct Request {
     pub(crate) credential: Credential,
     pub(crate) key: Option<String>,
     pub(crate) session_id: Option<String>,
-    /// Whether it asks for the canary, if there is one.
+    /// Whether the caller asks for the canary, if there is one.
     pub(crate) canary: bool,
-    /// The trace and the span of whatever makes it.
+    /// The trace id and the span id of whatever makes the call.
     pub(crate) parent: Option<(String, String)>,
     pub(crate) purpose: Purpose,
     pub(crate) nesting: Nesting,
-    /// The id of the job that it is.
+    /// The job's id, if a worker makes this call for a job.
     pub(crate) job: Option<String>,
 }
 
@@ -62,18 +62,17 @@ pub struct Request {
 pub(crate) enum Purpose {
     #[default]
     Ordinary,
-    /// It is another call's fallback, and has none of its own.
+    /// The call is another call's fallback, and gets no fallback of its own.
     Fallback,
-    /// It only shows the skill's health: it runs once, whatever came before.
+    /// The call only checks the skill's health. It is not retried, and the manifest's `dedupe` does not apply.
     Probe,
 }
 
 impl Request {
-    /// The most bytes of input.
+    /// The maximum size of the input, in bytes.
     pub(crate) const MAX_INPUT: usize = 16 << 20;
 
-    /// A call whose input is this JSON text. Text that is not JSON gives `INVALID_INPUT`, and
-    /// nothing at all means `{}`.
+    /// A call whose input is this JSON text. Text that is not JSON gives `INVALID_INPUT`, and empty text means `{}`.
     pub fn from_json(text: impl Into<Vec<u8>>) -> Self {
         Self {
             input: Bytes::from(text.into()),
@@ -88,8 +87,8 @@ impl Request {
         self
     }
 
-    /// Writes the skill's files under `folder`, in place of any with their names. The result then
-    /// has each one's path, and not its content.
+    /// Saves the skill's output files under `folder`, replacing any files with the same names. The result then has each
+    /// file's path instead of its content.
     pub fn out(mut self, folder: impl Into<PathBuf>) -> Self {
         self.out = Some(folder.into());
         self

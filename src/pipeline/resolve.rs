@@ -1,4 +1,4 @@
-//! From a call's target to a loaded skill, or to that skill's standby.
+//! Resolves a call's target to a loaded skill, or to that skill's standby.
 
 use super::call::Call;
 use super::report::Subject;
@@ -24,8 +24,8 @@ impl Resolved {
     }
 }
 
-/// The subject is returned even if the call is refused, so that its record says who asked for what. Nothing is loaded for a
-/// caller who is not `authenticated`.
+/// The subject is returned even if the call is refused, so that its record says who asked for what. Nothing is loaded
+/// for a caller who is not `authenticated`.
 pub async fn resolve(
     call: &Call<'_>,
     target: Target,

@@ -22,7 +22,7 @@ use crate::result::{Code, Effect, Failure, Status};
 use crate::store;
 
 /// How much longer each exponential backoff is than the last.
-const GROWTH: u32 = 3;
+const BACKOFF_FACTOR: u32 = 3;
 /// By what share a backoff may be shorter or longer, so that callers who failed together do not retry together.
 const JITTER: f64 = 0.2;
 
@@ -153,8 +153,9 @@ impl Attempts<'_> {
             skill.granted.limits.time(Limit::Timeout)
         };
         let permit = self.ticket.permit_id();
-        let answer_api =
-            move |asked, cancel| api::answer(call, skill, permit, asked, cancel).boxed();
+        let answer_api = move |api_request, cancel| {
+            api::answer(call, skill, permit, api_request, cancel).boxed()
+        };
         let attempt = Attempt {
             skill,
             input: self.input,
@@ -202,17 +203,22 @@ fn log_entry(
     }
 }
 
-/// The wait after `made` attempts, if there may be another. `chance` is from 0 to 1.
-fn backoff(retry: &Retry, made: u32, caps: &RecoveryCaps, chance: f64) -> Option<Duration> {
+/// The wait before the next attempt, if there may be one. `chance` is a random number from 0 to 1.
+fn backoff(
+    retry: &Retry,
+    attempts_made: u32,
+    caps: &RecoveryCaps,
+    chance: f64,
+) -> Option<Duration> {
     let factor = match retry.backoff {
-        Backoff::Exponential => GROWTH.saturating_pow(made - 1),
+        Backoff::Exponential => BACKOFF_FACTOR.saturating_pow(attempts_made - 1),
         Backoff::Fixed => 1,
     };
     let wait = retry.delay.saturating_mul(factor).min(caps.max_delay);
     let wait = wait
         .mul_f64(1.0 + JITTER * (2.0 * chance - 1.0))
         .min(caps.max_delay);
-    (made < retry.max_attempts.get().min(caps.max_attempts)).then_some(wait)
+    (attempts_made < retry.max_attempts.get().min(caps.max_attempts)).then_some(wait)
 }
 
 #[cfg(test)]
@@ -221,7 +227,9 @@ mod tests {
 
     fn waits(retry: &str, chance: f64) -> Vec<u128> {
         let retry: Retry = toml::from_str(retry).unwrap();
-        let waits = (1..).map_while(|made| backoff(&retry, made, &RecoveryCaps::default(), chance));
+        let waits = (1..).map_while(|attempts_made| {
+            backoff(&retry, attempts_made, &RecoveryCaps::default(), chance)
+        });
         waits.map(|wait| wait.as_millis()).collect()
     }
 

@@ -1,5 +1,5 @@
-//! The operator's rules. They count a skill's errors as each is recorded, so they act alike on the calls
-//! of every process that shares the store.
+//! The operator's rules in `config.toml`. A skill's errors are counted in the store as each is recorded, so a rule
+//! applies to the calls of every process that shares the store.
 
 use serde_json::json;
 
@@ -14,7 +14,7 @@ use crate::exec::{Definition, Input};
 use crate::result::{CallResult, Code, Failure};
 use crate::store::{Kind, Record, Streak, Tx, key_of};
 
-/// A skill that a rule put in front of the one that was asked for, and that failed.
+/// A precheck skill that failed. A rule had it called before the requested skill.
 pub struct FailedPrecheck {
     pub skill: String,
     pub failure: Failure,
@@ -41,7 +41,7 @@ pub async fn precheck(
         };
         let key = streak_key(rule, requested);
         let streak = store.read(move |tx| tx.streak(&key)).await?;
-        if !holds(rule, &streak, clock::now()) {
+        if !is_active(rule, &streak, clock::now()) {
             continue;
         }
         // A file field holds a path by now, which would mean nothing in another sandbox.
@@ -85,13 +85,12 @@ pub fn count_error(
     result: &CallResult,
     rules: &[Rule],
 ) -> Result<(), Failure> {
-    let Some(failure) = result
-        .error
-        .as_ref()
-        .filter(|_| !result.deduplicated && result.precheck.is_none())
-    else {
+    let Some(failure) = &result.error else {
         return Ok(());
     };
+    if result.deduplicated || result.precheck.is_some() {
+        return Ok(());
+    }
     for rule in rules
         .iter()
         .filter(|rule| rule.skill.as_str() == skill.id() && rule.code == failure.code)
@@ -99,14 +98,18 @@ pub fn count_error(
         let key = streak_key(rule, skill);
         let now = clock::now();
         let mut streak = tx.streak(&key)?;
-        if fires(rule, &mut streak, now) {
+        if add_error(rule, &mut streak, now) {
             let reason = format!(
                 "{} {} times within {}",
                 rule.code,
                 rule.count,
                 Unit::Time.show(millis(rule.within) as u64)
             );
-            let details = json!({"reason": reason, "precheck": rule.precheck.as_ref().map(ToString::to_string), "until": clock::timestamp(now + lasts(rule))});
+            let details = json!({
+                "reason": reason,
+                "precheck": rule.precheck.as_ref().map(ToString::to_string),
+                "until": clock::timestamp(now + active_ms(rule)),
+            });
             let record =
                 Record::new(Kind::Rule, Record::OURSELVES).about(skill.id(), skill.version());
             tx.append(Record {
@@ -120,7 +123,7 @@ pub fn count_error(
     Ok(())
 }
 
-/// A skill that only borrows the id has a streak of its own.
+/// The key includes the skill's identity, so another skill that claims the same id has a separate streak.
 fn streak_key(rule: &Rule, skill: &Definition) -> String {
     key_of(&(
         skill.identity(),
@@ -131,19 +134,20 @@ fn streak_key(rule: &Rule, skill: &Definition) -> String {
     ))
 }
 
-fn lasts(rule: &Rule) -> i64 {
+/// How long a rule stays active after it fires.
+fn active_ms(rule: &Rule) -> i64 {
     millis(rule.lasts.unwrap_or(rule.within))
 }
 
-fn holds(rule: &Rule, streak: &Streak, now: i64) -> bool {
+fn is_active(rule: &Rule, streak: &Streak, now: i64) -> bool {
     streak
         .fired
-        .is_some_and(|fired| (now - fired).abs() < lasts(rule))
+        .is_some_and(|fired| (now - fired).abs() < active_ms(rule))
 }
 
-/// Takes in one more error. While the rule holds it counts none.
-fn fires(rule: &Rule, streak: &mut Streak, now: i64) -> bool {
-    if holds(rule, streak, now) {
+/// Adds one error to the streak, and returns whether the rule fires. No errors are counted while the rule is active.
+fn add_error(rule: &Rule, streak: &mut Streak, now: i64) -> bool {
+    if is_active(rule, streak, now) {
         return false;
     }
     streak
@@ -174,11 +178,11 @@ mod tests {
         let fired = Vec::from_iter(
             times
                 .into_iter()
-                .filter(|now| fires(&rule, &mut streak, *now)),
+                .filter(|now| add_error(&rule, &mut streak, *now)),
         );
         assert_eq!(fired, [159, 1161]);
         assert_eq!(
-            [2160, 2161].map(|now| holds(&rule, &streak, now)),
+            [2160, 2161].map(|now| is_active(&rule, &streak, now)),
             [true, false]
         );
     }

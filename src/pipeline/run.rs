@@ -79,7 +79,8 @@ pub async fn run_until(
     call.await
 }
 
-/// A call that another call makes. One that is over the limit on such calls leaves no record, or a skill could fill the log.
+/// A call that another call makes. One that is over the limit on such calls leaves no record, or a skill could fill the
+/// log.
 fn run_nested<'a>(
     supervisor: &'a Supervisor,
     target: Target,
@@ -111,8 +112,8 @@ async fn answer(
         input.out = Some(OutFolder::open(path, skill)?.into());
     }
 
-    // The claim comes before admission. Otherwise a duplicate of a payment that was made would be told that the skill is
-    // unhealthy now, and its fallback could pay again.
+    // The claim comes before admission. Otherwise a duplicate of a payment that was made would be told that the skill
+    // is unhealthy now, and its fallback could pay again.
     match claim::claim(call, resolved, &input_hash, report.if_lost()).await? {
         Claimed::Unrecorded { warning } => report.result.warnings.extend(warning),
         Claimed::Ours {

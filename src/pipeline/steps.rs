@@ -77,7 +77,7 @@ impl<'a> Steps<'a> {
             .as_ref()
             .is_ok_and(|skill| skill.definition.manifest().idempotent);
         let target = match skill {
-            // By its name, so that it has the grants of this moment.
+            // Resolve it by name again, so that it runs with its current grants.
             Ok(skill) if skill.definition.published.is_some() => {
                 Target::name(action.skill.value.to_string())
             }

@@ -13,7 +13,8 @@ use crate::registry::Registry;
 use crate::result::{CallResult, Failure};
 use crate::store::{self, Database, Store};
 
-/// Outside a server, at most this many published skills stay loaded with no call running. A server unloads them by time.
+/// Outside a server, at most this many published skills stay loaded with no call running. A server unloads them by
+/// time.
 const MAX_LOADED: usize = 32;
 
 pub struct Supervisor {
@@ -32,7 +33,7 @@ pub struct Server {
     pub machine_memory: u64,
 }
 
-/// It is told of each call that has ended, and of the call's skill if it had one.
+/// Called for each call that has ended, with the call's skill if it had one.
 pub type Observer = Box<dyn Fn(&Report, Option<&Definition>) + Send + Sync>;
 
 /// What a supervisor keeps between calls.
