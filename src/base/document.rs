@@ -1,4 +1,4 @@
-//! A TOML or YAML file, read so that each complaint about it names the file and the line.
+//! A TOML or YAML file, read so that each error in it names the file and the line.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::text;
 use super::units::Unit;
 
-/// The most bytes in a manifest, a schema or a policy.
+/// The maximum size of a manifest, a schema or a policy, in bytes.
 pub const MAX_FILE: u64 = 1 << 20;
 
 pub struct Document {
@@ -32,8 +32,8 @@ impl Document {
         })
     }
 
-    /// For a file that may hold a credential, which no complaint is to repeat.
-    pub fn unquoted(self) -> Self {
+    /// Marks a file that may hold a credential, so that errors do not quote its text.
+    pub fn sensitive(self) -> Self {
         Self {
             may_quote: false,
             ..self
@@ -62,7 +62,7 @@ impl Document {
         })
     }
 
-    /// `message`, as a complaint about the text at `span`.
+    /// An error message about the text at `span`, as `FILE:LINE: message`.
     pub fn at(&self, span: Range<usize>, message: &str) -> String {
         self.on_line(text::position(&self.text, span.start).0, message)
     }
@@ -71,13 +71,13 @@ impl Document {
         format!("{}:{line}: {}", self.name, text::shorten(message, 1000))
     }
 
-    /// The first line from `first` on that holds `words`, or else that one.
-    pub fn line_of(&self, words: &str, first: usize) -> usize {
+    /// The number of the first line that contains `needle`, searching from line `first`. It is `first` if no line does.
+    pub fn line_of(&self, needle: &str, first: usize) -> usize {
         let mut rest = self.text.lines().skip(first.saturating_sub(1));
-        first + rest.position(|line| line.contains(words)).unwrap_or(0)
+        first + rest.position(|line| line.contains(needle)).unwrap_or(0)
     }
 
-    /// The start of a line.
+    /// An empty span at the start of `line`.
     pub fn span_of(&self, line: usize) -> Range<usize> {
         let start = self
             .text
@@ -89,7 +89,8 @@ impl Document {
     }
 }
 
-/// Serde speaks of fields and variants, and lists every known one where the nearest would do.
+/// Rewords a serde error for users: it says "key" and "value" in place of "field" and "variant", and suggests the
+/// nearest known name, if there is one, in place of listing them all.
 pub fn reword(message: &str) -> String {
     let unknown = [("unknown field `", "key"), ("unknown variant `", "value")];
     for (prefix, noun) in unknown {
@@ -129,7 +130,7 @@ pub fn read_small(file: File) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// An error completes a sentence that begins with the value's name.
+/// Converts a TOML value to JSON. An error completes a sentence that begins with the value's name.
 pub fn to_json(written: &toml::Value) -> Result<Value, String> {
     use toml::Value as Toml;
     Ok(match written {
@@ -137,7 +138,7 @@ pub fn to_json(written: &toml::Value) -> Result<Value, String> {
         Toml::Integer(number) => (*number).into(),
         Toml::Float(number) if number.is_finite() => (*number).into(),
         Toml::Float(number) => return Err(format!("holds {number}, which JSON cannot")),
-        Toml::Boolean(truth) => (*truth).into(),
+        Toml::Boolean(boolean) => (*boolean).into(),
         Toml::Datetime(time) => time.to_string().into(),
         Toml::Array(items) => items.iter().map(to_json).collect::<Result<_, _>>()?,
         Toml::Table(table) => {

@@ -6,7 +6,7 @@ use reqwest::{redirect, retry};
 
 use super::tls;
 
-/// It follows no redirect and tries nothing again, so a credential goes to one origin, once.
+/// A client that follows no redirect and never retries, so that a credential is sent to one origin, once.
 pub fn client_builder() -> reqwest::ClientBuilder {
     let _ = tls::provider().install_default();
     reqwest::Client::builder()

@@ -44,7 +44,7 @@ impl fmt::Display for SkillId {
     }
 }
 
-/// `ID`, or `ID@` and a version, the start of one, or an alias.
+/// A skill and a choice among its versions: `ID`, or `ID@` and then a version, a version's prefix, or an alias.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct SkillName {
@@ -53,17 +53,41 @@ pub struct SkillName {
     written: String,
 }
 
+/// The part of a skill's name after the `@`. A name with no `@` selects `Stable`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Which {
     Stable,
     Canary,
     Exact(Version),
-    /// Of a series, such as 1 or 1.3, or of all.
+    /// The highest version in a series, such as 1 or 1.3. With no series, the highest of all.
     Highest(Option<VersionReq>),
 }
 
 impl Which {
-    /// For a skill that has just this one version.
+    fn parse(written: &str) -> Option<Self> {
+        if written.len() > MAX_LENGTH {
+            return None;
+        }
+        let number = match written {
+            "stable" => return Some(Self::Stable),
+            "canary" => return Some(Self::Canary),
+            "latest" => return Some(Self::Highest(None)),
+            _ => written.strip_prefix('v').unwrap_or(written),
+        };
+        if let Ok(version) = number.parse() {
+            return Some(Self::Exact(version));
+        }
+        if !number
+            .bytes()
+            .all(|byte| byte == b'.' || byte.is_ascii_digit())
+        {
+            return None;
+        }
+        let series = format!("={number}").parse().ok()?;
+        Some(Self::Highest(Some(series)))
+    }
+
+    /// Whether this selects `version`, for a skill that has no other version.
     pub fn fits(&self, version: &Version) -> bool {
         match self {
             Self::Stable | Self::Highest(None) => true,
@@ -75,7 +99,7 @@ impl Which {
 }
 
 impl SkillName {
-    /// Another version of its skill.
+    /// The same skill with another choice of version. It still displays as it was written.
     pub fn with(&self, which: Which) -> Self {
         Self {
             which,
@@ -83,6 +107,7 @@ impl SkillName {
         }
     }
 
+    /// Whether the name was written with no `@`.
     pub fn is_bare(&self) -> bool {
         !self.written.contains('@')
     }
@@ -92,26 +117,12 @@ impl TryFrom<String> for SkillName {
     type Error = String;
 
     fn try_from(written: String) -> Result<Self, String> {
-        let (id, which) = written.split_once('@').unwrap_or((&written, "stable"));
+        let (id, suffix) = written.split_once('@').unwrap_or((&written, "stable"));
         let id = SkillId::try_from(id.to_owned())?;
-        let number = which.strip_prefix('v').unwrap_or(which);
-        let is_series = number
-            .bytes()
-            .all(|byte| byte == b'.' || byte.is_ascii_digit());
-        let found = match which {
-            _ if which.len() > MAX_LENGTH => None,
-            "stable" => Some(Which::Stable),
-            "canary" => Some(Which::Canary),
-            "latest" => Some(Which::Highest(None)),
-            _ => number.parse().ok().map(Which::Exact).or_else(|| {
-                let series = format!("={number}").parse().ok().filter(|_| is_series);
-                Some(Which::Highest(Some(series?)))
-            }),
-        };
-        let which = found.ok_or_else(|| {
+        let which = Which::parse(suffix).ok_or_else(|| {
             format!(
                 "{:?} is not a version such as 1.3.0 or 1, nor stable, canary or latest",
-                text::shorten(which, 40)
+                text::shorten(suffix, 40)
             )
         })?;
         Ok(Self { id, which, written })

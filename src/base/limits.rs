@@ -1,4 +1,4 @@
-//! The limits of a call, as manifests, policies and flags all spell them.
+//! The resource limits of a call. Manifests, policies and flags all use these names and units.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -38,7 +38,7 @@ impl Limit {
         Self::Concurrency,
     ];
 
-    /// Its key in TOML.
+    /// The limit's key in TOML. A release's grants are stored under these keys, so they must not change.
     pub fn key(self) -> &'static str {
         match self {
             Self::Timeout => "timeout",
@@ -54,7 +54,7 @@ impl Limit {
         }
     }
 
-    /// Its flag, without the dashes in front.
+    /// The limit's command-line flag, without the leading dashes.
     pub fn flag(self) -> &'static str {
         match self {
             Self::OpenFiles => "open-files",
@@ -75,34 +75,34 @@ impl Limit {
         }
     }
 
-    /// Refuses an amount under which nothing could run. To some tools zero means no limit.
+    /// Refuses an amount so small that nothing could run. That includes zero, which some tools take to mean no limit.
     pub fn check(self, amount: u64) -> Result<u64, String> {
-        let least = match self {
+        let min = match self {
             Self::Connections => 0,
             Self::OpenFiles => 8,
             Self::Memory => 4 << 20,
             Self::Disk => 64 << 10,
             _ => 1,
         };
-        if amount < least {
+        if amount < min {
             return Err(format!(
                 "{} must be at least {}",
                 self.key(),
-                self.unit().show(least)
+                self.unit().show(min)
             ));
         }
         Ok(amount)
     }
 }
 
-/// An amount for each limit that has one.
+/// A set of limits, any of which may be unset.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
     amounts: BTreeMap<Limit, u64>,
     pub rate: Option<Rate>,
 }
 
-/// The one limit that is no amount.
+/// The key of the rate limit, which is the only limit that is not a single number.
 pub const RATE: &str = "rate";
 
 /// A key of `[limits]`. `None` is [`RATE`].
@@ -131,7 +131,7 @@ impl Limits {
         self.amounts.get(&limit).copied()
     }
 
-    /// For a limit that must have an amount, as after a policy has filled them all in.
+    /// The amount of a limit that is known to be set, as all are once a policy has been applied. It is 0 if unset.
     pub fn amount(&self, limit: Limit) -> u64 {
         self.get(limit).unwrap_or(0)
     }
@@ -152,13 +152,13 @@ impl Limits {
         self.amounts.remove(&limit);
     }
 
-    /// Takes on every amount that `other` has.
+    /// Overrides these limits with each one that is set in `other`.
     pub fn overlay(&mut self, other: &Self) {
         self.amounts.extend(&other.amounts);
         self.rate = other.rate.or(self.rate);
     }
 
-    /// Each key, with its value as it would be written.
+    /// The key and value of each limit that is set, as a user would write them.
     pub fn written(&self) -> impl Iterator<Item = (&'static str, String)> {
         let amounts = self
             .amounts

@@ -1,57 +1,63 @@
-//! Blots secrets out of text, in the spellings that a log or a server's echo commonly gives them.
-//! A skill that holds a secret can always find another.
+//! Masks secrets in text, in the encodings that a log or a server's echo commonly gives them. A skill that holds a
+//! secret can always find another encoding.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::json::{self, Json};
 
-/// The most bytes that spell one of a secret's, as `\u0041` does.
+/// The maximum length of one escaped byte, as in `\u0041`.
 const MAX_ESCAPE: usize = 6;
-/// The middle of a shorter secret's base64 would be found in any text.
-const MIN_SHIFTED: usize = 8;
+/// The shortest secret that is looked for inside longer base64 text. A shorter one would match almost anywhere.
+const MIN_EMBEDDED_LENGTH: usize = 8;
 
 /// Each byte of a secret becomes `*`, so lengths and offsets stay as they were.
 #[derive(Clone, Default)]
 pub struct Mask {
-    /// Each secret, and its base64.
-    words: Vec<String>,
+    /// Each secret, and its base64 encodings.
+    patterns: Vec<String>,
 }
 
 impl Mask {
     pub fn add(&mut self, secret: &str) {
-        let mut words = vec![
+        let mut patterns = vec![
             secret.to_owned(),
             BASE64_STANDARD.encode(secret).trim_end_matches('=').into(),
         ];
-        // Within other text, as in `user:secret`, it has three alignments, and its neighbours share its ends.
-        for shift in (0..3).filter(|_| secret.len() >= MIN_SHIFTED) {
-            let encoded = BASE64_STANDARD.encode(["..", secret].concat().split_off(2 - shift));
-            words.push(encoded[(shift * 4).div_ceil(3)..(shift + secret.len()) * 4 / 3].into());
+        // Inside longer base64 text, as in that of `user:secret`, the secret has three possible alignments. The
+        // characters at each end also depend on its neighbours, so they are left out.
+        if secret.len() >= MIN_EMBEDDED_LENGTH {
+            for shift in 0..3 {
+                let encoded = BASE64_STANDARD.encode(["..", secret].concat().split_off(2 - shift));
+                patterns
+                    .push(encoded[(shift * 4).div_ceil(3)..(shift + secret.len()) * 4 / 3].into());
+            }
         }
-        for word in words {
-            if !word.is_empty() && !self.words.contains(&word) {
-                self.words.push(word);
+        for pattern in patterns {
+            if !pattern.is_empty() && !self.patterns.contains(&pattern) {
+                self.patterns.push(pattern);
             }
         }
     }
 
-    /// The most bytes that a secret can take.
+    /// The maximum length of an encoded secret, in bytes. It is 0 if there is no secret.
     pub fn longest(&self) -> usize {
-        self.words.iter().map(String::len).max().unwrap_or(0) * MAX_ESCAPE
+        self.patterns.iter().map(String::len).max().unwrap_or(0) * MAX_ESCAPE
     }
 
     pub fn bytes(&self, bytes: &[u8]) -> Vec<u8> {
         let mut masked = bytes.to_vec();
-        for word in &self.words {
-            let first = if word.starts_with(' ') {
+        for pattern in &self.patterns {
+            let first = if pattern.starts_with(' ') {
                 b'+'
             } else {
-                word.as_bytes()[0]
+                pattern.as_bytes()[0]
             };
             let starts = memchr::memchr3_iter(first, b'%', b'\\', bytes);
-            let escaped = starts.filter_map(|start| Some((start, spelt(word, &bytes[start..])?)));
-            let plain = memchr::memmem::find_iter(bytes, word).map(|start| (start, word.len()));
+            let escaped =
+                starts.filter_map(|start| Some((start, match_escaped(pattern, &bytes[start..])?)));
+            let plain =
+                memchr::memmem::find_iter(bytes, pattern).map(|start| (start, pattern.len()));
             for (start, length) in escaped.chain(plain) {
                 masked[start..][..length].fill(b'*');
             }
@@ -63,13 +69,15 @@ impl Mask {
         String::from_utf8_lossy(&self.bytes(text.as_bytes())).into()
     }
 
-    /// As `bytes`, but what is JSON stays so: a number that holds a secret becomes a string.
+    /// Like [`Self::bytes`], but valid JSON stays valid: a number that holds a secret becomes a string.
     pub fn document(&self, bytes: &[u8]) -> Vec<u8> {
         let masked = self.bytes(bytes);
-        match (masked != bytes).then(|| Json::parse(bytes, json::MAX_VALUES)) {
-            Some(Ok(document)) => json::to_string(&self.value(&document)).into(),
-            _ => masked,
+        if masked != bytes
+            && let Ok(document) = Json::parse(bytes, json::MAX_VALUES)
+        {
+            return json::to_string(&self.value(&document)).into();
         }
+        masked
     }
 
     fn value(&self, value: &Value) -> Value {
@@ -87,24 +95,25 @@ impl Mask {
         }
     }
 
-    /// For a stream. It masks `held`, and takes out all of it but an end that could begin a secret.
-    /// That goes by lengths and line breaks alone: if it went by the text, a skill that can have
-    /// its own words sent back would learn from the pieces which of them begin its credential.
-    pub fn release(&self, held: &mut Vec<u8>) -> Vec<u8> {
-        let mut masked = self.bytes(held);
-        let spans_lines = self.words.iter().any(|word| word.contains('\n'));
-        let line = memchr::memrchr(b'\n', &masked)
-            .filter(|_| !spans_lines)
-            .map_or(0, |end| end + 1);
-        *held = masked.split_off(masked.len().saturating_sub(self.longest()).max(line));
+    /// Masks a stream's `buffer`, and returns all of it but a tail that could begin a secret, which stays in `buffer`.
+    /// The tail depends only on lengths and line breaks. If it depended on the text, a skill that can have its own text
+    /// echoed would learn from the chunk sizes which texts begin its credential.
+    pub fn release(&self, buffer: &mut Vec<u8>) -> Vec<u8> {
+        let mut masked = self.bytes(buffer);
+        let spans_lines = self.patterns.iter().any(|pattern| pattern.contains('\n'));
+        let last_line = match memchr::memrchr(b'\n', &masked) {
+            Some(end) if !spans_lines => end + 1,
+            _ => 0,
+        };
+        *buffer = masked.split_off(masked.len().saturating_sub(self.longest()).max(last_line));
         masked
     }
 }
 
-/// How much of the start of `text` spells `word`. Encoders differ in which characters they escape,
-/// so each may be as it is, or as in a URL or in JSON.
-fn spelt(word: &str, text: &[u8]) -> Option<usize> {
-    word.chars().try_fold(0, |length, character| {
+/// The length of `pattern` at the start of `text`, if it is there. Encoders differ in which characters they escape, so
+/// each character may be plain, or escaped as in a URL or in JSON.
+fn match_escaped(pattern: &str, text: &[u8]) -> Option<usize> {
+    pattern.chars().try_fold(0, |length, character| {
         let rest = &text[length..];
         let mut bytes = [0; 4];
         let plain = character.encode_utf8(&mut bytes).as_bytes();
@@ -189,20 +198,20 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-            #[test]
-            fn a_stream_is_masked_as_a_whole_however_it_is_cut(text in r#"(s3"c|s3\\"c|s3%22c|s3|[sx\n])*"#, piece in 1..9usize) {
-    let mask = mask("s3\"c");
-    let mut held = Vec::new();
-    let mut passed = Vec::new();
-                for piece in text.as_bytes().chunks(piece) {
-                    held.extend(piece);
-                    passed.extend(mask.release(&mut held));
-                }
-                passed.extend(held);
-                prop_assert!(!passed.contains(&b'c') && passed.len() == text.len());
-                prop_assert_eq!(passed, mask.bytes(text.as_bytes()));
+        #[test]
+        fn a_stream_is_masked_as_a_whole_however_it_is_cut(text in r#"(s3"c|s3\\"c|s3%22c|s3|[sx\n])*"#, piece in 1..9usize) {
+            let mask = mask("s3\"c");
+            let mut buffer = Vec::new();
+            let mut passed = Vec::new();
+            for piece in text.as_bytes().chunks(piece) {
+                buffer.extend(piece);
+                passed.extend(mask.release(&mut buffer));
             }
+            passed.extend(buffer);
+            prop_assert!(!passed.contains(&b'c') && passed.len() == text.len());
+            prop_assert_eq!(passed, mask.bytes(text.as_bytes()));
         }
+    }
 }

@@ -1,4 +1,4 @@
-//! Strings that are checked as they are read: manifests, policies and `config.toml` all have them.
+//! Strings that are validated as they are parsed. Manifests, policies and `config.toml` share them.
 
 use std::fmt;
 use std::path::{Component, PathBuf};
@@ -50,7 +50,7 @@ impl TryFrom<String> for Variable {
     }
 }
 
-/// An absolute path with no `..`, so that its place can be judged without looking at the host.
+/// An absolute path with no `..`, so that it can be compared with other paths without looking at the host.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct HostPath(pub PathBuf);
@@ -95,7 +95,7 @@ impl TryFrom<String> for SyscallName {
 pub struct ClientName(String);
 
 impl ClientName {
-    /// The variable in which a skill finds its address.
+    /// The environment variable in which a skill finds this client's address.
     pub fn variable(&self) -> String {
         format!("SKILL_CLIENT_{}", self.0.to_uppercase().replace('-', "_"))
     }

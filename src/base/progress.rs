@@ -3,26 +3,26 @@
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 #[cfg(any(feature = "model", feature = "oci"))]
-pub fn bytes(what: &str, total: Option<u64>) -> ProgressBar {
+pub fn bytes(label: &str, total: Option<u64>) -> ProgressBar {
     bar(
-        what,
+        label,
         total,
         "{msg:24!} {wide_bar} {bytes}/{total_bytes} {eta:>4}",
     )
 }
 
-pub fn count(what: &str, total: usize) -> ProgressBar {
+pub fn count(label: &str, total: usize) -> ProgressBar {
     bar(
-        what,
+        label,
         Some(total as u64),
         "{msg:24!} {wide_bar} {pos}/{len} {eta:>4}",
     )
 }
 
-fn bar(what: &str, total: Option<u64>, form: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(form).expect("it is constant");
+fn bar(label: &str, total: Option<u64>, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the template is a constant");
     let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
     bar.with_style(style)
-        .with_message(super::text::printable(what))
+        .with_message(super::text::printable(label))
         .with_finish(ProgressFinish::AndClear)
 }

@@ -1,6 +1,6 @@
-//! Figures from samples.
+//! Statistics of samples.
 
-/// By nearest rank. `None` if there is no sample.
+/// The percentile by the nearest-rank method. `None` if there is no sample.
 pub fn percentile(samples: impl IntoIterator<Item = f64>, percent: usize) -> Option<f64> {
     let mut samples = Vec::from_iter(samples);
     let rank = (samples.len() * percent).div_ceil(100).checked_sub(1)?;

@@ -49,20 +49,27 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// The candidate that `name` is most likely a slip for: one that differs in case and separators, or
-/// by a letter or two.
+/// The candidate that `name` is most likely a typo of: one that differs only in case and separators, or by a letter or
+/// two.
 pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    const LONGEST: usize = 64;
-    let bare = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
-    let name = (name.len() <= LONGEST).then(|| bare(name))?;
-    let allowed = (name.chars().count() / 3).min(2);
+    const MAX_LENGTH: usize = 64;
+    let normalize = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
+    if name.len() > MAX_LENGTH {
+        return None;
+    }
+    let name = normalize(name);
+    let max_distance = (name.chars().count() / 3).min(2);
     let candidates = candidates
         .into_iter()
-        .filter(|candidate| candidate.len() <= LONGEST);
-    let scored =
-        candidates.map(|candidate| (strsim::osa_distance(&name, &bare(candidate)), candidate));
+        .filter(|candidate| candidate.len() <= MAX_LENGTH);
+    let scored = candidates.map(|candidate| {
+        (
+            strsim::osa_distance(&name, &normalize(candidate)),
+            candidate,
+        )
+    });
     let best = scored
-        .filter(|(distance, _)| *distance <= allowed)
+        .filter(|(distance, _)| *distance <= max_distance)
         .min_by_key(|(distance, _)| *distance);
     best.map(|(_, candidate)| candidate)
 }
@@ -80,7 +87,7 @@ pub fn cause(error: &(dyn Error + 'static)) -> String {
         .to_string()
 }
 
-/// `word` as a shell would need it typed.
+/// `word`, quoted for a shell if it needs that.
 pub fn shell_word(word: &str) -> Cow<'_, str> {
     shlex::try_quote(word).unwrap_or_else(|_| printable(word).into())
 }

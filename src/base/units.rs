@@ -24,10 +24,10 @@ impl Unit {
         let shown = text::shorten(written, 40);
         let written = written.trim().to_lowercase();
         let (name, example) = self.description();
-        let is_bare = written.starts_with(|first: char| first == '+' || first.is_ascii_digit())
+        let lacks_unit = written.starts_with(|first: char| first == '+' || first.is_ascii_digit())
             && written.parse::<f64>().is_ok();
         let amount = match self {
-            Self::Size | Self::Time if is_bare => {
+            Self::Size | Self::Time if lacks_unit => {
                 let (one, other) = if self == Self::Size {
                     ("MiB", "KiB")
                 } else {
@@ -38,8 +38,10 @@ impl Unit {
                 ));
             }
             // A lone letter is binary, as it is to Docker, the JVM and dd.
-            Self::Size if written.ends_with(['k', 'm', 'g', 't']) => bytes(&format!("{written}ib")),
-            Self::Size => bytes(&written),
+            Self::Size if written.ends_with(['k', 'm', 'g', 't']) => {
+                parse_bytes(&format!("{written}ib"))
+            }
+            Self::Size => parse_bytes(&written),
             Self::Time => humantime::parse_duration(&written)
                 .ok()
                 .map(|time| time.as_millis()),
@@ -83,7 +85,7 @@ impl Unit {
     }
 }
 
-/// So many in a period, such as `10/s`.
+/// A number of events per period, such as `10/s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 #[serde(try_from = "String")]
 pub struct Rate {
@@ -133,7 +135,7 @@ impl fmt::Display for Rate {
     }
 }
 
-fn bytes(written: &str) -> Option<u128> {
+fn parse_bytes(written: &str) -> Option<u128> {
     written.parse().ok().map(|ByteSize(bytes)| bytes.into())
 }
 
@@ -177,7 +179,7 @@ pub fn time<'de, D: Deserializer<'de>, T: From<Duration>>(from: D) -> Result<T, 
         .map(|millis| Duration::from_millis(millis).into())
 }
 
-/// The same for a number of bytes.
+/// For `deserialize_with`, on a number of bytes or an optional one.
 pub fn size<'de, D: Deserializer<'de>, T: From<u64>>(from: D) -> Result<T, D::Error> {
     Unit::Size.deserialize(from).map(T::from)
 }

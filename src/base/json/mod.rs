@@ -1,17 +1,16 @@
-//! JSON as it crosses the sandbox's doors: bounded, free of duplicate keys, and with each number as
-//! it was written.
+//! JSON from callers and skills: bounded, free of duplicate keys, and with each number kept as it was written.
 
 mod read;
 
-use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::{fmt, io};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
-use sha2::{Digest, Sha256};
 
+use super::digest::sha256;
+use read::RawNumbers;
 pub use read::{MAX_DEPTH, MAX_VALUES};
 
 /// A JSON document. It dereferences to a [`Value`], and serializes each number as it was written.
@@ -19,27 +18,22 @@ pub use read::{MAX_DEPTH, MAX_VALUES};
 #[schemars(with = "Value", description = "Any JSON", inline)]
 pub struct Json {
     value: Value,
-    spelling: Spelling,
-}
-
-/// The numbers that a `Value` would write in another way. It keeps every digit, but turns `1E5`
-/// into `1e+5`.
-#[derive(Clone, Debug, Default)]
-enum Spelling {
-    #[default]
-    Usual,
-    Number(Box<RawValue>),
-    /// By key, or by an array's index.
-    Within(BTreeMap<String, Spelling>),
+    raw_numbers: RawNumbers,
 }
 
 impl Json {
-    /// A document that was made here, and not read.
+    /// Wraps a value that was built in code, and not parsed.
     pub(crate) fn new(value: Value) -> Self {
         Self {
             value,
-            spelling: Spelling::Usual,
+            raw_numbers: RawNumbers::None,
         }
+    }
+
+    /// Parses JSON that may be hostile. An error completes a sentence that begins with the document's name.
+    pub(crate) fn parse(bytes: &[u8], max_values: usize) -> Result<Self, String> {
+        let (value, raw_numbers) = read::parse(bytes, max_values)?;
+        Ok(Self { value, raw_numbers })
     }
 
     /// The document as a plain value.
@@ -47,7 +41,7 @@ impl Json {
         self.value
     }
 
-    /// For adding keys. Whatever is there already must stay as it is.
+    /// Only for adding keys. Changing an existing value would leave the original text of its numbers stale.
     pub(crate) fn value_mut(&mut self) -> &mut Value {
         &mut self.value
     }
@@ -55,27 +49,28 @@ impl Json {
     /// Puts `value` under `key`. The document must be an object.
     pub(crate) fn set(&mut self, key: &str, value: Value) {
         self.value[key] = value;
-        if let Spelling::Within(children) = &mut self.spelling {
+        if let RawNumbers::Nested(children) = &mut self.raw_numbers {
             children.remove(key);
         }
     }
 
-    /// The whole document, as a part from which others can be reached.
+    /// The root value, from which the nested ones can be reached.
     pub(crate) fn part(&self) -> Part<'_> {
         Part {
             value: &self.value,
-            spelling: &self.spelling,
-            sort: false,
+            raw_numbers: &self.raw_numbers,
+            sort_keys: false,
         }
     }
 
-    /// SHA-256 of the document with its keys sorted by bytes and no white space, in hex.
+    /// SHA-256 of the document with its keys sorted by bytes and no white space, in hex. It is stored, so it must not
+    /// change.
     pub(crate) fn hash(&self) -> String {
         let sorted = Part {
-            sort: true,
+            sort_keys: true,
             ..self.part()
         };
-        hex::encode(Sha256::digest(to_string(&sorted)))
+        sha256(to_string(&sorted))
     }
 }
 
@@ -106,7 +101,7 @@ impl<'de> Deserialize<'de> for Json {
     }
 }
 
-/// For `deserialize_with`, where `null` is a document like any other.
+/// For `deserialize_with` on an optional field, so that `null` becomes `Some`, like any other document.
 pub(crate) fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Json>, D::Error> {
     Json::deserialize(from).map(Some)
 }
@@ -115,12 +110,12 @@ pub(crate) fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Json>
 #[derive(Clone, Copy)]
 pub(crate) struct Part<'a> {
     pub value: &'a Value,
-    spelling: &'a Spelling,
-    sort: bool,
+    raw_numbers: &'a RawNumbers,
+    sort_keys: bool,
 }
 
 impl<'a> Part<'a> {
-    /// An object's value, or an array's item by its number.
+    /// An object's field by its key, or an array's item by its index.
     pub fn get(self, key: &str) -> Option<Self> {
         let item = || {
             let index: usize = key.parse().ok()?;
@@ -139,7 +134,7 @@ impl<'a> Part<'a> {
             .map_or_else(|| to_string(&self), String::from)
     }
 
-    /// An array's items, or anything else by itself.
+    /// An array's items. Any other value is its own only item.
     pub fn items(self) -> impl Iterator<Item = Self> {
         let items = self.value.as_array().into_iter().flatten().enumerate();
         let alone = (!self.value.is_array()).then_some(self);
@@ -149,26 +144,26 @@ impl<'a> Part<'a> {
     }
 
     fn child(&self, key: impl ToString, value: &'a Value) -> Self {
-        let spelling = match self.spelling {
-            Spelling::Within(children) => children.get(&key.to_string()),
+        let raw_numbers = match self.raw_numbers {
+            RawNumbers::Nested(children) => children.get(&key.to_string()),
             _ => None,
         };
         Self {
             value,
-            spelling: spelling.unwrap_or(&Spelling::Usual),
-            sort: self.sort,
+            raw_numbers: raw_numbers.unwrap_or(&RawNumbers::None),
+            sort_keys: self.sort_keys,
         }
     }
 }
 
 impl Serialize for Part<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match (self.value, self.spelling) {
-            (_, Spelling::Number(written)) => written.serialize(serializer),
+        match (self.value, self.raw_numbers) {
+            (_, RawNumbers::Number(written)) => written.serialize(serializer),
             (Value::Array(_), _) => serializer.collect_seq(self.items()),
             (Value::Object(fields), _) => {
                 let mut fields: Vec<_> = fields.iter().collect();
-                if self.sort {
+                if self.sort_keys {
                     fields.sort_by_key(|(key, _)| *key);
                 }
                 serializer.collect_map(
@@ -182,7 +177,7 @@ impl Serialize for Part<'_> {
     }
 }
 
-/// For the types of this crate, whose keys are all strings and which therefore always serialize.
+/// Serializes one of this crate's types. That cannot fail, as all of their keys are strings.
 pub fn to_string(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("every key is a string")
 }
@@ -198,8 +193,8 @@ pub fn print(mut to: impl io::Write, value: &impl Serialize, pretty: bool) -> io
     to.flush()
 }
 
-/// The same JSON, with nothing that a terminal acts on. JSON itself escapes only the lower control
-/// characters. Outside strings there are none but newlines.
+/// The same JSON, with every character that a terminal acts on escaped. JSON itself escapes only the lower control
+/// characters. Outside strings, the only control characters are newlines, which stay.
 pub fn harmless(text: &str) -> String {
     let mut safe = String::with_capacity(text.len() + 1);
     for character in text.chars() {
@@ -249,7 +244,7 @@ mod tests {
         fn a_document_comes_back_as_written(text in document()) {
             let json = parse(&text).unwrap();
             prop_assert_eq!(json.to_string(), text.clone());
-            prop_assert_eq!(json.hash(), hex::encode(Sha256::digest(&text)));
+            prop_assert_eq!(json.hash(), sha256(&text));
             prop_assert_eq!(&*json, &serde_json::from_str::<Value>(&text).unwrap());
         }
 
