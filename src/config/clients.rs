@@ -27,8 +27,9 @@ pub struct Http {
     pub oauth: Option<OAuth>,
     /// The certificates to trust in place of the system's, in PEM.
     pub ca: Option<HostPath>,
-    /// Each allows anything if it is absent.
+    /// The methods that a skill may use. `None` allows all.
     pub methods: Option<Vec<String>>,
+    /// The paths that a skill may request. `None` allows all.
     pub paths: Option<Vec<String>>,
     pub timeout: Option<Duration>,
     pub rate: Option<Rate>,
@@ -49,17 +50,21 @@ pub struct OAuth {
     pub in_body: bool,
 }
 
+/// An `http` or `https` URL with no credentials in it.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct WebUrl(pub Url);
 
+/// The settings of a client's circuit breaker.
 #[derive(Clone, Copy)]
 pub struct BreakerRules {
     /// This many failures in a row open the breaker.
     pub failures: u32,
+    /// How long the breaker then stays open.
     pub wait: Duration,
 }
 
+/// A client's table as `config.toml` has it, before it is validated.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Written {
@@ -86,7 +91,7 @@ struct WrittenBreaker {
 }
 
 impl TryFrom<Written> for Client {
-    /// It completes a sentence that begins with the client's name.
+    /// An error completes a sentence that begins with the client's name.
     type Error = String;
 
     fn try_from(written: Written) -> Result<Self, String> {
@@ -103,7 +108,7 @@ impl TryFrom<Written> for Client {
             rate,
             breaker,
         } = written;
-        let for_http = [
+        let has_http_key = [
             !headers.is_empty(),
             !query.is_empty(),
             oauth.is_some(),
@@ -115,7 +120,7 @@ impl TryFrom<Written> for Client {
             breaker.is_some(),
         ];
         let url = match (tcp, url) {
-            (Some(target), None) if !for_http.contains(&true) => return Ok(Self::Tcp(target)),
+            (Some(target), None) if !has_http_key.contains(&true) => return Ok(Self::Tcp(target)),
             (Some(_), _) => return Err("has tcp, and so can have no other key".into()),
             (None, url) => url.ok_or("needs a url, or tcp")?.0,
         };
@@ -160,7 +165,7 @@ impl TryFrom<Written> for Client {
 }
 
 impl Client {
-    /// The secrets that it uses.
+    /// The names of the secrets that this client uses.
     pub fn secrets(&self) -> Vec<&Variable> {
         let Self::Http(http) = self else {
             return Vec::new();

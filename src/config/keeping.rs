@@ -1,4 +1,4 @@
-//! What is recorded, and how much of it is kept.
+//! `[audit]` and `[results]`: which calls are recorded, and how long records and results are kept.
 
 use std::time::Duration;
 
@@ -32,7 +32,7 @@ pub struct Snapshots {
     pub to: String,
     #[serde(default = "hour", deserialize_with = "time")]
     pub every: Duration,
-    /// Of an S3-compatible server that is not Amazon's.
+    /// The URL of an S3-compatible server that is not Amazon's.
     pub endpoint: Option<url::Url>,
 }
 
@@ -64,7 +64,7 @@ impl Default for Audit {
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Results {
-    /// How long an idempotency key holds.
+    /// How long an idempotency key is remembered.
     #[serde(deserialize_with = "time")]
     pub key_age: Duration,
     #[serde(deserialize_with = "size")]

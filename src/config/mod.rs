@@ -1,4 +1,4 @@
-//! `config.toml`: the operator's word on this machine.
+//! `config.toml`: the operator's settings for this machine.
 
 pub mod clients;
 pub mod home;
@@ -37,9 +37,11 @@ pub const FILE: &str = "config.toml";
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub cgroup: Option<HostPath>,
-    /// The URLs of PostgreSQL and Redis, and this machine's name among those that share them.
+    /// The URL of PostgreSQL.
     pub store: Option<WithSecrets>,
+    /// The URL of Redis.
     pub redis: Option<WithSecrets>,
+    /// This machine's name among those that share the store.
     pub node: Option<String>,
     pub secrets: Secrets,
     #[serde(skip)]
@@ -50,10 +52,10 @@ pub struct Config {
     pub serve: Serve,
     pub rules: Vec<Rule>,
     pub search: Option<Search>,
-    /// More for each published skill.
+    /// Extra grants for published skills.
     #[serde(skip)]
     pub skills: BTreeMap<SkillId, Given>,
-    /// Those two, until they have been checked.
+    /// `clients` and `skills` as the file has them. [`Self::read`] validates them and leaves these empty.
     #[serde(rename = "clients")]
     written_clients: BTreeMap<ClientName, Spanned<clients::Written>>,
     #[serde(rename = "skills")]
@@ -61,7 +63,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// The one in `folder`, or an empty one if there is none.
+    /// Reads `config.toml` in `folder`. With no such file, every setting has its default.
     pub fn read(folder: &Path) -> Result<Self, String> {
         let path = folder.join(FILE);
         if path.symlink_metadata().is_err() {
@@ -69,46 +71,14 @@ impl Config {
         }
         let bytes = File::open(&path).and_then(read_small);
         let bytes = bytes.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        let document = Document::new(path.to_string_lossy(), &bytes)?.unquoted();
+        let document = Document::new(path.to_string_lossy(), &bytes)?.sensitive();
         let mut config: Self = document.parse()?;
-        let written = take(&mut config.written_clients);
-        let skills = take(&mut config.written_skills);
-        let mut clients = BTreeMap::<ClientName, _>::new();
-        for (name, written) in written {
-            let span = written.span();
-            let client = match clients
-                .keys()
-                .find(|other| other.variable() == name.variable())
-            {
-                Some(other) => Err(format!("would have the same variable as {other}")),
-                None => Client::try_from(written.into_inner()),
-            };
-            clients.insert(
-                name.clone(),
-                client
-                    .map_err(|reason| document.at(span, &format!("the client {name} {reason}")))?,
-            );
-        }
-        for given in skills.values() {
-            // It would be taken from the current folder, which may be a skill's.
-            if let Some(path) = given.get_ref().relative_path() {
-                return Err(
-                    document.at(given.span(), &format!("{path:?} must be an absolute path"))
-                );
-            }
-        }
-        let skills = skills
-            .into_iter()
-            .map(|(id, given)| (id, given.into_inner()))
-            .collect();
-        Ok(Self {
-            clients,
-            skills,
-            ..config
-        })
+        config.clients = validate_clients(take(&mut config.written_clients), &document)?;
+        config.skills = validate_skills(take(&mut config.written_skills), &document)?;
+        Ok(config)
     }
 
-    /// The variable if it is set and not empty, or else what the file has in its place.
+    /// The environment `variable` if it is set and not empty, or else `written` with its secrets filled in.
     pub fn setting(
         &self,
         variable: &str,
@@ -123,4 +93,40 @@ impl Config {
             .transpose()
             .map_err(|message| Code::INVALID_CONFIG.because(message))
     }
+}
+
+fn validate_clients(
+    written: BTreeMap<ClientName, Spanned<clients::Written>>,
+    document: &Document,
+) -> Result<BTreeMap<ClientName, Client>, String> {
+    let mut clients = BTreeMap::<ClientName, _>::new();
+    for (name, written) in written {
+        let span = written.span();
+        let client = match clients
+            .keys()
+            .find(|other| other.variable() == name.variable())
+        {
+            Some(other) => Err(format!("would have the same variable as {other}")),
+            None => Client::try_from(written.into_inner()),
+        };
+        let client =
+            client.map_err(|reason| document.at(span, &format!("the client {name} {reason}")))?;
+        clients.insert(name, client);
+    }
+    Ok(clients)
+}
+
+fn validate_skills(
+    written: BTreeMap<SkillId, Spanned<Given>>,
+    document: &Document,
+) -> Result<BTreeMap<SkillId, Given>, String> {
+    let mut skills = BTreeMap::new();
+    for (id, grants) in written {
+        // A relative path would be resolved against the current folder, which may be a skill's.
+        if let Some(path) = grants.get_ref().relative_path() {
+            return Err(document.at(grants.span(), &format!("{path:?} must be an absolute path")));
+        }
+        skills.insert(id, grants.into_inner());
+    }
+    Ok(skills)
 }

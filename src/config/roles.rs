@@ -1,9 +1,10 @@
 //! Roles: names that stand for several permissions.
 
-use crate::policy::access::ADMIN;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
+
+use crate::policy::access::ADMIN;
 
 const BUILT_IN: [(&str, &[&str]); 5] = [
     ("read_only", &[]),
@@ -31,7 +32,7 @@ impl TryFrom<BTreeMap<String, Vec<String>>> for Roles {
 }
 
 impl Roles {
-    /// `names`, and all that they stand for.
+    /// `names`, and every permission and role that they include, directly or through other roles.
     pub fn expand(&self, names: &BTreeSet<String>) -> BTreeSet<String> {
         let mut held = BTreeSet::new();
         let mut next = Vec::from_iter(names.iter().map(String::as_str));

@@ -1,4 +1,4 @@
-//! `[[rules]]`: what is done when a skill keeps giving an error.
+//! `[[rules]]`: what to do when a skill fails with the same error code again and again.
 
 use std::num::NonZeroU16;
 use std::time::Duration;
@@ -16,9 +16,9 @@ pub struct Rule {
     pub count: NonZeroU16,
     #[serde(deserialize_with = "time")]
     pub within: Duration,
-    /// The skill that each call must pass first, while the rule holds.
+    /// The skill that each call must pass first, while the rule is active.
     pub precheck: Option<SkillName>,
-    /// How long it holds once it has fired. By default, as long as its window.
+    /// How long the rule stays active once it has fired. The default is `within`.
     #[serde(default, rename = "for", deserialize_with = "time")]
     pub lasts: Option<Duration>,
 }

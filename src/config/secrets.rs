@@ -13,28 +13,29 @@ use crate::base::names::{HostPath, Variable};
 use crate::base::text;
 use crate::manifest::template::{Piece, Template};
 
-/// Half of what the kernel allows one variable.
-const MAX_SECRET: usize = 64 << 10;
+/// Half of the kernel's limit on one environment variable.
+const MAX_SECRET_BYTES: usize = 64 << 10;
 
-/// Where each is kept. One that is not listed is a systemd credential or a variable of its own name.
+/// Where each secret is kept. One that is not listed is the systemd credential, or else the environment variable, of
+/// the same name.
 #[derive(Clone, Default, Deserialize)]
-pub struct Secrets(BTreeMap<Variable, Place>);
+pub struct Secrets(BTreeMap<Variable, Location>);
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Place {
+enum Location {
     Env(String),
     File(HostPath),
     Credential(String),
 }
 
-/// Text of the operator's, in which `{{NAME}}` stands for a secret.
+/// Text from `config.toml`, in which `{{NAME}}` stands for a secret.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub struct WithSecrets(Vec<Part>);
+pub struct WithSecrets(Vec<Segment>);
 
 #[derive(Clone)]
-enum Part {
+enum Segment {
     Text(String),
     Secret(Variable),
 }
@@ -53,9 +54,9 @@ impl Secrets {
             env::var(name).map_err(|_| format!("the variable {name} is not set, or is not UTF-8"))
         };
         let value = match self.0.get(name) {
-            Some(Place::Env(name)) => variable(name),
-            Some(Place::File(HostPath(path))) => read_file(path),
-            Some(Place::Credential(name)) => credential(name)
+            Some(Location::Env(name)) => variable(name),
+            Some(Location::File(HostPath(path))) => read_file(path),
+            Some(Location::Credential(name)) => credential(name)
                 .ok_or("systemd has passed no credential".into())
                 .and_then(|path| read_file(&path)),
             None => credential(&name.0)
@@ -64,25 +65,25 @@ impl Secrets {
         };
         let checked = value.and_then(|value| match value.len() {
             0 => Err("it is empty".into()),
-            1..=MAX_SECRET if !value.contains('\0') => Ok(value),
+            1..=MAX_SECRET_BYTES if !value.contains('\0') => Ok(value),
             _ => Err(format!(
                 "it holds a NUL, or more than {} KiB",
-                MAX_SECRET >> 10
+                MAX_SECRET_BYTES >> 10
             )),
         });
         checked.map_err(|reason| format!("cannot read the secret {}: {reason}", name.0))
     }
 
-    /// The files that hold one.
+    /// The files that hold secrets.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        self.0.values().filter_map(|place| match place {
-            Place::File(HostPath(path)) => Some(path.as_path()),
+        self.0.values().filter_map(|location| match location {
+            Location::File(HostPath(path)) => Some(path.as_path()),
             _ => None,
         })
     }
 }
 
-/// An editor's final line break is no part of a secret.
+/// Drops the line breaks that an editor leaves at the end of the file.
 fn read_file(path: &Path) -> Result<String, String> {
     let bytes = File::open(path)
         .and_then(read_small)
@@ -93,19 +94,19 @@ fn read_file(path: &Path) -> Result<String, String> {
 
 impl WithSecrets {
     pub fn names(&self) -> impl Iterator<Item = &Variable> {
-        self.0.iter().filter_map(|part| match part {
-            Part::Secret(name) => Some(name),
-            Part::Text(_) => None,
+        self.0.iter().filter_map(|segment| match segment {
+            Segment::Secret(name) => Some(name),
+            Segment::Text(_) => None,
         })
     }
 
-    /// Each secret that goes in is added to `mask`.
+    /// The text with its secrets filled in. Each of them is added to `mask`.
     pub fn fill(&self, secrets: &Secrets, mask: &mut Mask) -> Result<String, String> {
-        let parts = self.0.iter().map(|part| match part {
-            Part::Text(text) => Ok(text.clone()),
-            Part::Secret(name) => secrets.read(name).inspect(|value| mask.add(value)),
+        let segments = self.0.iter().map(|segment| match segment {
+            Segment::Text(text) => Ok(text.clone()),
+            Segment::Secret(name) => secrets.read(name).inspect(|value| mask.add(value)),
         });
-        parts.collect()
+        segments.collect()
     }
 }
 
@@ -114,21 +115,21 @@ impl TryFrom<String> for WithSecrets {
 
     /// The text may be a credential itself, so no error quotes it.
     fn try_from(written: String) -> Result<Self, Self::Error> {
-        const FORM: &str = "a secret is written {{NAME}}, with letters, digits and _";
+        const SYNTAX: &str = "a secret is written {{NAME}}, with letters, digits and _";
         if written.contains("${") {
-            return Err(FORM);
+            return Err(SYNTAX);
         }
-        let parts = Template::try_from(written)
-            .map_err(|_| FORM)?
+        let segments = Template::try_from(written)
+            .map_err(|_| SYNTAX)?
             .0
             .into_iter()
             .map(|piece| match piece {
-                Piece::Text(text) => Ok(Part::Text(text)),
+                Piece::Text(text) => Ok(Segment::Text(text)),
                 Piece::Field(name) => Variable::try_from(name.to_string())
-                    .map(Part::Secret)
-                    .map_err(|_| FORM),
-                Piece::Out => Ok(Part::Secret(Variable("out".into()))),
+                    .map(Segment::Secret)
+                    .map_err(|_| SYNTAX),
+                Piece::Out => Ok(Segment::Secret(Variable("out".into()))),
             });
-        parts.collect::<Result<_, _>>().map(Self)
+        segments.collect::<Result<_, _>>().map(Self)
     }
 }

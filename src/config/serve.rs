@@ -1,4 +1,4 @@
-//! `[serve]`: what a server takes on, and whom it believes.
+//! `[serve]`: a server's limits, and how it authenticates callers.
 
 use std::fs;
 use std::num::NonZeroU32;
@@ -14,10 +14,10 @@ use crate::base::units::{Rate, size, time};
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Serve {
-    /// The names by which it may be called, beside `localhost` and addresses.
+    /// The host names that requests may use, besides `localhost` and IP addresses.
     pub hosts: Vec<String>,
     pub concurrency: NonZeroU32,
-    /// For the memory limits of all running calls together.
+    /// The maximum sum of the memory limits of all running calls.
     #[serde(deserialize_with = "size")]
     pub memory: Option<u64>,
     pub rate: Option<Rate>,
@@ -29,18 +29,19 @@ pub struct Serve {
     pub pool_memory: Option<u64>,
     #[serde(deserialize_with = "time")]
     pub pool_idle: Duration,
-    /// For a request's head to arrive, and again for its body.
+    /// How long a request's head may take to arrive. Its body then gets as long again.
     #[serde(deserialize_with = "time")]
     pub request_timeout: Duration,
     #[serde(deserialize_with = "time")]
     pub drain: Duration,
-    /// The most entries in Redis's stream of events, and the most bytes of jobs that have not ended.
+    /// The maximum number of entries in Redis's stream of events.
     pub event_backlog: NonZeroU32,
+    /// The maximum size of all unfinished jobs, in bytes.
     #[serde(deserialize_with = "size")]
     pub job_backlog: u64,
     pub jwt: Option<Jwt>,
     pub webhook: Option<WithSecrets>,
-    /// The base of an OTLP/HTTP collector.
+    /// The base URL of an OTLP/HTTP collector.
     pub otlp: Option<Url>,
 }
 
@@ -57,7 +58,7 @@ pub struct Jwt {
     pub jwks: Jwks,
     pub issuer: String,
     pub audience: String,
-    /// The claim that lists a caller's permissions.
+    /// The JWT claim that lists a caller's permissions.
     #[serde(default = "scope")]
     pub claim: String,
 }
@@ -66,7 +67,7 @@ fn scope() -> String {
     "scope".into()
 }
 
-/// Where the keys are.
+/// Where the JSON Web Key Set is.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Jwks {

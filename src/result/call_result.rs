@@ -1,4 +1,4 @@
-//! The one result that every door gives.
+//! The result of a call, which is the same on every front end.
 
 use sandbox_runner::Gap;
 use schemars::JsonSchema;
@@ -12,53 +12,53 @@ use crate::base::clock::precise_millis;
 use crate::base::json::{self, Json};
 use crate::base::limits::Limits;
 
-/// How a call went. It serializes to the JSON that `sandbox exec` prints, where a key with nothing
-/// to say is left out.
+/// The result of a call. It serializes to the JSON that `sandbox exec` prints, where empty keys are left out.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct CallResult {
     /// The outcome in one word.
     pub status: Status,
-    /// The skill's answer. There exactly on success.
+    /// The skill's answer. Present if and only if the call succeeded.
     #[serde(
         default,
         deserialize_with = "json::present",
         skip_serializing_if = "Option::is_none"
     )]
     pub payload: Option<Json>,
-    /// There exactly on failure.
+    /// Present if and only if the call failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<Failure>,
-    /// From the manifest, if that could be read.
+    /// The skill's id, if its manifest could be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub skill_id: Option<String>,
-    /// From the manifest, if that could be read.
+    /// The skill's version, if its manifest could be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
-    /// The skill's health after this call, if the call got as far as asking.
+    /// The skill's health after this call, if the call got as far as the health check.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
     /// This call's own id.
     pub execution_id: String,
-    /// The id of the piece of work that it belongs to, as in W3C Trace Context.
+    /// The id of the trace that the call belongs to, as in W3C Trace Context.
     pub trace_id: String,
-    /// How often the skill's program was started. For a flow it is 1 once any step has run.
+    /// How many times the skill's program was started. For a flow it is 1 once any step has run.
     pub attempts: u32,
     /// Wall time, checks included.
     pub duration_ms: f64,
     /// What the program used, if it ran.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
-    /// What confined it, if it ran.
+    /// What confined the program, if it ran.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub isolation: Option<Isolation>,
-    /// What it tried and was refused, without being ended for it.
+    /// What the skill tried and was refused, without being killed for it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denied: Vec<Denied>,
-    /// What it left in `$SKILL_OUT`, if it ended by itself and did not crash.
+    /// The files that the skill left in `$SKILL_OUT`, if it exited by itself and did not crash.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<OutputFile>,
-    /// Those of a flow's steps that were reached, each after the steps that led to it.
+    /// The steps of a flow that were reached, each after the steps that led to it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepResult>,
     /// The skill that a rule put in front of this one, if the error is that skill's.
@@ -70,13 +70,13 @@ pub struct CallResult {
     /// Whether this is an earlier call's result, and the skill did not run again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub deduplicated: bool,
-    /// That call's `execution_id`.
+    /// The `execution_id` of that earlier call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub duplicate_of: Option<String>,
     /// The skill that was asked for, if it is in breach of its SLA and this one took the call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub standby_for: Option<String>,
-    /// The object that it wrote to `$SKILL_METADATA`.
+    /// The object that the skill wrote to `$SKILL_METADATA`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Json>,
     /// What went wrong around the call without changing its outcome.
@@ -88,10 +88,10 @@ pub struct CallResult {
     /// SHA-256 of the payload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output_hash: Option<String>,
-    /// The last 8 KiB of the skill's log. Escape it to show it.
+    /// The last 8 KiB of the skill's log. Escape it before showing it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub stderr: String,
-    /// Those that it ran under, for explaining it.
+    /// The limits that the call ran under, for explaining the result.
     #[serde(skip)]
     pub(crate) limits: Limits,
     /// Whether this call's own work may have happened. A duplicate does no work, so it has not started.
@@ -99,13 +99,15 @@ pub struct CallResult {
     pub(crate) effect: Effect,
 }
 
-/// A stand-in for the answer that a call did not get. The call has failed all the same.
+/// A substitute for the answer that a call did not get. The call has still failed.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Fallback {
     /// `cache`, `skill` or `static`; or `handler`, for the step that a flow routed the failure to.
     pub tier: String,
-    /// Unless it is a handler's, it meets the skill's output schema. A static fallback may have only words.
+    /// The substitute payload. Unless it is a handler's, it meets the skill's output schema. A static fallback may have
+    /// only a message.
     #[serde(
         default,
         deserialize_with = "json::present",
@@ -115,12 +117,12 @@ pub struct Fallback {
     /// When a cached payload was made, as RFC 3339.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub as_of: Option<String>,
-    /// The skill that stood in.
+    /// The skill that was called in place of the one that failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub skill_id: Option<String>,
-    /// For the person who is waiting. It may be the skill's own text, so escape it to show it.
+    /// A message for the end user. It may be the skill's own text, so escape it before showing it.
     pub user_message: String,
-    /// What they can do.
+    /// What the end user can do next.
     pub next_actions: Vec<String>,
     /// For an admin: the `trace_id`, and the `input_hashes` of the skill's last three calls.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -129,7 +131,7 @@ pub struct Fallback {
 
 impl Fallback {
     pub(crate) const HANDLER: &str = "handler";
-    /// The most bytes of a message for the user.
+    /// The maximum length of `user_message`, in bytes.
     pub(crate) const MAX_WORDS: usize = 4096;
 
     pub(crate) fn new(tier: &str, user_message: String) -> Self {
@@ -146,6 +148,7 @@ impl Fallback {
 }
 
 /// A call's outcome in one word.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -183,13 +186,14 @@ impl Status {
 }
 
 /// Whether a skill takes calls.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Health {
-    /// It does.
+    /// The skill takes calls.
     Healthy,
-    /// It is refused until its next trial.
+    /// Calls to the skill are refused until its next trial.
     Unhealthy,
 }
 
@@ -203,22 +207,24 @@ impl Health {
 }
 
 /// What a skill's whole process tree used.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Usage {
     /// User and system time.
     pub cpu_ms: f64,
-    /// The most that it held at once.
+    /// The most memory that the processes held at once.
     pub peak_memory_bytes: u64,
-    /// What it sent to its proxy and its clients, if it had any.
+    /// The bytes that the skill sent to its proxy and its clients, if it had any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_sent: Option<u64>,
-    /// What they sent to it.
+    /// The bytes that the skill received from its proxy and its clients.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_received: Option<u64>,
 }
 
 /// What confined a call.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Isolation {
@@ -228,19 +234,20 @@ pub struct Isolation {
     pub layers: Vec<String>,
     /// What enforced the memory limit: `cgroup` or `watchdog`.
     pub memory: String,
-    /// What its level usually has, and this host would not give: `proc`, `seccomp_listener`,
-    /// `unprivileged_user` or `file_modes`.
+    /// The protections that this level usually has and this host lacks: `proc`, `seccomp_listener`, `unprivileged_user`
+    /// or `file_modes`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing: Vec<String>,
 }
 
 /// Something that a skill was refused.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Denied {
     /// `syscall`, `host`, `connections`, `client` or `skill`.
     pub kind: String,
-    /// Which one. Escape it to show it.
+    /// The name of what was refused. Escape it before showing it.
     pub name: String,
     /// The flag that would allow a host, or more connections.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -248,28 +255,29 @@ pub struct Denied {
 }
 
 /// A regular file that a skill made.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct OutputFile {
-    /// Its path within the output folder.
+    /// The file's path within the output folder.
     pub name: String,
-    /// In bytes.
+    /// The file's size in bytes.
     pub size: u64,
-    /// Of its content, in hex.
+    /// SHA-256 of the file's content, in hex.
     pub sha256: String,
-    /// Whether it has the execute bit.
+    /// Whether the file has the execute bit.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub executable: bool,
-    /// Its content, unless it has a `path`.
+    /// The file's content, unless it has a `path`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base64: Option<String>,
-    /// Where it was written on the host.
+    /// Where the file was written on the host.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
 }
 
 impl CallResult {
-    /// A result that is still to be concluded.
+    /// A result with new ids and no outcome yet. [`Self::conclude`] gives it one.
     pub(crate) fn begin() -> Self {
         Self {
             status: Status::TempFailure,
@@ -302,7 +310,7 @@ impl CallResult {
         }
     }
 
-    /// Of a failure that is no call's.
+    /// The result for a failure that happened outside any call.
     pub(crate) fn of(failure: Failure) -> Self {
         let mut result = Self::begin();
         result.conclude(Err(failure));
@@ -318,7 +326,7 @@ impl CallResult {
         };
     }
 
-    /// Whether the sandbox failed it with one of `codes`.
+    /// Whether the sandbox failed the call with one of `codes`.
     pub(crate) fn is_any(&self, codes: &[Code]) -> bool {
         self.error
             .as_ref()

@@ -7,21 +7,22 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 /// Why a call failed, or a skill would not load.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Failure {
     /// Such as `TIMEOUT`. A skill may use any code, ours included: `source` says whose it is.
     pub code: String,
-    /// How bad it is.
+    /// How severe the failure is.
     pub level: Level,
-    /// Who says so.
+    /// Who reported the failure.
     pub source: Source,
     /// Whether making the same call again is safe, and may help.
     pub retryable: bool,
-    /// Whether the call was tried as often as it may be. This is the last attempt's error.
+    /// Whether the call used all of its attempts. This is the last attempt's error.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retries_exhausted: bool,
-    /// What happened. It can quote a skill, so escape it to show it.
+    /// What happened. It can quote a skill, so escape it before showing it.
     pub message: String,
     /// What to do about it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -35,7 +36,7 @@ pub struct Failure {
     pub details: Option<Box<Value>>,
 }
 
-/// They may be a skill's, which `Value`'s own reader is not made for.
+/// The details may be a skill's, so they go through our parser for hostile JSON, and not `Value`'s.
 fn details<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Box<Value>>, D::Error> {
     crate::base::json::Json::deserialize(from).map(|details| Some(Box::new(details.into_value())))
 }
@@ -52,12 +53,13 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// How bad a failure is.
+/// How severe a failure is.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Level {
-    /// It may pass by itself.
+    /// The cause may go away by itself.
     Transient,
     /// Another input, or another skill, may work.
     Recoverable,
@@ -67,7 +69,8 @@ pub enum Level {
     Catastrophic,
 }
 
-/// Whose word a failure is.
+/// Who reported a failure.
+// Stored, so its JSON names must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -103,7 +106,7 @@ codes! {
 }
 
 impl Code {
-    /// A failure of ours with this code.
+    /// A failure with this code, reported by the sandbox.
     pub fn because(self, message: impl Into<String>) -> Failure {
         Failure {
             code: self.name.into(),
@@ -119,7 +122,7 @@ impl Code {
 }
 
 impl Failure {
-    /// Whether the sandbox, and not a skill that borrowed the name, gave `code`.
+    /// Whether the sandbox gave `code`. It is false for a skill's own error with the same code.
     pub(crate) fn is(&self, code: Code) -> bool {
         self.source == Source::Sandbox && self.code == code.name
     }
@@ -136,17 +139,14 @@ impl Failure {
             .is_some_and(|details| details["outcome"] == "unknown")
     }
 
-    /// Says that it may have, so that the call is not made again.
+    /// Marks that the call's work may have happened, so that the call is not made again.
     pub(crate) fn unknown(mut self) -> Self {
-        let other = self.details.take_if(|details| !details.is_object());
-        self.details = self
-            .details
-            .or(other.map(|other| Box::new(json!({"details": other}))));
-        Self {
-            retryable: false,
-            ..self
+        // A skill's own details can be any JSON.
+        if let Some(other) = self.details.take_if(|details| !details.is_object()) {
+            self.details = Some(Box::new(json!({"details": other})));
         }
-        .detail("outcome", "unknown")
+        self.retryable = false;
+        self.detail("outcome", "unknown")
     }
 
     pub(crate) fn suggest(mut self, suggestion: impl Into<String>) -> Self {
@@ -154,7 +154,7 @@ impl Failure {
         self
     }
 
-    /// Adds to the details of a failure of ours, which are an object.
+    /// Adds a key to the details, which must be absent or an object, as the sandbox's own always are.
     pub(crate) fn detail(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.details.get_or_insert_with(|| Box::new(json!({})))[key] = value.into();
         self

@@ -1,4 +1,8 @@
 //! What a call gives back, whatever its front end.
+//!
+//! The serialized types here are public API, and are stored: whole results for duplicates and jobs, and their parts in
+//! the audit log. Their JSON names must not change. Their doc comments are also the descriptions in the OpenAPI
+//! document, so a note for maintainers goes in a plain comment.
 
 mod call_result;
 mod effect;
