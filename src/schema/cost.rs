@@ -11,14 +11,14 @@ const BUDGET: u64 = 30_000_000;
 const MAX_NESTING: usize = 400;
 const TOO_COSTLY: &str = "would take too long to check against this schema";
 
-/// Refuses a document whose check would exceed the budget. The validator remembers its verdict on a
-/// container under a `$ref`, so that work counts once.
+/// Refuses a document whose validation would exceed the budget. The validator caches its result for a container under a
+/// `$ref`, so that work counts once.
 pub fn admit(graph: &Graph, document: &Value) -> Result<(), &'static str> {
     let mut walk = Walk {
         graph,
         spent: 0,
         nesting: 0,
-        known: HashMap::new(),
+        cache: HashMap::new(),
     };
     match walk.apply(0, document)? {
         unfolded if graph.repeats_work && unfolded > BUDGET => Err(TOO_COSTLY),
@@ -30,15 +30,15 @@ struct Walk<'a> {
     graph: &'a Graph,
     spent: u64,
     nesting: usize,
-    known: HashMap<(Id, *const Value), u64>,
+    cache: HashMap<(Id, *const Value), u64>,
 }
 
 impl Walk<'_> {
     fn apply(&mut self, id: Id, value: &Value) -> Result<u64, &'static str> {
         let node = &self.graph.nodes[id];
-        let key = (node.shared && (value.is_array() || value.is_object()))
+        let key = (node.is_referenced && (value.is_array() || value.is_object()))
             .then_some((id, &raw const *value));
-        if let Some(&steps) = key.and_then(|key| self.known.get(&key)) {
+        if let Some(&steps) = key.and_then(|key| self.cache.get(&key)) {
             self.spend(1)?;
             return Ok(steps);
         }
@@ -54,9 +54,9 @@ impl Walk<'_> {
         let steps = steps.saturating_mul(1 + u64::from(node.unevaluated));
         self.nesting -= 1;
         if let Some(key) = key {
-            // Remembering takes memory, here and in the validator.
+            // Caching takes memory, here and in the validator.
             self.spend(16)?;
-            self.known.insert(key, steps);
+            self.cache.insert(key, steps);
         }
         Ok(steps)
     }
@@ -108,15 +108,15 @@ fn each_subschema<E>(
 /// before it shows the first. Each holds its path and a part of the schema, and under `anyOf` or
 /// `oneOf` a copy of its value.
 pub fn errors_fit(graph: &Graph, document: &Value) -> bool {
-    /// In units of a few hundred bytes at most. A visit to a subschema is one.
-    const ROOM: u64 = 300_000;
+    /// In units of a few hundred bytes at most. A visit to a subschema costs one unit.
+    const MEMORY_BUDGET: u64 = 300_000;
     fn visit(
         graph: &Graph,
         id: Id,
         value: &Value,
         path: usize,
         copied: bool,
-        room: &mut u64,
+        remaining: &mut u64,
     ) -> Result<(), ()> {
         let node = &graph.nodes[id];
         let names = value
@@ -125,15 +125,15 @@ pub fn errors_fit(graph: &Graph, document: &Value) -> bool {
             .flatten()
             .map(|(name, _)| 1 + name.len() as u64 / 256);
         let each = 1 + path as u64 / 256 + if copied { size(value) } else { 0 };
-        *room = room
-            .checked_sub(each * (1 + node.required) + node.quoted + names.sum::<u64>())
+        *remaining = remaining
+            .checked_sub(each * (1 + node.required_size) + node.quoted_size + names.sum::<u64>())
             .ok_or(())?;
         let copied = copied || !node.alternatives.is_empty();
-        each_subschema(node, value, |id, part, longer| {
-            visit(graph, id, part, path + longer, copied, room)
+        each_subschema(node, value, |id, part, added| {
+            visit(graph, id, part, path + added, copied, remaining)
         })
     }
-    visit(graph, 0, document, 0, false, &mut { ROOM }).is_ok()
+    visit(graph, 0, document, 0, false, &mut { MEMORY_BUDGET }).is_ok()
 }
 
 fn own_steps(node: &Node, value: &Value) -> u64 {

@@ -1,5 +1,5 @@
-//! Fills in missing fields from `default`, under the subschemas that are sure to hold: through
-//! `properties`, `items`, `$ref` and `allOf`, and never through `anyOf` or `if`.
+//! Fills in missing fields from `default`, under the subschemas that are sure to apply: through `properties`, `items`,
+//! `$ref` and `allOf`, and never through `anyOf` or `if`.
 
 use serde_json::Value;
 
@@ -8,9 +8,9 @@ use crate::base::json::MAX_DEPTH;
 
 /// Bounds both the walk and what it adds, as one large default can land in every item of an array.
 const BUDGET: u64 = 20_000_000;
-/// What one added value weighs against that budget.
+/// The cost of one added value against that budget.
 const PER_VALUE: u64 = 32;
-const TOO_MUCH: &str = "would grow too large with the schema's defaults filled in";
+const TOO_LARGE: &str = "would grow too large with the schema's defaults filled in";
 
 pub fn fill(graph: &Graph, document: &mut Value) -> Result<(), &'static str> {
     if graph.nodes.iter().all(|node| node.default.is_none()) {
@@ -35,9 +35,9 @@ impl Filler<'_> {
             return Ok(());
         }
         if depth >= MAX_DEPTH {
-            return Err(TOO_MUCH);
+            return Err(TOO_LARGE);
         }
-        let nodes = self.graph.holding(schemas);
+        let nodes = self.graph.always_applied(schemas);
         let edges: usize = nodes
             .iter()
             .map(|node| 1 + node.always.len() + node.properties.len())
@@ -76,7 +76,7 @@ impl Filler<'_> {
     }
 
     fn default(&mut self, id: Id) -> Result<Option<Value>, &'static str> {
-        let nodes = self.graph.holding(&[id]);
+        let nodes = self.graph.always_applied(&[id]);
         let default = nodes.iter().find_map(|node| node.default.as_ref());
         let edges: usize = nodes.iter().map(|node| 1 + node.always.len()).sum();
         self.spend(edges as u64 + default.map_or(0, size) * PER_VALUE)?;
@@ -86,7 +86,7 @@ impl Filler<'_> {
     fn spend(&mut self, steps: u64) -> Result<(), &'static str> {
         self.spent += steps;
         if self.spent > BUDGET {
-            Err(TOO_MUCH)
+            Err(TOO_LARGE)
         } else {
             Ok(())
         }

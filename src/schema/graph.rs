@@ -1,27 +1,63 @@
 //! A schema as a graph: which subschema applies to which part of a document, with every `$ref`
 //! followed. It errs on the side of more edges than the validator will take.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use referencing::{Draft, Registry, Resolver};
 use serde_json::{Map, Value};
-use sha2::{Digest, Sha256};
 
-use super::change::{CONSTRAINTS, OPAQUE};
 use super::pattern::Pattern;
+use crate::base::digest::sha256;
 use crate::base::text;
 
-/// A node's place in [`Graph::nodes`]. The root's is 0.
+/// A node's index in [`Graph::nodes`]. The root's is 0.
 pub type Id = usize;
 
-/// The most subschemas that may apply to one value, and the longest chain of them.
-const MAX_IN_PLACE: u64 = 10_000;
+/// The maximum number of subschemas that apply to one value, and the maximum length of a chain of them.
+const MAX_FAN_OUT: u64 = 10_000;
 const MAX_CHAIN: usize = 50;
-/// The most pairs of a dynamic reference and an anchor that it could lead to.
+/// The maximum number of pairs of a dynamic reference and an anchor that it could lead to.
 const MAX_DYNAMIC: usize = 100_000;
 /// Bounds on the time that compiling all of a schema's patterns takes.
 const MAX_PATTERNS: usize = 500;
 const MAX_STATES: u64 = 100_000;
+
+/// The keywords that rule out some values of a type.
+const CONSTRAINTS: [&str; 16] = [
+    "const",
+    "enum",
+    "exclusiveMaximum",
+    "exclusiveMinimum",
+    "format",
+    "maxItems",
+    "maxLength",
+    "maxProperties",
+    "maximum",
+    "minItems",
+    "minLength",
+    "minProperties",
+    "minimum",
+    "multipleOf",
+    "pattern",
+    "uniqueItems",
+];
+/// The keywords whose meaning is not analysed. Two versions of a schema are only compared for having the same value.
+const OPAQUE: [&str; 14] = [
+    "contains",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "else",
+    "if",
+    "maxContains",
+    "minContains",
+    "not",
+    "patternProperties",
+    "propertyNames",
+    "then",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+];
 
 pub struct Graph {
     pub nodes: Vec<Node>,
@@ -31,36 +67,37 @@ pub struct Graph {
 
 #[derive(Default)]
 pub struct Node {
-    /// Subschemas that hold for the same value: `$ref` and `allOf`.
+    /// Subschemas that always apply to the same value: `$ref` and `allOf`.
     pub always: Vec<Id>,
-    /// Subschemas that are only tried on it: `anyOf`, `if`, `not` and the like.
+    /// Subschemas that are only tried on the same value: `anyOf`, `if`, `not` and the like.
     pub tried: Vec<Id>,
-    /// Those of them under `anyOf` and `oneOf`.
+    /// The part of `tried` that is under `anyOf` and `oneOf`.
     pub alternatives: Vec<Id>,
     pub properties: BTreeMap<String, Id>,
     pub additional_properties: Option<Id>,
-    /// Tried on any property.
+    /// Subschemas that may be tried on any property.
     pub any_property: Vec<Id>,
     pub property_names: Option<Id>,
     pub prefix_items: Vec<Id>,
-    /// Holds for the items after the prefix.
+    /// The subschema for the items after the prefix.
     pub items: Option<Id>,
-    /// Tried on any item.
+    /// Subschemas that may be tried on any item.
     pub any_item: Vec<Id>,
     pub pattern: Option<Pattern>,
     pub name_patterns: Vec<Pattern>,
-    /// The steps of its own keywords, such as comparing with each value of an `enum`.
+    /// The cost in steps of this node's own keywords, such as comparing with each value of an `enum`.
     pub weight: u64,
-    /// How many names it may find missing, and the size of what its errors quote of it.
-    pub required: u64,
-    pub quoted: u64,
+    /// An upper bound on the number of properties that this node can report as missing.
+    pub required_size: u64,
+    /// The size of the keywords that its errors quote.
+    pub quoted_size: u64,
     pub has_format: bool,
     pub does_arithmetic: bool,
     pub unique_items: bool,
-    /// `unevaluated*` goes through the subschemas above a second time.
+    /// Whether it has an `unevaluated*` keyword, which makes the validator go through its subschemas a second time.
     pub unevaluated: bool,
     /// Whether a `$ref` leads here.
-    pub shared: bool,
+    pub is_referenced: bool,
     pub default: Option<Value>,
     /// The names under `type`, and under `required`.
     pub types: Vec<String>,
@@ -96,16 +133,16 @@ impl Graph {
         let graph = builder.finish();
         let mut sizes = vec![None; graph.nodes.len()];
         for id in 0..graph.nodes.len() {
-            graph.in_place(id, &mut sizes, &mut Vec::new())?;
+            graph.measure_fan_out(id, &mut sizes, &mut Vec::new())?;
         }
         Ok(graph)
     }
 
-    /// `start` and every node that holds wherever it does.
-    pub fn holding(&self, start: &[Id]) -> Vec<&Node> {
+    /// The nodes at `start`, and every node that they reach through `$ref` and `allOf`.
+    pub fn always_applied(&self, start: &[Id]) -> Vec<&Node> {
         let mut ids = Vec::new();
         let mut next = start.iter().rev().copied().collect::<Vec<_>>();
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         while let Some(id) = next.pop() {
             if seen.insert(id) {
                 ids.push(id);
@@ -115,8 +152,9 @@ impl Graph {
         ids.into_iter().map(|id| &self.nodes[id]).collect()
     }
 
-    /// How many subschemas apply to one value under `id`, and their longest chain.
-    fn in_place(
+    /// How many subschemas apply to one value under `id`, and the length of their longest chain. It refuses a loop, and
+    /// either number above its limit.
+    fn measure_fan_out(
         &self,
         id: Id,
         known: &mut [Option<(u64, usize)>],
@@ -139,7 +177,7 @@ impl Graph {
         let mut chain = 0;
         path.push(id);
         for next in node.always.iter().chain(&node.tried) {
-            let (more, length) = self.in_place(*next, known, path)?;
+            let (more, length) = self.measure_fan_out(*next, known, path)?;
             count += more << u32::from(node.unevaluated);
             chain = chain.max(length + 1);
         }
@@ -147,9 +185,9 @@ impl Graph {
         if chain > MAX_CHAIN {
             return Err(too_long());
         }
-        if count > MAX_IN_PLACE {
+        if count > MAX_FAN_OUT {
             return Err(format!(
-                "explodes: more than {MAX_IN_PLACE} subschemas apply to one value"
+                "explodes: more than {MAX_FAN_OUT} subschemas apply to one value"
             ));
         }
         Ok(*known[id].insert((count, chain)))
@@ -157,16 +195,41 @@ impl Graph {
 }
 
 impl Node {
-    /// The subschema that holds for the property `name`, if there is no doubt which.
+    /// The subschema that applies to the property `name`, if there is no doubt which.
     pub fn property(&self, name: &str) -> Option<Id> {
-        let additional = self
-            .additional_properties
-            .filter(|_| self.name_patterns.is_empty());
-        self.properties.get(name).copied().or(additional)
+        match self.properties.get(name) {
+            Some(id) => Some(*id),
+            None if self.name_patterns.is_empty() => self.additional_properties,
+            None => None,
+        }
     }
 
     pub fn item(&self, index: usize) -> Option<Id> {
         self.prefix_items.get(index).copied().or(self.items)
+    }
+
+    /// Records what a keyword means for comparing schemas, and for the cost of validation and of its errors.
+    fn note_keyword(&mut self, keyword: &str, value: &Value) {
+        match keyword {
+            "type" => self.types = strings(value),
+            "required" => self.required_names = strings(value),
+            _ => {}
+        }
+        if let Some(keyword) = CONSTRAINTS.into_iter().find(|known| *known == keyword) {
+            self.constraints.push((keyword, value.clone()));
+        }
+        if let Some(keyword) = OPAQUE.into_iter().find(|known| *known == keyword) {
+            self.constraints
+                .push((keyword, sha256(value.to_string()).into()));
+        }
+        self.unevaluated |= keyword.starts_with("unevaluated");
+        match keyword {
+            "required" | "dependentRequired" | "dependencies" => self.required_size += size(value),
+            "not" | "pattern" | "format" | "contentEncoding" | "contentMediaType" => {
+                self.quoted_size += size(value) / 2
+            }
+            _ => {}
+        }
     }
 }
 
@@ -287,32 +350,12 @@ impl<'r> Builder<'r> {
                     node.weight += size(value) - 1;
                 }
                 ("uniqueItems", Value::Bool(true)) => node.unique_items = true,
-                ("default", _) if fits(value, keywords) => node.default = Some(value.clone()),
-                _ => {}
-            }
-            match keyword.as_str() {
-                "type" => node.types = strings(value),
-                "required" => node.required_names = strings(value),
-                _ => {}
-            }
-            let constraint = CONSTRAINTS.into_iter().find(|known| known == keyword);
-            node.constraints
-                .extend(constraint.map(|keyword| (keyword, value.clone())));
-            let opaque = OPAQUE.into_iter().find(|known| known == keyword);
-            node.constraints.extend(opaque.map(|keyword| {
-                (
-                    keyword,
-                    hex::encode(Sha256::digest(value.to_string())).into(),
-                )
-            }));
-            node.unevaluated |= keyword.starts_with("unevaluated");
-            match keyword.as_str() {
-                "required" | "dependentRequired" | "dependencies" => node.required += size(value),
-                "not" | "pattern" | "format" | "contentEncoding" | "contentMediaType" => {
-                    node.quoted += size(value) / 2
+                ("default", _) if is_usable_default(value, keywords) => {
+                    node.default = Some(value.clone())
                 }
                 _ => {}
             }
+            node.note_keyword(keyword, value);
         }
         // `items` after `prefixItems` means "the rest" only since 2020-12.
         if draft < Draft::Draft202012 && keywords.contains_key("prefixItems") {
@@ -335,12 +378,12 @@ impl<'r> Builder<'r> {
 
     fn finish(mut self) -> Graph {
         for id in self.referenced {
-            self.nodes[id].shared = true;
+            self.nodes[id].is_referenced = true;
         }
         let mut by_name: HashMap<&str, Vec<Id>> = HashMap::new();
         for (name, anchor) in self.anchors {
             by_name.entry(name).or_default().push(anchor);
-            self.nodes[anchor].shared = true;
+            self.nodes[anchor].is_referenced = true;
         }
         for (name, from) in &self.dynamic {
             let Node { always, tried, .. } = &mut self.nodes[*from];
@@ -355,7 +398,6 @@ impl<'r> Builder<'r> {
             !self.dynamic.is_empty() || self.nodes.iter().any(|node| node.unevaluated);
         Graph {
             nodes: self.nodes,
-
             repeats_work,
         }
     }
@@ -373,7 +415,7 @@ fn strings(value: &Value) -> Vec<String> {
 }
 
 /// Generators often write `"default": null` for an optional field whose type has no null.
-fn fits(default: &Value, keywords: &Map<String, Value>) -> bool {
+fn is_usable_default(default: &Value, keywords: &Map<String, Value>) -> bool {
     let allows_null = |kind: &Value| {
         kind == "null"
             || kind
@@ -383,7 +425,7 @@ fn fits(default: &Value, keywords: &Map<String, Value>) -> bool {
     !default.is_null() || keywords.get("type").is_none_or(allows_null)
 }
 
-/// The steps that it takes to compare, hash or copy a value.
+/// The cost in steps of comparing, hashing or copying a value.
 pub fn size(value: &Value) -> u64 {
     1 + match value {
         Value::Null | Value::Bool(_) => 0,

@@ -5,9 +5,9 @@ use fancy_regex::Expr;
 
 use crate::base::text;
 
-/// How often one match may backtrack. Only look-around, `\b` and back-references do at all.
+/// How many times one match may backtrack. Only look-around, `\b` and back-references backtrack at all.
 pub const BACKTRACK_LIMIT: usize = 5000;
-/// The most states in one pattern, with its repetitions written out.
+/// The maximum number of states in one pattern, with its repetitions written out.
 const MAX_STATES: u64 = 20_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +30,7 @@ impl Pattern {
                 "has the pattern {shown:?}, whose repetitions multiply to more than {MAX_STATES} states"
             ));
         }
-        if tree.expr.has_descendant_or_self(multiplies) {
+        if tree.expr.has_descendant_or_self(has_unbounded_loop) {
             return Err(format!(
                 "has the pattern {shown:?}, which explodes: it repeats a look-around or a back-reference inside a look-around"
             ));
@@ -91,7 +91,7 @@ fn is_linear(expression: &Expr) -> bool {
 
 /// The work inside a look-around or an atomic group is forgotten when it succeeds, so no limit on
 /// backtracking bounds a loop of further look-arounds there.
-fn multiplies(part: &Expr) -> bool {
+fn has_unbounded_loop(part: &Expr) -> bool {
     let irregular_loop =
         |inner: &Expr| matches!(inner, Expr::Repeat { hi: 2.., .. }) && has_irregular(inner);
     !is_regular(part) && part.has_descendant(irregular_loop)

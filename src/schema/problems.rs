@@ -15,15 +15,18 @@ const MAX_PROBLEMS: usize = 50;
 /// How many names are compared in search of a near miss.
 const MAX_NAMES: usize = 500;
 
-/// One thing that is wrong with a document.
+/// One thing that is wrong with a document. It is stored, in a failure's `details`.
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Problem {
     /// A JSON Pointer to the field, whether it is there or missing. Empty for the whole document.
+    #[serde(rename = "path")]
     pub path: String,
+    #[serde(rename = "reason")]
     pub reason: String,
 }
 
 impl Problem {
+    /// A problem with the document as a whole.
     pub(super) fn whole(reason: &str) -> Self {
         Self {
             path: String::new(),
@@ -78,11 +81,11 @@ fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<
                 .into_iter()
                 .flatten()
                 .map(|(key, _)| key.as_str());
-            let strays = present
+            let undeclared = present
                 .take(MAX_NAMES)
                 .filter(|key| !declared.contains(key));
-            let reason = match text::nearest(name, strays) {
-                Some(stray) => format!("is required; found {stray:?}, did you mean {name:?}?"),
+            let reason = match text::nearest(name, undeclared) {
+                Some(typo) => format!("is required; found {typo:?}, did you mean {name:?}?"),
                 None => "is required".into(),
             };
             vec![Problem::new(path.join(name).as_str(), &reason)]
@@ -90,14 +93,18 @@ fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<
         Kind::AdditionalProperties { unexpected } | Kind::UnevaluatedProperties { unexpected } => {
             let mut absent = declared();
             absent.retain(|name| value.get(name).is_none());
-            let stray = |name: &String| {
+            let unknown_field = |name: &String| {
                 let reason = format!(
                     "is not a known field{}",
                     text::did_you_mean(name, absent.iter().copied())
                 );
                 Problem::new(path.join(name).as_str(), &reason)
             };
-            unexpected.iter().take(MAX_PROBLEMS).map(stray).collect()
+            unexpected
+                .iter()
+                .take(MAX_PROBLEMS)
+                .map(unknown_field)
+                .collect()
         }
         Kind::BacktrackLimitExceeded { .. } => {
             vec![Problem::new(
@@ -122,7 +129,7 @@ fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<
 
 /// The properties that the schema names for the object at `pointer`.
 fn declared<'g>(graph: &'g Graph, document: &Value, pointer: &str) -> Vec<&'g str> {
-    let mut nodes = graph.holding(&[0]);
+    let mut nodes = graph.always_applied(&[0]);
     let mut value = document;
     for segment in pointer
         .split('/')
@@ -132,7 +139,7 @@ fn declared<'g>(graph: &'g Graph, document: &Value, pointer: &str) -> Vec<&'g st
         let index = segment.parse::<usize>().ok().filter(|_| value.is_array());
         let next =
             |node: &&Node| index.map_or_else(|| node.property(&segment), |index| node.item(index));
-        nodes = graph.holding(&nodes.iter().filter_map(next).collect::<Vec<_>>());
+        nodes = graph.always_applied(&nodes.iter().filter_map(next).collect::<Vec<_>>());
         value = index.map_or_else(|| &value[&*segment], |index| &value[index]);
     }
     nodes

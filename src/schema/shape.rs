@@ -1,5 +1,5 @@
-//! What a schema says of one place in a document, under any of its alternatives. It guides how a
-//! value is written, and never whether it is valid.
+//! What a schema says about one location in a document, under any of its alternatives. It guides how a value is
+//! written, and never decides whether the value is valid.
 
 use std::collections::BTreeSet;
 
@@ -54,7 +54,7 @@ impl<'a> Shape<'a> {
         )
     }
 
-    /// The types that it names.
+    /// The types that the subschemas name.
     pub fn types(&self) -> BTreeSet<&'a str> {
         self.nodes
             .iter()
@@ -63,13 +63,13 @@ impl<'a> Shape<'a> {
             .collect()
     }
 
-    /// Whether it names the type `kind`, and not `rival`.
-    pub fn prefers(&self, kind: &str, rival: &str) -> bool {
+    /// Whether the subschemas name the type `kind`, and not `other`.
+    pub fn prefers(&self, kind: &str, other: &str) -> bool {
         let types = self.types();
-        types.contains(kind) && !types.contains(rival)
+        types.contains(kind) && !types.contains(other)
     }
 
-    /// The properties that it describes or requires.
+    /// The properties that the subschemas describe or require.
     pub fn names(&self) -> BTreeSet<&'a str> {
         let names = self
             .nodes
@@ -78,7 +78,7 @@ impl<'a> Shape<'a> {
         names.map(String::as_str).collect()
     }
 
-    /// Whether it refuses the properties that it does not describe.
+    /// Whether a subschema refuses the properties that it does not describe.
     pub fn is_closed(&self) -> bool {
         self.nodes
             .iter()

@@ -1,6 +1,7 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
+use crate::base::json::Json;
 
 fn refusal(schema: Value) -> String {
     Schema::new(schema).err().expect("the schema is refused")
