@@ -1,38 +1,42 @@
-//! The words of a manifest that a search reads.
+//! The parts of a manifest that search reads.
 
 use serde::{Deserialize, Serialize};
 
 use super::skill_toml::Manifest;
 use crate::base::text::shorten;
 
-/// What a search reads beside its id and description. It is stored with a release, and so is short.
+/// What search reads besides a skill's id and description. It is stored with each release, so its size is bounded.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Blurb {
+    #[serde(rename = "tags")]
     pub tags: Vec<String>,
+    #[serde(rename = "examples")]
     pub examples: Vec<String>,
+    #[serde(rename = "boundary")]
     pub boundary: Option<String>,
 }
 
 impl Blurb {
+    /// The manifest's description, shortened for storing.
     pub fn description(manifest: &Manifest) -> Option<String> {
         manifest
             .description
             .as_ref()
-            .map(|words| shorten(words, 4096).into())
+            .map(|text| shorten(text, 4096).into())
     }
 
     pub fn of(manifest: &Manifest) -> Self {
-        let first = |all: &[String], count, bytes| {
+        let bounded = |all: &[String], max_items, max_bytes| {
             all.iter()
-                .filter(|one| !one.trim().is_empty())
-                .take(count)
-                .map(|one| shorten(one, bytes).into())
+                .filter(|item| !item.trim().is_empty())
+                .take(max_items)
+                .map(|item| shorten(item, max_bytes).into())
                 .collect()
         };
         Self {
-            tags: first(&manifest.tags, 16, 64),
-            examples: first(&manifest.examples, 16, 512),
+            tags: bounded(&manifest.tags, 16, 64),
+            examples: bounded(&manifest.examples, 16, 512),
             boundary: manifest
                 .boundary
                 .as_ref()

@@ -14,6 +14,7 @@ pub struct Command {
     pub words: Vec<Word>,
 }
 
+/// An element of `command` after the program. It expands to any number of arguments.
 #[derive(Debug)]
 pub enum Word {
     /// Always one argument.
@@ -25,6 +26,7 @@ pub enum Word {
 }
 
 impl Word {
+    /// Whether the word uses `{{out}}`.
     pub fn has_out(&self) -> bool {
         match self {
             Self::One(template) => template.0.contains(&Piece::Out),
@@ -33,7 +35,7 @@ impl Word {
         }
     }
 
-    /// The fields that `each` takes.
+    /// The fields that `each` expands.
     pub fn lists(&self) -> Vec<&Field> {
         match self {
             Self::One(_) => Vec::new(),
@@ -42,7 +44,7 @@ impl Word {
         }
     }
 
-    /// Its text, if no input changes that.
+    /// The word's text, if it does not depend on the input.
     pub fn constant(&self) -> Option<&str> {
         match self {
             Self::One(template) => template.constant(),
@@ -50,7 +52,7 @@ impl Word {
         }
     }
 
-    /// Each field that it reads, once for each mention.
+    /// Each field that the word reads, once for each mention.
     pub fn fields(&self) -> Vec<&Field> {
         match self {
             Self::One(template) => template.fields().collect(),

@@ -1,4 +1,4 @@
-//! `[exit_codes]`: what the exit of a program that does not speak our protocol means.
+//! `[exit_codes]`: maps the exit codes of a program that does not speak our protocol to success or an error code.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ pub enum Meaning {
 }
 
 impl ExitCodes {
-    /// The error codes that it names.
+    /// The error codes in the table.
     pub fn failures(&self) -> impl Iterator<Item = &String> {
         self.0.values().filter_map(|meaning| match meaning {
             Meaning::Success => None,
@@ -35,7 +35,7 @@ impl ExitCodes {
         })
     }
 
-    /// What the manifest says of an exit with `code`.
+    /// The outcome of an exit with `code`. An unlisted 0 is success, and any other unlisted code falls to `other`.
     pub fn meaning(&self, code: i32) -> Option<&Meaning> {
         let unlisted = || {
             if code == 0 {

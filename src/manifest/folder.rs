@@ -11,9 +11,9 @@ use std::path::{Component, Path, PathBuf};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
-use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
 
+use crate::base::digest;
 use crate::base::document::read_small;
 use crate::base::text;
 use crate::result::{Code, Failure};
@@ -21,25 +21,26 @@ use crate::result::{Code, Failure};
 pub const MANIFEST: &str = "skill.toml";
 /// A manifest has one of these names, alone or after a dot.
 pub const NAMES: [&str; 3] = [MANIFEST, "flow.yaml", "flow.yml"];
-/// What the kernel reads of a program to tell how to start it.
-const HEAD: u64 = 256;
-/// How many of a folder's entries are looked at.
+/// How much of a program the kernel reads to tell how to start it.
+const HEAD_BYTES: u64 = 256;
+/// The maximum number of a folder's entries that are looked at.
 pub const MAX_ENTRIES: usize = 20_000;
 /// As many symlinks as the kernel follows in one path.
 pub const MAX_LINKS: usize = 40;
-/// Past this much content, a file counts in a digest by its size and time.
-const DIGEST_BYTES: u64 = 16 << 20;
+/// How much content one digest reads. A file that does not fit counts by its size and modification time.
+const MAX_DIGEST_BYTES: u64 = 16 << 20;
 
 pub struct Folder {
-    /// Canonical.
+    /// The canonical path.
     pub path: PathBuf,
     handle: OwnedFd,
 }
 
-/// A bare word is an id, and never a folder that happens to be in the current one.
+/// Whether `skill` is a path and not an id. A plain word is always an id, even if the current folder has a subfolder of
+/// that name.
 pub fn is_path(skill: &Path) -> bool {
     let written = skill.as_os_str().as_bytes();
-    written.contains(&b'/') || written == b"." || names_file(skill)
+    written.contains(&b'/') || written == b"." || has_manifest_extension(skill)
 }
 
 pub fn is_flow(manifest: &Path) -> bool {
@@ -48,7 +49,7 @@ pub fn is_flow(manifest: &Path) -> bool {
         .is_some_and(|ending| ending == "yaml" || ending == "yml")
 }
 
-fn names_file(path: &Path) -> bool {
+fn has_manifest_extension(path: &Path) -> bool {
     is_flow(path) || path.extension().is_some_and(|ending| ending == "toml")
 }
 
@@ -74,7 +75,7 @@ pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
     };
     fs::symlink_metadata(path).map_err(not_found)?;
     // A skill could ship a "manifest" that is a link to some other folder.
-    if !path.is_dir() || (path.is_symlink() && names_file(path)) {
+    if !path.is_dir() || (path.is_symlink() && has_manifest_extension(path)) {
         return Ok(vec![path.into()]);
     }
     let names = fs::read_dir(path)
@@ -137,7 +138,7 @@ impl Folder {
         let file = self.file(relative)?;
         let mut head = Vec::new();
         let executable = file.metadata()?.mode() & 0o100 != 0;
-        file.take(HEAD).read_to_end(&mut head)?;
+        file.take(HEAD_BYTES).read_to_end(&mut head)?;
         Ok((head, executable))
     }
 
@@ -149,8 +150,8 @@ impl Folder {
         written.inspect_err(|_| _ = unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir))
     }
 
-    /// The relative path of each entry that is not a folder, in order, going into the folders that
-    /// are `wanted`.
+    /// The relative path of each entry that is not a folder, sorted by name. It enters only the folders that are
+    /// `wanted`.
     pub fn paths(&self, wanted: impl Fn(&Path) -> bool) -> io::Result<Vec<PathBuf>> {
         let walk = WalkDir::new(&self.path)
             .min_depth(1)
@@ -173,7 +174,7 @@ impl Folder {
 
     /// Opens a regular file in the folder.
     pub fn file(&self, relative: &Path) -> io::Result<File> {
-        let open = |flags| self.beneath(relative, flags);
+        let open = |flags| self.open_beneath(relative, flags);
         // Merely opening a device can do something, so look first.
         if !open(OFlag::O_PATH)?.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
@@ -181,13 +182,13 @@ impl Folder {
         open(OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY)
     }
 
-    /// The whole path of a file or folder in it.
+    /// The absolute path of an entry, which must exist and lie inside the folder.
     pub fn locate(&self, relative: &Path) -> io::Result<PathBuf> {
-        self.beneath(relative, OFlag::O_PATH)?;
+        self.open_beneath(relative, OFlag::O_PATH)?;
         Ok(self.path.join(relative).components().collect())
     }
 
-    fn beneath(&self, relative: &Path, flags: OFlag) -> io::Result<File> {
+    fn open_beneath(&self, relative: &Path, flags: OFlag) -> io::Result<File> {
         let beneath = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_MAGICLINKS;
         let how = OpenHow::new()
             .flags(flags | OFlag::O_CLOEXEC)
@@ -200,14 +201,16 @@ impl Folder {
             })
     }
 
-    /// Refuses a path of the operator's that one of the skill's symlinks leads out of its folder:
-    /// the skill would be choosing what is granted.
+    /// Refuses a path from the operator if one of the skill's symlinks redirects it out of the skill's folder. The
+    /// skill would otherwise be choosing what is granted.
     pub fn check_not_redirected(&self, path: &Path) -> Result<(), String> {
         let mut rest = std::path::absolute(path).unwrap_or_default();
         let mut reached = PathBuf::new();
         let mut links = 0;
         let mut redirected = false;
-        while let Some(part) = rest.components().next().filter(|_| links <= MAX_LINKS) {
+        while links <= MAX_LINKS
+            && let Some(part) = rest.components().next()
+        {
             let mut after: PathBuf = rest.components().skip(1).collect();
             if part == Component::ParentDir {
                 reached.pop();
@@ -228,7 +231,8 @@ impl Folder {
         Ok(())
     }
 
-    /// As `digest`, from the files' times and sizes: quick enough to poll, and changed by more.
+    /// Like [`Self::digest`], but from the files' metadata alone. It is quick enough to poll, and can change when the
+    /// content has not.
     pub fn stamp(path: &Path, skip: &Path) -> u64 {
         let wanted = |entry: &DirEntry| entry.file_name() != ".git" && entry.path() != skip;
         let mut hasher = DefaultHasher::new();
@@ -239,21 +243,21 @@ impl Folder {
             .take(MAX_ENTRIES)
             .flatten()
         {
-            let status = entry.metadata().ok().map(|status| {
+            let metadata = entry.metadata().ok().map(|metadata| {
                 (
-                    status.ino(),
-                    status.len(),
-                    status.ctime(),
-                    status.ctime_nsec(),
+                    metadata.ino(),
+                    metadata.len(),
+                    metadata.ctime(),
+                    metadata.ctime_nsec(),
                 )
             });
-            (entry.path(), status).hash(&mut hasher);
+            (entry.path(), metadata).hash(&mut hasher);
         }
         hasher.finish()
     }
 
-    /// A digest that changes when the skill is edited. It leaves out `.git`, and `skip`, where the
-    /// sandbox keeps its own state.
+    /// A digest that changes when the skill is edited. It leaves out `.git`, and `skip`, where the sandbox keeps its
+    /// own state. It is stored, so what goes into it must not change.
     pub fn digest(&self, skip: &Path) -> String {
         let skip = fs::canonicalize(skip).unwrap_or_default();
         let wanted = |entry: &DirEntry| entry.file_name() != ".git" && entry.path() != skip;
@@ -261,15 +265,15 @@ impl Folder {
             .min_depth(1)
             .same_file_system(true)
             .sort_by_file_name();
-        let mut hasher = Sha256::new();
-        let mut budget = DIGEST_BYTES;
+        let mut hasher = digest::Hasher::default();
+        let mut budget = MAX_DIGEST_BYTES;
         for entry in walk
             .into_iter()
             .filter_entry(wanted)
             .take(MAX_ENTRIES)
             .flatten()
         {
-            let (Ok(status), Ok(relative)) =
+            let (Ok(metadata), Ok(relative)) =
                 (entry.metadata(), entry.path().strip_prefix(&self.path))
             else {
                 continue;
@@ -277,27 +281,27 @@ impl Folder {
             let mut content = Vec::new();
             let mut read = || {
                 self.file(relative)?
-                    .take(status.len())
+                    .take(metadata.len())
                     .read_to_end(&mut content)
             };
-            if status.is_file() && status.len() <= budget && read().is_ok() {
-                budget -= status.len();
-            } else if !status.is_dir() {
+            if metadata.is_file() && metadata.len() <= budget && read().is_ok() {
+                budget -= metadata.len();
+            } else if !metadata.is_dir() {
                 content = format!(
                     "{} {}.{}",
-                    status.len(),
-                    status.mtime(),
-                    status.mtime_nsec()
+                    metadata.len(),
+                    metadata.mtime(),
+                    metadata.mtime_nsec()
                 )
                 .into();
             }
-            hasher.update(format!(
+            hasher.add(format!(
                 "{relative:?} {:o} {}\n",
-                status.mode(),
+                metadata.mode(),
                 content.len()
             ));
-            hasher.update(content);
+            hasher.add(content);
         }
-        hex::encode(hasher.finalize())
+        hasher.finish()
     }
 }

@@ -1,4 +1,4 @@
-//! JSON whose strings are templates. One that is a single placeholder keeps the type of its value.
+//! JSON whose strings are templates. A string that is a single placeholder keeps the type of its value.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -7,8 +7,8 @@ use super::template::{Dialect, Field, Piece, Template};
 use crate::base::document::to_json;
 use crate::base::json::{self, Json, Part};
 
-/// The most bytes that one may be filled to.
-const MAX_FILLED: usize = 16 << 20;
+/// The maximum size of a filled template.
+const MAX_FILLED_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "toml::Value")]
@@ -33,9 +33,10 @@ impl TryFrom<toml::Value> for JsonTemplate {
 /// What becomes of a placeholder that has no value.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Absent {
-    /// Empty text.
+    /// The placeholder becomes empty text.
     Blank,
-    /// An error, unless it is optional. Then its key is left out, or it is null, or empty within text.
+    /// It is an error, unless the placeholder is optional. An optional one is left out of an object, is empty within
+    /// longer text, and is null anywhere else.
     Refused,
 }
 
@@ -70,7 +71,7 @@ impl JsonTemplate {
         }
     }
 
-    /// Its placeholder, if that is all there is.
+    /// The placeholder, if the template is one placeholder and nothing else.
     pub fn whole(&self) -> Option<&Field> {
         match self {
             Self::Text(template) => template.whole(),
@@ -78,8 +79,8 @@ impl JsonTemplate {
         }
     }
 
-    /// A value is put in once, and never read for placeholders. An error completes a sentence that
-    /// begins with the document's name.
+    /// Fills each placeholder with the value that `find` gives. Placeholders inside a value are never expanded. An
+    /// error completes a sentence that begins with the document's name.
     pub fn fill<'a>(
         &self,
         find: &impl Fn(&Field) -> Option<Part<'a>>,
@@ -96,8 +97,8 @@ impl JsonTemplate {
         absent: Absent,
         to: &mut String,
     ) -> Result<(), String> {
-        let is_left_out = |stencil: &Self| {
-            stencil
+        let is_left_out = |template: &Self| {
+            template
                 .whole()
                 .is_some_and(|field| field.optional && find(field).is_none())
         };
@@ -113,7 +114,9 @@ impl JsonTemplate {
             Self::List(items) => {
                 to.push('[');
                 for (index, item) in items.iter().enumerate() {
-                    to.extend((index > 0).then_some(','));
+                    if index > 0 {
+                        to.push(',');
+                    }
                     item.write(find, absent, to)?;
                 }
                 to.push(']');
@@ -125,18 +128,20 @@ impl JsonTemplate {
                     .filter(|(_, field)| !is_left_out(field))
                     .enumerate()
                 {
-                    to.extend((index > 0).then_some(','));
+                    if index > 0 {
+                        to.push(',');
+                    }
                     to.extend([&json::to_string(key), ":"]);
                     field.write(find, absent, to)?;
                 }
                 to.push('}');
             }
         }
-        fits(to)
+        check_size(to)
     }
 }
 
-/// `template`, with each value as text.
+/// Fills `template`, writing each value as text.
 pub fn text<'a>(
     template: &Template,
     find: &impl Fn(&Field) -> Option<Part<'a>>,
@@ -154,14 +159,17 @@ pub fn text<'a>(
             },
             Piece::Out => filled.extend(find(&Field::out()).map(Part::text)),
         }
-        fits(&filled)?;
+        check_size(&filled)?;
     }
     Ok(filled)
 }
 
-fn fits(text: &str) -> Result<(), String> {
-    if text.len() > MAX_FILLED {
-        return Err(format!("would be larger than {} MiB", MAX_FILLED >> 20));
+fn check_size(text: &str) -> Result<(), String> {
+    if text.len() > MAX_FILLED_BYTES {
+        return Err(format!(
+            "would be larger than {} MiB",
+            MAX_FILLED_BYTES >> 20
+        ));
     }
     Ok(())
 }
@@ -179,9 +187,9 @@ mod tests {
 
         #[test]
         fn a_value_stays_one_value(word in r#"(\{\{n\}\}|["\\,:{}\[\]]|\PC){0,12}"#) {
-            let stencil = JsonTemplate::new(json!({"a": ["{{word}}", "<{{word}}>"], "n": "{{n}}", "none": "{{none}}", "c": 1}), Dialect::Manifest).unwrap();
+            let template = JsonTemplate::new(json!({"a": ["{{word}}", "<{{word}}>"], "n": "{{n}}", "none": "{{none}}", "c": 1}), Dialect::Manifest).unwrap();
             let input = Json::parse(format!(r#"{{"word": {}, "n": 1E2}}"#, json!(word)).as_bytes(), 9).unwrap();
-            let filled = stencil.fill(&|field| field.find(input.part()), Absent::Blank).unwrap().to_string();
+            let filled = template.fill(&|field| field.find(input.part()), Absent::Blank).unwrap().to_string();
             prop_assert_eq!(filled, format!(r#"{{"a":{},"n":1E2,"none":"","c":1}}"#, json!([word, format!("<{word}>")])));
         }
     }

@@ -17,7 +17,7 @@ const MAX_WINDOW: Duration = Duration::from_secs(31 * 86_400);
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retry {
-    /// With the first.
+    /// The first attempt counts.
     pub max_attempts: NonZeroU32,
     #[serde(deserialize_with = "time")]
     pub delay: Duration,
@@ -57,7 +57,7 @@ pub struct Fallback {
 #[serde(default, deny_unknown_fields)]
 pub struct HealthCheck {
     pub probe: Option<Probe>,
-    /// How often a server probes it.
+    /// How often a server runs the probe.
     #[serde(deserialize_with = "time")]
     pub every: Option<Duration>,
 }
@@ -73,7 +73,7 @@ pub struct Sla {
     pub window: Option<Duration>,
 }
 
-/// From 0 to 1. It is written as that, or as a percentage with its sign.
+/// A number from 0 to 1. It can also be written as a percentage, such as `"99.9%"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct Share(pub f64);
@@ -82,23 +82,15 @@ impl TryFrom<toml::Value> for Share {
     type Error = &'static str;
 
     fn try_from(written: toml::Value) -> Result<Self, Self::Error> {
-        let percent = || {
-            Some(
-                written
-                    .as_str()?
-                    .strip_suffix('%')?
-                    .trim()
-                    .parse::<f64>()
-                    .ok()?
-                    / 100.0,
-            )
+        let percentage = |text: &str| text.strip_suffix('%')?.trim().parse::<f64>().ok();
+        let fraction = match written {
+            toml::Value::Float(number) => Some(number),
+            toml::Value::Integer(number) => Some(number as f64),
+            toml::Value::String(text) => percentage(&text).map(|percent| percent / 100.0),
+            _ => None,
         };
-        let share = written
-            .as_float()
-            .or(written.as_integer().map(|whole| whole as f64))
-            .or_else(percent);
-        share
-            .filter(|share| (0.0..=1.0).contains(share))
+        fraction
+            .filter(|fraction| (0.0..=1.0).contains(fraction))
             .map(Self)
             .ok_or("this must be a share, such as 0.999 or \"99.9%\"")
     }
@@ -119,7 +111,8 @@ impl TryFrom<toml::Value> for Probe {
     }
 }
 
-/// For `deserialize_with`. A claim takes up the operator's disk for as long as its window lasts.
+/// For `deserialize_with` on `dedupe`. The window is capped because a claim takes up the operator's disk for as long as
+/// it lasts.
 pub fn window<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
     let window: Duration = time(from)?;
     if window > MAX_WINDOW {

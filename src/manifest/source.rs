@@ -1,20 +1,21 @@
 //! A manifest or a flow's file, read and not yet granted anything.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use toml::Spanned;
 
 use super::folder::{self, Folder};
 use super::json_template::Absent;
-use super::plan::{self, Plan};
+use super::plan::own_skills::{self, Budget};
+use super::plan::{self, Callee, Plan};
 use super::skill_toml::Manifest;
 use crate::base::document::Document;
 use crate::base::json::Json;
 use crate::result::{Code, Failure};
 use crate::schema::{self, Schema};
 
-/// The most placeholders and file fields in a manifest. Each costs a look through its schema.
+/// The maximum number of placeholders and file fields in a manifest. Each costs a search of its schema.
 const MAX_FIELDS: usize = 256;
 
 /// A manifest that has been read, and where it is.
@@ -24,13 +25,13 @@ pub struct Source {
     /// The manifest's path in the canonical folder.
     pub path: PathBuf,
     pub document: Document,
-    /// If it is a flow.
+    /// The steps, if the skill is a flow.
     pub plan: Option<Plan>,
     /// A flow's own skills, by their paths as its steps write them.
     pub parts: BTreeMap<String, Source>,
 }
 
-/// What a skill that is run by its path is known by.
+/// The id, version and manifest path that identify a skill that is run by its path.
 #[derive(Clone)]
 pub struct Named {
     pub id: String,
@@ -47,25 +48,27 @@ impl Source {
         }
     }
 
+    /// Reads the manifest at `path`, and for a flow those of its own skills.
     pub fn read(path: &Path) -> Result<Self, Failure> {
         let mut source = Self::read_alone(path)?;
-        plan::parts::read(&mut source, &mut plan::parts::Reading::default());
+        source.read_own_skills(&mut Budget::default(), &[]);
         Ok(source)
     }
 
-    /// Without a flow's own skills.
-    pub(super) fn read_alone(path: &Path) -> Result<Self, Failure> {
-        let named = folder::find_manifest(path)?;
+    /// Reads one manifest, without a flow's own skills.
+    fn read_alone(path: &Path) -> Result<Self, Failure> {
+        let manifest_path = folder::find_manifest(path)?;
         let invalid = |message| Code::INVALID_MANIFEST.because(message);
-        let unreadable = |error| invalid(format!("cannot read {}: {error}", named.display()));
-        let folder = Folder::of(&named).map_err(unreadable)?;
-        let name = Path::new(named.file_name().unwrap_or_default());
+        let unreadable =
+            |error| invalid(format!("cannot read {}: {error}", manifest_path.display()));
+        let folder = Folder::of(&manifest_path).map_err(unreadable)?;
+        let name = Path::new(manifest_path.file_name().unwrap_or_default());
         let bytes = folder.read(name).map_err(unreadable)?;
-        let document = Document::new(named.to_string_lossy(), &bytes).map_err(invalid)?;
+        let document = Document::new(manifest_path.to_string_lossy(), &bytes).map_err(invalid)?;
         let (manifest, plan) = if folder::is_flow(name) {
             plan::read(&document).map(|(manifest, plan)| (manifest, Some(plan)))
         } else {
-            program(&document, &named).map(|manifest| (manifest, None))
+            parse_skill_toml(&document, &manifest_path).map(|manifest| (manifest, None))
         }
         .map_err(invalid)?;
         Ok(Self {
@@ -78,6 +81,62 @@ impl Source {
         })
     }
 
+    /// Reads the skills that a flow's steps name by path, and adds what they ask for to the flow's manifest. A skill that
+    /// cannot be read is a mistake in the plan. `outer_flows` are the paths of the flows that this one is nested in.
+    fn read_own_skills(&mut self, budget: &mut Budget, outer_flows: &[&Path]) {
+        let flows = [outer_flows, &[self.path.as_path()]].concat();
+        let mut mistakes = Vec::new();
+        let mut seen = BTreeSet::new();
+        for action in self.plan.iter().flat_map(Plan::actions) {
+            let Callee::Own(path) = &action.skill.value else {
+                continue;
+            };
+            if !seen.insert(path) {
+                continue;
+            }
+            match self.read_own_skill(path, budget, &flows) {
+                Ok(skill) => {
+                    own_skills::merge(&mut self.manifest, &skill.manifest);
+                    self.parts.insert(path.clone(), skill);
+                }
+                Err(reason) => {
+                    let message = format!("the skill {path:?} cannot be used: {reason}");
+                    mistakes.push(self.document.on_line(action.skill.line, &message));
+                }
+            }
+        }
+        if let Some(plan) = &mut self.plan {
+            plan.mistakes.extend(mistakes);
+        }
+    }
+
+    /// `flows` are the paths of this flow and of those that it is nested in.
+    fn read_own_skill(
+        &self,
+        path: &str,
+        budget: &mut Budget,
+        flows: &[&Path],
+    ) -> Result<Self, String> {
+        budget.admit(flows.len())?;
+        let path = self
+            .folder
+            .locate(Path::new(path))
+            .map_err(|error| error.to_string())?;
+        let skill = Self::read_alone(&path);
+        budget.charge(skill.as_ref().ok().map(|skill| skill.document.text.len()));
+        let mut skill = skill.map_err(|failure| failure.message)?;
+        if !skill.folder.path.starts_with(&self.folder.path) {
+            return Err("it leads outside the flow's folder".into());
+        }
+        if flows.contains(&skill.path.as_path()) {
+            return Err("it makes a cycle, as this flow is a step of it".into());
+        }
+        skill.read_own_skills(budget, flows);
+        own_skills::check_needs(&skill.manifest)?;
+        Ok(skill)
+    }
+
+    /// Whether both manifests have the same text.
     pub fn is_same(&self, other: &Self) -> bool {
         self.document.text == other.document.text
     }
@@ -90,9 +149,10 @@ impl Source {
         self.schema(self.manifest.output.schema.as_ref())
     }
 
-    /// A static fallback cannot fail, so it must meet the schema even with nothing to fill it.
+    /// The static fallback's payload with every placeholder empty. A static fallback must not fail, so even this has to
+    /// meet the output's schema.
     pub fn blank_fallback(&self, output: Option<&Schema>) -> Result<Option<Json>, Failure> {
-        let Some(stencil) = self
+        let Some(template) = self
             .manifest
             .fallback
             .as_ref()
@@ -100,20 +160,21 @@ impl Source {
         else {
             return Ok(None);
         };
-        let blank = stencil
-            .get_ref()
-            .fill(&|_| None, Absent::Blank)
-            .and_then(|blank| match output.map(|schema| schema.check(&blank)) {
-                Some(Err(problems)) => Err(format!(
-                    "must meet the output's schema, even with every placeholder empty: {}",
-                    problems[0]
-                )),
-                _ => Ok(Some(blank)),
-            });
+        let blank =
+            template
+                .get_ref()
+                .fill(&|_| None, Absent::Blank)
+                .and_then(|blank| match output.map(|schema| schema.check(&blank)) {
+                    Some(Err(problems)) => Err(format!(
+                        "must meet the output's schema, even with every placeholder empty: {}",
+                        problems[0]
+                    )),
+                    _ => Ok(Some(blank)),
+                });
         blank.map_err(|reason| {
             Code::INVALID_MANIFEST.because(
                 self.document
-                    .at(stencil.span(), &format!("the fallback's payload {reason}")),
+                    .at(template.span(), &format!("the fallback's payload {reason}")),
             )
         })
     }
@@ -132,7 +193,7 @@ impl Source {
     }
 }
 
-fn program(document: &Document, named: &Path) -> Result<Manifest, String> {
+fn parse_skill_toml(document: &Document, manifest_path: &Path) -> Result<Manifest, String> {
     let mut manifest: Manifest = document.parse()?;
     let has_placeholder = manifest
         .command
@@ -142,22 +203,22 @@ fn program(document: &Document, named: &Path) -> Result<Manifest, String> {
     if manifest.prestart && (has_placeholder || !manifest.input.files.is_empty()) {
         return Err(format!(
             "{}: prestart needs all of the input on stdin, with no placeholder in the command and no files",
-            named.display()
+            manifest_path.display()
         ));
     }
     if manifest.fields().count() + manifest.input.files.len() > MAX_FIELDS {
         return Err(format!(
             "{} has more than {MAX_FIELDS} placeholders and file fields",
-            named.display()
+            manifest_path.display()
         ));
     }
-    let stand_in = manifest
+    let fallback_skill = manifest
         .fallback
         .as_ref()
         .and_then(|fallback| fallback.skill.as_ref());
     manifest
         .needs
         .implied
-        .extend(stand_in.map(|name| name.id.clone()));
+        .extend(fallback_skill.map(|name| name.id.clone()));
     Ok(manifest)
 }

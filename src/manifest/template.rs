@@ -7,10 +7,10 @@ use serde::Deserialize;
 use crate::base::json::Part;
 use crate::base::text;
 
-/// How a template spells two braces that begin no placeholder.
+/// The escape for two braces that do not begin a placeholder.
 const BRACES: &str = r#"{{"{{"}}"#;
 const MAX_SEGMENTS: usize = 16;
-/// What a flow's `{{.x}}` is a field of.
+/// In a flow, `{{.x}}` is short for `{{input.x}}`.
 pub const INPUT: &str = "input";
 
 #[derive(Debug, PartialEq, Eq, Deserialize)]
@@ -34,11 +34,11 @@ pub struct Field {
     pub optional: bool,
 }
 
-/// Whose text it is.
+/// The kind of file that a template is in, which decides its syntax.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
     Manifest,
-    /// It has `{{.x}}` and `{{x?}}`, and no `{{out}}`.
+    /// A flow has `{{.x}}` and `{{x?}}`, and no `{{out}}`.
     Flow,
 }
 
@@ -79,7 +79,7 @@ impl Template {
         Ok(template)
     }
 
-    /// Its placeholder, if that is all there is.
+    /// The placeholder, if the template is one placeholder and nothing else.
     pub fn whole(&self) -> Option<&Field> {
         match &self.0[..] {
             [Piece::Field(field)] => Some(field),
@@ -92,7 +92,7 @@ impl Template {
         text.replace("{{", BRACES)
     }
 
-    /// Its text, if it has no placeholder.
+    /// The template's text, if it has no placeholder.
     pub fn constant(&self) -> Option<&str> {
         match &self.0[..] {
             [] => Some(""),
@@ -127,22 +127,25 @@ impl TryFrom<String> for Template {
 
 impl Dialect {
     fn piece(self, name: &str) -> Option<Piece> {
-        let bare = name.strip_suffix('?').filter(|_| self == Self::Flow);
-        let whole = match (self, bare.unwrap_or(name)) {
+        let (name, optional) = match name.strip_suffix('?') {
+            Some(name) if self == Self::Flow => (name, true),
+            _ => (name, false),
+        };
+        let full_name: String = match (self, name) {
             (Self::Manifest, "out") => return Some(Piece::Out),
             (Self::Flow, ".") => INPUT.into(),
             (Self::Flow, name) if name.starts_with('.') => [INPUT, name].concat(),
             (_, name) => name.into(),
         };
         Some(Piece::Field(Field {
-            optional: bare.is_some(),
-            ..whole.try_into().ok()?
+            optional,
+            ..full_name.try_into().ok()?
         }))
     }
 }
 
 impl Field {
-    /// What `{{out}}` is where there is no output folder.
+    /// The ordinary field that `{{out}}` names where there is no output folder.
     pub fn out() -> Self {
         Self {
             name: "out".into(),
@@ -162,7 +165,7 @@ impl Field {
         self.name.split('.')
     }
 
-    /// As a flow would write it.
+    /// The placeholder for this field, as a flow would write it.
     pub fn in_braces(&self) -> String {
         let within = self
             .name
@@ -171,7 +174,7 @@ impl Field {
         format!("{{{{{}}}}}", within.unwrap_or(&self.name))
     }
 
-    /// As a JSON Pointer.
+    /// The field as a JSON Pointer.
     pub fn pointer(&self) -> String {
         format!("/{}", self.name.replace('.', "/"))
     }
@@ -229,7 +232,7 @@ mod tests {
         for plain in [r#"{{"a": {"b": 1}}}"#, "{{.Name}}", "${x}}", "{{"] {
             assert_eq!(parse(plain).unwrap().constant(), Some(plain));
         }
-        for slip in [
+        for typo in [
             "{{city}",
             "{{city",
             "{{}}",
@@ -238,8 +241,8 @@ mod tests {
             "{{a|upper}}",
         ] {
             assert!(
-                parse(slip).unwrap_err().contains("not a placeholder"),
-                "{slip}"
+                parse(typo).unwrap_err().contains("not a placeholder"),
+                "{typo}"
             );
         }
     }

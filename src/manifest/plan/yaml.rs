@@ -1,9 +1,9 @@
-//! YAML, within bounds that no flow needs to pass.
+//! Parses YAML, within limits that no real flow needs to exceed.
 
 use serde::de::DeserializeOwned;
 use serde_saphyr::{Error, Spanned};
 
-use super::Lined;
+use super::types::Lined;
 use crate::base::document::{Document, reword};
 use crate::base::units::Unit;
 
@@ -13,9 +13,9 @@ const MAX_VALUES: usize = 20_000;
 const MAX_ALIASES: usize = 200;
 
 pub fn parse<T: DeserializeOwned>(document: &Document) -> Result<T, String> {
-    let most = Unit::Size.show(MAX_BYTES as u64);
+    let max_size = Unit::Size.show(MAX_BYTES as u64);
     if document.text.len() > MAX_BYTES {
-        return Err(document.on_line(1, &format!("a flow cannot be larger than {most}")));
+        return Err(document.on_line(1, &format!("a flow cannot be larger than {max_size}")));
     }
     // As YAML 1.2 and people read them, `no` and `007` are text.
     let options = serde_saphyr::options! {
@@ -24,7 +24,7 @@ pub fn parse<T: DeserializeOwned>(document: &Document) -> Result<T, String> {
         with_snippet: false,
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
-            // The scanner looks ahead, and would otherwise speak first.
+            // The scanner looks ahead, so with a lower limit its error would come before that of `max_depth`.
             flow_nesting_limit: MAX_BYTES,
             max_nodes: MAX_VALUES,
             max_aliases: MAX_ALIASES,
@@ -34,9 +34,9 @@ pub fn parse<T: DeserializeOwned>(document: &Document) -> Result<T, String> {
     };
     serde_saphyr::from_str_with_options(&document.text, options).map_err(|error| {
         let line = error.location().map_or(1, |place| place.line().max(1) as usize);
-        let message = match unquoted(document.text.lines().nth(line - 1).unwrap_or_default()) {
+        let message = match unquoted_placeholder(document.text.lines().nth(line - 1).unwrap_or_default()) {
             _ if error.budget_breach().is_some() => format!(
-                "a flow can have {MAX_DEPTH} levels and {MAX_ALIASES} aliases at most, and with those expanded {MAX_VALUES} values and {most}"
+                "a flow can have {MAX_DEPTH} levels and {MAX_ALIASES} aliases at most, and with those expanded {MAX_VALUES} values and {max_size}"
             ),
             Some(placeholder) => format!("YAML reads {placeholder} as a mapping; put the value in quotes, as in \"{placeholder}\""),
             None => explain(&error),
@@ -46,7 +46,7 @@ pub fn parse<T: DeserializeOwned>(document: &Document) -> Result<T, String> {
 }
 
 /// The first placeholder on `line` that is outside any quotes.
-fn unquoted(line: &str) -> Option<&str> {
+fn unquoted_placeholder(line: &str) -> Option<&str> {
     let is_outside = |start: &usize| {
         ['"', '\'']
             .iter()
@@ -62,12 +62,12 @@ fn unquoted(line: &str) -> Option<&str> {
         .filter(|found| found.ends_with("}}"))
 }
 
-/// Its words, without the place.
+/// The error's message, without its location.
 fn explain(error: &Error) -> String {
     let text = error.original_error().to_string();
     reword(
         text.rsplit_once(" at line ")
-            .map_or(&text, |(words, _)| words),
+            .map_or(&text, |(message, _)| message),
     )
 }
 
