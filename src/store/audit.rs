@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
-use super::tx::{Param, Row, first};
-use super::{Attempt, Backend, Filter, Kind, Record, Tx, body, sqlite};
+use super::row::{Param, Row, first};
+use super::{Attempt, Filter, Kind, Record, Tx};
+use crate::base::digest::sha256;
 use crate::base::{clock, json};
 use crate::config::keeping::Audit;
 use crate::result::Failure;
 
-/// About what a record takes beside its text, with its indexes.
+/// Roughly how many bytes a record takes beside its text, with its indexes.
 const OVERHEAD: i64 = 350;
-/// The most records that one call removes.
+/// The most records that are pruned at a time.
 const MAX_PRUNED: i64 = 2000;
 
 const APPEND: &str =
@@ -23,7 +23,6 @@ const HEAD: &str =
 const OLDEST: &str = "SELECT seq, hash, position <= last - ? OR time < ? FROM audit, \
     (SELECT seq AS head, position AS last FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1) AS newest \
     WHERE chain = ? AND seq < head ORDER BY seq LIMIT ?";
-const END: &str = "DELETE FROM running WHERE execution_id = ?";
 
 /// A record as it is stored.
 pub struct Entry {
@@ -35,21 +34,21 @@ pub struct Entry {
     attempts: Option<String>,
 }
 
-/// How far each chain has been read. Nodes commit in any order, so no one number could say that.
+/// The last `seq` that has been read of each chain. Nodes commit in any order, so one number would not do.
 pub type Cursor = BTreeMap<String, i64>;
 
 impl Entry {
     pub fn is_intact(&self) -> bool {
-        self.hash == hash(&self.body)
+        self.hash == sha256(&self.body)
     }
 
-    /// Its JSON, with the hash as a last key.
+    /// The record's JSON, with the hash added as its last key.
     pub fn line(&self) -> String {
         let open = self.body.strip_suffix('}').unwrap_or(&self.body);
         format!("{open},\"hash\":{}}}", json::to_string(&self.hash))
     }
 
-    /// One that has been tampered with may come out empty.
+    /// The parsed record. It is empty if tampering has left the JSON unreadable.
     pub fn record(&self) -> Record {
         serde_json::from_str(&self.body).unwrap_or_default()
     }
@@ -68,18 +67,13 @@ impl Tx<'_> {
     }
 
     pub fn append_call(&self, record: Record, attempts: &[Attempt]) -> Result<(), Failure> {
-        if [
-            Kind::Publish,
-            Kind::Promote,
-            Kind::Rollback,
-            Kind::Deprecate,
-            Kind::Remove,
-        ]
-        .contains(&record.kind)
-        {
-            self.next_edition()?;
+        if matches!(
+            record.kind,
+            Kind::Publish | Kind::Promote | Kind::Rollback | Kind::Deprecate | Kind::Remove
+        ) {
+            self.bump_catalogue_revision()?;
         }
-        self.append_to(self.store.node(), record, attempts)
+        self.append_to(self.node(), record, attempts)
     }
 
     fn append_to(
@@ -89,7 +83,9 @@ impl Tx<'_> {
         attempts: &[Attempt],
     ) -> Result<(), Failure> {
         let (seq, position, prev) = self.head(chain)?.unwrap_or_default();
-        (record.seq, record.node, record.prev) = (seq + 1, chain.into(), prev);
+        record.seq = seq + 1;
+        record.node = chain.into();
+        record.prev = prev;
         let body = json::harmless(&json::to_string(&record));
         let attempts = (!attempts.is_empty()).then(|| json::to_string(&attempts));
         let position =
@@ -100,7 +96,7 @@ impl Tx<'_> {
                 &record.seq,
                 &chain,
                 &position,
-                &hash(&body),
+                &sha256(&body),
                 &body,
                 &attempts,
             ],
@@ -115,15 +111,15 @@ impl Tx<'_> {
         })
     }
 
-    /// Where each chain ends now.
+    /// The last `seq` of each chain.
     pub fn ends(&self) -> Result<Cursor, Failure> {
-        // From name to name along the index, so that no chain is read through.
-        let several = "WITH RECURSIVE names (name) AS (SELECT min(chain) FROM audit UNION ALL \
+        // This jumps from one chain's name to the next along the index, so that no chain is scanned.
+        let all_chains = "WITH RECURSIVE names (name) AS (SELECT min(chain) FROM audit UNION ALL \
             SELECT (SELECT min(chain) FROM audit WHERE chain > name) FROM names WHERE name IS NOT NULL) \
             SELECT name, (SELECT max(seq) FROM audit WHERE chain = name) FROM names WHERE name IS NOT NULL";
-        let sql = self.either(
+        let sql = self.by_backend(
             "SELECT chain, seq FROM audit ORDER BY seq DESC LIMIT 1",
-            several,
+            all_chains,
         );
         Ok(self
             .all(sql, &[], |row| Ok((row.get(0)?, row.get(1)?)))?
@@ -131,13 +127,13 @@ impl Tx<'_> {
             .collect())
     }
 
-    /// The records after `cursor` that `filter` lets through, up to its limit for each chain. The cursor moves past them.
+    /// The records after `cursor` that match `filter`, up to its limit for each chain. Advances the cursor past them.
     pub fn news(&self, cursor: &mut Cursor, filter: &Filter) -> Result<Vec<Entry>, Failure> {
-        let mut news = Vec::new();
-        let mut moved = cursor.clone();
+        let mut entries = Vec::new();
+        let mut advanced = cursor.clone();
         for (chain, end) in self.ends()? {
-            let seen = moved.entry(chain.clone()).or_default();
-            let before = news.len();
+            let seen = advanced.entry(chain.clone()).or_default();
+            let before = entries.len();
             if *seen < end {
                 self.audit(
                     &Filter {
@@ -145,31 +141,33 @@ impl Tx<'_> {
                         ..filter.clone()
                     },
                     |entry| {
-                        news.push(entry);
+                        entries.push(entry);
                         Ok(())
                     },
                 )?;
             }
-            let is_cut = filter
+            let hit_limit = filter
                 .limit
-                .is_some_and(|limit| news.len() - before == limit as usize);
-            *seen = news
-                .last()
-                .filter(|_| is_cut)
-                .map_or(end, |entry: &Entry| entry.seq);
+                .is_some_and(|limit| entries.len() - before == limit as usize);
+            *seen = match entries.last() {
+                Some(last) if hit_limit => last.seq,
+                _ => end,
+            };
         }
-        *cursor = moved;
-        Ok(news)
+        *cursor = advanced;
+        Ok(entries)
     }
 
-    /// Gives `take` each record that `filter` lets through, oldest first.
+    /// Passes each record that matches `filter` to `visit`, oldest first.
     pub fn audit(
         &self,
         filter: &Filter,
-        take: impl FnMut(Entry) -> Result<(), Failure>,
+        visit: impl FnMut(Entry) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let ((condition, mut values), row) = (filter.condition(self), self.either("seq", "id"));
-        // In the order of the index that fits, so that the newest few are found without a look at the rest.
+        let (condition, mut values) = filter.condition(self);
+        // The column that orders the records of all chains.
+        let row = self.by_backend("seq", "id");
+        // Order by the index that fits the filter, so that the newest few are found without a scan of the rest.
         let order = match filter {
             Filter { id: Some(_), .. } => format!("{row} + 0 DESC"),
             Filter { span: Some(_), .. } => "seq".into(),
@@ -189,10 +187,11 @@ impl Tx<'_> {
         };
         values.extend(filter.limit.map(Into::into));
         #[cfg(feature = "postgres")]
-        if let (super::Link::Postgres(session), None, None) =
-            (self.link, filter.limit, &filter.span)
+        if let super::tx::Connection::Postgres { session, .. } = self.connection
+            && filter.limit.is_none()
+            && filter.span.is_none()
         {
-            session.be_patient();
+            session.use_long_timeout();
         }
         let entry = |row: &Row| {
             Ok(Entry {
@@ -204,7 +203,7 @@ impl Tx<'_> {
             })
         };
         let order = if filter.by_chain {
-            self.either("seq", "chain, seq")
+            self.by_backend("seq", "chain, seq")
         } else {
             row
         };
@@ -215,7 +214,7 @@ impl Tx<'_> {
             &sql,
             &Vec::from_iter(values.iter().map(|value| value as &dyn Param)),
             entry,
-            take,
+            visit,
         )
     }
 
@@ -228,15 +227,20 @@ impl Tx<'_> {
         Ok(records)
     }
 
-    /// Once the oldest record of this node's chain is past a bound, removes those that are near it too, so that this is
-    /// seldom done. A record says where the chain now begins.
+    /// Prunes this node's chain once its oldest record is past a bound. It then also removes the records that are near
+    /// the bound, so that pruning is rare. A `prune` record says where the chain now begins.
     pub fn prune(&self, bounds: &Audit) -> Result<(), Failure> {
-        self.prune_chain(self.store.node(), bounds)
+        self.prune_chain(self.node(), bounds)
     }
 
-    /// The same for every chain that nobody is writing, as a node that has gone prunes nothing.
+    /// Prunes every chain that no node is writing now, because a node that has gone cannot prune its own. It does
+    /// nothing on SQLite.
     pub fn prune_all(&self, bounds: &Audit) -> Result<(), Failure> {
-        for chain in self.ends()?.keys().filter(|_| self.store.is_shared()) {
+        let chains = self.ends()?;
+        if !self.is_shared() {
+            return Ok(());
+        }
+        for chain in chains.keys() {
             if self.one(
                 "SELECT pg_try_advisory_xact_lock(hashtextextended(?, 0))",
                 &[&format!("chain {chain}")],
@@ -250,11 +254,11 @@ impl Tx<'_> {
     }
 
     fn prune_chain(&self, chain: &str, bounds: &Audit) -> Result<(), Failure> {
-        let age = clock::millis(bounds.max_age);
-        let most = bounds.max_size as i64;
+        let max_age = clock::millis(bounds.max_age);
+        let max_size = bounds.max_size as i64;
         let now = clock::now();
-        let last_within = |count: i64, size: i64, time: i64| {
-            // Up to the first that stays: a clock that was wrong can give an old record any time.
+        let last_prunable = |count: i64, size: i64, time: i64| {
+            // Stop at the first record that stays: a wrong clock can have given an old record any time.
             let rows: Vec<(i64, String, Option<bool>)> = self.all(
                 OLDEST,
                 &[&size, &clock::timestamp(time), &chain, &chain, &count],
@@ -262,14 +266,16 @@ impl Tx<'_> {
             )?;
             Ok::<_, Failure>(
                 rows.into_iter()
-                    .take_while(|(.., goes)| *goes == Some(true))
+                    .take_while(|(.., is_prunable)| *is_prunable == Some(true))
                     .last(),
             )
         };
-        if last_within(1, most, now - age - age / 16)?.is_none() {
+        if last_prunable(1, max_size, now - max_age - max_age / 16)?.is_none() {
             return Ok(());
         }
-        let Some((seq, hash, _)) = last_within(MAX_PRUNED, most - most / 16, now - age)? else {
+        let Some((seq, hash, _)) =
+            last_prunable(MAX_PRUNED, max_size - max_size / 16, now - max_age)?
+        else {
             return Ok(());
         };
         self.run(
@@ -282,88 +288,4 @@ impl Tx<'_> {
             &[],
         )
     }
-
-    /// Notes that a call has begun, with the record to write if it never ends.
-    pub fn begin(&self, execution_id: &str, if_lost: &Record) -> Result<(), Failure> {
-        self.run(
-            "INSERT INTO running VALUES (?, ?)",
-            &[&execution_id, &json::to_string(if_lost)],
-        )
-        .map(drop)
-    }
-
-    pub fn end(&self, execution_id: &str) -> Result<(), Failure> {
-        self.run(END, &[&execution_id]).map(drop)
-    }
-
-    /// Whether any process has its lease.
-    pub fn is_running(&self, execution_id: &str) -> Result<bool, Failure> {
-        match &self.store.backend {
-            Backend::Sqlite(_) => sqlite::lease::is_held(&self.store.folder, execution_id)
-                .map_err(|error| self.store.failed(error)),
-            #[cfg(feature = "postgres")]
-            Backend::Postgres(postgres) => {
-                let is_free = || {
-                    self.one(
-                        "SELECT pg_try_advisory_xact_lock_shared(hashtextextended(?, 0))",
-                        &[&execution_id],
-                        first,
-                    )
-                };
-                Ok(postgres.holds(execution_id) || is_free()? == Some(false))
-            }
-        }
-    }
-
-    /// Records each call whose supervisor has gone.
-    pub fn record_lost_calls(&self) -> Result<(), Failure> {
-        let unleased = "SELECT body FROM running WHERE pg_try_advisory_xact_lock_shared(hashtextextended(execution_id, 0)) FOR UPDATE SKIP LOCKED";
-        for record in self.all(
-            self.either("SELECT body FROM running", unleased),
-            &[],
-            body::<Record>,
-        )? {
-            let id = record.execution_id.clone().unwrap_or_default();
-            if !self.is_running(&id)? {
-                self.end(&id)?;
-                self.append(record)?;
-            }
-        }
-        Ok(())
-    }
-
-    pub fn tally(
-        &self,
-        skill_id: &str,
-        version: &str,
-        since: i64,
-        count: u32,
-    ) -> Result<(), Failure> {
-        self.lock("tallies", "")?;
-        let sql = "INSERT INTO tallies VALUES (?, ?, ?, ?) ON CONFLICT (skill_id, version) DO UPDATE SET count = tallies.count + excluded.count";
-        self.run(sql, &[&skill_id, &version, &since, &count])
-            .map(drop)
-    }
-
-    /// Records each tally that is as old as the period.
-    pub fn record_tallies(&self, bounds: &Audit) -> Result<(), Failure> {
-        self.lock("tallies", "")?;
-        let sql = "DELETE FROM tallies WHERE since <= ? RETURNING *";
-        let due = clock::now() - clock::millis(bounds.count_every);
-        let tallies: Vec<(String, String, i64, i64)> = self.all(sql, &[&due], |row| {
-            Ok((row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?))
-        })?;
-        tallies
-            .into_iter()
-            .try_for_each(|(skill_id, version, since, count)| {
-                let record = Record::new(Kind::Count, Record::OURSELVES).about(&skill_id, version);
-                self.append(
-                    record.with(json!({"successes": count, "since": clock::timestamp(since)})),
-                )
-            })
-    }
-}
-
-fn hash(body: &str) -> String {
-    hex::encode(Sha256::digest(body))
 }

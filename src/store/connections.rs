@@ -4,8 +4,8 @@ use std::sync::{Mutex, MutexGuard};
 
 use crate::base::sync::lock;
 
-/// At most two, each opened on first use. So a read never waits behind a write, which may be waiting for another process;
-/// and a command that does one thing at a time opens only one.
+/// At most two connections, each opened on first use. So a read never waits behind a write, which may be waiting for
+/// another process, and a command that does one thing at a time opens only one.
 pub struct Connections<C> {
     main: Mutex<Option<C>>,
     spare: Mutex<Option<C>>,

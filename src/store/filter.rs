@@ -1,11 +1,11 @@
-//! Which of the audit log's records are wanted.
+//! Selects records of the audit log.
 
 use rusqlite::types::Value;
 
 use super::{Kind, Tx};
 use crate::base::clock;
 
-/// The default is all.
+/// The default matches every record.
 #[derive(Clone, Default, PartialEq)]
 pub struct Filter {
     pub skill: Option<String>,
@@ -18,23 +18,24 @@ pub struct Filter {
     pub since: Option<i64>,
     pub until: Option<i64>,
     pub fields: Vec<(String, String)>,
-    /// An execution's or a trace's.
+    /// An execution id or a trace id.
     pub id: Option<String>,
+    /// Only records that have an alert, and those of rules that fired.
     pub alerts: bool,
     /// Exactly this `caller`.
     pub caller: Option<String>,
-    /// Only those of this chain in this range of `seq`, and of them the oldest if there is a limit.
+    /// Only this chain's records in this range of `seq`. With a `limit`, the oldest of them.
     pub span: Option<(String, std::ops::RangeInclusive<i64>)>,
-    /// No call or probe but one with an alert.
+    /// Leaves out calls and probes, unless they have an alert.
     pub notable: bool,
-    /// Chain after chain, each in the order of its `seq`.
+    /// Orders the records by chain, and then by `seq`.
     pub by_chain: bool,
-    /// Only the newest so many.
+    /// Only this many of the newest records.
     pub limit: Option<u32>,
 }
 
 impl Filter {
-    /// Its SQL, and the values for that.
+    /// The SQL condition, and its parameters.
     pub(super) fn condition(&self, tx: &Tx) -> (String, Vec<Value>) {
         let simple = [
             ("skill_id = ?", self.skill.clone()),
@@ -56,44 +57,37 @@ impl Filter {
             .into_iter()
             .filter_map(|(sql, value)| Some((sql, vec![value?.into()])))
             .collect();
-        parts.extend(self.span.clone().map(|(chain, span)| {
-            (
-                "chain = ? AND seq BETWEEN ? AND ?",
-                vec![chain.into(), (*span.start()).into(), (*span.end()).into()],
-            )
-        }));
-        parts.extend(
-            self.id
-                .clone()
-                .map(|id| ("(execution_id = ? OR trace_id = ?)", vec![id.into(); 2])),
-        );
-        let has_field = tx.either(
+        if let Some((chain, span)) = &self.span {
+            let values = vec![
+                chain.clone().into(),
+                (*span.start()).into(),
+                (*span.end()).into(),
+            ];
+            parts.push(("chain = ? AND seq BETWEEN ? AND ?", values));
+        }
+        if let Some(id) = &self.id {
+            parts.push((
+                "(execution_id = ? OR trace_id = ?)",
+                vec![id.clone().into(); 2],
+            ));
+        }
+        let has_field = tx.by_backend(
             "EXISTS (SELECT 1 FROM json_each(body, '$.fields') WHERE key = ? AND value = ?)",
             "body -> 'fields' ->> CAST(? AS TEXT) = ?",
         );
-        parts.extend(
-            self.fields
-                .iter()
-                .cloned()
-                .map(|(key, value)| (has_field, vec![key.into(), value.into()])),
-        );
-        let switches = [
-            ("TRUE", true),
-            (
-                "(body -> 'alert' IS NOT NULL OR body ->> 'kind' = 'rule')",
-                self.alerts,
-            ),
-            (
-                "(body -> 'alert' IS NOT NULL OR body ->> 'kind' NOT IN ('call', 'probe'))",
-                self.notable,
-            ),
-        ];
-        parts.extend(
-            switches
-                .into_iter()
-                .filter(|(_, is_on)| *is_on)
-                .map(|(sql, _)| (sql, Vec::new())),
-        );
+        for (key, value) in &self.fields {
+            parts.push((has_field, vec![key.clone().into(), value.clone().into()]));
+        }
+        // The condition must not be empty.
+        parts.push(("TRUE", Vec::new()));
+        if self.alerts {
+            let sql = "(body -> 'alert' IS NOT NULL OR body ->> 'kind' = 'rule')";
+            parts.push((sql, Vec::new()));
+        }
+        if self.notable {
+            let sql = "(body -> 'alert' IS NOT NULL OR body ->> 'kind' NOT IN ('call', 'probe'))";
+            parts.push((sql, Vec::new()));
+        }
         let (sql, values): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
         (sql.join(" AND "), values.concat())
     }

@@ -1,5 +1,5 @@
-//! Each skill's health, as it is stored. `call::health` decides what it becomes. A key is a
-//! manifest's absolute path, or `ID@VERSION`.
+//! Each skill's health, as it is stored. `pipeline::health` decides how it changes. A key is a manifest's absolute
+//! path, or `ID@VERSION`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -7,50 +7,66 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Tx, body};
+use super::Tx;
+use super::row::body;
 use crate::base::json;
 use crate::result::Failure;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct HealthRecord {
+    #[serde(rename = "skill_id")]
     pub skill_id: String,
+    #[serde(rename = "version")]
     pub version: String,
-    /// What `state` is about. Both are empty while there is nothing against the skill.
+    /// The digests of the files and the grants that `state` applies to. Both are empty while `state` is the default.
+    #[serde(rename = "content_digest")]
     pub content_digest: String,
+    #[serde(rename = "grants_digest")]
     pub grants_digest: String,
     #[serde(rename = "standing")]
     pub state: HealthState,
 }
 
-/// What there is against a skill. The default is nothing.
+/// A skill's recent failures. The default is a healthy skill that has had none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct HealthState {
     /// Timeouts in a row.
+    #[serde(rename = "timeouts")]
     pub timeouts: u32,
     /// Failed probes in a row.
+    #[serde(rename = "probes")]
     pub probes: u32,
+    #[serde(rename = "outage")]
     pub outage: Option<Outage>,
-    /// The most recent last.
+    /// The callers whose calls made the skill unhealthy, the most recent last.
+    #[serde(rename = "suspects")]
     pub suspects: Vec<Suspect>,
 }
 
-/// A caller whose call made it unhealthy, with an outage of their own.
+/// A caller whose call made the skill unhealthy, and an outage that applies to that caller alone.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Suspect {
+    #[serde(rename = "caller")]
     pub caller: String,
+    #[serde(rename = "outage")]
     pub outage: Outage,
 }
 
-/// A time of being unhealthy.
+/// A period in which a skill is unhealthy. Times are in milliseconds.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Outage {
     /// The code of the last failure.
+    #[serde(rename = "cause")]
     pub cause: String,
+    #[serde(rename = "since")]
     pub since: i64,
     /// When `next_trial` was set.
+    #[serde(rename = "decided")]
     pub decided: i64,
-    /// The wait that the last failure earned.
+    /// The backoff after the last failure.
+    #[serde(rename = "wait")]
     pub wait: i64,
+    #[serde(rename = "next_trial")]
     pub next_trial: i64,
 }
 
@@ -64,7 +80,7 @@ impl Tx<'_> {
         )
     }
 
-    /// Every record with its key, by id.
+    /// Every record with its key, ordered by skill id.
     pub fn all_health(&self) -> Result<Vec<(PathBuf, HealthRecord)>, Failure> {
         self.all(
             "SELECT body, skill FROM health ORDER BY body ->> 'skill_id', skill",

@@ -1,23 +1,31 @@
-//! Jobs: who asked for what. The queue only says when each is to be run, so it can neither forge one nor lose one.
+//! Jobs: who asked for which call. The queue only says when to run each job, so it can neither forge nor lose one.
 
 use serde::{Deserialize, Serialize};
 
-use super::tx::first;
-use super::{Tx, body};
+use super::Tx;
+use super::row::{body, first};
 use crate::base::{clock, json};
 use crate::policy::access::Caller;
 use crate::result::Failure;
 
-/// A request, but for its input.
+/// A call's request, without its input.
 #[derive(Deserialize, Serialize)]
 pub struct Job {
+    #[serde(rename = "skill")]
     pub skill: String,
+    #[serde(rename = "caller")]
     pub caller: Caller,
+    #[serde(rename = "user")]
     pub user: Option<String>,
+    #[serde(rename = "confirm")]
     pub confirm: bool,
+    #[serde(rename = "canary")]
     pub canary: bool,
+    #[serde(rename = "key")]
     pub key: Option<String>,
+    #[serde(rename = "session_id")]
     pub session_id: Option<String>,
+    #[serde(rename = "parent")]
     pub parent: Option<(String, String)>,
 }
 
@@ -38,7 +46,7 @@ impl Tx<'_> {
         self.sweep("jobs", "id", "expires <= ?", &[&now])
     }
 
-    /// With whether it has ended.
+    /// The job, and whether it has ended.
     pub fn job(&self, id: &str) -> Result<Option<(Job, bool)>, Failure> {
         self.one(
             "SELECT body, expires IS NOT NULL FROM jobs WHERE id = ?",
@@ -47,7 +55,7 @@ impl Tx<'_> {
         )
     }
 
-    /// With its input, unless it has ended.
+    /// The job and its input, unless the job has ended.
     pub fn open_job(&self, id: &str) -> Result<Option<(Job, Vec<u8>)>, Failure> {
         self.one(
             "SELECT body, input FROM jobs WHERE id = ? AND expires IS NULL",
@@ -56,7 +64,7 @@ impl Tx<'_> {
         )
     }
 
-    /// Returns whether it had not ended already.
+    /// Ends the job, and drops its input. Returns false if there was no such job still open.
     pub fn end_job(&self, id: &str, expires: i64) -> Result<bool, Failure> {
         Ok(self.run(
             "UPDATE jobs SET expires = ?, input = NULL WHERE id = ? AND expires IS NULL",
@@ -64,7 +72,7 @@ impl Tx<'_> {
         )? > 0)
     }
 
-    /// The bytes of the jobs that have not ended.
+    /// The total size in bytes of the jobs that have not ended.
     pub fn backlog(&self) -> Result<u64, Failure> {
         let sum = self.one(
             "SELECT CAST(sum(size) AS BIGINT) FROM jobs WHERE expires IS NULL",
@@ -74,7 +82,7 @@ impl Tx<'_> {
         Ok(sum.flatten().unwrap_or_default() as u64)
     }
 
-    /// The ids of those that were added before `time`, the oldest first.
+    /// The ids of the open jobs that were added before `time`, oldest first.
     pub fn open_jobs(&self, time: i64) -> Result<Vec<String>, Failure> {
         self.all(
             "SELECT id FROM jobs WHERE expires IS NULL AND time < ? ORDER BY time",

@@ -1,15 +1,14 @@
-//! Published versions, and the names that lead to them.
+//! Releases, and the aliases that point to them.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::PathBuf;
 
 use semver::Version;
 use serde::{Deserialize, Serialize};
-
 use serde_json::json;
 
-use super::tx::first;
-use super::{Kind, Record, Tx, body};
+use super::row::{body, first};
+use super::{Kind, Record, Tx};
 use crate::base::id::{SkillId, SkillName, Which};
 use crate::base::{json, text};
 use crate::manifest::blurb::Blurb;
@@ -19,47 +18,71 @@ use crate::result::{Code, Failure};
 /// One published version.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Release {
+    #[serde(rename = "skill_id")]
     pub skill_id: String,
+    #[serde(rename = "version")]
     pub version: Version,
-    /// Of its folder.
+    /// The digest of the release's folder.
+    #[serde(rename = "digest")]
     pub digest: String,
-    /// The name of its manifest there.
+    /// The manifest's file name in that folder.
+    #[serde(rename = "manifest")]
     pub manifest: String,
+    #[serde(rename = "description")]
     pub description: Option<String>,
-    #[serde(default)]
+    #[serde(rename = "blurb", default)]
     pub blurb: Blurb,
-    /// Those of its manifest and its terms together.
+    /// The permissions that its manifest and its terms require, together.
+    #[serde(rename = "permissions")]
     pub permissions: BTreeSet<String>,
     /// Whether its manifest has a probe.
+    #[serde(rename = "probed")]
     pub probed: bool,
+    #[serde(rename = "published")]
     pub published: i64,
+    #[serde(rename = "deprecated")]
     pub deprecated: bool,
+    #[serde(rename = "terms")]
     pub terms: Terms,
 }
 
-/// What there is for each id.
+/// Which releases of one skill id are the stable version and the canary.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Aliases {
-    /// It changes if the id is removed and published again, perhaps by another author.
+    /// A random id, which changes if the skill is removed and published again, perhaps by another author.
+    #[serde(rename = "lineage")]
     pub lineage: String,
+    #[serde(rename = "stable")]
     pub stable: Version,
-    /// What `stable` was before, the most recent last.
+    /// The earlier stable versions, the most recent last.
+    #[serde(rename = "former")]
     pub former: Vec<Version>,
+    #[serde(rename = "canary")]
     pub canary: Option<Canary>,
+    #[serde(rename = "withdrawn")]
     pub withdrawn: Option<Withdrawn>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Canary {
+    #[serde(rename = "version")]
     pub version: Version,
+    #[serde(rename = "percent")]
     pub percent: u8,
-    /// The least time at each share, if it is to gain more by itself.
+    /// If `percent` is to grow automatically, the minimum time at each step, in milliseconds.
+    #[serde(rename = "ramp")]
     pub ramp: Option<i64>,
-    /// When it got this share, and its calls since.
+    /// When the canary got this `percent`.
+    #[serde(rename = "since")]
     pub since: i64,
+    /// How many calls the canary has had since then.
+    #[serde(rename = "calls")]
     pub calls: u32,
-    /// Its last calls, and those of `stable`.
+    /// The canary's most recent calls.
+    #[serde(rename = "own")]
     pub own: VecDeque<Sample>,
+    /// The stable version's most recent calls.
+    #[serde(rename = "stable")]
     pub stable: VecDeque<Sample>,
 }
 
@@ -70,7 +93,9 @@ pub type Sample = Option<u32>;
 #[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
 pub struct Withdrawn {
     #[schemars(with = "String")]
+    #[serde(rename = "version")]
     pub version: Version,
+    #[serde(rename = "reason")]
     pub reason: String,
 }
 
@@ -88,7 +113,7 @@ impl Aliases {
             .is_some_and(|canary| canary.version == *version)
     }
 
-    /// Ends the canary, and returns the record of that.
+    /// Ends the canary, and returns the audit record to append.
     pub fn withdraw(&mut self, id: &str, caller: &str, reason: String) -> Record {
         let version = self
             .canary
@@ -103,7 +128,7 @@ impl Aliases {
 }
 
 impl Canary {
-    /// How many calls of each side are compared.
+    /// How many recent calls of the canary, and of the stable version, are compared.
     pub const WINDOW: usize = 200;
 
     pub fn new(version: Version, percent: u8, ramp: Option<i64>, now: i64) -> Self {
@@ -118,9 +143,9 @@ impl Canary {
         }
     }
 
-    pub fn add(side: &mut VecDeque<Sample>, sample: Sample) {
-        side.push_back(sample);
-        side.drain(..side.len().saturating_sub(Self::WINDOW));
+    pub fn add(samples: &mut VecDeque<Sample>, sample: Sample) {
+        samples.push_back(sample);
+        samples.drain(..samples.len().saturating_sub(Self::WINDOW));
     }
 }
 
@@ -136,7 +161,7 @@ impl Release {
 }
 
 impl Tx<'_> {
-    /// The version that `name` means, leaving aside a canary's share of `stable`.
+    /// The release that `name` refers to. It ignores a canary's share of the calls to `stable`.
     pub fn find(&self, name: &SkillName, aliases: &Aliases) -> Result<Release, Failure> {
         let id = name.id.as_str();
         let found = match &name.which {
@@ -173,24 +198,24 @@ impl Tx<'_> {
         self.one("SELECT body FROM aliases WHERE skill_id = ?", &[&id], body)
     }
 
-    /// As `aliases`, for an id that must be there. The error may name another skill.
+    /// Like [`Self::aliases`], but an unknown id is an error, which may suggest another skill's id.
     pub fn known(&self, id: &SkillId) -> Result<Aliases, Failure> {
         if let Some(aliases) = self.aliases(id.as_str())? {
             return Ok(aliases);
         }
         let ids: Vec<String> = self.all("SELECT skill_id FROM aliases", &[], first)?;
-        Err(unknown(
+        Err(not_found(
             id,
             &text::did_you_mean(id.as_str(), ids.iter().map(String::as_str)),
         ))
     }
 
-    /// The same for a caller who may not know of every skill.
+    /// Like [`Self::known`], but suggests no other id. It is for a caller who may not see every skill.
     pub fn known_quietly(&self, id: &SkillId) -> Result<Aliases, Failure> {
-        self.aliases(id.as_str())?.ok_or_else(|| unknown(id, ""))
+        self.aliases(id.as_str())?.ok_or_else(|| not_found(id, ""))
     }
 
-    /// In the order of their ids.
+    /// Every skill's id and aliases, ordered by id.
     pub fn all_aliases(&self) -> Result<Vec<(String, Aliases)>, Failure> {
         self.all(
             "SELECT body, skill_id FROM aliases ORDER BY skill_id",
@@ -220,7 +245,7 @@ impl Tx<'_> {
         )
     }
 
-    /// Lowest first.
+    /// A skill's releases, lowest version first.
     pub fn releases(&self, id: &str) -> Result<Vec<Release>, Failure> {
         let mut releases: Vec<Release> =
             self.all("SELECT body FROM releases WHERE skill_id = ?", &[&id], body)?;
@@ -250,19 +275,19 @@ impl Tx<'_> {
         self.forget_health(&release.health_key())
     }
 
-    /// A number that changes when the stable versions may have.
+    /// A counter that goes up whenever the stable versions may have changed.
     pub fn edition(&self) -> Result<i64, Failure> {
         Ok(self
             .one("SELECT number FROM edition", &[], first)?
             .unwrap_or_default())
     }
 
-    pub(super) fn next_edition(&self) -> Result<(), Failure> {
+    pub(super) fn bump_catalogue_revision(&self) -> Result<(), Failure> {
         self.run("UPDATE edition SET number = number + 1", &[])
             .map(drop)
     }
 
-    /// Whether any version has these files. A folder may hold several manifests.
+    /// Whether any release has this folder. Several can, because a folder may hold several manifests.
     pub fn uses(&self, digest: &str) -> Result<bool, Failure> {
         Ok(self
             .one(
@@ -274,7 +299,7 @@ impl Tx<'_> {
     }
 }
 
-fn unknown(id: &SkillId, hint: &str) -> Failure {
+fn not_found(id: &SkillId, hint: &str) -> Failure {
     let failure =
         Code::SKILL_NOT_FOUND.because(format!("no published skill has the id \"{id}\"{hint}"));
     failure.suggest(format!("For a folder, write its path with a slash: ./{id}"))

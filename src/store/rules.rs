@@ -1,19 +1,22 @@
-//! Where each of the operator's rules stands. `call::rules` decides what that becomes.
+//! The state of each of the operator's rules. `pipeline::rules` decides how it changes.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Tx, body};
+use super::Tx;
+use super::row::body;
 use crate::base::json;
 use crate::result::Failure;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Streak {
-    /// Of the errors that count towards its firing, the oldest first.
+    /// The times of the errors that count towards firing the rule, oldest first.
+    #[serde(rename = "times")]
     pub times: VecDeque<i64>,
-    /// When it last fired.
+    /// When the rule last fired.
+    #[serde(rename = "fired")]
     pub fired: Option<i64>,
 }
 

@@ -25,7 +25,7 @@ struct Worker(mpsc::Sender<Box<dyn FnOnce() + Send>>);
 
 impl Store {
     pub fn start(database: Database) -> Result<Self, Failure> {
-        let start = |name| Worker::start(name).map_err(|error| database.failed(error));
+        let start = |name| Worker::start(name).map_err(|error| database.folder_error(error));
         Ok(Self {
             reader: start("store-reader")?,
             writer: start("store-writer")?,

@@ -4,28 +4,38 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Tx, body};
+use super::Tx;
+use super::row::body;
 use crate::base::json;
 use crate::result::Failure;
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Token {
+    #[serde(rename = "hash")]
     pub hash: String,
+    #[serde(rename = "name")]
     pub name: String,
     /// Permissions and roles.
+    #[serde(rename = "permissions")]
     pub permissions: BTreeSet<String>,
+    #[serde(rename = "created")]
     pub created: i64,
+    #[serde(rename = "expires")]
     pub expires: Option<i64>,
+    #[serde(rename = "revoked")]
     pub revoked: bool,
 }
 
 impl Token {
-    /// Why it can no longer be used.
+    /// Why the token can no longer be used, or `None` if it can.
     pub fn lapse(&self, now: i64) -> Option<&'static str> {
-        let expired = self.expires.is_some_and(|expires| expires <= now);
-        self.revoked
-            .then_some("revoked")
-            .or(expired.then_some("expired"))
+        if self.revoked {
+            Some("revoked")
+        } else if self.expires.is_some_and(|expires| expires <= now) {
+            Some("expired")
+        } else {
+            None
+        }
     }
 }
 

@@ -1,162 +1,159 @@
-//! A transaction, on either back end. Statements have `?` for each value, and values and rows are in SQLite's four types.
+//! A transaction, on either back end. A statement has a `?` for each parameter.
 
-use rusqlite::params_from_iter;
-use rusqlite::types::{FromSql, FromSqlResult, Value, ValueRef};
-use serde::de::DeserializeOwned;
+use std::path::Path;
 
-use super::{Database, Mode, sqlite};
+#[cfg(feature = "postgres")]
+use super::postgres::{Leases, Session};
+use super::row::{Decoded, Params, Row};
+use super::sqlite::statement;
 use crate::result::{Code, Failure};
 
-/// It is committed if the work that it is given succeeds.
+/// A transaction. It commits if the closure that receives it succeeds. Each table's queries are in that table's file.
 pub struct Tx<'a> {
-    pub(super) link: Link<'a>,
-    pub(super) store: &'a Database,
-    #[cfg_attr(
-        not(feature = "postgres"),
-        expect(dead_code, reason = "SQLite has no finer lock")
-    )]
-    pub(super) mode: Mode,
+    pub(super) connection: Connection<'a>,
+    /// The state folder.
+    pub(super) folder: &'a Path,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Link<'a> {
+pub(super) enum Connection<'a> {
     Sqlite(&'a rusqlite::Connection),
     #[cfg(feature = "postgres")]
-    Postgres(&'a super::postgres::Session),
+    Postgres {
+        session: &'a Session,
+        node: &'a str,
+        leases: &'a Leases,
+        mode: Mode,
+    },
 }
 
-pub(super) struct Row(pub Vec<Value>);
-
-pub(super) type Values<'a> = &'a [&'a dyn Param];
-type Read<T> = Result<T, Box<dyn std::error::Error>>;
-
-pub(super) trait Param {
-    fn value(&self) -> ValueRef<'_>;
-}
-
-macro_rules! params {
-    ($($kind:ty: |$own:ident| $value:expr;)*) => {
-        $(impl Param for $kind {
-            fn value(&self) -> ValueRef<'_> {
-                let $own = self;
-                $value
-            }
-        })*
-    };
-}
-
-params! {
-    i64: |number| ValueRef::Integer(*number);
-    u32: |number| ValueRef::Integer((*number).into());
-    &str: |text| (*text).into();
-    String: |text| text.as_str().into();
-    Option<String>: |text| text.as_deref().into();
-    &[u8]: |bytes| (*bytes).into();
-    Vec<u8>: |bytes| bytes.as_slice().into();
-    Value: |value| value.into();
-}
-
-impl Row {
-    pub fn get<T: FromSql>(&self, column: usize) -> FromSqlResult<T> {
-        T::column_result((&self.0[column]).into())
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mode {
+    Read,
+    Write,
+    /// A write whose commit waits for the disk.
+    Durable,
 }
 
 impl Tx<'_> {
-    /// Returns how many rows it changed.
-    pub(super) fn run(&self, sql: &str, values: Values) -> Result<usize, Failure> {
-        match self.link {
-            Link::Sqlite(connection) => connection
-                .prepare_cached(sql)
-                .and_then(|mut statement| {
-                    statement.execute(params_from_iter(values.iter().map(|value| value.value())))
-                })
-                .map_err(|error| self.store.failed(error)),
+    /// See `Database::is_shared`.
+    pub(super) fn is_shared(&self) -> bool {
+        !matches!(self.connection, Connection::Sqlite(_))
+    }
+
+    /// See `Database::node`.
+    pub(super) fn node(&self) -> &str {
+        match self.connection {
+            Connection::Sqlite(_) => "",
             #[cfg(feature = "postgres")]
-            Link::Postgres(session) => session.rows(sql, values, &mut |_| Ok(())),
+            Connection::Postgres { node, .. } => node,
         }
     }
 
-    /// `take` cannot use this transaction.
+    /// Runs a statement, and returns how many rows it changed.
+    pub(super) fn run(&self, sql: &str, params: Params) -> Result<usize, Failure> {
+        match self.connection {
+            Connection::Sqlite(connection) => statement::run(self.folder, connection, sql, params),
+            #[cfg(feature = "postgres")]
+            Connection::Postgres { session, .. } => session.rows(sql, params, &mut |_| Ok(())),
+        }
+    }
+
+    /// Decodes each row of a query, and passes it to `visit`, which must not use this transaction.
     pub(super) fn each<T>(
         &self,
         sql: &str,
-        values: Values,
-        read: impl Fn(&Row) -> Read<T>,
-        mut take: impl FnMut(T) -> Result<(), Failure>,
+        params: Params,
+        decode: impl Fn(&Row) -> Decoded<T>,
+        mut visit: impl FnMut(T) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let damaged = |error| {
             Code::STORE_UNAVAILABLE.because(format!("cannot read a row of the store: {error}"))
         };
-        self.rows(sql, values, &mut |row| take(read(&row).map_err(damaged)?))
+        self.rows(sql, params, &mut |row| {
+            visit(decode(&row).map_err(damaged)?)
+        })
     }
 
     pub(super) fn rows(
         &self,
         sql: &str,
-        values: Values,
-        take: &mut dyn FnMut(Row) -> Result<(), Failure>,
+        params: Params,
+        visit: &mut dyn FnMut(Row) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        match self.link {
-            Link::Sqlite(connection) => sqlite::rows(self.store, connection, sql, values, take),
+        match self.connection {
+            Connection::Sqlite(connection) => {
+                statement::rows(self.folder, connection, sql, params, visit)
+            }
             #[cfg(feature = "postgres")]
-            Link::Postgres(session) => session.rows(sql, values, take).map(drop),
+            Connection::Postgres { session, .. } => session.rows(sql, params, visit).map(drop),
         }
     }
 
     pub(super) fn all<T>(
         &self,
         sql: &str,
-        values: Values,
-        read: impl Fn(&Row) -> Read<T>,
+        params: Params,
+        decode: impl Fn(&Row) -> Decoded<T>,
     ) -> Result<Vec<T>, Failure> {
         let mut all = Vec::new();
-        self.each(sql, values, read, |row| {
+        self.each(sql, params, decode, |row| {
             all.push(row);
             Ok(())
         })?;
         Ok(all)
     }
 
-    /// For a query that gives one row at most.
+    /// The row of a query that returns at most one.
     pub(super) fn one<T>(
         &self,
         sql: &str,
-        values: Values,
-        read: impl Fn(&Row) -> Read<T>,
+        params: Params,
+        decode: impl Fn(&Row) -> Decoded<T>,
     ) -> Result<Option<T>, Failure> {
-        Ok(self.all(sql, values, read)?.pop())
+        Ok(self.all(sql, params, decode)?.pop())
     }
 
-    /// For the few places where the two differ.
-    pub(super) fn either<T>(&self, sqlite: T, postgres: T) -> T {
-        if self.store.is_shared() {
-            postgres
-        } else {
-            sqlite
-        }
+    /// Chooses between two values, for the few places where the back ends' SQL differs.
+    pub(super) fn by_backend<T>(&self, sqlite: T, postgres: T) -> T {
+        if self.is_shared() { postgres } else { sqlite }
     }
 
-    /// From here to its end, no other transaction that writes gets past this with the same `name`.
+    /// Locks `name` among the things of `kind` until this transaction ends, so that other writers of it wait. It does
+    /// nothing in a read, or on SQLite, which has one writer anyway.
     #[cfg_attr(
         not(feature = "postgres"),
         expect(unused_variables, reason = "SQLite has one writer")
     )]
     pub fn lock(&self, kind: &str, name: &str) -> Result<(), Failure> {
-        match self.link {
+        match self.connection {
             #[cfg(feature = "postgres")]
-            Link::Postgres(session) if self.mode != Mode::Read => session.lock(kind, name),
+            Connection::Postgres { session, mode, .. } if mode != Mode::Read => {
+                session.lock(kind, name)
+            }
             _ => Ok(()),
         }
     }
-}
 
-/// What the JSON in a row's first column holds.
-pub(super) fn body<T: DeserializeOwned>(row: &Row) -> Read<T> {
-    Ok(serde_json::from_str(&row.get::<String>(0)?)?)
-}
-
-/// A row's first column.
-pub(super) fn first<T: FromSql>(row: &Row) -> Read<T> {
-    Ok(row.get(0)?)
+    /// Deletes the rows of `table` that match `condition`. It skips rows that another node has locked, so it cannot
+    /// deadlock. `key` is the table's primary key.
+    pub(super) fn sweep(
+        &self,
+        table: &str,
+        key: &str,
+        condition: &str,
+        params: Params,
+    ) -> Result<(), Failure> {
+        let unlocked = format!(
+            "{key} IN (SELECT {key} FROM {table} WHERE {condition} FOR UPDATE SKIP LOCKED)"
+        );
+        self.run(
+            &format!(
+                "DELETE FROM {table} WHERE {}",
+                self.by_backend(condition, &unlocked)
+            ),
+            params,
+        )
+        .map(drop)
+    }
 }

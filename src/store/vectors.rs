@@ -1,21 +1,21 @@
-//! Embeddings. They can be made again, so none is worth waiting for the disk.
+//! Embeddings. They can be computed again, so no write of one needs to wait for the disk.
 
 use super::Tx;
 use crate::result::Failure;
 
 impl Tx<'_> {
-    /// Each of a model's, with the key of its text.
+    /// Passes each of a model's vectors to `visit`, with the key of its text.
     pub fn vectors(
         &self,
         model: &str,
-        mut take: impl FnMut(String, Vec<f32>),
+        mut visit: impl FnMut(String, Vec<f32>),
     ) -> Result<(), Failure> {
         self.each(
             "SELECT text, vector FROM vectors WHERE model = ?",
             &[&model],
             |row| Ok((row.get(0)?, row.get(1)?)),
             |(text, bytes): (String, Vec<u8>)| {
-                take(
+                visit(
                     text,
                     bytes
                         .as_chunks()
@@ -39,12 +39,12 @@ impl Tx<'_> {
         .map(drop)
     }
 
-    /// But for those of the models whose keys begin with `kept`. A server then reads its own anew.
-    pub fn forget_vectors(&self, kept: Option<&str>) -> Result<(), Failure> {
+    /// Removes all vectors, except those of models whose keys begin with `keep_prefix`. Servers then reload theirs.
+    pub fn forget_vectors(&self, keep_prefix: Option<&str>) -> Result<(), Failure> {
         self.run(
             "DELETE FROM vectors WHERE model NOT LIKE ?",
-            &[&kept.map_or(String::new(), |kept| format!("{kept}%"))],
+            &[&keep_prefix.map_or(String::new(), |prefix| format!("{prefix}%"))],
         )?;
-        self.next_edition()
+        self.bump_catalogue_revision()
     }
 }

@@ -1,5 +1,5 @@
-//! A skill's folder as a tar archive. One that is unpacked may be hostile: it gets only what a published folder may have,
-//! and nothing is written through a link.
+//! A skill's folder as a tar archive. An archive may be hostile, so unpacking accepts only what a published folder may
+//! hold, and never writes through a link.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -14,10 +14,10 @@ use super::snapshot::{Kind, MAX_BYTES, MAX_PATH, Snapshot};
 use crate::base::units::Unit;
 use crate::manifest::folder::MAX_ENTRIES;
 
-/// The most that may come between two files. The `tar` crate holds a long name in memory.
-const MAX_HEADERS: u64 = 16 << 10;
+/// The most bytes of headers between two files. The `tar` crate holds a long name in memory.
+const MAX_HEADER_BYTES: u64 = 16 << 10;
 
-/// Of the files that are made.
+/// The mode of unpacked files. One that is not executable loses the execute bits.
 #[derive(Clone, Copy)]
 pub enum Modes {
     #[cfg(feature = "postgres")]
@@ -26,22 +26,20 @@ pub enum Modes {
     Writable = 0o755,
 }
 
-/// It has no time and no owner, so the same files give the same bytes.
+/// The archive has no times and no owners, so the same files always give the same bytes.
 pub fn pack(snapshot: &Snapshot, to: impl Write) -> io::Result<()> {
     let mut archive = Builder::new(to);
     for (path, kind) in &snapshot.entries {
-        let (mut header, (entry, mode, size)) = (
-            Header::new_gnu(),
-            match kind {
-                Kind::Folder => (EntryType::Directory, 0o755, 0),
-                Kind::Link(_) => (EntryType::Symlink, 0o777, 0),
-                Kind::File { size, executable } => (
-                    EntryType::Regular,
-                    if *executable { 0o755 } else { 0o644 },
-                    *size,
-                ),
-            },
-        );
+        let (entry, mode, size) = match kind {
+            Kind::Folder => (EntryType::Directory, 0o755, 0),
+            Kind::Link(_) => (EntryType::Symlink, 0o777, 0),
+            Kind::File { size, executable } => (
+                EntryType::Regular,
+                if *executable { 0o755 } else { 0o644 },
+                *size,
+            ),
+        };
+        let mut header = Header::new_gnu();
         header.set_entry_type(entry);
         header.set_mode(mode);
         header.set_size(size);
@@ -50,13 +48,13 @@ pub fn pack(snapshot: &Snapshot, to: impl Write) -> io::Result<()> {
         header.set_mtime(0);
         match kind {
             Kind::Folder => archive.append_data(&mut header, path, io::empty())?,
-            // As a path it would be tidied, and the folder would have another digest.
+            // The `tar` crate would normalize a target given as a path, which would change the folder's digest.
             Kind::Link(target) => {
                 archive
                     .append_pax_extensions([("linkpath", target.as_os_str().as_encoded_bytes())])?;
                 archive.append_data(&mut header, path, io::empty())?;
             }
-            // One that has shrunk meanwhile must not shift the entries after it.
+            // A file that has shrunk meanwhile is padded, so that it does not shift the entries after it.
             Kind::File { .. } => archive.append_data(
                 &mut header,
                 path,
@@ -75,11 +73,12 @@ pub fn pack_folder(path: &Path, to: impl Write) -> io::Result<()> {
     )
 }
 
-/// Makes the folder `to`, where nobody else can write, and waits for the disk. After an error a part of it may be left.
+/// Creates the folder `to`, and waits for the disk. Its parent must be a folder that nobody else can write. After an
+/// error, part of `to` may be left.
 pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
-    let allowance = Cell::new(MAX_HEADERS);
+    let remaining = Cell::new(MAX_HEADER_BYTES);
     let mut bytes = 0u64;
-    let mut archive = Archive::new(Allowed(from, &allowance));
+    let mut archive = Archive::new(LimitedReader(from, &remaining));
     let mut folders = HashSet::from([PathBuf::new()]);
     let refuse = |path: &Path, why: &str| {
         Err(io::Error::other(format!(
@@ -97,7 +96,7 @@ pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
                 .filter(|part| *part != Component::CurDir),
         );
         let kind = entry.header().entry_type();
-        let place = to.join(&path);
+        let destination = to.join(&path);
         bytes = bytes.saturating_add(entry.size());
         if !path
             .components()
@@ -107,7 +106,7 @@ pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
         {
             return refuse(&path, "is no path within a skill's folder");
         }
-        // Where a link or a file has a folder's name, this fails.
+        // This fails if an earlier entry made a link or a file with a parent folder's name.
         for folder in Vec::from_iter(path.ancestors().skip(usize::from(!kind.is_dir())))
             .into_iter()
             .rev()
@@ -124,10 +123,10 @@ pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
                 Unit::Size.show(MAX_BYTES)
             )));
         }
-        allowance.set(entry.size() + MAX_HEADERS);
+        remaining.set(entry.size() + MAX_HEADER_BYTES);
         match kind {
             EntryType::Directory | EntryType::XGlobalHeader => {}
-            EntryType::Symlink => symlink(entry.link_name()?.unwrap_or_default(), place)?,
+            EntryType::Symlink => symlink(entry.link_name()?.unwrap_or_default(), destination)?,
             EntryType::Regular => {
                 let mode = modes as u32
                     & if entry.header().mode()? & 0o100 == 0 {
@@ -139,7 +138,7 @@ pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
                     .write(true)
                     .create_new(true)
                     .mode(mode)
-                    .open(place)?;
+                    .open(destination)?;
                 io::copy(&mut entry, &mut file).and_then(|_| file.sync_all())?;
             }
             _ => return refuse(&path, "is not a file, a folder or a symlink"),
@@ -150,10 +149,10 @@ pub fn unpack(from: impl Read, to: &Path, modes: Modes) -> io::Result<()> {
         .try_for_each(|folder| File::open(to.join(folder))?.sync_all())
 }
 
-/// A reader that gives only so many more bytes.
-struct Allowed<'a, R>(R, &'a Cell<u64>);
+/// A reader that fails once it has read more bytes than the cell allows.
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Allowed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.0.read(buffer)?;
         let left = self.1.get().checked_sub(read as u64);
@@ -174,10 +173,8 @@ mod tests {
     #[test]
     fn a_folder_comes_back_with_its_digest() {
         let place = tempfile::tempdir().unwrap();
-        let ([from, to], mut bytes) = (
-            ["from", "to"].map(|name| place.path().join(name)),
-            Vec::new(),
-        );
+        let [from, to] = ["from", "to"].map(|name| place.path().join(name));
+        let mut bytes = Vec::new();
         let deep = from.join("é".repeat(100)).join("empty");
         fs::create_dir_all(&deep).unwrap();
         File::options()
@@ -198,26 +195,27 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, ..Default::default() })]
 
-            /// Each path and each link stays within the test's own folder, however it is followed.
-            #[test]
-            fn no_archive_writes_outside_its_folder(entries in prop::collection::vec(("[0125]", "(\\./)?(a|b|a/b|a/x|\\.\\./x|ROOT/x)", "\\.\\.|\\.\\./x|ROOT|ROOT/x|a"), 1..4)) {
-                let place = tempfile::tempdir().unwrap();
-    let root = place.path().join("1/2/3");
-    let mut archive = Builder::new(Vec::new());
-                fs::create_dir_all(&root).unwrap();
-                fs::write(root.join("x"), "old").unwrap();
-                for (kind, path, target) in entries {
-                    let ([path, target], mut header) = ([path, target].map(|path| path.replace("ROOT", root.to_str().unwrap())), Header::new_gnu());
-                    archive.append_pax_extensions([("path", path.as_bytes()), ("linkpath", target.as_bytes())]).unwrap();
-                    header.set_entry_type(EntryType::new(kind.as_bytes()[0]));
-                    header.set_mode(0o644);
-                    header.set_size(3);
-                    archive.append_data(&mut header, "short", &b"new"[..]).unwrap();
-                }
-                let _ = unpack(&archive.into_inner().unwrap()[..], &root.join("to"), Modes::Writable);
-                prop_assert_eq!((fs::read_dir(&root).unwrap().count(), fs::read_to_string(root.join("x")).unwrap()), (2, "old".into()));
+        /// Each path and each link stays within the test's own folder, however it is followed.
+        #[test]
+        fn no_archive_writes_outside_its_folder(entries in prop::collection::vec(("[0125]", "(\\./)?(a|b|a/b|a/x|\\.\\./x|ROOT/x)", "\\.\\.|\\.\\./x|ROOT|ROOT/x|a"), 1..4)) {
+            let place = tempfile::tempdir().unwrap();
+            let root = place.path().join("1/2/3");
+            let mut archive = Builder::new(Vec::new());
+            fs::create_dir_all(&root).unwrap();
+            fs::write(root.join("x"), "old").unwrap();
+            for (kind, path, target) in entries {
+                let [path, target] = [path, target].map(|path| path.replace("ROOT", root.to_str().unwrap()));
+                let mut header = Header::new_gnu();
+                archive.append_pax_extensions([("path", path.as_bytes()), ("linkpath", target.as_bytes())]).unwrap();
+                header.set_entry_type(EntryType::new(kind.as_bytes()[0]));
+                header.set_mode(0o644);
+                header.set_size(3);
+                archive.append_data(&mut header, "short", &b"new"[..]).unwrap();
             }
+            let _ = unpack(&archive.into_inner().unwrap()[..], &root.join("to"), Modes::Writable);
+            prop_assert_eq!((fs::read_dir(&root).unwrap().count(), fs::read_to_string(root.join("x")).unwrap()), (2, "old".into()));
         }
+    }
 }

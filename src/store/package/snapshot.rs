@@ -6,16 +6,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
 
+use crate::base::digest::Hasher;
 use crate::base::units::Unit;
 use crate::manifest::folder::{Folder, MAX_ENTRIES};
 
 pub const MAX_BYTES: u64 = 256 << 20;
 pub const MAX_PATH: usize = 1024;
 
-/// What is to be copied, in the order of its paths.
+/// The entries of a folder, sorted by path.
 pub struct Snapshot<'a> {
     pub(super) folder: &'a Folder,
     pub(super) entries: Vec<(PathBuf, Kind)>,
@@ -28,8 +28,8 @@ pub(super) enum Kind {
 }
 
 impl<'a> Snapshot<'a> {
-    /// Reads no content, so a folder that is too large is refused at once. It leaves out `.git`, and
-    /// the canonical paths in `skip`.
+    /// Lists the folder, without `.git` and the canonical paths in `skip`. It reads no file's content, so a folder that
+    /// is too large is refused at once.
     pub fn survey(folder: &'a Folder, skip: &[PathBuf]) -> io::Result<Self> {
         let wanted = |entry: &DirEntry| {
             entry.file_name() != ".git" && !skip.iter().any(|path| path == entry.path())
@@ -42,20 +42,20 @@ impl<'a> Snapshot<'a> {
             .filter_entry(wanted)
         {
             let entry = entry?;
-            let status = entry.metadata()?;
+            let metadata = entry.metadata()?;
             let path = entry
                 .path()
                 .strip_prefix(&folder.path)
                 .map_err(io::Error::other)?;
-            let kind = if status.is_dir() {
+            let kind = if metadata.is_dir() {
                 Kind::Folder
-            } else if status.is_symlink() {
+            } else if metadata.is_symlink() {
                 Kind::Link(fs::read_link(entry.path())?)
-            } else if status.is_file() {
-                bytes = bytes.saturating_add(status.len());
+            } else if metadata.is_file() {
+                bytes = bytes.saturating_add(metadata.len());
                 Kind::File {
-                    size: status.len(),
-                    executable: status.permissions().mode() & 0o100 != 0,
+                    size: metadata.len(),
+                    executable: metadata.permissions().mode() & 0o100 != 0,
                 }
             } else {
                 return Err(io::Error::other(format!(
@@ -63,43 +63,40 @@ impl<'a> Snapshot<'a> {
                 )));
             };
             entries.push((path.to_owned(), kind));
-            let excess = [
-                (bytes > MAX_BYTES).then(|| format!("more than {}", Unit::Size.show(MAX_BYTES))),
-                (entries.len() > MAX_ENTRIES).then(|| format!("more than {MAX_ENTRIES} files")),
-                (path.as_os_str().len() > MAX_PATH)
-                    .then(|| format!("a path of more than {MAX_PATH} bytes")),
-            ];
-            if let Some(excess) = excess.into_iter().flatten().next() {
-                return Err(io::Error::other(format!("it holds {excess}")));
-            }
+            let excess = if bytes > MAX_BYTES {
+                format!("more than {}", Unit::Size.show(MAX_BYTES))
+            } else if entries.len() > MAX_ENTRIES {
+                format!("more than {MAX_ENTRIES} files")
+            } else if path.as_os_str().len() > MAX_PATH {
+                format!("a path of more than {MAX_PATH} bytes")
+            } else {
+                continue;
+            };
+            return Err(io::Error::other(format!("it holds {excess}")));
         }
         entries.sort_by(|one, other| one.0.cmp(&other.0));
         Ok(Self { folder, entries })
     }
 
-    /// Of modes, only the execute bit counts.
+    /// The digest of the entries' paths and content. Of a file's mode, only the owner's execute bit counts.
     pub fn digest(&self) -> io::Result<String> {
-        let mut hasher = Sha256::new();
+        let mut hasher = Hasher::default();
         for (path, kind) in &self.entries {
             let (tag, content) = match kind {
                 Kind::Folder => ("folder", Vec::new()),
                 Kind::Link(target) => ("link", target.as_os_str().as_bytes().into()),
                 Kind::File { size, executable } => {
-                    let mut file = self.folder.file(path)?.take(*size);
-                    let mut own = Sha256::new();
-                    let mut chunk = [0; 1 << 16];
-                    while let read @ 1.. = file.read(&mut chunk)? {
-                        own.update(&chunk[..read]);
-                    }
+                    let mut file_hasher = Hasher::default();
+                    file_hasher.add_file(self.folder.file(path)?.take(*size))?;
                     (
                         if *executable { "program" } else { "file" },
-                        hex::encode(own.finalize()).into(),
+                        file_hasher.finish().into(),
                     )
                 }
             };
-            hasher.update([tag.as_bytes(), path.as_os_str().as_bytes(), &content, b""].join(&0));
+            hasher.add_entry(&[tag.as_bytes(), path.as_os_str().as_bytes(), &content]);
         }
-        Ok(hex::encode(hasher.finalize()))
+        Ok(hasher.finish())
     }
 
     /// Makes the folder `to`, with read-only files, and waits for the disk.
@@ -109,11 +106,12 @@ impl<'a> Snapshot<'a> {
             let copied = self.copy_one(path, kind, &to.join(path));
             copied.map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
         }
-        let real = self
+        let files_and_folders = self
             .entries
             .iter()
             .filter(|(_, kind)| !matches!(kind, Kind::Link(_)));
-        real.map(|(path, _)| to.join(path))
+        files_and_folders
+            .map(|(path, _)| to.join(path))
             .chain([to.into()])
             .try_for_each(|path| File::open(path)?.sync_all())
     }

@@ -1,4 +1,4 @@
-//! A `postgres://` URL, and how its server is known to be itself.
+//! A `postgres://` URL, and how its server is authenticated.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -21,13 +21,13 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Clone)]
 pub struct Address {
     config: Config,
-    /// The file of the authorities to trust, in place of the system's.
+    /// A file of certificate authorities to trust in place of the system's.
     roots: Option<String>,
 }
 
 impl Address {
-    /// As libpq reads it, but that TLS is always verified, and is required unless the server is on this machine.
-    /// No error quotes the password.
+    /// Reads `url` as libpq does, except that TLS is always verified, and by default is required unless the server is
+    /// on this machine. No error quotes the password.
     pub fn parse(url: &str) -> Result<Self, String> {
         if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
             return Err("it must begin with postgres://".into());
@@ -59,7 +59,7 @@ impl Address {
         let mut config: Config = format!("{base}?{}", rest.join("&"))
             .parse()
             .map_err(|error| crate::base::text::cause(&error))?;
-        let is_here = |host: &Host| match host {
+        let is_local = |host: &Host| match host {
             Host::Tcp(name) => {
                 name == "localhost"
                     || name
@@ -68,10 +68,10 @@ impl Address {
             }
             Host::Unix(_) => true,
         };
-        let is_here = roots.is_none()
-            && config.get_hosts().iter().all(is_here)
+        let is_local = roots.is_none()
+            && config.get_hosts().iter().all(is_local)
             && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
-        config.ssl_mode(mode.unwrap_or(if is_here {
+        config.ssl_mode(mode.unwrap_or(if is_local {
             SslMode::Disable
         } else {
             SslMode::Require
@@ -88,7 +88,7 @@ impl Address {
         })
     }
 
-    /// The connection is served by the runtime that this is run on.
+    /// Connects, and spawns the connection's task on the current runtime.
     pub async fn connect(self) -> Result<Client, Error> {
         if self.config.get_ssl_mode() == SslMode::Disable {
             let (client, connection) = self.config.connect(NoTls).await?;
@@ -101,9 +101,9 @@ impl Address {
             None => builder.with_platform_verifier()?,
             Some(path) => {
                 let mut roots = RootCertStore::empty();
-                let unread = |error| format!("cannot read sslrootcert: {error}");
-                for certificate in CertificateDer::pem_file_iter(path).map_err(unread)? {
-                    roots.add(certificate.map_err(unread)?)?;
+                let unreadable = |error| format!("cannot read sslrootcert: {error}");
+                for certificate in CertificateDer::pem_file_iter(path).map_err(unreadable)? {
+                    roots.add(certificate.map_err(unreadable)?)?;
                 }
                 builder.with_root_certificates(roots)
             }

@@ -18,12 +18,12 @@ use super::address::Address;
 use crate::base::sync::{background, lock};
 use crate::base::text;
 use crate::result::{Code, Failure};
-use crate::store::tx::{Row, Values};
+use crate::store::row::{Params, Row};
 
-const CONNECT_WAIT: Duration = Duration::from_secs(3);
-const ANSWER_WAIT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a query of the whole audit log.
-const LONG_WAIT: Duration = Duration::from_secs(600);
+const LONG_QUERY_TIMEOUT: Duration = Duration::from_secs(600);
 /// A node that has vanished or is cut off loses its locks, and so its calls, within about ten seconds.
 const SETTINGS: &str = "SET lock_timeout = '8s'; SET tcp_keepalives_idle = 4; SET tcp_keepalives_interval = 2; \
     SET tcp_keepalives_count = 3; SET tcp_user_timeout = 10000; SET client_min_messages = error";
@@ -31,7 +31,7 @@ const SETTINGS: &str = "SET lock_timeout = '8s'; SET tcp_keepalives_idle = 4; SE
 pub struct Session {
     client: Client,
     runtime: &'static Handle,
-    /// Who is at the other end, for errors.
+    /// The server's description, for errors.
     name: String,
     statements: Mutex<HashMap<String, Statement>>,
     timeout: Mutex<Duration>,
@@ -44,16 +44,16 @@ impl Session {
         let runtime = background().map_err(|error| Code::INTERNAL.because(error.to_string()))?;
         let connected = loop {
             let connect = address.clone().connect();
-            let connected = runtime.block_on(async { timeout(CONNECT_WAIT, connect).await? });
+            let connected = runtime.block_on(async { timeout(CONNECT_TIMEOUT, connect).await? });
             let code = connected
                 .as_ref()
                 .err()
                 .and_then(|error| error.downcast_ref::<tokio_postgres::Error>()?.code());
-            // A burst of commands soon gives its connections back.
-            if code != Some(&SqlState::TOO_MANY_CONNECTIONS) || began.elapsed() > ANSWER_WAIT {
+            // The server may be full from a burst of short commands, which soon give their connections back.
+            if code != Some(&SqlState::TOO_MANY_CONNECTIONS) || began.elapsed() > QUERY_TIMEOUT {
                 break connected;
             }
-            thread::sleep(ANSWER_WAIT / 50);
+            thread::sleep(QUERY_TIMEOUT / 50);
         };
         let client = connected.map_err(|error| unavailable(&name, &text::cause(&*error)))?;
         let session = Self {
@@ -61,7 +61,7 @@ impl Session {
             runtime,
             name,
             statements: Mutex::default(),
-            timeout: ANSWER_WAIT.into(),
+            timeout: QUERY_TIMEOUT.into(),
         };
         session.send(SETTINGS);
         Ok(session)
@@ -71,9 +71,10 @@ impl Session {
         self.client.is_closed()
     }
 
-    /// Sends statements and does not wait, which saves a round trip. If one fails in a transaction, so does the next.
+    /// Sends statements without waiting for the answer, which saves a round trip. If one fails within a transaction,
+    /// the next statement fails too. It also resets the timeout.
     pub fn send(&self, sql: &str) {
-        *lock(&self.timeout) = ANSWER_WAIT;
+        *lock(&self.timeout) = QUERY_TIMEOUT;
         self.client.batch_execute(sql).now_or_never();
     }
 
@@ -81,12 +82,12 @@ impl Session {
         self.wait(self.client.batch_execute(sql))
     }
 
-    /// Until the next `send`.
-    pub fn be_patient(&self) {
-        *lock(&self.timeout) = LONG_WAIT;
+    /// Gives queries [`LONG_QUERY_TIMEOUT`], until the next [`Self::send`].
+    pub fn use_long_timeout(&self) {
+        *lock(&self.timeout) = LONG_QUERY_TIMEOUT;
     }
 
-    /// As `send`, for a statement with one value.
+    /// Sends a prepared statement with one parameter, without waiting for the answer.
     pub fn send_with(&self, statement: &Statement, value: &str) {
         self.client.execute(statement, &[&value]).now_or_never();
     }
@@ -97,37 +98,38 @@ impl Session {
         Ok(())
     }
 
-    /// Returns how many rows it gave or changed.
+    /// Passes each row to `visit`. Returns how many rows the statement returned or changed.
     pub fn rows(
         &self,
         sql: &str,
-        values: Values,
-        take: &mut dyn FnMut(Row) -> Result<(), Failure>,
+        params: Params,
+        visit: &mut dyn FnMut(Row) -> Result<(), Failure>,
     ) -> Result<usize, Failure> {
         let statement = self.prepare(sql)?;
-        let values = values
+        let params = params
             .iter()
             .zip(statement.params())
-            .map(|(value, kind)| convert(value.value(), kind));
-        let values: Vec<_> = values
+            .map(|(value, kind)| to_sql(value.value(), kind));
+        let params: Vec<_> = params
             .collect::<Result<_, _>>()
             .map_err(|error| unavailable(&self.name, &error.to_string()))?;
         let mut rows = pin!(
             self.wait(
                 self.client
-                    .query_raw(&statement, values.iter().map(Box::as_ref))
+                    .query_raw(&statement, params.iter().map(Box::as_ref))
             )?
         );
         while let Some(row) = self.wait(rows.next().map(Option::transpose))? {
             let cells = (0..row.len())
                 .map(|column| cell(&row, column))
                 .collect::<Result<_, _>>();
-            take(Row(cells.map_err(|error| self.failed(&error))?))?;
+            visit(Row(cells.map_err(|error| self.query_error(&error))?))?;
         }
         Ok(rows.rows_affected().unwrap_or_default() as usize)
     }
 
-    /// A body is text, so that its hash holds, and is read as JSON through `facts`.
+    /// Translates `sql` for PostgreSQL, and caches the statement. A `body` column is text, so that its hash stays
+    /// valid, and is read as JSON through the SQL function `facts`.
     pub fn prepare(&self, sql: &str) -> Result<Statement, Failure> {
         if let Some(statement) = lock(&self.statements).get(sql) {
             return Ok(statement.clone());
@@ -156,13 +158,13 @@ impl Session {
             .runtime
             .block_on(async { timeout(limit, answer).await })
         {
-            Ok(answer) => answer.map_err(|error| self.failed(&error)),
+            Ok(answer) => answer.map_err(|error| self.query_error(&error)),
             Err(_) => Err(unavailable(&self.name, "it does not answer")),
         }
     }
 
     /// The server's detail is left out, as it can quote a row.
-    fn failed(&self, error: &tokio_postgres::Error) -> Failure {
+    fn query_error(&self, error: &tokio_postgres::Error) -> Failure {
         unavailable(
             &self.name,
             &error
@@ -178,8 +180,8 @@ pub fn unavailable(name: &str, why: &str) -> Failure {
         .suggest("Try again once the database is back.")
 }
 
-/// Its text cannot hold a NUL. `facts` has the same character in that place.
-fn convert(value: ValueRef, kind: &Type) -> FromSqlResult<Box<dyn ToSql>> {
+/// PostgreSQL's text cannot hold a NUL, so each becomes U+FFFD. The SQL function `facts` does the same.
+fn to_sql(value: ValueRef, kind: &Type) -> FromSqlResult<Box<dyn ToSql>> {
     Ok(match *kind {
         Type::INT8 => Box::new(value.as_i64_or_null()?),
         Type::BYTEA => Box::new(value.as_blob_or_null()?.map(Vec::from)),

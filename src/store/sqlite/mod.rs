@@ -2,14 +2,15 @@
 
 pub mod lease;
 mod open;
+pub mod statement;
 
 use std::path::Path;
 
-use rusqlite::{Connection, params_from_iter};
+use rusqlite::Connection;
 
 use super::connections::Connections;
-use super::tx::{Row, Values};
-use super::{Database, Link, Mode, Tx};
+use super::error::folder_error;
+use super::tx::{self, Mode, Tx};
 use crate::result::{Code, Failure};
 
 pub struct Sqlite(Connections<Connection>);
@@ -21,29 +22,28 @@ impl Sqlite {
 
     pub(super) fn transact<T>(
         &self,
-        store: &Database,
+        folder: &Path,
         mode: Mode,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let mut kept = match mode {
+        let mut slot = match mode {
             Mode::Read => self.0.for_reading(),
             Mode::Write | Mode::Durable => self.0.for_writing(),
         };
-        let connection = kept.take().map_or_else(|| open::open(&store.folder), Ok);
-        let connection = connection.map_err(|error| store.failed(error))?;
+        let connection = slot.take().map_or_else(|| open::open(folder), Ok);
+        let connection = connection.map_err(|error| folder_error(folder, error))?;
         let tx = Tx {
-            link: Link::Sqlite(&connection),
-            store,
-            mode,
+            connection: tx::Connection::Sqlite(&connection),
+            folder,
         };
-        let wait_for_disk = |level| match mode {
+        let set_synchronous = |level| match mode {
             Mode::Durable => connection
                 .pragma_update(None, "synchronous", level)
-                .map_err(|error| store.failed(error)),
+                .map_err(|error| folder_error(folder, error)),
             Mode::Read | Mode::Write => Ok(()),
         };
         // Closing the connection, as each early return does, rolls back.
-        wait_for_disk("FULL")?;
+        set_synchronous("FULL")?;
         tx.run(
             if mode == Mode::Read {
                 "BEGIN"
@@ -52,61 +52,41 @@ impl Sqlite {
             },
             &[],
         )?;
-        let done = work(&tx);
-        // After an error of the store's, the next use starts afresh.
-        if !done
+        let result = work(&tx);
+        // After an error of the store's own, the connection is closed, and the next transaction opens a new one.
+        if !result
             .as_ref()
             .is_err_and(|failure| failure.is(Code::STORE_UNAVAILABLE))
         {
-            tx.run(if done.is_ok() { "COMMIT" } else { "ROLLBACK" }, &[])?;
-            *kept = wait_for_disk("NORMAL").ok().map(|()| connection);
+            tx.run(if result.is_ok() { "COMMIT" } else { "ROLLBACK" }, &[])?;
+            *slot = set_synchronous("NORMAL").ok().map(|()| connection);
         }
-        done
+        result
     }
 }
 
-/// Gives `work` a store with nothing in it.
+/// Runs `work` on an empty store in memory. `folder` is only named in errors.
 pub fn in_memory<T>(
-    store: &Database,
+    folder: &Path,
     work: impl FnOnce(&Tx) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
-    let connection = open::empty().map_err(|error| store.failed(error))?;
+    let connection = open::empty().map_err(|error| folder_error(folder, error))?;
     work(&Tx {
-        link: Link::Sqlite(&connection),
-        store,
-        mode: Mode::Read,
+        connection: tx::Connection::Sqlite(&connection),
+        folder,
     })
-}
-
-pub(super) fn rows(
-    store: &Database,
-    connection: &Connection,
-    sql: &str,
-    values: Values,
-    take: &mut dyn FnMut(Row) -> Result<(), Failure>,
-) -> Result<(), Failure> {
-    let failed = |error| store.failed(error);
-    let mut statement = connection.prepare_cached(sql).map_err(failed)?;
-    let columns = statement.column_count();
-    let mut rows = statement
-        .query_map(
-            params_from_iter(values.iter().map(|value| value.value())),
-            |row| (0..columns).map(|column| row.get(column)).collect(),
-        )
-        .map_err(failed)?;
-    rows.try_for_each(|row| take(Row(row.map_err(failed)?)))
 }
 
 pub fn exists(folder: &Path) -> bool {
     folder.join(open::FILE).try_exists().unwrap_or(true)
 }
 
-pub fn check_room(store: &Database) -> Result<(), Failure> {
-    const ROOM: u64 = 256 << 10;
-    let disk = rustix::fs::statvfs(&store.folder).map_err(|error| store.failed(error))?;
-    // A file system with no bound says that it has no blocks.
-    if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < ROOM {
-        return Err(store.failed("its disk is full"));
+pub fn check_room(folder: &Path) -> Result<(), Failure> {
+    const MIN_FREE_BYTES: u64 = 256 << 10;
+    let disk = rustix::fs::statvfs(folder).map_err(|error| folder_error(folder, error))?;
+    // A file system with no size limit reports that it has no blocks.
+    if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES {
+        return Err(folder_error(folder, "its disk is full"));
     }
     Ok(())
 }

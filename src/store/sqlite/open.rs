@@ -1,6 +1,5 @@
 //! Opens the database, and brings it to this version's format.
 
-use crate::base::folders;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
@@ -11,17 +10,18 @@ use nix::unistd::{AccessFlags, access};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 
+use crate::base::folders;
+
 pub const FILE: &str = "state.db";
 const WAL: &str = "state.db-wal";
 /// "sbox", in SQLite's header, so that another program's database is never taken for ours.
 const APPLICATION_ID: i32 = 0x7362_6f78;
-/// Each entry takes the store from the format version that is its index to the next. Once released,
-/// an entry never changes.
+/// Entry `n` takes the store from format `n` to format `n + 1`. A released entry never changes.
 const MIGRATIONS: &[&str] = &[include_str!("format-1.sql")];
 /// How long to wait for other processes' writes.
-const BUSY_WAIT: Duration = Duration::from_secs(10);
-/// A process that has the store to itself reads the whole write-ahead log when it opens it.
-const SHORT_WAL: u64 = 512 << 10;
+const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
+/// A longer write-ahead log is truncated, because the first process to open the store reads all of it.
+const MAX_WAL_AT_OPEN: u64 = 512 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -52,25 +52,25 @@ pub fn open(folder: &Path) -> Result<Connection, Error> {
     }
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let mut connection = Connection::open_with_flags(path, flags)?;
-    connection.busy_timeout(BUSY_WAIT)?;
-    // That would be two waits for the disk at the end of every command.
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    // A checkpoint on close would add two waits for the disk to every command.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     // Otherwise a statement such as `LIMIT ?` is compiled again each time that it is given its values.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     connection.set_prepared_statement_cache_capacity(48);
     if !pending(&connection.transaction()?)?.is_empty() {
-        // A change of journal mode does not wait for its turn.
-        let turn = File::open(folder)?;
-        turn.lock()?;
+        // SQLite's busy timeout does not apply to a change of journal mode, so processes queue on this lock.
+        let folder_lock = File::open(folder)?;
+        folder_lock.lock()?;
         connection.pragma_update(None, "journal_mode", "WAL")?;
         migrate(&mut connection)?;
     }
     connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 8388608")?;
-    if fs::metadata(folder.join(WAL)).is_ok_and(|wal| wal.len() > SHORT_WAL) {
+    if fs::metadata(folder.join(WAL)).is_ok_and(|wal| wal.len() > MAX_WAL_AT_OPEN) {
         connection.busy_timeout(Duration::ZERO)?;
-        // If another process is at work, or the disk is full, a later one will do it.
+        // If another process is using the store, or the disk is full, a later process will truncate the log.
         let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
-        connection.busy_timeout(BUSY_WAIT)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
     }
     Ok(connection)
 }

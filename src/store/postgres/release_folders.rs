@@ -1,15 +1,16 @@
-//! Published skills' files in the database, of which each node's `registry/` is a cache.
+//! Releases' files in the database. Each node's `registry/` folder is a cache of them.
 
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
 use crate::base::folders;
 use crate::result::{Code, Failure};
+use crate::store::error::folder_error;
 use crate::store::package::{archive, snapshot};
-use crate::store::tx::first;
+use crate::store::row::first;
 use crate::store::{Database, Tx};
 
-const PART: u64 = 4 << 20;
+const PART_BYTES: u64 = 4 << 20;
 
 impl Tx<'_> {
     pub(in crate::store) fn upload(&self, digest: &str, folder: &Path) -> Result<(), Failure> {
@@ -23,14 +24,19 @@ impl Tx<'_> {
         {
             return Ok(());
         }
-        let failed = |error| self.store.failed(format!("{}: {error}", folder.display()));
-        let mut file = tempfile::tempfile_in(&self.store.folder).map_err(failed)?;
+        let failed = |error| folder_error(self.folder, format!("{}: {error}", folder.display()));
+        let mut file = tempfile::tempfile_in(self.folder).map_err(failed)?;
         archive::pack_folder(folder, &mut file)
             .and_then(|()| file.rewind())
             .map_err(failed)?;
         for part in 0i64.. {
             let mut bytes = Vec::new();
-            if (&file).take(PART).read_to_end(&mut bytes).map_err(failed)? == 0 {
+            if (&file)
+                .take(PART_BYTES)
+                .read_to_end(&mut bytes)
+                .map_err(failed)?
+                == 0
+            {
                 break;
             }
             self.run(
@@ -43,13 +49,13 @@ impl Tx<'_> {
 }
 
 impl Database {
-    /// Makes the folder `place`, whole or not at all, and only with the files that have this digest.
-    pub(in crate::store) fn download(&self, digest: &str, place: &Path) -> Result<(), Failure> {
-        let all = place.parent().unwrap_or(place);
-        let failed = |error: io::Error| self.failed(error);
-        folders::create_private(all).map_err(failed)?;
-        let mut file = tempfile::tempfile_in(all).map_err(failed)?;
-        let draft = tempfile::tempdir_in(all).map_err(failed)?;
+    /// Creates the folder `path` atomically, and only if the downloaded files have this digest.
+    pub(in crate::store) fn download(&self, digest: &str, path: &Path) -> Result<(), Failure> {
+        let parent = path.parent().unwrap_or(path);
+        let failed = |error: io::Error| self.folder_error(error);
+        folders::create_private(parent).map_err(failed)?;
+        let mut file = tempfile::tempfile_in(parent).map_err(failed)?;
+        let draft = tempfile::tempdir_in(parent).map_err(failed)?;
         self.read(|tx| {
             tx.each(
                 "SELECT bytes FROM contents WHERE digest = ? ORDER BY part",
@@ -67,8 +73,10 @@ impl Database {
                 "the files that the database has for {digest} are missing, or have another digest"
             )));
         }
-        // Another process may have got here first.
-        std::fs::rename(folder, place)
-            .or_else(|error| place.exists().then_some(()).ok_or_else(|| failed(error)))
+        match std::fs::rename(folder, path) {
+            // Another process has got here first.
+            Err(_) if path.exists() => Ok(()),
+            renamed => renamed.map_err(failed),
+        }
     }
 }

@@ -6,10 +6,11 @@ use rusqlite::types::Value;
 
 use crate::result::{Code, Failure};
 use crate::store::package::snapshot;
-use crate::store::tx::{Param, first};
+use crate::store::release_folders::release_folder;
+use crate::store::row::{Param, first};
 use crate::store::{Database, Tx};
 
-/// Each with its columns, and the order that matters.
+/// Each table, its columns, and an `ORDER BY` clause if the order of its rows matters.
 const TABLES: [(&str, &str, &str); 12] = [
     ("releases", "skill_id, version, digest, body", ""),
     ("aliases", "skill_id, body", ""),
@@ -28,22 +29,23 @@ const TABLES: [(&str, &str, &str); 12] = [
         "ORDER BY seq",
     ),
 ];
-/// One statement has so many rows, or stops at about so many bytes.
-const ROWS: usize = 256;
-const BYTES: usize = 4 << 20;
+/// One `INSERT` has at most this many rows, and about this many bytes.
+const BATCH_ROWS: usize = 256;
+const BATCH_BYTES: usize = 4 << 20;
 
 impl Database {
-    /// Takes in the SQLite store in its state folder, which can then only be read. Returns how many rows each table had.
+    /// Copies the SQLite store in the state folder into this database, and makes SQLite refuse new calls and records.
+    /// `check` sees the copy before it commits. Returns how many rows each table had.
     pub fn take_over(
         &self,
         check: impl FnOnce(&Tx) -> Result<(), Failure>,
     ) -> Result<Vec<(&'static str, usize)>, Failure> {
-        let old = Self::sqlite(self.folder.clone());
+        let old = Self::sqlite(self.folder().into());
         let refuse = |why: String| Err(Code::CHANGE_REFUSED.because(why));
         if !old.exists() {
             return refuse(format!("there is no SQLite store in {old}"));
         }
-        // As a writer, so that nothing is added meanwhile.
+        // A write transaction, so that nothing is added to the SQLite store meanwhile.
         old.write(|from| {
             from.record_lost_calls()?;
             if from
@@ -76,19 +78,20 @@ impl Database {
                     &[],
                     first::<String>,
                 )?) {
-                    if snapshot::digest(&old.place(&digest)).ok().as_ref() != Some(&digest) {
+                    let folder = release_folder(old.folder(), &digest);
+                    if snapshot::digest(&folder).ok().as_ref() != Some(&digest) {
                         return refuse(format!(
                             "the files in {} are damaged; publish that version again, or remove it",
-                            old.place(&digest).display()
+                            folder.display()
                         ));
                     }
-                    to.upload(&digest, &old.place(&digest))?;
+                    to.upload(&digest, &folder)?;
                 }
                 let counts = TABLES
                     .into_iter()
                     .map(|table| Ok((table.0, copy(from, to, table)?)))
                     .collect::<Result<_, Failure>>()?;
-                to.next_edition()?;
+                to.bump_catalogue_revision()?;
                 // A server that was left running would go on with a history of its own.
                 for table in ["audit", "running", "claims", "jobs"] {
                     from.run(&format!("CREATE TRIGGER IF NOT EXISTS moved_{table} BEFORE INSERT ON {table} BEGIN SELECT RAISE(ABORT, 'its store has moved to PostgreSQL'); END"), &[])?;
@@ -127,7 +130,7 @@ fn copy(from: &Tx, to: &Tx, (table, columns, order): (&str, &str, &str)) -> Resu
                 })
                 .sum::<usize>();
             cells.extend(row.0);
-            if cells.len() == ROWS * width || bytes > BYTES {
+            if cells.len() == BATCH_ROWS * width || bytes > BATCH_BYTES {
                 insert(&std::mem::take(&mut cells))?;
                 bytes = 0;
             }

@@ -1,0 +1,198 @@
+//! Chooses the back end, and runs transactions on it.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use super::error::folder_error;
+#[cfg(feature = "postgres")]
+use super::postgres;
+use super::sqlite;
+use super::tx::{Mode, Tx};
+use crate::config::Config;
+use crate::result::Failure;
+
+/// The store as blocking code uses it: a command, or one of a server's own threads. Async code uses [`super::Store`].
+pub struct Database {
+    /// The state folder. It holds this machine's own files, whatever the back end.
+    folder: PathBuf,
+    backend: Backend,
+}
+
+enum Backend {
+    Sqlite(Box<sqlite::Sqlite>),
+    #[cfg(feature = "postgres")]
+    Postgres(Box<postgres::Postgres>),
+}
+
+/// A call counts as running, in any process, until this is dropped.
+pub struct Lease {
+    _lock: Box<dyn Send + Sync>,
+}
+
+impl Database {
+    /// The database that `config` names, or else SQLite in the state folder. Nothing is opened yet.
+    pub fn configured(folder: PathBuf, config: &Config) -> Result<Self, Failure> {
+        let Some(url) = config.setting("SANDBOX_STORE", config.store.as_ref())? else {
+            return Ok(Self::sqlite(folder));
+        };
+        let node = config.setting("SANDBOX_NODE", None)?;
+        Self::postgres(folder, &url, node.or(config.node.clone()))
+    }
+
+    /// The SQLite store in the state folder. Nothing is opened yet.
+    pub fn sqlite(folder: PathBuf) -> Self {
+        Self {
+            folder,
+            backend: Backend::Sqlite(sqlite::Sqlite::new().into()),
+        }
+    }
+
+    /// The PostgreSQL store at `url`. If `node` is `None`, the node's name is read from the state folder. No connection
+    /// is made yet.
+    #[cfg(feature = "postgres")]
+    pub fn postgres(folder: PathBuf, url: &str, node: Option<String>) -> Result<Self, Failure> {
+        let postgres = postgres::Postgres::new(url, node, &folder)?;
+        Ok(Self {
+            folder,
+            backend: Backend::Postgres(postgres.into()),
+        })
+    }
+
+    #[cfg(not(feature = "postgres"))]
+    pub fn postgres(_: PathBuf, _: &str, _: Option<String>) -> Result<Self, Failure> {
+        Err(crate::result::Code::INVALID_CONFIG
+            .because("a PostgreSQL store is configured, and this build has no postgres feature"))
+    }
+
+    /// The same store, with connections of its own.
+    pub fn again(&self) -> Self {
+        let backend = match &self.backend {
+            Backend::Sqlite(_) => Backend::Sqlite(sqlite::Sqlite::new().into()),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => {
+                Backend::Postgres(postgres.with_new_connections().into())
+            }
+        };
+        Self {
+            folder: self.folder.clone(),
+            backend,
+        }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The name of the audit chain that this process writes. SQLite has one chain, with an empty name.
+    pub fn node(&self) -> &str {
+        match &self.backend {
+            Backend::Sqlite(_) => "",
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => &postgres.node,
+        }
+    }
+
+    /// Whether other machines can use this store, which is true of PostgreSQL.
+    pub fn is_shared(&self) -> bool {
+        !matches!(self.backend, Backend::Sqlite(_))
+    }
+
+    /// Opens the store, and creates it if need be.
+    pub fn check(&self) -> Result<(), Failure> {
+        match &self.backend {
+            Backend::Sqlite(_) => self.read(|_| Ok(())),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(_) => self.read(|tx| tx.edition().map(drop)),
+        }
+    }
+
+    /// Runs `work` on a consistent snapshot of the store. It waits for no writer.
+    pub fn read<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
+        self.transact(Mode::Read, work)
+    }
+
+    /// Like [`Self::read`], but a store that does not exist counts as empty, and is not created.
+    pub fn look<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
+        if self.exists() {
+            self.read(work)
+        } else {
+            sqlite::in_memory(&self.folder, work)
+        }
+    }
+
+    /// Runs `work` as this node's only writer. What `work` reads in order to change it is locked against other nodes
+    /// too. The commit survives a crash of this process, but with SQLite perhaps not a power cut.
+    pub fn write<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
+        self.transact(Mode::Write, work)
+    }
+
+    /// Like [`Self::write`], but the commit waits for the disk.
+    pub fn write_durably<T>(
+        &self,
+        work: impl FnOnce(&Tx) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.transact(Mode::Durable, work)
+    }
+
+    /// Takes the lease of a call that is about to begin. Fails if the disk may be too full to record the call's end.
+    pub fn lease(&self, execution_id: &str) -> Result<Lease, Failure> {
+        self.check_room()?;
+        let lock: Box<dyn Send + Sync> = match &self.backend {
+            Backend::Sqlite(_) => Box::new(
+                sqlite::lease::take(&self.folder, execution_id)
+                    .map_err(|error| self.folder_error(error))?,
+            ),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => Box::new(postgres.lease(execution_id)?),
+        };
+        Ok(Lease { _lock: lock })
+    }
+
+    pub fn check_room(&self) -> Result<(), Failure> {
+        if self.is_shared() {
+            Ok(())
+        } else {
+            sqlite::check_room(&self.folder)
+        }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.is_shared() || sqlite::exists(&self.folder)
+    }
+
+    fn transact<T>(
+        &self,
+        mode: Mode,
+        work: impl FnOnce(&Tx) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        // This panics on an async thread, so that tests find a caller that should use `Store`.
+        if cfg!(debug_assertions)
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.block_on(async {});
+        }
+        match &self.backend {
+            Backend::Sqlite(sqlite) => sqlite.transact(&self.folder, mode, work),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => postgres.transact(&self.folder, mode, work),
+        }
+    }
+
+    pub(super) fn folder_error(&self, error: impl Display) -> Failure {
+        folder_error(&self.folder, error)
+    }
+}
+
+impl Display for Database {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match &self.backend {
+            Backend::Sqlite(_) => self.folder.display().fmt(formatter),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => write!(
+                formatter,
+                "{}, as the node {}",
+                postgres.address, postgres.node
+            ),
+        }
+    }
+}

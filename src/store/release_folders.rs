@@ -1,0 +1,131 @@
+//! Releases' files. Each digest has one folder under `registry/`, whose content never changes.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::package::snapshot;
+use super::{Database, Release, Tx};
+use crate::base::folders;
+use crate::result::Failure;
+
+const REGISTRY: &str = "registry";
+const DRAFT: &str = "draft";
+
+/// A lock on `registry/`, with which one process at a time adds and removes releases' folders.
+pub struct Shelf<'a> {
+    database: &'a Database,
+    folder: PathBuf,
+    lock: File,
+}
+
+impl Database {
+    /// The path of a release's manifest on this machine. Do not call this within a transaction, because it may have to
+    /// download the files.
+    pub fn manifest(&self, release: &Release) -> Result<PathBuf, Failure> {
+        let path = release_folder(self.folder(), &release.digest);
+        #[cfg(feature = "postgres")]
+        if self.is_shared() && !path.exists() {
+            self.download(&release.digest, &path)?;
+        }
+        Ok(path.join(&release.manifest))
+    }
+
+    /// Waits until no other process holds the lock.
+    pub fn shelf(&self) -> Result<Shelf<'_>, Failure> {
+        self.check()?;
+        let folder = self.folder().join(REGISTRY);
+        let acquire = || -> io::Result<_> {
+            folders::create_private(&folder)?;
+            let lock = File::open(&folder)?;
+            lock.lock()?;
+            // A process that was killed may have left a draft.
+            remove(&folder.join(DRAFT))?;
+            Ok(lock)
+        };
+        let lock = acquire().map_err(|error| self.folder_error(error))?;
+        Ok(Shelf {
+            database: self,
+            folder,
+            lock,
+        })
+    }
+}
+
+impl Tx<'_> {
+    /// Uploads a release's folder for other nodes. It does nothing on SQLite.
+    #[cfg_attr(
+        not(feature = "postgres"),
+        expect(unused_variables, reason = "there is no other machine")
+    )]
+    pub fn share(&self, digest: &str) -> Result<(), Failure> {
+        #[cfg(feature = "postgres")]
+        if self.is_shared() {
+            self.upload(digest, &release_folder(self.folder, digest))?;
+        }
+        Ok(())
+    }
+
+    pub fn unshare(&self, digest: &str) -> Result<(), Failure> {
+        if self.is_shared() {
+            self.run("DELETE FROM contents WHERE digest = ?", &[&digest])?;
+        }
+        Ok(())
+    }
+}
+
+impl Shelf<'_> {
+    /// Where to build a new folder. It is removed with this lock, unless [`Self::keep_draft`] has moved it.
+    pub fn draft(&self) -> PathBuf {
+        self.folder.join(DRAFT)
+    }
+
+    /// Moves the draft to the folder of `digest`, and returns that path. An existing folder is replaced only if it is
+    /// damaged.
+    pub fn keep_draft(&self, digest: &str) -> Result<PathBuf, Failure> {
+        let path = self.folder.join(digest);
+        let moved = match snapshot::digest(&path) {
+            Ok(found) if found == digest => Ok(()),
+            _ if path.exists() => {
+                renameat_with(CWD, self.draft(), CWD, &path, RenameFlags::EXCHANGE)
+                    .map_err(io::Error::from)
+            }
+            _ => fs::rename(self.draft(), &path),
+        };
+        moved
+            .and_then(|()| self.lock.sync_all())
+            .map_err(|error| self.database.folder_error(error))?;
+        Ok(path)
+    }
+
+    /// Renames the folder to the draft first, so that a half-removed folder is never named after a digest.
+    pub fn remove(&self, digest: &str) -> Result<(), Failure> {
+        let moved = ignore_not_found(fs::rename(self.folder.join(digest), self.draft()));
+        moved
+            .and_then(|()| remove(&self.draft()))
+            .map_err(|error| self.database.folder_error(error))
+    }
+}
+
+impl Drop for Shelf<'_> {
+    fn drop(&mut self) {
+        let _ = remove(&self.draft());
+    }
+}
+
+pub(super) fn release_folder(state_folder: &Path, digest: &str) -> PathBuf {
+    state_folder.join(REGISTRY).join(digest)
+}
+
+fn remove(folder: &Path) -> io::Result<()> {
+    ignore_not_found(fs::remove_dir_all(folder))
+}
+
+fn ignore_not_found(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
