@@ -1,4 +1,4 @@
-//! `$SKILL_API`: requests for `/dispatch`, which are passed to whoever runs the call.
+//! `$SKILL_API`. A skill's requests for `/dispatch` go over a channel to the code that runs its call.
 
 use std::time::Duration;
 
@@ -7,8 +7,9 @@ use hyper::body::{Bytes, Incoming};
 use hyper::{HeaderMap, Method, Request, StatusCode};
 use tokio::sync::{mpsc, oneshot};
 
-use super::http::{Refusal, Response, full};
-use super::session::Shared;
+use super::context::CallContext;
+use super::http::{Response, text_body};
+use super::refusal::Refusal;
 
 pub struct ApiRequest {
     pub headers: HeaderMap,
@@ -19,7 +20,7 @@ pub struct ApiRequest {
 
 pub async fn answer(
     api_requests: &mpsc::Sender<ApiRequest>,
-    shared: &Shared,
+    context: &CallContext,
     request: Request<Incoming>,
 ) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
@@ -29,23 +30,23 @@ pub async fn answer(
             "$SKILL_API takes only POST /dispatch",
         ));
     }
-    let unread = |error| {
+    let unreadable = |error| {
         Refusal::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             format!("cannot read a request to $SKILL_API: {error}"),
         )
     };
-    let body = Limited::new(body, shared.most_body)
+    let body = Limited::new(body, context.max_body)
         .collect()
         .await
-        .map_err(unread)?
+        .map_err(unreadable)?
         .to_bytes();
     let (reply, replied) = oneshot::channel();
     let _ = api_requests
         .send(ApiRequest {
             headers: head.headers,
             body,
-            time_left: shared.time_left(),
+            time_left: context.time_left(),
             reply,
         })
         .await;
@@ -55,5 +56,5 @@ pub async fn answer(
             "the skill ended before a call that it made",
         )
     })?;
-    Ok(response.map(full))
+    Ok(response.map(text_body))
 }

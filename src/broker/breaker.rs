@@ -11,7 +11,7 @@ pub struct Breaker {
 }
 
 impl Breaker {
-    /// Once its wait is over it lets one request through. An error says how long until it does.
+    /// Once its wait is over, an open breaker lets one request through. The error is the time until then.
     pub fn admit(&mut self, rules: BreakerRules, now: Instant) -> Result<(), Duration> {
         match &mut self.open_until {
             Some(until) if now < *until => return Err(*until - now),
@@ -39,23 +39,23 @@ mod tests {
     use super::*;
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-            #[test]
-            fn it_is_open_exactly_for_a_wait_after_failures_in_a_row(steps in prop::collection::vec((0..8u64, any::<bool>()), 0..60)) {
-                let rules = BreakerRules { failures: 2, wait: Duration::from_secs(10) };
-    let mut breaker = Breaker::default();
-    let mut now = Instant::now();
-    let mut sent = Vec::new();
-                for (seconds, fails) in steps {
-                    now += Duration::from_secs(seconds);
-                    let is_open = matches!(sent[..], [.., (_, true), (last, true)] if now - last < rules.wait);
-                    prop_assert_eq!(breaker.admit(rules, now).is_err(), is_open);
-                    if !is_open {
-                        breaker.record(fails, rules, now);
-                        sent.push((now, fails));
-                    }
+        #[test]
+        fn it_is_open_exactly_for_a_wait_after_failures_in_a_row(steps in prop::collection::vec((0..8u64, any::<bool>()), 0..60)) {
+            let rules = BreakerRules { failures: 2, wait: Duration::from_secs(10) };
+            let mut breaker = Breaker::default();
+            let mut now = Instant::now();
+            let mut sent = Vec::new();
+            for (seconds, fails) in steps {
+                now += Duration::from_secs(seconds);
+                let is_open = matches!(sent[..], [.., (_, true), (last, true)] if now - last < rules.wait);
+                prop_assert_eq!(breaker.admit(rules, now).is_err(), is_open);
+                if !is_open {
+                    breaker.record(fails, rules, now);
+                    sent.push((now, fails));
                 }
             }
         }
+    }
 }

@@ -1,5 +1,5 @@
-//! An HTTP client of the operator's. The skill chooses a method, a path and a body; the supervisor
-//! chooses the server, adds the credential, and sends it once.
+//! An HTTP client that the operator has configured. The skill chooses a method, a path and a body. The supervisor
+//! chooses the server, adds the credential, and sends the request once.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -16,23 +16,26 @@ use tokio::time::timeout;
 use url::{Position, Url};
 
 use super::breaker::Breaker;
-use super::http::{Body, Refusal, Response, strip_hop_by_hop};
-use super::oauth::Token;
-use super::session::Shared;
-use super::{lock, paths};
+use super::context::CallContext;
+use super::http::{Body, Response, strip_hop_by_hop};
+use super::oauth::TokenCache;
+use super::paths;
+use super::refusal::Refusal;
 use crate::base::http::client_builder;
 use crate::base::mask::Mask;
 use crate::base::names::ClientName;
 use crate::base::rate_limiter::RateLimiter;
+use crate::base::sync::lock;
 use crate::base::text;
 use crate::base::units::Unit;
 use crate::config::clients::Http;
 use crate::config::secrets::{Secrets, WithSecrets};
 
-const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_IDLE: usize = 8;
-/// A skill's headers that some servers take in place of its method, path or host, or that are ours to set.
-const DROPPED: [&str; 11] = [
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_IDLE_CONNECTIONS: usize = 8;
+/// Headers that are removed from a skill's request. Some servers let them override the method, path or host, and the
+/// others are ours to set.
+const DROPPED_HEADERS: [&str; 11] = [
     "content-length",
     "expect",
     "forwarded",
@@ -51,10 +54,10 @@ pub struct HttpClient {
     config: Http,
     secrets: Secrets,
     /// Built for the first request, as reading the system's certificates takes milliseconds.
-    web: OnceLock<Result<reqwest::Client, Refusal>>,
-    token: Token,
-    pace: Mutex<RateLimiter>,
-    /// By skill, so that one cannot shut another out by provoking errors.
+    http: OnceLock<Result<reqwest::Client, Refusal>>,
+    token: TokenCache,
+    rate_limiter: Mutex<RateLimiter>,
+    /// One for each skill, so that a skill cannot shut another out by provoking errors.
     breakers: Mutex<HashMap<String, Breaker>>,
 }
 
@@ -64,19 +67,19 @@ impl HttpClient {
             name: name.clone(),
             config: config.clone(),
             secrets: secrets.clone(),
-            web: OnceLock::new(),
-            token: Token::default(),
-            pace: Mutex::default(),
+            http: OnceLock::new(),
+            token: TokenCache::default(),
+            rate_limiter: Mutex::default(),
             breakers: Mutex::default(),
         }
     }
 
     pub async fn answer(
         &self,
-        shared: &Arc<Shared>,
+        context: &Arc<CallContext>,
         request: Request<Incoming>,
     ) -> Result<Response, Refusal> {
-        let answer = self.exchange(shared, request).await;
+        let answer = self.exchange(context, request).await;
         answer.map_err(|refusal| Refusal {
             message: format!("the client {}: {}", self.name, refusal.message),
             ..refusal
@@ -85,31 +88,31 @@ impl HttpClient {
 
     async fn exchange(
         &self,
-        shared: &Arc<Shared>,
+        context: &Arc<CallContext>,
         request: Request<Incoming>,
     ) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         self.check_rules(&head)?;
-        let body = take_whole(body, shared.most_body).await?;
-        self.admit(&shared.owner)?;
+        let body = read_request_body(body, context.max_body).await?;
+        self.admit(&context.owner)?;
 
-        let patience = self
+        let time_limit = self
             .config
             .timeout
-            .unwrap_or(USUAL_TIMEOUT)
-            .min(shared.time_left());
-        let late = || {
+            .unwrap_or(DEFAULT_TIMEOUT)
+            .min(context.time_left());
+        let timed_out = || {
             Refusal::new(
                 StatusCode::GATEWAY_TIMEOUT,
                 "the server did not answer in time, and may have acted",
             )
         };
-        let sent = timeout(patience, self.send(shared, head, body, patience)).await;
-        let sent = sent.unwrap_or_else(|_| Err(late()));
+        let sent = timeout(time_limit, self.send(context, head, body, time_limit)).await;
+        let sent = sent.unwrap_or_else(|_| Err(timed_out()));
         let failed = sent
             .as_ref()
             .map_or(true, |response| response.status().is_server_error());
-        self.breaker(&shared.owner, |breaker| {
+        self.breaker(&context.owner, |breaker| {
             breaker.record(failed, self.config.breaker, Instant::now())
         });
         sent
@@ -122,21 +125,21 @@ impl HttpClient {
                 .any(|listed| listed.eq_ignore_ascii_case(method.as_str()))
         };
         // TRACE would echo the credential.
-        let is_special = [Method::TRACE, Method::CONNECT]
+        let is_never_allowed = [Method::TRACE, Method::CONNECT]
             .iter()
             .any(|special| special.as_str().eq_ignore_ascii_case(method.as_str()));
-        if !is_special
+        if !is_never_allowed
             && self.config.methods.as_ref().is_none_or(is_listed)
             && paths::allow(self.config.paths.as_deref(), uri.path())
         {
             return Ok(());
         }
-        let asked = text::shorten(&format!("{method} {}", uri.path()), 200).into_owned();
+        let request = text::shorten(&format!("{method} {}", uri.path()), 200).into_owned();
         let refusal = Refusal::new(
             StatusCode::FORBIDDEN,
-            format!("its rules do not allow {asked}"),
+            format!("its rules do not allow {request}"),
         );
-        Err(refusal.denies("client", format!("{} {asked}", self.name), None))
+        Err(refusal.denies("client", format!("{} {request}", self.name), None))
     }
 
     fn admit(&self, owner: &str) -> Result<(), Refusal> {
@@ -145,14 +148,14 @@ impl HttpClient {
             retry_after: Some(wait),
             ..Refusal::new(status, why).denies("client", format!("{}: {why}", self.name), None)
         };
-        let closed = self.breaker(owner, |breaker| breaker.admit(self.config.breaker, now));
-        closed
+        self.breaker(owner, |breaker| breaker.admit(self.config.breaker, now))
             .map_err(|wait| refuse(StatusCode::SERVICE_UNAVAILABLE, "its breaker is open", wait))?;
-        let paced = self
-            .config
-            .rate
-            .map_or(Ok(()), |rate| lock(&self.pace).admit(rate, now));
-        paced.map_err(|wait| refuse(StatusCode::TOO_MANY_REQUESTS, "it is over its rate", wait))
+        if let Some(rate) = self.config.rate {
+            lock(&self.rate_limiter).admit(rate, now).map_err(|wait| {
+                refuse(StatusCode::TOO_MANY_REQUESTS, "it is over its rate", wait)
+            })?;
+        }
+        Ok(())
     }
 
     fn breaker<T>(&self, owner: &str, change: impl FnOnce(&mut Breaker) -> T) -> T {
@@ -161,14 +164,14 @@ impl HttpClient {
 
     async fn send(
         &self,
-        shared: &Arc<Shared>,
+        context: &Arc<CallContext>,
         head: Parts,
         body: Bytes,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response, Refusal> {
-        let mut mask = shared.mask.clone();
-        let web = self
-            .web
+        let mut mask = context.mask.clone();
+        let http = self
+            .http
             .get_or_init(|| self.build())
             .as_ref()
             .map_err(Refusal::clone)?;
@@ -176,7 +179,7 @@ impl HttpClient {
         let mut headers = self.headers(head.headers, &mut mask)?;
         let mut token = None;
         if let Some(oauth) = &self.config.oauth {
-            let token = token.insert(self.token.get(oauth, &self.secrets, web).await?);
+            let token = token.insert(self.token.get(oauth, &self.secrets, http).await?);
             mask.add(token);
             headers.insert(
                 header::AUTHORIZATION,
@@ -186,24 +189,26 @@ impl HttpClient {
         if body.is_empty() && [Method::POST, Method::PUT, Method::PATCH].contains(&head.method) {
             headers.insert(header::CONTENT_LENGTH, 0.into());
         }
-        // This timeout is for the response's body. The caller's, which began earlier, is for its head.
-        let request = web
+        // This timeout bounds the response's body. The one in `exchange`, which began earlier, bounds its head.
+        let request = http
             .request(head.method, url.clone())
             .headers(headers)
             .body(body)
-            .timeout(patience + Duration::from_millis(50));
+            .timeout(time_limit + Duration::from_millis(50));
         let response = request
             .send()
             .await
             .map_err(|error| Refusal::failed("reach its server", &error.without_url()))?;
-        if let Some(token) = token.filter(|_| response.status() == StatusCode::UNAUTHORIZED) {
-            self.token.forget(&token).await;
+        if let Some(token) = token
+            && response.status() == StatusCode::UNAUTHORIZED
+        {
+            self.token.invalidate(&token).await;
         }
-        Ok(self.pass_on(shared, response, url, mask))
+        Ok(self.relay_response(context, response, url, mask))
     }
 
     fn build(&self) -> Result<reqwest::Client, Refusal> {
-        let mut builder = client_builder().pool_max_idle_per_host(MAX_IDLE);
+        let mut builder = client_builder().pool_max_idle_per_host(MAX_IDLE_CONNECTIONS);
         if let Some(path) = &self.config.ca {
             let what = format!("read {}", path.0.display());
             let pem = std::fs::read(&path.0).map_err(|error| Refusal::failed(&what, &error))?;
@@ -222,8 +227,8 @@ impl HttpClient {
 
     fn url(&self, head: &Parts, mask: &mut Mask) -> Result<Url, Refusal> {
         let mut url = self.config.url.clone();
-        url.set_path(&[self.base(), head.uri.path()].concat());
-        let is_the_skills = |pair: &&str| {
+        url.set_path(&[self.base_path(), head.uri.path()].concat());
+        let skill_may_set = |pair: &&str| {
             let name = url::form_urlencoded::parse(pair.as_bytes())
                 .next()
                 .map(|(name, _)| name);
@@ -234,7 +239,7 @@ impl HttpClient {
             .query()
             .unwrap_or_default()
             .split('&')
-            .filter(is_the_skills)
+            .filter(skill_may_set)
             .collect();
         url.set_query((!query.is_empty()).then(|| query.join("&")).as_deref());
         for (name, value) in &self.config.query {
@@ -246,7 +251,7 @@ impl HttpClient {
 
     fn headers(&self, mut headers: HeaderMap, mask: &mut Mask) -> Result<HeaderMap, Refusal> {
         strip_hop_by_hop(&mut headers);
-        for name in DROPPED {
+        for name in DROPPED_HEADERS {
             headers.remove(name);
         }
         // A compressed echo of the credential could not be masked.
@@ -267,26 +272,27 @@ impl HttpClient {
             .map_err(|message| Refusal::new(StatusCode::BAD_GATEWAY, message))
     }
 
-    fn pass_on(
+    fn relay_response(
         &self,
-        shared: &Arc<Shared>,
+        context: &Arc<CallContext>,
         mut response: reqwest::Response,
-        mut asked: Url,
+        mut request_url: Url,
         mask: Mask,
     ) -> Response {
         let status = response.status();
         let mut headers = std::mem::take(response.headers_mut());
         strip_hop_by_hop(&mut headers);
         // A relative redirect could inherit the query, with the credential in it.
-        asked.set_query(None);
-        // One within the client's URL stays with the client. Any other is the skill's to follow, bare.
+        request_url.set_query(None);
+        // A redirect within the client's URL goes through the client again. The skill must follow any other by itself,
+        // without the credential.
         let location = headers
             .get(header::LOCATION)
-            .and_then(|to| asked.join(to.to_str().ok()?).ok());
+            .and_then(|to| request_url.join(to.to_str().ok()?).ok());
         if let Some(to) = location {
             let within = to[Position::BeforePath..]
-                .strip_prefix(self.base())
-                .filter(|rest| to.origin() == asked.origin() && rest.starts_with('/'));
+                .strip_prefix(self.base_path())
+                .filter(|rest| to.origin() == request_url.origin() && rest.starts_with('/'));
             if let Ok(to) = HeaderValue::from_str(within.unwrap_or(to.as_str())) {
                 headers.insert(header::LOCATION, to);
             }
@@ -298,34 +304,35 @@ impl HttpClient {
             *value = HeaderValue::from_bytes(&mask.bytes(value.as_bytes()))
                 .unwrap_or(HeaderValue::from_static("*"));
         }
-        let shared = Arc::clone(shared);
+        let context = Arc::clone(context);
         let what = format!("read all of the client {}'s answer", self.name);
         let body = masked(response, mask).map_err(move |error| {
-            shared.note(&Refusal::failed(&what, &*error));
+            context.report(&Refusal::failed(&what, &*error));
             error
         });
-        let mut passed = Response::new(body.boxed_unsync());
-        (*passed.status_mut(), *passed.headers_mut()) = (status, headers);
-        passed
+        let mut relayed = Response::new(body.boxed_unsync());
+        *relayed.status_mut() = status;
+        *relayed.headers_mut() = headers;
+        relayed
     }
 
-    fn base(&self) -> &str {
+    fn base_path(&self) -> &str {
         self.config.url.path().trim_end_matches('/')
     }
 }
 
-/// A body is taken whole before anything is sent, so that a slow skill cannot hold the server's time.
-async fn take_whole(mut body: Incoming, most: usize) -> Result<Bytes, Refusal> {
+/// Reads the whole body before anything is sent, so that a slow skill cannot tie up the server.
+async fn read_request_body(mut body: Incoming, max_bytes: usize) -> Result<Bytes, Refusal> {
     let mut whole = Vec::new();
     while let Some(frame) = body.frame().await {
         let frame = frame
             .map_err(|_| Refusal::new(StatusCode::BAD_REQUEST, "the request's body broke off"))?;
-        // Copied, as the smallest frame would keep a whole buffer of the connection's alive.
+        // The data is copied, because even the smallest frame would keep one of the connection's whole buffers alive.
         whole.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-        if whole.len() > most {
+        if whole.len() > max_bytes {
             let message = format!(
                 "a request's body can be {} at most",
-                Unit::Size.show(most as u64)
+                Unit::Size.show(max_bytes as u64)
             );
             return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }

@@ -1,5 +1,4 @@
-//! From a target to a connection. A name is resolved once, and the address that was checked is the
-//! one that is connected to.
+//! Connects to a target. A name is resolved once, so the address that was checked is the one that is connected to.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -15,17 +14,17 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::http::Refusal;
+use super::refusal::Refusal;
 use crate::manifest::hosts::{Hosts, Target};
 
-const CONNECT_WAIT: Duration = Duration::from_secs(30);
-/// The head start of each address over the next, as in RFC 8305.
-const STAGGER: Duration = Duration::from_millis(250);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The delay between attempts to connect to a host's addresses, as in RFC 8305.
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
-/// A lookup holds a thread, and cannot be cancelled.
+/// The most lookups that one call has at a time. Each holds a thread, and cannot be cancelled.
 const MAX_LOOKUPS: usize = 4;
 /// Behind a proxy, a host's own resolver may never answer for an outside name.
-const LOOKUP_WAIT_BEHIND_PROXY: Duration = Duration::from_secs(1);
+const LOOKUP_TIMEOUT_BEHIND_PROXY: Duration = Duration::from_secs(1);
 
 type Resolver = Arc<dyn Fn(&str) -> io::Result<Vec<IpAddr>> + Send + Sync>;
 
@@ -37,10 +36,17 @@ pub struct Dialer {
 }
 
 /// A connection to a target, or to the operator's proxy.
-pub struct Line {
+pub struct Connection {
     pub stream: TcpStream,
-    /// For a proxy, its `Proxy-Authorization`, if it has one.
-    pub proxy: Option<Option<HeaderValue>>,
+    pub peer: Peer,
+}
+
+pub enum Peer {
+    Target,
+    /// The operator's proxy, with the value for `Proxy-Authorization` if it takes one.
+    Proxy {
+        credential: Option<HeaderValue>,
+    },
 }
 
 impl Dialer {
@@ -59,8 +65,12 @@ impl Dialer {
         }
     }
 
-    /// For a target that the skill chose. `scheme` picks among the operator's proxies.
-    pub async fn granted(&self, target: &Target, scheme: &str) -> Result<Line, Refusal> {
+    /// Connects to a target that the skill chose, if it is granted. `scheme` picks among the operator's proxies.
+    pub async fn connect_granted(
+        &self,
+        target: &Target,
+        scheme: &str,
+    ) -> Result<Connection, Refusal> {
         if !self.hosts.allow(target) {
             return Err(not_granted(
                 format!("{target} was not granted"),
@@ -72,34 +82,39 @@ impl Dialer {
             .map_err(|error| unreachable(target, &error))?;
         let Some(proxy) = self.upstream.intercept(&uri) else {
             let addresses = self.permitted(target, self.resolve(target).await?)?;
-            return Ok(Line {
+            return Ok(Connection {
                 stream: connect(target, addresses).await?,
-                proxy: None,
+                peer: Peer::Target,
             });
         };
         // The proxy resolves the name for itself. We can only refuse what is plainly local from here.
-        if let Ok(Ok(addresses)) = timeout(LOOKUP_WAIT_BEHIND_PROXY, self.resolve(target)).await {
+        if let Ok(Ok(addresses)) = timeout(LOOKUP_TIMEOUT_BEHIND_PROXY, self.resolve(target)).await
+        {
             addresses
                 .into_iter()
                 .try_for_each(|address| self.permitted(target, vec![address]).map(drop))?;
         }
         let uri = proxy.uri();
-        let place = uri.host().filter(|_| uri.scheme_str() == Some("http"));
-        let place = place.and_then(|host| Target::new(host, uri.port_u16().unwrap_or(80)));
-        let place = place.ok_or_else(|| {
+        let proxy_target = match (uri.scheme_str(), uri.host()) {
+            (Some("http"), Some(host)) => Target::new(host, uri.port_u16().unwrap_or(80)),
+            _ => None,
+        };
+        let proxy_target = proxy_target.ok_or_else(|| {
             Refusal::new(
                 StatusCode::BAD_GATEWAY,
                 "the operator's proxy must be an http:// one",
             )
         })?;
-        Ok(Line {
-            stream: self.trusted(&place).await?,
-            proxy: Some(proxy.basic_auth().cloned()),
+        Ok(Connection {
+            stream: self.connect_trusted(&proxy_target).await?,
+            peer: Peer::Proxy {
+                credential: proxy.basic_auth().cloned(),
+            },
         })
     }
 
-    /// For a target that the operator chose.
-    pub async fn trusted(&self, target: &Target) -> Result<TcpStream, Refusal> {
+    /// Connects to a target that the operator chose, which needs no grant.
+    pub async fn connect_trusted(&self, target: &Target) -> Result<TcpStream, Refusal> {
         connect(target, self.resolve(target).await?).await
     }
 
@@ -109,8 +124,13 @@ impl Dialer {
         }
         let name = target.host.to_string();
         let resolver = Arc::clone(&self.resolver);
-        let turn = Arc::clone(&self.lookups).acquire_owned().await;
-        let found = tokio::task::spawn_blocking(move || (resolver(&name), turn).0).await;
+        let permit = Arc::clone(&self.lookups).acquire_owned().await;
+        let found = tokio::task::spawn_blocking(move || {
+            // The thread holds the permit, because the lookup goes on even if this future is dropped.
+            let _permit = permit;
+            resolver(&name)
+        })
+        .await;
         found
             .unwrap_or_else(|error| Err(error.into()))
             .map_err(|error| unreachable(target, &error))
@@ -120,8 +140,8 @@ impl Dialer {
         let (permitted, local): (Vec<_>, Vec<_>) = addresses
             .into_iter()
             .partition(|address| self.hosts.allow_resolved(*address, target.port));
-        match local.iter().min().filter(|_| permitted.is_empty()) {
-            Some(address) => {
+        match local.iter().min() {
+            Some(address) if permitted.is_empty() => {
                 let message = format!(
                     "{} leads to the local address {address}, which was not granted",
                     target.host
@@ -132,18 +152,18 @@ impl Dialer {
                     &Target::at(*address, target.port),
                 ))
             }
-            None => Ok(permitted),
+            _ => Ok(permitted),
         }
     }
 }
 
 async fn connect(target: &Target, addresses: Vec<IpAddr>) -> Result<TcpStream, Refusal> {
-    let attempt = async |(place, address): (u32, IpAddr)| {
-        if place > 0 {
-            sleep(STAGGER * place).await;
+    let attempt = async |(index, address): (u32, IpAddr)| {
+        if index > 0 {
+            sleep(ATTEMPT_DELAY * index).await;
         }
         timeout(
-            CONNECT_WAIT,
+            CONNECT_TIMEOUT,
             TcpStream::connect(SocketAddr::new(address, target.port)),
         )
         .await?
@@ -153,14 +173,14 @@ async fn connect(target: &Target, addresses: Vec<IpAddr>) -> Result<TcpStream, R
         .take(MAX_ADDRESSES)
         .map(attempt)
         .collect();
-    let mut last = io::Error::other("it has no address");
+    let mut last_error = io::Error::other("it has no address");
     while let Some(attempt) = attempts.next().await {
         match attempt.and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
             Ok(stream) => return Ok(stream),
-            Err(error) => last = error,
+            Err(error) => last_error = error,
         }
     }
-    Err(unreachable(target, &last))
+    Err(unreachable(target, &last_error))
 }
 
 fn not_granted(message: String, target: &Target, needed: &Target) -> Refusal {
@@ -226,7 +246,7 @@ mod tests {
         let peer = async || {
             Ok::<_, Refusal>(
                 dialer
-                    .granted(&target, "https")
+                    .connect_granted(&target, "https")
                     .await?
                     .stream
                     .peer_addr()
@@ -249,7 +269,7 @@ mod tests {
     async fn a_name_that_was_not_granted_is_not_even_looked_up() {
         let (dialer, asked) = dialer(&["a.test:1".into()], &[&[]]);
         let refusal = dialer
-            .granted(&Target::new("b.test", 1).unwrap(), "https")
+            .connect_granted(&Target::new("b.test", 1).unwrap(), "https")
             .await
             .err()
             .unwrap();

@@ -1,19 +1,19 @@
-//! What the proxy and the clients share of HTTP.
+//! The HTTP server that the proxy, the clients and `$SKILL_API` share.
 
 use std::convert::Infallible;
 use std::error::Error;
-use std::time::Duration;
 
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
+use hyper::Request;
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
 use hyper::service::service_fn;
-use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::session::{Shared, Stream};
-use crate::result::Denied;
+use super::context::CallContext;
+use super::refusal::Refusal;
 
 /// The headers that are about one connection, and not about the message.
 const HOP_BY_HOP: [&str; 9] = [
@@ -33,47 +33,15 @@ const MAX_HEAD: usize = 64 << 10;
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn Error + Send + Sync>>;
 pub type Response = hyper::Response<Body>;
 
-/// An answer of the supervisor's own. The skill gets it as a response, and the caller in the result.
-#[derive(Clone, Debug)]
-pub struct Refusal {
-    pub status: StatusCode,
-    pub message: String,
-    /// `None` if it was allowed, and failed.
-    pub denied: Option<Box<Denied>>,
-    pub retry_after: Option<Duration>,
-}
-
-impl Refusal {
-    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self {
-            status,
-            message: message.into(),
-            denied: None,
-            retry_after: None,
-        }
-    }
-
-    /// `what` completes "cannot …".
-    pub fn failed(what: &str, error: &(dyn Error + 'static)) -> Self {
-        let cause = crate::base::text::cause(error);
-        Self::new(StatusCode::BAD_GATEWAY, format!("cannot {what}: {cause}"))
-    }
-
-    pub fn denies(self, kind: &str, name: String, flag: Option<String>) -> Self {
-        Self {
-            denied: Some(Box::new(Denied {
-                kind: kind.into(),
-                name,
-                flag,
-            })),
-            ..self
-        }
-    }
-}
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 
 /// Answers each request on `stream`, until it closes or is handed over to a tunnel.
-pub async fn serve<F>(shared: &Shared, stream: impl Stream, answer: impl Fn(Request<Incoming>) -> F)
-where
+pub async fn serve<F>(
+    context: &CallContext,
+    stream: impl Stream,
+    answer: impl Fn(Request<Incoming>) -> F,
+) where
     F: Future<Output = Result<Response, Refusal>>,
 {
     let service = service_fn(|request| {
@@ -82,7 +50,7 @@ where
             Ok::<_, Infallible>(
                 answer
                     .await
-                    .unwrap_or_else(|refusal| refuse(shared, &refusal)),
+                    .unwrap_or_else(|refusal| refuse(context, &refusal)),
             )
         }
     });
@@ -99,11 +67,11 @@ where
         .await;
 }
 
-fn refuse(shared: &Shared, refusal: &Refusal) -> Response {
-    shared.note(refusal);
-    let mut response = Response::new(full(format!(
+fn refuse(context: &CallContext, refusal: &Refusal) -> Response {
+    context.report(refusal);
+    let mut response = Response::new(text_body(format!(
         "sandbox: {}\n",
-        shared.mask.text(&refusal.message)
+        context.mask.text(&refusal.message)
     )));
     *response.status_mut() = refusal.status;
     let headers = response.headers_mut();
@@ -112,15 +80,13 @@ fn refuse(shared: &Shared, refusal: &Refusal) -> Response {
         HeaderValue::from_static("text/plain; charset=utf-8"),
     );
     headers.insert(CONNECTION, HeaderValue::from_static("close"));
-    headers.extend(
-        refusal
-            .retry_after
-            .map(|wait| (RETRY_AFTER, (wait.as_secs() + 1).into())),
-    );
+    if let Some(wait) = refusal.retry_after {
+        headers.insert(RETRY_AFTER, (wait.as_secs() + 1).into());
+    }
     response
 }
 
-pub fn full(text: String) -> Body {
+pub fn text_body(text: String) -> Body {
     Full::from(text).map_err(Into::into).boxed_unsync()
 }
 

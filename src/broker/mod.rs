@@ -1,14 +1,17 @@
-//! A skill's way to the network: a proxy for its granted hosts, the operator's clients, and other skills.
-//! Each is a door of the runner's, and so belongs to one call.
+//! A skill's access to the network: a proxy for its granted hosts, the operator's clients, and other skills. Each is
+//! served on one of the runner's egress ports, and so belongs to one call.
 
 mod api;
 mod breaker;
 mod client;
+mod context;
 mod dial;
 mod http;
 mod oauth;
 mod paths;
 mod proxy;
+mod refusal;
+mod service;
 mod session;
 
 use std::collections::BTreeMap;
@@ -28,27 +31,28 @@ use crate::policy::granted::Granted;
 use crate::result::{Code, Failure};
 pub use api::ApiRequest;
 use client::HttpClient;
-pub use session::Traffic;
-use session::{Service, Session};
+pub use context::Traffic;
+use service::Service;
+use session::Session;
 
-/// What calls share: each HTTP client's connections, token, rate and breakers.
+/// What calls share: each HTTP client's connections, OAuth token, rate limiter and circuit breakers.
 #[derive(Default)]
 pub struct Broker {
     clients: Mutex<BTreeMap<ClientName, Arc<HttpClient>>>,
 }
 
-/// What one call gets.
+/// One call's network access and secrets.
 pub struct Egress {
     pub env: Vec<(OsString, OsString)>,
-    /// Of every secret that it or its clients use.
+    /// Masks every secret that the skill or its clients use.
     pub mask: Mask,
-    /// What it asks of `$SKILL_API`, if it has that.
+    /// The skill's requests to `$SKILL_API`, if it was granted that.
     pub api_requests: Option<mpsc::Receiver<ApiRequest>>,
     session: Option<Session>,
 }
 
 impl Egress {
-    /// Serves the doors of a program that has just started, until this is dropped.
+    /// Serves the egress ports of a program that has just started, until this is dropped.
     pub fn open(&self, pipes: &mut Pipes) {
         if let Some((session, egress_ports)) = self.session.as_ref().zip(pipes.egress_ports.take())
         {
@@ -56,19 +60,20 @@ impl Egress {
         }
     }
 
-    /// Ends the connections of a program that has ended. `None` if it had no door.
+    /// Closes the connections of a program that has ended. Returns `None` if it had no egress port.
     pub async fn close(&self) -> Option<Traffic> {
         Some(self.session.as_ref()?.close().await)
     }
 }
 
 impl Broker {
-    /// For when the configuration has changed.
+    /// Drops the cached clients, after the configuration has changed.
     pub fn forget(&self) {
         lock(&self.clients).clear();
     }
 
-    /// `owner` names the skill. Its failures open a breaker for it alone.
+    /// Prepares one call's egress. `owner` identifies the skill, so that its failures open only its own circuit
+    /// breakers.
     pub fn provide(
         &self,
         config: &Config,
@@ -87,7 +92,10 @@ impl Broker {
         for name in &granted.secrets {
             env.push((name.0.clone().into(), read(name)?.into()));
         }
-        let mut services = Vec::from_iter(granted.has_proxy().then_some(Service::Proxy));
+        let mut services = Vec::new();
+        if granted.has_proxy() {
+            services.push(Service::Proxy);
+        }
         for name in &granted.clients {
             let client = config
                 .clients
@@ -116,15 +124,14 @@ impl Broker {
             env.push((name.variable().into(), address.into()));
             services.push(service);
         }
-        let api_requests = granted.api.then(|| {
-            let (sender, api_requests) = mpsc::channel(1);
-            env.push((
-                "SKILL_API".into(),
-                format!("http://{}", egress_address(services.len() as u8)).into(),
-            ));
+        let mut api_requests = None;
+        if granted.api {
+            let (sender, receiver) = mpsc::channel(1);
+            let address = egress_address(services.len() as u8);
+            env.push(("SKILL_API".into(), format!("http://{address}").into()));
             services.push(Service::Api(sender));
-            api_requests
-        });
+            api_requests = Some(receiver);
+        }
         let session =
             (!services.is_empty()).then(|| Session::new(services, granted, owner, mask.clone()));
         Ok(Egress {

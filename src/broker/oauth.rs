@@ -2,70 +2,69 @@
 
 use std::time::{Duration, Instant};
 
-use http_body_util::{BodyExt, Limited};
 use hyper::StatusCode;
 use hyper::header::ACCEPT;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use url::form_urlencoded::byte_serialize;
 
-use super::http::Refusal;
+use super::refusal::Refusal;
+use crate::base::http::read_body;
 use crate::base::mask::Mask;
 use crate::config::clients::OAuth;
 use crate::config::secrets::{Secrets, WithSecrets};
 
-const MAX_ANSWER: usize = 64 << 10;
-/// For a server that does not say, in seconds.
-const USUAL_LIFE: u32 = 300;
+const MAX_RESPONSE: usize = 64 << 10;
+/// A token's lifetime in seconds, if the server does not give one.
+const DEFAULT_LIFETIME: u32 = 300;
 
 /// The token and the time to renew it. Requests that need a new one wait for the same fetch.
 #[derive(Default)]
-pub struct Token(Mutex<Option<(String, Instant)>>);
+pub struct TokenCache(Mutex<Option<(String, Instant)>>);
 
-impl Token {
+impl TokenCache {
     pub async fn get(
         &self,
         oauth: &OAuth,
         secrets: &Secrets,
-        web: &reqwest::Client,
+        http: &reqwest::Client,
     ) -> Result<String, Refusal> {
-        let mut kept = self.0.lock().await;
-        match kept
+        let mut cached = self.0.lock().await;
+        match cached
             .as_ref()
             .filter(|(_, renewal)| Instant::now() < *renewal)
         {
             Some((token, _)) => Ok(token.clone()),
-            None => Ok(kept.insert(fetch(oauth, secrets, web).await?).0.clone()),
+            None => Ok(cached.insert(fetch(oauth, secrets, http).await?).0.clone()),
         }
     }
 
-    /// The server has refused `token`, so the next request gets another.
-    pub async fn forget(&self, token: &str) {
-        self.0.lock().await.take_if(|(kept, _)| kept == token);
+    /// Drops `token`, which the server has refused, so that the next request fetches another.
+    pub async fn invalidate(&self, token: &str) {
+        self.0.lock().await.take_if(|(cached, _)| cached == token);
     }
 }
 
 async fn fetch(
     oauth: &OAuth,
     secrets: &Secrets,
-    web: &reqwest::Client,
+    http: &reqwest::Client,
 ) -> Result<(String, Instant), Refusal> {
     const WHAT: &str = "get an OAuth token";
     let failed =
         |reason: String| Refusal::new(StatusCode::BAD_GATEWAY, format!("cannot {WHAT}: {reason}"));
-    // Nothing of this exchange reaches the skill.
+    // No part of this exchange reaches the skill, so its secrets need no mask.
     let fill = |value: &WithSecrets| value.fill(secrets, &mut Mask::default()).map_err(failed);
     let id = fill(&oauth.client_id)?;
     let secret = fill(&oauth.client_secret)?;
     let mut form = vec![("grant_type", "client_credentials")];
-    form.extend(oauth.scope.as_deref().map(|scope| ("scope", scope)));
-    form.extend(
-        oauth
-            .audience
-            .as_deref()
-            .map(|audience| ("audience", audience)),
-    );
-    let mut request = web
+    if let Some(scope) = &oauth.scope {
+        form.push(("scope", scope));
+    }
+    if let Some(audience) = &oauth.audience {
+        form.push(("audience", audience));
+    }
+    let mut request = http
         .post(oauth.token_url.0.clone())
         .header(ACCEPT, "application/json");
     if oauth.in_body {
@@ -79,19 +78,16 @@ async fn fetch(
         request = request.basic_auth(id, Some(secret));
     }
 
-    let asked = Instant::now();
+    let requested_at = Instant::now();
     let response = request
         .form(&form)
         .send()
         .await
         .map_err(|error| Refusal::failed(WHAT, &error.without_url()))?;
     let status = response.status();
-    let body = Limited::new(reqwest::Body::from(response), MAX_ANSWER)
-        .collect()
-        .await;
-    let body = body
-        .map_err(|error| Refusal::failed(WHAT, &*error))?
-        .to_bytes();
+    let body = read_body(response, MAX_RESPONSE)
+        .await
+        .map_err(|error| Refusal::failed(WHAT, &*error))?;
     let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
     let token = answer["access_token"]
         .as_str()
@@ -99,13 +95,13 @@ async fn fetch(
     let token =
         token.ok_or_else(|| failed(format!("the server answered {status}, with no token")))?;
     // Some servers write the number as a string.
-    let life = answer["expires_in"]
+    let lifetime = answer["expires_in"]
         .to_string()
         .trim_matches('"')
         .parse()
-        .unwrap_or(USUAL_LIFE);
+        .unwrap_or(DEFAULT_LIFETIME);
     Ok((
         token.into(),
-        asked + Duration::from_secs(life.into()) * 9 / 10,
+        requested_at + Duration::from_secs(lifetime.into()) * 9 / 10,
     ))
 }

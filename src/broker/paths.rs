@@ -2,13 +2,13 @@
 
 use percent_encoding::percent_decode_str;
 
-/// Whether `path` is one of `rules`, if there are any. A rule's final `*` stands for any rest.
+/// Whether `path` matches one of `rules`, if there are any. A rule's final `*` matches any suffix.
 ///
-/// Servers differ in what they take for a step upwards, so anything that one of them might is refused.
+/// Servers differ in what they take for `..`, so anything that one of them might read that way is refused.
 pub fn allow(rules: Option<&[String]>, path: &str) -> bool {
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let decoded = decode(&decode(path));
-    let climbs = |segment: &str| {
+    let is_parent_segment = |segment: &str| {
         segment.split([';', '?', '#']).next().is_some_and(|name| {
             name.trim().starts_with("..") && name.trim().bytes().all(|byte| byte == b'.')
         })
@@ -19,7 +19,7 @@ pub fn allow(rules: Option<&[String]>, path: &str) -> bool {
     };
     path.starts_with('/')
         && !decoded.contains(char::is_control)
-        && !decoded.split(['/', '\\']).any(climbs)
+        && !decoded.split(['/', '\\']).any(is_parent_segment)
         && rules.is_none_or(|rules| rules.iter().any(matches))
 }
 

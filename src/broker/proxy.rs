@@ -13,48 +13,55 @@ use sandbox_runner::egress_address;
 use tokio::io::copy_bidirectional;
 use tokio_util::sync::CancellationToken;
 
-use super::dial::{Line, unreachable};
-use super::http::{self, Body, Refusal, Response, full, strip_hop_by_hop};
-use super::lock;
-use super::session::{Service, Shared, Stream};
+use super::api;
+use super::context::CallContext;
+use super::dial::{Connection, Peer, unreachable};
+use super::http::{self, Body, Response, Stream, strip_hop_by_hop, text_body};
+use super::refusal::Refusal;
+use super::service::Service;
+use crate::base::sync::lock;
 use crate::manifest::hosts::Target;
 
-/// Where a tunnel leads.
-enum FarEnd {
+enum TunnelTarget<'a> {
     Host(Box<dyn Stream>),
-    /// A program that has a proxy may use it for its clients too.
-    Client(u8),
+    /// A program that has a proxy may use it to reach its clients too.
+    Client(&'a Service),
 }
 
-pub async fn serve(shared: &Arc<Shared>, stream: impl Stream) {
-    // The tunnel runs here, so that it goes on counting as this connection.
+/// Serves one connection to the proxy. `services` are all of the call's, in the order of its egress ports.
+pub async fn serve(context: &Arc<CallContext>, services: &[Service], stream: impl Stream) {
+    // A tunnel runs in this task, so that it keeps this connection's permit.
     let tunnel = Mutex::new(None);
-    http::serve(shared, stream, |request| answer(shared, request, &tunnel)).await;
-    let Some((near, far)) = lock(&tunnel).take() else {
+    http::serve(context, stream, |request| {
+        answer(context, services, request, &tunnel)
+    })
+    .await;
+    let Some((upgrade, target)) = lock(&tunnel).take() else {
         return;
     };
-    match (near.await.map(TokioIo::new), far) {
-        (Ok(mut near), FarEnd::Host(mut far)) => {
-            drop(copy_bidirectional(&mut near, &mut far).await)
-        }
-        (Ok(near), FarEnd::Client(door)) => shared.serve_client(door, near).await,
-        (Err(_), _) => {}
+    let Ok(mut program) = upgrade.await.map(TokioIo::new) else {
+        return;
+    };
+    match target {
+        TunnelTarget::Host(mut host) => drop(copy_bidirectional(&mut program, &mut host).await),
+        TunnelTarget::Client(service) => service.serve_client(context, program).await,
     }
 }
 
-async fn answer(
-    shared: &Arc<Shared>,
+async fn answer<'a>(
+    context: &Arc<CallContext>,
+    services: &'a [Service],
     mut request: Request<Incoming>,
-    tunnel: &Mutex<Option<(OnUpgrade, FarEnd)>>,
+    tunnel: &Mutex<Option<(OnUpgrade, TunnelTarget<'a>)>>,
 ) -> Result<Response, Refusal> {
     let uri = request.uri();
-    let connects = request.method() == Method::CONNECT;
-    let port = if connects {
+    let is_connect = request.method() == Method::CONNECT;
+    let port = if is_connect {
         uri.port_u16()
+    } else if uri.scheme_str() == Some("http") {
+        uri.port_u16().or(Some(80))
     } else {
-        uri.port_u16()
-            .or(Some(80))
-            .filter(|_| uri.scheme_str() == Some("http"))
+        None
     };
     let target = uri
         .host()
@@ -66,40 +73,37 @@ async fn answer(
             "the proxy takes CONNECT HOST:PORT, or a whole http:// URL",
         )
     })?;
-    let mut doors = (0..).zip(&shared.services).skip(1);
-    let client = doors.find(|(door, _)| {
-        target
-            == Target::at(
-                (*egress_address(*door).ip()).into(),
-                egress_address(*door).port(),
-            )
+    // The first egress port is the proxy's own.
+    let client = (0..).zip(services).skip(1).find(|(port, _)| {
+        let address = egress_address(*port);
+        target == Target::at((*address.ip()).into(), address.port())
     });
 
-    let far = match client {
-        Some((door, _)) if connects => FarEnd::Client(door),
-        Some((_, Service::Http(client))) => return client.answer(shared, request).await,
+    let tunnel_target = match client {
+        Some((_, service)) if is_connect => TunnelTarget::Client(service),
+        Some((_, Service::Http(client))) => return client.answer(context, request).await,
         Some((_, Service::Api(api_requests))) => {
-            return super::api::answer(api_requests, shared, request).await;
+            return api::answer(api_requests, context, request).await;
         }
-        _ if connects => FarEnd::Host(open_tunnel(shared, &target).await?),
-        _ => return forward(shared, &target, request).await,
+        _ if is_connect => TunnelTarget::Host(open_tunnel(context, &target).await?),
+        _ => return forward(context, &target, request).await,
     };
-    *lock(tunnel) = Some((upgrade::on(&mut request), far));
-    Ok(Response::new(full(String::new())))
+    *lock(tunnel) = Some((upgrade::on(&mut request), tunnel_target));
+    Ok(Response::new(text_body(String::new())))
 }
 
-async fn open_tunnel(shared: &Shared, target: &Target) -> Result<Box<dyn Stream>, Refusal> {
-    let line = shared.dialer.granted(target, "https").await?;
-    if line.proxy.is_none() {
-        return Ok(Box::new(line.stream));
+async fn open_tunnel(context: &CallContext, target: &Target) -> Result<Box<dyn Stream>, Refusal> {
+    let connection = context.dialer.connect_granted(target, "https").await?;
+    if matches!(connection.peer, Peer::Target) {
+        return Ok(Box::new(connection.stream));
     }
     let request = Request::connect(target.to_string())
         .header(HOST, target.to_string())
-        .body(full(String::new()));
+        .body(text_body(String::new()));
     let mut response = send(
-        shared,
+        context,
         target,
-        line,
+        connection,
         request.map_err(|error| unreachable(target, &error))?,
     )
     .await?;
@@ -110,21 +114,27 @@ async fn open_tunnel(shared: &Shared, target: &Target) -> Result<Box<dyn Stream>
         );
         return Err(Refusal::new(StatusCode::BAD_GATEWAY, message));
     }
-    let far = upgrade::on(&mut response)
+    let upgraded = upgrade::on(&mut response)
         .await
         .map_err(|error| unreachable(target, &error))?;
-    Ok(Box::new(TokioIo::new(far)))
+    Ok(Box::new(TokioIo::new(upgraded)))
 }
 
-/// The request goes on with the target that was checked, however the skill spelt it or named it in `Host`.
+/// Forwards a plain HTTP request. It is addressed to the target that was checked, however the skill spelt that, and
+/// whatever it put in `Host`.
 async fn forward(
-    shared: &Shared,
+    context: &CallContext,
     target: &Target,
     request: Request<Incoming>,
 ) -> Result<Response, Refusal> {
-    let line = shared.dialer.granted(target, "http").await?;
+    let connection = context.dialer.connect_granted(target, "http").await?;
     if request.method().as_str().eq_ignore_ascii_case("TRACE")
-        && matches!(line.proxy, Some(Some(_)))
+        && matches!(
+            connection.peer,
+            Peer::Proxy {
+                credential: Some(_)
+            }
+        )
     {
         return Err(Refusal::new(
             StatusCode::FORBIDDEN,
@@ -142,7 +152,7 @@ async fn forward(
         .path_and_query()
         .map_or("/", |path| path.as_str());
     let path = format!("/{}", path.strip_prefix('/').unwrap_or(path));
-    let uri = if line.proxy.is_some() {
+    let uri = if matches!(connection.peer, Peer::Proxy { .. }) {
         format!("http://{host}{path}")
     } else {
         path
@@ -154,41 +164,48 @@ async fn forward(
         HeaderValue::try_from(host).map_err(|error| unreachable(target, &error))?,
     );
 
-    let mut response = send(shared, target, line, request).await?;
+    let mut response = send(context, target, connection, request).await?;
     strip_hop_by_hop(response.headers_mut());
     Ok(response)
 }
 
-/// The line serves this one request, and closes with its response.
+/// Sends one request. The connection closes when the response is dropped.
 async fn send(
-    shared: &Shared,
+    context: &CallContext,
     target: &Target,
-    line: Line,
+    connection: Connection,
     mut request: Request<Body>,
 ) -> Result<Response, Refusal> {
-    request.headers_mut().extend(
-        line.proxy
-            .flatten()
-            .map(|credential| (PROXY_AUTHORIZATION, credential)),
-    );
+    if let Peer::Proxy {
+        credential: Some(credential),
+    } = connection.peer
+    {
+        request
+            .headers_mut()
+            .insert(PROXY_AUTHORIZATION, credential);
+    }
     let handshake = http1::Builder::new()
         .preserve_header_case(true)
-        .handshake(TokioIo::new(line.stream));
-    let (mut sender, connection) = handshake
+        .handshake(TokioIo::new(connection.stream));
+    let (mut sender, driver) = handshake
         .await
         .map_err(|error| unreachable(target, &error))?;
-    // Otherwise it would stay open, uncounted, for a server that has answered and reads no more.
-    let answered = CancellationToken::new();
-    shared.spawn(
-        answered
+    // Without this token, the connection would stay open, uncounted, to a server that has answered and reads no more.
+    let close = CancellationToken::new();
+    context.spawn(
+        close
             .clone()
-            .run_until_cancelled_owned(connection.with_upgrades()),
+            .run_until_cancelled_owned(driver.with_upgrades()),
     );
-    let closer = answered.drop_guard();
+    let close_on_drop = close.drop_guard();
     let response = sender
         .send_request(request)
         .await
         .map_err(|error| unreachable(target, &error))?;
-    let holding = move |error| (&closer, Box::from(error)).1;
-    Ok(response.map(|body| body.map_err(holding).boxed_unsync()))
+    // The body owns this closure, and so the guard: dropping the body closes the connection.
+    let box_error = move |error| {
+        let _owned = &close_on_drop;
+        Box::from(error)
+    };
+    Ok(response.map(|body| body.map_err(box_error).boxed_unsync()))
 }

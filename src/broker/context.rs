@@ -1,0 +1,142 @@
+//! What all of one call's connections share: its dialer, its deadline, its tasks and the account of its traffic.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_util::io::{InspectReader, InspectWriter};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::dial::Dialer;
+use super::refusal::Refusal;
+use crate::base::limits::Limit;
+use crate::base::mask::Mask;
+use crate::base::sync::lock;
+use crate::policy::granted::Granted;
+use crate::result::Denied;
+
+/// How long to go on forwarding what a program sent just before it exited.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
+/// The most denials, and the most warnings, that one call reports.
+const MAX_REPORTED: usize = 32;
+const MAX_BODY: u64 = 16 << 20;
+
+pub struct CallContext {
+    pub dialer: Dialer,
+    /// Identifies the skill, which has a circuit breaker of its own in each client.
+    pub owner: String,
+    pub mask: Mask,
+    /// The largest request body for a client or `$SKILL_API`. One on every connection still fits the call's memory
+    /// limit.
+    pub max_body: usize,
+    deadline: Mutex<Option<Instant>>,
+    timeout: Option<Duration>,
+    tasks: TaskTracker,
+    cancel: CancellationToken,
+    sent: AtomicU64,
+    received: AtomicU64,
+    /// The denials and warnings so far. The bytes are counted above, without a lock.
+    reported: Mutex<Traffic>,
+}
+
+/// The bytes that a program sent and received, and what it was refused.
+#[derive(Clone, Default)]
+pub struct Traffic {
+    pub sent: u64,
+    pub received: u64,
+    pub denied: Vec<Denied>,
+    pub warnings: Vec<String>,
+}
+
+impl CallContext {
+    pub fn new(granted: &Granted, owner: &str, mask: Mask) -> Self {
+        let max_connections = granted.limits.amount(Limit::Connections);
+        let memory_per_connection = granted.limits.amount(Limit::Memory) / max_connections.max(1);
+        Self {
+            dialer: Dialer::new(granted.hosts.clone()),
+            owner: owner.into(),
+            mask,
+            max_body: MAX_BODY.min(memory_per_connection) as usize,
+            deadline: Mutex::default(),
+            timeout: granted.limits.time(Limit::Timeout),
+            tasks: TaskTracker::new(),
+            cancel: CancellationToken::new(),
+            sent: AtomicU64::default(),
+            received: AtomicU64::default(),
+            reported: Mutex::default(),
+        }
+    }
+
+    /// Sets the deadline, when the program has just started.
+    pub fn start_clock(&self) {
+        *lock(&self.deadline) = self.timeout.map(|timeout| Instant::now() + timeout);
+    }
+
+    /// A little less time than the call has left, so that the skill can still report a request that timed out.
+    pub fn time_left(&self) -> Duration {
+        let left = lock(&self.deadline).map_or(Duration::MAX, |deadline| {
+            deadline.saturating_duration_since(Instant::now())
+        });
+        left - (left / 5).min(Duration::from_secs(1))
+    }
+
+    /// Runs `work` until it ends, or the call does.
+    pub fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
+        let cancel = self.cancel.clone();
+        self.tasks
+            .spawn(cancel.run_until_cancelled_owned(async { drop(work.await) }));
+    }
+
+    /// Stops every task, which closes every connection.
+    pub fn cancel(&self) {
+        self.cancel.cancel();
+    }
+
+    /// Gives the tasks a moment to end, and then stops them.
+    pub async fn close(&self) -> Traffic {
+        self.tasks.close();
+        let _ = timeout(DRAIN_TIMEOUT, self.tasks.wait()).await;
+        self.cancel();
+        Traffic {
+            sent: self.sent.load(Ordering::Relaxed),
+            received: self.received.load(Ordering::Relaxed),
+            ..lock(&self.reported).clone()
+        }
+    }
+
+    /// Puts a refusal in the call's result.
+    pub fn report(&self, refusal: &Refusal) {
+        let mut reported = lock(&self.reported);
+        match &refusal.denied {
+            Some(denied) => {
+                let masked = Denied {
+                    name: self.mask.text(&denied.name),
+                    flag: denied.flag.as_deref().map(|flag| self.mask.text(flag)),
+                    kind: denied.kind.clone(),
+                };
+                add_once(&mut reported.denied, masked);
+            }
+            None => add_once(&mut reported.warnings, self.mask.text(&refusal.message)),
+        }
+    }
+
+    /// Wraps a connection from the program, so that its bytes are counted. What is read here, the program has sent.
+    pub fn count_bytes(self: &Arc<Self>, stream: TcpStream) -> impl AsyncRead + AsyncWrite + use<> {
+        let counter = |total: fn(&Self) -> &AtomicU64| {
+            let context = Arc::clone(self);
+            move |bytes: &[u8]| _ = total(&context).fetch_add(bytes.len() as u64, Ordering::Relaxed)
+        };
+        let stream = InspectReader::new(stream, counter(|context| &context.sent));
+        InspectWriter::new(stream, counter(|context| &context.received))
+    }
+}
+
+fn add_once<T: PartialEq>(list: &mut Vec<T>, new: T) {
+    if list.len() < MAX_REPORTED && !list.contains(&new) {
+        list.push(new);
+    }
+}
