@@ -1,5 +1,5 @@
-//! What a flow must remember to go on after a crash. A step's payload is not here: its own claim gives
-//! that again.
+//! What a flow stores so that it can resume after a crash. Steps' payloads are not here: a resumed flow gets each from
+//! that step's own claim.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,29 +8,31 @@ use serde::{Deserialize, Serialize};
 use crate::base::json;
 use crate::result::Failure;
 
-/// Larger details are not remembered.
+/// The most bytes of a failure's details that the journal holds.
 const MAX_DETAILS: usize = 16 << 10;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Journal {
-    /// A later run asks how each of these went, whatever else has failed.
+    /// The ids of the steps that have begun. A later run learns the outcome of each, whatever else has failed.
+    #[serde(rename = "begun")]
     pub begun: BTreeSet<String>,
-    /// By step. Without this, one that failed could succeed the next time, after its handler has run.
+    /// Each failed step's failure, by id. Without this, a step could succeed in a later run after its handler has run.
+    #[serde(rename = "failures")]
     pub failures: BTreeMap<String, Failure>,
-    /// The flow's failure, from when it begins to undo its steps.
+    /// The flow's failure, set when the flow begins to undo its steps.
+    #[serde(rename = "ending")]
     pub ending: Option<Failure>,
 }
 
-pub fn brief(failure: &Failure) -> Failure {
+/// The failure as the journal holds it. One whose outcome is unknown still says so after its details are removed.
+pub fn without_large_details(failure: &Failure) -> Failure {
     let mut failure = failure.clone();
     let is_unknown = failure.is_outcome_unknown();
-    if failure
+    let removed = failure
         .details
-        .take_if(|details| json::to_string(details).len() > MAX_DETAILS)
-        .is_some()
-        && is_unknown
-    {
+        .take_if(|details| json::to_string(details).len() > MAX_DETAILS);
+    if removed.is_some() && is_unknown {
         return failure.unknown();
     }
     failure

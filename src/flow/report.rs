@@ -1,41 +1,44 @@
 //! Sums up a flow's run.
 
-use super::routing::State;
-use super::{Journal, Run};
+use super::journal::Journal;
+use super::routing::StepState;
+use super::state::RunState;
 use crate::base::json::Json;
 use crate::base::text;
-use crate::result::StepResult;
-use crate::result::{CallResult, Failure, Fallback};
+use crate::result::{CallResult, Failure, Fallback, StepResult};
 
 pub struct Report {
     pub answer: Result<Json, Failure>,
     pub steps: Vec<StepResult>,
     pub fallback: Option<Fallback>,
     pub warnings: Vec<String>,
-    /// Each call's result. That of the step which speaks for the flow is last.
+    /// Each call's result. The last is that of the step whose failure is the flow's, or else of the last that
+    /// succeeded.
     pub results: Vec<CallResult>,
-    /// Whether work stands that must not be done twice.
+    /// Whether the flow did work that must not be done twice, and did not undo it.
     pub lasts: bool,
-    /// What a later run could go on from. There is none once a step was undone, an outcome is unknown, or
-    /// lasting work was done for a failure.
+    /// The journal from which a later run could resume. There is none once a step was undone, an outcome is unknown, or
+    /// a failure's route did work that must not be repeated.
     pub rest: Option<Journal>,
 }
 
-impl Run<'_> {
+impl RunState<'_> {
     pub(super) fn report(mut self, answer: Result<Json, Failure>) -> Report {
         let mut steps = Vec::new();
         let mut warnings = Vec::new();
-        let culprit = self.routing.culprit();
+        let root_failure = self.routing.root_failure();
         let mut is_unknown = false;
         for &index in &self.plan.order {
             let id = &self.plan.steps[index].id.value;
             let state = self.routing.state(index);
             let Some(result) = &self.values.results[index] else {
-                steps.extend((state == State::Skipped).then(|| StepResult {
-                    id: id.clone(),
-                    status: "skipped".into(),
-                    ..StepResult::default()
-                }));
+                if state == StepState::Skipped {
+                    steps.push(StepResult {
+                        id: id.clone(),
+                        status: "skipped".into(),
+                        ..StepResult::default()
+                    });
+                }
                 continue;
             };
             warnings.extend(
@@ -44,13 +47,12 @@ impl Run<'_> {
                     .iter()
                     .map(|warning| format!("in the step {id}: {warning}")),
             );
-            if let (Some(failure), State::Failed(_)) = (&result.error, state) {
-                warnings.extend(
-                    (culprit != Some(index))
-                        .then(|| format!("the step {id} failed too: {}", short(failure))),
-                );
+            if let (Some(failure), StepState::Failed(_)) = (&result.error, state) {
+                if root_failure != Some(index) {
+                    warnings.push(format!("the step {id} failed too: {}", short(failure)));
+                }
                 is_unknown |= failure.is_outcome_unknown();
-                if !self.is_blind {
+                if !self.is_inconclusive {
                     self.journal.failures.remove(id);
                     self.journal.begun.remove(id);
                 }
@@ -60,31 +62,32 @@ impl Run<'_> {
                 .iter()
                 .find(|(undone, _)| *undone == index)
                 .map(|(_, result)| result);
-            warnings.extend(
-                undo.and_then(|undo| undo.error.as_ref())
-                    .map(|failure| format!("the step {id} was not undone: {}", short(failure))),
-            );
+            if let Some(failure) = undo.and_then(|undo| undo.error.as_ref()) {
+                warnings.push(format!("the step {id} was not undone: {}", short(failure)));
+            }
             steps.push(StepResult {
                 undo: undo.map(|undo| Box::new(StepResult::new(id, undo))),
                 ..StepResult::new(id, result)
             });
         }
-        // Another run could take another way, beside what was done on this one.
-        let is_committed = self.lasting.iter().any(|step| {
+        // If a failure's route did such work, another run could take a different route, and the work of both would
+        // stand.
+        let is_committed = self.unrepeatable.iter().any(|step| {
             self.routing
-                .open(self.routing.cause(*step))
+                .unrecovered_chain(self.routing.cause(*step))
                 .next()
                 .is_some()
         });
         let is_over =
-            !self.is_blind && (self.journal.ending.is_some() || is_unknown || is_committed);
-        let handler = culprit
-            .and_then(|failed| self.values.results[self.routing.last(Some(failed))?].as_ref());
+            !self.is_inconclusive && (self.journal.ending.is_some() || is_unknown || is_committed);
+        let handler = root_failure.and_then(|failed| {
+            self.values.results[self.routing.last_success(Some(failed))?].as_ref()
+        });
         let fallback = handler
             .zip(answer.as_ref().err())
             .map(|(handler, failure)| fallback(handler, failure));
-        let speaker = culprit
-            .or(self.routing.last(None))
+        let deciding_result = root_failure
+            .or(self.routing.last_success(None))
             .and_then(|step| self.values.results[step].take());
         let others = self
             .values
@@ -103,8 +106,8 @@ impl Run<'_> {
             steps,
             fallback,
             warnings,
-            results: others.chain(speaker).collect(),
-            lasts: !self.lasting.is_empty(),
+            results: others.chain(deciding_result).collect(),
+            lasts: !self.unrepeatable.is_empty(),
             rest: (!is_over).then_some(self.journal),
         }
     }
@@ -129,7 +132,7 @@ impl StepResult {
 }
 
 fn fallback(handler: &CallResult, failure: &Failure) -> Fallback {
-    let own = handler.payload.as_ref().and_then(|payload| {
+    let handler_message = handler.payload.as_ref().and_then(|payload| {
         ["user_message", "message"]
             .iter()
             .find_map(|key| payload.get(key)?.as_str())
@@ -140,7 +143,11 @@ fn fallback(handler: &CallResult, failure: &Failure) -> Fallback {
         next_actions: Vec::from_iter(failure.suggestion.clone()),
         ..Fallback::new(
             Fallback::HANDLER,
-            text::shorten(own.unwrap_or(&failure.message), Fallback::MAX_WORDS).into(),
+            text::shorten(
+                handler_message.unwrap_or(&failure.message),
+                Fallback::MAX_WORDS,
+            )
+            .into(),
         )
     }
 }

@@ -6,19 +6,20 @@ use crate::result::{Code, Failure, Level, Status};
 pub struct Routing<'a> {
     plan: &'a Plan,
     links: Vec<Vec<Link>>,
-    states: Vec<State>,
+    states: Vec<StepState>,
     /// For each step that began, the failed step whose route it is on.
     causes: Vec<Option<Index>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum StepState {
     Waiting,
     Running,
     Skipped,
     Succeeded,
-    /// With its handler.
+    /// Holds the step that handles the failure, if it has a route.
     Failed(Option<Index>),
+    /// The step failed, and its failure's route recovered. Holds the step that handled the failure.
     Recovered(Index),
 }
 
@@ -28,12 +29,12 @@ impl<'a> Routing<'a> {
         Self {
             plan,
             links: (0..count).map(|index| plan.links(index)).collect(),
-            states: vec![State::Waiting; count],
+            states: vec![StepState::Waiting; count],
             causes: vec![None; count],
         }
     }
 
-    pub fn state(&self, step: Index) -> State {
+    pub fn state(&self, step: Index) -> StepState {
         self.states[step]
     }
 
@@ -43,90 +44,92 @@ impl<'a> Routing<'a> {
 
     /// The steps that can begin now.
     pub fn ready(&self) -> impl Iterator<Item = Index> {
-        self.plan
-            .order
-            .iter()
-            .copied()
-            .filter(|step| self.states[*step] == State::Waiting && self.way_to(*step).is_some())
+        self.plan.order.iter().copied().filter(|step| {
+            self.states[*step] == StepState::Waiting && self.reached_by(*step).is_some()
+        })
     }
 
     /// Whether a failure with no route has ended the flow.
     pub fn is_halted(&self) -> bool {
-        self.states.contains(&State::Failed(None))
+        self.states.contains(&StepState::Failed(None))
     }
 
     pub fn begin(&mut self, step: Index) {
-        (self.states[step], self.causes[step]) = (State::Running, self.way_to(step).flatten());
+        self.causes[step] = self.reached_by(step).flatten();
+        self.states[step] = StepState::Running;
     }
 
     pub fn skip(&mut self, step: Index) {
-        self.states[step] = State::Skipped;
+        self.states[step] = StepState::Skipped;
     }
 
-    /// A handler that recovers takes the place of the step that failed, and so of any that one was to take.
+    /// A step with `recovers` takes the place of the failed step whose route it is on. If that step has `recovers` too,
+    /// the failure before it is recovered as well, and so on.
     pub fn succeed(&mut self, step: Index) {
-        self.states[step] = State::Succeeded;
-        let mut standing_in = step;
-        while let Some(failed) =
-            self.causes[standing_in].filter(|_| self.plan.steps[standing_in].recovers)
+        self.states[step] = StepState::Succeeded;
+        let mut current = step;
+        while self.plan.steps[current].recovers
+            && let Some(failed) = self.causes[current]
         {
-            if let State::Failed(Some(handler)) = self.states[failed] {
-                self.states[failed] = State::Recovered(handler);
+            if let StepState::Failed(Some(handler)) = self.states[failed] {
+                self.states[failed] = StepState::Recovered(handler);
             }
-            standing_in = failed;
+            current = failed;
         }
     }
 
     pub fn fail(&mut self, step: Index, failure: &Failure) {
-        self.states[step] = State::Failed(route(&self.plan.steps[step], failure));
+        self.states[step] = StepState::Failed(route(&self.plan.steps[step], failure));
     }
 
-    /// The step whose failure is the flow's: the first on the way to one that had no route, or else
-    /// the first that nothing recovered.
-    pub fn culprit(&self) -> Option<Index> {
-        let find = |wanted: fn(State) -> bool| {
+    /// The step whose failure is the flow's. It takes a failure that had no route, or else the first that was not
+    /// recovered, and follows that back to the earliest unrecovered failure that led to it.
+    pub fn root_failure(&self) -> Option<Index> {
+        let find = |wanted: fn(StepState) -> bool| {
             self.plan
                 .order
                 .iter()
                 .copied()
                 .find(|step| wanted(self.states[*step]))
         };
-        let failed = find(|state| state == State::Failed(None))
-            .or_else(|| find(|state| matches!(state, State::Failed(_))));
-        self.open(failed).last()
+        let failed = find(|state| state == StepState::Failed(None))
+            .or_else(|| find(|state| matches!(state, StepState::Failed(_))));
+        self.unrecovered_chain(failed).last()
     }
 
-    /// The last step that succeeded, of those on the route of `failed` if that is given.
-    pub fn last(&self, failed: Option<Index>) -> Option<Index> {
+    /// The last step that succeeded. If `failed` is given, only the steps on its failure's route count.
+    pub fn last_success(&self, failed: Option<Index>) -> Option<Index> {
         let is_on_route = |step: &Index| {
-            failed.is_none_or(|failed| self.open(self.causes[*step]).any(|cause| cause == failed))
+            failed.is_none_or(|failed| {
+                self.unrecovered_chain(self.causes[*step])
+                    .any(|cause| cause == failed)
+            })
         };
         self.plan
             .order
             .iter()
             .copied()
             .filter(is_on_route)
-            .rfind(|step| self.states[*step] == State::Succeeded)
+            .rfind(|step| self.states[*step] == StepState::Succeeded)
     }
 
-    /// `failed` and the failures that led to it, as far as they stand.
-    pub fn open(&self, failed: Option<Index>) -> impl Iterator<Item = Index> {
+    /// `failed` and the failed steps that led to it, latest first, without those that were recovered.
+    pub fn unrecovered_chain(&self, failed: Option<Index>) -> impl Iterator<Item = Index> {
         std::iter::successors(failed, |failed| self.causes[*failed])
-            .filter(|failed| matches!(self.states[*failed], State::Failed(_)))
+            .filter(|failed| matches!(self.states[*failed], StepState::Failed(_)))
     }
 
-    /// If the step has been reached, the failure on whose route.
-    fn way_to(&self, step: Index) -> Option<Option<Index>> {
+    /// `None` if the step cannot begin yet. Otherwise it holds the failed step whose route leads here, if any.
+    fn reached_by(&self, step: Index) -> Option<Option<Index>> {
         let links = &self.links[step];
         let needs = self.plan.steps[step].needed();
-        let inherited = |from: Index| self.open(self.causes[from]).next();
+        let inherited = |from: Index| self.unrecovered_chain(self.causes[from]).next();
         let taken = |link: &Link| match (*link, self.states[link.from()]) {
-            (Link::After(from), State::Succeeded | State::Skipped) => Some(inherited(from)),
-            (Link::Failure(from), State::Failed(Some(handler)) | State::Recovered(handler))
-                if handler == step =>
-            {
-                Some(Some(from))
-            }
+            (Link::After(from), StepState::Succeeded | StepState::Skipped) => Some(inherited(from)),
+            (
+                Link::Failure(from),
+                StepState::Failed(Some(handler)) | StepState::Recovered(handler),
+            ) if handler == step => Some(Some(from)),
             _ => None,
         };
         let linked = links
@@ -135,7 +138,7 @@ impl<'a> Routing<'a> {
             .or(links.is_empty().then_some(None))?;
         let has_needs = needs
             .iter()
-            .all(|need| self.states[*need] == State::Succeeded);
+            .all(|need| self.states[*need] == StepState::Succeeded);
         has_needs.then(|| linked.or_else(|| needs.iter().find_map(|need| inherited(*need))))
     }
 }
@@ -145,7 +148,7 @@ fn route(step: &Step, failure: &Failure) -> Option<Index> {
     let status = Status::of(Some(failure)).name();
     // A skill must not pick a route by naming its error after a status.
     let is_code = failure.code != ANY && !Status::NAMES.contains(&failure.code.as_str());
-    let by_code = to(&failure.code).filter(|_| is_code);
+    let by_code = if is_code { to(&failure.code) } else { None };
     match failure.level {
         _ if failure.is(Code::CANCELLED) => None,
         _ if failure.is_outcome_unknown() => by_code,
@@ -165,64 +168,64 @@ mod tests {
     use crate::base::document::Document;
     use crate::manifest::plan;
 
-    /// Its routes, a need, and whether it recovers and whether it fails.
-    type Sketch = ([Option<Pick>; 3], bool, bool);
+    /// A random step: its `on_success`, `on_failure` and `needs`, whether it recovers, and whether it fails.
+    type StepSpec = ([Option<Pick>; 3], bool, bool);
 
-    fn plan(sketches: &[Sketch]) -> Plan {
-        let step = |(index, ([success, failure, need], recovers, _)): (usize, &Sketch)| {
+    fn plan(specs: &[StepSpec]) -> Plan {
+        let step = |(index, ([success, failure, need], recovers, _)): (usize, &StepSpec)| {
             let later = |pick: &Option<Pick>| {
-                Some(format!(
-                    "s{}",
-                    index
-                        + 1
-                        + pick
-                            .filter(|_| index + 1 < sketches.len())?
-                            .index(sketches.len() - index - 1)
-                ))
+                let later_steps = specs.len() - index - 1;
+                match pick {
+                    Some(pick) if later_steps > 0 => {
+                        Some(format!("s{}", index + 1 + pick.index(later_steps)))
+                    }
+                    _ => None,
+                }
             };
-            let needs = need
-                .filter(|_| index > 0)
-                .map(|need| [format!("s{}", need.index(index))]);
+            let needs = match need {
+                Some(need) if index > 0 => Some([format!("s{}", need.index(index))]),
+                _ => None,
+            };
             json!({"id": format!("s{index}"), "skill": "a", "on_success": later(success), "on_failure": later(failure), "needs": needs, "recovers": recovers})
         };
         let file =
-            json!({"name": "f", "steps": Vec::from_iter(sketches.iter().enumerate().map(step))});
+            json!({"name": "f", "steps": Vec::from_iter(specs.iter().enumerate().map(step))});
         plan::read(&Document::new("flow.yaml", file.to_string().as_bytes()).unwrap())
             .unwrap()
             .1
     }
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
 
-            #[test]
-            fn in_any_order_a_step_runs_once_and_a_failure_stands_unless_recovered(sketches in prop::collection::vec(any::<Sketch>(), 1..8), picks: [Pick; 8]) {
-    let plan = plan(&sketches);
-    let failure = Code::INVALID_INPUT.because("");
-    let mut routing = Routing::new(&plan);
-    let mut running = Vec::new();
-    let mut ended = Vec::new();
-                for pick in picks {
-                    for step in Vec::from_iter(routing.ready().filter(|_| !routing.is_halted())) {
-                        prop_assert!(!ended.contains(&step) && !running.contains(&step));
-                        prop_assert!(plan.steps[step].needed().iter().all(|need| ended.contains(need) && !sketches[*need].2));
-                        let unreachable = format!("\"s{step}\" is unreachable");
-                        prop_assert!(!plan.mistakes.iter().any(|mistake| mistake.contains(&unreachable)));
-                        routing.begin(step);
-                        running.push(step);
-                    }
-                    if !running.is_empty() {
-                        let step = running.remove(pick.index(running.len()));
-                        if sketches[step].2 { routing.fail(step, &failure) } else { routing.succeed(step) }
-                        ended.push(step);
-                    }
+        #[test]
+        fn in_any_order_a_step_runs_once_and_a_failure_stands_unless_recovered(specs in prop::collection::vec(any::<StepSpec>(), 1..8), picks: [Pick; 8]) {
+            let plan = plan(&specs);
+            let failure = Code::INVALID_INPUT.because("");
+            let mut routing = Routing::new(&plan);
+            let mut running = Vec::new();
+            let mut ended = Vec::new();
+            for pick in picks {
+                for step in Vec::from_iter(routing.ready().filter(|_| !routing.is_halted())) {
+                    prop_assert!(!ended.contains(&step) && !running.contains(&step));
+                    prop_assert!(plan.steps[step].needed().iter().all(|need| ended.contains(need) && !specs[*need].2));
+                    let unreachable = format!("\"s{step}\" is unreachable");
+                    prop_assert!(!plan.mistakes.iter().any(|mistake| mistake.contains(&unreachable)));
+                    routing.begin(step);
+                    running.push(step);
                 }
-                prop_assert!(running.is_empty() && ended.contains(&0));
-                let any_failed = ended.iter().any(|step| sketches[*step].2);
-                let any_recovered = ended.iter().any(|step| sketches[*step].1 && !sketches[*step].2);
-                prop_assert!(routing.culprit().is_none_or(|step| sketches[step].2 && ended.contains(&step)));
-                prop_assert!(routing.culprit().is_some() || !any_failed || any_recovered);
-                prop_assert!(routing.culprit().is_some() || !routing.is_halted());
+                if !running.is_empty() {
+                    let step = running.remove(pick.index(running.len()));
+                    if specs[step].2 { routing.fail(step, &failure) } else { routing.succeed(step) }
+                    ended.push(step);
+                }
             }
+            prop_assert!(running.is_empty() && ended.contains(&0));
+            let any_failed = ended.iter().any(|step| specs[*step].2);
+            let any_recovered = ended.iter().any(|step| specs[*step].1 && !specs[*step].2);
+            prop_assert!(routing.root_failure().is_none_or(|step| specs[step].2 && ended.contains(&step)));
+            prop_assert!(routing.root_failure().is_some() || !any_failed || any_recovered);
+            prop_assert!(routing.root_failure().is_some() || !routing.is_halted());
         }
+    }
 }

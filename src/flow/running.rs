@@ -8,7 +8,7 @@ use futures_util::stream::FuturesUnordered;
 
 pub struct Running<Step: Future> {
     steps: FuturesUnordered<Step>,
-    /// What the steps gave that ended during [`Self::alongside`].
+    /// The outputs of the steps that ended during [`Self::alongside`].
     ended: VecDeque<Step::Output>,
 }
 

@@ -14,7 +14,7 @@ pub struct Values<'a> {
     plan: &'a Plan,
     input: &'a Json,
     pub results: Vec<Option<CallResult>>,
-    /// What each result has beside its payload, once a template has asked.
+    /// Each result's status, files, error and fallback, built when a template first reads one of them.
     facts: Vec<OnceLock<Json>>,
 }
 
@@ -28,10 +28,10 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// An error completes a sentence that begins with the document's name.
-    pub fn fill(&self, stencil: &JsonTemplate, failure: Option<&Failure>) -> Result<Json, String> {
-        let error = failure.map(|failure| Json::new(error(failure)));
-        stencil.fill(&|field| self.find(field, error.as_ref()), Absent::Refused)
+    /// Fills in a template. An error is the rest of a sentence, whose subject the caller supplies.
+    pub fn fill(&self, template: &JsonTemplate, failure: Option<&Failure>) -> Result<Json, String> {
+        let error = failure.map(|failure| Json::new(error_json(failure)));
+        template.fill(&|field| self.find(field, error.as_ref()), Absent::Refused)
     }
 
     pub fn holds(&self, Condition { value, test }: &Condition, failure: Option<&Failure>) -> bool {
@@ -69,7 +69,7 @@ impl<'a> Values<'a> {
         rest.into_iter().try_fold(document.part(), Part::get)
     }
 
-    /// Its files are as a file field takes them.
+    /// The files have the form that a file field of a skill's input accepts.
     fn facts(&self, step: Index) -> Option<&Json> {
         let result = self.results[step].as_ref()?;
         Some(self.facts[step].get_or_init(|| {
@@ -78,10 +78,9 @@ impl<'a> Values<'a> {
                 .iter()
                 .map(|file| json!({"name": file.name.rsplit('/').next(), "base64": file.base64}));
             let mut facts = json!({"status": result.status, "files": Value::from_iter(files)});
-            result
-                .error
-                .iter()
-                .for_each(|failure| facts["error"] = error(failure));
+            if let Some(failure) = &result.error {
+                facts["error"] = error_json(failure);
+            }
             if let Some(payload) = result
                 .fallback
                 .as_ref()
@@ -94,8 +93,8 @@ impl<'a> Values<'a> {
     }
 }
 
-/// With every key, so that a handler's template fits any failure.
-fn error(failure: &Failure) -> Value {
+/// A failure as templates see it. Every key is present, so that a handler's template fits any failure.
+fn error_json(failure: &Failure) -> Value {
     let mut error = json!({"code": failure.code, "level": failure.level, "source": failure.source, "retryable": failure.retryable, "message": failure.message});
     error["suggestion"] = failure.suggestion.as_deref().unwrap_or_default().into();
     error["details"] = failure
@@ -106,7 +105,7 @@ fn error(failure: &Failure) -> Value {
     error
 }
 
-/// About how much of the supervisor's memory it takes, as text.
+/// Roughly how much of the supervisor's memory `value` takes: the length of its JSON.
 pub fn size(value: &impl serde::Serialize) -> usize {
     json::to_string(value).len()
 }
