@@ -1,4 +1,4 @@
-//! The skills that there are, as far as the caller may call them: those published, and a server's folders.
+//! The skills that a caller may call: the published ones, and those in a server's folders.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::Serialize;
 
-use super::AdminSession;
+use super::session::AdminSession;
 use crate::base::id::SkillName;
 use crate::base::{clock, stats};
 use crate::manifest::Source;
@@ -19,7 +19,7 @@ use crate::registry::open_release;
 use crate::result::{Code, Failure, Health};
 use crate::store::{Aliases, Filter, Kind, Release, Tx, Withdrawn};
 
-/// One skill. Its `version`, and what follows from that, is `stable` unless another was named.
+/// One skill. `version`, and the fields that depend on it, are the stable version's unless another was named.
 #[derive(Serialize, JsonSchema)]
 pub struct Listing {
     pub skill_id: String,
@@ -36,7 +36,7 @@ pub struct Listing {
     #[schemars(with = "Option<String>")]
     pub latest: Option<Version>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub canary: Option<Share>,
+    pub canary: Option<CanaryShare>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub withdrawn: Option<Withdrawn>,
     #[schemars(with = "Vec<String>")]
@@ -44,7 +44,7 @@ pub struct Listing {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Option<Vec<String>>")]
     pub deprecated_versions: Vec<Version>,
-    /// Whether it is unhealthy and its trial is not due.
+    /// Whether calls are refused now: the version is unhealthy, and its trial is not due.
     #[serde(skip)]
     pub is_refusing: bool,
     #[serde(skip)]
@@ -57,14 +57,15 @@ pub enum Origin {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct Share {
+#[schemars(rename = "Share")]
+pub struct CanaryShare {
     #[schemars(with = "String")]
     pub version: Version,
     pub percent: u8,
     pub ramp: bool,
 }
 
-/// All that there is to say of one version.
+/// Everything that is known about one version.
 #[derive(Serialize, JsonSchema)]
 pub struct Details {
     #[serde(flatten)]
@@ -75,30 +76,27 @@ pub struct Details {
     pub digest: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub published: Option<String>,
-    /// From its recorded calls, once there are enough.
+    /// A timeout that suits the version's recorded calls, once there are enough of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub suggested_timeout_ms: Option<u64>,
 }
 
 impl AdminSession<'_> {
-    /// In the order of their ids.
+    /// The skills that the caller may call, ordered by id. A published skill hides a served folder with its id.
     pub fn list(&self, with_deprecated: bool) -> Result<Vec<Listing>, Failure> {
         self.store.look(|tx| {
             let mut listings = Vec::new();
             for skill in self.supervisor.registry.served.all() {
                 if tx.aliases(skill.id())?.is_none() {
-                    listings.push(served(tx, skill)?);
+                    listings.push(served_listing(tx, skill)?);
                 }
             }
             for (id, aliases) in tx.all_aliases()? {
-                let stable = tx
-                    .release(&id, &aliases.stable)?
-                    .filter(|stable| with_deprecated || !stable.deprecated);
-                listings.extend(
-                    stable
-                        .map(|stable| published(tx, aliases, stable, with_deprecated))
-                        .transpose()?,
-                );
+                if let Some(stable) = tx.release(&id, &aliases.stable)?
+                    && (with_deprecated || !stable.deprecated)
+                {
+                    listings.push(published_listing(tx, aliases, stable, with_deprecated)?);
+                }
             }
             listings.retain(|listing| {
                 listing
@@ -112,7 +110,7 @@ impl AdminSession<'_> {
     }
 
     pub fn find(&self, name: &SkillName) -> Result<Listing, Failure> {
-        let folder = self
+        let served = self
             .supervisor
             .registry
             .served
@@ -120,29 +118,32 @@ impl AdminSession<'_> {
             .and_then(Result::ok)
             .filter(|skill| name.which.fits(&skill.definition.source.manifest.version.0));
         let listing = self.store.look(|tx| {
-            if let (Some(skill), None) = (folder, tx.aliases(name.id.as_str())?) {
-                return served(tx, skill);
+            if let (Some(skill), None) = (served, tx.aliases(name.id.as_str())?) {
+                return served_listing(tx, skill);
             }
             let aliases = if self.caller.is_admin() {
                 tx.known(&name.id)?
             } else {
                 tx.known_quietly(&name.id)?
             };
-            // A skill whose stable version is deprecated can still be looked at.
-            let stable = name
-                .is_bare()
-                .then(|| tx.release(name.id.as_str(), &aliases.stable))
-                .transpose()?
-                .flatten();
-            let release = stable.map_or_else(|| tx.find(name, &aliases), Ok)?;
-            published(tx, aliases, release, true)
+            // A skill is still shown when its stable version is deprecated, which `Tx::find` would refuse.
+            let stable = if name.is_bare() {
+                tx.release(name.id.as_str(), &aliases.stable)?
+            } else {
+                None
+            };
+            let release = match stable {
+                Some(stable) => stable,
+                None => tx.find(name, &aliases)?,
+            };
+            published_listing(tx, aliases, release, true)
         })?;
         self.caller
             .require(&listing.permissions, &format!("see {}", name.id))?;
         Ok(listing)
     }
 
-    /// As `find`, where there is no server.
+    /// Like `find`, for a skill that must be published.
     pub fn release(&self, name: &SkillName) -> Result<Release, Failure> {
         match self.find(name)?.origin {
             Origin::Published(release) => Ok(*release),
@@ -180,7 +181,7 @@ impl AdminSession<'_> {
         }
     }
 
-    /// The `SKILL.md` beside its manifest.
+    /// The text of the `SKILL.md` beside the skill's manifest.
     pub fn instructions(&self, listing: &Listing) -> Option<String> {
         let read = |source: &Source| source.folder.read(Path::new("SKILL.md")).ok();
         let bytes = match &listing.origin {
@@ -207,7 +208,7 @@ impl Listing {
     }
 }
 
-fn published(
+fn published_listing(
     tx: &Tx,
     aliases: Aliases,
     release: Release,
@@ -230,24 +231,28 @@ fn published(
         deprecated: release.deprecated,
         stable: aliases.stable,
         latest: versions(false).next_back(),
-        canary: aliases.canary.map(|canary| Share {
+        canary: aliases.canary.map(|canary| CanaryShare {
             version: canary.version,
             percent: canary.percent,
             ramp: canary.ramp.is_some(),
         }),
         withdrawn: aliases.withdrawn,
         versions: versions(false).collect(),
-        deprecated_versions: versions(true).filter(|_| with_deprecated).collect(),
+        deprecated_versions: if with_deprecated {
+            versions(true).collect()
+        } else {
+            Vec::new()
+        },
         origin: Origin::Published(Box::new(release)),
     })
 }
 
-fn served(tx: &Tx, skill: Skill) -> Result<Listing, Failure> {
+fn served_listing(tx: &Tx, skill: Skill) -> Result<Listing, Failure> {
     let manifest = &skill.definition.source.manifest;
     let version = &skill.definition.source.manifest.version.0;
     let (health, is_refusing) = health(
         tx,
-        &skill.definition.health_key(),
+        skill.definition.health_key(),
         skill.definition.digest.as_ref(),
     )?;
     Ok(Listing {
@@ -268,6 +273,7 @@ fn served(tx: &Tx, skill: Skill) -> Result<Listing, Failure> {
     })
 }
 
+/// A version's health, and whether its calls are refused now. A health record for other content is ignored.
 fn health(tx: &Tx, key: &Path, digest: Option<&String>) -> Result<(Health, bool), Failure> {
     let record = tx
         .health(key)?
@@ -279,9 +285,9 @@ fn health(tx: &Tx, key: &Path, digest: Option<&String>) -> Result<(Health, bool)
         }))
 }
 
-/// Three times the p99 of its last successes, in whole seconds.
+/// Three times the p99 duration of the version's latest successes, in milliseconds, rounded up to whole seconds.
 fn suggest_timeout(tx: &Tx, listing: &Listing) -> Result<Option<u64>, Failure> {
-    const ENOUGH: usize = 20;
+    const MIN_CALLS: usize = 20;
     let filter = Filter {
         skill: Some(listing.skill_id.clone()),
         version: Some(listing.version.to_string()),
@@ -295,8 +301,9 @@ fn suggest_timeout(tx: &Tx, listing: &Listing) -> Result<Option<u64>, Failure> {
         .into_iter()
         .filter(|record| record.attempts == Some(1));
     let times: Vec<_> = calls.filter_map(|record| record.duration_ms).collect();
-    let p99 = (times.len() >= ENOUGH)
-        .then(|| stats::percentile(times, 99))
-        .flatten();
+    if times.len() < MIN_CALLS {
+        return Ok(None);
+    }
+    let p99 = stats::percentile(times, 99);
     Ok(p99.map(|p99| (p99 * 3.0 / 1000.0).ceil() as u64 * 1000))
 }

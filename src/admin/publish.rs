@@ -1,5 +1,5 @@
-//! Publishing: a copy of the folder is checked against the versions before it, and then kept. None of
-//! the skill's code runs.
+//! Publishing: the skill's folder is copied, the copy is checked against earlier versions, and then it is stored. None
+//! of the skill's code runs.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
@@ -8,32 +8,31 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use uuid::Uuid;
 
-use super::AdminSession;
-use crate::author::{asks, cases};
-use crate::base::{clock, text};
+use super::compatibility::breaking_changes;
+use super::session::AdminSession;
+use crate::author::asks;
+use crate::base::clock;
 use crate::exec;
 use crate::manifest::Source;
 use crate::manifest::blurb::Blurb;
 use crate::manifest::folder::find_manifests;
 use crate::manifest::template::Field;
-use crate::pipeline::contract;
 use crate::policy::{Grants, Terms};
 use crate::registry::Skill;
 use crate::result::{Code, Failure};
-use crate::schema::change::{self, Side};
 use crate::store::package::snapshot::{self, Snapshot};
 use crate::store::{Aliases, Kind, Record, Release, Shelf, Tx};
 
-const WHAT: &str = "publish";
+const ACTION: &str = "publish";
 
-/// What the operator says with a version.
+/// The options with which the operator publishes a version.
 #[derive(Default)]
 pub struct Publication {
     pub grants: Grants,
     pub permissions: BTreeSet<String>,
     pub audit_fields: BTreeSet<String>,
     pub share_duplicates: bool,
-    /// Whether to leave out the permissions and audit fields that it would inherit.
+    /// Whether to inherit no permissions, audit fields or `share_duplicates` from other versions.
     pub afresh: bool,
     pub promote: bool,
     pub force: bool,
@@ -42,41 +41,42 @@ pub struct Publication {
 pub struct Published {
     pub release: Release,
     pub is_stable: bool,
-    /// What happened, and then what the operator should know.
+    /// Sentences for the operator. The first says what happened.
     pub notes: Vec<String>,
 }
 
-/// A folder in the store.
-struct Copy {
+/// The store's copy of a skill's folder.
+struct StoredFolder {
     digest: String,
-    place: PathBuf,
+    path: PathBuf,
 }
 
-/// What the registry has of the skill already.
+/// The releases of a skill that matter to the version being published.
 #[derive(Default)]
-struct Earlier {
+struct ExistingReleases {
+    /// The release that has the same version number.
     same: Option<Release>,
     stable: Option<Release>,
-    /// The highest version below it.
+    /// The highest lower version that is not deprecated.
     previous: Option<Release>,
 }
 
 impl AdminSession<'_> {
-    /// Each manifest at `path`, by itself.
+    /// Publishes each manifest at `path`. One that fails does not stop the others.
     pub fn publish(
         &self,
         path: &Path,
         publication: &Publication,
     ) -> Result<Vec<Result<Published, Failure>>, Failure> {
-        self.require_admin(WHAT)?;
-        let manifests = self.on_record(WHAT, None, find_manifests(path))?;
+        self.require_admin(ACTION)?;
+        let manifests = self.record_refusal(ACTION, None, find_manifests(path))?;
         let shelf = self.store.shelf()?;
         let mut copy = None;
         let mut publish = |manifest: &PathBuf| {
-            let source = self.on_record(WHAT, None, Source::read(manifest))?;
+            let source = self.record_refusal(ACTION, None, Source::read(manifest))?;
             let id = source.manifest.id.to_string();
-            self.on_record(
-                WHAT,
+            self.record_refusal(
+                ACTION,
                 Some(&id),
                 self.publish_source(source, publication, &shelf, &mut copy),
             )
@@ -84,86 +84,67 @@ impl AdminSession<'_> {
         Ok(manifests.iter().map(&mut publish).collect())
     }
 
-    /// `copy` is that of its folder, once one of the folder's manifests has needed it.
+    /// The manifests of one folder share `copy`, which the first to need it makes.
     fn publish_source(
         &self,
         source: Source,
         publication: &Publication,
         shelf: &Shelf,
-        copy: &mut Option<Result<Copy, Failure>>,
+        copy: &mut Option<Result<StoredFolder, Failure>>,
     ) -> Result<Published, Failure> {
-        let earlier = self.store.read(|tx| Earlier::find(tx, &source))?;
-        let like = earlier.stable.as_ref();
-        let terms = terms(publication, &earlier)?;
-        let mut notes = Vec::from_iter(like.and_then(|stable| self.asks_more(&source, stable)));
-        let with_notes = |failure: Failure| match &notes[..] {
-            [more] if failure.is(Code::GRANT_REQUIRED) => Failure {
-                message: format!("{}. {more}", failure.message),
+        let existing = self.store.read(|tx| ExistingReleases::find(tx, &source))?;
+        let stable = existing.stable.as_ref();
+        let terms = terms(publication, &existing)?;
+        let new_requests = stable.and_then(|stable| self.new_requests_note(&source, stable));
+        let with_new_requests = |failure: Failure| match &new_requests {
+            Some(note) if failure.is(Code::GRANT_REQUIRED) => Failure {
+                message: format!("{}. {note}", failure.message),
                 ..failure
             },
             _ => failure,
         };
-        // The original first, for messages that name it, and for what its symlinks could redirect.
-        let loaded = self.load(source, &terms).map_err(with_notes)?;
+        // The original is loaded before the copy, so that messages name the author's files, and so that paths which its
+        // symlinks could redirect are caught.
+        let loaded = self.load(source, &terms).map_err(with_new_requests)?;
         let original = &loaded.definition.source;
         let copy = copy
-            .get_or_insert_with(|| self.copy(original, shelf.draft()))
+            .get_or_insert_with(|| self.copy_folder(original, shelf.draft()))
             .as_mut()
             .map_err(|failure| failure.clone())?;
         let name = original.path.file_name().and_then(|name| name.to_str());
         let name =
             name.ok_or_else(|| Code::INVALID_MANIFEST.because("the manifest's name is not UTF-8"))?;
-        let skill = self.load(Source::read(&copy.place.join(name))?, &terms)?;
-        if !skill.definition.source.is_same(&original) {
+        let skill = self.load(Source::read(&copy.path.join(name))?, &terms)?;
+        if !skill.definition.source.is_same(original) {
             return Err(
                 Code::CHANGE_REFUSED.because("the manifest changed while it was being copied")
             );
         }
-        let manifest = &skill.definition.source.manifest;
-        let release = Release {
-            skill_id: skill.id().into(),
-            version: manifest.version.0.clone(),
-            digest: copy.digest.clone(),
-            manifest: name.into(),
-            description: Blurb::description(manifest),
-            permissions: manifest
-                .permissions
-                .iter()
-                .chain(&terms.permissions)
-                .cloned()
-                .collect(),
-            blurb: Blurb::of(manifest),
-            probed: manifest.health.probe.is_some(),
-            published: earlier
-                .same
-                .as_ref()
-                .map_or_else(clock::now, |same| same.published),
-            deprecated: earlier.same.as_ref().is_some_and(|same| same.deprecated),
-            terms,
+        let release = new_release(&skill, &copy.digest, name, terms, existing.same.as_ref());
+        let breaks = match &existing.same {
+            Some(same) => {
+                check_republish(same, &release, publication.force)?;
+                Vec::new()
+            }
+            None => self.check_callers(&skill, &existing, publication.force)?,
         };
-        let breaks = match &earlier.same {
-            Some(same) => check_again(same, &release, publication.force).map(|()| Vec::new())?,
-            None => self.check_callers(&skill, &earlier, publication.force)?,
-        };
-        notes.extend(
-            breaks
-                .iter()
-                .map(|broken| format!("It breaks callers: {broken}.")),
-        );
-        notes.extend(like.and_then(|stable| other_policy(stable, &release)));
-        notes.extend(
-            (skill.definition.granted.state && self.store.is_shared())
-                .then(|| "Each node has its own $SKILL_STATE.".into()),
-        );
+        let mut notes = Vec::from_iter(new_requests);
+        for broken in &breaks {
+            notes.push(format!("It breaks callers: {broken}."));
+        }
+        notes.extend(stable.and_then(|stable| policy_change_note(stable, &release)));
+        if skill.definition.granted.state && self.store.is_shared() {
+            notes.push("Each node has its own $SKILL_STATE.".into());
+        }
         drop(skill);
 
-        if copy.place == shelf.draft() {
-            copy.place = shelf.keep_draft(&copy.digest)?;
+        if copy.path == shelf.draft() {
+            copy.path = shelf.keep_draft(&copy.digest)?;
         }
-        let is_new = earlier.same.as_ref() != Some(&release);
-        let (is_stable, standing) = self.store.write_durably(|tx| {
+        let is_new = existing.same.as_ref() != Some(&release);
+        let (is_stable, status_note) = self.store.write_durably(|tx| {
             tx.lock("registry", "")?;
-            if tx.release(&release.skill_id, &release.version)? != earlier.same {
+            if tx.release(&release.skill_id, &release.version)? != existing.same {
                 return Err(Code::CHANGE_REFUSED
                     .because(format!(
                         "{} was published or changed elsewhere meanwhile",
@@ -176,7 +157,7 @@ impl AdminSession<'_> {
                 tx.set_release(&release)?;
                 tx.append(self.publish_record(&release, &breaks))?;
             }
-            self.place(tx, &release, publication.promote)
+            self.update_aliases(tx, &release, publication.promote)
         })?;
         let done = if is_new {
             "Published"
@@ -187,7 +168,7 @@ impl AdminSession<'_> {
             ..0,
             [
                 format!("{done} {} ({})", release.name(), &release.digest[..12]),
-                standing,
+                status_note,
             ],
         );
         Ok(Published {
@@ -203,7 +184,7 @@ impl AdminSession<'_> {
         Skill::load(source, &grants, host)
     }
 
-    fn copy(&self, source: &Source, place: PathBuf) -> Result<Copy, Failure> {
+    fn copy_folder(&self, source: &Source, path: PathBuf) -> Result<StoredFolder, Failure> {
         let private: Vec<_> = self
             .supervisor
             .host
@@ -212,11 +193,11 @@ impl AdminSession<'_> {
             .map(|path| exec::resolve(path))
             .collect();
         let copied =
-            Snapshot::survey(&source.folder, &private).and_then(|snapshot| snapshot.copy(&place));
+            Snapshot::survey(&source.folder, &private).and_then(|snapshot| snapshot.copy(&path));
         let copied = copied.and_then(|()| {
-            Ok(Copy {
-                digest: snapshot::digest(&place)?,
-                place,
+            Ok(StoredFolder {
+                digest: snapshot::digest(&path)?,
+                path,
             })
         });
         copied.map_err(|error: io::Error| {
@@ -234,29 +215,33 @@ impl AdminSession<'_> {
         })
     }
 
-    fn asks_more(&self, source: &Source, stable: &Release) -> Option<String> {
+    /// A note on what `source` asks for that the stable version does not.
+    fn new_requests_note(&self, source: &Source, stable: &Release) -> Option<String> {
         let old = self.source(stable).ok()?;
         let more = asks::more(&old.manifest, &source.manifest);
         (!more.is_empty())
             .then(|| format!("Beyond {}, it asks to {}.", stable.version, more.join("; ")))
     }
 
-    /// What it would break for the callers of `stable`, and of the version before it.
+    /// Lists what `skill` would break for the callers of the stable and the previous version. Unless `force` is set,
+    /// any such change is an error.
     fn check_callers(
         &self,
         skill: &Skill,
-        earlier: &Earlier,
+        existing: &ExistingReleases,
         force: bool,
     ) -> Result<Vec<String>, Failure> {
         let version = &skill.definition.source.manifest.version.0;
         let mut breaks = Vec::new();
-        let mut olds: Vec<_> = earlier.stable.iter().chain(&earlier.previous).collect();
+        let mut olds: Vec<_> = existing.stable.iter().chain(&existing.previous).collect();
         olds.dedup();
         for old in olds
             .into_iter()
             .filter(|old| old.version.major == version.major && old.version < *version)
         {
-            let found = self.source(old).and_then(|old| broken(&old, skill));
+            let found = self
+                .source(old)
+                .and_then(|old| breaking_changes(&old, skill));
             let found = found.unwrap_or_else(|failure| {
                 vec![format!("it cannot be compared, as {}", failure.message)]
             });
@@ -298,8 +283,14 @@ impl AdminSession<'_> {
         }
     }
 
-    /// Returns whether it is `stable`, and that in words.
-    fn place(&self, tx: &Tx, release: &Release, promote: bool) -> Result<(bool, String), Failure> {
+    /// Makes `release` stable if it is the skill's first or `promote` is set. Returns whether it is stable, and a
+    /// sentence that says so.
+    fn update_aliases(
+        &self,
+        tx: &Tx,
+        release: &Release,
+        promote: bool,
+    ) -> Result<(bool, String), Failure> {
         let id = &release.skill_id;
         let version = &release.version;
         let first = || Aliases {
@@ -326,7 +317,7 @@ impl AdminSession<'_> {
     }
 }
 
-impl Earlier {
+impl ExistingReleases {
     fn find(tx: &Tx, source: &Source) -> Result<Self, Failure> {
         let id = source.manifest.id.as_str();
         let version = &source.manifest.version.0;
@@ -345,23 +336,50 @@ impl Earlier {
     }
 }
 
-/// What guards a skill passes from one version to the next. What it was given does not: anyone can
-/// write its id in a manifest.
-fn terms(publication: &Publication, earlier: &Earlier) -> Result<Terms, Failure> {
+/// `same` is the release that has this version already, if there is one.
+fn new_release(
+    skill: &Skill,
+    digest: &str,
+    manifest_name: &str,
+    terms: Terms,
+    same: Option<&Release>,
+) -> Release {
+    let manifest = &skill.definition.source.manifest;
+    Release {
+        skill_id: skill.id().into(),
+        version: manifest.version.0.clone(),
+        digest: digest.into(),
+        manifest: manifest_name.into(),
+        description: Blurb::description(manifest),
+        permissions: manifest
+            .permissions
+            .iter()
+            .chain(&terms.permissions)
+            .cloned()
+            .collect(),
+        blurb: Blurb::of(manifest),
+        probed: manifest.health.probe.is_some(),
+        published: same.map_or_else(clock::now, |same| same.published),
+        deprecated: same.is_some_and(|same| same.deprecated),
+        terms,
+    }
+}
+
+/// The terms of a new release. It inherits permissions, audit fields and `share_duplicates`, but never grants: anyone
+/// can write a skill's id in a manifest.
+fn terms(publication: &Publication, existing: &ExistingReleases) -> Result<Terms, Failure> {
     let invalid = |message| Code::INVALID_CONFIG.because(message);
     let mut terms = publication.grants.pin().map_err(invalid)?;
     for name in &publication.audit_fields {
         Field::try_from(name.clone()).map_err(invalid)?;
     }
-    (terms.permissions, terms.audit_fields) = (
-        publication.permissions.clone(),
-        publication.audit_fields.clone(),
-    );
+    terms.permissions = publication.permissions.clone();
+    terms.audit_fields = publication.audit_fields.clone();
     terms.share_duplicates = publication.share_duplicates;
-    let before = match &earlier.same {
+    let before = match &existing.same {
         _ if publication.afresh => vec![],
         Some(same) => vec![same],
-        None => earlier.stable.iter().chain(&earlier.previous).collect(),
+        None => existing.stable.iter().chain(&existing.previous).collect(),
     };
     for Release { terms: before, .. } in before {
         terms.permissions.extend(before.permissions.clone());
@@ -371,7 +389,8 @@ fn terms(publication: &Publication, earlier: &Earlier) -> Result<Terms, Failure>
     Ok(terms)
 }
 
-fn check_again(same: &Release, release: &Release, force: bool) -> Result<(), Failure> {
+/// A version may be published again only with the same content. Other terms take `force`.
+fn check_republish(same: &Release, release: &Release, force: bool) -> Result<(), Failure> {
     let refuse = |what: &str, remedy: &str| {
         Err(Code::CHANGE_REFUSED
             .because(format!(
@@ -395,7 +414,7 @@ fn check_again(same: &Release, release: &Release, force: bool) -> Result<(), Fai
     }
 }
 
-fn other_policy(stable: &Release, release: &Release) -> Option<String> {
+fn policy_change_note(stable: &Release, release: &Release) -> Option<String> {
     let [old, new] = [stable, release].map(|release| {
         release
             .terms
@@ -412,48 +431,4 @@ fn other_policy(stable: &Release, release: &Release) -> Option<String> {
             old.display()
         )
     })
-}
-
-fn broken(old: &Source, new: &Skill) -> Result<Vec<String>, Failure> {
-    let old_input = old.input_schema()?;
-    let mut breaks = change::breaks(
-        Side::Input,
-        old_input.as_ref(),
-        new.definition.input.as_ref(),
-    );
-    breaks.extend(change::breaks(
-        Side::Output,
-        old.output_schema()?.as_ref(),
-        new.definition.output.as_ref(),
-    ));
-    if old.manifest.output.format != new.definition.source.manifest.output.format {
-        breaks.push("the output has another format".into());
-    }
-    // Cases that cannot be read promised nothing.
-    for case in cases::read(old)
-        .unwrap_or_default()
-        .into_iter()
-        .filter(|case| !case.expected.may_be_refused())
-    {
-        let Ok(input) = contract::parse_input(case.input.as_bytes()) else {
-            continue;
-        };
-        let was_valid = || {
-            let mut input = input.clone();
-            !old.manifest.input.files.is_empty()
-                || old_input.as_ref().is_none_or(|schema| {
-                    schema.fill_defaults(&mut input).is_ok() && schema.check(&input).is_ok()
-                })
-        };
-        if let Err(refusal) = contract::conform(new, &[], input.clone())
-            && was_valid()
-        {
-            breaks.push(format!(
-                "the test {:?} is refused ({})",
-                text::shorten(&case.name, 80),
-                text::shorten(&refusal.message, 200)
-            ));
-        }
-    }
-    Ok(breaks)
 }

@@ -1,5 +1,5 @@
-//! Copies of the audit log, in a folder or in S3. Each has what is new since the last, and the chains' heads, and is
-//! made only if the log still has the heads that were saved then.
+//! Snapshots of the audit log, in a folder or in S3. Each holds the records that are new since the last one, and the
+//! chains' heads. One is made only if the log still has the heads that the last one saved.
 
 use std::sync::Arc;
 
@@ -9,36 +9,31 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 
-use super::AdminSession;
+use super::session::AdminSession;
 use super::verify::{Head, Heads};
-use crate::base::{clock, sync, text};
+use crate::base::{clock, folders, sync, text};
 use crate::config::keeping::Snapshots;
 use crate::result::{Code, Failure};
 use crate::store::{Cursor, Entry, Filter, Tx};
 
-/// At the top it is the latest snapshot's, and is written last.
+/// The name of the object with a snapshot's heads. A copy at the top level has the latest heads, and is written last.
 const HEADS: &str = "heads";
 /// The most records of one chain in one object.
-const PART: u32 = 10_000;
-/// A snapshot that has failed is tried again after this many milliseconds, unless its period is shorter.
-const RETRY: i64 = 60_000;
+const MAX_PART_RECORDS: u32 = 10_000;
+/// How soon a failed snapshot is tried again, unless the period is shorter.
+const RETRY_DELAY_MS: i64 = 60_000;
 
-struct Place(Arc<dyn ObjectStore>);
+/// The folder or the S3 prefix that snapshots are written to.
+struct Destination(Arc<dyn ObjectStore>);
 
 impl AdminSession<'_> {
-    /// For one of all the servers, once in each period.
+    /// Takes a snapshot, unless a server that shares the store has taken one in this period.
     pub fn snapshot_if_due(&self) -> Result<(), Failure> {
-        let Some(every) = self
-            .supervisor
-            .host
-            .config()?
-            .audit
-            .snapshots
-            .as_ref()
-            .map(|snapshots| clock::millis(snapshots.every))
-        else {
+        let config = self.supervisor.host.config()?;
+        let Some(snapshots) = &config.audit.snapshots else {
             return Ok(());
         };
+        let every = clock::millis(snapshots.every);
         if !self
             .store
             .write(|tx| tx.is_first("snapshot", clock::now() + every))?
@@ -48,22 +43,22 @@ impl AdminSession<'_> {
         self.snapshot().map(drop).inspect_err(|_| {
             _ = self
                 .store
-                .write(|tx| tx.ask_again("snapshot", clock::now() + every.min(RETRY)))
+                .write(|tx| tx.ask_again("snapshot", clock::now() + every.min(RETRY_DELAY_MS)))
         })
     }
 
-    /// Returns how many records were new.
+    /// Takes a snapshot, and returns how many records were new.
     pub fn snapshot(&self) -> Result<usize, Failure> {
         let config = self.supervisor.host.config()?;
         let unset = || Code::INVALID_CONFIG.because("config.toml has no [audit.snapshots]");
-        let ends = self.log(|tx| tx.ends())?;
-        let place = Place::open(config.audit.snapshots.as_ref().ok_or_else(unset)?)?;
-        let mut heads: Heads = place.heads()?;
+        let ends = self.read_audit_log(|tx| tx.ends())?;
+        let destination = Destination::open(config.audit.snapshots.as_ref().ok_or_else(unset)?)?;
+        let mut heads: Heads = destination.heads()?;
         self.store.read(|tx| {
             heads
                 .0
                 .iter()
-                .try_for_each(|(node, head)| check(tx, node, head))
+                .try_for_each(|(node, head)| check_head(tx, node, head))
         })?;
 
         let mut cursor =
@@ -75,26 +70,26 @@ impl AdminSession<'_> {
             if ends.iter().all(|(node, end)| cursor.get(node) >= Some(end)) {
                 break;
             }
-            let news = self.store.read(|tx| {
+            let entries = self.store.read(|tx| {
                 tx.news(
                     &mut cursor,
                     &Filter {
-                        limit: Some(PART),
+                        limit: Some(MAX_PART_RECORDS),
                         ..Filter::default()
                     },
                 )
             })?;
-            if news.is_empty() {
+            if entries.is_empty() {
                 break;
             }
-            place.put(
+            destination.put(
                 format!("{folder}/{part:06}.jsonl"),
-                news.iter().map(|entry| entry.line() + "\n").collect(),
+                entries.iter().map(|entry| entry.line() + "\n").collect(),
             )?;
-            count += news.len();
+            count += entries.len();
             for Entry {
                 chain, seq, hash, ..
-            } in news
+            } in entries
             {
                 missed += heads
                     .0
@@ -103,9 +98,8 @@ impl AdminSession<'_> {
             }
         }
         if count > 0 {
-            [format!("{folder}/{HEADS}"), HEADS.into()]
-                .into_iter()
-                .try_for_each(|name| place.put(name, format!("{heads}\n")))?;
+            destination.put(format!("{folder}/{HEADS}"), format!("{heads}\n"))?;
+            destination.put(HEADS.into(), format!("{heads}\n"))?;
         }
         if missed > 0 {
             let gap = format!(
@@ -119,8 +113,9 @@ impl AdminSession<'_> {
     }
 }
 
-/// Retention may have removed the record. Then only the chain's length can be checked.
-fn check(tx: &Tx, node: &str, Head { seq, hash }: &Head) -> Result<(), Failure> {
+/// Checks that the log still has a saved head. If retention has removed that record, only the chain's length is
+/// checked.
+fn check_head(tx: &Tx, node: &str, Head { seq, hash }: &Head) -> Result<(), Failure> {
     let mut is_same = tx.head(node)?.is_some_and(|(last, ..)| last >= *seq);
     tx.audit(
         &Filter {
@@ -132,15 +127,18 @@ fn check(tx: &Tx, node: &str, Head { seq, hash }: &Head) -> Result<(), Failure> 
             Ok(())
         },
     )?;
-    let broken = || {
-        Code::AUDIT_BROKEN.because(format!(
-            "the last snapshot ended with a record {seq} that the log no longer has"
-        ))
-    };
-    is_same.then_some(()).ok_or_else(|| broken().suggest("The log was cut or written anew, or this place is another store's. Keep it, and configure a new one."))
+    if is_same {
+        return Ok(());
+    }
+    let failure = Code::AUDIT_BROKEN.because(format!(
+        "the last snapshot ended with a record {seq} that the log no longer has"
+    ));
+    let remedy = "The log was cut or written anew, or this place is another store's. \
+                  Keep it, and configure a new one.";
+    Err(failure.suggest(remedy))
 }
 
-impl Place {
+impl Destination {
     fn open(Snapshots { to, endpoint, .. }: &Snapshots) -> Result<Self, Failure> {
         let invalid = |why: String| {
             Code::INVALID_CONFIG.because(format!("cannot use audit.snapshots.to: {why}"))
@@ -149,17 +147,14 @@ impl Place {
             .strip_prefix("s3://")
             .map(|rest| rest.split_once('/').unwrap_or((rest, "")))
         else {
-            let folder = Some(to).filter(|to| to.starts_with('/')).ok_or_else(|| {
-                invalid("it must be an absolute path, or s3://BUCKET/PREFIX".into())
-            })?;
-            std::os::unix::fs::DirBuilderExt::mode(
-                std::fs::DirBuilder::new().recursive(true),
-                0o700,
-            )
-            .create(folder)
-            .map_err(|error| invalid(error.to_string()))?;
+            if !to.starts_with('/') {
+                return Err(invalid(
+                    "it must be an absolute path, or s3://BUCKET/PREFIX".into(),
+                ));
+            }
+            folders::create_private(to).map_err(|error| invalid(error.to_string()))?;
             return Ok(Self(Arc::new(
-                LocalFileSystem::new_with_prefix(folder)
+                LocalFileSystem::new_with_prefix(to)
                     .map_err(|error| invalid(error.to_string()))?
                     .with_fsync(true),
             )));
@@ -188,7 +183,7 @@ impl Place {
             .block_on(async { self.0.get(&Path::from(HEADS)).await?.bytes().await })
         {
             Err(object_store::Error::NotFound { .. }) => Ok(Heads::default()),
-            read => String::from_utf8_lossy(&read.map_err(failed)?)
+            read => String::from_utf8_lossy(&read.map_err(write_failed)?)
                 .parse()
                 .map_err(|why| {
                     Code::AUDIT_BROKEN
@@ -202,7 +197,7 @@ impl Place {
             .map_err(internal)?
             .block_on(async { self.0.put(&Path::from(name), content.into()).await })
             .map(drop)
-            .map_err(failed)
+            .map_err(write_failed)
     }
 }
 
@@ -210,7 +205,7 @@ fn internal(error: std::io::Error) -> Failure {
     Code::INTERNAL.because(error.to_string())
 }
 
-fn failed(error: object_store::Error) -> Failure {
+fn write_failed(error: object_store::Error) -> Failure {
     Code::STORE_UNAVAILABLE.because(format!(
         "cannot write a snapshot: {}",
         text::shorten(&text::cause(&error), 500)

@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::AdminSession;
+use super::session::AdminSession;
 use crate::base::clock;
 use crate::policy::access;
 use crate::result::{Code, Failure};
 use crate::store::{Kind, Token};
 
 impl AdminSession<'_> {
-    /// Returns the secret, which is kept nowhere.
+    /// Returns the token's secret. Only its hash is stored.
     pub fn create_token(
         &self,
         name: &str,
         permissions: BTreeSet<String>,
-        lasts: Option<Duration>,
+        lifetime: Option<Duration>,
     ) -> Result<String, Failure> {
         let mut bytes = [0; 32];
         let now = clock::now();
         getrandom::fill(&mut bytes).map_err(|error| Code::INTERNAL.because(error.to_string()))?;
         let secret = format!("sbx_{}", hex::encode(bytes));
-        let expires = lasts.map(|lasts| now + clock::millis(lasts));
+        let expires = lifetime.map(|lifetime| now + clock::millis(lifetime));
         let token = Token {
             hash: access::hash(&secret),
             name: name.into(),
@@ -33,12 +33,23 @@ impl AdminSession<'_> {
             revoked: false,
         };
         self.change("create a token", None, |tx| {
-            access::check_name("a token's name", name).map_err(|message| Code::INVALID_CONFIG.because(message))?;
-            if tx.tokens()?.iter().any(|other| other.name == name && other.lapse(now).is_none()) {
-                return Err(Code::CHANGE_REFUSED.because(format!("there is a token called {name:?}")).suggest("Revoke it first, or choose another name."));
+            access::check_name("a token's name", name)
+                .map_err(|message| Code::INVALID_CONFIG.because(message))?;
+            if tx
+                .tokens()?
+                .iter()
+                .any(|other| other.name == name && other.lapse(now).is_none())
+            {
+                let failure =
+                    Code::CHANGE_REFUSED.because(format!("there is a token called {name:?}"));
+                return Err(failure.suggest("Revoke it first, or choose another name."));
             }
             tx.set_token(&token)?;
-            let details = json!({"token": name, "permissions": token.permissions, "expires": expires.map(clock::timestamp)});
+            let details = json!({
+                "token": name,
+                "permissions": token.permissions,
+                "expires": expires.map(clock::timestamp),
+            });
             tx.append(self.record(Kind::TokenCreate).with(details))
         })?;
         Ok(secret)

@@ -1,4 +1,4 @@
-//! Whether the audit log is as it was written.
+//! Checks the audit log's hash chains, to find records that were edited or removed.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,21 +7,21 @@ use std::str::FromStr;
 use crate::result::{Code, Failure};
 use crate::store::{Entry, Filter, Kind, Tx};
 
-/// A record's place and hash. Saved elsewhere, it vouches for that record and all before it.
+/// A record's sequence number and hash. Saved elsewhere, it vouches for that record and all before it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Head {
     pub seq: i64,
     pub hash: String,
 }
 
-/// That of each chain, by its node.
+/// The head of each chain, by the name of its node.
 #[derive(Clone, Debug, Default)]
 pub struct Heads(pub BTreeMap<String, Head>);
 
 #[derive(Default)]
 pub struct Verified {
     pub records: u64,
-    /// How many came before those.
+    /// How many earlier records retention has removed.
     pub pruned: i64,
     pub heads: Heads,
 }
@@ -36,7 +36,7 @@ pub fn verify(tx: &Tx, saved: &Heads) -> Result<Verified, Failure> {
             },
         )
     }));
-    let of = |node: &str, failure: Failure| match node {
+    let in_chain = |node: &str, failure: Failure| match node {
         "" => failure,
         _ => Failure {
             message: format!("in the chain of the node {node}, {}", failure.message),
@@ -53,27 +53,26 @@ pub fn verify(tx: &Tx, saved: &Heads) -> Result<Verified, Failure> {
                 .entry(entry.chain.clone())
                 .or_default()
                 .add(&entry)
-                .map_err(|failure| of(&entry.chain, failure))
+                .map_err(|failure| in_chain(&entry.chain, failure))
         },
     )?;
     let mut verified = Verified::default();
     for (node, chain) in chains {
-        chain.finish().map_err(|failure| of(&node, failure))?;
-        (verified.records, verified.pruned) = (
-            verified.records + chain.records,
-            verified.pruned + chain.before.seq,
-        );
+        chain.finish().map_err(|failure| in_chain(&node, failure))?;
+        verified.records += chain.records;
+        verified.pruned += chain.before.seq;
         verified.heads.0.insert(node, chain.last);
     }
     Ok(verified)
 }
 
+/// What is known of one node's chain, as its records are read in order.
 #[derive(Default)]
 struct Chain<'a> {
     saved: Option<&'a Head>,
-    /// What the first record says came before it.
+    /// The record before the first one that is left, according to that first one.
     before: Head,
-    /// What the last pruning says it removed up to.
+    /// The last record that retention removed, according to the latest `Prune` record.
     pruned: Head,
     last: Head,
     records: u64,
@@ -161,6 +160,7 @@ fn broken(seq: i64, what: &str) -> Failure {
     Code::AUDIT_BROKEN.because(format!("record {seq} {what}"))
 }
 
+/// `NODE=SEQ:HASH` for each chain, joined by commas. Snapshots store this text, so it must not change.
 impl fmt::Display for Heads {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let one = |(node, Head { seq, hash }): (&String, &Head)| {
@@ -198,10 +198,10 @@ impl FromStr for Head {
                 hash: hash.to_lowercase(),
             })
         });
-        let is_whole = |head: &Self| {
+        let is_valid = |head: &Self| {
             *head == Self::default() || (head.hash.len() == 64 && hex::decode(&head.hash).is_ok())
         };
-        head.filter(is_whole)
+        head.filter(is_valid)
             .ok_or("a head is NUMBER:HASH, as `sandbox audit verify` prints it")
     }
 }

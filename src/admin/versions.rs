@@ -1,4 +1,5 @@
-//! Moving `stable` and the canary, and retiring versions. Each returns what it did, in words.
+//! Moving the `stable` alias and the canary, and retiring versions. Each method returns a sentence that says what it
+//! did.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -6,18 +7,18 @@ use std::time::Duration;
 use semver::Version;
 use serde_json::json;
 
-use super::AdminSession;
+use super::session::AdminSession;
 use crate::base::clock;
 use crate::base::id::{SkillId, SkillName, Which};
 use crate::config::keeping::Recorded;
 use crate::result::{Code, Failure};
-use crate::store::{Aliases, Canary, Filter, Kind, Release, Sample, Tx, Withdrawn};
+use crate::store::{Aliases, Canary, Filter, Kind, Record, Release, Sample, Tx, Withdrawn};
 
 /// How many steps back `rollback` can go.
 const MAX_FORMER: usize = 50;
 
 impl AdminSession<'_> {
-    /// A bare id means the canary, or else the latest version.
+    /// Makes a version stable. An id with no version means the canary, or else the latest version.
     pub fn promote(&self, name: &SkillName) -> Result<String, Failure> {
         self.change_aliases("promote a version", &name.id, |tx, aliases| {
             let which = match &aliases.canary {
@@ -54,7 +55,7 @@ impl AdminSession<'_> {
         if aliases.stable == release.version {
             return Ok(format!("{} is stable already", release.name()));
         }
-        choosable(release)?;
+        require_not_deprecated(release)?;
         let former = std::mem::replace(&mut aliases.stable, release.version.clone());
         tx.append(
             self.record(Kind::Promote)
@@ -65,12 +66,10 @@ impl AdminSession<'_> {
         aliases
             .former
             .drain(..aliases.former.len().saturating_sub(MAX_FORMER));
-        if aliases
+        aliases
             .canary
-            .take_if(|canary| canary.version == release.version)
-            .is_none()
-            && aliases.canary.is_some()
-        {
+            .take_if(|canary| canary.version == release.version);
+        if aliases.canary.is_some() {
             tx.append(aliases.withdraw(
                 &release.skill_id,
                 &self.caller.name,
@@ -86,7 +85,7 @@ impl AdminSession<'_> {
         ))
     }
 
-    /// Takes back the last step: the canary if there is one, and else the last promotion.
+    /// Undoes the last step: the canary if there is one, or else the last promotion.
     pub fn rollback(&self, id: &SkillId) -> Result<String, Failure> {
         self.change_aliases("roll back", id, |tx, aliases| {
             if let Some(version) = aliases.canary.as_ref().map(|canary| canary.version.clone()) {
@@ -112,12 +111,12 @@ impl AdminSession<'_> {
                             .about(id.as_str(), &version)
                             .with(json!({"from": undone})),
                     )?;
-                    let said = format!("{id}@{version} is stable again, in place of {undone}");
+                    let message = format!("{id}@{version} is stable again, in place of {undone}");
                     aliases.withdrawn = Some(Withdrawn {
                         version: undone,
                         reason: "it was rolled back".into(),
                     });
-                    return Ok(said);
+                    return Ok(message);
                 }
             }
             let failure = Code::CHANGE_REFUSED
@@ -128,7 +127,7 @@ impl AdminSession<'_> {
         })
     }
 
-    /// `ramp` is the least time at each share.
+    /// With `ramp`, the canary's share grows, and stays at each step for at least that long.
     pub fn start_canary(
         &self,
         name: &SkillName,
@@ -143,7 +142,7 @@ impl AdminSession<'_> {
                     release.name()
                 )))
             };
-            choosable(&release)?;
+            require_not_deprecated(&release)?;
             if release.version == aliases.stable {
                 return refuse("stable");
             } else if tx
@@ -167,10 +166,13 @@ impl AdminSession<'_> {
                 .canary
                 .take_if(|same| same.version == release.version)
             {
-                Some(same) => (canary.own, canary.stable) = (same.own, same.stable),
+                Some(same) => {
+                    canary.own = same.own;
+                    canary.stable = same.stable;
+                }
                 // A log of failures alone would make `stable` look worse than it is.
                 None if self.supervisor.host.config()?.audit.record == Recorded::Failures => {}
-                None => canary.stable = recall(tx, &name.id, &aliases.stable)?,
+                None => canary.stable = recent_samples(tx, &name.id, &aliases.stable)?,
             }
             if aliases.canary.is_some() {
                 tx.append(aliases.withdraw(
@@ -179,7 +181,8 @@ impl AdminSession<'_> {
                     "another canary took its place".into(),
                 ))?;
             }
-            (aliases.canary, aliases.withdrawn) = (Some(canary), None);
+            aliases.canary = Some(canary);
+            aliases.withdrawn = None;
             tx.append(
                 self.record(Kind::Canary)
                     .about(name.id.as_str(), &release.version)
@@ -194,14 +197,14 @@ impl AdminSession<'_> {
         })
     }
 
-    /// A bare id means every version.
+    /// An id with no version means every version.
     pub fn deprecate(&self, name: &SkillName, deprecated: bool) -> Result<String, Failure> {
         self.change_aliases("deprecate a version", &name.id, |tx, aliases| {
-            let mut said = format!(
+            let mut message = format!(
                 "{name} is {}deprecated",
                 if deprecated { "" } else { "no longer " }
             );
-            for release in named(tx, name, aliases)?
+            for release in named_releases(tx, name, aliases)?
                 .into_iter()
                 .filter(|release| release.deprecated != deprecated)
             {
@@ -212,7 +215,7 @@ impl AdminSession<'_> {
                         "it was deprecated".into(),
                     ))?;
                 } else if deprecated && release.version == aliases.stable {
-                    said += &format!("; calls to {} fail until a version is promoted", name.id);
+                    message += &format!("; calls to {} fail until a version is promoted", name.id);
                 }
                 tx.append(
                     self.record(Kind::Deprecate)
@@ -224,19 +227,19 @@ impl AdminSession<'_> {
                     ..release
                 })?;
             }
-            Ok(said)
+            Ok(message)
         })
     }
 
-    /// A bare id means every version.
+    /// An id with no version means every version.
     pub fn remove(&self, name: &SkillName) -> Result<String, Failure> {
         let id = name.id.as_str();
-        let what = "remove a version";
-        self.require_admin(what)?;
+        let action = "remove a version";
+        self.require_admin(action)?;
         let shelf = self.store.shelf()?;
-        let unused = self.change(what, Some(id), |tx| {
+        let unused = self.change(action, Some(id), |tx| {
             let mut aliases = tx.known(&name.id)?;
-            let removed = named(tx, name, &aliases)?;
+            let removed = named_releases(tx, name, &aliases)?;
             let mut unused = Vec::new();
             for release in &removed {
                 if aliases.is_canary(&release.version) {
@@ -248,7 +251,9 @@ impl AdminSession<'_> {
                     .take_if(|withdrawn| withdrawn.version == release.version);
                 tx.remove_release(release)?;
                 tx.append(self.record(Kind::Remove).about(id, &release.version))?;
-                unused.extend((!tx.uses(&release.digest)?).then(|| release.digest.clone()));
+                if !tx.uses(&release.digest)? {
+                    unused.push(release.digest.clone());
+                }
             }
             if tx.releases(id)?.is_empty() {
                 tx.remove_aliases(id)?;
@@ -271,20 +276,20 @@ impl AdminSession<'_> {
 
     fn change_aliases(
         &self,
-        what: &str,
+        action: &str,
         id: &SkillId,
         work: impl FnOnce(&Tx, &mut Aliases) -> Result<String, Failure>,
     ) -> Result<String, Failure> {
-        self.change(what, Some(id.as_str()), |tx| {
+        self.change(action, Some(id.as_str()), |tx| {
             let mut aliases = tx.known(id)?;
-            let said = work(tx, &mut aliases)?;
+            let message = work(tx, &mut aliases)?;
             tx.set_aliases(id.as_str(), &aliases)?;
-            Ok(said)
+            Ok(message)
         })
     }
 }
 
-fn named(tx: &Tx, name: &SkillName, aliases: &Aliases) -> Result<Vec<Release>, Failure> {
+fn named_releases(tx: &Tx, name: &SkillName, aliases: &Aliases) -> Result<Vec<Release>, Failure> {
     if name.is_bare() {
         tx.releases(name.id.as_str())
     } else {
@@ -292,7 +297,7 @@ fn named(tx: &Tx, name: &SkillName, aliases: &Aliases) -> Result<Vec<Release>, F
     }
 }
 
-fn choosable(release: &Release) -> Result<(), Failure> {
+fn require_not_deprecated(release: &Release) -> Result<(), Failure> {
     if release.deprecated {
         let failure = Code::CHANGE_REFUSED.because(format!("{} is deprecated", release.name()));
         return Err(failure.suggest(format!(
@@ -303,8 +308,9 @@ fn choosable(release: &Release) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Gives a new canary something to be compared with, however few calls it leaves to `stable`.
-fn recall(tx: &Tx, id: &SkillId, stable: &Version) -> Result<VecDeque<Sample>, Failure> {
+/// Samples of the stable version's latest calls, from the audit log. They give a new canary a baseline, however few
+/// calls it leaves to the stable version.
+fn recent_samples(tx: &Tx, id: &SkillId, stable: &Version) -> Result<VecDeque<Sample>, Failure> {
     let filter = Filter {
         skill: Some(id.to_string()),
         version: Some(stable.to_string()),
@@ -316,12 +322,9 @@ fn recall(tx: &Tx, id: &SkillId, stable: &Version) -> Result<VecDeque<Sample>, F
         .records(&filter)?
         .into_iter()
         .filter(|record| record.digest.is_some() && record.attempts > Some(0));
-    Ok(ran
-        .map(|record| {
-            record
-                .duration_ms
-                .filter(|_| record.code.is_none())
-                .map(|time| time as u32)
-        })
-        .collect())
+    let sample = |record: Record| match record.code {
+        None => record.duration_ms.map(|millis| millis as u32),
+        Some(_) => None,
+    };
+    Ok(ran.map(sample).collect())
 }
