@@ -1,4 +1,4 @@
-//! A skill's test cases. They are its author's, so they name no file outside its folder.
+//! A skill's test cases. The skill's author wrote them, so they may name no file outside its folder.
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read};
@@ -17,21 +17,22 @@ use crate::pipeline::Request;
 use crate::result::{CallResult, Code, Failure, Status};
 
 /// The most bytes that the files of all of a manifest's cases hold together.
-const MAX_FILES: u64 = 4 * Request::MAX_INPUT as u64;
+const MAX_FILE_BYTES: u64 = 4 * Request::MAX_INPUT as u64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
     #[serde(default)]
-    case: Vec<Spanned<Written>>,
+    case: Vec<Spanned<RawCase>>,
 }
 
+/// One `[[case]]` table, as its author wrote it.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Written {
+#[serde(deny_unknown_fields, expecting = "struct Written")]
+struct RawCase {
     name: Option<String>,
     input: Option<toml::Value>,
-    /// For what TOML cannot say, such as null.
+    /// The input as JSON, for values that TOML lacks, such as null.
     input_json: Option<String>,
     /// For each file field, a path or a list of them.
     #[serde(default)]
@@ -49,7 +50,7 @@ struct Written {
 
 pub struct Case {
     pub name: String,
-    /// JSON.
+    /// The input, as JSON text.
     pub input: String,
     pub expected: Expected,
 }
@@ -65,25 +66,9 @@ pub struct Expected {
     pub fallback: Option<Value>,
 }
 
-/// The cases beside `source`. There are none if it has no such file.
+/// Reads the test cases beside the manifest. A missing file means no cases.
 pub fn read(source: &Source) -> Result<Vec<Case>, Failure> {
-    let manifest = source
-        .path
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy();
-    // Where a folder has both, the cases of flow.yaml are in flow.tests.toml.
-    let endings = folder::NAMES.iter().filter(|ending| {
-        **ending == folder::MANIFEST || !source.folder.path.join(folder::MANIFEST).exists()
-    });
-    let name = match endings.into_iter().find_map(|ending| {
-        manifest
-            .strip_suffix(ending)
-            .filter(|stem| stem.is_empty() || stem.ends_with('.'))
-    }) {
-        Some(stem) => PathBuf::from(format!("{stem}tests.toml")),
-        None => Path::new(&*manifest).with_extension("tests.toml"),
-    };
+    let name = file_name(source);
     let path = source.folder.path.join(&name);
     let invalid = |message| Code::INVALID_MANIFEST.because(message);
     let bytes = match source.folder.read(&name) {
@@ -94,20 +79,41 @@ pub fn read(source: &Source) -> Result<Vec<Case>, Failure> {
     };
     let document = Document::new(path.to_string_lossy(), &bytes).map_err(invalid)?;
     let File { case } = document.parse().map_err(invalid)?;
-    let mut samples = Samples {
+    let mut input_files = InputFiles {
         folder: &source.folder,
-        budget: MAX_FILES,
+        bytes_left: MAX_FILE_BYTES,
     };
-    let cases = case.into_iter().enumerate().map(|(index, written)| {
-        let span = written.span();
-        let case = written.into_inner().into_case(index + 1, &mut samples);
+    let cases = case.into_iter().enumerate().map(|(index, raw)| {
+        let span = raw.span();
+        let case = raw.into_inner().into_case(index + 1, &mut input_files);
         case.map_err(|reason| invalid(document.at(span, &format!("this case {reason}"))))
     });
     cases.collect()
 }
 
-impl Written {
-    fn into_case(self, number: usize, samples: &mut Samples) -> Result<Case, String> {
+/// The name of the file that holds the test cases of `source`.
+fn file_name(source: &Source) -> PathBuf {
+    let manifest = source
+        .path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy();
+    // In a folder with both skill.toml and flow.yaml, the cases of flow.yaml are in flow.tests.toml.
+    let endings = folder::NAMES.iter().filter(|ending| {
+        **ending == folder::MANIFEST || !source.folder.path.join(folder::MANIFEST).exists()
+    });
+    match endings.into_iter().find_map(|ending| {
+        manifest
+            .strip_suffix(ending)
+            .filter(|stem| stem.is_empty() || stem.ends_with('.'))
+    }) {
+        Some(stem) => PathBuf::from(format!("{stem}tests.toml")),
+        None => Path::new(&*manifest).with_extension("tests.toml"),
+    }
+}
+
+impl RawCase {
+    fn into_case(self, number: usize, input_files: &mut InputFiles) -> Result<Case, String> {
         let convert = |value: &Option<toml::Value>| value.as_ref().map(to_json).transpose();
         let input = match (convert(&self.input)?, self.input_json) {
             (None, Some(text)) if self.files.is_empty() => text,
@@ -120,7 +126,7 @@ impl Written {
                     let fields = input
                         .as_object_mut()
                         .ok_or("has files, so its input must be a table")?;
-                    fields.insert(field, samples.inline(&paths)?);
+                    fields.insert(field, input_files.inline(&paths)?);
                 }
                 input.to_string()
             }
@@ -141,12 +147,13 @@ impl Written {
     }
 }
 
-struct Samples<'a> {
+/// Reads the files that cases name, to put their content into the cases' inputs.
+struct InputFiles<'a> {
     folder: &'a Folder,
-    budget: u64,
+    bytes_left: u64,
 }
 
-impl Samples<'_> {
+impl InputFiles<'_> {
     fn inline(&mut self, paths: &toml::Value) -> Result<Value, String> {
         let path = match paths {
             toml::Value::Array(paths) => {
@@ -161,15 +168,18 @@ impl Samples<'_> {
         let read = self
             .folder
             .file(path)
-            .and_then(|file| file.take(self.budget + 1).read_to_end(&mut content));
+            .and_then(|file| file.take(self.bytes_left + 1).read_to_end(&mut content));
         let size = read.map_err(|error| format!("cannot read {path:?}: {error}"))?;
-        let too_much = || {
+        let too_large = || {
             format!(
                 "brings the cases' files to more than {} MiB",
-                MAX_FILES >> 20
+                MAX_FILE_BYTES >> 20
             )
         };
-        self.budget = self.budget.checked_sub(size as u64).ok_or_else(too_much)?;
+        self.bytes_left = self
+            .bytes_left
+            .checked_sub(size as u64)
+            .ok_or_else(too_large)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         Ok(match String::from_utf8(content) {
             Ok(text) => json!({"name": name, "text": text}),
@@ -181,7 +191,7 @@ impl Samples<'_> {
 }
 
 impl Expected {
-    /// With neither, it is success. An error completes a sentence that begins with the case.
+    /// With neither a status nor a code, success is expected. An error completes a sentence that begins "this case".
     pub fn new(status: Option<String>, code: Option<String>) -> Result<Self, String> {
         if let Some(status) = status
             .as_ref()
@@ -199,7 +209,7 @@ impl Expected {
         })
     }
 
-    /// Whether `INVALID_INPUT` would pass.
+    /// Whether the case would pass if its input were refused with `INVALID_INPUT`.
     pub fn may_be_refused(&self) -> bool {
         match &self.code {
             Some(code) => code == Code::INVALID_INPUT.name,
@@ -207,7 +217,7 @@ impl Expected {
         }
     }
 
-    /// An error says how `result` differs.
+    /// Checks `result`. An error says how it differs from what is expected.
     pub fn check(&self, result: &CallResult) -> Result<(), String> {
         let got = || {
             result
@@ -223,7 +233,10 @@ impl Expected {
         if let Some(wanted) = status.or(self.code.as_ref().filter(|wanted| Some(*wanted) != code)) {
             return Err(format!("expected {wanted}, got {}", got()));
         }
-        for (wanted, strictness) in [(&self.payload, Match::Whole), (&self.contains, Match::Part)] {
+        for (wanted, strictness) in [
+            (&self.payload, Match::Exact),
+            (&self.contains, Match::Contains),
+        ] {
             if let Some(wanted) = wanted {
                 let payload = result
                     .payload
@@ -232,15 +245,15 @@ impl Expected {
                 strictness.compare(wanted, payload, "payload")?;
             }
         }
-        self.steps
-            .as_ref()
-            .map_or(Ok(()), |wanted| check_steps(wanted, result))?;
+        if let Some(wanted) = &self.steps {
+            check_steps(wanted, result)?;
+        }
         if let Some(wanted) = &self.fallback {
             let given = result
                 .fallback
                 .as_ref()
                 .and_then(|fallback| fallback.payload.as_ref());
-            Match::Part.compare(
+            Match::Contains.compare(
                 wanted,
                 given.ok_or("expected a fallback, got none")?,
                 "fallback",
@@ -258,7 +271,7 @@ impl Expected {
     }
 }
 
-/// Those that were skipped do not count.
+/// Compares the steps that a flow ran with `wanted`. Skipped steps do not count.
 fn check_steps(wanted: &[String], result: &CallResult) -> Result<(), String> {
     let run = Vec::from_iter(
         result
@@ -267,16 +280,17 @@ fn check_steps(wanted: &[String], result: &CallResult) -> Result<(), String> {
             .filter(|step| step.status != "skipped")
             .map(|step| step.id.clone()),
     );
-    (run == wanted)
-        .then_some(())
-        .ok_or_else(|| format!("expected the steps {wanted:?}, got {run:?}"))
+    if run != wanted {
+        return Err(format!("expected the steps {wanted:?}, got {run:?}"));
+    }
+    Ok(())
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Match {
-    Whole,
+    Exact,
     /// An object may have more keys, and a string more text around it.
-    Part,
+    Contains,
 }
 
 impl Match {
@@ -293,7 +307,7 @@ impl Match {
                 }
                 let extra = got
                     .keys()
-                    .find(|key| self == Self::Whole && !wanted.contains_key(*key));
+                    .find(|key| self == Self::Exact && !wanted.contains_key(*key));
                 return extra.map_or(Ok(()), |key| {
                     Err(format!(
                         "{path}/{} was not expected",
@@ -307,7 +321,7 @@ impl Match {
                     self.compare(wanted, got, &format!("{path}/{index}"))
                 });
             }
-            (Value::String(wanted), Value::String(got)) if self == Self::Part => {
+            (Value::String(wanted), Value::String(got)) if self == Self::Contains => {
                 got.contains(wanted)
             }
             // TOML's floats are doubles, and 2 is as good as 2.0.
@@ -316,9 +330,11 @@ impl Match {
             }
             _ => wanted == got,
         };
+        if same {
+            return Ok(());
+        }
         let [wanted, got] =
-            [wanted, got].map(|value| move || text::shorten(&value.to_string(), 300).into_owned());
-        same.then_some(())
-            .ok_or_else(|| format!("{path}: expected {}, got {}", wanted(), got()))
+            [wanted, got].map(|value| text::shorten(&value.to_string(), 300).into_owned());
+        Err(format!("{path}: expected {wanted}, got {got}"))
     }
 }

@@ -21,7 +21,7 @@ use crate::policy::granted::Granted;
 use crate::result::{Code, Failure};
 use crate::schema::Shape;
 
-/// Programs, and the option after which an argument is their code.
+/// Interpreters, each with the option whose argument it runs as code.
 const EVALUATORS: [(&str, &str); 9] = [
     ("sh", "-c"),
     ("bash", "-c"),
@@ -33,14 +33,15 @@ const EVALUATORS: [(&str, &str); 9] = [
     ("perl", "-e"),
     ("ruby", "-e"),
 ];
-/// Options that commonly stand between an interpreter and its script.
+/// Options with no argument that commonly come between an interpreter and its script.
 const SWITCHES: [&str; 8] = ["--", "-B", "-E", "-I", "-O", "-eu", "-u", "-x"];
+/// The most warnings about binaries for another architecture.
 const MAX_BINARIES: usize = 10;
 
 #[derive(Default)]
 pub struct Findings {
     pub mistakes: Vec<Failure>,
-    /// What may be meant, or is this host's lack.
+    /// Oddities that the author may have intended, and things that this host lacks.
     pub warnings: Vec<String>,
 }
 
@@ -56,7 +57,11 @@ pub fn check(
     };
     let granted = grants.unasked()?;
     match source.input_schema() {
-        Ok(schema) => checker.fields(&Shape::of(schema.as_ref())),
+        Ok(schema) => {
+            let shape = Shape::of(schema.as_ref());
+            checker.check_field_names(&shape);
+            checker.check_field_uses(&shape);
+        }
         Err(failure) => checker.findings.mistakes.push(failure),
     }
     let blank = source
@@ -81,15 +86,15 @@ pub fn check(
         }
         return Ok(findings);
     }
-    checker.input_as_code();
-    if let Err(cause) = checker.program(&granted) {
+    checker.check_input_as_code();
+    if let Err(cause) = checker.check_program(&granted) {
         checker
             .findings
             .mistakes
             .push(verdict::not_run(Error::Program(cause)));
     }
-    checker.binaries();
-    checker.services(config);
+    checker.check_binaries();
+    checker.check_clients(config);
     Ok(checker.findings)
 }
 
@@ -112,15 +117,10 @@ impl Checker<'_> {
             .push(format!("{}: {message}", self.source.manifest.id));
     }
 
-    /// Holds the templates to the input's schema.
-    fn fields(&mut self, root: &Shape) {
+    /// Checks that each field that the manifest names is in the input's schema.
+    fn check_field_names(&mut self, root: &Shape) {
         let manifest = &self.source.manifest;
-        let files: BTreeSet<_> = manifest
-            .input
-            .files
-            .iter()
-            .map(|field| field.0.as_str())
-            .collect();
+        let files = file_fields(self.source);
         let fields: BTreeSet<_> = manifest
             .fields()
             .map(Field::as_str)
@@ -148,7 +148,12 @@ impl Checker<'_> {
                 shape = shape.property(segment);
             }
         }
+    }
 
+    /// Checks that the schema gives each field the type and the presence that its use in the manifest needs.
+    fn check_field_uses(&mut self, root: &Shape) {
+        let manifest = &self.source.manifest;
+        let files = file_fields(self.source);
         if root.names().contains("out") && manifest.command.words.iter().any(Word::has_out) {
             self.warn(
                 "{{out}} is the output folder, so no template can give the field \"out\"".into(),
@@ -184,7 +189,7 @@ impl Checker<'_> {
         }
     }
 
-    fn services(&mut self, config: &Config) {
+    fn check_clients(&mut self, config: &Config) {
         let needs = &self.source.manifest.needs;
         for name in &needs.clients {
             match config.clients.get(name) {
@@ -200,7 +205,8 @@ impl Checker<'_> {
         }
     }
 
-    fn input_as_code(&mut self) {
+    /// Warns of a command such as `sh -c "{{field}}"`, which runs the caller's input as code.
+    fn check_input_as_code(&mut self) {
         let command = &self.source.manifest.command;
         let evaluator = EVALUATORS
             .iter()
@@ -223,7 +229,7 @@ impl Checker<'_> {
         }
     }
 
-    fn program(&mut self, granted: &Granted) -> Result<(), StartError> {
+    fn check_program(&mut self, granted: &Granted) -> Result<(), StartError> {
         let Source {
             manifest, folder, ..
         } = self.source;
@@ -253,7 +259,7 @@ impl Checker<'_> {
         if !manifest.env.keys().any(|name| name.0 == "PATH") && !is_installed(&program, granted) {
             self.warn(format!("{program:?} is not among this host's programs; install it, or pass its prefix with --runtime DIR"));
         }
-        // After any other option, the next word may be that option's own.
+        // The word after an option that is not in `SWITCHES` may be that option's argument, and not the script.
         let mut constants = manifest.command.words.iter().map_while(Word::constant);
         let first = constants
             .find(|word| !SWITCHES.contains(word))
@@ -276,8 +282,8 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// A skill may ship a binary for each architecture, so one that is not the program only warns.
-    fn binaries(&mut self) {
+    /// Warns of binaries for another architecture. They are no mistake, as a skill may ship one for each architecture.
+    fn check_binaries(&mut self) {
         let folder = &self.source.folder;
         let paths = folder.paths(|folder| !folder.ends_with(".git"));
         let paths = paths.inspect_err(|error| {
@@ -296,10 +302,15 @@ impl Checker<'_> {
     }
 }
 
-/// Looks only in the folders that the operator shows to every skill.
+fn file_fields(source: &Source) -> BTreeSet<&str> {
+    let files = source.manifest.input.files.iter();
+    files.map(|field| field.0.as_str()).collect()
+}
+
+/// Whether `program` is on this host. Only folders that the operator lets every skill see are searched.
 fn is_installed(program: &str, granted: &Granted) -> bool {
     let bins = granted.runtimes.iter().map(|runtime| runtime.bin.clone());
-    let is_shown = |path: &PathBuf| {
+    let is_visible = |path: &PathBuf| {
         path.components().all(|part| part != Component::ParentDir)
             && (granted.system.iter().any(|folder| path.starts_with(folder))
                 || granted.covers(path, sandbox_runner::Access::Read))
@@ -307,5 +318,5 @@ fn is_installed(program: &str, granted: &Granted) -> bool {
     let candidates = bins
         .chain(std::env::split_paths(PATH))
         .map(|folder| folder.join(program));
-    candidates.filter(is_shown).any(|path| path.is_file())
+    candidates.filter(is_visible).any(|path| path.is_file())
 }

@@ -1,4 +1,4 @@
-//! The mistakes in a flow that show only beside the skills that it calls.
+//! The mistakes in a flow that can be found only by comparing it with the skills that it calls.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,10 +15,10 @@ use crate::result::Failure;
 use crate::schema::{Schema, Shape};
 use serde_json::Value;
 
-/// The manifest of a published skill.
+/// Finds the manifest of a published skill.
 pub type Lookup<'a> = &'a dyn Fn(&SkillName) -> Result<Source, Failure>;
 
-/// What a skill says of its calls.
+/// What a skill's manifest promises about its calls.
 struct Contract {
     input: Option<Schema>,
     output: Option<Schema>,
@@ -30,63 +30,35 @@ struct Contract {
 struct Checker<'a> {
     source: &'a Source,
     plan: &'a Plan,
-    own: Contract,
-    /// By the name that the flow has for it.
+    flow_contract: Contract,
+    /// The contract of each skill that the flow calls, by the name that the flow uses for it.
     contracts: BTreeMap<String, Contract>,
 }
 
-/// Each with its file and line.
+/// The flow's mistakes, each with its file and line.
 pub fn mistakes(source: &Source, plan: &Plan, lookup: Lookup) -> Vec<String> {
     let mut mistakes = plan.mistakes.clone();
-    let mut contracts = BTreeMap::new();
-    for Lined {
-        value: callee,
-        line,
-    } in plan.actions().map(|action| &action.skill)
-    {
-        let contract = match callee {
-            _ if contracts.contains_key(&callee.to_string()) => None,
-            Callee::Own(path) => source.parts.get(path).map(Contract::of),
-            Callee::Published(name) => {
-                let unknown = |failure: Failure| {
-                    mistakes.push(
-                        source
-                            .document
-                            .on_line(*line, &format!("unknown skill {name}: {}", failure.message)),
-                    )
-                };
-                lookup(name)
-                    .map_err(unknown)
-                    .ok()
-                    .as_ref()
-                    .map(Contract::of)
-            }
-        };
-        contracts.extend(contract.map(|contract| (callee.to_string(), contract)));
-    }
+    let contracts = callee_contracts(source, plan, lookup, &mut mistakes);
     let checker = Checker {
         source,
         plan,
-        own: Contract::of(source),
+        flow_contract: Contract::of(source),
         contracts,
     };
     plan.actions()
-        .for_each(|action| checker.action(action, &mut mistakes));
+        .for_each(|action| checker.check_action(action, &mut mistakes));
     for step in &plan.steps {
         let dedupes = checker
             .contracts
             .get(&step.action.skill.value.to_string())
             .is_some_and(|contract| contract.dedupes);
-        let mistake = |undo: &Action| {
-            source.document.on_line(
-                undo.skill.line,
-                &format!("the step {:?} {UNDO_WITH_DEDUPE}", step.id.value),
-            )
-        };
-        mistakes.extend(step.undo.as_ref().filter(|_| dedupes).map(mistake));
+        if dedupes && let Some(undo) = &step.undo {
+            let message = format!("the step {:?} {UNDO_WITH_DEDUPE}", step.id.value);
+            mistakes.push(source.document.on_line(undo.skill.line, &message));
+        }
     }
     for when in plan.steps.iter().flat_map(|step| &step.when) {
-        checker.value(
+        checker.check_value(
             &when.value.value,
             &Shape::default(),
             "",
@@ -95,9 +67,9 @@ pub fn mistakes(source: &Source, plan: &Plan, lookup: Lookup) -> Vec<String> {
         );
     }
     if let Some(Lined { value, line }) = &plan.output {
-        checker.value(
+        checker.check_value(
             value,
-            &Shape::of(checker.own.output.as_ref()),
+            &Shape::of(checker.flow_contract.output.as_ref()),
             "the flow's output",
             *line,
             &mut mistakes,
@@ -106,7 +78,41 @@ pub fn mistakes(source: &Source, plan: &Plan, lookup: Lookup) -> Vec<String> {
     mistakes
 }
 
-/// What may be meant.
+/// The contract of each skill that the flow calls. A published skill that cannot be found adds to `mistakes`.
+fn callee_contracts(
+    source: &Source,
+    plan: &Plan,
+    lookup: Lookup,
+    mistakes: &mut Vec<String>,
+) -> BTreeMap<String, Contract> {
+    let mut contracts = BTreeMap::new();
+    for Lined {
+        value: callee,
+        line,
+    } in plan.actions().map(|action| &action.skill)
+    {
+        if contracts.contains_key(&callee.to_string()) {
+            continue;
+        }
+        let contract = match callee {
+            Callee::Own(path) => source.parts.get(path).map(Contract::of),
+            Callee::Published(name) => match lookup(name) {
+                Ok(published) => Some(Contract::of(&published)),
+                Err(failure) => {
+                    let message = format!("unknown skill {name}: {}", failure.message);
+                    mistakes.push(source.document.on_line(*line, &message));
+                    None
+                }
+            },
+        };
+        if let Some(contract) = contract {
+            contracts.insert(callee.to_string(), contract);
+        }
+    }
+    contracts
+}
+
+/// Warns of each step that no route names, and that so runs beside the step which its predecessor routes to.
 pub fn warnings(source: &Source, plan: &Plan) -> Vec<String> {
     let beside = plan
         .steps
@@ -129,7 +135,7 @@ pub fn warnings(source: &Source, plan: &Plan) -> Vec<String> {
 }
 
 impl Contract {
-    /// A schema that does not load says nothing here, and is its own skill's mistake.
+    /// A schema that does not load is treated as absent. Checking its own skill reports it.
     fn of(source: &Source) -> Self {
         let manifest = &source.manifest;
         let text = || {
@@ -155,7 +161,7 @@ impl Contract {
 }
 
 impl Checker<'_> {
-    fn action(&self, action: &Action, mistakes: &mut Vec<String>) {
+    fn check_action(&self, action: &Action, mistakes: &mut Vec<String>) {
         let name = action.skill.value.to_string();
         let document = &self.source.document;
         let contract = self.contracts.get(&name);
@@ -168,12 +174,12 @@ impl Checker<'_> {
                 &format!("retry_policy has no effect, as {name} is not idempotent"),
             ));
         }
-        // The schema of a file field may be for its path.
+        // A file field's schema may describe the path that the skill gets, so such a skill's input is not checked.
         let schema = contract
             .filter(|contract| contract.files.is_empty())
             .and_then(|contract| contract.input.as_ref());
         if let Some(Lined { value, line }) = &action.input {
-            self.value(
+            self.check_value(
                 value,
                 &Shape::of(schema),
                 &format!("the input of {name}"),
@@ -183,12 +189,13 @@ impl Checker<'_> {
         }
     }
 
-    /// Holds `stencil` to the schemas that it reads, and to what `place` wants.
-    fn value(
+    /// Checks `template` against the schemas of the fields that it reads, and against `wanted`. `location` names the
+    /// value in messages.
+    fn check_value(
         &self,
-        stencil: &JsonTemplate,
+        template: &JsonTemplate,
         wanted: &Shape,
-        place: &str,
+        location: &str,
         line: usize,
         mistakes: &mut Vec<String>,
     ) {
@@ -196,12 +203,12 @@ impl Checker<'_> {
             return;
         }
         let document = &self.source.document;
-        let (given, line) = match stencil {
-            JsonTemplate::Constant(value) => ([kind(value)].into(), line),
+        let (given, line) = match template {
+            JsonTemplate::Constant(value) => ([json_type(value)].into(), line),
             JsonTemplate::List(items) => {
-                items
-                    .iter()
-                    .for_each(|item| self.value(item, &wanted.item(), place, line, mistakes));
+                items.iter().for_each(|item| {
+                    self.check_value(item, &wanted.item(), location, line, mistakes)
+                });
                 (["array"].into(), line)
             }
             JsonTemplate::Object(fields) => {
@@ -215,24 +222,24 @@ impl Checker<'_> {
                         mistakes.push(document.on_line(
                             line,
                             &format!(
-                                "{place} has no field {key:?}{}",
+                                "{location} has no field {key:?}{}",
                                 text::did_you_mean(key, names.iter().copied())
                             ),
                         ));
                     }
-                    self.value(
+                    self.check_value(
                         field,
                         &wanted.property(key),
-                        &format!("{key:?} in {place}"),
+                        &format!("{key:?} in {location}"),
                         line,
                         mistakes,
                     );
                 }
                 (["object"].into(), line)
             }
-            JsonTemplate::Text(template) => {
+            JsonTemplate::Text(string) => {
                 let mut types = BTreeSet::new();
-                for field in template.fields().take(MAX_MISTAKES) {
+                for field in string.fields().take(MAX_MISTAKES) {
                     let braced = field.in_braces();
                     match self.shape(field) {
                         Ok(shape) => types = shape.types(),
@@ -242,28 +249,28 @@ impl Checker<'_> {
                         )),
                     }
                 }
-                (template.whole().map_or(["string"].into(), |_| types), line)
+                (string.whole().map_or(["string"].into(), |_| types), line)
             }
         };
         let wanted = wanted.types();
-        let is_number = |kind: &&str| ["integer", "number"].contains(kind);
+        let is_number = |name: &&str| ["integer", "number"].contains(name);
         let fits = !given.is_disjoint(&wanted)
             || (given.iter().any(is_number) && wanted.iter().any(is_number));
         if !(fits || given.is_empty() || wanted.is_empty()) {
             let [given, wanted] = [given, wanted].map(|types| Vec::from_iter(types).join(" or "));
-            let what = stencil.whole().map_or("this".into(), Field::in_braces);
+            let what = template.whole().map_or("this".into(), Field::in_braces);
             mistakes.push(document.on_line(
                 line,
-                &format!("{what} has the type {given}, and {place} has the type {wanted}"),
+                &format!("{what} has the type {given}, and {location} has the type {wanted}"),
             ));
         }
     }
 
-    /// An error completes a sentence that begins with the placeholder.
+    /// The shape of the value that `field` reads. An error completes a sentence that begins with the placeholder.
     fn shape(&self, field: &Field) -> Result<Shape<'_>, String> {
-        let (schema, whose, segments) = match self.plan.origin(field) {
+        let (schema, schema_name, segments) = match self.plan.origin(field) {
             Ok((Origin::Input, rest)) => (
-                self.own.input.as_ref(),
+                self.flow_contract.input.as_ref(),
                 "the flow's input schema".into(),
                 rest,
             ),
@@ -284,12 +291,12 @@ impl Checker<'_> {
             .try_fold(Shape::of(schema), |shape, segment| {
                 let names = shape.names();
                 let types = shape.types();
-                let is_flat = !(types.is_empty() || types.contains("object"));
+                let lacks_fields = !(types.is_empty() || types.contains("object"));
                 if types.contains("array") && segment.parse::<usize>().is_ok() {
                     Ok(shape.item())
-                } else if !names.contains(segment) && (is_flat || !names.is_empty()) {
+                } else if !names.contains(segment) && (lacks_fields || !names.is_empty()) {
                     Err(format!(
-                        "reads {segment:?}, which is not in {whose}{}",
+                        "reads {segment:?}, which is not in {schema_name}{}",
                         text::did_you_mean(segment, names)
                     ))
                 } else {
@@ -299,7 +306,7 @@ impl Checker<'_> {
     }
 }
 
-fn kind(constant: &Value) -> &'static str {
+fn json_type(constant: &Value) -> &'static str {
     match constant {
         Value::Null => "null",
         Value::Bool(_) => "boolean",

@@ -1,5 +1,5 @@
-//! Seeded inputs, made from a schema. They lean to the edges, where programs break. Not every one is
-//! valid: the schema has the last word, and a refused input is made again.
+//! Generates inputs from a schema and a seed. They favour edge cases, where programs break. Not every one is valid: the
+//! pipeline validates each, and `sandbox test` replaces one that is refused.
 
 use std::collections::BTreeMap;
 
@@ -13,13 +13,14 @@ use crate::manifest::command::Word;
 use crate::registry::Skill;
 use crate::schema::{Pattern, Shape};
 
-/// The steps, and about the bytes, of one input. The schema is hostile.
+/// The most steps, and roughly the most bytes, that one input may take. The schema is hostile.
 const BUDGET: usize = 100_000;
-/// From this depth on, only what is required is made; and beyond the other, nothing.
-const SHALLOW: usize = 4;
+/// From this depth on, only required properties and items are generated.
+const MAX_OPTIONAL_DEPTH: usize = 4;
+/// Beyond this depth, nothing is generated.
 const MAX_DEPTH: usize = 20;
-/// The most that `*` or `+` adds to its least.
-const MORE_REPEATS: u32 = 8;
+/// The most repeats that `*` or `+` gets beyond its minimum.
+const MAX_EXTRA_REPEATS: u32 = 8;
 
 const STRINGS: [&str; 12] = [
     "",
@@ -77,9 +78,9 @@ pub struct Generator<'a> {
     budget: usize,
 }
 
-/// A schema with its `$ref`, its `allOf` and one of its alternatives folded in.
+/// A schema merged with its `$ref`, its `allOf` and one of its alternatives.
 #[derive(Default)]
-struct Flat<'a> {
+struct MergedSchema<'a> {
     keywords: BTreeMap<&'a str, &'a Value>,
     properties: BTreeMap<&'a str, &'a Value>,
     required: Vec<&'a str>,
@@ -116,16 +117,19 @@ impl<'a> Generator<'a> {
                 .fields()
                 .filter_map(|field| field.segments().next())
             {
-                fields.insert(name.into(), self.string(&Flat::default()));
+                fields.insert(name.into(), self.string(&MergedSchema::default()));
             }
             for list in manifest.command.words.iter().flat_map(Word::lists) {
-                fields.insert(list.as_str().into(), json!([self.string(&Flat::default())]));
+                fields.insert(
+                    list.as_str().into(),
+                    json!([self.string(&MergedSchema::default())]),
+                );
             }
         }
         for (index, field) in manifest.input.files.iter().enumerate() {
             let old = fields.get(&field.0);
             if old.is_some() || self.random.random() {
-                let file = json!({"name": format!("file{index}.txt"), "text": self.string(&Flat::default())});
+                let file = json!({"name": format!("file{index}.txt"), "text": self.string(&MergedSchema::default())});
                 let shape = Shape::of(self.skill.definition.input.as_ref()).property(&field.0);
                 fields.insert(
                     field.0.clone(),
@@ -141,16 +145,16 @@ impl<'a> Generator<'a> {
     }
 
     fn value(&mut self, schema: &'a Value, depth: usize) -> Value {
-        let mut flat = Flat::default();
-        self.fold(schema, &mut flat, 0);
+        let mut merged = MergedSchema::default();
+        self.merge(schema, &mut merged, 0);
         if depth > MAX_DEPTH || !self.spend(1) {
             return Value::Null;
         }
         let examples = [
-            flat.list("examples"),
-            flat.get("default").map_or(&[], std::slice::from_ref),
+            merged.list("examples"),
+            merged.get("default").map_or(&[], std::slice::from_ref),
         ];
-        let given = match (flat.get("const"), flat.list("enum")) {
+        let given = match (merged.get("const"), merged.list("enum")) {
             (Some(only), _) => Some(only),
             (None, []) if !self.random.random_ratio(1, 3) => None,
             (None, []) => examples
@@ -165,34 +169,34 @@ impl<'a> Generator<'a> {
                 Value::Null
             };
         }
-        let named = flat
+        let named = merged
             .list("type")
             .choose(&mut self.random)
-            .or(flat.get("type"))
+            .or(merged.get("type"))
             .and_then(Value::as_str);
         let hinted = || {
             HINTS
                 .iter()
-                .find(|(keyword, _)| flat.get(keyword).is_some())
+                .find(|(keyword, _)| merged.get(keyword).is_some())
                 .map(|(_, kind)| *kind)
         };
         let any = ["string", "integer", "boolean", "object"]
             .choose(&mut self.random)
             .copied();
         match named.or_else(hinted).or(any) {
-            Some("object") => self.object(&flat, depth),
-            Some("array") => self.array(&flat, depth),
-            Some("string") => self.string(&flat),
-            Some("integer") => self.number(&flat, Some(1.0)),
-            Some("number") => self.number(&flat, None),
+            Some("object") => self.object(&merged, depth),
+            Some("array") => self.array(&merged, depth),
+            Some("string") => self.string(&merged),
+            Some("integer") => self.number(&merged, Some(1.0)),
+            Some("number") => self.number(&merged, None),
             Some("boolean") => self.random.random::<bool>().into(),
             _ => Value::Null,
         }
     }
 
-    /// An `$id` gives a pointer another base. Here it then leads where loading the schema never
-    /// looked, so nothing that loading bounded can be relied on.
-    fn fold(&mut self, schema: &'a Value, flat: &mut Flat<'a>, chain: usize) {
+    /// Merges `schema` into `merged`. This ignores `$id`, which changes a pointer's base, so a `$ref` can lead to parts
+    /// that loading never checked. No bound that loading enforced can be relied on here.
+    fn merge(&mut self, schema: &'a Value, merged: &mut MergedSchema<'a>, nesting: usize) {
         let entries = |value: &'a Value| {
             value
                 .as_object()
@@ -201,7 +205,7 @@ impl<'a> Generator<'a> {
                 .map(|(key, value)| (key.as_str(), value))
         };
         let list = |key| schema[key].as_array().map_or(&[][..], Vec::as_slice);
-        if chain > MAX_DEPTH
+        if nesting > MAX_DEPTH
             || !self.spend(
                 1 + entries(schema).count()
                     + entries(&schema["properties"]).count()
@@ -222,80 +226,84 @@ impl<'a> Generator<'a> {
             .chain(list("allOf"))
             .chain(chosen.into_iter().flatten())
         {
-            self.fold(part, flat, chain + 1);
+            self.merge(part, merged, nesting + 1);
         }
-        flat.keywords.extend(entries(schema));
-        flat.properties.extend(entries(&schema["properties"]));
-        flat.required
+        merged.keywords.extend(entries(schema));
+        merged.properties.extend(entries(&schema["properties"]));
+        merged
+            .required
             .extend(list("required").iter().filter_map(Value::as_str));
     }
 
-    fn object(&mut self, flat: &Flat<'a>, depth: usize) -> Value {
-        let mut names: Vec<_> = flat.properties.keys().copied().collect();
-        names.retain(|_| depth < SHALLOW && self.random.random());
+    fn object(&mut self, merged: &MergedSchema<'a>, depth: usize) -> Value {
+        let mut names: Vec<_> = merged.properties.keys().copied().collect();
+        names.retain(|_| depth < MAX_OPTIONAL_DEPTH && self.random.random());
         let mut fields = Map::new();
-        for name in flat.required.iter().copied().chain(names) {
+        for name in merged.required.iter().copied().chain(names) {
             if !fields.contains_key(name) && self.spend(name.len()) {
-                let schema = flat.properties.get(name).copied().unwrap_or(&Value::Null);
+                let schema = merged.properties.get(name).copied().unwrap_or(&Value::Null);
                 fields.insert(name.into(), self.value(schema, depth + 1));
             }
         }
         fields.into()
     }
 
-    fn array(&mut self, flat: &Flat<'a>, depth: usize) -> Value {
-        let least = flat.count("minItems").unwrap_or(0).min(BUDGET);
-        let more = if depth < SHALLOW {
+    fn array(&mut self, merged: &MergedSchema<'a>, depth: usize) -> Value {
+        let min = merged.count("minItems").unwrap_or(0).min(BUDGET);
+        let more = if depth < MAX_OPTIONAL_DEPTH {
             self.random.random_range(0..4)
         } else {
             0
         };
-        let length = (least + more)
-            .min(flat.count("maxItems").unwrap_or(usize::MAX))
+        let length = (min + more)
+            .min(merged.count("maxItems").unwrap_or(usize::MAX))
             .min(self.budget);
-        let mut first = flat.list("prefixItems").iter().chain(flat.list("items"));
-        let rest = flat.get("items").unwrap_or(&Value::Null);
+        let mut first = merged
+            .list("prefixItems")
+            .iter()
+            .chain(merged.list("items"));
+        let rest = merged.get("items").unwrap_or(&Value::Null);
         (0..length)
             .map(|_| self.value(first.next().unwrap_or(rest), depth + 1))
             .collect()
     }
 
-    fn string(&mut self, flat: &Flat) -> Value {
+    fn string(&mut self, merged: &MergedSchema) -> Value {
         let format = FORMATS
             .iter()
-            .find(|(name, _)| flat.get("format").is_some_and(|format| format == name));
+            .find(|(name, _)| merged.get("format").is_some_and(|format| format == name));
         let samples = format.map_or(&STRINGS[..], |(_, samples)| samples);
         let sample = samples
             .choose(&mut self.random)
             .copied()
             .unwrap_or_default();
-        let text = flat
+        let text = merged
             .get("pattern")
-            .and_then(|pattern| self.matching(pattern.as_str()?))
+            .and_then(|pattern| self.string_matching(pattern.as_str()?))
             .unwrap_or_else(|| {
-                let least = flat.count("minLength").unwrap_or(0);
-                let most = flat.count("maxLength").unwrap_or(1000);
+                let min = merged.count("minLength").unwrap_or(0);
+                let max = merged.count("maxLength").unwrap_or(1000);
                 let length = if format.is_none() && self.random.random_ratio(1, 10) {
-                    most
+                    max
                 } else {
-                    sample.chars().count().min(most)
+                    sample.chars().count().min(max)
                 };
                 sample
                     .chars()
                     .chain(std::iter::repeat('x'))
-                    .take(length.max(least).min(self.budget))
+                    .take(length.max(min).min(self.budget))
                     .collect()
             });
         self.spend(text.len());
         text.into()
     }
 
-    fn matching(&mut self, pattern: &str) -> Option<String> {
+    fn string_matching(&mut self, pattern: &str) -> Option<String> {
         if !self.spend(100 + pattern.len()) || Pattern::new(pattern).is_err() {
             return None;
         }
         let pattern = jsonschema_regex::to_rust_regex(pattern).ok()?;
-        let pattern = finite(&regex_syntax::parse(&pattern).ok()?);
+        let pattern = bound_repetitions(&regex_syntax::parse(&pattern).ok()?);
         pattern
             .properties()
             .maximum_len()
@@ -306,12 +314,12 @@ impl<'a> Generator<'a> {
         )
     }
 
-    fn number(&mut self, flat: &Flat, step: Option<f64>) -> Value {
-        let bound = |keys: [&str; 2]| keys.into_iter().find_map(|key| flat.get(key)?.as_f64());
-        let least = bound(["minimum", "exclusiveMinimum"]);
-        let most = bound(["maximum", "exclusiveMaximum"]);
-        let low = least.unwrap_or(most.unwrap_or(0.0).min(0.0) - 1000.0);
-        let high = most.unwrap_or(low.max(0.0) + 1000.0);
+    fn number(&mut self, merged: &MergedSchema, step: Option<f64>) -> Value {
+        let bound = |keys: [&str; 2]| keys.into_iter().find_map(|key| merged.get(key)?.as_f64());
+        let min = bound(["minimum", "exclusiveMinimum"]);
+        let max = bound(["maximum", "exclusiveMaximum"]);
+        let low = min.unwrap_or(max.unwrap_or(0.0).min(0.0) - 1000.0);
+        let high = max.unwrap_or(low.max(0.0) + 1000.0);
         let between = low + (high - low) * self.random.random::<f64>();
         let picked = [low, high, 0.0, 1.0, -1.0, between, between, between]
             .choose(&mut self.random)
@@ -319,7 +327,7 @@ impl<'a> Generator<'a> {
         let picked = picked
             .filter(|picked| (low..=high).contains(picked))
             .unwrap_or(between);
-        let step = flat.get("multipleOf").and_then(Value::as_f64).or(step);
+        let step = merged.get("multipleOf").and_then(Value::as_f64).or(step);
         // Rounded, or three tenths would be 0.30000000000000004.
         let number = step.map_or(picked, |step| {
             ((picked / step).round() * step * 1e9).round() / 1e9
@@ -331,14 +339,14 @@ impl<'a> Generator<'a> {
         }
     }
 
-    /// Whether there was that much left.
+    /// Takes `steps` from the budget, and returns whether any is left.
     fn spend(&mut self, steps: usize) -> bool {
         self.budget = self.budget.saturating_sub(steps);
         self.budget > 0
     }
 }
 
-impl<'a> Flat<'a> {
+impl<'a> MergedSchema<'a> {
     fn get(&self, keyword: &str) -> Option<&'a Value> {
         self.keywords.get(keyword).copied()
     }
@@ -354,17 +362,21 @@ impl<'a> Flat<'a> {
     }
 }
 
-/// With an end to each repetition, and without `^`, `$` or `\b`, which `rand_regex` does not take.
-fn finite(pattern: &Hir) -> Hir {
+/// `pattern` with an upper bound on each repetition, and without `^`, `$` or `\b`, which `rand_regex` does not take.
+fn bound_repetitions(pattern: &Hir) -> Hir {
     match pattern.kind() {
         HirKind::Look(_) => Hir::empty(),
-        HirKind::Capture(group) => finite(&group.sub),
+        HirKind::Capture(group) => bound_repetitions(&group.sub),
         HirKind::Repetition(repeat) => Hir::repetition(Repetition {
-            max: repeat.max.or(Some(repeat.min.saturating_add(MORE_REPEATS))),
-            ..repeat.with(finite(&repeat.sub))
+            max: repeat
+                .max
+                .or(Some(repeat.min.saturating_add(MAX_EXTRA_REPEATS))),
+            ..repeat.with(bound_repetitions(&repeat.sub))
         }),
-        HirKind::Concat(parts) => Hir::concat(parts.iter().map(finite).collect()),
-        HirKind::Alternation(parts) => Hir::alternation(parts.iter().map(finite).collect()),
+        HirKind::Concat(parts) => Hir::concat(parts.iter().map(bound_repetitions).collect()),
+        HirKind::Alternation(parts) => {
+            Hir::alternation(parts.iter().map(bound_repetitions).collect())
+        }
         _ => pattern.clone(),
     }
 }

@@ -1,11 +1,11 @@
-//! A new skill that works, with its tests.
+//! Writes a starter skill that works, with its tests.
 
 use std::fs;
 use std::path::Path;
 
 use clap::ValueEnum;
 
-use super::id_segment;
+use super::id::id_segment;
 use crate::base::id::SkillId;
 use crate::manifest::folder::{Folder, MANIFEST};
 use crate::result::{Code, Failure};
@@ -17,7 +17,7 @@ pub enum Language {
     Sh,
 }
 
-/// Returns the names of the files that it wrote. If one of them exists, it writes none.
+/// Returns the names of the files that were written. If one of them exists already, none is written.
 pub fn init(path: &Path, language: Language) -> Result<Vec<&'static str>, Failure> {
     let refuse = |reason: String| {
         Code::INVALID_CONFIG.because(format!(

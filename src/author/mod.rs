@@ -1,20 +1,10 @@
-//! For those who write a skill or have just downloaded one. Nothing here runs a skill's code.
+//! Tools for someone who is writing a skill or has just downloaded one. Nothing here runs a skill's code.
 
 pub mod asks;
 pub mod cases;
 pub mod check;
 mod check_flow;
 pub mod generate;
+mod id;
 pub mod import;
 pub mod init;
-
-/// `name` as one segment of an id, which is empty if no character of it can be kept.
-fn id_segment(name: &str) -> String {
-    let name = name.to_lowercase();
-    let words =
-        name.split(|character: char| !character.is_ascii_alphanumeric() && character != '_');
-    words
-        .filter(|word| !word.is_empty())
-        .collect::<Vec<_>>()
-        .join("-")
-}

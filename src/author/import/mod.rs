@@ -1,8 +1,8 @@
 //! Manifests for the scripts of an Agent Skill: a folder with a `SKILL.md`.
 
-mod front;
 mod python;
 mod scripts;
+mod skill_md;
 mod usage;
 
 use std::collections::HashSet;
@@ -11,14 +11,14 @@ use std::path::{Path, PathBuf};
 
 use toml::Value;
 
-use super::id_segment;
+use super::id::id_segment;
 use crate::base::id::SkillId;
 use crate::base::text;
 use crate::manifest::folder::Folder;
 use crate::manifest::template::Template;
 use crate::result::{Code, Failure};
-use front::SkillFile;
-use scripts::{Script, Scripts, Start};
+use scripts::{Invocation, Script, Scripts};
+use skill_md::SkillFile;
 
 /// The most bytes in each of an id's two parts, and in a description.
 const MAX_NAME: usize = 64;
@@ -27,7 +27,7 @@ const MAX_DESCRIPTION: usize = 4096;
 
 pub struct Import {
     pub manifests: Vec<Imported>,
-    /// The scripts that seem only to serve others.
+    /// The scripts that seem only to be loaded by other scripts.
     pub helpers: Vec<PathBuf>,
 }
 
@@ -58,7 +58,7 @@ pub fn import(
     let scripts = Scripts::find(&folder, &skill.body, warnings)
         .map_err(|error| invalid(error.to_string()))?;
 
-    // Nothing is written unless all can be.
+    // Every id is validated before any manifest is written.
     let entries: Vec<_> = scripts.entries().collect();
     let names = script_names(&entries);
     let ids = names
@@ -69,11 +69,14 @@ pub fn import(
     let write = |((script, name), id): ((&Script, String), SkillId)| {
         warnings.extend(
             script
-                .flaw()
-                .map(|flaw| format!("{:?} {flaw}", script.path)),
+                .problem()
+                .map(|problem| format!("{:?} {problem}", script.path)),
         );
         let file = format!("{name}.skill.toml");
-        match folder.create(&file, &manifest(&id, &skill, script, scripts.start(script))) {
+        match folder.create(
+            &file,
+            &manifest(&id, &skill, script, scripts.invocation(script)),
+        ) {
             Ok(()) => Ok(Imported {
                 file,
                 new_id: Some(id),
@@ -118,15 +121,15 @@ fn open(path: &Path, warnings: &mut Vec<String>) -> Result<(Folder, SkillFile), 
         return Err(failure.suggest("Name one skill's own folder, and not a collection's."));
     };
     let shown = path.join(name);
-    let mut remarks = Vec::new();
+    let mut file_warnings = Vec::new();
     let bytes = folder
         .read(Path::new(name))
         .map_err(|error| format!("cannot be read: {error}"));
-    let skill = bytes.and_then(|bytes| SkillFile::parse(&bytes, &mut remarks));
+    let skill = bytes.and_then(|bytes| SkillFile::parse(&bytes, &mut file_warnings));
     warnings.extend(
-        remarks
+        file_warnings
             .iter()
-            .map(|remark| format!("{} {remark}", shown.display())),
+            .map(|warning| format!("{} {warning}", shown.display())),
     );
     let skill = skill.map_err(|reason| {
         Code::INVALID_MANIFEST.because(format!("{} {reason}", shown.display()))
@@ -160,20 +163,20 @@ fn skill_name(
     Ok(name)
 }
 
-/// For each script, the shortest of its stem, its stem with its folders, and its whole path, that
-/// no other has.
+/// Names each script by the shortest form that no other script shares: its stem, its stem with its folders, or its
+/// whole path. If there is none, the stem gets a number.
 fn script_names(scripts: &[&Script]) -> Vec<String> {
     let forms = |script: &&Script| {
         let is_package = script.stem() == "__main__" && script.folder().file_name().is_some();
-        let bare = if is_package {
+        let without_extension = if is_package {
             script.folder().into()
         } else {
             script.path.with_extension("")
         };
-        let stem = Path::new(bare.file_name().unwrap_or_default());
+        let stem = Path::new(without_extension.file_name().unwrap_or_default());
         let path = &script.path;
         let short = |path| Path::strip_prefix(path, "scripts").unwrap_or(path);
-        [stem, short(&bare), short(path), path].map(|path| {
+        [stem, short(&without_extension), short(path), path].map(|path| {
             text::tail(&id_segment(&path.to_string_lossy()), MAX_SCRIPT_NAME).to_owned()
         })
     };
@@ -200,7 +203,7 @@ fn script_names(scripts: &[&Script]) -> Vec<String> {
     all.iter().map(name).collect()
 }
 
-fn manifest(id: &SkillId, skill: &SkillFile, script: &Script, start: Start) -> String {
+fn manifest(id: &SkillId, skill: &SkillFile, script: &Script, invocation: Invocation) -> String {
     let mut paragraphs = vec![text::shorten(&skill.description, MAX_DESCRIPTION).into_owned()];
     paragraphs.push(format!("This runs {}.", script.path.display()));
     paragraphs.extend(usage::describe(script));
@@ -210,11 +213,11 @@ fn manifest(id: &SkillId, skill: &SkillFile, script: &Script, start: Start) -> S
         "",
     );
 
-    let words = start
+    let words = invocation
         .words
         .iter()
         .map(|word| Value::from(Template::escape(word)).to_string());
-    let env = start
+    let env = invocation
         .python_path
         .map(|path| format!("env.PYTHONPATH = {}\n", Value::from(path)));
     format!(

@@ -1,14 +1,14 @@
-//! What a Python file's tokens say of it: whether it is a program, what it imports, and the
-//! arguments that it declares. This is no parser, and any text at all gives an answer.
+//! Reads a Python file's tokens, to learn whether it is a program, what it imports, and which arguments it declares.
+//! This is not a parser, and it gives an answer for any text.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-/// The most imports, and arguments, that are kept of one file.
-const MAX_KEPT: usize = 500;
-/// Calls at the top of a module that only set things up.
-const SET_UP: [&str; 6] = [
+/// The most imports, and the most arguments, that are kept for one file.
+const MAX_ITEMS: usize = 500;
+/// A top-level call into one of these only sets things up, so it does not make a file a program.
+const SETUP_MODULES: [&str; 6] = [
     "load_dotenv",
     "logging",
     "matplotlib",
@@ -32,12 +32,12 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
 pub struct Python {
     pub docstring: String,
     pub has_main_guard: bool,
-    /// Whether running it would do more than define things.
-    pub does_work: bool,
-    /// The dotted name of each module that it imports, as written.
+    /// Whether running the file would do more than define things.
+    pub has_top_level_work: bool,
+    /// The dotted name of each imported module, as written.
     pub imports: Vec<String>,
-    /// Every word of its imports, with a dot after each.
-    pub mentions: String,
+    /// Every token of the import statements, with a dot after each.
+    pub import_words: String,
     /// A line for each argument or subcommand of `argparse` or `click`.
     pub arguments: Vec<String>,
 }
@@ -77,14 +77,14 @@ impl Python {
                         .iter()
                         .any(|token| string(token).is_some_and(|text| text == "__main__"));
                 }
-                ["for" | "while" | "with" | "raise", ..] => python.does_work = true,
+                ["for" | "while" | "with" | "raise", ..] => python.has_top_level_work = true,
                 [name, "(", .., ")"] => {
-                    python.does_work |= !name.starts_with("sys.path")
-                        && !SET_UP.contains(&name.split('.').next().unwrap_or(name));
+                    python.has_top_level_work |= !name.starts_with("sys.path")
+                        && !SETUP_MODULES.contains(&name.split('.').next().unwrap_or(name));
                 }
                 _ => {}
             }
-            if python.arguments.len() < MAX_KEPT {
+            if python.arguments.len() < MAX_ITEMS {
                 python.arguments.extend(argument(tokens));
             }
         }
@@ -92,10 +92,10 @@ impl Python {
     }
 
     fn import(&mut self, modules: &[&str], tokens: &[&str]) {
-        let room = MAX_KEPT - self.imports.len();
+        let room = MAX_ITEMS - self.imports.len();
         self.imports
             .extend(modules.iter().take(room).copied().map(String::from));
-        self.mentions
+        self.import_words
             .extend(tokens.iter().flat_map(|token| [token, "."]));
     }
 }
@@ -145,7 +145,7 @@ fn string(token: &str) -> Option<String> {
     Some(quoted[quote.len()..].strip_suffix(quote)?.into())
 }
 
-/// `--format {text,json}: Output format`, for a line that declares that.
+/// Describes the argument that a line declares, as in `--format {text,json}: Output format`.
 fn argument(tokens: &[&str]) -> Option<String> {
     let calls = [
         ".add_argument",
@@ -237,8 +237,8 @@ mod tests {
     #[test]
     fn a_module_that_only_defines_and_sets_up_does_no_work() {
         let module = "import sys\nsys.path.insert(0, '.')\ntry:\n  import x\nexcept ImportError:\n  sys.exit(1)\nA = f(1)\nclass B:\n  def c():\n    print()\n";
-        assert!(!Python::read(module).does_work);
-        assert!(Python::read(&format!("{module}B.c()")).does_work);
+        assert!(!Python::read(module).has_top_level_work);
+        assert!(Python::read(&format!("{module}B.c()")).has_top_level_work);
     }
 
     proptest! {
@@ -248,7 +248,7 @@ mod tests {
         fn nothing_in_a_string_or_a_comment_is_code(noise in "[ -!#-\\[\\]-~é\n]{0,30}") {
             let code = "\nif __name__ == '__main__':\n  import x\n  p.add_argument('--a')\n";
             let python = Python::read(&format!("# {}\nT = \"\"\"{noise}{code}\"\"\"\nfrom . import y", noise.replace('\n', "")));
-            prop_assert!(!python.has_main_guard && !python.does_work && python.arguments.is_empty());
+            prop_assert!(!python.has_main_guard && !python.has_top_level_work && python.arguments.is_empty());
             prop_assert_eq!(python.imports, ["."]);
         }
     }

@@ -14,11 +14,11 @@ use crate::exec::process::script::{Shebang, interpreter};
 use crate::manifest::folder::Folder;
 
 const MAX_SCRIPTS: usize = 1000;
-const MAX_CODE: usize = 32 << 20;
+const MAX_CODE_BYTES: usize = 32 << 20;
 /// Folders of other people's code.
-const FOREIGN: [&str; 4] = ["__pycache__", "node_modules", "site-packages", "vendor"];
-/// Folders of things to read or copy. A script there is an entry only if SKILL.md shows it run.
-const MATERIAL: [&str; 9] = [
+const DEPENDENCY_FOLDERS: [&str; 4] = ["__pycache__", "node_modules", "site-packages", "vendor"];
+/// Folders of files to read or copy. A script there is an entry only if a command in SKILL.md runs it.
+const RESOURCE_FOLDERS: [&str; 9] = [
     "assets",
     "docs",
     "evals",
@@ -29,7 +29,7 @@ const MATERIAL: [&str; 9] = [
     "test",
     "tests",
 ];
-const JS_PROGRAM: [&str; 6] = [
+const JS_PROGRAM_SIGNS: [&str; 6] = [
     "process.argv",
     "process.stdin",
     "require.main",
@@ -37,7 +37,7 @@ const JS_PROGRAM: [&str; 6] = [
     "Deno.args",
     "Bun.argv",
 ];
-const JS_MODULE: [&str; 3] = ["module.exports", "\nexport ", "\nexports."];
+const JS_MODULE_SIGNS: [&str; 3] = ["module.exports", "\nexport ", "\nexports."];
 
 /// The rest of a line that loads a file, in a shell, JavaScript or Ruby.
 static LOADS: LazyLock<Regex> = LazyLock::new(|| {
@@ -54,7 +54,7 @@ fn regex(pattern: &str) -> Regex {
 }
 
 pub struct Script {
-    /// In the skill's folder.
+    /// Relative to the skill's folder.
     pub path: PathBuf,
     pub code: String,
     /// The interpreter and its options.
@@ -63,17 +63,18 @@ pub struct Script {
 }
 
 /// How a script is started.
-pub struct Start {
+pub struct Invocation {
     pub words: Vec<String>,
     pub python_path: Option<String>,
 }
 
-/// All of a skill's scripts, and its `SKILL.md`'s view of them.
+/// All of a skill's scripts. An entry is a script that is meant to be run, and so gets a manifest.
 pub struct Scripts {
     all: Vec<Script>,
     /// The stem of each script that another seems to load.
     loaded: HashSet<String>,
-    shown_run: HashSet<PathBuf>,
+    /// The scripts that a command in `SKILL.md` runs.
+    run_in_instructions: HashSet<PathBuf>,
 }
 
 impl Scripts {
@@ -83,41 +84,44 @@ impl Scripts {
         warnings: &mut Vec<String>,
     ) -> io::Result<Self> {
         let mut all = Vec::new();
-        let mut code = 0;
+        let mut code_bytes = 0;
         for path in folder
             .paths(is_own_folder)?
             .into_iter()
             .filter(|path| !is_hidden(path))
         {
             match Script::read(folder, &path) {
-                Ok(script) => all.extend(script.inspect(|script| code += script.code.len())),
+                Ok(Some(script)) => {
+                    code_bytes += script.code.len();
+                    all.push(script);
+                }
                 Err(error) if interpreter(&path).is_some() => {
                     warnings.push(format!("{path:?} was left out: {error}"))
                 }
-                Err(_) => {}
+                Ok(None) | Err(_) => {}
             }
-            if all.len() > MAX_SCRIPTS || code > MAX_CODE {
+            if all.len() > MAX_SCRIPTS || code_bytes > MAX_CODE_BYTES {
                 return Err(io::Error::other(format!(
                     "it holds more than {MAX_SCRIPTS} scripts, or {} MiB of them",
-                    MAX_CODE >> 20
+                    MAX_CODE_BYTES >> 20
                 )));
             }
         }
         let stems: HashSet<_> = all.iter().map(Script::stem).collect();
         let loaded = all
             .iter()
-            .flat_map(Script::loads)
+            .flat_map(Script::loaded_names)
             .filter(|word| stems.contains(word))
             .map(String::from)
             .collect();
-        let shown_run = RUNS
+        let run_in_instructions = RUNS
             .captures_iter(instructions)
             .map(|found| found[1].trim_start_matches("./").into())
             .collect();
         Ok(Self {
             all,
             loaded,
-            shown_run,
+            run_in_instructions,
         })
     }
 
@@ -125,19 +129,19 @@ impl Scripts {
         self.all.iter().filter(|script| self.is_entry(script))
     }
 
-    /// Those that are no entry, although they are not in a folder of material.
+    /// The scripts that are neither entries nor in a resource folder.
     pub fn helpers(&self) -> impl Iterator<Item = &Script> {
         self.all.iter().filter(|script| {
-            !self.is_entry(script) && !script.is_material() && script.stem() != "__init__"
+            !self.is_entry(script) && !script.is_resource() && script.stem() != "__init__"
         })
     }
 
     fn is_entry(&self, script: &Script) -> bool {
-        if script.is_material() {
-            return self.shown_run.contains(&script.path);
+        if script.is_resource() {
+            return self.run_in_instructions.contains(&script.path);
         }
         let has = |signs: &[&str]| signs.iter().any(|sign| script.code.contains(sign));
-        let (is_sure, does_work) = match (&script.python, script.stem()) {
+        let (is_program, has_top_level_work) = match (&script.python, script.stem()) {
             (Some(_), "__init__" | "conftest" | "setup")
                 if script.path.parent() != Some(Path::new("scripts")) =>
             {
@@ -146,17 +150,20 @@ impl Scripts {
             (Some(_), "__init__") => return false,
             (Some(python), stem) => (
                 python.has_main_guard || stem == "__main__",
-                python.does_work,
+                python.has_top_level_work,
             ),
-            _ if interpreter(&script.path) == Some("node") => (has(&JS_PROGRAM), !has(&JS_MODULE)),
+            _ if interpreter(&script.path) == Some("node") => {
+                (has(&JS_PROGRAM_SIGNS), !has(&JS_MODULE_SIGNS))
+            }
             _ => (false, true),
         };
-        let may_be =
-            does_work || script.code.starts_with("#!") || self.shown_run.contains(&script.path);
-        is_sure || (may_be && !self.loaded.contains(script.stem()))
+        let may_be_program = has_top_level_work
+            || script.code.starts_with("#!")
+            || self.run_in_instructions.contains(&script.path);
+        is_program || (may_be_program && !self.loaded.contains(script.stem()))
     }
 
-    pub fn start(&self, script: &Script) -> Start {
+    pub fn invocation(&self, script: &Script) -> Invocation {
         let path = script.path.to_string_lossy();
         let file = [if path.starts_with(['-', '+']) {
             format!("./{path}")
@@ -168,7 +175,7 @@ impl Scripts {
             .as_ref()
             .and_then(|python| Some((self.package_root(script, python)?, python)))
         else {
-            return Start {
+            return Invocation {
                 words: [&script.interpreter[..], &file].concat(),
                 python_path: None,
             };
@@ -192,18 +199,19 @@ impl Scripts {
         } else {
             file.into()
         };
-        let folders = [
-            Some(root),
-            (as_module && needs_siblings).then(|| script.folder()),
-        ];
+        let mut folders = vec![root];
+        if as_module && needs_siblings {
+            folders.push(script.folder());
+        }
         let folders = folders
             .iter()
-            .flatten()
             .map(|folder| Path::new(".").join(folder).to_string_lossy().into_owned());
-        Start {
+        let python_path = folders.collect::<Vec<_>>().join(":");
+        // -m puts the working folder on the path by itself.
+        let is_implied = as_module && python_path == "./";
+        Invocation {
             words: [&script.interpreter[..], &target].concat(),
-            python_path: Some(folders.collect::<Vec<_>>().join(":"))
-                .filter(|path| !as_module || path != "./"),
+            python_path: (!is_implied).then_some(python_path),
         }
     }
 
@@ -270,7 +278,7 @@ impl Script {
         let Some(mut words) = written.or_else(|| Some(vec![interpreter(path)?.into()])) else {
             return Ok(None);
         };
-        // By its bare name, an interpreter is found in a runtime first.
+        // The interpreter's folder is dropped, so that one in a granted runtime is found first.
         let name = words[0].rsplit('/').next().unwrap_or_default().to_owned();
         let is_python =
             name.starts_with("python") || name == "uv" || interpreter(path) == Some("python3");
@@ -279,7 +287,7 @@ impl Script {
         } else {
             name.clone()
         };
-        // Such as `uv run`, which would fetch packages.
+        // Drop the options of a launcher such as `uv run`, which would fetch packages.
         if is_python && !name.starts_with("python") {
             words.truncate(1);
         }
@@ -303,14 +311,14 @@ impl Script {
         self.path.parent().unwrap_or(Path::new(""))
     }
 
-    fn is_material(&self) -> bool {
+    fn is_resource(&self) -> bool {
         self.folder()
             .iter()
-            .any(|folder| MATERIAL.iter().any(|material| folder == *material))
+            .any(|folder| RESOURCE_FOLDERS.iter().any(|name| folder == *name))
     }
 
-    /// Why it will not run as it is, if that can be seen.
-    pub fn flaw(&self) -> Option<&'static str> {
+    /// Why the script will not run as it is, if its text shows that.
+    pub fn problem(&self) -> Option<&'static str> {
         let is_relative = |python: &Python| python.imports.iter().any(|name| name.starts_with('.'));
         let in_package =
             self.folder().file_name().is_some() && !self.folder().to_string_lossy().contains('.');
@@ -323,10 +331,10 @@ impl Script {
         }
     }
 
-    /// The words by which it loads other files.
-    fn loads(&self) -> Vec<&str> {
+    /// The words in the statements that load other files. Any of them may be another script's stem.
+    fn loaded_names(&self) -> Vec<&str> {
         let mut words: Vec<_> = match &self.python {
-            Some(python) => python.mentions.split('.').collect(),
+            Some(python) => python.import_words.split('.').collect(),
             None => {
                 let lines = LOADS
                     .captures_iter(&self.code)
@@ -343,11 +351,11 @@ impl Script {
     }
 }
 
-/// Not one that is hidden, holds dependencies, or is another skill.
+/// Whether `folder` holds the skill's own code: it is not hidden, a folder of dependencies, or another skill.
 fn is_own_folder(folder: &Path) -> bool {
     let has = |name| folder.join(name).symlink_metadata().is_ok();
     !is_hidden(folder)
-        && !FOREIGN.iter().any(|name| folder.ends_with(name))
+        && !DEPENDENCY_FOLDERS.iter().any(|name| folder.ends_with(name))
         && !has("SKILL.md")
         && !has("pyvenv.cfg")
 }

@@ -6,7 +6,7 @@ use crate::base::text;
 const MAX_HEADER: usize = 1500;
 const MAX_ARGUMENTS: usize = 4000;
 
-/// Paragraphs of plain text.
+/// Describes `script` in paragraphs of plain text, from its docstring or header and its arguments.
 pub fn describe(script: &Script) -> Vec<String> {
     let docstring = script
         .python
@@ -37,11 +37,12 @@ fn header(code: &str) -> String {
     let comment = lines.take_while(|line| {
         line.starts_with(['#', '*']) || line.starts_with("//") || line.starts_with("/*")
     });
-    let bare = comment.map(|line| {
+    let unmarked = comment.map(|line| {
         line.trim_start_matches(['#', '*', '/'])
             .trim_end_matches("*/")
     });
-    bare.map(|line| line.strip_prefix(' ').unwrap_or(line))
+    unmarked
+        .map(|line| line.strip_prefix(' ').unwrap_or(line))
         .collect::<Vec<_>>()
         .join("\n")
 }

@@ -17,7 +17,7 @@ const KEYS: [&str; 6] = [
     "allowed-tools",
 ];
 const MAX_DESCRIPTION: usize = 1024;
-const MAX_FRONT: usize = 64 << 10;
+const MAX_FRONT_MATTER: usize = 64 << 10;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct SkillFile {
@@ -27,7 +27,7 @@ pub struct SkillFile {
 }
 
 #[derive(Deserialize)]
-struct Front {
+struct FrontMatter {
     name: Option<String>,
     description: Option<String>,
 }
@@ -36,9 +36,9 @@ impl SkillFile {
     /// Errors and warnings complete a sentence that begins with the file's name.
     pub fn parse(bytes: &[u8], warnings: &mut Vec<String>) -> Result<Self, String> {
         let text = text::decode(bytes)?.replace("\r\n", "\n");
-        let (mut front, body) = split(&text)?;
+        let (mut front_matter, body) = split(&text)?;
         let mut seen = BTreeSet::new();
-        let mut keys = entries(&front).filter_map(|entry| Some(entry.split_once(':')?.0));
+        let mut keys = entries(&front_matter).filter_map(|entry| Some(entry.split_once(':')?.0));
         if let Some(key) = keys.find(|key| !seen.insert(*key)) {
             return Err(format!(
                 "has {:?} twice in its front matter",
@@ -46,17 +46,17 @@ impl SkillFile {
             ));
         }
         drop(keys);
-        if let Err(error) = yaml::<Front>(&front) {
-            let mut quoted = Vec::new();
-            front = entries(&front)
-                .map(|entry| repair(entry, &mut quoted))
+        if let Err(error) = yaml::<FrontMatter>(&front_matter) {
+            let mut repaired_keys = Vec::new();
+            front_matter = entries(&front_matter)
+                .map(|entry| repair(entry, &mut repaired_keys))
                 .collect();
-            yaml::<Front>(&front).map_err(|_| error)?;
-            warnings.extend(quoted.iter().map(|key| {
+            yaml::<FrontMatter>(&front_matter).map_err(|_| error)?;
+            warnings.extend(repaired_keys.iter().map(|key| {
                 format!("is not valid YAML under {key:?}, which was read as plain text")
             }));
         }
-        let keys = yaml::<BTreeMap<String, IgnoredAny>>(&front)?.into_keys();
+        let keys = yaml::<BTreeMap<String, IgnoredAny>>(&front_matter)?.into_keys();
         let extra: Vec<_> = keys.filter(|key| !KEYS.contains(&key.as_str())).collect();
         if !extra.is_empty() {
             warnings.push(format!(
@@ -65,7 +65,7 @@ impl SkillFile {
             ));
         }
 
-        let Front { name, description } = yaml(&front)?;
+        let FrontMatter { name, description } = yaml(&front_matter)?;
         let description = description.unwrap_or_default().trim().to_owned();
         match description.chars().count() {
             0 => return Err("has no description in its front matter".into()),
@@ -80,7 +80,7 @@ impl SkillFile {
     }
 }
 
-/// The front matter keeps its line numbers.
+/// Splits `text` into front matter and body. The front matter is padded with empty lines, to keep its line numbers.
 fn split(text: &str) -> Result<(String, String), String> {
     let is_fence = |line: &&str| line.trim_end() == "---";
     let lines: Vec<_> = text.split_inclusive('\n').collect();
@@ -99,14 +99,14 @@ fn split(text: &str) -> Result<(String, String), String> {
         .iter()
         .position(is_fence)
         .ok_or("has no line of --- to end its front matter")?;
-    let front = "\n".repeat(start + 1) + &rest[..end].concat();
-    if front.len() > MAX_FRONT {
+    let front_matter = "\n".repeat(start + 1) + &rest[..end].concat();
+    if front_matter.len() > MAX_FRONT_MATTER {
         return Err(format!(
             "has more than {} KiB of front matter",
-            MAX_FRONT >> 10
+            MAX_FRONT_MATTER >> 10
         ));
     }
-    Ok((front, rest[end + 1..].concat()))
+    Ok((front_matter, rest[end + 1..].concat()))
 }
 
 fn yaml<T: DeserializeOwned>(text: &str) -> Result<T, String> {
@@ -119,21 +119,21 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 }
 
 /// Each top-level key, with the lines that belong to it.
-fn entries(front: &str) -> impl Iterator<Item = &str> {
-    let starts = front.match_indices('\n').map(|(at, _)| at + 1);
+fn entries(front_matter: &str) -> impl Iterator<Item = &str> {
+    let starts = front_matter.match_indices('\n').map(|(at, _)| at + 1);
     let ends = starts
-        .filter(|start| front[*start..].starts_with(char::is_alphanumeric))
-        .chain([front.len()]);
+        .filter(|start| front_matter[*start..].starts_with(char::is_alphanumeric))
+        .chain([front_matter.len()]);
     ends.scan(0, |start, end| {
-        Some(&front[std::mem::replace(start, end)..end])
+        Some(&front_matter[std::mem::replace(start, end)..end])
     })
 }
 
-/// Makes a block of text of a value that is not YAML, or is not text to YAML, such as `Use when: asked`.
-fn repair(entry: &str, quoted: &mut Vec<String>) -> String {
+/// Rewrites an entry as a block of text if YAML cannot read its value as text, as with `Use when: asked`.
+fn repair(entry: &str, repaired_keys: &mut Vec<String>) -> String {
     match entry.split_once(':') {
-        Some((key, value)) if yaml::<Front>(entry).is_err() => {
-            quoted.push(key.into());
+        Some((key, value)) if yaml::<FrontMatter>(entry).is_err() => {
+            repaired_keys.push(key.into());
             format!(
                 "{key}: >-\n  {}\n",
                 value.split_whitespace().collect::<Vec<_>>().join(" ")
@@ -151,15 +151,15 @@ mod tests {
     use super::*;
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-            #[test]
-            fn a_description_with_a_colon_loads_as_typed(words in "[A-Z][a-z]{1,5}: [a-z]{1,5}( [!-\"$-~é]{1,6}){0,5}") {
-    let file = format!("---\nname: a\ndescription: {words}\nlicense: MIT\n---\nBody");
-    let mut warnings = Vec::new();
-                let wanted = SkillFile { name: Some("a".into()), description: words, body: "Body".into() };
-                prop_assert_eq!(SkillFile::parse(file.as_bytes(), &mut warnings), Ok(wanted));
-                prop_assert_eq!(warnings.len(), 1);
-            }
+        #[test]
+        fn a_description_with_a_colon_loads_as_typed(words in "[A-Z][a-z]{1,5}: [a-z]{1,5}( [!-\"$-~é]{1,6}){0,5}") {
+            let file = format!("---\nname: a\ndescription: {words}\nlicense: MIT\n---\nBody");
+            let mut warnings = Vec::new();
+            let wanted = SkillFile { name: Some("a".into()), description: words, body: "Body".into() };
+            prop_assert_eq!(SkillFile::parse(file.as_bytes(), &mut warnings), Ok(wanted));
+            prop_assert_eq!(warnings.len(), 1);
         }
+    }
 }
