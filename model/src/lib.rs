@@ -30,7 +30,7 @@ pub struct Model {
     bert: BertModel,
     tokenizer: Tokenizer,
     /// Whether a text's vector is its first token's, and not the mean of all.
-    takes_first: bool,
+    uses_cls_token: bool,
     /// The text that the model wants before a query.
     query_prompt: String,
     /// The text that the model wants before a document.
@@ -65,11 +65,11 @@ impl Model {
         let pooling = pooling?;
         let sentence = sentence?;
         let general = general?;
-        let prompt = |side| general["prompts"][side].as_str().unwrap_or_default().into();
+        let prompt = |kind| general["prompts"][kind].as_str().unwrap_or_default().into();
         // What tokenizer.json says of padding and length is left over from its training.
         let max_length = sentence["max_seq_length"]
             .as_u64()
-            .map_or(usize::MAX, |most| most as usize)
+            .map_or(usize::MAX, |length| length as usize)
             .clamp(16, config.max_position_embeddings.max(16));
         let mut tokenizer = Tokenizer::from_file(folder.join(TOKENIZER))?;
         tokenizer
@@ -86,7 +86,7 @@ impl Model {
         Ok(Self {
             bert: BertModel::load(weights, &config)?,
             tokenizer,
-            takes_first: pooling["pooling_mode_cls_token"] == true,
+            uses_cls_token: pooling["pooling_mode_cls_token"] == true,
             query_prompt: prompt("query"),
             document_prompt: prompt("document"),
         })
@@ -107,7 +107,7 @@ impl Model {
             let tokens = self.tokenizer.encode([prompt, text].concat(), true)?;
             let ids = Tensor::new(tokens.get_ids(), &Device::Cpu)?.unsqueeze(0)?;
             let states = self.bert.forward(&ids, &ids.zeros_like()?, None)?.i(0)?;
-            Ok(if self.takes_first {
+            Ok(if self.uses_cls_token {
                 states.i(0)
             } else {
                 states.mean(0)

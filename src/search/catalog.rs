@@ -1,5 +1,5 @@
-//! The catalogue, from the manifests: for people, for a prompt, or as tool definitions. All of its text is the skills'
-//! own, so none can begin a line, or hide a link from a person behind other words.
+//! Writes the catalogue of skills: for people, for a prompt, or as tool definitions. The skills wrote its text, so that
+//! text must not be able to begin a line, or hide a link from a person behind other words.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -34,7 +34,8 @@ struct Page {
     card: Card,
 }
 
-/// Of the skills that the caller may call. One whose files cannot be read is left out, with a warning.
+/// The catalogue of the skills that the caller may call. A skill whose files cannot be read is left out, with a
+/// warning.
 pub fn write(
     session: &AdminSession,
     format: Format,
@@ -69,18 +70,17 @@ impl Page {
         let mut description = self
             .card
             .tool_description(id, self.listing.description.as_deref());
-        // Either API refuses the whole list for one of these at the top. The call is held to them all the same.
+        // Both APIs refuse the whole list if a schema has one of these keywords at its top. Calls are still validated
+        // against them.
         for key in ["anyOf", "oneOf", "allOf", "enum", "not"] {
             let rule = schema
                 .as_object_mut()
                 .and_then(|schema| schema.shift_remove(key));
-            description.extend(
-                rule.map(|rule| {
-                    format!("\n\nThe arguments must also meet: {}", json!({key: rule}))
-                }),
-            );
+            if let Some(rule) = rule {
+                description += &format!("\n\nThe arguments must also meet: {}", json!({key: rule}));
+            }
         }
-        // OpenAI refuses an object with none.
+        // OpenAI refuses an object schema that has no `properties`.
         schema["properties"] = schema
             .get("properties")
             .cloned()
@@ -104,7 +104,7 @@ impl Page {
                 "Permissions",
                 Vec::from_iter(listing.permissions.iter().cloned()),
             ),
-            ("Calls", self.manners()),
+            ("Calls", self.call_notes()),
         ];
         self.section(facts, escape)
     }
@@ -118,12 +118,12 @@ impl Page {
                 Vec::from_iter(
                     card.input_schema
                         .clone()
-                        .map(|schema| verbatim(&tool::brief(schema))),
+                        .map(|schema| one_line_json(&tool::brief(schema))),
                 ),
             ),
             ("Errors", self.errors()),
             ("Side effects", card.side_effects.clone()),
-            ("Calls", self.manners()),
+            ("Calls", self.call_notes()),
         ];
         self.section(facts, one_line)
     }
@@ -131,10 +131,10 @@ impl Page {
     fn section<const N: usize>(
         &self,
         facts: [(&str, Vec<String>); N],
-        safe: fn(&str) -> String,
+        sanitize: fn(&str) -> String,
     ) -> String {
         let description = ("Use", Vec::from_iter(self.listing.description.clone()));
-        // On one line: after a bullet of its own, text could begin a heading.
+        // A fact's items share one line: after a bullet of its own, a skill's text could begin a heading.
         let lines = [description]
             .into_iter()
             .chain(facts)
@@ -142,7 +142,7 @@ impl Page {
         let lines = lines.map(|(name, items)| {
             format!(
                 "- {name}: {}\n",
-                safe(&text::shorten(&items.join("; "), tool::MAX_BRIEF))
+                sanitize(&text::shorten(&items.join("; "), tool::MAX_BRIEF))
             )
         });
         format!(
@@ -170,20 +170,19 @@ impl Page {
         each.collect()
     }
 
-    fn manners(&self) -> Vec<String> {
-        let manners = [
-            (self.card.idempotent, "safe to repeat"),
-            (self.card.confirm, "the user must confirm each"),
-        ];
-        manners
-            .into_iter()
-            .filter(|(holds, _)| *holds)
-            .map(|(_, words)| words.into())
-            .collect()
+    fn call_notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.card.idempotent {
+            notes.push("safe to repeat".into());
+        }
+        if self.card.confirm {
+            notes.push("the user must confirm each".into());
+        }
+        notes
     }
 }
 
-/// Those at the top of a schema.
+/// Describes each top-level property of `schema`.
 fn fields(schema: Option<&Value>) -> Vec<String> {
     let schema = schema.unwrap_or(&Value::Null);
     let each = schema["properties"]
@@ -212,7 +211,7 @@ fn one_line(text: &str) -> String {
 }
 
 /// JSON that [`one_line`] leaves as it is.
-fn verbatim(value: &Value) -> String {
+fn one_line_json(value: &Value) -> String {
     let mut line = String::new();
     for character in json::harmless(&value.to_string()).chars() {
         if character.is_whitespace() && (character != ' ' || line.ends_with(' ')) {
@@ -224,22 +223,22 @@ fn verbatim(value: &Value) -> String {
     line
 }
 
-/// An underscore within a word means nothing to Markdown, and is left alone so that a code can be searched for.
+/// Escapes Markdown's special characters. An underscore within a word is not special, and is left alone so that an
+/// error code can be searched for.
 fn escape(text: &str) -> String {
     let line = Vec::from_iter(one_line(text).chars());
-    let mut safe = String::new();
+    let mut escaped = String::new();
     for (index, character) in line.iter().enumerate() {
-        let is_within = [index.wrapping_sub(1), index + 1].iter().all(|beside| {
+        let is_inside_word = [index.wrapping_sub(1), index + 1].iter().all(|beside| {
             line.get(*beside)
                 .is_some_and(|other| other.is_alphanumeric())
         });
-        safe.extend(
-            ("\\`*[]<>&~".contains(*character) || (*character == '_' && !is_within))
-                .then_some('\\'),
-        );
-        safe.push(*character);
+        if "\\`*[]<>&~".contains(*character) || (*character == '_' && !is_inside_word) {
+            escaped.push('\\');
+        }
+        escaped.push(*character);
     }
-    safe
+    escaped
 }
 
 #[cfg(test)]
@@ -250,7 +249,7 @@ mod tests {
     fn a_schema_means_the_same_on_one_line() {
         let schema =
             json!({"enum": ["a b", "   ", "a\u{a0}b", "\u{3000}", "\u{7f}", "\u{2028}\n\\"]});
-        let line = one_line(&verbatim(&schema));
+        let line = one_line(&one_line_json(&schema));
         assert_eq!(line.parse::<Value>().unwrap(), schema);
         assert!(line.is_ascii() && line.contains("a b"), "{line}");
     }

@@ -1,59 +1,65 @@
-//! Whatever turns text into vectors here: the operator's endpoint, or the model that was set up.
+//! Turns text into vectors, with the operator's endpoint or with the local model that was set up.
 
 use std::time::Duration;
 
-use http_body_util::{BodyExt, Limited};
 use hyper::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use crate::admin::AdminSession;
-use crate::base::http::client_builder;
+use crate::base::digest::sha256;
+use crate::base::http::{client_builder, read_body};
 use crate::base::mask::Mask;
 use crate::base::{sync, text};
 use crate::config::Config;
 use crate::config::search::Search;
 
-/// In the state folder.
+/// The local model's folder, in the state folder.
 pub const FOLDER: &str = "model";
-/// In that: its [`Label`].
-pub const LABEL: &str = "label.json";
-const QUERY_WAIT: Duration = Duration::from_secs(5);
-const BATCH_WAIT: Duration = Duration::from_secs(60);
+/// The file in [`FOLDER`] that holds the model's [`ModelInfo`].
+pub const INFO_FILE: &str = "label.json";
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+const BATCH_TIMEOUT: Duration = Duration::from_secs(60);
 /// Twice what a batch of vectors with 8,192 numbers takes.
-const MAX_ANSWER: usize = 32 << 20;
+const MAX_RESPONSE_BYTES: usize = 32 << 20;
+#[cfg(not(feature = "model"))]
+pub const NO_MODEL: &str =
+    "this build has no model feature; config.toml can name an embeddings endpoint";
 
+/// Identifies a model. A local model's is stored in [`INFO_FILE`].
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
-pub struct Label {
+#[serde(expecting = "struct Label")]
+pub struct ModelInfo {
+    #[serde(rename = "name")]
     pub name: String,
-    /// It changes with whatever would change a vector.
+    /// Changes whenever the model's vectors would.
+    #[serde(rename = "digest")]
     pub digest: String,
 }
 
-/// Some models are told which a text is.
+/// Some models embed queries and documents differently. The numbers are stored, in the keys of cached vectors.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    Query,
-    Document,
+pub enum TextKind {
+    Query = 0,
+    Document = 1,
 }
 
 pub enum Embedder {
     Endpoint(reqwest::Client),
     #[cfg(feature = "model")]
-    Own(Box<sandbox_model::Model>),
+    Local(Box<sandbox_model::Model>),
 }
 
 /// Why there are no vectors.
-pub enum Trouble {
-    /// An endpoint will not take these texts, and may take others.
+pub enum EmbedError {
+    /// The endpoint will not take these texts, but may take others.
     Refused(String),
-    Down(String),
+    Unavailable(String),
 }
 
-impl From<String> for Trouble {
+impl From<String> for EmbedError {
     fn from(why: String) -> Self {
-        Self::Down(why)
+        Self::Unavailable(why)
     }
 }
 
@@ -69,20 +75,20 @@ struct Embedding {
     embedding: Vec<f32>,
 }
 
-impl Label {
-    /// Of the one that is to be used now, if any.
+impl ModelInfo {
+    /// The model to use now, if there is one. A configured endpoint comes before a local model.
     pub fn find(session: &AdminSession, config: &Config) -> Result<Option<Self>, String> {
         if let Some(Search { url, model, .. }) = &config.search {
             return Ok(Some(Self {
                 name: model.clone(),
-                digest: hex::encode(Sha256::digest(format!("{url} {model}"))),
+                digest: sha256(format!("{url} {model}")),
             }));
         }
-        match std::fs::read(session.store.folder().join(FOLDER).join(LABEL)) {
+        match std::fs::read(session.store.folder().join(FOLDER).join(INFO_FILE)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
             read => read
                 .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
-                .map_err(|error| format!("cannot read the model's {LABEL}: {error}")),
+                .map_err(|error| format!("cannot read the model's {INFO_FILE}: {error}")),
         }
     }
 }
@@ -100,27 +106,27 @@ impl Embedder {
                 .map_err(|error| text::cause(&error)),
             #[cfg(feature = "model")]
             None => sandbox_model::Model::load(&session.store.folder().join(FOLDER))
-                .map(|model| Self::Own(model.into())),
+                .map(|model| Self::Local(model.into())),
             #[cfg(not(feature = "model"))]
-            None => Err(super::NO_MODEL.into()),
+            None => Err(NO_MODEL.into()),
         }
     }
 
-    /// A vector of length 1 for each of `texts`.
+    /// A unit vector for each of `texts`.
     pub fn embed(
         &self,
         texts: &[&str],
-        side: Side,
+        kind: TextKind,
         config: &Config,
-    ) -> Result<Vec<Vec<f32>>, Trouble> {
+    ) -> Result<Vec<Vec<f32>>, EmbedError> {
         let mut vectors = match self {
-            Self::Endpoint(client) => ask(client, texts, side, config)?,
+            Self::Endpoint(client) => call_endpoint(client, texts, kind, config)?,
             #[cfg(feature = "model")]
-            Self::Own(model) => texts
+            Self::Local(model) => texts
                 .iter()
-                .map(|text| match side {
-                    Side::Query => model.embed_query(text),
-                    Side::Document => model.embed_document(text),
+                .map(|text| match kind {
+                    TextKind::Query => model.embed_query(text),
+                    TextKind::Document => model.embed_document(text),
                 })
                 .collect::<Result<_, String>>()?,
         };
@@ -128,7 +134,7 @@ impl Embedder {
             .iter()
             .any(|vector| vector.is_empty() || !dot(vector, vector).is_finite())
         {
-            return Err(Trouble::Down(
+            return Err(EmbedError::Unavailable(
                 "an embedding is empty, or is not a number".into(),
             ));
         }
@@ -137,18 +143,18 @@ impl Embedder {
     }
 }
 
-/// No error quotes anything that could hold its key.
-fn ask(
+/// No error quotes anything that could hold the endpoint's API key.
+fn call_endpoint(
     client: &reqwest::Client,
     texts: &[&str],
-    side: Side,
+    kind: TextKind,
     config: &Config,
-) -> Result<Vec<Vec<f32>>, Trouble> {
-    let said = |what: &str| format!("the embeddings endpoint {what}");
+) -> Result<Vec<Vec<f32>>, EmbedError> {
+    let describe = |what: &str| format!("the embeddings endpoint {what}");
     let search = config
         .search
         .as_ref()
-        .ok_or_else(|| said("is no longer configured"))?;
+        .ok_or_else(|| describe("is no longer configured"))?;
     let mut url = search.url.clone();
     url.set_path(&format!(
         "{}/embeddings",
@@ -158,10 +164,10 @@ fn ask(
             .trim_end_matches('/')
             .trim_end_matches("/embeddings")
     ));
-    let request = client.post(url).timeout(if side == Side::Query {
-        QUERY_WAIT
+    let request = client.post(url).timeout(if kind == TextKind::Query {
+        QUERY_TIMEOUT
     } else {
-        BATCH_WAIT
+        BATCH_TIMEOUT
     });
     let mut request = request
         .header(CONTENT_TYPE, "application/json")
@@ -172,29 +178,27 @@ fn ask(
     let body = sync::background()
         .map_err(|error| error.to_string())?
         .block_on(async {
-            let body = reqwest::Body::from(request.send().await?.error_for_status()?);
-            Ok::<_, reqwest::Error>(Limited::new(body, MAX_ANSWER).collect().await)
+            let response = request.send().await?.error_for_status()?;
+            Ok::<_, reqwest::Error>(read_body(response, MAX_RESPONSE_BYTES).await)
         });
 
     let body = body.map_err(|error| {
         let is_refusal = error
             .status()
             .is_some_and(|status| [400, 413, 422].contains(&status.as_u16()));
-        (if is_refusal {
-            Trouble::Refused
+        let message = describe(&format!("failed: {}", text::cause(&error.without_url())));
+        if is_refusal {
+            EmbedError::Refused(message)
         } else {
-            Trouble::Down
-        })(said(&format!(
-            "failed: {}",
-            text::cause(&error.without_url())
-        )))
+            EmbedError::Unavailable(message)
+        }
     })?;
-    let body = body.map_err(|error| said(&format!("failed: {}", text::cause(&*error))))?;
-    let Embeddings { mut data } = serde_json::from_slice(&body.to_bytes())
-        .map_err(|_| said("did not answer with embeddings"))?;
+    let body = body.map_err(|error| describe(&format!("failed: {}", text::cause(&*error))))?;
+    let Embeddings { mut data } =
+        serde_json::from_slice(&body).map_err(|_| describe("did not answer with embeddings"))?;
     data.sort_by_key(|one| one.index);
     if data.len() != texts.len() {
-        return Err(said(&format!(
+        return Err(describe(&format!(
             "gave {} embeddings for {} texts",
             data.len(),
             texts.len()
@@ -204,9 +208,9 @@ fn ask(
     Ok(data.into_iter().map(|one| one.embedding).collect())
 }
 
-impl Trouble {
-    pub fn why(self) -> String {
-        let (Self::Refused(why) | Self::Down(why)) = self;
+impl EmbedError {
+    pub fn into_message(self) -> String {
+        let (Self::Refused(why) | Self::Unavailable(why)) = self;
         why
     }
 }
@@ -216,9 +220,10 @@ pub fn normalize(vector: &mut [f32]) {
     vector.iter_mut().for_each(|number| *number /= length);
 }
 
-/// In four sums, as each addition to a single one would wait for the last.
+/// The dot product. It keeps four sums, because each addition to a single sum would wait for the one before.
 pub fn dot(one: &[f32], other: &[f32]) -> f32 {
-    let ((one, rest), (other, other_rest)) = (one.as_chunks::<4>(), other.as_chunks::<4>());
+    let (one, rest) = one.as_chunks::<4>();
+    let (other, other_rest) = other.as_chunks::<4>();
     let mut sums = [
         rest.iter().zip(other_rest).map(|(x, y)| x * y).sum(),
         0.0,

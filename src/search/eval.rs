@@ -1,15 +1,16 @@
-//! How well a set of queries finds its skills, and whether that is worse than it was.
+//! Measures how well a set of queries finds its skills, and compares that with a saved run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::author::cases::Expected;
+use crate::base::digest::sha256;
 use crate::base::id::SkillName;
 use crate::base::json::{self, Json};
 use crate::base::{stats, text};
 
+/// How many hits of each search are scored.
 pub const DEPTH: usize = 5;
 const KEYS: [&str; 7] = [
     "query", "skill_id", "input", "expected", "status", "code", "steps",
@@ -20,12 +21,13 @@ pub struct Case {
     pub line: usize,
     pub query: String,
     pub skill: SkillName,
-    /// An input for that skill, and what should come of it.
+    /// An input to call the skill with, and the result that is expected.
     pub call: Option<(Json, Expected)>,
 }
 
+/// One line of the file, as it was written.
 #[derive(Deserialize)]
-struct Written {
+struct RawCase {
     query: String,
     skill_id: SkillName,
     #[serde(default, deserialize_with = "json::present")]
@@ -37,38 +39,46 @@ struct Written {
     steps: Option<Vec<String>>,
 }
 
+/// The figures of one run. `--save` writes this to a file, and `--baseline` reads it back.
 #[derive(Default, Deserialize, Serialize)]
 pub struct Report {
+    #[serde(rename = "recall_at_1")]
     pub recall_at_1: f64,
+    #[serde(rename = "recall_at_5")]
     pub recall_at_5: f64,
+    #[serde(rename = "ndcg_at_5")]
     pub ndcg_at_5: f64,
-    #[serde(default)]
+    #[serde(rename = "queries", default)]
     pub queries: usize,
-    /// It changes with the queries and their skills.
+    /// A digest of the queries and their skills, to tell whether two runs can be compared.
+    #[serde(rename = "digest")]
     pub digest: Option<String>,
-    #[serde(default)]
+    #[serde(rename = "ranking", default)]
     pub ranking: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "model", skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     /// The share of queries whose best hit was a sure match, and how often that was right.
-    #[serde(default)]
+    #[serde(rename = "sure", default)]
     pub sure: [f64; 2],
-    #[serde(default)]
+    #[serde(rename = "latency_ms", default)]
     pub latency_ms: BTreeMap<String, f64>,
-    #[serde(default)]
+    #[serde(rename = "confusions", default)]
     pub confusions: Vec<Confusion>,
-    #[serde(default)]
+    #[serde(rename = "calls", default)]
     pub calls: usize,
-    /// For each of those that did not give what was expected, its line and why.
-    #[serde(default)]
+    /// For each call that did not give what was expected, its line and the reason.
+    #[serde(rename = "failed_calls", default)]
     pub failed_calls: Vec<String>,
 }
 
 #[derive(Deserialize, Serialize)]
 pub struct Confusion {
+    #[serde(rename = "skill_id")]
     pub skill_id: String,
-    /// What came first in its place.
+    /// The skill that was ranked first instead.
+    #[serde(rename = "taken_for")]
     pub taken_for: String,
+    #[serde(rename = "count")]
     pub count: usize,
 }
 
@@ -79,7 +89,7 @@ pub struct Outcome {
     pub millis: f64,
 }
 
-/// An error begins with its line's number.
+/// Reads cases from JSON Lines. An error begins with the line's number.
 pub fn read(text: &str) -> Result<Vec<Case>, String> {
     let lines = (1..)
         .zip(text.lines())
@@ -108,7 +118,7 @@ fn case(line: usize, text: &str) -> Result<Case, String> {
             KEYS.join(", ")
         ));
     }
-    let Written {
+    let RawCase {
         query,
         skill_id,
         input,
@@ -147,14 +157,8 @@ impl Report {
         };
         let ranks = Vec::from_iter(cases.iter().zip(outcomes).map(rank));
         let round = |figure: f64| (figure * 1e4).round() / 1e4;
-        let mean = |worth: &dyn Fn(usize) -> f64| {
-            round(
-                ranks
-                    .iter()
-                    .map(|rank| rank.map_or(0.0, worth))
-                    .sum::<f64>()
-                    / ranks.len() as f64,
-            )
+        let mean = |gain: &dyn Fn(usize) -> f64| {
+            round(ranks.iter().map(|rank| rank.map_or(0.0, gain)).sum::<f64>() / ranks.len() as f64)
         };
         let sure = Vec::from_iter(
             outcomes
@@ -164,28 +168,6 @@ impl Report {
                 .map(|(_, rank)| *rank == Some(0)),
         );
 
-        let mut pairs = BTreeMap::<_, usize>::new();
-        for (case, first) in cases
-            .iter()
-            .zip(outcomes)
-            .filter_map(|(case, outcome)| Some((case, outcome.hits.first()?)))
-        {
-            *pairs
-                .entry((case.skill.id.to_string(), first.clone()))
-                .or_default() += 1;
-        }
-        let mut confusions = Vec::from_iter(
-            pairs
-                .into_iter()
-                .filter(|((wanted, first), _)| wanted != first)
-                .map(|((skill_id, taken_for), count)| Confusion {
-                    skill_id,
-                    taken_for,
-                    count,
-                }),
-        );
-        confusions.sort_by_key(|confusion| std::cmp::Reverse(confusion.count));
-        confusions.truncate(MAX_CONFUSIONS);
         let latency = |percent| {
             Some((
                 format!("p{percent}"),
@@ -202,7 +184,7 @@ impl Report {
             recall_at_5: mean(&|_| 1.0),
             ndcg_at_5: mean(&|rank| 1.0 / (rank as f64 + 2.0).log2()),
             queries: cases.len(),
-            digest: Some(hex::encode(&Sha256::digest(json::to_string(&asked))[..8])),
+            digest: Some(sha256(json::to_string(&asked))[..16].to_owned()),
             sure: [
                 round(sure.len() as f64 / ranks.len() as f64),
                 round(
@@ -210,7 +192,7 @@ impl Report {
                 ),
             ],
             latency_ms: [50, 95, 99].into_iter().filter_map(latency).collect(),
-            confusions,
+            confusions: confusions(cases, outcomes),
             ..Self::default()
         }
     }
@@ -229,11 +211,35 @@ impl Report {
             .figures()
             .into_iter()
             .zip(saved.figures())
-            .filter(|((_, now), (_, then))| then - now > tolerance + f64::EPSILON);
+            .filter(|((_, now), (_, before))| before - now > tolerance + f64::EPSILON);
         worse
-            .map(|((name, now), (_, then))| format!("{name} fell from {then} to {now}"))
+            .map(|((name, now), (_, before))| format!("{name} fell from {before} to {now}"))
             .collect()
     }
+}
+
+/// The pairs of a wanted skill and the other skill that came first, commonest first.
+fn confusions(cases: &[Case], outcomes: &[Outcome]) -> Vec<Confusion> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for (case, outcome) in cases.iter().zip(outcomes) {
+        let wanted = case.skill.id.to_string();
+        if let Some(first) = outcome.hits.first()
+            && *first != wanted
+        {
+            *counts.entry((wanted, first.clone())).or_default() += 1;
+        }
+    }
+    let mut confusions: Vec<_> = counts
+        .into_iter()
+        .map(|((skill_id, taken_for), count)| Confusion {
+            skill_id,
+            taken_for,
+            count,
+        })
+        .collect();
+    confusions.sort_by_key(|confusion| std::cmp::Reverse(confusion.count));
+    confusions.truncate(MAX_CONFUSIONS);
+    confusions
 }
 
 #[cfg(test)]

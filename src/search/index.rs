@@ -1,57 +1,56 @@
-//! What a search reads: the skills' words and vectors, kept up with the registry and the model.
+//! The search index: the skills' terms and vectors, rebuilt when the registry or the model changes.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
 
-use super::Meaning;
-use super::embedder::{Embedder, Label};
-use super::lexical::Lexical;
-use super::semantic::{Maker, Semantic};
+use super::embedder::{Embedder, ModelInfo};
+use super::entry::Entry;
+use super::lexical::LexicalIndex;
+use super::semantic::{SemanticIndex, VectorCache};
 use crate::admin::AdminSession;
-use crate::base::id::SkillName;
 use crate::config::Config;
-use crate::manifest::blurb::Blurb;
 use crate::policy::access::Caller;
 use crate::result::Failure;
 
-/// The share of the lexical score beside a model's.
+/// The lexical score's weight in the total, when there is a model.
 const LEXICAL_SHARE: f32 = 0.2;
-/// How long a model or an endpoint that has failed is left alone.
-const REST: Duration = Duration::from_secs(15);
+/// How long to wait before using a model or an endpoint again after it has failed.
+const RETRY_DELAY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
-pub struct State {
+pub struct IndexCache {
     index: Arc<Index>,
-    pub embedder: Option<(Label, Arc<Embedder>)>,
-    semantic: Option<Arc<Semantic>>,
+    embedder: Option<(ModelInfo, Arc<Embedder>)>,
+    semantic: Option<Arc<SemanticIndex>>,
     /// Why the model could not be used, and when.
-    pub trouble: Option<(String, Instant)>,
+    last_failure: Option<(String, Instant)>,
 }
 
 #[derive(Default)]
 pub struct Index {
-    /// What the entries were read at.
+    /// The editions of the registry and of the served folders when the entries were read.
     edition: Option<(i64, u64)>,
     pub entries: Vec<Entry>,
-    lexical: Lexical,
+    lexical: LexicalIndex,
 }
 
-/// A model, with its name and the vectors of an index's entries.
-pub type Ready = (String, Arc<Embedder>, Arc<Semantic>);
-
-pub struct Entry {
-    pub name: SkillName,
-    pub description: Option<String>,
-    pub blurb: Blurb,
-    permissions: BTreeSet<String>,
+/// A loaded model, with the vectors of the index's entries.
+pub struct ReadyModel {
+    pub info: ModelInfo,
+    pub embedder: Arc<Embedder>,
+    pub semantic: Arc<SemanticIndex>,
 }
 
-impl State {
-    pub fn refresh(&mut self, session: &AdminSession, folders: u64) -> Result<Arc<Index>, Failure> {
-        let edition = Some((session.store.look(|tx| tx.edition())?, folders));
+impl IndexCache {
+    /// The current index, rebuilt first if the registry or the served folders have changed.
+    pub fn refresh(
+        &mut self,
+        session: &AdminSession,
+        folders_edition: u64,
+    ) -> Result<Arc<Index>, Failure> {
+        let edition = Some((session.store.look(|tx| tx.edition())?, folders_edition));
         if self.index.edition != edition {
             let listings = AdminSession {
                 caller: Caller::ourselves(),
@@ -67,34 +66,35 @@ impl State {
                     name: listing.skill_id.try_into().ok()?,
                 })
             }));
-            (self.index, self.semantic) = (
-                Arc::new(Index {
-                    edition,
-                    lexical: Lexical::new(&entries),
-                    entries,
-                }),
-                None,
-            );
+            self.index = Arc::new(Index {
+                edition,
+                lexical: LexicalIndex::new(&entries),
+                entries,
+            });
+            self.semantic = None;
         }
         Ok(Arc::clone(&self.index))
     }
 
-    /// `None` if there is no model.
-    pub fn ready(
+    /// The model, loaded and with every entry embedded. `None` if no model is set up.
+    pub fn model(
         &mut self,
         session: &AdminSession,
         config: &Config,
         bar: &ProgressBar,
-    ) -> Result<Option<Ready>, String> {
-        if let Some((why, _)) = self
-            .trouble
-            .as_ref()
-            .filter(|(_, since)| since.elapsed() < REST)
+    ) -> Result<Option<ReadyModel>, String> {
+        if let Some((why, since)) = &self.last_failure
+            && since.elapsed() < RETRY_DELAY
         {
             return Err(why.clone());
         }
         self.load(session, config, bar)
-            .inspect_err(|why| self.trouble = Some((why.clone(), Instant::now())))
+            .inspect_err(|why| self.note_failure(why))
+    }
+
+    /// Stops the model from being used for [`RETRY_DELAY`].
+    pub fn note_failure(&mut self, why: &str) {
+        self.last_failure = Some((why.into(), Instant::now()));
     }
 
     fn load(
@@ -102,28 +102,27 @@ impl State {
         session: &AdminSession,
         config: &Config,
         bar: &ProgressBar,
-    ) -> Result<Option<Ready>, String> {
-        let wanted = Label::find(session, config)?;
-        if self.embedder.as_ref().map(|(label, _)| label) != wanted.as_ref() {
-            // The old model's memory is given back before the new one takes its own.
-            (self.embedder, self.semantic) = (None, None);
+    ) -> Result<Option<ReadyModel>, String> {
+        let wanted = ModelInfo::find(session, config)?;
+        if self.embedder.as_ref().map(|(info, _)| info) != wanted.as_ref() {
+            // Free the old model's memory before loading the new one.
+            self.embedder = None;
+            self.semantic = None;
             self.embedder = wanted
-                .map(|label| {
-                    Embedder::open(session, config).map(|embedder| (label, embedder.into()))
-                })
+                .map(|info| Embedder::open(session, config).map(|embedder| (info, embedder.into())))
                 .transpose()?;
         }
-        let Some((label, embedder)) = &self.embedder else {
+        let Some((info, embedder)) = &self.embedder else {
             return Ok(None);
         };
         let semantic = match &mut self.semantic {
             Some(semantic) => semantic,
             none => {
-                let made = Semantic::new(
+                let made = SemanticIndex::new(
                     &self.index.entries,
-                    &Maker {
+                    &VectorCache {
                         embedder,
-                        digest: &label.digest,
+                        digest: &info.digest,
                         store: session.store,
                         config,
                         bar,
@@ -133,53 +132,55 @@ impl State {
                 none.insert(made?.into())
             }
         };
-        Ok(Some((
-            label.name.clone(),
-            Arc::clone(embedder),
-            Arc::clone(semantic),
-        )))
+        Ok(Some(ReadyModel {
+            info: info.clone(),
+            embedder: Arc::clone(embedder),
+            semantic: Arc::clone(semantic),
+        }))
     }
 }
 
 impl Index {
-    /// The entries that the caller may call and that match at all, with their scores.
-    pub(super) fn rank(
+    /// The position and score of each entry that the caller may call and that matches at all. `cosines` has the model's
+    /// score for each entry.
+    pub fn rank(
         &self,
         caller: &Caller,
         config: &Config,
         query: &str,
-        meaning: Option<&Meaning>,
+        cosines: Option<&[Option<f32>]>,
     ) -> Vec<(usize, f32)> {
-        let open = Vec::from_iter((0..self.entries.len()).filter(|index| {
+        let allowed = Vec::from_iter((0..self.entries.len()).filter(|index| {
             self.entries[*index]
                 .permissions
                 .iter()
                 .all(|name| caller.holds(name))
         }));
-        let words = self.lexical.scores(query);
-        let cosine = |index: &usize| meaning?.cosines[*index];
-        let most_words = open
+        let lexical_scores = self.lexical.scores(query);
+        let cosine = |index: &usize| cosines?[*index];
+        let max_lexical = allowed
             .iter()
-            .map(|index| words[*index])
+            .map(|index| lexical_scores[*index])
             .fold(f32::MIN_POSITIVE, f32::max);
-        let (least, most) = open
+        let (min, max) = allowed
             .iter()
             .filter_map(cosine)
-            .fold((f32::MAX, f32::MIN), |(least, most), one| {
-                (least.min(one), most.max(one))
+            .fold((f32::MAX, f32::MIN), |(min, max), one| {
+                (min.min(one), max.max(one))
             });
-        let scored = open.iter().filter_map(|&index| {
-            let lexical = words[index] / most_words;
+        let scored = allowed.iter().filter_map(|&index| {
+            let lexical = lexical_scores[index] / max_lexical;
             let score = match cosine(&index) {
                 Some(cosine) => {
-                    let semantic = if most > least {
-                        (cosine - least) / (most - least)
+                    let semantic = if max > min {
+                        (cosine - min) / (max - min)
                     } else {
                         1.0
                     };
                     LEXICAL_SHARE * lexical + (1.0 - LEXICAL_SHARE) * semantic
                 }
-                None => Some(lexical).filter(|score| *score > 0.0)?,
+                None if lexical > 0.0 => lexical,
+                None => return None,
             };
             let weight = config
                 .skills
@@ -192,11 +193,11 @@ impl Index {
     }
 }
 
-/// Takes out the highest, and of equals the first by id.
-pub fn best(ranked: &mut Vec<(usize, f32)>) -> Option<(usize, f32)> {
-    let (place, _) = ranked
+/// Removes and returns the entry with the highest score. Of equal scores, the first by id wins.
+pub fn take_best(ranked: &mut Vec<(usize, f32)>) -> Option<(usize, f32)> {
+    let (position, _) = ranked
         .iter()
         .enumerate()
         .max_by(|(_, one), (_, other)| one.1.total_cmp(&other.1).then(other.0.cmp(&one.0)))?;
-    Some(ranked.swap_remove(place))
+    Some(ranked.swap_remove(position))
 }

@@ -1,24 +1,24 @@
-//! A vector for each skill, and how near a query must come to one to be a sure match.
+//! A vector for each skill, and the cosine that a query must reach to be a sure match.
 
 use std::collections::{BTreeMap, HashMap};
 
 use indicatif::ProgressBar;
-use sha2::{Digest, Sha256};
 
-use super::embedder::{Embedder, Side, Trouble, dot, normalize};
-use super::index::Entry;
+use super::embedder::{EmbedError, Embedder, TextKind, dot, normalize};
+use super::entry::Entry;
 use super::terms::words;
+use crate::base::digest::sha256;
 use crate::base::stats;
 use crate::config::Config;
 use crate::store::Database;
 
-/// How many texts are embedded before they are stored, so that work which is cut off is not lost.
-const BATCH: usize = 64;
-/// The percentile of the cosines of `MATCHES` that a sure match reaches.
-const SURE: usize = 90;
-/// Requests, each with a skill that plainly serves it. Models differ in how near they put such a pair: one puts
-/// strangers nearer than another puts these.
-const MATCHES: [(&str, &str); 12] = [
+/// How many texts are embedded before their vectors are stored, so that an interrupted run keeps its work.
+const BATCH_SIZE: usize = 64;
+/// A sure match reaches this percentile of the cosines of `CALIBRATION_PAIRS`.
+const SURE_PERCENTILE: usize = 90;
+/// Queries, each with a skill that plainly serves it. No fixed threshold suits every model: one gives unrelated texts a
+/// higher cosine than another gives these pairs.
+const CALIBRATION_PAIRS: [(&str, &str); 12] = [
     (
         "will I need an umbrella in Oslo tomorrow",
         "weather forecast: Current weather and the forecast for a city.",
@@ -69,46 +69,47 @@ const MATCHES: [(&str, &str); 12] = [
     ),
 ];
 
-pub struct Semantic {
-    /// Of each entry, unless all of its texts were refused.
+pub struct SemanticIndex {
+    /// Each entry's vector. `None` if the endpoint refused all of the entry's texts.
     vectors: Vec<Option<Vec<f32>>>,
     /// The cosine of a very good match, for this model.
-    pub sure: f32,
+    pub sure_cosine: f32,
 }
 
-pub struct Maker<'a> {
+/// Gets the vectors of texts from the store, and embeds and stores those that are missing.
+pub struct VectorCache<'a> {
     pub embedder: &'a Embedder,
-    /// The model's.
+    /// The model's digest.
     pub digest: &'a str,
     pub store: &'a Database,
     pub config: &'a Config,
-    /// For how far it has come with the texts that are new.
+    /// Shows the progress of embedding the missing texts.
     pub bar: &'a ProgressBar,
 }
 
-impl Semantic {
+impl SemanticIndex {
     /// A skill's vector is the mean of its description's and its examples'.
-    pub fn new(entries: &[Entry], maker: &Maker) -> Result<Self, String> {
+    pub fn new(entries: &[Entry], cache: &VectorCache) -> Result<Self, String> {
         let texts = Vec::from_iter(entries.iter().map(|entry| {
             let tags = Some(entry.blurb.tags.join(", "))
                 .filter(|tags| !tags.is_empty())
                 .map(|tags| format!(" ({tags})"));
             let name = words(entry.name.id.as_str()).join(" ");
-            let own = format!(
+            let summary = format!(
                 "{name}: {}{}",
                 entry.description.as_deref().unwrap_or_default(),
                 tags.unwrap_or_default()
             );
-            Vec::from_iter(std::iter::once(own).chain(entry.blurb.examples.iter().cloned()))
+            Vec::from_iter(std::iter::once(summary).chain(entry.blurb.examples.iter().cloned()))
         }));
-        let queries = maker.vectors(MATCHES.map(|(query, _)| query), Side::Query)?;
-        let documents = maker.vectors(
+        let queries = cache.vectors(CALIBRATION_PAIRS.map(|(query, _)| query), TextKind::Query)?;
+        let documents = cache.vectors(
             texts
                 .iter()
                 .flatten()
                 .map(String::as_str)
-                .chain(MATCHES.map(|(_, skill)| skill)),
-            Side::Document,
+                .chain(CALIBRATION_PAIRS.map(|(_, skill)| skill)),
+            TextKind::Document,
         )?;
         let length = queries.values().next().map_or(0, Vec::len);
         let mean = |texts: &Vec<String>| {
@@ -121,16 +122,16 @@ impl Semantic {
             normalize(&mut sum);
             sum.iter().any(|number| *number != 0.0).then_some(sum)
         };
-        let cosines = MATCHES.iter().filter_map(|(query, skill)| {
+        let cosines = CALIBRATION_PAIRS.iter().filter_map(|(query, skill)| {
             Some(f64::from(dot(queries.get(query)?, documents.get(skill)?)))
         });
         Ok(Self {
             vectors: texts.iter().map(mean).collect(),
-            sure: stats::percentile(cosines, SURE).unwrap_or(1.0) as f32,
+            sure_cosine: stats::percentile(cosines, SURE_PERCENTILE).unwrap_or(1.0) as f32,
         })
     }
 
-    /// Each entry's cosine.
+    /// The cosine of `query` with each entry's vector.
     pub fn scores(&self, query: &[f32]) -> Result<Vec<Option<f32>>, String> {
         if self
             .vectors
@@ -148,34 +149,34 @@ impl Semantic {
     }
 }
 
-impl Maker<'_> {
+impl VectorCache<'_> {
     /// A skill's text that is refused gets an empty vector, so that it spoils no other's and is not sent again.
-    fn embed(&self, texts: &[&str], side: Side) -> Result<Vec<Vec<f32>>, Trouble> {
-        match (self.embedder.embed(texts, side, self.config), side, texts) {
-            // The text is to blame only if the endpoint takes one of ours.
-            (Err(Trouble::Refused(_)), Side::Document, [_]) => self
+    fn embed(&self, texts: &[&str], kind: TextKind) -> Result<Vec<Vec<f32>>, EmbedError> {
+        match (self.embedder.embed(texts, kind, self.config), kind, texts) {
+            // The text is to blame only if the endpoint accepts a text that is known to be good.
+            (Err(EmbedError::Refused(_)), TextKind::Document, [_]) => self
                 .embedder
-                .embed(&[MATCHES[0].1], side, self.config)
+                .embed(&[CALIBRATION_PAIRS[0].1], kind, self.config)
                 .map(|_| vec![Vec::new()]),
-            (Err(Trouble::Refused(_)), Side::Document, _) => {
+            (Err(EmbedError::Refused(_)), TextKind::Document, _) => {
                 let (one, other) = texts.split_at(texts.len() / 2);
-                Ok([self.embed(one, side)?, self.embed(other, side)?].concat())
+                Ok([self.embed(one, kind)?, self.embed(other, kind)?].concat())
             }
             (vectors, ..) => vectors,
         }
     }
 
-    /// Only what the store lacks is embedded.
+    /// The vector of each of `texts`. Only those that the store lacks are embedded.
     fn vectors<'t>(
         &self,
         texts: impl IntoIterator<Item = &'t str>,
-        side: Side,
+        kind: TextKind,
     ) -> Result<HashMap<&'t str, Vec<f32>>, String> {
-        let model = format!("{} {}", self.digest, side as u8);
+        let model = format!("{} {}", self.digest, kind as u8);
         let mut missing = BTreeMap::from_iter(
             texts
                 .into_iter()
-                .map(|text| (hex::encode(&Sha256::digest(text)[..16]), text)),
+                .map(|text| (sha256(text)[..32].to_owned(), text)),
         );
         let mut found = HashMap::new();
         let read = self.store.look(|tx| {
@@ -185,10 +186,10 @@ impl Maker<'_> {
         });
         read.map_err(|failure| failure.message)?;
         self.bar.inc_length(missing.len() as u64);
-        for batch in Vec::from_iter(missing).chunks(BATCH) {
+        for batch in Vec::from_iter(missing).chunks(BATCH_SIZE) {
             let texts = Vec::from_iter(batch.iter().map(|(_, text)| *text));
-            let vectors = self.embed(&texts, side).map_err(Trouble::why)?;
-            // On a full disk the search is only slower.
+            let vectors = self.embed(&texts, kind).map_err(EmbedError::into_message)?;
+            // The error is ignored: on a full disk, searching is only slower.
             let _ = self.store.write(|tx| {
                 batch
                     .iter()

@@ -1,39 +1,40 @@
-//! Puts a model into the state folder, from Hugging Face or from a folder. Until it is whole and has loaded, the one
-//! that was there stays.
+//! Installs a model in the state folder, from Hugging Face or from a folder. The old model stays until the new one is
+//! complete and has loaded.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
 use reqwest::{Client, StatusCode, redirect};
 use sandbox_model::{CONFIG, Model, OPTIONAL, TOKENIZER, WEIGHTS};
-use sha2::{Digest, Sha256};
 
-use super::embedder::{FOLDER, LABEL, Label};
+use super::embedder::{FOLDER, INFO_FILE, ModelInfo};
 use crate::admin::AdminSession;
+use crate::base::digest::Hasher;
 use crate::base::http::client_builder;
 use crate::base::{json, progress, sync, text};
 use crate::result::{Code, Failure};
 
 pub const DEFAULT: &str = "sentence-transformers/all-MiniLM-L6-v2";
 const HUB: &str = "https://huggingface.co";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The longest that the hub may be silent.
-const PATIENCE: Duration = Duration::from_secs(300);
+const READ_TIMEOUT: Duration = Duration::from_secs(300);
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// `source` is a folder, or a model's name.
 pub fn install(session: &AdminSession, source: &str) -> Result<(), Failure> {
     session.store.check()?;
-    let done = put(session.store.folder(), source);
+    let done = replace_model(session.store.folder(), source);
     done.map_err(|error| {
         Code::INVALID_CONFIG.because(format!("cannot set up {source}: {}", text::cause(&*error)))
     })
 }
 
-fn put(state: &Path, source: &str) -> Result<(), Error> {
+fn replace_model(state: &Path, source: &str) -> Result<(), Error> {
     let is_folder = Path::new(source).is_dir() || source.starts_with(['/', '.']);
     let name = match source {
         _ if is_folder => fs::canonicalize(source)?
@@ -44,41 +45,41 @@ fn put(state: &Path, source: &str) -> Result<(), Error> {
         _ if source.contains('/') => source.to_owned(),
         _ => format!("sentence-transformers/{source}"),
     };
-    // One at a time, each in place of what one that was killed has left.
-    let turn = File::create(state.join("model.lock"))?;
+    // The lock allows one install at a time, so any draft that is here was left by an install that was killed.
+    let lock_file = File::create(state.join("model.lock"))?;
     let draft = state.join("model.draft");
-    turn.lock()?;
+    lock_file.lock()?;
     let _ = fs::remove_dir_all(&draft);
-    let filled = fill(&draft, name.clone(), |file, to| {
+    let filled = fill_draft(&draft, name.clone(), |file, to| {
         if is_folder {
             copy(&Path::new(source).join(file), to)
         } else {
             download(&name, file, to)
         }
     });
-    let placed = filled.and_then(|()| {
-        let place = state.join(FOLDER);
-        fs::create_dir_all(&place)?;
+    let swapped = filled.and_then(|()| {
+        let installed = state.join(FOLDER);
+        fs::create_dir_all(&installed)?;
         Ok(rustix::fs::renameat_with(
             rustix::fs::CWD,
             &draft,
             rustix::fs::CWD,
-            &place,
+            &installed,
             rustix::fs::RenameFlags::EXCHANGE,
         )?)
     });
     let _ = fs::remove_dir_all(&draft);
-    placed
+    swapped
 }
 
-/// `get` says whether the file is there.
-fn fill(
+/// Fetches the model's files into `draft`, and checks that the model runs. `fetch` returns false for a file that the
+/// source lacks.
+fn fill_draft(
     draft: &Path,
     name: String,
-    get: impl Fn(&str, &Path) -> Result<bool, Error>,
+    fetch: impl Fn(&str, &Path) -> Result<bool, Error>,
 ) -> Result<(), Error> {
-    let mut digest = Sha256::new();
-    let mut chunk = vec![0; 1 << 16];
+    let mut hasher = Hasher::default();
     for file in [CONFIG, TOKENIZER]
         .into_iter()
         .chain(OPTIONAL)
@@ -86,23 +87,21 @@ fn fill(
     {
         let path = draft.join(file);
         fs::create_dir_all(path.parent().unwrap_or(draft))?;
-        match get(file, &path)? {
+        match fetch(file, &path)? {
             false if OPTIONAL.contains(&file) => continue,
             false => return Err(format!("it has no {file}").into()),
             true => sandbox_model::check_kind(draft)?,
         };
-        let mut content = File::open(&path)?;
+        let content = File::open(&path)?;
         content.sync_all()?;
-        while let read @ 1.. = content.read(&mut chunk)? {
-            digest.update(&chunk[..read]);
-        }
+        hasher.add_file(content)?;
     }
     Model::load(draft)?.embed_query("a first try")?;
-    let label = Label {
+    let info = ModelInfo {
         name,
-        digest: hex::encode(digest.finalize()),
+        digest: hasher.finish(),
     };
-    Ok(fs::write(draft.join(LABEL), json::to_string(&label))?)
+    Ok(fs::write(draft.join(INFO_FILE), json::to_string(&info))?)
 }
 
 fn copy(from: &Path, to: &Path) -> Result<bool, Error> {
@@ -112,7 +111,8 @@ fn copy(from: &Path, to: &Path) -> Result<bool, Error> {
     }
 }
 
-/// `HF_ENDPOINT` and `HF_TOKEN` are as Hugging Face's own clients take them.
+/// Returns false if the model has no such file. `HF_ENDPOINT` and `HF_TOKEN` mean what they do to Hugging Face's own
+/// clients.
 fn download(model: &str, file: &str, to: &Path) -> Result<bool, Error> {
     let is_plain = |part: &str| {
         !part.is_empty()
@@ -131,8 +131,8 @@ fn download(model: &str, file: &str, to: &Path) -> Result<bool, Error> {
     let client: Client = client_builder()
         .redirect(redirect::Policy::default())
         .https_only(hub.starts_with("https:"))
-        .connect_timeout(PATIENCE / 10)
-        .read_timeout(PATIENCE)
+        .connect_timeout(CONNECT_TIMEOUT)
+        .read_timeout(READ_TIMEOUT)
         .build()?;
     let mut request = client.get(format!(
         "{}/{model}/resolve/main/{file}",

@@ -15,14 +15,15 @@ const STOP_WORDS: &str = "a about above after again all also am an and any are a
     whom why will with would you your yours \
     assist find get give hello help hey hi know let like looking need please provide show tell thank thanks want \
     的 了 是 在 和 与 或 我 你 他 她 它 们 这 那 吗 呢 吧 啊 请 帮 把 给 想 要 个 一 下 么 什 怎";
-/// Words that begin with so many of the same letters are often of one family, though their stems differ.
-const PREFIX: usize = 5;
-/// Of a prefix, or of a Chinese character by itself.
-const WEAK: f32 = 0.5;
+/// Words that share this many first letters are often related, even if their stems differ.
+const PREFIX_LENGTH: usize = 5;
+/// The weight of a prefix, or of a Chinese character by itself.
+const WEAK_WEIGHT: f32 = 0.5;
 
 static STOP: LazyLock<HashSet<&str>> = LazyLock::new(|| STOP_WORDS.split_whitespace().collect());
 
-/// In lower case, without accents, and with full-width forms made plain. A run of a script that has no spaces is one word.
+/// Splits `text` into words: in lower case, without accents, and with full-width forms made plain. A run of a script
+/// that has no spaces is one word.
 pub fn words(text: &str) -> Vec<String> {
     let plain = text
         .nfkd()
@@ -38,7 +39,7 @@ pub fn words(text: &str) -> Vec<String> {
         .collect()
 }
 
-/// Each with its weight in a query.
+/// The terms of `words`, each with the weight that it has in a query.
 pub fn terms(words: &[String]) -> Vec<(String, f32)> {
     let stemmer = Stemmer::create(Algorithm::English);
     let mut terms = Vec::new();
@@ -54,13 +55,16 @@ pub fn terms(words: &[String]) -> Vec<(String, f32)> {
             terms.extend(
                 characters
                     .iter()
-                    .map(|one| (one.to_string(), WEAK))
+                    .map(|one| (one.to_string(), WEAK_WEIGHT))
                     .filter(|(one, _)| !STOP.contains(one.as_str())),
             );
         } else {
             let stem = stemmer.stem(word);
             terms.extend([
-                (stem.chars().take(PREFIX).chain(['*']).collect(), WEAK),
+                (
+                    stem.chars().take(PREFIX_LENGTH).chain(['*']).collect(),
+                    WEAK_WEIGHT,
+                ),
                 (stem.into(), 1.0),
             ]);
         }
@@ -68,21 +72,21 @@ pub fn terms(words: &[String]) -> Vec<(String, f32)> {
     terms
 }
 
-/// An id's stop words, which can be all that tells `light.on` from `light.off`. Only ids have these terms.
+/// Terms for the stop words, which can be all that tells `light.on` from `light.off`. They are indexed only for ids.
 pub fn stop_terms(words: &[String]) -> Vec<(String, f32)> {
     words
         .iter()
         .filter(|word| STOP.contains(word.as_str()))
-        .map(|word| (format!("={word}"), WEAK / 2.0))
+        .map(|word| (format!("={word}"), WEAK_WEIGHT / 2.0))
         .collect()
 }
 
-/// The `known` words that an id's `word` runs together, as `airquality` does.
-pub fn parts(word: &str, known: &HashSet<&str>) -> Vec<String> {
+/// Splits a word of an id, such as `airquality`, into the `known` words that it runs together.
+pub fn split_compound(word: &str, known: &HashSet<&str>) -> Vec<String> {
     let mut parts = Vec::new();
     let mut start = 0;
     while start < word.len() && !known.contains(word) {
-        // Three letters in the middle of a word are more often chance.
+        // A match of three letters in the middle of a word is usually chance.
         let is_word = |end: &usize| {
             word.get(start..*end).is_some_and(|part| {
                 known.contains(part) && (part.len() > 3 || start == 0 || *end == word.len())
@@ -126,7 +130,7 @@ mod tests {
             ["convert", "imag", "查天", "天气"]
         );
         assert_eq!(
-            parts(
+            split_compound(
                 "airqualityxforecast",
                 &["air", "quality", "forecast", "for"].into()
             ),
