@@ -1,5 +1,5 @@
-//! A skill's folder as an OCI artifact: a manifest with one layer, which is a gzipped tar archive. A registry is as hostile
-//! as a skill, so all that comes from one is bounded and checked against its digest.
+//! A skill's folder as an OCI artifact: a manifest with one layer, which is a gzipped tar archive. A registry is as
+//! hostile as a skill, so everything that it sends is bounded and checked against its digest.
 
 mod registry;
 
@@ -20,8 +20,8 @@ use nix::sys::resource::{UsageWho, getrusage};
 use oci_client::RegistryOperation;
 use oci_client::manifest::{OCI_IMAGE_MEDIA_TYPE, OciImageManifest};
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
+use crate::base::digest::{Hasher, sha256};
 use crate::base::{progress, text};
 use crate::manifest::folder::{Folder, find_manifests};
 use crate::result::{Code, Failure};
@@ -29,17 +29,19 @@ use crate::store::package::archive::{self, Modes};
 use crate::store::package::snapshot::{MAX_BYTES, Snapshot};
 pub use registry::Registry;
 
-const ARTIFACT: &str = "application/vnd.sandbox.skill.v1";
-const CONFIG: &str = "application/vnd.sandbox.skill.config.v1+json";
-const LAYER: &str = "application/vnd.sandbox.skill.layer.v1.tar+gzip";
-/// A folder of the largest size, and its headers.
-const MAX_LAYER: u64 = MAX_BYTES + (64 << 20);
+const ARTIFACT_TYPE: &str = "application/vnd.sandbox.skill.v1";
+const CONFIG_TYPE: &str = "application/vnd.sandbox.skill.config.v1+json";
+const LAYER_TYPE: &str = "application/vnd.sandbox.skill.layer.v1.tar+gzip";
+/// Room for the largest folder that a skill may have, and for its tar headers.
+const MAX_LAYER_BYTES: u64 = MAX_BYTES + (64 << 20);
+/// How much this process's peak memory may grow during a transfer.
 const MAX_GROWTH_KIB: std::ffi::c_long = 32 << 10;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
 impl Registry {
-    /// Returns the reference that is pinned to it. The canonical paths in `skip` are left out.
+    /// Pushes `folder`, without the canonical paths in `skip`. Returns a reference that is pinned to the artifact's
+    /// digest.
     pub async fn push(&self, folder: &Folder, skip: &[PathBuf]) -> Result<String, Failure> {
         let mut packed = GzEncoder::new(Vec::new(), Compression::default());
         let layer = Snapshot::survey(folder, skip)
@@ -49,7 +51,7 @@ impl Registry {
             Code::INVALID_MANIFEST
                 .because(format!("cannot pack {}: {error}", folder.path.display()))
         })?;
-        bounded(self.upload(layer.into()))
+        with_memory_limit(self.upload(layer.into()))
             .await
             .map_err(|error| self.failed("push", &*error))
     }
@@ -66,16 +68,22 @@ impl Registry {
             .await?;
         let bar = progress::bytes(self.reference.repository(), Some(layer.len() as u64));
         let size = layer.len();
-        let pieces = Vec::from_iter(layer.chunks(1 << 16).map(|piece| layer.slice_ref(piece)));
-        let pieces = stream::iter(pieces)
-            .inspect(move |piece| bar.inc(piece.len() as u64))
+        let chunks = Vec::from_iter(layer.chunks(1 << 16).map(|chunk| layer.slice_ref(chunk)));
+        let chunks = stream::iter(chunks)
+            .inspect(move |chunk| bar.inc(chunk.len() as u64))
             .map(Ok);
         client
-            .push_blob_stream(&self.reference, pieces, &digest(&layer), Some(size as u64))
+            .push_blob_stream(&self.reference, chunks, &digest(&layer), Some(size as u64))
             .await?;
 
         let describe = |kind, content: &Bytes| json!({"mediaType": kind, "digest": digest(content), "size": content.len()});
-        let manifest = json!({"schemaVersion": 2, "mediaType": OCI_IMAGE_MEDIA_TYPE, "artifactType": ARTIFACT, "config": describe(CONFIG, &config), "layers": [describe(LAYER, &layer)]});
+        let manifest = json!({
+            "schemaVersion": 2,
+            "mediaType": OCI_IMAGE_MEDIA_TYPE,
+            "artifactType": ARTIFACT_TYPE,
+            "config": describe(CONFIG_TYPE, &config),
+            "layers": [describe(LAYER_TYPE, &layer)],
+        });
         let manifest = Bytes::from(manifest.to_string());
         client
             .push_manifest_raw(
@@ -87,7 +95,7 @@ impl Registry {
         Ok(self.pinned(&digest(&manifest)))
     }
 
-    /// Makes the folder `to`, whole or not at all. Returns the reference that is pinned to it.
+    /// Pulls the artifact into the folder `to`, whole or not at all. Returns a reference that is pinned to its digest.
     pub async fn pull(&self, to: &Path) -> Result<String, Failure> {
         let unusable = |error: io::Error| {
             Code::INVALID_CONFIG.because(format!("cannot make {}: {error}", to.display()))
@@ -107,7 +115,7 @@ impl Registry {
             .and_then(|()| tempfile::tempdir_in(&parent))
             .map_err(unusable)?;
         let mut file = tempfile::tempfile_in(&draft).map_err(unusable)?;
-        let pinned = bounded(self.download(&mut file))
+        let pinned = with_memory_limit(self.download(&mut file))
             .await
             .map_err(|error| self.failed("pull", &*error))?;
 
@@ -115,7 +123,7 @@ impl Registry {
         let refused =
             |why: String| Code::INVALID_MANIFEST.because(format!("cannot unpack {pinned}: {why}"));
         archive::unpack(
-            GzDecoder::new(file).take(MAX_LAYER),
+            GzDecoder::new(file).take(MAX_LAYER_BYTES),
             &folder,
             Modes::Writable,
         )
@@ -136,13 +144,13 @@ impl Registry {
             .digest()
             .is_some_and(|wanted| wanted != found)
         {
-            return Err(Refused("the registry gave a manifest with another digest").into());
+            return Err(BadResponse("the registry gave a manifest with another digest").into());
         }
         let layers = serde_json::from_slice(&manifest)
             .map_or(Vec::new(), |manifest: OciImageManifest| manifest.layers);
         let layer = match &layers[..] {
             [layer]
-                if layer.media_type == LAYER
+                if layer.media_type == LAYER_TYPE
                     && layer
                         .digest
                         .strip_prefix("sha256:")
@@ -150,30 +158,30 @@ impl Registry {
             {
                 layer
             }
-            _ => return Err(Refused("it is not a skill that `sandbox push` has made").into()),
+            _ => return Err(BadResponse("it is not a skill that `sandbox push` has made").into()),
         };
         let size = u64::try_from(layer.size)
             .ok()
-            .filter(|size| *size <= MAX_LAYER)
-            .ok_or(Refused("it is larger than a skill can be"))?;
-        // By its digest alone: a descriptor can name other hosts to fetch it from.
-        let mut pieces = self
+            .filter(|size| *size <= MAX_LAYER_BYTES)
+            .ok_or(BadResponse("it is larger than a skill can be"))?;
+        // The layer is fetched by its digest alone, because a descriptor can name other hosts to fetch it from.
+        let mut chunks = self
             .client
             .pull_blob_stream(&self.reference, layer.digest.as_str())
             .await?;
         let bar = progress::bytes(self.reference.repository(), Some(size));
-        let mut hasher = Sha256::new();
-        let mut left = size;
-        while let Some(piece) = pieces.next().await.transpose()? {
-            left = left
-                .checked_sub(piece.len() as u64)
-                .ok_or(Refused("its layer is larger than its manifest says"))?;
-            hasher.update(&piece);
-            file.write_all(&piece)?;
-            bar.inc(piece.len() as u64);
+        let mut hasher = Hasher::default();
+        let mut bytes_left = size;
+        while let Some(chunk) = chunks.next().await.transpose()? {
+            bytes_left = bytes_left
+                .checked_sub(chunk.len() as u64)
+                .ok_or(BadResponse("its layer is larger than its manifest says"))?;
+            hasher.add(&chunk);
+            file.write_all(&chunk)?;
+            bar.inc(chunk.len() as u64);
         }
-        if layer.digest != format!("sha256:{}", hex::encode(hasher.finalize())) {
-            return Err(Refused("the registry gave a layer with another digest").into());
+        if layer.digest != format!("sha256:{}", hasher.finish()) {
+            return Err(BadResponse("the registry gave a layer with another digest").into());
         }
         file.rewind()?;
         Ok(self.pinned(&found))
@@ -186,32 +194,34 @@ impl Registry {
             text::shorten(&text::cause(error), 500)
         );
         match error.downcast_ref() {
-            Some(Refused(_)) => Code::INVALID_MANIFEST.because(message),
-            None => registry::explain(error, message),
+            Some(BadResponse(_)) => Code::INVALID_MANIFEST.because(message),
+            None => registry::to_failure(error, message),
         }
     }
 }
 
-/// The client keeps a manifest, a token or an error whole, however large it is. So `talk` is ended once this process has
-/// grown by more than all of those can need.
-async fn bounded<T>(talk: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+/// The OCI client reads a manifest, a token or an error into memory, however large it is. So `transfer` is ended once
+/// this process has grown by more than all of those can need.
+async fn with_memory_limit<T>(
+    transfer: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
     let peak = || getrusage(UsageWho::RUSAGE_SELF).map(|usage| usage.max_rss());
-    let most = peak()? + MAX_GROWTH_KIB;
-    let mut talk = pin!(talk);
+    let max_rss_kib = peak()? + MAX_GROWTH_KIB;
+    let mut transfer = pin!(transfer);
     poll_fn(|context| {
-        if peak()? > most {
-            return Poll::Ready(Err(Refused("the registry's answer is too large").into()));
+        if peak()? > max_rss_kib {
+            return Poll::Ready(Err(BadResponse("the registry's answer is too large").into()));
         }
-        talk.as_mut().poll(context)
+        transfer.as_mut().poll(context)
     })
     .await
 }
 
-/// For what a registry gave.
+/// A registry sent something that is refused.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Refused(&'static str);
+struct BadResponse(&'static str);
 
 fn digest(content: &[u8]) -> String {
-    format!("sha256:{}", hex::encode(Sha256::digest(content)))
+    format!("sha256:{}", sha256(content))
 }

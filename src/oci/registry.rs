@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use docker_credential::{CredentialRetrievalError as Lookup, DockerCredential};
+use docker_credential::{CredentialRetrievalError as LookupError, DockerCredential};
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError as Error, OciErrorCode};
 use oci_client::secrets::RegistryAuth;
@@ -11,20 +11,20 @@ use oci_client::{Client, Reference};
 use crate::base::text;
 use crate::result::{Code, Failure};
 
-const CONNECT_WAIT: Duration = Duration::from_secs(20);
-/// For an answer to begin, which after an upload includes all of that.
-const ANSWER_WAIT: Duration = Duration::from_secs(600);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a response may take to begin. For an upload, that includes the time to send it.
+const READ_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Registry {
     pub(super) reference: Reference,
     pub(super) client: Client,
     pub(super) auth: RegistryAuth,
-    /// As it was written, if it was.
+    /// The scheme that the reference was written with, or "".
     scheme: &'static str,
 }
 
 impl Registry {
-    /// It speaks HTTPS, or plain HTTP to this machine, unless the reference begins with a scheme.
+    /// Unless the reference begins with a scheme, the client uses HTTPS, or plain HTTP for this machine.
     pub fn new(written: &str) -> Result<Self, Failure> {
         let invalid = |why: String| Code::INVALID_CONFIG.because(why);
         let scheme = ["http://", "https://", "oci://"]
@@ -36,7 +36,7 @@ impl Registry {
                 "that is not a reference, such as registry.example.com/team/weather:1.3.0: {error}"
             ))
         })?;
-        // Otherwise a slip would send a skill to Docker Hub.
+        // Otherwise a typo could send a skill to Docker Hub.
         if !written[scheme.len()..].starts_with(&format!("{}/", reference.registry())) {
             return Err(invalid(format!(
                 "a reference must begin with its registry, as in {}",
@@ -47,17 +47,17 @@ impl Registry {
             .registry()
             .rsplit_once(':')
             .map_or(reference.registry(), |(host, _)| host);
-        let is_plain = scheme == "http://"
+        let is_http = scheme == "http://"
             || (scheme != "https://" && ["localhost", "127.0.0.1"].contains(&host));
         let config = ClientConfig {
-            protocol: if is_plain {
+            protocol: if is_http {
                 ClientProtocol::Http
             } else {
                 ClientProtocol::Https
             },
             use_monolithic_push: true,
-            connect_timeout: Some(CONNECT_WAIT),
-            read_timeout: Some(ANSWER_WAIT),
+            connect_timeout: Some(CONNECT_TIMEOUT),
+            read_timeout: Some(READ_TIMEOUT),
             ..ClientConfig::default()
         };
         let _ = crate::base::tls::provider().install_default();
@@ -70,7 +70,7 @@ impl Registry {
         })
     }
 
-    /// The last part of its repository.
+    /// The last segment of the repository's name.
     pub fn name(&self) -> &str {
         self.reference
             .repository()
@@ -79,7 +79,8 @@ impl Registry {
             .unwrap_or_default()
     }
 
-    /// One that names no version gets this one for its tag. A tag cannot have semver's `+`.
+    /// Gives a reference that was written without a tag the tag `version`. A tag cannot hold semver's `+`, so that
+    /// becomes `_`.
     pub fn tagged(mut self, written: &str, version: &semver::Version) -> Result<Self, Failure> {
         if self.reference.digest().is_some() {
             return Err(Code::INVALID_CONFIG.because("push takes a tag; it prints the digest"));
@@ -107,7 +108,7 @@ impl Registry {
     }
 }
 
-/// No error quotes a helper, which may have printed the secret.
+/// The saved login for `registry`. No error quotes a credential helper, which may have printed the secret.
 fn credentials(registry: &str) -> Result<RegistryAuth, String> {
     let name = if registry == "index.docker.io" {
         "https://index.docker.io/v1/"
@@ -130,7 +131,7 @@ fn credentials(registry: &str) -> Result<RegistryAuth, String> {
                     "the login for {registry} is an identity token; log in with a password or an access token"
                 ));
             }
-            Err(Lookup::CredentialDecodingError) => {
+            Err(LookupError::CredentialDecodingError) => {
                 return Err(format!("the saved login for {registry} cannot be read"));
             }
             Err(_) => {}
@@ -139,7 +140,8 @@ fn credentials(registry: &str) -> Result<RegistryAuth, String> {
     Ok(RegistryAuth::Anonymous)
 }
 
-pub fn explain(error: &(dyn std::error::Error + 'static), message: String) -> Failure {
+/// Picks the error code for an error of the OCI client.
+pub fn to_failure(error: &(dyn std::error::Error + 'static), message: String) -> Failure {
     let has = |wanted: &[OciErrorCode]| matches!(error.downcast_ref(), Some(Error::RegistryError { envelope, .. }) if envelope.errors.iter().any(|error| wanted.contains(&error.code)));
     let is_refused = matches!(
         error.downcast_ref(),
