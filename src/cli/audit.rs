@@ -5,21 +5,21 @@ use std::io::{self, BufWriter, Write};
 use clap::{Args, Subcommand};
 use jiff::civil::{Date, DateTime};
 use jiff::tz::Offset;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
+use super::output::{eprint_line, ignore_broken_pipe, print_line};
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
-use super::{printed, say, show};
 use crate::admin::verify::{Heads, verify};
 use crate::base::id::{SkillName, Which};
 use crate::base::units::Unit;
 use crate::base::{clock, json};
 use crate::result::{Code, Failure};
-use crate::store::{Filter, Kind, Record, Tx};
+use crate::store::{Entry, Filter, Kind, Record, Tx};
 
-/// How many records a table has, unless `--limit` says.
-const IN_TABLE: u32 = 100;
-const DAY: i64 = 86_400_000;
+/// How many records a table shows without `--limit`.
+const DEFAULT_TABLE_ROWS: u32 = 100;
+const DAY_MS: i64 = 86_400_000;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -49,7 +49,7 @@ pub struct Audit {
     #[arg(long, global = true, value_name = "TIME", value_parser = |written: &str| time(written, 0))]
     since: Option<i64>,
     /// Before this time, or through this date
-    #[arg(long, global = true, value_name = "TIME", value_parser = |written: &str| time(written, DAY))]
+    #[arg(long, global = true, value_name = "TIME", value_parser = |written: &str| time(written, DAY_MS))]
     until: Option<i64>,
     /// An audited field of the input; may be repeated
     #[arg(long, global = true, value_name = "K=V", value_parser = field)]
@@ -122,12 +122,12 @@ impl Audit {
         self.token.with_session(|session| {
             #[cfg(feature = "snapshots")]
             if let Some(Action::Snapshot) = self.action {
-                say(&format!("Wrote {} new records.", session.snapshot()?));
+                eprint_line(&format!("Wrote {} new records.", session.snapshot()?));
                 return Ok(());
             }
-            session.log(|tx| match &self.action {
+            session.read_audit_log(|tx| match &self.action {
                 Some(Action::Verify { head }) => {
-                    check(tx, &head.clone().unwrap_or_default(), self.json)
+                    print_verified(tx, &head.clone().unwrap_or_default(), self.json)
                 }
                 Some(Action::Export) => stream(tx, &filter, ["", "", "\n", ""]),
                 _ if self.json => stream(tx, &filter, ["[", ",\n", "", "]\n"]),
@@ -145,18 +145,9 @@ impl Logs {
         };
         let mut lines = Vec::new();
         self.token.with_session(|session| {
-            session.log(|tx| {
+            session.read_audit_log(|tx| {
                 tx.audit(&filter, |entry| {
-                    let Record { time, execution_id, trace_id, skill_id, version, status, code, duplicate_of, .. } = entry.record();
-                    let call = json!({"time": time, "execution_id": execution_id, "trace_id": trace_id, "skill_id": skill_id, "version": version});
-                    let mut attempts: Vec<_> = entry.attempts().iter().map(|attempt| json!(attempt)).collect();
-                    if attempts.is_empty() {
-                        attempts.push(json!({"status": status, "code": code, "duplicate_of": duplicate_of}));
-                    }
-                    lines.extend(attempts.iter().map(|attempt| {
-                        let both = [&call, attempt].into_iter().filter_map(|part| part.as_object()).flatten();
-                        serde_json::Map::from_iter(both.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.clone(), value.clone())))
-                    }));
+                    lines.extend(attempt_lines(&entry));
                     Ok(())
                 })
             })
@@ -168,7 +159,7 @@ impl Logs {
             )));
         }
         lines.sort_by_key(|line| line.get("time").map(ToString::to_string));
-        printed(
+        ignore_broken_pipe(
             lines
                 .iter()
                 .try_for_each(|line| json::print(io::stdout(), line, false)),
@@ -176,7 +167,37 @@ impl Logs {
     }
 }
 
-fn check(tx: &Tx, saved: &Heads, as_json: bool) -> Result<(), Failure> {
+/// One object for each attempt of a call, with the call's own fields. A call with no attempt gets one with its status.
+fn attempt_lines(entry: &Entry) -> Vec<Map<String, Value>> {
+    let record = entry.record();
+    let call = json!({
+        "time": record.time,
+        "execution_id": record.execution_id,
+        "trace_id": record.trace_id,
+        "skill_id": record.skill_id,
+        "version": record.version,
+    });
+    let mut attempts: Vec<_> = entry
+        .attempts()
+        .iter()
+        .map(|attempt| json!(attempt))
+        .collect();
+    if attempts.is_empty() {
+        attempts.push(json!({"status": record.status, "code": record.code, "duplicate_of": record.duplicate_of}));
+    }
+    let line = |attempt: &Value| {
+        [&call, attempt]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flatten()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect()
+    };
+    attempts.iter().map(line).collect()
+}
+
+fn print_verified(tx: &Tx, saved: &Heads, as_json: bool) -> Result<(), Failure> {
     let verified = verify(tx, saved)?;
     if as_json {
         return table::json(
@@ -184,12 +205,12 @@ fn check(tx: &Tx, saved: &Heads, as_json: bool) -> Result<(), Failure> {
         );
     }
     if verified.pruned > 0 {
-        say(&format!(
+        eprint_line(&format!(
             "By its own word, retention has removed the first {} records.",
             verified.pruned
         ));
     }
-    say(&match verified.heads.0.len() {
+    eprint_line(&match verified.heads.0.len() {
         ..=1 => format!(
             "The chain of {} records is intact. Keep its head elsewhere, for --head:",
             verified.records
@@ -199,11 +220,11 @@ fn check(tx: &Tx, saved: &Heads, as_json: bool) -> Result<(), Failure> {
             verified.records
         ),
     });
-    show(&verified.heads.to_string());
+    print_line(&verified.heads.to_string());
     Ok(())
 }
 
-/// With the text before all records, between two, after each and after all.
+/// Prints each record as JSON. The four strings go before all records, between two, after each, and after all.
 fn stream(
     tx: &Tx,
     filter: &Filter,
@@ -227,7 +248,7 @@ fn stream(
     if written.is_ok() {
         read?;
     }
-    printed(
+    ignore_broken_pipe(
         written
             .and_then(|()| write!(out, "{after}"))
             .and_then(|()| out.flush()),
@@ -235,9 +256,9 @@ fn stream(
 }
 
 fn list(tx: &Tx, filter: Filter) -> Result<(), Failure> {
-    let is_cut = filter.limit.is_none();
+    let has_default_limit = filter.limit.is_none();
     let records = tx.records(&Filter {
-        limit: filter.limit.or(Some(IN_TABLE)),
+        limit: filter.limit.or(Some(DEFAULT_TABLE_ROWS)),
         ..filter
     })?;
     table::list(
@@ -256,9 +277,9 @@ fn list(tx: &Tx, filter: Filter) -> Result<(), Failure> {
         ],
         row,
     )?;
-    if is_cut && records.len() == IN_TABLE as usize {
-        say(&format!(
-            "These are the newest {IN_TABLE}. --limit and --json give more."
+    if has_default_limit && records.len() == DEFAULT_TABLE_ROWS as usize {
+        eprint_line(&format!(
+            "These are the newest {DEFAULT_TABLE_ROWS}. --limit and --json give more."
         ));
     }
     Ok(())
@@ -303,8 +324,8 @@ fn row(record: &Record) -> [String; 9] {
     ]
 }
 
-/// A date by itself gets `into_day` added.
-fn time(written: &str, into_day: i64) -> Result<i64, &'static str> {
+/// Parses a time, to milliseconds since the epoch. A date with no time of day gets `date_offset_ms` added.
+fn time(written: &str, date_offset_ms: i64) -> Result<i64, &'static str> {
     let written = written.trim();
     let civil = || {
         Offset::UTC
@@ -316,7 +337,7 @@ fn time(written: &str, into_day: i64) -> Result<i64, &'static str> {
         .parse()
         .ok()
         .or_else(civil)
-        .map(|time| time.as_millisecond() + if is_date { into_day } else { 0 });
+        .map(|time| time.as_millisecond() + if is_date { date_offset_ms } else { 0 });
     let ago =
         || Some(clock::now() - Unit::Time.parse(written.trim_end_matches("ago")).ok()? as i64);
     absolute
@@ -327,12 +348,13 @@ fn time(written: &str, into_day: i64) -> Result<i64, &'static str> {
 fn skill(written: &str) -> Result<SkillName, String> {
     let name = target::name(written)?;
     let is_fixed = name.is_bare() || matches!(name.which, Which::Exact(_));
-    is_fixed
-        .then_some(name)
-        .ok_or_else(|| "write an id, or one with a whole version such as @1.3.0".into())
+    if !is_fixed {
+        return Err("write an id, or one with a whole version such as @1.3.0".into());
+    }
+    Ok(name)
 }
 
-/// A slip would otherwise find nothing, and say nothing.
+/// Refuses a misspelt status, which would otherwise silently match no record.
 fn status(written: &str) -> Result<String, String> {
     let is_code = !written.contains(|letter: char| letter.is_lowercase());
     match crate::base::text::nearest(written, crate::result::Status::NAMES) {
@@ -354,19 +376,19 @@ mod tests {
 
     #[test]
     fn times_read_as_people_type_them() {
-        let nine = time("2026-07-01T09:00:00Z", DAY).unwrap();
+        let nine = time("2026-07-01T09:00:00Z", DAY_MS).unwrap();
         for written in [
             "2026-07-01 09:00",
             "2026-07-01T11:00:00+02:00",
             " 2026-07-01t09:00:00.000z",
         ] {
-            assert_eq!(time(written, DAY), Ok(nine), "{written}");
+            assert_eq!(time(written, DAY_MS), Ok(nine), "{written}");
         }
         assert_eq!(
-            [time("2026-07-01", 0), time("2026-06-30", DAY)],
-            [Ok(nine - DAY * 9 / 24); 2]
+            [time("2026-07-01", 0), time("2026-06-30", DAY_MS)],
+            [Ok(nine - DAY_MS * 9 / 24); 2]
         );
-        assert!((clock::now() - 7 * DAY - time("7 days ago", 0).unwrap()).abs() < DAY);
+        assert!((clock::now() - 7 * DAY_MS - time("7 days ago", 0).unwrap()).abs() < DAY_MS);
         assert!(time("01/07/2026", 0).is_err() && time("7", 0).is_err());
     }
 }

@@ -4,9 +4,9 @@ use clap::Args;
 use semver::Version;
 use serde_json::json;
 
+use super::output::{ignore_broken_pipe, print_line};
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
-use super::{printed, show};
 use crate::admin::AdminSession;
 use crate::admin::catalogue::Listing;
 use crate::author::asks;
@@ -92,13 +92,13 @@ impl Show {
             release,
             &Grants::new(),
         )?;
-        // What it can reach on the host is for an admin to know.
+        // Only an admin may see what the skill can reach on the host.
         let flags = session.caller.is_admin().then(|| grants.given.flags());
         if self.json {
             let mut all = json!(details);
             if let Some(flags) = flags {
-                (all["grants"], all["audit_fields"]) =
-                    (json!(flags), json!(release.terms.audit_fields));
+                all["grants"] = json!(flags);
+                all["audit_fields"] = json!(release.terms.audit_fields);
                 all["share_duplicates"] = json!(release.terms.share_duplicates);
             }
             return table::json(&all);
@@ -149,15 +149,15 @@ impl Show {
             ("Versions", versions(&listing.versions)),
             ("Deprecated", versions(&listing.deprecated_versions)),
         ];
-        printed(table::print(
+        ignore_broken_pipe(table::print(
             rows.into_iter()
                 .filter_map(|(name, value)| Some([name.into(), value?])),
         ))?;
         if session.caller.is_admin() {
-            show("");
+            print_line("");
             asks::describe(&source.manifest, &grants)?
                 .iter()
-                .for_each(|sentence| show(sentence));
+                .for_each(|sentence| print_line(sentence));
         }
         Ok(())
     }

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use clap::Args;
 use sandbox_runner::Runner;
 
+use super::explain;
 use super::grants::GrantFlags;
+use super::output::{print_line, warn};
 use super::target::{self, TokenFlag};
-use super::{complain, say, show};
 use crate::author::asks;
 use crate::author::check::{self, Findings};
 use crate::base::id::SkillName;
@@ -60,7 +61,7 @@ impl Check {
             )
         });
         Ok(checked
-            .map(|checked| checked.unwrap_or_else(|failure| complain(&failure)))
+            .map(|checked| checked.unwrap_or_else(|failure| explain::fail(&failure)))
             .max()
             .unwrap_or(0))
     }
@@ -75,19 +76,22 @@ fn report(
     let id = &source.manifest.id;
     let version = &source.manifest.version.0;
     match &source.plan {
-        Some(plan) if as_graph => mermaid::draw(plan).iter().for_each(|line| show(line)),
-        None if as_graph => say(&format!(
-            "sandbox: warning: {id} is no flow, and has no graph"
-        )),
+        Some(plan) if as_graph => mermaid::draw(plan).iter().for_each(|line| print_line(line)),
+        None if as_graph => warn(&format!("{id} is no flow, and has no graph")),
         _ => {
-            show(&format!("{id} {version}"));
+            print_line(&format!("{id} {version}"));
             asks::describe(&source.manifest, grants)?
                 .iter()
-                .for_each(|sentence| show(&format!("  {sentence}")));
+                .for_each(|sentence| print_line(&format!("  {sentence}")));
         }
     }
     for warning in &findings.warnings {
-        say(&format!("sandbox: warning: {warning}"));
+        warn(warning);
     }
-    Ok(findings.mistakes.iter().map(complain).max().unwrap_or(0))
+    Ok(findings
+        .mistakes
+        .iter()
+        .map(explain::fail)
+        .max()
+        .unwrap_or(0))
 }

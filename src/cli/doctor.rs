@@ -1,4 +1,4 @@
-//! `sandbox doctor`. The probe is the real thing: a whole sandbox is built, and a program runs in it.
+//! `sandbox doctor`. It probes the host by building a real sandbox and running a program in it.
 
 use std::fs;
 use std::io::{self, IsTerminal};
@@ -7,7 +7,8 @@ use clap::Args;
 use sandbox_runner::{Cgroup, Ending, Level, Runner, Stream, landlock_abi};
 use serde::Serialize;
 
-use super::{runtime, table};
+use super::runtime::runtime;
+use super::table;
 use crate::base::json;
 use crate::config::home::Home;
 use crate::exec::Host;
@@ -82,7 +83,7 @@ impl Doctor {
             probed
                 .iter()
                 .flat_map(|isolation| &isolation.missing)
-                .map(|gap| missing(gap)),
+                .map(|protection| missing(protection)),
         );
         checks.extend([cgroup(&host, probed.as_ref().ok()), state()]);
         let report = Report {
@@ -155,7 +156,7 @@ fn isolation(probed: &Result<Isolation, Failure>) -> Check {
     }
 }
 
-/// Nothing is known of them if the probe failed before it tried.
+/// `None` if the probe failed before it tried to create namespaces.
 fn namespaces(refusal: Option<String>, probed: bool) -> Option<Check> {
     let setting =
         |name: &str| fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok();
@@ -215,8 +216,9 @@ fn landlock(abi: Option<u32>) -> Check {
     }
 }
 
-fn missing(gap: &str) -> Check {
-    match gap {
+/// The failed check for a protection that the probe's result lists as missing.
+fn missing(protection: &str) -> Check {
+    match protection {
         "proc" => Check::failed(
             "proc",
             "no /proc can be mounted, so a skill gets only the files there that describe the machine",
@@ -251,7 +253,7 @@ fn cgroup(host: &Host, isolation: Option<&Isolation>) -> Check {
         Ok(Some(cgroup)) => Check::passed("cgroup", cgroup.path().to_string_lossy()),
         Ok(None) => {
             let unusable = Cgroup::delegated().and_then(|path| Cgroup::at(&path).err());
-            let cause = unusable.map_or("none is delegated".into(), |fault| fault.to_string());
+            let cause = unusable.map_or("none is delegated".into(), |error| error.to_string());
             Check::failed(
                 "cgroup",
                 format!("{cause}, so the watchdog limits memory"),

@@ -8,8 +8,10 @@ use std::time::Instant;
 
 use clap::Args;
 
+use super::output::{eprint_line, ignore_broken_pipe, print_line, warn};
+use super::runtime::runtime;
 use super::target::TokenFlag;
-use super::{printed, runtime, say, search, show, table};
+use super::{search, table};
 use crate::admin::AdminSession;
 use crate::base::{json, progress, text};
 use crate::pipeline::Request;
@@ -68,55 +70,39 @@ impl Eval {
             .token
             .with_session(|session| self.run(session, &cases))?;
         if self.json {
-            table::json(&report)
+            table::json(&report)?;
         } else {
-            print(&report)
-        }?;
+            print(&report)?;
+        }
 
-        let mut faults = report.failed_calls.clone();
+        let mut problems = report.failed_calls.clone();
         if let Some(saved) = saved {
             if saved.digest.is_some()
                 && (&saved.digest, &saved.model) != (&report.digest, &report.model)
             {
-                say("sandbox: warning: the saved run had other queries, or another model");
+                warn("the saved run had other queries, or another model");
             }
-            faults.extend(
+            problems.extend(
                 report
                     .regressions(&saved, self.tolerance)
                     .into_iter()
-                    .map(|fall| format!("regression: {fall}")),
+                    .map(|regression| format!("regression: {regression}")),
             );
         }
-        faults
+        problems
             .iter()
-            .for_each(|fault| say(&format!("sandbox: {fault}")));
-        if let Some(path) = self.save.as_ref().filter(|_| faults.is_empty()) {
+            .for_each(|problem| eprint_line(&format!("sandbox: {problem}")));
+        if problems.is_empty()
+            && let Some(path) = &self.save
+        {
             fs::write(path, json::to_string(&report) + "\n")
                 .map_err(|error| invalid(path, &format!(" cannot write it: {error}")))?;
         }
-        Ok(u8::from(!faults.is_empty()))
+        Ok(u8::from(!problems.is_empty()))
     }
 
     fn run(&self, session: &AdminSession, cases: &[Case]) -> Result<Report, Failure> {
-        let known = BTreeSet::from_iter(
-            session
-                .list(false)?
-                .into_iter()
-                .filter(|listing| !listing.is_refusing)
-                .map(|listing| listing.skill_id),
-        );
-        let unknown = Vec::from_iter(BTreeSet::from_iter(
-            cases
-                .iter()
-                .map(|case| case.skill.id.as_str())
-                .filter(|id| !known.contains(*id)),
-        ));
-        if !unknown.is_empty() {
-            say(&format!(
-                "sandbox: warning: these are unknown or unhealthy, and count as misses: {}",
-                text::shorten(&unknown.join(", "), 300)
-            ));
-        }
+        warn_of_unknown_skills(session, cases)?;
         // The first search builds the index, and is not timed.
         let searcher = search::searcher();
         let first = searcher.search(session, 0, "a first try", None)?;
@@ -128,9 +114,9 @@ impl Eval {
             let found = found.map_err(|failure| {
                 invalid(&self.file, &format!("{}: {}", case.line, failure.message))
             })?;
-            found
-                .warning
-                .map_or(Ok(()), |warning| Err(Code::INVALID_CONFIG.because(warning)))?;
+            if let Some(warning) = found.warning {
+                return Err(Code::INVALID_CONFIG.because(warning));
+            }
             outcomes.push(Outcome {
                 millis: began.elapsed().as_micros() as f64 / 1000.0,
                 is_sure: found.is_sure,
@@ -142,6 +128,17 @@ impl Eval {
             model: first.model,
             ..Report::new(cases, &outcomes)
         };
+        self.make_calls(session, cases, &mut report)?;
+        Ok(report)
+    }
+
+    /// Calls the skill of each case that has an input, and adds the outcomes to `report`.
+    fn make_calls(
+        &self,
+        session: &AdminSession,
+        cases: &[Case],
+        report: &mut Report,
+    ) -> Result<(), Failure> {
         let runtime = runtime()?;
         for (case, (input, expected)) in cases
             .iter()
@@ -159,14 +156,39 @@ impl Eval {
                 std::future::pending(),
             )));
             report.calls += 1;
-            report.failed_calls.extend(
-                checked
-                    .err()
-                    .map(|reason| format!("{}:{}: {reason}", self.file.display(), case.line)),
-            );
+            if let Err(reason) = checked {
+                report.failed_calls.push(format!(
+                    "{}:{}: {reason}",
+                    self.file.display(),
+                    case.line
+                ));
+            }
         }
-        Ok(report)
+        Ok(())
     }
+}
+
+fn warn_of_unknown_skills(session: &AdminSession, cases: &[Case]) -> Result<(), Failure> {
+    let known = BTreeSet::from_iter(
+        session
+            .list(false)?
+            .into_iter()
+            .filter(|listing| !listing.is_refusing)
+            .map(|listing| listing.skill_id),
+    );
+    let unknown = Vec::from_iter(BTreeSet::from_iter(
+        cases
+            .iter()
+            .map(|case| case.skill.id.as_str())
+            .filter(|id| !known.contains(*id)),
+    ));
+    if !unknown.is_empty() {
+        warn(&format!(
+            "these are unknown or unhealthy, and count as misses: {}",
+            text::shorten(&unknown.join(", "), 300)
+        ));
+    }
+    Ok(())
 }
 
 fn print(report: &Report) -> Result<(), Failure> {
@@ -207,13 +229,13 @@ fn print(report: &Report) -> Result<(), Failure> {
             ),
         )
     });
-    printed(table::print(
+    ignore_broken_pipe(table::print(
         rows.chain(calls).map(|(name, value)| [name.into(), value]),
     ))?;
     if report.confusions.is_empty() {
         return Ok(());
     }
-    show("");
+    print_line("");
     table::list(
         false,
         &report.confusions,
@@ -242,7 +264,7 @@ fn read(path: &Path) -> Result<String, Failure> {
     }
 }
 
-/// `rest` begins with a line's number, or a space.
+/// An error in the file at `path`. `rest` follows the colon, so it begins with a line's number or a space.
 fn invalid(path: &Path, rest: &str) -> Failure {
     Code::INVALID_CONFIG.because(format!("{}:{rest}", path.display()))
 }

@@ -12,10 +12,13 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use sandbox_runner::Runner;
 
+use super::explain;
 use super::grants::GrantFlags;
+use super::output::{eprint_line, internal};
+use super::period::period;
+use super::runtime::runtime;
 use super::signals::Signals;
 use super::target::{self, TokenFlag};
-use super::{complain, explain, internal, period, runtime, say};
 use crate::base::json;
 use crate::config::home::Home;
 use crate::exec::cancelled_early;
@@ -83,9 +86,10 @@ impl Exec {
         } else {
             Storage::Everything
         };
-        // The last handle waits for the keeper, which exits while the store is being closed.
+        // Dropping the runner's last handle waits for its keeper process. `runner` outlives the supervisor, so that the
+        // keeper exits while the store is being closed.
         let called = self.call(&Supervisor::new(Home::find(), runner.clone(), storage));
-        called.unwrap_or_else(|failure| complain(&failure))
+        called.unwrap_or_else(|failure| explain::fail(&failure))
     }
 
     /// Returns the exit code.
@@ -129,13 +133,14 @@ impl Exec {
                     Err(refusal) => Target::Refused(named.clone(), refusal.clone()),
                 };
                 let result = run_until(supervisor, target, &request, signals.wait()).await;
-                let exit = tell(&result, self.every.is_none() && io::stdout().is_terminal())?;
-                let Some(period) = self
-                    .every
-                    .filter(|_| skill.is_ok() && !result.error.as_ref().is_some_and(would_recur))
-                else {
+                let exit =
+                    print_result(&result, self.every.is_none() && io::stdout().is_terminal())?;
+                let Some(period) = self.every else {
                     return Ok(exit);
                 };
+                if skill.is_err() || result.error.as_ref().is_some_and(would_recur) {
+                    return Ok(exit);
+                }
                 tokio::select! {
                     biased;
                     () = signals.wait() => return Ok(0),
@@ -147,11 +152,11 @@ impl Exec {
 }
 
 /// Prints a result, and returns its exit code.
-fn tell(result: &CallResult, pretty: bool) -> Result<u8, Failure> {
-    let printed = json::print(io::stdout(), result, pretty);
-    printed.map_err(|error| Code::INTERNAL.because(format!("cannot write the result: {error}")))?;
+fn print_result(result: &CallResult, pretty: bool) -> Result<u8, Failure> {
+    let written = json::print(io::stdout(), result, pretty);
+    written.map_err(|error| Code::INTERNAL.because(format!("cannot write the result: {error}")))?;
     for warning in &result.warnings {
-        say(&format!("sandbox: {warning}"));
+        eprint_line(&format!("sandbox: {warning}"));
     }
     let Some(failure) = &result.error else {
         return Ok(0);
@@ -160,22 +165,22 @@ fn tell(result: &CallResult, pretty: bool) -> Result<u8, Failure> {
     let facts = io::stderr().is_terminal().then(|| explain::facts(result));
     explain::failure(failure, &facts.unwrap_or_default());
     if failure.retries_exhausted {
-        say("sandbox: that was the last of its retries");
+        eprint_line("sandbox: that was the last of its retries");
     }
     if let Some(step) = result
         .steps
         .iter()
         .find(|step| step.code.as_ref() == Some(&failure.code))
     {
-        say(&format!("sandbox: that was in the step {}", step.id));
+        eprint_line(&format!("sandbox: that was in the step {}", step.id));
     }
     if let Some(precheck) = &result.precheck {
-        say(&format!(
+        eprint_line(&format!(
             "sandbox: that was {precheck}, which a rule has put in front of the skill"
         ));
     }
     if let Some(fallback) = &result.fallback {
-        say(&format!(
+        eprint_line(&format!(
             "sandbox: the result has a fallback of the tier {}; its trace is {}",
             fallback.tier, result.trace_id
         ));
@@ -190,7 +195,7 @@ fn would_recur(failure: &Failure) -> bool {
             && failure.level == Level::Unrecoverable)
 }
 
-/// Ticks keep to the first one's beat, so those that fell during a call are skipped.
+/// Ticks stay on the schedule that the first one set, so any that fell during a call are skipped.
 fn until_next_tick(elapsed: Duration, period: Duration) -> Duration {
     period - Duration::from_nanos((elapsed.as_nanos() % period.as_nanos()) as u64)
 }
@@ -235,7 +240,7 @@ fn read_input(
     let mut input = Vec::new();
     match file.and_then(|file| {
         signals
-            .guard(file)
+            .interruptible(file)
             .take(Request::MAX_INPUT as u64 + 1)
             .read_to_end(&mut input)
     }) {

@@ -2,34 +2,40 @@
 
 use bytesize::ByteSize;
 
-use super::say;
+use super::output::eprint_line;
 use crate::base::limits::{Limit, Limits};
 use crate::base::text;
 use crate::result::{CallResult, Denied, Failure, Usage};
 
 /// How much of the end of a message or a log is shown.
-const LINES: usize = 6;
-const LINE_BYTES: usize = 300;
+const MAX_LINES: usize = 6;
+const MAX_LINE_BYTES: usize = 300;
 
-/// What happened, then `facts`, then what to do.
+/// Prints `error`, and returns its exit code.
+pub fn fail(error: &Failure) -> u8 {
+    failure(error, &[]);
+    error.exit_code()
+}
+
+/// Prints what happened, then `facts`, then what to do.
 pub fn failure(failure: &Failure, facts: &[String]) {
     let lines = if failure.source == crate::result::Source::Skill {
-        say(&format!("sandbox: the skill failed with {}:", failure.code));
+        eprint_line(&format!("sandbox: the skill failed with {}:", failure.code));
         let suggestion = failure.suggestion.as_deref().unwrap_or_default();
         [&quote(&failure.message), facts, &quote(suggestion)].concat()
     } else {
-        say(&format!("sandbox: {failure}"));
+        eprint_line(&format!("sandbox: {failure}"));
         [facts, failure.suggestion.as_slice()].concat()
     };
     for line in lines {
-        say(&format!("  {line}"));
+        eprint_line(&format!("  {line}"));
     }
 }
 
-/// What a call logged, was denied and used.
+/// Lines that say what a call logged, what it was denied and what it used.
 pub fn facts(result: &CallResult) -> Vec<String> {
-    let told = |failure: &Failure| result.stderr.trim_end().ends_with(&failure.message);
-    let mut facts = if result.error.as_ref().is_some_and(told) {
+    let repeats_stderr = |failure: &Failure| result.stderr.trim_end().ends_with(&failure.message);
+    let mut facts = if result.error.as_ref().is_some_and(repeats_stderr) {
         Vec::new()
     } else {
         quote(&result.stderr)
@@ -56,7 +62,7 @@ pub fn denied(all: &[Denied]) -> Option<String> {
 }
 
 pub fn used(usage: Usage, limits: &Limits) -> String {
-    let of = |limit| {
+    let of_limit = |limit| {
         limits
             .get(limit)
             .map_or_else(String::new, |_| format!(" of {}", limits.show(limit)))
@@ -66,23 +72,23 @@ pub fn used(usage: Usage, limits: &Limits) -> String {
         ByteSize(usage.peak_memory_bytes)
             .to_string()
             .replace(' ', ""),
-        of(Limit::Memory),
+        of_limit(Limit::Memory),
         usage.cpu_ms / 1000.0,
-        of(Limit::Cpu),
+        of_limit(Limit::Cpu),
     )
 }
 
-/// The last lines of a skill's text, marked so that none can pass for ours.
+/// The last lines of a skill's text, marked so that none can pass for the sandbox's own.
 fn quote(text: &str) -> Vec<String> {
     let lines: Vec<_> = text
         .lines()
         .filter(|line| !line.trim().is_empty())
         .collect();
-    let last = lines[lines.len().saturating_sub(LINES)..].iter();
+    let last = lines[lines.len().saturating_sub(MAX_LINES)..].iter();
     last.map(|line| {
         format!(
             "| {}",
-            text::shorten(&line.replace('\t', "    "), LINE_BYTES)
+            text::shorten(&line.replace('\t', "    "), MAX_LINE_BYTES)
         )
     })
     .collect()

@@ -6,9 +6,10 @@ use clap::{Args, Subcommand};
 use serde::Serialize;
 
 use super::grants::GrantFlags;
+use super::output::{eprint_line, internal, print_line};
+use super::runtime::runtime;
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
-use super::{internal, runtime, say, show};
 use crate::admin::AdminSession;
 use crate::base::clock::timestamp;
 use crate::manifest::Source;
@@ -120,10 +121,13 @@ fn list(
     )
 }
 
-/// What the next call would find. `None` for a skill that is no longer there.
+/// A skill's health as its next call would find it: a change to its folder resets it. `None` if the manifest is gone.
 fn entry(session: &AdminSession, key: &Path, mut record: HealthRecord) -> Option<Entry> {
     if key.is_absolute() {
-        let folder = Folder::of(key).ok().filter(|_| key.exists())?;
+        if !key.exists() {
+            return None;
+        }
+        let folder = Folder::of(key).ok()?;
         if record.state != HealthState::default()
             && folder.digest(session.store.folder()) != record.content_digest
         {
@@ -177,13 +181,16 @@ fn reset(
         }
     };
     session.reset_health(&keys)?;
-    say(&format!("{} is healthy", skill.display()));
+    eprint_line(&format!("{} is healthy", skill.display()));
     Ok(())
 }
 
 impl Probe {
     fn run(self, session: &AdminSession) -> Result<u8, Failure> {
-        let (flags, runtime, mut exit): (Grants, _, _) = (self.grants.into(), runtime()?, 0);
+        let flags: Grants = self.grants.into();
+        let runtime = runtime()?;
+        let mut exit = 0;
+        // Returns `None` if the manifest has no probe.
         let mut probe = |source: &Source, target| {
             let request = Request {
                 credential: access::Credential::Known(session.caller.clone()),
@@ -198,22 +205,16 @@ impl Probe {
                 &request,
                 std::future::pending(),
             ));
-            let (name, health) = (
-                format!("{}@{}", source.manifest.id, source.manifest.version.0),
-                or_dash(result.health.map(crate::result::Health::name)),
-            );
-            show(
-                &result
-                    .error
-                    .as_ref()
-                    .map_or(format!("ok    {name} is {health}"), |failure| {
-                        format!("FAIL  {name} is {health}: {failure}")
-                    }),
-            );
+            let name = format!("{}@{}", source.manifest.id, source.manifest.version.0);
+            let health = or_dash(result.health.map(crate::result::Health::name));
+            match &result.error {
+                None => print_line(&format!("ok    {name} is {health}")),
+                Some(failure) => print_line(&format!("FAIL  {name} is {health}: {failure}")),
+            }
             exit |= u8::from(result.error.is_some());
             Some(())
         };
-        let unprobed = |name: &Path| {
+        let no_probe = |name: &Path| {
             Code::INVALID_MANIFEST
                 .because(format!("{} has no probe under [health]", name.display()))
         };
@@ -221,11 +222,11 @@ impl Probe {
             Some(path) if target::is_path(path) => {
                 let skill = Skill::load(Source::read(path)?, &flags, &session.supervisor.host)?;
                 probe(&skill.definition.source, Target::Loaded(skill.clone()))
-                    .ok_or_else(|| unprobed(path))?;
+                    .ok_or_else(|| no_probe(path))?;
                 return Ok(exit);
             }
             Some(name) => vec![name.clone()],
-            None => in_use(session)?,
+            None => versions_in_use(session)?,
         };
         let found = |name: &PathBuf| {
             session
@@ -239,15 +240,15 @@ impl Probe {
             if probe(&source, Target::Name(name.clone(), flags.clone())).is_none()
                 && self.skill.is_some()
             {
-                return Err(unprobed(name.as_ref()));
+                return Err(no_probe(name.as_ref()));
             }
         }
         Ok(exit)
     }
 }
 
-/// Each stable version and canary.
-fn in_use(session: &AdminSession) -> Result<Vec<PathBuf>, Failure> {
+/// The name of each stable version and each canary.
+fn versions_in_use(session: &AdminSession) -> Result<Vec<PathBuf>, Failure> {
     let names = session.list(false)?.into_iter().flat_map(|listing| {
         let versions = [listing.stable]
             .into_iter()

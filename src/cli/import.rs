@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{internal, say, table};
+use super::output::{eprint_line, internal, warn};
+use super::table;
 use crate::author::import;
 use crate::base::text::{shell_word, shorten};
 use crate::result::Failure;
@@ -32,12 +33,12 @@ impl Import {
         let mut warnings = Vec::new();
         let imported = import::import(&self.folder, self.prefix.as_deref(), &mut warnings);
         for warning in warnings {
-            say(&format!("sandbox: warning: {warning}"));
+            warn(&warning);
         }
         let import::Import { manifests, helpers } = imported?;
         if !helpers.is_empty() {
             let names: Vec<_> = helpers.iter().map(|path| path.to_string_lossy()).collect();
-            say(&format!(
+            eprint_line(&format!(
                 "sandbox: taken for helpers, with no manifest: {}",
                 shorten(&names.join(", "), 500)
             ));
@@ -49,7 +50,7 @@ impl Import {
                 .into_owned()
         };
         let Some(first) = manifests.first() else {
-            say(&format!(
+            eprint_line(&format!(
                 "sandbox: {} has no entry script, so there is nothing to run",
                 self.folder.display()
             ));
@@ -64,7 +65,7 @@ impl Import {
             ],
         });
         table::print(rows).map_err(internal)?;
-        say(&format!(
+        eprint_line(&format!(
             r#"Try: sandbox exec {} --input '{{"args": ["--help"]}}'"#,
             shell_word(&path(first))
         ));

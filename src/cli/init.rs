@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::{say, show};
+use super::output::{eprint_line, print_line};
 use crate::author::init::{self, Language};
 use crate::base::text::shell_word;
 use crate::result::Failure;
@@ -28,11 +28,11 @@ pub struct Init {
 impl Init {
     pub fn main(self) -> Result<(), Failure> {
         for name in init::init(&self.folder, self.language)? {
-            show(&format!("wrote {}", self.folder.join(name).display()));
+            print_line(&format!("wrote {}", self.folder.join(name).display()));
         }
         let is_path = super::target::is_path(&self.folder);
         let folder = Path::new(if is_path { "" } else { "." }).join(&self.folder);
-        say(&format!(
+        eprint_line(&format!(
             "Try: sandbox test {}",
             shell_word(&folder.to_string_lossy())
         ));

@@ -13,9 +13,12 @@ mod import;
 mod init;
 #[cfg(feature = "oci")]
 mod oci;
+mod output;
+mod period;
 mod publish;
 mod relay;
 mod run;
+mod runtime;
 mod search;
 mod serve;
 mod signals;
@@ -30,15 +33,13 @@ mod versions;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use sandbox_runner::Runner;
 
-use crate::base::text::printable;
-use crate::base::units::Unit;
-use crate::result::{Code, Failure};
+use crate::result::Failure;
+use output::internal;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -135,49 +136,19 @@ enum Command {
 
 /// The whole of the `sandbox` program.
 pub fn main() -> ExitCode {
-    // These commands make one call, whose namespaces take longer than anything else here.
+    // These commands make one call, and creating its namespaces is the slowest step, so the runner starts on that
+    // first.
     let name = std::env::args_os().nth(1).unwrap_or_default();
     let runner = if name == "exec" || name == "run" {
         Runner::fork()
     } else {
         Runner::new()
     };
-    let code = match Cli::try_parse().map(|cli| cli.command) {
-        Ok(Command::Exec(exec)) => exec.main(runner),
-        Ok(Command::Run(run)) => run.main(runner),
-        Ok(Command::Serve(serve)) => finish(serve.main()),
-        Ok(Command::Mcp(mcp)) => finish(mcp.main()),
-        #[cfg(feature = "redis")]
-        Ok(Command::Worker(worker)) => finish(worker.main()),
-        #[cfg(feature = "oci")]
-        Ok(Command::Push(push)) => finish(push.main()),
-        #[cfg(feature = "oci")]
-        Ok(Command::Pull(pull)) => finish(pull.main()),
-        #[cfg(feature = "postgres")]
-        Ok(Command::Store(store)) => finish(store.main()),
-        Ok(Command::Import(import)) => finish(import.main()),
-        Ok(Command::Init(init)) => finish(init.main()),
-        Ok(Command::Check(check)) => check.main().unwrap_or_else(|failure| complain(&failure)),
-        Ok(Command::Test(test)) => test.main().unwrap_or_else(|failure| complain(&failure)),
-        Ok(Command::Publish(publish)) => {
-            publish.main().unwrap_or_else(|failure| complain(&failure))
-        }
-        Ok(Command::List(list)) => finish(list.main()),
-        Ok(Command::Show(show)) => finish(show.main()),
-        Ok(Command::Search(search)) => finish(search.main()),
-        Ok(Command::Catalog(catalog)) => finish(catalog.main()),
-        Ok(Command::Eval(eval)) => eval.main().unwrap_or_else(|failure| complain(&failure)),
-        Ok(Command::Canary(canary)) => finish(canary.main()),
-        Ok(Command::Promote(promote)) => finish(promote.main()),
-        Ok(Command::Rollback(rollback)) => finish(rollback.main()),
-        Ok(Command::Deprecate(deprecate)) => finish(deprecate.main()),
-        Ok(Command::Remove(remove)) => finish(remove.main()),
-        Ok(Command::Token(token)) => finish(token.main()),
-        Ok(Command::Audit(audit)) => finish(audit.main()),
-        Ok(Command::Logs(logs)) => finish(logs.main()),
-        Ok(Command::Health(health)) => health.main().unwrap_or_else(|failure| complain(&failure)),
-        Ok(Command::Completions { shell }) => finish(completions(shell)),
-        Ok(Command::Doctor(doctor)) => doctor.main(runner),
+    let code = match Cli::try_parse() {
+        Ok(cli) => cli
+            .command
+            .run(runner)
+            .unwrap_or_else(|failure| explain::fail(&failure)),
         Err(error) => {
             let _ = error.print();
             // Under `run`, every other exit code is the program's.
@@ -191,56 +162,49 @@ pub fn main() -> ExitCode {
     code.into()
 }
 
+impl Command {
+    /// Returns the exit code.
+    fn run(self, runner: Runner) -> Result<u8, Failure> {
+        match self {
+            Self::Exec(exec) => Ok(exec.main(runner)),
+            Self::Run(run) => Ok(run.main(runner)),
+            Self::Serve(serve) => serve.main().map(|()| 0),
+            Self::Mcp(mcp) => mcp.main().map(|()| 0),
+            #[cfg(feature = "redis")]
+            Self::Worker(worker) => worker.main().map(|()| 0),
+            Self::Import(import) => import.main().map(|()| 0),
+            Self::Init(init) => init.main().map(|()| 0),
+            Self::Check(check) => check.main(),
+            Self::Test(test) => test.main(),
+            Self::Publish(publish) => publish.main(),
+            #[cfg(feature = "oci")]
+            Self::Push(push) => push.main().map(|()| 0),
+            #[cfg(feature = "oci")]
+            Self::Pull(pull) => pull.main().map(|()| 0),
+            Self::List(list) => list.main().map(|()| 0),
+            Self::Show(show) => show.main().map(|()| 0),
+            Self::Search(search) => search.main().map(|()| 0),
+            Self::Catalog(catalog) => catalog.main().map(|()| 0),
+            Self::Eval(eval) => eval.main(),
+            Self::Canary(canary) => canary.main().map(|()| 0),
+            Self::Promote(promote) => promote.main().map(|()| 0),
+            Self::Rollback(rollback) => rollback.main().map(|()| 0),
+            Self::Deprecate(deprecate) => deprecate.main().map(|()| 0),
+            Self::Remove(remove) => remove.main().map(|()| 0),
+            Self::Token(token) => token.main().map(|()| 0),
+            Self::Audit(audit) => audit.main().map(|()| 0),
+            Self::Logs(logs) => logs.main().map(|()| 0),
+            Self::Health(health) => health.main(),
+            #[cfg(feature = "postgres")]
+            Self::Store(store) => store.main().map(|()| 0),
+            Self::Doctor(doctor) => Ok(doctor.main(runner)),
+            Self::Completions { shell } => completions(shell).map(|()| 0),
+        }
+    }
+}
+
 fn completions(shell: Shell) -> Result<(), Failure> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "sandbox", &mut script);
     io::stdout().write_all(&script).map_err(internal)
-}
-
-fn finish(done: Result<(), Failure>) -> u8 {
-    done.map_or_else(|failure| complain(&failure), |()| 0)
-}
-
-/// Tells a person of a failure, and returns its exit code.
-fn complain(failure: &Failure) -> u8 {
-    explain::failure(failure, &[]);
-    failure.exit_code()
-}
-
-/// One line on stderr, which may be closed, and may quote a skill.
-fn say(line: &str) {
-    let _ = writeln!(io::stderr(), "{}", printable(line));
-}
-
-/// The same, on stdout.
-fn show(line: &str) {
-    let _ = writeln!(io::stdout(), "{}", printable(line));
-}
-
-/// It is never dropped, as that would wait for the lookup of a name that nobody wants any more.
-fn runtime() -> Result<&'static tokio::runtime::Runtime, Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build();
-    Ok(Box::leak(Box::new(runtime.map_err(internal)?)))
-}
-
-/// A reader that has had enough is no failure.
-fn printed(done: io::Result<()>) -> Result<(), Failure> {
-    done.or_else(|error| {
-        (error.kind() == io::ErrorKind::BrokenPipe)
-            .then_some(())
-            .ok_or_else(|| internal(error))
-    })
-}
-
-fn period(written: &str) -> Result<Duration, String> {
-    let millis = Unit::Time.parse(written)?;
-    (millis > 0)
-        .then(|| Duration::from_millis(millis))
-        .ok_or_else(|| "it must be at least 1ms".into())
-}
-
-fn internal(error: io::Error) -> Failure {
-    Code::INTERNAL.because(error.to_string())
 }

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use sandbox_runner::Runner;
 
+use super::output::{eprint_line, print_line};
+use super::runtime::runtime;
 use super::target::{self, TokenFlag};
-use super::{runtime, say, show};
 use crate::base::text;
 use crate::config::home::Home;
 use crate::exec;
@@ -62,7 +63,7 @@ impl Push {
                 .iter()
                 .map(|path| exec::resolve(path)),
         );
-        show(&runtime()?.block_on(registry.push(&source.folder, &private))?);
+        print_line(&runtime()?.block_on(registry.push(&source.folder, &private))?);
         Ok(())
     }
 }
@@ -71,9 +72,9 @@ impl Pull {
     pub fn main(self) -> Result<(), Failure> {
         let registry = Registry::new(&self.reference)?;
         let folder = PathBuf::from(".").join(self.folder.unwrap_or_else(|| registry.name().into()));
-        show(&runtime()?.block_on(registry.pull(&folder))?);
+        print_line(&runtime()?.block_on(registry.pull(&folder))?);
         let folder = PathBuf::from_iter(folder.components());
-        say(&format!(
+        eprint_line(&format!(
             "It is in {0}. To see what it asks for: sandbox check {0}",
             text::shell_word(&folder.to_string_lossy())
         ));

@@ -6,8 +6,9 @@ use clap::Args;
 use serde_json::json;
 
 use super::grants::GrantFlags;
+use super::output::print_line;
 use super::target::TokenFlag;
-use super::{complain, show, table};
+use super::{explain, table};
 use crate::admin::Publication;
 use crate::result::Failure;
 
@@ -64,22 +65,29 @@ impl Publish {
             force: self.force,
         };
         self.token.with_session(|session| {
-let mut exit = 0;
-let mut all = Vec::new();
-            for published in session.publish(&self.path, &publication)? {
- match published {
-                    Err(failure) => exit = exit.max(complain(&failure)),
-                    Ok(done) if self.json => {
-                        let release = done.release;
-                        all.push(json!({"skill_id": release.skill_id, "version": release.version, "digest": release.digest, "stable": done.is_stable, "notes": done.notes}));
-                    }
-                    Ok(done) => {
-                        show(&done.notes[0]);
-                        done.notes[1..].iter().for_each(|note| show(&format!("  {note}")));
+            let mut exit = 0;
+            let mut all = Vec::new();
+            for outcome in session.publish(&self.path, &publication)? {
+                match outcome {
+                    Err(failure) => exit = exit.max(explain::fail(&failure)),
+                    Ok(published) if self.json => all.push(json!({
+                        "skill_id": published.release.skill_id,
+                        "version": published.release.version,
+                        "digest": published.release.digest,
+                        "stable": published.is_stable,
+                        "notes": published.notes,
+                    })),
+                    Ok(published) => {
+                        print_line(&published.notes[0]);
+                        for note in &published.notes[1..] {
+                            print_line(&format!("  {note}"));
+                        }
                     }
                 }
             }
-            self.json.then(|| table::json(&all)).transpose()?;
+            if self.json {
+                table::json(&all)?;
+            }
             Ok(exit)
         })
     }

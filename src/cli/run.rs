@@ -5,11 +5,13 @@ use std::ffi::OsString;
 use clap::Args;
 use sandbox_runner::{Ending, Outcome, Resource, Runner};
 
+use super::explain;
 use super::grants::GrantFlags;
+use super::output::{eprint_line, internal};
 use super::relay::{self, Relay};
+use super::runtime::runtime;
 use super::signals::Signals;
 use super::terminal::Terminal;
-use super::{complain, explain, internal, runtime, say};
 use crate::base::limits::Limit;
 use crate::broker::Traffic;
 use crate::config::home::Home;
@@ -46,7 +48,7 @@ pub struct Run {
 impl Run {
     pub fn main(self, runner: Runner) -> u8 {
         self.run(runner).unwrap_or_else(|failure| {
-            complain(&failure);
+            explain::fail(&failure);
             OUR_FAILURE
         })
     }
@@ -91,7 +93,7 @@ impl Run {
             .into_iter()
             .chain(explain::denied(&traffic.denied))
         {
-            say(&format!("sandbox: {line}"));
+            eprint_line(&format!("sandbox: {line}"));
         }
         Ok(
             match outcome.filter(|outcome| outcome.ending != Ending::Cancelled) {
@@ -104,14 +106,14 @@ impl Run {
     }
 }
 
-/// Says what the sandbox had to do with a failure, and returns the exit code.
+/// Prints any part that the sandbox had in the program's failure, and returns the exit code.
 fn report(outcome: &Outcome, granted: &Granted) -> u8 {
     if let Some(failure) = verdict::stopped(&outcome.ending, granted) {
         let used = explain::used(Usage::new(outcome.usage), &granted.limits);
         explain::failure(&failure, &[used]);
     }
     if outcome.ending != Ending::Exited(0) && !outcome.denied.is_empty() {
-        say(&format!(
+        eprint_line(&format!(
             "sandbox: denied {}; see {}",
             outcome.denied.join(", "),
             verdict::flag_for(&outcome.denied)

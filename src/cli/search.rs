@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use clap::Args;
 
+use super::output::{eprint_line, ignore_broken_pipe, warn};
 use super::table::{self, or_dash};
 use super::target::TokenFlag;
-use super::{printed, say};
 use crate::base::{progress, text};
 use crate::result::Failure;
 use crate::search::Searcher;
@@ -60,7 +60,7 @@ impl Search {
             let (model, skills) = self
                 .token
                 .with_session(|session| searcher().set_up(session, source.as_deref()))?;
-            say(&format!(
+            eprint_line(&format!(
                 "Search now uses {model}, and has a vector for each of {skills} skills."
             ));
             return Ok(());
@@ -68,10 +68,9 @@ impl Search {
         let found = self.token.with_session(|session| {
             searcher().search(session, 0, &self.query.join(" "), self.top)
         })?;
-        found
-            .warning
-            .iter()
-            .for_each(|warning| say(&format!("sandbox: warning: {warning}")));
+        if let Some(warning) = &found.warning {
+            warn(warning);
+        }
         let short = |words: &Option<String>| {
             or_dash(
                 words
@@ -92,7 +91,7 @@ impl Search {
                 ]
             },
         )?;
-        say(&match (&found.model, &found.warning) {
+        eprint_line(&match (&found.model, &found.warning) {
             (Some(model), _) => format!("The ranking is semantic, with {model}."),
             (None, None) => "The ranking is lexical. `sandbox search --setup` adds a model.".into(),
             (None, Some(_)) => return Ok(()),
@@ -108,9 +107,9 @@ impl Catalog {
         let written = self
             .token
             .with_session(|session| catalog::write(session, format, &mut warnings))?;
-        warnings
-            .iter()
-            .for_each(|warning| say(&format!("sandbox: warning: {warning}")));
-        printed(io::stdout().write_all(written.as_bytes()))
+        for warning in &warnings {
+            warn(warning);
+        }
+        ignore_broken_pipe(io::stdout().write_all(written.as_bytes()))
     }
 }

@@ -35,7 +35,7 @@ impl Signals {
             .filter(|signal| *signal != 0)
     }
 
-    /// Completes when one comes, and also if that can no longer be told.
+    /// Completes when a signal comes, or when signals can no longer be watched.
     pub async fn wait(&self) {
         if self.caught().is_none()
             && let Ok(wakeup) = self
@@ -47,21 +47,22 @@ impl Signals {
         }
     }
 
-    /// `source`, whose reads fail once a signal has come. It must not buffer.
-    pub fn guard<'a>(&'a self, source: impl Read + AsFd + 'a) -> impl Read + 'a {
-        Guarded {
+    /// Wraps `source` so that its reads fail once a signal has come. `source` must not buffer, as its descriptor is
+    /// polled.
+    pub fn interruptible<'a>(&'a self, source: impl Read + AsFd + 'a) -> impl Read + 'a {
+        InterruptibleReader {
             source,
             wakeup: &self.wakeup,
         }
     }
 }
 
-struct Guarded<'a, R> {
+struct InterruptibleReader<'a, R> {
     source: R,
     wakeup: &'a UnixStream,
 }
 
-impl<R: Read + AsFd> Read for Guarded<'_, R> {
+impl<R: Read + AsFd> Read for InterruptibleReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut sources =
             [self.wakeup.as_fd(), self.source.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));

@@ -2,8 +2,9 @@
 
 use clap::{Args, Subcommand};
 
+use super::output::{eprint_line, ignore_broken_pipe};
+use super::table;
 use super::target;
-use super::{printed, say, table};
 use crate::admin::verify::{Heads, verify};
 use crate::pipeline::Storage;
 use crate::result::{Code, Failure};
@@ -39,13 +40,13 @@ impl Store {
             .filter(|store| store.is_shared())
             .ok_or_else(unset)?;
         let counts = store.take_over(|moved| verify(moved, &Heads::default()).map(drop))?;
-        printed(table::print(
+        ignore_broken_pipe(table::print(
             counts
                 .into_iter()
                 .filter(|(_, rows)| *rows > 0)
                 .map(|(table, rows)| [table.into(), rows.to_string()]),
         ))?;
-        say(&format!(
+        eprint_line(&format!(
             "The store is now in {store}. The SQLite file can still be read, and takes no more calls."
         ));
         Ok(())

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
 
-use super::printed;
+use super::output::ignore_broken_pipe;
 use crate::base::json;
 use crate::base::text::printable;
 use crate::result::Failure;
@@ -18,16 +18,16 @@ pub fn list<T: Serialize, const N: usize>(
     if as_json {
         return json(&entries);
     }
-    printed(print(
+    ignore_broken_pipe(print(
         std::iter::once(heading.map(String::from)).chain(entries.iter().map(row)),
     ))
 }
 
 pub fn json(value: &impl Serialize) -> Result<(), Failure> {
-    printed(json::print(io::stdout(), value, io::stdout().is_terminal()))
+    ignore_broken_pipe(json::print(io::stdout(), value, io::stdout().is_terminal()))
 }
 
-/// A cell that may be empty.
+/// The text of a cell, or "-" if it has no value.
 pub fn or_dash(cell: Option<impl ToString>) -> String {
     cell.map_or_else(|| "-".into(), |cell| cell.to_string())
 }

@@ -60,10 +60,14 @@ pub fn published(skill: &Path) -> Result<SkillName, Failure> {
 }
 
 /// A manifest with its grants.
-pub type Opened = Result<(Source, Grants), Failure>;
+pub type SourceWithGrants = (Source, Grants);
 
-/// Each one at a path, or a published version's.
-pub fn sources(skill: &Path, flags: &Grants, token: &TokenFlag) -> Result<Vec<Opened>, Failure> {
+/// Reads each manifest at the path `skill`, or the manifest of the published version that it names.
+pub fn sources(
+    skill: &Path,
+    flags: &Grants,
+    token: &TokenFlag,
+) -> Result<Vec<Result<SourceWithGrants, Failure>>, Failure> {
     if is_path(skill) {
         return Ok(find_manifests(skill)?
             .iter()
@@ -71,7 +75,7 @@ pub fn sources(skill: &Path, flags: &Grants, token: &TokenFlag) -> Result<Vec<Op
             .collect());
     }
     token.with_session(|session| {
-        // These commands would run it, or show its grants, with no record.
+        // Only an admin may: the caller will run the skill or show its grants, and neither leaves a record.
         session.require_admin("check or test a published skill")?;
         Ok(vec![open_release(
             &session.supervisor.host,

@@ -14,7 +14,7 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    /// Saves each of stdin, stdout and stderr that is one.
+    /// Saves the state of each of stdin, stdout and stderr that is a terminal.
     pub fn save() -> [Option<Self>; 3] {
         let save = |fd: BorrowedFd| {
             let settings = termios::tcgetattr(fd).ok()?;
@@ -37,7 +37,7 @@ impl Terminal {
 impl Drop for Terminal {
     fn drop(&mut self) {
         let _ = fcntl(&self.fd, FcntlArg::F_SETFL(self.flags));
-        // Setting these from the background would stop this process, so only if they changed.
+        // Setting these from the background would stop this process, so they are set only if they changed.
         if termios::tcgetattr(&self.fd).is_ok_and(|now| now != self.settings) {
             let _ = termios::tcsetattr(&self.fd, SetArg::TCSANOW, &self.settings);
         }

@@ -6,9 +6,11 @@ use clap::Args;
 use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
 
+use super::explain;
 use super::grants::GrantFlags;
+use super::output::print_line;
+use super::runtime::runtime;
 use super::target::{self, TokenFlag};
-use super::{explain, runtime, show};
 use crate::author::cases;
 use crate::author::generate::Generator;
 use crate::base::text;
@@ -17,8 +19,8 @@ use crate::pipeline::{self, Storage, Supervisor, Target};
 use crate::registry::Skill;
 use crate::result::{CallResult, Code, Failure, Source};
 
-/// How many inputs in a row a schema may refuse before making more is given up.
-const TRIES: usize = 200;
+/// How many generated inputs in a row the schema may refuse before the generator gives up.
+const MAX_TRIES: usize = 200;
 
 const EXAMPLES: &str = r#"Examples:
   sandbox test ./greet
@@ -56,7 +58,7 @@ impl Test {
     pub fn main(self) -> Result<u8, Failure> {
         let grants = self.grants.into();
         // With no state, no case counts for or against the skill's health.
-        let mut run = Run {
+        let mut run = TestRun {
             supervisor: target::supervisor(Storage::Nothing),
             runtime: runtime()?,
             confirm: self.confirm,
@@ -74,9 +76,9 @@ impl Test {
             let skill = Skill::load(source, &grants, &run.supervisor.host)?;
             for case in cases::read(&skill.definition.source)? {
                 let result = run.call(&skill, case.input.clone());
-                run.judge(&skill, &case.name, case.expected.check(&result), &result);
+                run.report(&skill, &case.name, case.expected.check(&result), &result);
             }
-            run.generated(&skill, self.generate, self.seed);
+            run.run_generated(&skill, self.generate, self.seed);
         }
         if run.passed + run.failed == 0 {
             let failure = Code::INVALID_MANIFEST
@@ -84,12 +86,12 @@ impl Test {
             return Err(failure
                 .suggest("`sandbox test --help` shows how to write one. Or pass --generate 20."));
         }
-        show(&format!("{} passed, {} failed", run.passed, run.failed));
+        print_line(&format!("{} passed, {} failed", run.passed, run.failed));
         Ok(u8::from(run.failed > 0))
     }
 }
 
-struct Run {
+struct TestRun {
     supervisor: Supervisor,
     runtime: &'static Runtime,
     confirm: bool,
@@ -97,7 +99,7 @@ struct Run {
     failed: u32,
 }
 
-impl Run {
+impl TestRun {
     fn call(&self, skill: &Skill, input: String) -> CallResult {
         let request = Request {
             confirm: self.confirm,
@@ -111,7 +113,7 @@ impl Run {
         ))
     }
 
-    fn generated(&mut self, skill: &Skill, count: u32, seed: u64) {
+    fn run_generated(&mut self, skill: &Skill, count: u32, seed: u64) {
         let mut generator = Generator::new(skill, seed);
         let refused = |result: &CallResult| {
             result
@@ -124,7 +126,7 @@ impl Run {
                 let input = generator.input().to_string();
                 (self.call(skill, input.clone()), input)
             };
-            let valid = (1..TRIES)
+            let valid = (1..MAX_TRIES)
                 .map(|_| attempt())
                 .find(|(result, _)| !refused(result));
             let (result, input) = valid.unwrap_or_else(attempt);
@@ -132,16 +134,16 @@ impl Run {
             let verdict = match &result.error {
                 Some(error) if refused(&result) => {
                     let reason = format!(
-                        "no valid input came of {TRIES} tries, so give the schema examples: {error}"
+                        "no valid input came of {MAX_TRIES} tries, so give the schema examples: {error}"
                     );
-                    return self.judge(skill, &name, Err(reason), &result);
+                    return self.report(skill, &name, Err(reason), &result);
                 }
                 Some(error) if error.source == Source::Sandbox => {
                     Err(format!("{error}; the input was {input}"))
                 }
                 _ => Ok(()),
             };
-            self.judge(
+            self.report(
                 skill,
                 &format!("{name}: {}", text::shorten(&input, 60)),
                 verdict,
@@ -150,7 +152,7 @@ impl Run {
         }
     }
 
-    fn judge(
+    fn report(
         &mut self,
         skill: &Skill,
         name: &str,
@@ -159,10 +161,10 @@ impl Run {
     ) {
         let Err(reason) = verdict else {
             self.passed += 1;
-            return show(&format!("ok    {}: {name}", skill.id()));
+            return print_line(&format!("ok    {}: {name}", skill.id()));
         };
         self.failed += 1;
-        show(&format!("FAIL  {}: {name}", skill.id()));
+        print_line(&format!("FAIL  {}: {name}", skill.id()));
         let suggestion = result
             .error
             .as_ref()
@@ -172,7 +174,7 @@ impl Run {
             .chain(explain::facts(result))
             .chain(suggestion)
         {
-            show(&format!("      {line}"));
+            print_line(&format!("      {line}"));
         }
     }
 }

@@ -7,9 +7,10 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
+use super::output::{eprint_line, internal, print_line};
+use super::period::period;
 use super::table::{self, or_dash};
 use super::target::TokenFlag;
-use super::{internal, period, say, show};
 use crate::base::clock;
 use crate::result::Failure;
 
@@ -82,12 +83,12 @@ impl Token {
                     expires,
                 )?;
                 writeln!(io::stdout(), "{secret}").map_err(internal)?;
-                say("Keep it now: only its hash is stored.");
+                eprint_line("Keep it now: only its hash is stored.");
                 Ok(())
             }
             Action::Revoke { name } => session
                 .revoke_token(&name)
-                .map(|()| show(&format!("{name} is revoked"))),
+                .map(|()| print_line(&format!("{name} is revoked"))),
             Action::List { json } => {
                 let entries = session.tokens()?.into_iter().map(|token| Entry {
                     state: token.lapse(clock::now()).unwrap_or("active"),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::show;
+use super::output::print_line;
 use super::target::{self, TokenFlag};
 use crate::admin::AdminSession;
 use crate::base::id::{SkillId, SkillName};
@@ -93,7 +93,7 @@ pub struct Remove {
 impl Promote {
     pub fn main(self) -> Result<(), Failure> {
         change(&self.token, |session| {
-            session.promote(&joined(self.id, self.version)?)
+            session.promote(&with_version(self.id, self.version)?)
         })
     }
 }
@@ -106,7 +106,7 @@ impl Rollback {
 
 impl Canary {
     pub fn main(self) -> Result<(), Failure> {
-        let name = joined(self.id, self.version)?;
+        let name = with_version(self.id, self.version)?;
         if name.is_bare() {
             return Err(Code::INVALID_CONFIG.because(format!(
                 "name the canary's version too, as in: sandbox canary {name} latest"
@@ -142,11 +142,11 @@ fn change(
     token: &TokenFlag,
     work: impl FnOnce(&AdminSession) -> Result<String, Failure>,
 ) -> Result<(), Failure> {
-    token.with_session(work).map(|said| show(&said))
+    token.with_session(work).map(|message| print_line(&message))
 }
 
 /// `ID VERSION` and `ID@VERSION` are the same.
-fn joined(id: SkillName, version: Option<String>) -> Result<SkillName, Failure> {
+fn with_version(id: SkillName, version: Option<String>) -> Result<SkillName, Failure> {
     let name = version.map_or(Ok(id.clone()), |version| {
         target::name(&format!("{id}@{version}"))
     });
