@@ -1,9 +1,8 @@
 //! Passes this process's stdio through to a sandboxed command.
 //!
-//! A terminal is handed over as it is. Anything else goes through a pipe, because a descriptor of a
-//! host file would let the command change that file's mode, or read past where it was opened. The
-//! copying blocks, on threads: stdio is shared with other processes, so it cannot be made
-//! non-blocking.
+//! A terminal is handed over as it is. Anything else goes through a pipe, because a descriptor of a host file would let
+//! the command change that file's mode, or read past where it was opened. The copying blocks, on threads: stdio is
+//! shared with other processes, so it cannot be made non-blocking.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
@@ -13,6 +12,9 @@ use std::thread;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sandbox_runner::{Pipes, Stream};
 use tokio::sync::{mpsc, oneshot};
+
+const STDIN: usize = 0;
+const STDOUT: usize = 1;
 
 /// What the command's stdin, stdout and stderr should be.
 pub fn streams() -> [Stream; 3] {
@@ -44,33 +46,36 @@ pub fn streams() -> [Stream; 3] {
 }
 
 pub struct Relay {
-    /// Where each stream's thread waits for its pipe.
-    handovers: [Option<oneshot::Sender<File>>; 3],
-    /// One message from each output's thread: whether it stayed within its limit.
-    ends: mpsc::UnboundedReceiver<io::Result<bool>>,
-    so_far: io::Result<bool>,
+    /// For stdin, stdout and stderr: sends the stream's thread its pipe.
+    pipe_senders: [Option<oneshot::Sender<File>>; 3],
+    /// Each output's thread sends one message when it ends: whether the output stayed within its limit.
+    results: mpsc::UnboundedReceiver<io::Result<bool>>,
+    /// `Ok(true)`, until a thread reports something else.
+    within_limit: io::Result<bool>,
 }
 
 impl Relay {
     /// Starts the threads, so that the command need not wait for that.
     pub fn new(stdio: [Stream; 3], output_limit: Option<u64>) -> io::Result<Self> {
-        let (report, ends) = mpsc::unbounded_channel();
-        let mut handovers = [None, None, None];
+        let (report, results) = mpsc::unbounded_channel();
+        let mut pipe_senders = [None, None, None];
         let ours = [
             duplicate(io::stdin())?,
             duplicate(io::stdout())?,
             duplicate(io::stderr())?,
         ];
-        for (number, ours) in ours
-            .into_iter()
-            .enumerate()
-            .filter(|(number, _)| stdio[*number] == Stream::Pipe)
-        {
-            let (handover, pipe) = oneshot::channel::<File>();
-            handovers[number] = Some(handover);
-            let limit = output_limit.filter(|_| number == 1).unwrap_or(u64::MAX);
+        for (fd, ours) in ours.into_iter().enumerate() {
+            if stdio[fd] != Stream::Pipe {
+                continue;
+            }
+            let (sender, pipe) = oneshot::channel::<File>();
+            pipe_senders[fd] = Some(sender);
+            let limit = match output_limit {
+                Some(limit) if fd == STDOUT => limit,
+                _ => u64::MAX,
+            };
             // Nobody waits for stdin's thread, whose input may never end.
-            let report = (number != 0).then(|| report.clone());
+            let report = (fd != STDIN).then(|| report.clone());
             thread::Builder::new().spawn(move || match (pipe.blocking_recv(), report) {
                 (Ok(pipe), Some(report)) => drop(report.send(copy(pipe, ours, limit))),
                 (Ok(pipe), None) => drop(copy(ours, pipe, limit)),
@@ -78,28 +83,28 @@ impl Relay {
             })?;
         }
         Ok(Self {
-            handovers,
-            ends,
-            so_far: Ok(true),
+            pipe_senders,
+            results,
+            within_limit: Ok(true),
         })
     }
 
     pub fn connect(&mut self, pipes: Pipes) {
-        for (handover, pipe) in
-            self.handovers
+        for (sender, pipe) in
+            self.pipe_senders
                 .iter_mut()
                 .zip([pipes.stdin, pipes.stdout, pipes.stderr])
         {
-            if let Some((handover, pipe)) = handover.take().zip(pipe) {
-                let _ = handover.send(pipe.into());
+            if let Some((sender, pipe)) = sender.take().zip(pipe) {
+                let _ = sender.send(pipe.into());
             }
         }
     }
 
     /// Completes if stdout goes over its limit.
     pub async fn overflow(&mut self) {
-        while !matches!(self.so_far, Ok(false)) {
-            if !self.next_end().await {
+        while !matches!(self.within_limit, Ok(false)) {
+            if !self.receive_result().await {
                 std::future::pending().await
             }
         }
@@ -107,15 +112,16 @@ impl Relay {
 
     /// Waits until all output is written. False if some was over the limit.
     pub async fn finish(mut self) -> io::Result<bool> {
-        while self.next_end().await {}
-        self.so_far
+        while self.receive_result().await {}
+        self.within_limit
     }
 
-    async fn next_end(&mut self) -> bool {
-        match self.ends.recv().await {
+    /// Waits for an output's thread to end. Returns false if all have ended.
+    async fn receive_result(&mut self) -> bool {
+        match self.results.recv().await {
             None => return false,
             Some(Ok(true)) => {}
-            Some(worse) => self.so_far = worse,
+            Some(result) => self.within_limit = result,
         }
         true
     }
@@ -125,16 +131,16 @@ fn duplicate(stream: impl AsFd) -> io::Result<File> {
     stream.as_fd().try_clone_to_owned().map(File::from)
 }
 
-/// Returns false if there was more than `limit`. When the reader goes away, so does `from`, and the
-/// writer learns of it as it would have without us.
+/// Returns false if there was more than `limit`. When the reader of `to` goes away, `from` is closed, so its writer
+/// gets the same broken pipe as it would without the relay.
 fn copy(mut from: File, mut to: File, mut limit: u64) -> io::Result<bool> {
     let mut buffer = vec![0; 64 << 10];
     loop {
-        let read = patiently(&mut from, PollFlags::POLLIN, |from| from.read(&mut buffer))?;
+        let read = retry_when_ready(&mut from, PollFlags::POLLIN, |from| from.read(&mut buffer))?;
         let allowed = read.min(usize::try_from(limit).unwrap_or(usize::MAX));
         let mut rest = &buffer[..allowed];
         while !rest.is_empty() {
-            match patiently(&mut to, PollFlags::POLLOUT, |to| to.write(rest)) {
+            match retry_when_ready(&mut to, PollFlags::POLLOUT, |to| to.write(rest)) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(true),
                 written => rest = &rest[written?..],
             }
@@ -146,8 +152,8 @@ fn copy(mut from: File, mut to: File, mut limit: u64) -> io::Result<bool> {
     }
 }
 
-/// Whoever started us may have left stdio non-blocking, as Node does.
-fn patiently(
+/// Repeats `attempt` until it does not block. The parent process may have left stdio non-blocking, as Node does.
+fn retry_when_ready(
     file: &mut File,
     event: PollFlags,
     mut attempt: impl FnMut(&mut File) -> io::Result<usize>,
