@@ -6,14 +6,13 @@ use std::sync::Arc;
 use clap::Args;
 
 use super::grants::GrantFlags;
-use super::internal;
 use super::target::TokenFlag;
 use crate::result::{Code, Failure};
-use crate::serve::Gateway;
 use crate::serve::listen::{self, Address, Options};
-use crate::serve::mcp::{self, Offer};
+use crate::serve::mcp::{self, ToolMode};
+use crate::serve::{self, Server};
 
-/// The work is in the skills' processes. These only keep one slow step from holding up all calls.
+/// The skills' processes do the work. A few async threads are enough to keep one slow step from holding up all calls.
 const MAX_THREADS: usize = 4;
 
 const SERVE_EXAMPLES: &str = r#"Examples:
@@ -93,8 +92,8 @@ pub struct Worker {
 #[cfg(feature = "redis")]
 impl Worker {
     pub fn main(self) -> Result<(), Failure> {
-        run(self.folders, self.grants, Offer::Each, |gateway| {
-            crate::serve::fleet::worker::work(gateway, self.jobs.get().into())
+        run(self.folders, self.grants, |server| {
+            serve::fleet::worker::work(server, self.jobs.get().into())
         })
     }
 }
@@ -105,9 +104,10 @@ impl Serve {
             address: self.listen,
             tls: self.tls_cert.zip(self.tls_key),
             no_auth: self.no_auth,
+            tool_mode: tool_mode(self.search),
         };
-        run(self.folders, self.grants, offer(self.search), |gateway| {
-            listen::serve(gateway, options)
+        run(self.folders, self.grants, |server| {
+            listen::serve(server, options)
         })
     }
 }
@@ -120,22 +120,32 @@ impl Mcp {
                     .because(format!("cannot write to --out {}: {error}", out.display()))
             })?;
         }
-        run(self.folders, self.grants, offer(self.search), |gateway| {
-            mcp::over_stdio(gateway, self.token.credential(), self.out)
+        run(self.folders, self.grants, |server| {
+            mcp::over_stdio(
+                server,
+                self.token.credential(),
+                tool_mode(self.search),
+                self.out,
+            )
         })
     }
 }
 
-fn offer(search: bool) -> Offer {
-    if search { Offer::Search } else { Offer::Each }
+fn tool_mode(search: bool) -> ToolMode {
+    if search {
+        ToolMode::Search
+    } else {
+        ToolMode::PerSkill
+    }
 }
 
+/// Starts the log, a runtime and a server, and runs `front_end` on them until it returns.
 fn run<F: Future<Output = Result<(), Failure>>>(
     folders: Vec<PathBuf>,
     flags: GrantFlags,
-    offer: Offer,
-    door: impl FnOnce(Arc<Gateway>) -> F,
+    front_end: impl FnOnce(Arc<Server>) -> F,
 ) -> Result<(), Failure> {
+    serve::log::install();
     let threads = std::thread::available_parallelism()
         .map_or(1, usize::from)
         .min(MAX_THREADS);
@@ -143,11 +153,11 @@ fn run<F: Future<Output = Result<(), Failure>>>(
         .worker_threads(threads)
         .enable_all()
         .build()
-        .map_err(internal)?;
-    let _within = runtime.enter();
-    let served = Gateway::start(folders, flags.into(), offer)
-        .and_then(|gateway| runtime.block_on(door(gateway)));
-    // A read of stdin cannot be cancelled.
+        .map_err(|error| Code::INTERNAL.because(error.to_string()))?;
+    let _entered = runtime.enter();
+    let served =
+        serve::start(folders, flags.into()).and_then(|server| runtime.block_on(front_end(server)));
+    // Dropping the runtime would wait for a read of stdin, which cannot be cancelled.
     runtime.shutdown_background();
     served
 }

@@ -1,4 +1,4 @@
-//! Who a request is from, and the token that a first start makes.
+//! Authenticating an HTTP request, and the admin's token that a server creates on its first start.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -8,25 +8,24 @@ use std::path::PathBuf;
 use hyper::HeaderMap;
 use hyper::header::AUTHORIZATION;
 
-use super::Gateway;
-use super::jwt::Keys;
+use super::jwt::KeyCache;
+use super::server::Server;
 use crate::pipeline::{Authenticated, authenticate};
 use crate::policy::access::{ADMIN, Caller, Credential};
 use crate::result::{Code, Failure};
 
-/// The first token's name, and its file's.
-const FIRST: &str = "serve";
-const FILE: &str = "token";
+const FIRST_TOKEN_NAME: &str = "serve";
+const FIRST_TOKEN_FILE: &str = "token";
 
 pub enum Auth {
-    /// Everybody is the operator.
-    Open,
-    Required(Box<Keys>),
+    /// With `--no-auth`, every caller is an admin.
+    Disabled,
+    Required(Box<KeyCache>),
 }
 
 impl Auth {
-    /// Who sent `headers`.
-    pub async fn identify(&self, gateway: &Gateway, headers: &HeaderMap) -> Authenticated {
+    /// Checks the bearer token in `headers`. One with a dot is a JWT, if those are configured.
+    pub async fn authenticate(&self, server: &Server, headers: &HeaderMap) -> Authenticated {
         let Self::Required(keys) = self else {
             return Authenticated::accepted(Caller::admin("anonymous"));
         };
@@ -38,12 +37,12 @@ impl Auth {
             let failure = Code::UNAUTHENTICATED.because("the request has no token");
             return Authenticated::refused(failure.suggest("Send the header Authorization: Bearer TOKEN. The server's log says where its first token is."));
         };
-        let config = match gateway.supervisor.host.config() {
+        let config = match server.config() {
             Ok(config) => config,
             Err(failure) => return Authenticated::refused(failure),
         };
         let (Some(settings), true) = (&config.serve.jwt, token.contains('.')) else {
-            return authenticate(&gateway.supervisor, &Credential::Token(token.into())).await;
+            return authenticate(&server.supervisor, &Credential::Token(token.into())).await;
         };
         match keys.verify(token.trim(), settings).await {
             Ok((subject, permissions)) => Authenticated::accepted(Caller::known(
@@ -56,14 +55,18 @@ impl Auth {
     }
 }
 
-/// Makes an admin's token, once for each store. Returns its file, if that is there.
-pub fn first_token(gateway: &Gateway) -> Result<Option<PathBuf>, Failure> {
-    let Some(home) = &gateway.supervisor.host.home else {
+/// Creates an admin's token, once for each store. Returns the path of its file, if that exists. This blocks.
+pub fn ensure_first_token(server: &Server) -> Result<Option<PathBuf>, Failure> {
+    let Some(home) = &server.supervisor.host.home else {
         return Ok(None);
     };
-    let session = gateway.session(Caller::ourselves());
-    let path = home.state.join(FILE);
-    if session.tokens()?.iter().all(|token| token.name != FIRST) {
+    let session = server.session(Caller::ourselves());
+    let path = home.state.join(FIRST_TOKEN_FILE);
+    if session
+        .tokens()?
+        .iter()
+        .all(|token| token.name != FIRST_TOKEN_NAME)
+    {
         let failed = |error| {
             Code::STORE_UNAVAILABLE.because(format!("cannot write {}: {error}", path.display()))
         };
@@ -74,8 +77,8 @@ pub fn first_token(gateway: &Gateway) -> Result<Option<PathBuf>, Failure> {
             .mode(0o600)
             .open(&path)
             .map_err(failed)?;
-        let token = match session.create_token(FIRST, [ADMIN.into()].into(), None) {
-            // Another node has made it meanwhile.
+        let token = match session.create_token(FIRST_TOKEN_NAME, [ADMIN.into()].into(), None) {
+            // Another node has created the token meanwhile.
             Err(failure) if failure.is(Code::CHANGE_REFUSED) => {
                 return fs::remove_file(&path).map(|()| None).map_err(failed);
             }

@@ -11,7 +11,7 @@ use crate::store::{Entry, Record};
 pub struct Event {
     #[serde(flatten)]
     pub record: Record,
-    /// What the call's last attempt was refused.
+    /// What the sandbox denied to the call's last attempt.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     denied: Vec<String>,
 }
@@ -28,9 +28,9 @@ impl Event {
         }
     }
 
-    /// From its JSON. Serde cannot read a number of any precision through `flatten`.
+    /// Parses an event in two steps, because serde cannot read an arbitrary-precision number through `flatten`.
     #[cfg(feature = "redis")]
-    pub fn read(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         let denied =
             serde_json::from_value(text.parse::<serde_json::Value>().ok()?["denied"].take());
         Some(Self {
@@ -39,10 +39,11 @@ impl Event {
         })
     }
 
-    /// What `caller` may see of it, if anything. An alert has the hashes of others' inputs.
+    /// The part of the event that `caller` may see, if any. An alert holds the hashes of other callers' inputs.
     pub fn shown_to(mut self, caller: &Caller) -> Option<Self> {
         if !caller.is_admin() {
-            (self.record.alert, self.record.path) = (None, None);
+            self.record.alert = None;
+            self.record.path = None;
         }
         (caller.is_admin() || self.record.caller == caller.name).then_some(self)
     }

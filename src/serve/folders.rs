@@ -1,22 +1,21 @@
-//! The folders that are served: finding their skills, and loading each again when it is edited.
+//! The folders that are served: finding their skills, and reloading a skill when it is edited.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use tracing::{info, warn};
 use walkdir::WalkDir;
 
-use super::Gateway;
+use super::server::Server;
 use crate::exec::Warmup;
 use crate::manifest::Source;
 use crate::manifest::folder::{Folder, find_manifests};
 use crate::policy::Grants;
-use crate::registry::Origin;
-use crate::registry::Skill;
+use crate::registry::{Origin, Skill};
 use crate::result::{Code, Failure};
 
-/// How far below a named folder a skill may be.
+/// How far below a served folder a skill may be.
 const MAX_DEPTH: usize = 4;
 const MAX_SKILLS: usize = 10_000;
 
@@ -24,147 +23,143 @@ pub struct Folders {
     roots: Vec<PathBuf>,
     pub flags: Grants,
     /// By the path of each manifest.
-    known: BTreeMap<PathBuf, Known>,
+    entries: BTreeMap<PathBuf, Entry>,
 }
 
 #[derive(Default)]
-struct Known {
+struct Entry {
+    /// The folder's stamp at the last load. `None` makes the next refresh load it.
     stamp: Option<u64>,
-    /// Its id, with its last good version or else why there is none.
-    state: Option<(String, Result<Skill, Failure>)>,
+    /// `None` if the manifest has never been read, or another manifest has its id.
+    served: Option<ServedSkill>,
 }
 
+/// A skill's id, with its last version that loaded or else the reason why there is none.
+type ServedSkill = (String, Result<Skill, Failure>);
+
 impl Folders {
-    pub fn new(gateway: &Gateway, roots: Vec<PathBuf>, flags: Grants) -> Result<Self, Failure> {
+    pub fn new(server: &Server, roots: Vec<PathBuf>, flags: Grants) -> Result<Self, Failure> {
         flags.unasked()?;
         for root in &roots {
             fs::metadata(root).map_err(|error| {
                 Code::INVALID_CONFIG.because(format!("cannot serve {}: {error}", root.display()))
             })?;
-            if let (true, Err(failure)) = (manifests(root).is_empty(), find_manifests(root)) {
-                report(gateway, "folder_empty", root, &failure);
+            if manifests_under(root).is_empty()
+                && let Err(failure) = find_manifests(root)
+            {
+                log_failure("folder_empty", root, &failure);
             }
         }
         let mut folders = Self {
             roots,
             flags,
-            known: BTreeMap::new(),
+            entries: BTreeMap::new(),
         };
-        folders.refresh(gateway);
+        folders.refresh(server);
         Ok(folders)
     }
 
-    /// After the operator's word has changed no old version may stay, good as it was. Each keeps its id.
-    pub fn forget(&mut self) {
-        for known in self.known.values_mut() {
-            known.stamp = None;
-            known.state = known.state.take().map(|(id, _)| {
-                (
-                    id,
-                    Err(Code::INVALID_MANIFEST.because("its manifest no longer loads")),
-                )
-            });
+    /// After a config reload, drops every loaded version: its grants may have changed. Each manifest keeps its id.
+    pub fn invalidate(&mut self) {
+        for entry in self.entries.values_mut() {
+            entry.stamp = None;
+            if let Some((_, skill)) = &mut entry.served {
+                *skill = Err(Code::INVALID_MANIFEST.because("its manifest no longer loads"));
+            }
         }
     }
 
-    /// Returns whether anything changed.
-    pub fn refresh(&mut self, gateway: &Gateway) -> bool {
+    /// Loads the skills that are new or edited, and drops those that are gone. Returns whether there were any.
+    pub fn refresh(&mut self, server: &Server) -> bool {
         let paths: Vec<_> = self
             .roots
             .iter()
-            .flat_map(|root| manifests(root))
+            .flat_map(|root| manifests_under(root))
             .take(MAX_SKILLS)
             .collect();
-        let mut old = std::mem::take(&mut self.known);
-        self.known = paths
-            .iter()
-            .map(|path| (path.clone(), Known::default()))
-            .collect();
-        for (path, known) in &mut self.known {
-            *known = old.remove(path).unwrap_or_default();
+        let mut removed = std::mem::take(&mut self.entries);
+        for path in &paths {
+            self.entries
+                .entry(path.clone())
+                .or_insert_with(|| removed.remove(path).unwrap_or_default());
         }
-        let mut changed = !old.is_empty();
+        let mut changed = !removed.is_empty();
         let mut stamps = BTreeMap::new();
         for path in paths {
             let folder = path
                 .parent()
                 .filter(|folder| !folder.as_os_str().is_empty())
                 .unwrap_or(Path::new("."));
-            let stamp = || {
+            let stamp = *stamps.entry(folder.to_owned()).or_insert_with(|| {
                 Folder::stamp(
                     &fs::canonicalize(folder).unwrap_or_default(),
-                    gateway.reader.folder(),
+                    server.database.folder(),
                 )
-            };
-            let stamp = Some(*stamps.entry(folder.to_owned()).or_insert_with(stamp));
-            // One that was kept out by another with its id gets another try when that one goes.
-            let known = &self.known[&path];
-            if known.stamp != stamp || (known.state.is_none() && !old.is_empty()) {
-                let state = self.load(gateway, &path);
-                self.known.insert(path, Known { stamp, state });
+            });
+            let entry = &self.entries[&path];
+            // A manifest whose id was taken gets another try when any manifest is removed.
+            let id_may_be_free = entry.served.is_none() && !removed.is_empty();
+            if entry.stamp != Some(stamp) || id_may_be_free {
+                let served = self.load(server, &path);
+                self.entries.insert(
+                    path,
+                    Entry {
+                        stamp: Some(stamp),
+                        served,
+                    },
+                );
                 changed = true;
             }
         }
         if changed {
-            let skills = self.known.values().filter_map(|known| known.state.clone());
-            gateway.supervisor.registry.served.replace(skills.collect());
+            let skills = self
+                .entries
+                .values()
+                .filter_map(|entry| entry.served.clone());
+            server.supervisor.registry.served.replace(skills.collect());
         }
         changed
     }
 
-    fn load(&self, gateway: &Gateway, path: &Path) -> Option<(String, Result<Skill, Failure>)> {
-        let last_good = self.known[path]
-            .state
-            .clone()
-            .filter(|(_, skill)| skill.is_ok());
-        let broken = |failure: &Failure| {
-            report(
-                gateway,
-                if last_good.is_some() {
-                    "edit_ignored"
-                } else {
-                    "not_served"
-                },
-                path,
-                failure,
-            )
+    /// What to serve for the manifest at `path`. After an edit that does not load, that is the last version that did.
+    fn load(&self, server: &Server, path: &Path) -> Option<ServedSkill> {
+        let previous = &self.entries[path].served;
+        let has_good_version = matches!(previous, Some((_, Ok(_))));
+        let event = if has_good_version {
+            "edit_ignored"
+        } else {
+            "not_served"
         };
-        let source = Source::read(path).and_then(|source| self.check_id(path, source));
-        let Ok(source) = source.inspect_err(broken) else {
-            return self.known[path].state.clone();
+        let log_broken = |failure: &Failure| log_failure(event, path, failure);
+
+        let source = Source::read(path).and_then(|source| self.check_id_is_free(path, source));
+        let Ok(source) = source.inspect_err(log_broken) else {
+            return previous.clone();
         };
         let id = source.manifest.id.to_string();
-        let origin = Origin::Served(source.folder.digest(gateway.reader.folder()));
-        match Skill::load_from(
+        let origin = Origin::Served(source.folder.digest(server.database.folder()));
+        let loaded = Skill::load_from(
             origin,
             source,
             &self.flags,
-            &gateway.supervisor.host,
+            &server.supervisor.host,
             Warmup::Now,
-        )
-        .inspect_err(broken)
-        {
-            Err(failure) => last_good.or(Some((id, Err(failure)))),
+        );
+        match loaded.inspect_err(log_broken) {
             Ok(skill) => {
-                let facts = json!({"skill_id": id, "path": path.to_string_lossy()});
-                match gateway.reader.read(|tx| tx.aliases(&id)) {
-                    Ok(Some(_)) => gateway.log.warn(
-                        "shadowed",
-                        &format!("{id} is published, and that is what is served"),
-                        facts,
-                    ),
-                    _ => gateway.log.info("loaded", &format!("serving {id}"), facts),
-                }
+                log_loaded(server, &id, path);
                 Some((id, Ok(skill)))
             }
+            Err(_) if has_good_version => previous.clone(),
+            Err(failure) => Some((id, Err(failure))),
         }
     }
 
-    /// Whoever has an id keeps it.
-    fn check_id(&self, path: &Path, source: Source) -> Result<Source, Failure> {
+    /// The manifest that had an id first keeps it.
+    fn check_id_is_free(&self, path: &Path, source: Source) -> Result<Source, Failure> {
         let id = source.manifest.id.as_str();
-        match self.known.iter().find(|(other, known)| {
-            *other != path && known.state.as_ref().is_some_and(|(taken, _)| taken == id)
+        match self.entries.iter().find(|(other, entry)| {
+            *other != path && entry.served.as_ref().is_some_and(|(taken, _)| taken == id)
         }) {
             Some((other, _)) => Err(Code::INVALID_MANIFEST
                 .because(format!("the id {id} is that of {}", other.display()))),
@@ -173,8 +168,8 @@ impl Folders {
     }
 }
 
-/// Those at `root`, or else in the folders below it. No symlink is followed, and no skill's folder entered.
-fn manifests(root: &Path) -> Vec<PathBuf> {
+/// The manifests at `root`, or else in the folders below it. No symlink is followed, and no skill's folder is entered.
+fn manifests_under(root: &Path) -> Vec<PathBuf> {
     let mut found = Vec::new();
     let mut walk = WalkDir::new(root)
         .max_depth(MAX_DEPTH)
@@ -188,14 +183,14 @@ fn manifests(root: &Path) -> Vec<PathBuf> {
             continue;
         };
         let name = entry.file_name().to_string_lossy();
-        let is_foreign = entry.depth() > 0 && (name.starts_with('.') || name == "node_modules");
-        let here = if is_foreign {
+        let is_ignored = entry.depth() > 0 && (name.starts_with('.') || name == "node_modules");
+        let here = if is_ignored {
             Vec::new()
         } else {
             find_manifests(entry.path()).unwrap_or_default()
         };
         if entry.path().is_dir()
-            && (is_foreign || !here.is_empty() || entry.path().join("SKILL.md").exists())
+            && (is_ignored || !here.is_empty() || entry.path().join("SKILL.md").exists())
         {
             walk.skip_current_dir();
         }
@@ -204,6 +199,27 @@ fn manifests(root: &Path) -> Vec<PathBuf> {
     found
 }
 
-fn report(gateway: &Gateway, event: &str, path: &Path, failure: &Failure) {
-    gateway.log.warn(event, &failure.message, json!({"path": path.to_string_lossy(), "code": failure.code, "suggestion": failure.suggestion}));
+fn log_loaded(server: &Server, id: &str, path: &Path) {
+    let path = &*path.to_string_lossy();
+    match server.database.read(|tx| tx.aliases(id)) {
+        Ok(Some(_)) => warn!(
+            event = "shadowed",
+            skill_id = id,
+            path,
+            "{id} is published, and that is what is served"
+        ),
+        _ => info!(event = "loaded", skill_id = id, path, "serving {id}"),
+    }
+}
+
+fn log_failure(event: &str, path: &Path, failure: &Failure) {
+    let path = &*path.to_string_lossy();
+    warn!(
+        event,
+        path,
+        code = failure.code,
+        suggestion = failure.suggestion,
+        "{}",
+        failure.message
+    );
 }

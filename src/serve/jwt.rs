@@ -1,6 +1,7 @@
 //! JSON Web Tokens, checked against the operator's keys.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -15,45 +16,56 @@ use serde_json::{Value, json};
 
 use crate::base::clock;
 use crate::base::document::{MAX_FILE, read_small};
-use crate::base::http::client_builder;
+use crate::base::http::{client_builder, read_body};
 use crate::base::json::{self, Json};
-use crate::base::sync::lock;
+use crate::base::sync::{lock, offload};
 use crate::config::serve::{Jwks, Jwt};
 use crate::result::{Code, Failure};
 
-/// Keys are read again when they are this old, and if a token's is not among them, no sooner than this.
-const FRESH: Duration = Duration::from_secs(300);
-const SOONEST: Duration = Duration::from_secs(10);
-/// While that fails, the old ones serve until they are this old.
-const STALE: Duration = Duration::from_secs(3600);
-/// For clocks that differ, in seconds.
-const LEEWAY: f64 = 60.0;
-const TIMEOUT: Duration = Duration::from_secs(5);
+/// Keys from a URL are fetched again when they are this old. A file is read for each token.
+const REFRESH_AFTER: Duration = Duration::from_secs(300);
+/// A token with an unknown key id causes a fetch too, but no more often than this.
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(10);
+/// While fetches fail, the cached keys are used until they are this old.
+const MAX_KEY_AGE: Duration = Duration::from_secs(3600);
+/// How far the issuer's clock may be from ours.
+const LEEWAY_SECONDS: f64 = 60.0;
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// It only verifies, with the `ring` that TLS has brought.
+/// Verifies signatures with `ring`, which TLS needs anyway. It cannot sign.
 static RING: CryptoProvider = CryptoProvider {
     signer_factory: |_, _| Err(ErrorKind::InvalidAlgorithm.into()),
-    verifier_factory: |algorithm, key| Ok(Box::new(Verifier(*algorithm, key.clone()))),
+    verifier_factory: |algorithm, key| {
+        Ok(Box::new(Verifier {
+            algorithm: *algorithm,
+            key: key.clone(),
+        }))
+    },
     key_utils: KeyUtils::new_unimplemented(),
 };
 
 #[derive(Default)]
-pub struct Keys {
-    known: Mutex<Known>,
-    /// One request at a time fetches.
-    turn: tokio::sync::Mutex<()>,
+pub struct KeyCache {
+    state: Mutex<CacheState>,
+    /// Held during a fetch, so that there is one at a time.
+    fetch_lock: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
-struct Known {
-    /// The last keys that came, from where and when.
-    keys: Option<(Vec<Jwk>, Jwks, Instant)>,
-    /// When a fetch last began, and why it failed.
-    tried: Option<Instant>,
-    trouble: Option<String>,
+struct CacheState {
+    /// From the last fetch that succeeded.
+    key_set: Option<KeySet>,
+    last_fetch_began: Option<Instant>,
+    last_error: Option<String>,
 }
 
-impl Keys {
+struct KeySet {
+    keys: Vec<Jwk>,
+    source: Jwks,
+    fetched: Instant,
+}
+
+impl KeyCache {
     /// Returns the token's subject, and the permissions that it claims.
     pub async fn verify(
         &self,
@@ -69,12 +81,12 @@ impl Keys {
         validation.set_required_spec_claims(&["iss", "aud", "sub"]);
         validation.set_issuer(&[&settings.issuer]);
         validation.set_audience(&[&settings.audience]);
-        // Its times may have fractions, so `identity` reads them.
+        // `exp` and `nbf` may have fractions, so `read_claims` checks them.
         validation.validate_exp = false;
 
         let mut refusal = refuse("none of the operator's keys is its key");
         for key in self.find(&settings.jwks, header.kid.as_deref()).await? {
-            let fits = key
+            let allows_algorithm = key
                 .common
                 .key_algorithm
                 .is_none_or(|only| json!(only) == json!(header.alg));
@@ -82,17 +94,17 @@ impl Keys {
             let is_public = |key: &DecodingKey| {
                 key.family() == header.alg.family() && key.family() != AlgorithmFamily::Hmac
             };
-            let Some(key) = DecodingKey::from_jwk(&key)
-                .ok()
-                .filter(|key| fits && is_public(key))
-            else {
+            let Ok(key) = DecodingKey::from_jwk(&key) else {
                 continue;
             };
+            if !allows_algorithm || !is_public(&key) {
+                continue;
+            }
             refusal = match jsonwebtoken::decode::<Json>(token, &key, &validation)
                 .map_err(|error| error.into_kind())
             {
                 Ok(token) => {
-                    return identity(&token.claims, &settings.claim).map_err(|why| refuse(&why));
+                    return read_claims(&token.claims, &settings.claim).map_err(|why| refuse(&why));
                 }
                 Err(ErrorKind::InvalidSignature) => refuse("its signature is wrong"),
                 Err(ErrorKind::InvalidIssuer | ErrorKind::InvalidAudience) => {
@@ -107,59 +119,73 @@ impl Keys {
         Err(refusal)
     }
 
-    /// No stranger's token can cost the others the keys that they have, or make them wait.
-    async fn find(&self, from: &Jwks, id: Option<&str>) -> Result<Vec<Jwk>, Failure> {
-        let named = |age| {
-            let known = lock(&self.known);
-            let (keys, ..) = known
-                .keys
-                .as_ref()
-                .filter(|(_, place, time)| place == from && time.elapsed() < age)?;
-            Some(Vec::from_iter(
-                keys.iter()
-                    .filter(|key| id.is_none_or(|id| key.common.key_id.as_deref() == Some(id)))
-                    .cloned(),
-            ))
+    /// The keys with this `id`, or all if the token names none. A request that finds a fresh key waits for no fetch,
+    /// and a failed fetch keeps the cache. So a forged token can neither delay other callers nor cost them their keys.
+    async fn find(&self, source: &Jwks, id: Option<&str>) -> Result<Vec<Jwk>, Failure> {
+        let (refresh_after, min_interval) = match source {
+            Jwks::Web(_) => (REFRESH_AFTER, MIN_FETCH_INTERVAL),
+            Jwks::File(_) => (Duration::ZERO, Duration::ZERO),
         };
-        let (fresh, soonest) = if let Jwks::Web(_) = from {
-            (FRESH, SOONEST)
-        } else {
-            Default::default()
-        };
-        if let Some(keys) = named(fresh).filter(|keys| !keys.is_empty()) {
+        if let Some(keys) = self.cached(source, id, refresh_after)
+            && !keys.is_empty()
+        {
             return Ok(keys);
         }
-        let _turn = self.turn.lock().await;
-        if lock(&self.known)
-            .tried
-            .is_none_or(|tried| tried.elapsed() >= soonest)
-        {
-            lock(&self.known).tried = Some(Instant::now());
-            let fetched = fetch(from).await;
-            let mut known = lock(&self.known);
-            known.trouble = fetched
-                .map(|keys| known.keys = Some((keys, from.clone(), Instant::now())))
-                .err();
+        let _fetching = self.fetch_lock.lock().await;
+        let last_fetch_began = lock(&self.state).last_fetch_began;
+        if last_fetch_began.is_none_or(|began| began.elapsed() >= min_interval) {
+            self.refresh(source).await;
         }
-        named(STALE).ok_or_else(|| {
-            let why = lock(&self.known)
-                .trouble
-                .clone()
-                .unwrap_or_else(|| "they have not come yet".into());
+        self.cached(source, id, MAX_KEY_AGE).ok_or_else(|| {
+            let state = lock(&self.state);
+            let why = state
+                .last_error
+                .as_deref()
+                .unwrap_or("they have not come yet");
             Code::INTERNAL.because(format!("cannot read the keys for JWTs: {why}"))
         })
     }
+
+    /// `None` if the cache has no key set from `source` that is younger than `max_age`.
+    fn cached(&self, source: &Jwks, id: Option<&str>, max_age: Duration) -> Option<Vec<Jwk>> {
+        let state = lock(&self.state);
+        let set = state
+            .key_set
+            .as_ref()
+            .filter(|set| set.source == *source && set.fetched.elapsed() < max_age)?;
+        let has_id = |key: &&Jwk| id.is_none_or(|id| key.common.key_id.as_deref() == Some(id));
+        Some(set.keys.iter().filter(has_id).cloned().collect())
+    }
+
+    async fn refresh(&self, source: &Jwks) {
+        lock(&self.state).last_fetch_began = Some(Instant::now());
+        let fetched = fetch(source).await;
+        let mut state = lock(&self.state);
+        match fetched {
+            Ok(keys) => {
+                state.key_set = Some(KeySet {
+                    keys,
+                    source: source.clone(),
+                    fetched: Instant::now(),
+                });
+                state.last_error = None;
+            }
+            Err(error) => state.last_error = Some(error),
+        }
+    }
 }
 
-fn identity(claims: &Value, claim: &str) -> Result<(String, BTreeSet<String>), String> {
+/// Checks the token's times. Returns its subject, and the permissions under `claim`.
+fn read_claims(claims: &Value, claim: &str) -> Result<(String, BTreeSet<String>), String> {
     let now = clock::now() as f64 / 1000.0;
     let subject = claims["sub"].as_str().unwrap_or_default();
-    if claims["exp"].as_f64().ok_or("it has no exp")? + LEEWAY < now {
+    if claims["exp"].as_f64().ok_or("it has no exp")? + LEEWAY_SECONDS < now {
         return Err("it has expired".into());
-    } else if claims
-        .get("nbf")
-        .is_some_and(|start| start.as_f64().is_none_or(|start| start - LEEWAY > now))
-    {
+    } else if claims.get("nbf").is_some_and(|start| {
+        start
+            .as_f64()
+            .is_none_or(|start| start - LEEWAY_SECONDS > now)
+    }) {
         return Err("it is not valid yet".into());
     }
     crate::policy::access::check_name("its subject", subject)?;
@@ -176,15 +202,15 @@ fn identity(claims: &Value, claim: &str) -> Result<(String, BTreeSet<String>), S
     Ok((subject.into(), permissions))
 }
 
-/// A key of a kind that is not known spoils no other.
-async fn fetch(from: &Jwks) -> Result<Vec<Jwk>, String> {
-    let bytes = match from {
-        Jwks::File(path) => std::fs::File::open(path)
-            .and_then(read_small)
-            .map_err(|error| error.to_string())?,
-        Jwks::Web(url) => download(url.clone())
-            .await
-            .map_err(|error| error.without_url().to_string())?,
+/// The signing keys at `source`. A key of an unknown kind is skipped.
+async fn fetch(source: &Jwks) -> Result<Vec<Jwk>, String> {
+    let bytes = match source {
+        Jwks::File(path) => {
+            let path = path.clone();
+            let read = offload(move || File::open(path).and_then(read_small)).await;
+            read.map_err(|error| error.to_string())?
+        }
+        Jwks::Web(url) => download(url.clone()).await?,
     };
     let set =
         Json::parse(&bytes, json::MAX_VALUES).map_err(|reason| format!("the JWKS {reason}"))?;
@@ -203,32 +229,34 @@ async fn fetch(from: &Jwks) -> Result<Vec<Jwk>, String> {
         .collect())
 }
 
-async fn download(url: url::Url) -> reqwest::Result<Vec<u8>> {
-    let mut response = client_builder()
-        .timeout(TIMEOUT)
-        .build()?
-        .get(url)
-        .send()
-        .await?
-        .error_for_status()?;
-    let mut bytes = Vec::new();
-    while let Some(chunk) = response
-        .chunk()
-        .await?
-        .filter(|_| bytes.len() as u64 <= MAX_FILE)
-    {
-        bytes.extend(chunk);
+/// No error quotes the URL, which may hold a credential.
+async fn download(url: url::Url) -> Result<Vec<u8>, String> {
+    let describe = |error: reqwest::Error| error.without_url().to_string();
+    // Building a client reads the system's certificates.
+    let client = offload(|| client_builder().timeout(FETCH_TIMEOUT).build()).await;
+    let response = client.map_err(describe)?.get(url).send().await;
+    let response = response
+        .and_then(reqwest::Response::error_for_status)
+        .map_err(describe)?;
+    match read_body(response, MAX_FILE as usize).await {
+        Ok(body) => Ok(body.into()),
+        Err(error) => Err(match error.downcast::<reqwest::Error>() {
+            Ok(error) => describe(*error),
+            Err(error) => error.to_string(),
+        }),
     }
-    Ok(bytes)
 }
 
-struct Verifier(Algorithm, DecodingKey);
+struct Verifier {
+    algorithm: Algorithm,
+    key: DecodingKey,
+}
 
 impl signature::Verifier<Vec<u8>> for Verifier {
     fn verify(&self, message: &[u8], signed: &Vec<u8>) -> Result<(), signature::Error> {
-        let verified = match self.1.kind() {
+        let verified = match self.key.kind() {
             DecodingKeyKind::RsaModulusExponent { n, e } => RsaPublicKeyComponents { n, e }.verify(
-                match self.0 {
+                match self.algorithm {
                     Algorithm::RS256 => &ring_signature::RSA_PKCS1_2048_8192_SHA256,
                     Algorithm::RS384 => &ring_signature::RSA_PKCS1_2048_8192_SHA384,
                     Algorithm::RS512 => &ring_signature::RSA_PKCS1_2048_8192_SHA512,
@@ -241,7 +269,7 @@ impl signature::Verifier<Vec<u8>> for Verifier {
                 signed,
             ),
             DecodingKeyKind::SecretOrDer(key) => {
-                let algorithm: &dyn ring_signature::VerificationAlgorithm = match self.0 {
+                let algorithm: &dyn ring_signature::VerificationAlgorithm = match self.algorithm {
                     Algorithm::ES256 => &ring_signature::ECDSA_P256_SHA256_FIXED,
                     Algorithm::ES384 => &ring_signature::ECDSA_P384_SHA384_FIXED,
                     Algorithm::EdDSA => &ring_signature::ED25519,
@@ -256,6 +284,6 @@ impl signature::Verifier<Vec<u8>> for Verifier {
 
 impl JwtVerifier for Verifier {
     fn algorithm(&self) -> Algorithm {
-        self.0
+        self.algorithm
     }
 }

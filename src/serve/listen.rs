@@ -1,4 +1,4 @@
-//! The server's socket and its connections, from the first to the last.
+//! The HTTP front end's socket: binding it, accepting connections, TLS, and shutting down.
 
 use std::fmt::{self, Display};
 use std::fs::{self, Permissions};
@@ -16,7 +16,6 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::Semaphore;
@@ -25,19 +24,23 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
+use tracing::{info, warn};
 
 use super::auth::{self, Auth};
-use super::{Gateway, http};
+use super::http;
+use super::mcp::ToolMode;
+use super::server::Server;
 use crate::base::sync::offload;
 use crate::result::{Code, Failure};
 
-/// Further ones wait in the kernel's backlog.
+/// Further connections wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 2048;
-const MAX_HEAD: usize = 64 << 10;
+const MAX_HEAD_BYTES: usize = 64 << 10;
 /// How long a peer may leave what it was sent unread.
-const STALL_MS: u32 = 30_000;
-/// How long the last answers have to go out.
+const SEND_TIMEOUT_MS: u32 = 30_000;
+/// How long the last responses have to go out, once every call has ended.
 const LINGER: Duration = Duration::from_secs(2);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
 pub enum Address {
@@ -50,6 +53,8 @@ pub struct Options {
     /// A chain of certificates and its key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub no_auth: bool,
+    /// For the route `/mcp`.
+    pub tool_mode: ToolMode,
 }
 
 enum Listener {
@@ -61,7 +66,7 @@ trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 
 /// Returns once the server has been told to stop, and has drained.
-pub async fn serve(gateway: Arc<Gateway>, options: Options) -> Result<(), Failure> {
+pub async fn serve(server: Arc<Server>, options: Options) -> Result<(), Failure> {
     let is_remote = matches!(options.address, Address::Tcp(address) if !address.ip().to_canonical().is_loopback());
     if options.no_auth && is_remote {
         return Err(Code::INVALID_CONFIG.because(format!(
@@ -72,94 +77,110 @@ pub async fn serve(gateway: Arc<Gateway>, options: Options) -> Result<(), Failur
     let tls = options
         .tls
         .as_ref()
-        .map(|(chain, key)| acceptor(chain, key))
+        .map(|(chain, key)| tls_acceptor(chain, key))
         .transpose()?;
     let listener = Listener::bind(&options.address).await;
     let (listener, address) = listener.map_err(|error| {
         Code::INVALID_CONFIG.because(format!("cannot listen on {}: {error}", options.address))
     })?;
-    let token_file = if options.no_auth {
-        None
+    let (auth, token_file) = if options.no_auth {
+        (Auth::Disabled, None)
     } else {
-        let gateway = Arc::clone(&gateway);
-        offload(move || auth::first_token(&gateway)).await?
+        let server = Arc::clone(&server);
+        let token_file = offload(move || auth::ensure_first_token(&server)).await?;
+        (Auth::Required(Default::default()), token_file)
     };
-    let url = match address {
-        Address::Tcp(address) => format!(
-            "{}://{address}",
-            if tls.is_some() { "https" } else { "http" }
-        ),
-        Address::Unix(_) => address.to_string(),
-    };
-    let hint = token_file.as_ref().map_or_else(String::new, |file| {
-        format!("; an admin's token is in {}", file.display())
-    });
-    gateway.log.info(
-        "listening",
-        &format!("listening on {url}{hint}"),
-        json!({"url": url, "token_file": token_file.map(|file| file.display().to_string())}),
-    );
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    log_listening(scheme, &address, token_file.as_deref());
     if is_remote && tls.is_none() {
-        gateway.log.warn(
-            "no_tls",
-            "tokens will cross the network in the clear; see --tls-cert",
-            json!({}),
+        warn!(
+            event = "no_tls",
+            "tokens will cross the network in the clear; see --tls-cert"
         );
     }
 
-    let auth = if options.no_auth {
-        Auth::Open
-    } else {
-        Auth::Required(Default::default())
-    };
-    let router = http::router(&gateway, auth, matches!(listener, Listener::Tcp(_)));
-    let connections = TaskTracker::new();
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    let accept = || async {
-        (
-            Arc::clone(&room).acquire_owned().await,
-            listener.accept().await,
-        )
-    };
-    while let Some((place, accepted)) = gateway.closing.run_until_cancelled(accept()).await {
-        match accepted {
-            Ok(stream) => {
-                let served = converse(Arc::clone(&gateway), stream, tls.clone(), router.clone());
-                connections.spawn(async { (served.await, place) });
-            }
-            // Out of descriptors, most likely, until a connection ends.
-            Err(_) => sleep(Duration::from_millis(50)).await,
-        }
-    }
-    drop(listener);
-    connections.close();
-    gateway.drain().await;
+    let checks_host = matches!(listener, Listener::Tcp(_));
+    let router = http::router(&server, auth, checks_host, options.tool_mode);
+    let connections = accept_until_closing(&server, listener, tls, router).await;
+    server.drain().await;
     let _ = timeout(LINGER, connections.wait()).await;
     Ok(())
 }
 
-/// Whatever goes wrong here is the peer's doing, and ends only its connection.
-async fn converse(
-    gateway: Arc<Gateway>,
+fn log_listening(scheme: &str, address: &Address, token_file: Option<&Path>) {
+    let url = match address {
+        Address::Tcp(address) => format!("{scheme}://{address}"),
+        Address::Unix(_) => address.to_string(),
+    };
+    let token_file = token_file.map(|file| file.display().to_string());
+    let hint = match &token_file {
+        Some(file) => format!("; an admin's token is in {file}"),
+        None => String::new(),
+    };
+    info!(
+        event = "listening",
+        url, token_file, "listening on {url}{hint}"
+    );
+}
+
+/// Serves each connection in a task of its own. Once the server is closing, closes the socket and returns those tasks.
+async fn accept_until_closing(
+    server: &Arc<Server>,
+    listener: Listener,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+) -> TaskTracker {
+    let connections = TaskTracker::new();
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let accept = || async {
+        let permit = Arc::clone(&permits).acquire_owned().await;
+        (permit, listener.accept().await)
+    };
+    while let Some((permit, accepted)) = server.closing.run_until_cancelled(accept()).await {
+        match accepted {
+            Ok(stream) => {
+                let connection =
+                    serve_connection(Arc::clone(server), stream, tls.clone(), router.clone());
+                connections.spawn(async move {
+                    connection.await;
+                    drop(permit);
+                });
+            }
+            // Most likely the process is out of descriptors, until a connection ends.
+            Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
+        }
+    }
+    connections.close();
+    connections
+}
+
+/// Passes each request to `router`. An error here is the peer's doing, and ends only its connection.
+async fn serve_connection(
+    server: Arc<Server>,
     stream: impl Stream,
     tls: Option<TlsAcceptor>,
     router: Router,
 ) -> Option<()> {
-    let patience = gateway.supervisor.host.config().ok()?.serve.request_timeout;
+    let request_timeout = server.config().ok()?.serve.request_timeout;
     let stream = match tls {
-        Some(tls) => Either::Left(timeout(patience, tls.accept(stream)).await.ok()?.ok()?),
+        Some(tls) => Either::Left(
+            timeout(request_timeout, tls.accept(stream))
+                .await
+                .ok()?
+                .ok()?,
+        ),
         None => Either::Right(stream),
     };
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder
         .timer(TokioTimer::new())
-        .header_read_timeout(patience)
-        .max_buf_size(MAX_HEAD);
+        .header_read_timeout(request_timeout)
+        .max_buf_size(MAX_HEAD_BYTES);
     let mut connection = std::pin::pin!(builder.serve_connection(
         TokioIo::new(stream),
         service_fn(|request| router.clone().call(request))
     ));
-    if gateway
+    if server
         .closing
         .run_until_cancelled(&mut connection)
         .await
@@ -186,14 +207,14 @@ impl Listener {
                 let is_socket = path
                     .symlink_metadata()
                     .is_ok_and(|status| status.file_type().is_socket());
-                // One that a killed server has left.
+                // Removes a socket that a killed server has left behind.
                 if is_socket
                     && std::os::unix::net::UnixStream::connect(path)
                         .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
                 {
                     fs::remove_file(path)?;
                 }
-                // Nobody can connect until it listens.
+                // Nobody can connect before `listen`, so the mode is set in time.
                 let socket = tokio::net::UnixSocket::new_stream()?;
                 socket.bind(path)?;
                 fs::set_permissions(path, Permissions::from_mode(0o600))?;
@@ -210,10 +231,8 @@ impl Listener {
             Self::Unix(listener, _) => Either::Left(listener.accept().await?.0),
             Self::Tcp(listener) => {
                 let (stream, _) = listener.accept().await?;
-                let _ = (
-                    stream.set_nodelay(true),
-                    rustix::net::sockopt::set_tcp_user_timeout(&stream, STALL_MS),
-                );
+                let _ = stream.set_nodelay(true);
+                let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, SEND_TIMEOUT_MS);
                 Either::Right(stream)
             }
         })
@@ -228,7 +247,7 @@ impl Drop for Listener {
     }
 }
 
-fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, Failure> {
+fn tls_acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, Failure> {
     let invalid = |path: &Path, error: &dyn Display| {
         Code::INVALID_CONFIG.because(format!("cannot use {} for TLS: {error}", path.display()))
     };
@@ -250,12 +269,11 @@ impl FromStr for Address {
     type Err = &'static str;
 
     fn from_str(written: &str) -> Result<Self, Self::Err> {
-        if let Some(path) = written.strip_prefix("unix:").or(written
-            .contains('/')
-            .then_some(written)
-            .filter(|path| !path.contains("://")))
-        {
+        if let Some(path) = written.strip_prefix("unix:") {
             return Ok(Self::Unix(path.into()));
+        }
+        if written.contains('/') && !written.contains("://") {
+            return Ok(Self::Unix(written.into()));
         }
         let found = written.trim_start_matches(':').parse::<u16>().map_or_else(
             |_| written.to_socket_addrs(),

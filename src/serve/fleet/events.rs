@@ -1,4 +1,4 @@
-//! The audit log's records, as a stream of bounded length that any program can follow.
+//! The audit log's records, copied to a Redis stream of bounded length that any program can follow.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,58 +6,56 @@ use std::time::Duration;
 use redis::streams::{StreamRangeReply, StreamReadReply};
 use redis::{cmd, pipe};
 
-use super::{BLOCK, Redis, Trouble};
+use super::connection::{BLOCK_MS, Redis};
+use super::error_log::ErrorLog;
 use crate::base::json;
 use crate::policy::access::Caller;
 use crate::result::Failure;
-use crate::serve::Gateway;
 use crate::serve::event::Event;
-use crate::store::{Cursor, Filter};
+use crate::serve::server::Server;
+use crate::store::{Cursor, Database, Filter};
 
 const STREAM: &str = "sandbox:events";
-/// The [`Cursor`] up to which the stream has the store's records.
-const RELAYED: &str = "sandbox:relayed";
-const BATCH: u32 = 1000;
-const PAUSE: Duration = Duration::from_millis(100);
+/// The key that holds the [`Cursor`] up to which the stream has the store's records.
+const CURSOR_KEY: &str = "sandbox:relayed";
+const MAX_BATCH: u32 = 1000;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Copies new records to the stream, for as long as the server runs. Every node tries, and one wins each batch.
-pub async fn relay(gateway: Arc<Gateway>, mut start: Cursor) {
-    let Some(redis) = gateway.redis.as_ref().map(Redis::apart) else {
+pub async fn relay_events(server: Arc<Server>, mut last_cursor: Cursor) {
+    let Some(redis) = server.redis.as_ref().map(Redis::separate_connection) else {
         return;
     };
-    let mut trouble = Trouble::default();
-    while gateway
+    let mut errors = ErrorLog::new("relay");
+    while server
         .abort
-        .run_until_cancelled(tokio::time::sleep(PAUSE))
+        .run_until_cancelled(tokio::time::sleep(POLL_INTERVAL))
         .await
         .is_some()
     {
-        trouble.note(
-            &gateway.log,
-            "relay",
-            relay_batch(&gateway, &redis, &mut start).await,
-        );
+        errors.observe(relay_batch(&server, &redis, &mut last_cursor).await);
     }
 }
 
-/// `known` is where this node last saw the stream to be, for when Redis has forgotten.
-async fn relay_batch(
-    gateway: &Arc<Gateway>,
-    redis: &Redis,
-    known: &mut Cursor,
-) -> Result<(), Failure> {
-    let store = &gateway.reader;
-    let key = if store.is_shared() {
-        RELAYED.into()
-    } else {
-        format!(
-            "{RELAYED}:{}:{store}",
-            nix::sys::utsname::uname().map_or_else(
-                |_| String::new(),
-                |host| host.nodename().to_string_lossy().into()
-            )
-        )
+/// Nodes that share a store share a cursor. A SQLite store has one of its own, named for its host and its path.
+fn cursor_key(database: &Database) -> String {
+    if database.is_shared() {
+        return CURSOR_KEY.into();
+    }
+    let host = match nix::sys::utsname::uname() {
+        Ok(system) => system.nodename().to_string_lossy().into(),
+        Err(_) => String::new(),
     };
+    format!("{CURSOR_KEY}:{host}:{database}")
+}
+
+/// `last_cursor` is the cursor that this node last saw in Redis. It is used if Redis has lost its own.
+async fn relay_batch(
+    server: &Arc<Server>,
+    redis: &Redis,
+    last_cursor: &mut Cursor,
+) -> Result<(), Failure> {
+    let key = cursor_key(&server.database);
     let mut connection = redis.connect().await?;
     let (relayed,): (Option<String>,) = pipe()
         .cmd("WATCH")
@@ -66,32 +64,28 @@ async fn relay_batch(
         .get(&key)
         .query_async(&mut connection)
         .await
-        .map_err(|error| redis.failed(&error))?;
+        .map_err(|error| redis.disconnect(&error))?;
     let stored = relayed.and_then(|cursor| serde_json::from_str::<Cursor>(&cursor).ok());
-    *known = stored.clone().unwrap_or(known.clone());
-    let mut cursor = known.clone();
-    let read = gateway.look(Caller::ourselves(), move |session| {
-        let news = session.store.read(|tx| {
-            tx.news(
-                &mut cursor,
-                &Filter {
-                    limit: Some(BATCH),
-                    ..Filter::default()
-                },
-            )
-        })?;
-        Ok((news, cursor))
+    if let Some(stored) = &stored {
+        last_cursor.clone_from(stored);
+    }
+    let mut cursor = last_cursor.clone();
+    let read = server.with_session(Caller::ourselves(), move |session| {
+        let filter = Filter {
+            limit: Some(MAX_BATCH),
+            ..Filter::default()
+        };
+        let entries = session.store.read(|tx| tx.news(&mut cursor, &filter))?;
+        Ok((Vec::from_iter(entries.iter().map(Event::of)), cursor))
     });
-    let ((news, cursor), most) = (
-        read.await?,
-        gateway.supervisor.host.config()?.serve.event_backlog,
-    );
+    let (events, cursor) = read.await?;
+    let max_length = server.config()?.serve.event_backlog;
     if stored.as_ref() == Some(&cursor) {
-        return redis.ask(&cmd("UNWATCH")).await;
+        return redis.query(&cmd("UNWATCH")).await;
     }
     let mut batch = pipe();
     batch.atomic().set(&key, json::to_string(&cursor));
-    for event in news.iter().map(Event::of) {
+    for event in events {
         let fields = [
             ("kind", event.record.kind.name()),
             ("record", json::to_string(&event)),
@@ -100,7 +94,7 @@ async fn relay_batch(
             .cmd("XADD")
             .arg(STREAM)
             .arg("MAXLEN")
-            .arg(most.get())
+            .arg(max_length.get())
             .arg("*")
             .arg(&fields);
     }
@@ -108,47 +102,47 @@ async fn relay_batch(
         .query_async::<redis::Value>(&mut connection)
         .await
         .map(drop)
-        .map_err(|error| redis.failed(&error))
+        .map_err(|error| redis.disconnect(&error))
 }
 
 /// Reads the stream for one client.
-pub struct Follower {
+pub struct Subscription {
     redis: Redis,
-    seen: String,
+    last_id: String,
 }
 
-impl Follower {
-    /// From after the entry `seen`, or else from now.
-    pub async fn new(redis: &Redis, seen: Option<&str>) -> Result<Self, Failure> {
+impl Subscription {
+    /// Starts after the entry `last_id`, or else from now.
+    pub async fn new(redis: &Redis, last_id: Option<&str>) -> Result<Self, Failure> {
         let is_id = |id: &&str| {
             id.split_once('-').is_some_and(|(time, count)| {
                 time.parse::<u64>().is_ok() && count.parse::<u64>().is_ok()
             })
         };
         let last: StreamRangeReply = redis
-            .ask(cmd("XREVRANGE").arg(&[STREAM, "+", "-", "COUNT", "1"]))
+            .query(cmd("XREVRANGE").arg(&[STREAM, "+", "-", "COUNT", "1"]))
             .await?;
-        let seen = seen
+        let last_id = last_id
             .filter(is_id)
             .or(last.ids.first().map(|entry| entry.id.as_str()))
             .unwrap_or("0-0");
         Ok(Self {
-            redis: redis.apart(),
-            seen: seen.into(),
+            redis: redis.separate_connection(),
+            last_id: last_id.into(),
         })
     }
 
-    /// Each with its id. It waits a little if there is none.
+    /// The events since the last time, each with its id. If there are none, it waits up to [`BLOCK_MS`] for one.
     pub async fn next(&mut self) -> Result<Vec<(String, Event)>, Failure> {
         let read: Option<StreamReadReply> = self
             .redis
-            .ask(
+            .query(
                 cmd("XREAD")
                     .arg("COUNT")
-                    .arg(BATCH)
+                    .arg(MAX_BATCH)
                     .arg("BLOCK")
-                    .arg(BLOCK)
-                    .arg(&["STREAMS", STREAM, &self.seen]),
+                    .arg(BLOCK_MS)
+                    .arg(&["STREAMS", STREAM, &self.last_id]),
             )
             .await?;
         let entries = Vec::from_iter(
@@ -156,15 +150,15 @@ impl Follower {
                 .flat_map(|read| read.keys)
                 .flat_map(|stream| stream.ids),
         );
-        self.seen = entries
-            .last()
-            .map_or(self.seen.clone(), |entry| entry.id.clone());
+        if let Some(last) = entries.last() {
+            self.last_id.clone_from(&last.id);
+        }
         Ok(entries
             .into_iter()
             .filter_map(|entry| {
                 Some((
                     entry.id.clone(),
-                    Event::read(&entry.get::<String>("record")?)?,
+                    Event::parse(&entry.get::<String>("record")?)?,
                 ))
             })
             .collect())

@@ -1,4 +1,4 @@
-//! Taking a job, and saying how it went.
+//! A server's side of jobs: submitting one, and reading its state.
 
 use std::sync::Arc;
 
@@ -7,14 +7,15 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::Redis;
+use super::connection::Redis;
+use crate::admin::AdminSession;
 use crate::pipeline::{Request, job};
 use crate::policy::access::{self, Caller};
 use crate::result::{CallResult, Code, Failure};
-use crate::serve::Gateway;
+use crate::serve::server::Server;
 
-/// Each entry has a job's `id`, and stays until that has ended.
-pub const STREAM: &str = "sandbox:jobs";
+/// The queue. Each entry has a job's `id`, and stays until that job has ended.
+pub(super) const STREAM: &str = "sandbox:jobs";
 
 /// A job that has not ended.
 #[derive(Serialize, JsonSchema)]
@@ -44,85 +45,79 @@ impl Ticket {
     }
 }
 
-impl Redis {
-    pub(super) async fn enqueue(&self, id: &str) -> Result<(), Failure> {
-        self.ask::<String>(cmd("XADD").arg(&[STREAM, "*", "id", id]))
-            .await
-            .map(drop)
-    }
+pub(super) async fn enqueue(redis: &Redis, id: &str) -> Result<(), Failure> {
+    redis
+        .query::<String>(cmd("XADD").arg(&[STREAM, "*", "id", id]))
+        .await
+        .map(drop)
 }
 
-impl Gateway {
-    /// What can be refused at once is, but the call is judged again when it is made.
-    pub(in crate::serve) async fn submit(
-        self: &Arc<Self>,
-        caller: Caller,
-        name: String,
-        request: Request,
-    ) -> Result<Ticket, Failure> {
-        let redis = self.redis()?;
-        let id = Uuid::now_v7().to_string();
-        redis.ask::<String>(&cmd("PING")).await?;
-        let added = id.clone();
-        self.look(caller, move |session| {
-            session.find(
-                &name
-                    .clone()
-                    .try_into()
-                    .map_err(|reason: String| Code::SKILL_NOT_FOUND.because(reason))?,
-            )?;
-            request
-                .user
-                .iter()
-                .try_for_each(|user| session.caller.clone().act_as(user))?;
-            request
-                .key
-                .iter()
-                .try_for_each(|key| access::check_name("an idempotency key", key))
-                .map_err(|message| Code::INVALID_INPUT.because(message))?;
-            let job = job::of(name, session.caller.clone(), &request);
-            let room = session.supervisor.host.config()?.serve.job_backlog;
-            session.store.write_durably(|tx| {
-                if tx.backlog()? >= room {
-                    return Err(
-                        Code::BUSY.because("the jobs that wait have filled serve.job_backlog")
-                    );
-                }
-                tx.add_job(&added, &job, &request.input)
-            })
-        })
-        .await?;
-        // It has been taken. If this is lost, a worker puts it back.
-        let _ = redis.enqueue(&id).await;
-        Ok(Ticket::new(id))
-    }
-
-    /// Another caller's job looks like one that is not there.
-    pub(in crate::serve) async fn job(
-        self: &Arc<Self>,
-        caller: Caller,
-        id: String,
-    ) -> Result<JobState, Failure> {
-        self.look(caller, move |session| {
-            let (job, result) = session
-                .store
-                .read(|tx| Ok((tx.job(&id)?, job::result(tx, &id)?)))?;
-            match (
-                job.filter(|(job, _)| {
-                    session.caller.is_admin() || job.caller.name == session.caller.name
-                }),
-                result,
-            ) {
-                (None, _) => Err(Code::RECORD_NOT_FOUND.because("there is no such job")),
-                (Some((_, false)), _) => Ok(JobState::Pending(Ticket::new(id))),
-                (Some(_), Some(result)) => Ok(JobState::Ended {
-                    job_id: id,
-                    result: result.into(),
-                }),
-                (Some(_), None) => Err(Code::RECORD_NOT_FOUND
-                    .because("the job has ended, and its result is no longer kept")),
+/// Stores a job that calls the skill `name`, and queues it for the workers.
+pub async fn submit(
+    server: &Arc<Server>,
+    caller: Caller,
+    name: String,
+    request: Request,
+) -> Result<Ticket, Failure> {
+    let redis = server.required_redis()?;
+    let id = Uuid::now_v7().to_string();
+    redis.query::<String>(&cmd("PING")).await?;
+    let job_id = id.clone();
+    let stored = server.with_session(caller, move |session| {
+        check(session, &name, &request)?;
+        let job = job::of(name, session.caller.clone(), &request);
+        let max_backlog = session.supervisor.host.config()?.serve.job_backlog;
+        session.store.write_durably(|tx| {
+            if tx.backlog()? >= max_backlog {
+                return Err(Code::BUSY.because("the jobs that wait have filled serve.job_backlog"));
             }
+            tx.add_job(&job_id, &job, &request.input)
         })
-        .await
+    });
+    stored.await?;
+    // The job is in the store now. If Redis misses it, a worker queues it again.
+    let _ = enqueue(redis, &id).await;
+    Ok(Ticket::new(id))
+}
+
+/// Refuses what can be refused at once. The pipeline checks everything again when a worker makes the call.
+fn check(session: &AdminSession, name: &str, request: &Request) -> Result<(), Failure> {
+    let name = name
+        .to_owned()
+        .try_into()
+        .map_err(|reason: String| Code::SKILL_NOT_FOUND.because(reason))?;
+    session.find(&name)?;
+    if let Some(user) = &request.user {
+        session.caller.clone().act_as(user)?;
     }
+    if let Some(key) = &request.key {
+        access::check_name("an idempotency key", key)
+            .map_err(|message| Code::INVALID_INPUT.because(message))?;
+    }
+    Ok(())
+}
+
+/// Except to an admin, another caller's job looks like one that does not exist.
+pub async fn state(server: &Arc<Server>, caller: Caller, id: String) -> Result<JobState, Failure> {
+    let state = server.with_session(caller, move |session| {
+        let caller = &session.caller;
+        let (job, result) = session
+            .store
+            .read(|tx| Ok((tx.job(&id)?, job::result(tx, &id)?)))?;
+        let visible = job.filter(|(job, _)| caller.is_admin() || job.caller.name == caller.name);
+        let Some((_, has_ended)) = visible else {
+            return Err(Code::RECORD_NOT_FOUND.because("there is no such job"));
+        };
+        if !has_ended {
+            return Ok(JobState::Pending(Ticket::new(id)));
+        }
+        let result = result.ok_or_else(|| {
+            Code::RECORD_NOT_FOUND.because("the job has ended, and its result is no longer kept")
+        })?;
+        Ok(JobState::Ended {
+            job_id: id,
+            result: result.into(),
+        })
+    });
+    state.await
 }

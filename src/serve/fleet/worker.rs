@@ -1,4 +1,4 @@
-//! `sandbox worker`: takes jobs through a consumer group, and those that another worker has left.
+//! `sandbox worker`: takes new jobs through a consumer group, and takes over those that another worker has abandoned.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -6,130 +6,144 @@ use std::time::{Duration, Instant};
 
 use redis::cmd;
 use redis::streams::{StreamAutoClaimReply, StreamId, StreamRangeReply, StreamReadReply};
-use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
+use tracing::info;
 
-use super::jobs::STREAM;
-use super::{BLOCK, Redis, Trouble};
+use super::connection::{BLOCK_MS, Redis};
+use super::error_log::ErrorLog;
+use super::jobs::{STREAM, enqueue};
 use crate::base::clock;
 use crate::base::sync::lock;
 use crate::pipeline::{Request, job};
 use crate::policy::access::Caller;
 use crate::result::Failure;
-use crate::serve::Gateway;
+use crate::serve::server::Server;
 
 const GROUP: &str = "workers";
-/// An entry that no worker has touched for this long is taken over. If its worker lives after all, the job's claim
+/// An entry that no worker has touched for this long is taken over. If its worker is still alive, the job's claim
 /// keeps it from running twice.
-const ABANDONED: Duration = Duration::from_secs(5);
-/// How often a worker touches its entries, and looks for others'.
-const BEAT: Duration = Duration::from_secs(1);
-/// How often it compares the queue with the store.
-const RESTORE: Duration = Duration::from_secs(10);
+const ABANDONED_AFTER: Duration = Duration::from_secs(5);
+/// How often a worker touches its entries, and scans for abandoned ones.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// How often a worker compares the queue with the store.
+const RESTORE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// How far a worker is with its chores.
+/// What a worker remembers from one poll of the queue to the next.
 #[derive(Default)]
-struct Round {
-    /// When it last looked for abandoned entries.
-    looked: Option<Instant>,
-    /// Where that look goes on, unless it has come to the end.
-    from: Option<String>,
+struct PollState {
+    /// When the worker last scanned for abandoned entries.
+    last_scan: Option<Instant>,
+    /// Where that scan continues. `None` once it has reached the end.
+    scan_cursor: Option<String>,
+    /// During a scan, whether the last entry taken was a new one.
     took_new: bool,
-    restored: Option<Instant>,
+    last_restore: Option<Instant>,
 }
 
 struct Worker {
-    gateway: Arc<Gateway>,
-    /// Entries are told apart by their idle time, so a node's workers can share one, and a dead one leaves no name behind.
+    server: Arc<Server>,
+    /// The name in the consumer group. Only its idle time shows that an entry is abandoned, so all of a node's workers
+    /// can share one name, and a dead worker leaves no name behind.
     name: String,
-    /// The entries that it is working on.
+    /// The ids of the entries that this worker is working on.
     held: Mutex<BTreeSet<String>>,
 }
 
-/// Returns when a signal has come and its jobs have ended.
-pub async fn work(gateway: Arc<Gateway>, at_once: usize) -> Result<(), Failure> {
-    let reader = gateway.redis()?.apart();
-    let name = format!("worker:{}", gateway.reader.node());
-    gateway.log.info(
-        "working",
-        &format!("taking up to {at_once} jobs at once"),
-        json!({}),
-    );
+/// Returns when a signal has come and the running jobs have ended.
+pub async fn work(server: Arc<Server>, max_jobs: usize) -> Result<(), Failure> {
+    let reader = server.required_redis()?.separate_connection();
+    let name = format!("worker:{}", server.database.node());
+    info!(event = "working", "taking up to {max_jobs} jobs at once");
     let worker = Arc::new(Worker {
-        gateway: Arc::clone(&gateway),
+        server: Arc::clone(&server),
         name,
         held: Mutex::default(),
     });
-    tokio::spawn(Arc::clone(&worker).touch());
-    let room = Arc::new(Semaphore::new(at_once));
+    tokio::spawn(Arc::clone(&worker).send_heartbeats());
+    let permits = Arc::new(Semaphore::new(max_jobs));
     let tasks = TaskTracker::new();
-    let mut trouble = Trouble::default();
-    let mut round = Round::default();
-    while let Some(Ok(place)) = gateway
+    let mut errors = ErrorLog::new("queue");
+    let mut state = PollState::default();
+    while let Some(Ok(permit)) = server
         .closing
-        .run_until_cancelled(Arc::clone(&room).acquire_owned())
+        .run_until_cancelled(Arc::clone(&permits).acquire_owned())
         .await
     {
-        let taken = worker.take(&reader, &mut round).await.map(|entry| {
-            entry.into_iter().zip([place]).for_each(|(entry, place)| {
-                let run = Arc::clone(&worker).run(entry);
-                tasks.spawn(async { (run.await, drop(place)) });
-            })
-        });
-        if taken.is_err() {
-            round = Round::default();
-            sleep(BEAT / 4).await;
+        match worker.next_entry(&reader, &mut state).await {
+            Ok(entry) => {
+                if let Some(entry) = entry {
+                    let job = Arc::clone(&worker).run(entry);
+                    tasks.spawn(async move {
+                        job.await;
+                        drop(permit);
+                    });
+                }
+                errors.observe(Ok(()));
+            }
+            Err(failure) => {
+                state = PollState::default();
+                sleep(HEARTBEAT / 4).await;
+                errors.observe(Err(failure));
+            }
         }
-        trouble.note(&gateway.log, "queue", taken);
     }
     tasks.close();
-    gateway.drain().await;
-    let _ = tokio::time::timeout(BEAT, tasks.wait()).await;
+    server.drain().await;
+    let _ = tokio::time::timeout(HEARTBEAT, tasks.wait()).await;
     Ok(())
 }
 
 impl Worker {
-    /// Old entries and new ones take turns, so that jobs that wait for a busy skill hold up no others.
-    async fn take(&self, redis: &Redis, round: &mut Round) -> Result<Option<StreamId>, Failure> {
-        if round.looked.is_none() {
-            // From its start, as jobs may have come before any worker. The usual error is that it is there already.
+    /// Abandoned entries and new ones take turns, so that jobs that wait for a busy skill hold up no others.
+    async fn next_entry(
+        &self,
+        redis: &Redis,
+        state: &mut PollState,
+    ) -> Result<Option<StreamId>, Failure> {
+        if state.last_scan.is_none() {
+            // The group reads from the stream's start, because jobs may have come before any worker. The usual error is
+            // that the group exists already.
             let _ = redis
-                .ask::<()>(cmd("XGROUP").arg(&["CREATE", STREAM, GROUP, "0", "MKSTREAM"]))
+                .query::<()>(cmd("XGROUP").arg(&["CREATE", STREAM, GROUP, "0", "MKSTREAM"]))
                 .await;
         }
-        if is_due(round.restored, RESTORE) {
+        if is_due(state.last_restore, RESTORE_INTERVAL) {
             self.restore(redis).await?;
-            round.restored = Some(Instant::now());
+            state.last_restore = Some(Instant::now());
         }
-        if round.from.is_some() {
-            if !std::mem::take(&mut round.took_new)
-                && let Some(entry) = self.read(redis, None).await?
+        if state.scan_cursor.is_some() {
+            if !std::mem::take(&mut state.took_new)
+                && let Some(entry) = self.read_new(redis, None).await?
             {
-                round.took_new = true;
+                state.took_new = true;
                 return Ok(Some(entry));
             }
-        } else if !is_due(round.looked, BEAT) {
-            return self.read(redis, Some(BLOCK)).await;
+        } else if !is_due(state.last_scan, HEARTBEAT) {
+            return self.read_new(redis, Some(BLOCK_MS)).await;
         }
         let mut found: StreamAutoClaimReply = redis
-            .ask(
+            .query(
                 cmd("XAUTOCLAIM")
                     .arg(&[STREAM, GROUP, &self.name])
-                    .arg(ABANDONED.as_millis() as u64)
-                    .arg(&[round.from.as_deref().unwrap_or("0-0"), "COUNT", "1"]),
+                    .arg(ABANDONED_AFTER.as_millis() as u64)
+                    .arg(&[state.scan_cursor.as_deref().unwrap_or("0-0"), "COUNT", "1"]),
             )
             .await?;
-        round.from = Some(found.next_stream_id).filter(|next| next != "0-0");
-        round.looked = Some(Instant::now());
+        state.scan_cursor = Some(found.next_stream_id).filter(|next| next != "0-0");
+        state.last_scan = Some(Instant::now());
         Ok(found.claimed.pop())
     }
 
-    /// An entry that no worker has had. It waits for one for `block` milliseconds.
-    async fn read(&self, redis: &Redis, block: Option<u32>) -> Result<Option<StreamId>, Failure> {
+    /// An entry that no worker has had yet. Waits up to `block` milliseconds for one.
+    async fn read_new(
+        &self,
+        redis: &Redis,
+        block: Option<u32>,
+    ) -> Result<Option<StreamId>, Failure> {
         let read: Option<StreamReadReply> = redis
-            .ask(
+            .query(
                 cmd("XREADGROUP")
                     .arg(&["GROUP", GROUP, &self.name, "COUNT", "1"])
                     .arg(block.map(|block| ("BLOCK", block)))
@@ -143,73 +157,80 @@ impl Worker {
             .next())
     }
 
-    /// Puts back the jobs that Redis has lost, or never got.
+    /// Queues the open jobs that Redis has lost, or never got.
     async fn restore(&self, redis: &Redis) -> Result<(), Failure> {
-        let waited = clock::now() - clock::millis(BEAT);
-        let queue: StreamRangeReply = redis.ask(cmd("XRANGE").arg(&[STREAM, "-", "+"])).await?;
+        let submitted_before = clock::now() - clock::millis(HEARTBEAT);
+        let queue: StreamRangeReply = redis.query(cmd("XRANGE").arg(&[STREAM, "-", "+"])).await?;
         let queued = BTreeSet::from_iter(
             queue
                 .ids
                 .iter()
                 .filter_map(|entry| entry.get::<String>("id")),
         );
-        let open = self.gateway.look(Caller::ourselves(), move |session| {
-            session.store.read(|tx| tx.open_jobs(waited))
-        });
+        let open = self
+            .server
+            .with_session(Caller::ourselves(), move |session| {
+                session.store.read(|tx| tx.open_jobs(submitted_before))
+            });
         for id in open.await?.iter().filter(|id| !queued.contains(*id)) {
             // A Redis that is full must not keep this worker from emptying it.
-            let _ = redis.enqueue(id).await;
+            let _ = enqueue(redis, id).await;
         }
         Ok(())
     }
 
-    /// Makes its call once. If that does not end the job, the entry is left to be taken over.
+    /// Makes the job's call once. If that does not end the job, the entry is left to be taken over.
     async fn run(self: Arc<Self>, entry: StreamId) {
-        let gateway = &self.gateway;
+        let server = &self.server;
         let id = entry.get::<String>("id").unwrap_or_default();
         lock(&self.held).insert(entry.id.clone());
         let mut open = self.open(&id).await;
         if let Some(Some((name, request))) = open {
-            gateway.call(name, request, &gateway.abort).await;
+            server.call(name, request, &server.abort).await;
             open = self.open(&id).await;
         }
-        // If this is lost, whoever takes the entry over finds that there is nothing to do.
-        if let (Some(None), Ok(redis)) = (open, gateway.redis()) {
+        // The job has ended. If removing its entry fails, the worker that takes it over finds nothing to do.
+        if let (Some(None), Ok(redis)) = (open, server.required_redis()) {
             for command in [
                 cmd("XDEL").arg(&[STREAM, &entry.id]),
                 cmd("XACK").arg(&[STREAM, GROUP, &entry.id]),
             ] {
-                let _ = redis.ask::<u64>(command).await;
+                let _ = redis.query::<u64>(command).await;
             }
         }
         lock(&self.held).remove(&entry.id);
     }
 
-    /// As `job::open`, once the store answers. `None` if the worker is ending first.
+    /// The job's call, or `Some(None)` if the job is not open. Retries until the store answers, and returns `None` if
+    /// the worker closes first.
     async fn open(&self, id: &str) -> Option<Option<(String, Request)>> {
         loop {
             let id = id.to_owned();
-            let open = self.gateway.look(Caller::ourselves(), move |session| {
-                session.store.read(|tx| job::open(tx, &id))
-            });
+            let open = self
+                .server
+                .with_session(Caller::ourselves(), move |session| {
+                    session.store.read(|tx| job::open(tx, &id))
+                });
             if let Ok(open) = open.await {
                 return Some(open);
             }
-            self.gateway
+            self.server
                 .closing
-                .run_until_cancelled(sleep(BEAT / 2))
+                .run_until_cancelled(sleep(HEARTBEAT / 2))
                 .await?;
         }
     }
 
-    /// Keeps its entries from looking abandoned.
-    async fn touch(self: Arc<Self>) {
+    /// Touches this worker's entries, so that they do not look abandoned.
+    async fn send_heartbeats(self: Arc<Self>) {
         loop {
-            sleep(BEAT).await;
+            sleep(HEARTBEAT).await;
             let held = Vec::from_iter(lock(&self.held).clone());
-            if let (false, Ok(redis)) = (held.is_empty(), self.gateway.redis()) {
+            if !held.is_empty()
+                && let Ok(redis) = self.server.required_redis()
+            {
                 let _ = redis
-                    .ask::<redis::Value>(
+                    .query::<redis::Value>(
                         cmd("XCLAIM")
                             .arg(&[STREAM, GROUP, &self.name, "0"])
                             .arg(held)

@@ -5,28 +5,41 @@ use axum::body::Body;
 use axum::response::Response;
 use hyper::HeaderMap;
 
-use super::{State, answer};
-use crate::pipeline::Request;
-use crate::pipeline::dispatch::read;
+use super::response::result_response;
+use super::state::State;
+use crate::base::sync::offload_if_large;
+use crate::pipeline::{self, Request};
 use crate::policy::access::{Caller, Credential};
+use crate::result::Failure;
 
 pub async fn dispatch(
-    door: State,
+    app: State,
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let body = axum::body::to_bytes(body, usize::MAX)
-        .await
-        .unwrap_or_default();
-    answer(&match read(&headers, &body) {
+    let server = &app.server;
+    let result = match parse_call(headers, body).await {
         Ok((name, request)) => {
             let request = Request {
                 credential: Credential::Known(caller),
                 ..request
             };
-            door.gateway.call(name, request, &door.gateway.abort).await
+            server.call(name, request, &server.abort).await
         }
-        Err(refusal) => door.gateway.refuse(caller, refusal).await,
+        Err(refusal) => server.refuse(caller, refusal).await,
+    };
+    result_response(&result)
+}
+
+/// The skill's name, and a request that still needs its credential.
+pub async fn parse_call(headers: HeaderMap, body: Body) -> Result<(String, Request), Failure> {
+    // The middleware has bounded the body, and it is in memory already.
+    let body = axum::body::to_bytes(body, usize::MAX)
+        .await
+        .unwrap_or_default();
+    offload_if_large(body.len(), move || {
+        pipeline::dispatch::read(&headers, &body)
     })
+    .await
 }

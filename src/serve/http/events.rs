@@ -9,85 +9,87 @@ use axum::body::Body;
 use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use hyper::header::{CONTENT_TYPE, HeaderMap};
 use serde::Deserialize;
 
-use super::{Door, Refusal, State, reply};
+use super::response::{ErrorResponse, json_response};
+use super::state::{AppState, State};
 use crate::base::json;
 use crate::pipeline::Authenticated;
 use crate::policy::access::Caller;
 use crate::result::{Code, Failure};
-use crate::serve::Gateway;
 use crate::serve::event::Event;
-use crate::store::{Cursor, Filter, Kind};
+#[cfg(feature = "redis")]
+use crate::serve::fleet::Subscription;
+use crate::serve::server::Server;
+use crate::store::{Cursor, Database, Filter, Kind};
 
 const MAX_BATCH: u32 = 1000;
-const POLL: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A comment is sent after this long without an event, so that no proxy closes the stream.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// An empty comment, which clients ignore.
+const COMMENT: &str = ":\n\n";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Wanted {
+pub struct CallsQuery {
     skill_id: Option<String>,
     limit: Option<u32>,
 }
 
-/// Where a client's events come from, and how far it has come.
+/// Where a client's events come from, and how far the client has read.
 enum Feed {
     Database(Cursor),
     #[cfg(feature = "redis")]
-    Bus(Box<crate::serve::fleet::Follower>),
+    Redis(Box<Subscription>),
 }
 
 pub async fn calls(
-    door: State,
+    app: State,
     Extension(caller): Extension<Caller>,
-    wanted: Result<Query<Wanted>, QueryRejection>,
-) -> Result<Response, Refusal> {
-    let Query(Wanted { skill_id, limit }) =
-        wanted.map_err(|rejection| Code::BAD_REQUEST.because(rejection.body_text()))?;
+    query: Result<Query<CallsQuery>, QueryRejection>,
+) -> Result<Response, ErrorResponse> {
+    let Query(CallsQuery { skill_id, limit }) =
+        query.map_err(|rejection| Code::BAD_REQUEST.because(rejection.body_text()))?;
     let filter = Filter {
         skill: skill_id,
         kind: Some(Kind::Call),
         limit: Some(limit.unwrap_or(100).min(MAX_BATCH)),
-        ..own(&caller)
+        caller: (!caller.is_admin()).then(|| caller.name.clone()),
+        ..Filter::default()
     };
-    let calls = door.gateway.look(caller, move |session| {
+    let calls = app.server.with_session(caller, move |session| {
         let mut events = Vec::new();
         session.store.read(|tx| {
             tx.audit(&filter, |entry| {
-                events.extend(Event::of(&entry).shown_to(&session.caller));
+                if let Some(event) = Event::of(&entry).shown_to(&session.caller) {
+                    events.push(event);
+                }
                 Ok(())
             })
         })?;
-        Ok(reply(&events))
+        Ok(json_response(&events))
     });
     Ok(calls.await?)
 }
 
-pub async fn stream(door: State, headers: HeaderMap) -> Result<Response, Refusal> {
+pub async fn stream(app: State, headers: HeaderMap) -> Result<Response, ErrorResponse> {
     let feed = Feed::new(
-        &door.gateway,
+        &app.server,
         headers.get("last-event-id").and_then(|id| id.to_str().ok()),
     )
     .await?;
-    let chunks = stream::unfold(
-        (door.0, headers, feed, true),
-        async |(door, headers, mut feed, is_first)| {
-            let chunk = match is_first {
-                true => ":\n\n".into(),
-                false => door
-                    .gateway
-                    .closing
-                    .run_until_cancelled(next(&door, &headers, &mut feed))
-                    .await?
-                    .ok()?,
-            };
-            Some((Ok::<_, Infallible>(chunk), (door, headers, feed, false)))
-        },
-    );
+    let events = stream::unfold((app.0, headers, feed), async |(app, headers, mut feed)| {
+        let next = next_chunk(&app, &headers, &mut feed);
+        let chunk = app.server.closing.run_until_cancelled(next).await?.ok()?;
+        Some((chunk, (app, headers, feed)))
+    });
+    // A first chunk tells the client at once that the stream is open.
+    let chunks = stream::iter([COMMENT.to_owned()])
+        .chain(events)
+        .map(Ok::<_, Infallible>);
     Ok((
         [(CONTENT_TYPE, "text/event-stream")],
         Body::from_stream(chunks),
@@ -95,12 +97,17 @@ pub async fn stream(door: State, headers: HeaderMap) -> Result<Response, Refusal
         .into_response())
 }
 
-/// Waits for what comes next. A token that lapses meanwhile ends the stream.
-async fn next(door: &Arc<Door>, headers: &HeaderMap, feed: &mut Feed) -> Result<String, Failure> {
+/// Waits for the next events that the caller may see. The token is checked each time, so the stream ends if it expires
+/// or is revoked.
+async fn next_chunk(
+    app: &Arc<AppState>,
+    headers: &HeaderMap,
+    feed: &mut Feed,
+) -> Result<String, Failure> {
     let began = Instant::now();
     while began.elapsed() < KEEP_ALIVE {
-        let events = feed.next(&door.gateway).await?;
-        let Authenticated { caller, outcome } = door.auth.identify(&door.gateway, headers).await;
+        let events = feed.next(&app.server).await?;
+        let Authenticated { caller, outcome } = app.auth.authenticate(&app.server, headers).await;
         outcome?;
         let line = |(id, event): (String, Event)| {
             let event = event.shown_to(&caller)?;
@@ -110,33 +117,26 @@ async fn next(door: &Arc<Door>, headers: &HeaderMap, feed: &mut Feed) -> Result<
                 json::to_string(&event)
             ))
         };
-        match String::from_iter(events.into_iter().filter_map(line)) {
-            lines if lines.is_empty() => tokio::time::sleep(POLL).await,
-            lines => return Ok(lines),
+        let lines = String::from_iter(events.into_iter().filter_map(line));
+        if !lines.is_empty() {
+            return Ok(lines);
         }
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
-    Ok(":\n\n".into())
+    Ok(COMMENT.into())
 }
 
 impl Feed {
-    /// From after the event `seen`, or else from now. The store's ids have a `seq` for each chain.
-    async fn new(gateway: &Arc<Gateway>, seen: Option<&str>) -> Result<Self, Failure> {
+    /// Starts after the event `last_id`, or else from now.
+    async fn new(server: &Arc<Server>, last_id: Option<&str>) -> Result<Self, Failure> {
         #[cfg(feature = "redis")]
-        if let Some(redis) = &gateway.redis {
-            return Ok(Self::Bus(
-                crate::serve::fleet::Follower::new(redis, seen)
-                    .await?
-                    .into(),
-            ));
+        if let Some(redis) = &server.redis {
+            return Ok(Self::Redis(Subscription::new(redis, last_id).await?.into()));
         }
-        let place = |one: &str| {
-            let (chain, seq) = one.split_once('=').unwrap_or(("", one));
-            Some((chain.into(), seq.parse().ok()?))
-        };
-        match seen.and_then(|seen| seen.split(',').map(place).collect()) {
+        match last_id.and_then(parse_event_id) {
             Some(cursor) => Ok(Self::Database(cursor)),
-            None => gateway
-                .look(Caller::ourselves(), |session| {
+            None => server
+                .with_session(Caller::ourselves(), |session| {
                     session.store.read(|tx| tx.ends())
                 })
                 .await
@@ -144,38 +144,57 @@ impl Feed {
         }
     }
 
-    /// Each with its id.
-    async fn next(&mut self, gateway: &Arc<Gateway>) -> Result<Vec<(String, Event)>, Failure> {
+    /// The events since the last time, each with its id.
+    async fn next(&mut self, server: &Arc<Server>) -> Result<Vec<(String, Event)>, Failure> {
         match self {
             #[cfg(feature = "redis")]
-            Self::Bus(follower) => follower.next().await,
+            Self::Redis(subscription) => subscription.next().await,
             Self::Database(cursor) => {
-                let mut moved = cursor.clone();
-                let filter = Filter {
-                    limit: Some(MAX_BATCH),
-                    ..Filter::default()
-                };
-                let news = gateway
-                    .look(Caller::ourselves(), move |session| {
-                        session.store.read(|tx| tx.news(&mut moved, &filter))
-                    })
-                    .await?;
-                let events = news.iter().map(|entry| {
-                    cursor.insert(entry.chain.clone(), entry.seq);
-                    let places = cursor.iter().map(|(chain, seq)| {
-                        format!("{chain}{}{seq}", if chain.is_empty() { "" } else { "=" })
-                    });
-                    (Vec::from_iter(places).join(","), Event::of(entry))
+                let start = cursor.clone();
+                let read = server.with_session(Caller::ourselves(), move |session| {
+                    read_events(session.store, start)
                 });
-                Ok(events.collect())
+                let (events, end) = read.await?;
+                *cursor = end;
+                Ok(events)
             }
         }
     }
 }
 
-fn own(caller: &Caller) -> Filter {
-    Filter {
-        caller: (!caller.is_admin()).then(|| caller.name.clone()),
+/// The events after `cursor`, each with its id, and the cursor after the last of them.
+fn read_events(
+    database: &Database,
+    mut cursor: Cursor,
+) -> Result<(Vec<(String, Event)>, Cursor), Failure> {
+    let filter = Filter {
+        limit: Some(MAX_BATCH),
         ..Filter::default()
+    };
+    let mut events = Vec::new();
+    for entry in database.read(|tx| tx.news(&mut cursor.clone(), &filter))? {
+        cursor.insert(entry.chain.clone(), entry.seq);
+        events.push((event_id(&cursor), Event::of(&entry)));
     }
+    Ok((events, cursor))
+}
+
+/// `CHAIN=SEQ` for each audit chain, between commas. The chain with no name has just its `SEQ`.
+fn event_id(cursor: &Cursor) -> String {
+    let positions = cursor.iter().map(|(chain, seq)| {
+        if chain.is_empty() {
+            seq.to_string()
+        } else {
+            format!("{chain}={seq}")
+        }
+    });
+    Vec::from_iter(positions).join(",")
+}
+
+fn parse_event_id(id: &str) -> Option<Cursor> {
+    let parse = |position: &str| {
+        let (chain, seq) = position.split_once('=').unwrap_or(("", position));
+        Some((chain.into(), seq.parse().ok()?))
+    };
+    id.split(',').map(parse).collect()
 }

@@ -7,45 +7,43 @@ use axum::response::{IntoResponse, Response};
 use hyper::header::LOCATION;
 use hyper::{HeaderMap, StatusCode};
 
-use super::{Refusal, State, answer, reply};
-use crate::pipeline::dispatch::read;
+use super::dispatch::parse_call;
+use super::response::{ErrorResponse, json_response, result_response};
+use super::state::State;
 use crate::policy::access::Caller;
-use crate::serve::fleet::JobState;
+use crate::serve::fleet::jobs::{self, JobState};
 
 pub async fn submit(
-    door: State,
+    app: State,
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let body = axum::body::to_bytes(body, usize::MAX)
-        .await
-        .unwrap_or_default();
-    let taken = async {
-        let (name, request) = read(&headers, &body)?;
-        door.gateway.submit(caller.clone(), name, request).await
+    let submitted = async {
+        let (name, request) = parse_call(headers, body).await?;
+        jobs::submit(&app.server, caller.clone(), name, request).await
     };
-    match taken.await {
+    match submitted.await {
         Ok(ticket) => (
             StatusCode::ACCEPTED,
             [(LOCATION, format!("/jobs/{}", ticket.job_id))],
-            reply(&ticket),
+            json_response(&ticket),
         )
             .into_response(),
-        Err(refusal) => answer(&door.gateway.refuse(caller, refusal).await),
+        Err(refusal) => result_response(&app.server.refuse(caller, refusal).await),
     }
 }
 
-pub async fn job(
-    door: State,
+pub async fn state(
+    app: State,
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
-) -> Result<Response, Refusal> {
-    let state = door.gateway.job(caller, id).await?;
+) -> Result<Response, ErrorResponse> {
+    let state = jobs::state(&app.server, caller, id).await?;
     let status = if matches!(state, JobState::Pending(_)) {
         StatusCode::ACCEPTED
     } else {
         StatusCode::OK
     };
-    Ok((status, reply(&state)).into_response())
+    Ok((status, json_response(&state)).into_response())
 }

@@ -1,9 +1,9 @@
-//! The OpenAPI document, from the routes and the types that they take and give.
+//! The OpenAPI document, from the routes and the types of their requests and responses.
 
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use super::{Gives, Route};
+use super::route::{ResponseBody, Route};
 use crate::result::CallResult;
 
 pub fn document(routes: &[Route]) -> Value {
@@ -14,27 +14,27 @@ pub fn document(routes: &[Route]) -> Value {
     let content = |schema| json!({"application/json": {"schema": schema}});
     let mut paths = json!({});
     for route in routes {
-        let gives = match route.gives {
-            Gives::Json(describe) => content(describe(&mut responses)),
-            Gives::Other(kind) => json!({kind: {"schema": {"type": "string"}}}),
+        let response = match route.response_body {
+            ResponseBody::Json(schema) => content(schema(&mut responses)),
+            ResponseBody::Text(media_type) => json!({media_type: {"schema": {"type": "string"}}}),
         };
         let refusal = json!({"description": "A refusal: 400, 401, 403, 404, 413, 422, 429 or 503", "content": content(responses.subschema_for::<CallResult>())});
-        let parameters = route.parameters.iter().map(|(place, name, description)| {
-            json!({"in": place, "name": name, "description": description, "required": *place == "path", "schema": {"type": "string"}})
+        let parameters = route.parameters.iter().map(|(location, name, description)| {
+            json!({"in": location, "name": name, "description": description, "required": *location == "path", "schema": {"type": "string"}})
         });
         let operation = &mut paths[route.path][route.method];
         *operation = json!({
             "summary": route.summary,
             "parameters": Value::from_iter(parameters),
             "security": if route.is_public { json!([]) } else { json!([{"token": []}]) },
-            "responses": {"200": {"description": "The answer", "content": gives}, "default": refusal},
+            "responses": {"200": {"description": "The answer", "content": response}, "default": refusal},
         });
         if route.path.starts_with("/jobs") {
             operation["responses"]["202"] = operation["responses"]["200"].clone();
         }
-        if let Some(describe) = route.takes {
+        if let Some(schema) = route.request_body {
             operation["requestBody"] =
-                json!({"required": true, "content": content(describe(&mut requests))});
+                json!({"required": true, "content": content(schema(&mut requests))});
         }
     }
     let schemas = Value::from_iter(

@@ -1,9 +1,9 @@
-//! MCP over HTTP. A session of the earlier revision belongs to the caller who began it.
+//! MCP over HTTP. Protocol revisions before 2026-07-28 have sessions, and only the caller who began one may use it.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use hyper::{HeaderMap, Method, StatusCode};
@@ -12,35 +12,35 @@ use rmcp::transport::streamable_http_server::session::{SessionId, SessionManager
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use serde_json::json;
 
-use super::Mcp;
+use super::handler::{Handler, ToolMode};
 use crate::base::json::{self, Json};
-use crate::base::sync::lock;
+use crate::base::sync::{lock, offload_if_large};
 use crate::policy::access::Caller;
-use crate::serve::Gateway;
+use crate::serve::server::Server;
 
-/// Beyond these, the session that was used longest ago ends. Its client begins another.
-const PER_CALLER: usize = 64;
-const IN_ALL: usize = 1024;
-/// JSON-RPC's.
+/// Beyond these limits, the least recently used session is closed, and its client begins another.
+const MAX_SESSIONS_PER_CALLER: usize = 64;
+const MAX_SESSIONS: usize = 1024;
+/// From JSON-RPC.
 const PARSE_ERROR: i32 = -32700;
 
 pub struct Sessions {
-    service: StreamableHttpService<Mcp, LocalSessionManager>,
+    service: StreamableHttpService<Handler, LocalSessionManager>,
     manager: Arc<LocalSessionManager>,
-    /// Each with its caller's name, in the order of their last use.
+    /// Each session with its caller's name, the least recently used first.
     owners: Mutex<VecDeque<(SessionId, String)>>,
 }
 
 impl Sessions {
-    pub fn new(gateway: &Arc<Gateway>, max_body: usize) -> Self {
-        let gateway = Arc::clone(gateway);
+    pub fn new(server: &Arc<Server>, tool_mode: ToolMode, max_body: usize) -> Self {
+        let server = Arc::clone(server);
         let manager = Arc::<LocalSessionManager>::default();
-        // Host and Origin have been checked, as for every route.
+        // The middleware has checked Host and Origin, as it does for every route.
         let config = StreamableHttpServerConfig::default()
             .disable_allowed_hosts()
             .with_max_request_body_bytes(max_body);
         let service = StreamableHttpService::new(
-            move || Ok(Mcp::new(&gateway, None, None)),
+            move || Ok(Handler::new(&server, tool_mode, None, None)),
             Arc::clone(&manager),
             config,
         );
@@ -53,19 +53,18 @@ impl Sessions {
 
     pub async fn handle(&self, caller: Caller, request: Request) -> Response {
         let (head, body) = request.into_parts();
-        let session = session(&head.headers);
+        let session = session_id(&head.headers);
         if session
             .as_ref()
             .is_some_and(|session| !self.touch(session, &caller))
         {
             return (StatusCode::NOT_FOUND, "there is no such session").into_response();
         }
-        // Within our bounds on JSON, before anything else reads it.
         let body = axum::body::to_bytes(body, usize::MAX)
             .await
             .unwrap_or_default();
-        if let Some(Err(reason)) =
-            (head.method == Method::POST).then(|| Json::parse(&body, json::MAX_VALUES).map(drop))
+        if head.method == Method::POST
+            && let Err(reason) = check_json(body.clone()).await
         {
             let error = json!({"jsonrpc": "2.0", "id": null, "error": {"code": PARSE_ERROR, "message": format!("the message {reason}")}});
             return (
@@ -79,40 +78,52 @@ impl Sessions {
             .service
             .handle(Request::from_parts(head, Body::from(body)))
             .await;
-        if let Some(oldest) = self::session(response.headers())
-            .filter(|_| session.is_none())
-            .and_then(|new| self.add(new, caller))
+        if session.is_none()
+            && let Some(new) = session_id(response.headers())
+            && let Some(evicted) = self.add(new, caller)
         {
-            let _ = self.manager.close_session(&oldest).await;
+            let _ = self.manager.close_session(&evicted).await;
         }
         response.into_response()
     }
 
-    /// Returns whether it is the caller's.
+    /// Marks `session` as just used. Returns false if it is not one of the caller's.
     fn touch(&self, session: &SessionId, caller: &Caller) -> bool {
         let mut owners = lock(&self.owners);
-        let own = owners
+        let index = owners
             .iter()
-            .position(|(id, owner)| (id, owner) == (session, &caller.name))
-            .and_then(|place| owners.remove(place));
-        own.map(|own| owners.push_back(own)).is_some()
+            .position(|(id, owner)| id == session && *owner == caller.name);
+        let Some(entry) = index.and_then(|index| owners.remove(index)) else {
+            return false;
+        };
+        owners.push_back(entry);
+        true
     }
 
-    /// Returns the one that is to make room.
+    /// Returns the session that must be closed to keep within the limits, if any.
     fn add(&self, session: SessionId, caller: Caller) -> Option<SessionId> {
         let mut owners = lock(&self.owners);
-        let own = Vec::from_iter((0..owners.len()).filter(|place| owners[*place].1 == caller.name));
-        let oldest = if own.len() >= PER_CALLER {
-            Some(own[0])
+        let callers =
+            Vec::from_iter((0..owners.len()).filter(|index| owners[*index].1 == caller.name));
+        let evicted = if callers.len() >= MAX_SESSIONS_PER_CALLER {
+            Some(callers[0])
         } else {
-            (owners.len() >= IN_ALL).then_some(0)
+            (owners.len() >= MAX_SESSIONS).then_some(0)
         };
         owners.push_back((session, caller.name));
-        owners.remove(oldest?).map(|(id, _)| id)
+        owners.remove(evicted?).map(|(id, _)| id)
     }
 }
 
-fn session(headers: &HeaderMap) -> Option<SessionId> {
+/// Checks that a message is within our bounds on JSON, before `rmcp` parses it.
+async fn check_json(body: Bytes) -> Result<(), String> {
+    offload_if_large(body.len(), move || {
+        Json::parse(&body, json::MAX_VALUES).map(drop)
+    })
+    .await
+}
+
+fn session_id(headers: &HeaderMap) -> Option<SessionId> {
     headers
         .get("mcp-session-id")
         .map(|id| String::from_utf8_lossy(id.as_bytes()).into())

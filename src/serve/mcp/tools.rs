@@ -1,4 +1,4 @@
-//! A skill as a tool, and a result as a tool's.
+//! Converting a skill to an MCP tool, and a call's result to a tool's result.
 
 use std::fs;
 use std::sync::{Arc, LazyLock};
@@ -18,13 +18,13 @@ use crate::registry::card::Card;
 use crate::registry::tool::{self, WRAPPED, portable};
 use crate::result::{CallResult, OutputFile};
 
-/// What the result has for programs.
-const META: &str = "sandbox/result";
-/// An image that was saved comes back too, up to this size.
-const MAX_IMAGE: u64 = 8 << 20;
+/// The key in a tool result's `_meta` that holds the rest of the call's result, for programs.
+const META_KEY: &str = "sandbox/result";
+/// An image or sound that was saved under `--out` is also sent inline, up to this size.
+const MAX_MEDIA_BYTES: u64 = 8 << 20;
 
 pub fn tool(listing: &Listing, card: &Card) -> Tool {
-    // A client may skip its own question for a tool that only reads, so that is not the skill's to say.
+    // A client may run a read-only tool without asking its user, so the skill cannot just declare itself read-only.
     let hints = ToolAnnotations::new()
         .read_only(card.read_only)
         .destructive(!card.read_only)
@@ -40,33 +40,34 @@ pub fn tool(listing: &Listing, card: &Card) -> Tool {
     tool.output_schema = card
         .output_schema
         .clone()
-        .filter(|schema| schema["type"] == "object" && has_plain_patterns(schema))
+        .filter(|schema| schema["type"] == "object" && has_portable_patterns(schema))
         .map(|schema| Arc::new(object(portable(schema))));
     tool
 }
 
-/// Clients compile an output schema, and JavaScript's patterns lack some of what ours allow.
-fn has_plain_patterns(schema: &Value) -> bool {
-    static PLAIN: LazyLock<Regex> = LazyLock::new(|| {
+/// Whether JavaScript can compile every pattern in `schema`. Clients compile a tool's output schema, and our patterns
+/// allow syntax that theirs lack.
+fn has_portable_patterns(schema: &Value) -> bool {
+    static PORTABLE: LazyLock<Regex> = LazyLock::new(|| {
         let class = r"\[([^\[\]\\]|\\[-dDwWsSnrt^$\\.*+?()\[\]{}|/])+\]";
         let other = r"\\[dDwWsSbBnrt^$\\.*+?()\[\]{}|/]|\(\?[:=!]|\{\d+(,\d*)?\}|[^\\\[\]{}]";
         Regex::new(&format!("^({class}|{other})*$")).expect("it is constant")
     });
-    let is_plain = |pattern: &str| {
-        PLAIN.is_match(pattern)
+    let is_portable = |pattern: &str| {
+        PORTABLE.is_match(pattern)
             && pattern
                 .split("(?")
                 .skip(1)
                 .all(|rest| rest.starts_with([':', '=', '!']))
     };
     match schema {
-        Value::Array(items) => items.iter().all(has_plain_patterns),
+        Value::Array(items) => items.iter().all(has_portable_patterns),
         Value::Object(keys) => keys.iter().all(|(key, value)| match (key.as_str(), value) {
-            ("pattern", Value::String(pattern)) => is_plain(pattern),
+            ("pattern", Value::String(pattern)) => is_portable(pattern),
             ("patternProperties", Value::Object(all)) => {
-                all.keys().all(|pattern| is_plain(pattern)) && has_plain_patterns(value)
+                all.keys().all(|pattern| is_portable(pattern)) && has_portable_patterns(value)
             }
-            _ => has_plain_patterns(value),
+            _ => has_portable_patterns(value),
         }),
         _ => true,
     }
@@ -74,12 +75,9 @@ fn has_plain_patterns(schema: &Value) -> bool {
 
 /// The skill's input, as JSON.
 pub fn input(card: Option<&Card>, arguments: &JsonObject) -> String {
-    match arguments
-        .get(WRAPPED)
-        .filter(|_| card.is_some_and(Card::is_wrapped))
-    {
-        Some(inner) => json::to_string(inner),
-        None => json::to_string(arguments),
+    match arguments.get(WRAPPED) {
+        Some(inner) if card.is_some_and(Card::is_wrapped) => json::to_string(inner),
+        _ => json::to_string(arguments),
     }
 }
 
@@ -90,31 +88,26 @@ pub fn result(result: CallResult, card: Option<&Card>) -> CallToolResult {
             payload["text"].as_str().unwrap_or_default().into()
         }
         Some(payload) => payload.part().text(),
-        None => {
-            let mut told = json!({"status": result.status, "error": result.error, "fallback": result.fallback, "denied": result.denied, "stderr": result.stderr});
-            told.as_object_mut().into_iter().for_each(|told| {
-                told.retain(|_, value| !value.is_null() && *value != "" && *value != json!([]))
-            });
-            told.to_string()
-        }
+        None => error_text(&result),
     };
     let content = [ContentBlock::text(text)]
         .into_iter()
-        .chain(result.files.iter().flat_map(file))
+        .chain(result.files.iter().flat_map(file_blocks))
         .collect();
     let mut answer = if result.error.is_some() {
         CallToolResult::error(content)
     } else {
         CallToolResult::success(content)
     };
-    let structured = result
-        .payload
-        .as_deref()
-        .filter(|payload| payload.is_object());
-    answer.structured_content = structured
-        .filter(|_| card.is_none_or(|card| !card.text_output || card.output_schema.is_some()))
-        .cloned();
-    let facts = CallResult {
+    let is_structured = card.is_none_or(|card| !card.text_output || card.output_schema.is_some());
+    if is_structured {
+        answer.structured_content = result
+            .payload
+            .as_deref()
+            .filter(|payload| payload.is_object())
+            .cloned();
+    }
+    let meta = CallResult {
         payload: None,
         error: None,
         fallback: None,
@@ -122,16 +115,30 @@ pub fn result(result: CallResult, card: Option<&Card>) -> CallToolResult {
         stderr: String::new(),
         ..result
     };
-    answer.meta = Some(MetaObject(object(json!({META: facts}))));
+    answer.meta = Some(MetaObject(object(json!({META_KEY: meta}))));
     answer
 }
 
-fn file(file: &OutputFile) -> Vec<ContentBlock> {
-    let saved = || fs::read(file.path.as_ref().filter(|_| file.size <= MAX_IMAGE)?).ok();
-    let content = file
-        .base64
-        .as_ref()
-        .map_or_else(saved, |content| BASE64_STANDARD.decode(content).ok());
+/// What a model is told of a call that has no payload. Empty fields are left out.
+fn error_text(result: &CallResult) -> String {
+    let mut fields = object(json!({
+        "status": result.status,
+        "error": result.error,
+        "fallback": result.fallback,
+        "denied": result.denied,
+        "stderr": result.stderr,
+    }));
+    fields.retain(|_, value| !value.is_null() && *value != "" && *value != json!([]));
+    json::to_string(&fields)
+}
+
+/// An image or a sound is sent as such. A saved file gets a link, and any other file is embedded.
+fn file_blocks(file: &OutputFile) -> Vec<ContentBlock> {
+    let content = match (&file.base64, &file.path) {
+        (Some(encoded), _) => BASE64_STANDARD.decode(encoded).ok(),
+        (None, Some(path)) if file.size <= MAX_MEDIA_BYTES => fs::read(path).ok(),
+        (None, _) => None,
+    };
     let mut blocks = Vec::from_iter(content.as_deref().and_then(media));
     if let Some(url) = file
         .path
@@ -141,10 +148,12 @@ fn file(file: &OutputFile) -> Vec<ContentBlock> {
         blocks.push(ContentBlock::resource_link(
             Resource::new(url, &file.name).with_size(file.size),
         ));
-    } else if let Some(content) = content.filter(|_| blocks.is_empty()) {
+    } else if blocks.is_empty()
+        && let Some(content) = content
+    {
         let uri = format!(
             "out:///{}",
-            percent_encoding::utf8_percent_encode(&file.name, URI)
+            percent_encoding::utf8_percent_encode(&file.name, URI_ESCAPED)
         );
         blocks.push(ContentBlock::resource(match String::from_utf8(content) {
             Ok(text) => ResourceContents::text(text, uri).with_mime_type("text/plain"),
@@ -155,49 +164,22 @@ fn file(file: &OutputFile) -> Vec<ContentBlock> {
     blocks
 }
 
-const URI: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
+const URI_ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
     .remove(b'/')
     .remove(b'.')
     .remove(b'-')
     .remove(b'_');
 
-/// The images and sounds that models read, known by their first bytes.
+/// Recognizes the image and sound formats that models read, by their first bytes.
 fn media(content: &[u8]) -> Option<ContentBlock> {
+    let is_riff = |form: &[u8]| content.starts_with(b"RIFF") && content.get(8..12) == Some(form);
     let kind = match content {
         [0x89, b'P', b'N', b'G', ..] => "image/png",
         [0xff, 0xd8, 0xff, ..] => "image/jpeg",
         [b'G', b'I', b'F', b'8', ..] => "image/gif",
-        [
-            b'R',
-            b'I',
-            b'F',
-            b'F',
-            _,
-            _,
-            _,
-            _,
-            b'W',
-            b'E',
-            b'B',
-            b'P',
-            ..,
-        ] => "image/webp",
-        [
-            b'R',
-            b'I',
-            b'F',
-            b'F',
-            _,
-            _,
-            _,
-            _,
-            b'W',
-            b'A',
-            b'V',
-            b'E',
-            ..,
-        ] => "audio/wav",
         [b'I', b'D', b'3', 2..=4, ..] => "audio/mpeg",
+        _ if is_riff(b"WEBP") => "image/webp",
+        _ if is_riff(b"WAVE") => "audio/wav",
         _ => return None,
     };
     let block = if kind.starts_with("image") {
@@ -222,7 +204,7 @@ mod tests {
     #[test]
     fn a_schema_is_given_to_clients_only_as_they_can_read_it() {
         let plain =
-            |pattern| has_plain_patterns(&json!({"properties": {"a": {"pattern": pattern}}}));
+            |pattern| has_portable_patterns(&json!({"properties": {"a": {"pattern": pattern}}}));
         assert_eq!(
             [
                 r"^[A-Z\-]{2,3}(?:\.\d+)?$",

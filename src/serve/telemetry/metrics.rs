@@ -1,5 +1,5 @@
-//! Prometheus metrics. A label is a skill that exists, or one of a few words of ours, so no caller
-//! can make them grow.
+//! Prometheus metrics. Each label's value is the id of a skill that exists, or comes from a fixed set, so no caller can
+//! make the number of series grow.
 
 use std::collections::HashSet;
 
@@ -15,7 +15,7 @@ use crate::exec::Definition;
 use crate::pipeline::Report;
 use crate::result::Health;
 
-const SKILL: &str = "skill_id";
+const SKILL_LABEL: &str = "skill_id";
 
 pub struct Metrics {
     calls: IntCounterVec,
@@ -38,26 +38,26 @@ impl Metrics {
             calls: counter(
                 "sandbox_calls_total",
                 "Calls, by how they ended.",
-                &[SKILL, "status"],
+                &[SKILL_LABEL, "status"],
             )?,
             duration: HistogramVec::new(
                 duration.buckets(exponential_buckets(0.001, 2.0, 17)?),
-                &[SKILL],
+                &[SKILL_LABEL],
             )?,
             retries: counter(
                 "sandbox_retries_total",
                 "Attempts after the first, by their number.",
-                &[SKILL, "attempt"],
+                &[SKILL_LABEL, "attempt"],
             )?,
             fallbacks: counter(
                 "sandbox_fallbacks_total",
                 "Fallbacks, by tier.",
-                &[SKILL, "tier"],
+                &[SKILL_LABEL, "tier"],
             )?,
             pool: counter(
                 "sandbox_pool_starts_total",
                 "Starts, by what the warm pool had: miss, hit or prestarted.",
-                &[SKILL, "pool"],
+                &[SKILL_LABEL, "pool"],
             )?,
             refusals: counter(
                 "sandbox_refusals_total",
@@ -67,21 +67,13 @@ impl Metrics {
         })
     }
 
-    pub fn observe(
-        &self,
-        Report {
-            result,
-            attempts,
-            start_kinds,
-            ..
-        }: &Report,
-        skill: Option<&Definition>,
-    ) {
+    pub fn observe(&self, report: &Report, skill: Option<&Definition>) {
+        let result = &report.result;
         let Some(id) = skill.map(Definition::id) else {
-            return result
-                .error
-                .iter()
-                .for_each(|failure| self.refusals.with_label_values(&[&failure.code]).inc());
+            if let Some(failure) = &result.error {
+                self.refusals.with_label_values(&[&failure.code]).inc();
+            }
+            return;
         };
         self.calls
             .with_label_values(&[id, result.status.name()])
@@ -91,17 +83,19 @@ impl Metrics {
                 .with_label_values(&[id])
                 .observe(result.duration_ms / 1000.0);
         }
-        for retry in attempts.iter().skip(1) {
+        for retry in report.attempts.iter().skip(1) {
             self.retries
                 .with_label_values(&[id, &retry.attempt.to_string()])
                 .inc();
         }
-        for fallback in result.fallback.iter().filter(|_| !result.deduplicated) {
+        if !result.deduplicated
+            && let Some(fallback) = &result.fallback
+        {
             self.fallbacks
                 .with_label_values(&[id, &fallback.tier])
                 .inc();
         }
-        for kind in start_kinds {
+        for kind in &report.start_kinds {
             let pool = match kind {
                 StartKind::Cold => "miss",
                 StartKind::Warm => "hit",
@@ -111,29 +105,32 @@ impl Metrics {
         }
     }
 
-    /// Those of these skills, and with `load` the server's own: how many calls are running and waiting.
-    pub fn text(&self, skills: &[Listing], load: Option<(usize, usize)>) -> Result<String> {
+    /// The metrics of `skills`, in Prometheus's text format. `load` is how many calls are running and waiting. Only if
+    /// it is given are the metrics of the whole server included.
+    pub fn encode(&self, skills: &[Listing], load: Option<(usize, usize)>) -> Result<String> {
         let healthy = IntGaugeVec::new(
             Opts::new("sandbox_skill_healthy", "Whether the skill takes calls."),
-            &[SKILL],
+            &[SKILL_LABEL],
         )?;
         for skill in skills {
             healthy
                 .with_label_values(&[&skill.skill_id])
                 .set((skill.health == Health::Healthy).into());
         }
-        let now = IntGaugeVec::new(
+        let in_progress = IntGaugeVec::new(
             Opts::new(
                 "sandbox_calls_in_progress",
                 "Calls that are running, or waiting for their turn.",
             ),
             &["state"],
         )?;
-        for (state, count) in load
-            .iter()
-            .flat_map(|(running, waiting)| [("running", running), ("waiting", waiting)])
-        {
-            now.with_label_values(&[state]).set(*count as i64);
+        if let Some((running, waiting)) = load {
+            in_progress
+                .with_label_values(&["running"])
+                .set(running as i64);
+            in_progress
+                .with_label_values(&["waiting"])
+                .set(waiting as i64);
         }
         let counters = [
             &self.calls,
@@ -146,7 +143,7 @@ impl Metrics {
         let others: [Box<dyn Collector>; 3] = [
             Box::new(self.duration.clone()),
             Box::new(healthy),
-            Box::new(now),
+            Box::new(in_progress),
         ];
         let registry = Registry::new();
         counters
@@ -161,7 +158,7 @@ impl Metrics {
                 match metric
                     .get_label()
                     .iter()
-                    .find(|label| label.name() == SKILL)
+                    .find(|label| label.name() == SKILL_LABEL)
                 {
                     Some(label) => ids.contains(label.value()),
                     None => load.is_some(),

@@ -7,17 +7,17 @@ use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
+use tracing::warn;
 use url::Url;
 
 use crate::base::http::client_builder;
 use crate::config::Config;
 use crate::pipeline::Report;
 use crate::result::{Code, Failure};
-use crate::serve::log::Log;
 
-/// Spans beyond this many are dropped while the collector is away.
-const BACKLOG: usize = 4096;
-const PAUSE: Duration = Duration::from_millis(500);
+/// Spans beyond this many are dropped while the collector is slow or down.
+const MAX_BACKLOG: usize = 4096;
+const BATCH_INTERVAL: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// From OTLP's enums.
 const KIND_SERVER: u8 = 2;
@@ -27,57 +27,28 @@ pub struct Exporter(mpsc::Sender<Item>);
 
 enum Item {
     Span(Value),
+    /// The sender is dropped once the spans before it have been posted.
     Flush(oneshot::Sender<()>),
 }
 
 impl Exporter {
-    /// If `config.toml` or OpenTelemetry's usual variables name a collector.
-    pub fn start(config: &Config, log: &Log) -> Result<Option<Self>, Failure> {
-        let variable = |name: &str| {
-            env::var(format!("OTEL_{name}"))
-                .ok()
-                .filter(|value| !value.is_empty())
+    /// `None` unless `config.toml` or OpenTelemetry's usual variables name a collector.
+    pub fn start(config: &Config) -> Result<Option<Self>, Failure> {
+        let Some(url) = endpoint(config) else {
+            return Ok(None);
         };
-        let invalid =
-            |what: &str| Code::INVALID_CONFIG.because(format!("cannot send traces: {what}"));
-        let traces = |base: String| format!("{}/v1/traces", base.trim_end_matches('/'));
-        let configured = config
-            .serve
-            .otlp
-            .as_ref()
-            .map(|base| traces(base.to_string()));
-        let url = configured
-            .or_else(|| variable("EXPORTER_OTLP_TRACES_ENDPOINT"))
-            .or_else(|| variable("EXPORTER_OTLP_ENDPOINT").map(traces));
-        let Some(url) = url else { return Ok(None) };
         let url: Url = url
             .parse()
             .map_err(|_| invalid("the endpoint is not a URL"))?;
-        let mut headers =
-            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        for pair in variable("EXPORTER_OTLP_HEADERS")
-            .iter()
-            .flat_map(|list| list.split(','))
-        {
-            let header = pair.split_once('=').and_then(|(name, value)| {
-                Some((
-                    HeaderName::try_from(name.trim()).ok()?,
-                    HeaderValue::from_bytes(&Vec::from_iter(percent_decode_str(value.trim())))
-                        .ok()?,
-                ))
-            });
-            headers.extend([header.ok_or_else(|| {
-                invalid("OTEL_EXPORTER_OTLP_HEADERS must be NAME=VALUE, between commas")
-            })?]);
-        }
-        let web = client_builder()
-            .default_headers(headers)
+        let client = client_builder()
+            .default_headers(headers()?)
             .timeout(TIMEOUT)
             .build()
             .map_err(|error| invalid(&error.to_string()))?;
-        let resource = json!({"attributes": attributes([("service.name", variable("SERVICE_NAME").or(Some("sandbox".into())))])});
-        let (sender, items) = mpsc::channel(BACKLOG);
-        tokio::spawn(export(items, web, url, resource, log.clone()));
+        let service = otel_variable("SERVICE_NAME").unwrap_or_else(|| "sandbox".into());
+        let resource = json!({"attributes": attributes([("service.name", Some(service))])});
+        let (sender, items) = mpsc::channel(MAX_BACKLOG);
+        tokio::spawn(export(items, client, url, resource));
         Ok(Some(Self(sender)))
     }
 
@@ -114,6 +85,51 @@ impl Exporter {
     }
 }
 
+fn endpoint(config: &Config) -> Option<String> {
+    let with_path = |base: String| format!("{}/v1/traces", base.trim_end_matches('/'));
+    let configured = config
+        .serve
+        .otlp
+        .as_ref()
+        .map(|base| with_path(base.to_string()));
+    configured
+        .or_else(|| otel_variable("EXPORTER_OTLP_TRACES_ENDPOINT"))
+        .or_else(|| otel_variable("EXPORTER_OTLP_ENDPOINT").map(with_path))
+}
+
+fn headers() -> Result<HeaderMap, Failure> {
+    let parse = |pair: &str| {
+        let (name, value) = pair.split_once('=')?;
+        let value = Vec::from_iter(percent_decode_str(value.trim()));
+        Some((
+            HeaderName::try_from(name.trim()).ok()?,
+            HeaderValue::from_bytes(&value).ok()?,
+        ))
+    };
+    let mut headers =
+        HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+    for pair in otel_variable("EXPORTER_OTLP_HEADERS")
+        .iter()
+        .flat_map(|list| list.split(','))
+    {
+        let (name, value) = parse(pair).ok_or_else(|| {
+            invalid("OTEL_EXPORTER_OTLP_HEADERS must be NAME=VALUE, between commas")
+        })?;
+        headers.append(name, value);
+    }
+    Ok(headers)
+}
+
+fn otel_variable(name: &str) -> Option<String> {
+    env::var(format!("OTEL_{name}"))
+        .ok()
+        .filter(|value| !value.is_empty())
+}
+
+fn invalid(reason: &str) -> Failure {
+    Code::INVALID_CONFIG.because(format!("cannot send traces: {reason}"))
+}
+
 fn attributes<const N: usize>(all: [(&str, Option<String>); N]) -> Value {
     all.into_iter()
         .filter_map(|(key, value)| Some(json!({"key": key, "value": {"stringValue": value?}})))
@@ -122,35 +138,36 @@ fn attributes<const N: usize>(all: [(&str, Option<String>); N]) -> Value {
 
 async fn export(
     mut items: mpsc::Receiver<Item>,
-    web: reqwest::Client,
+    client: reqwest::Client,
     url: Url,
     resource: Value,
-    log: Log,
 ) {
     let mut batch = Vec::new();
-    let mut was_sent = true;
-    while items.recv_many(&mut batch, BACKLOG).await > 0 {
+    let mut is_failing = false;
+    while items.recv_many(&mut batch, MAX_BACKLOG).await > 0 {
         let mut spans = Vec::new();
-        let mut waiting = Vec::new();
+        let mut flushes = Vec::new();
         for item in batch.drain(..) {
             match item {
                 Item::Span(span) => spans.push(span),
-                Item::Flush(done) => waiting.push(done),
+                Item::Flush(done) => flushes.push(done),
             }
         }
         if !spans.is_empty() {
             let body = json!({"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": {"name": "sandbox"}, "spans": spans}]}]});
-            let sent = web
+            let sent = client
                 .post(url.clone())
                 .body(body.to_string())
                 .send()
                 .await
                 .and_then(reqwest::Response::error_for_status);
-            if let (true, Err(error)) = (std::mem::replace(&mut was_sent, sent.is_ok()), sent) {
-                log.warn("traces_lost", &error.without_url().to_string(), json!({}));
+            // Only the first error of a series is logged.
+            let was_failing = std::mem::replace(&mut is_failing, sent.is_err());
+            if !was_failing && let Err(error) = sent {
+                warn!(event = "traces_lost", "{}", error.without_url());
             }
         }
-        drop(waiting);
-        tokio::time::sleep(PAUSE).await;
+        drop(flushes);
+        tokio::time::sleep(BATCH_INTERVAL).await;
     }
 }

@@ -1,4 +1,4 @@
-//! Probes, each at its interval, and at once when an unhealthy skill's trial is due.
+//! Runs each skill's probe at its interval, and as soon as an unhealthy skill's trial is due.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -17,15 +17,15 @@ use crate::policy::access::{Caller, Credential};
 use crate::policy::file::RecoveryCaps;
 use crate::registry::open_release;
 use crate::result::Failure;
-use crate::serve::Gateway;
+use crate::serve::server::Server;
 
-const USUAL_EVERY: Duration = Duration::from_secs(60);
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Probes {
-    /// `None` until the skills have been looked through.
+    /// `None` until the skills have been listed, and again after they have changed.
     planned: Option<Vec<Probe>>,
-    /// By name: when it was last started, and that call.
+    /// By `ID@VERSION`: when the probe last started, or else when it was first planned, and the task of its last call.
     last: HashMap<String, (Instant, Option<JoinHandle<()>>)>,
 }
 
@@ -33,35 +33,37 @@ struct Probe {
     name: String,
     health_key: PathBuf,
     input: String,
-    every: Duration,
+    interval: Duration,
 }
 
 impl Probes {
-    pub fn forget(&mut self) {
+    pub fn invalidate(&mut self) {
         self.planned = None;
     }
 
-    pub fn run_due(&mut self, gateway: &Arc<Gateway>) -> Result<(), Failure> {
+    /// Blocks on the store, but does not wait for the probes that it starts.
+    pub fn run_due(&mut self, server: &Arc<Server>) -> Result<(), Failure> {
         let planned = match &self.planned {
             Some(planned) => planned,
-            None => self.planned.insert(plan(gateway)?),
+            None => self.planned.insert(plan(server)?),
         };
         for probe in planned {
             let (started, call) = self
                 .last
                 .entry(probe.name.clone())
                 .or_insert((Instant::now(), None));
-            let outage = gateway
-                .reader
+            let outage = server
+                .database
                 .read(|tx| tx.health(&probe.health_key))?
                 .and_then(|health| health.state.outage);
-            // A probe that is refused before it runs leaves the trial due.
-            let pause = outage.as_ref().map_or(probe.every, |outage| {
-                probe
-                    .every
-                    .min(Duration::from_millis(outage.wait as u64 / 2))
-            });
-            let is_due = started.elapsed() >= pause
+            // A probe that is refused before it runs leaves the trial due, so even trials need a minimum interval.
+            let interval = match &outage {
+                Some(outage) => probe
+                    .interval
+                    .min(Duration::from_millis(outage.wait as u64 / 2)),
+                None => probe.interval,
+            };
+            let is_due = started.elapsed() >= interval
                 && outage.is_none_or(|outage| outage.next_trial <= clock::now());
             if is_due && call.as_ref().is_none_or(JoinHandle::is_finished) {
                 let request = Request {
@@ -69,11 +71,11 @@ impl Probes {
                     purpose: Purpose::Probe,
                     ..Request::from_json(&*probe.input)
                 };
-                let gateway = Arc::clone(gateway);
+                let server = Arc::clone(server);
                 let name = probe.name.clone();
                 *started = Instant::now();
                 *call = Some(tokio::spawn(async move {
-                    drop(gateway.call(name, request, &gateway.closing).await)
+                    drop(server.call(name, request, &server.closing).await)
                 }));
             }
         }
@@ -81,20 +83,27 @@ impl Probes {
     }
 }
 
-/// For each stable version, canary and folder. Nobody is there to confirm a probe.
-fn plan(gateway: &Gateway) -> Result<Vec<Probe>, Failure> {
-    let probe = |source: &Source, health_key, caps: RecoveryCaps| {
-        let manifest = Some(&source.manifest).filter(|manifest| !manifest.confirm)?;
+impl Probe {
+    /// `None` if the skill has no probe, or needs confirmation: nobody is there to confirm a probe.
+    fn new(source: &Source, health_key: PathBuf, caps: RecoveryCaps) -> Option<Self> {
+        let manifest = &source.manifest;
+        if manifest.confirm {
+            return None;
+        }
         let input = manifest.health.probe.as_ref()?.0.clone();
-        let every = manifest.health.every.unwrap_or(USUAL_EVERY);
-        Some(Probe {
+        let interval = manifest.health.every.unwrap_or(DEFAULT_INTERVAL);
+        Some(Self {
             name: format!("{}@{}", manifest.id, manifest.version.0),
             health_key,
             input,
-            every: every.max(caps.min_probe_every),
+            interval: interval.max(caps.min_probe_every),
         })
-    };
-    let session = gateway.session(Caller::ourselves());
+    }
+}
+
+/// The probes of each stable version, each canary and each skill in the served folders.
+fn plan(server: &Server) -> Result<Vec<Probe>, Failure> {
+    let session = server.session(Caller::ourselves());
     let mut planned = Vec::new();
     for listing in session.list(false)? {
         let canary = listing.canary.and_then(|canary| {
@@ -103,7 +112,7 @@ fn plan(gateway: &Gateway) -> Result<Vec<Probe>, Failure> {
         let stable = match listing.origin {
             Origin::Published(release) => *release,
             Origin::Served(skill) => {
-                planned.extend(probe(
+                planned.extend(Probe::new(
                     &skill.definition.source,
                     skill.definition.health_key().to_owned(),
                     skill.definition.granted.recovery,
@@ -117,25 +126,18 @@ fn plan(gateway: &Gateway) -> Result<Vec<Probe>, Failure> {
             .chain([stable])
             .filter(|release| release.probed)
         {
-            let opened = open_release(
-                &gateway.supervisor.host,
+            let Ok((source, grants)) = open_release(
+                &server.supervisor.host,
                 session.store,
                 &release,
                 &Grants::new(),
-            );
-            let opened = opened.map(|(source, grants)| {
-                (
-                    source,
-                    grants
-                        .unasked()
-                        .map_or_else(|_| RecoveryCaps::default(), |granted| granted.recovery),
-                )
-            });
-            planned.extend(
-                opened
-                    .ok()
-                    .and_then(|(source, caps)| probe(&source, release.health_key(), caps)),
-            );
+            ) else {
+                continue;
+            };
+            let caps = grants
+                .unasked()
+                .map_or_else(|_| RecoveryCaps::default(), |granted| granted.recovery);
+            planned.extend(Probe::new(&source, release.health_key(), caps));
         }
     }
     Ok(planned)

@@ -1,4 +1,4 @@
-//! What every request passes before its route: its origin, its token, and the bounds on its body.
+//! The checks that come before a request's handler: its origin, its token, and the bounds on its body.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -17,39 +17,43 @@ use hyper::header::{
 use hyper::http::uri::Authority;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Door, Refusal, State, answer};
+use super::response::{ErrorResponse, result_response};
+use super::state::{AppState, State};
 use crate::base::sync::lock;
 use crate::base::units::{Rate, Unit};
 use crate::pipeline::Authenticated;
 use crate::result::{Code, Failure};
 
-/// An input, and room for what is around it.
-pub const MAX_BODY: usize = crate::pipeline::Request::MAX_INPUT + (64 << 10);
-/// For all requests together.
-pub const BODIES: usize = 8 * MAX_BODY;
-/// Beyond this, a request without a good token is refused and not recorded. Else anybody could push
-/// the real records out of the log.
-const STRANGERS: Rate = Rate {
+/// The largest input, and some more for the JSON around it.
+pub const MAX_BODY_BYTES: usize = crate::pipeline::Request::MAX_INPUT + (64 << 10);
+/// For the bodies of all requests that are being served.
+pub const MAX_TOTAL_BODY_BYTES: usize = 8 * MAX_BODY_BYTES;
+/// Above this rate, an unauthenticated request is refused without a record. Otherwise anybody could push the real
+/// records out of the audit log.
+const UNAUTHENTICATED_RECORD_RATE: Rate = Rate {
     count: 60,
     period: Duration::from_secs(60),
 };
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'";
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'";
 
-pub async fn check_origin(door: State, request: Request, next: Next) -> Response {
-    let allowed = door.gateway.supervisor.host.config().and_then(|config| {
-        let allowed = !door.checks_host || is_ours(request.headers(), &config.serve.hosts);
-        allowed.then_some(()).ok_or_else(|| {
+/// Refuses a request that another site's page may have sent, and adds the security headers to every response.
+pub async fn check_origin(app: State, request: Request, next: Next) -> Response {
+    let allowed = app.server.config().and_then(|config| {
+        if app.checks_host && !is_ours(request.headers(), &config.serve.hosts) {
             let failure = Code::PERMISSION_DENIED
                 .because("the request's Host or Origin is not this server's");
-            failure.suggest("The operator can add a name to serve.hosts in config.toml.")
-        })
+            return Err(
+                failure.suggest("The operator can add a name to serve.hosts in config.toml.")
+            );
+        }
+        Ok(())
     });
     let mut response = match allowed {
         Ok(()) => next.run(request).await,
-        Err(failure) => Refusal(failure).into_response(),
+        Err(failure) => ErrorResponse(failure).into_response(),
     };
     for (name, value) in [
-        (CONTENT_SECURITY_POLICY, POLICY),
+        (CONTENT_SECURITY_POLICY, PAGE_POLICY),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (CACHE_CONTROL, "no-store"),
     ] {
@@ -60,12 +64,14 @@ pub async fn check_origin(door: State, request: Request, next: Next) -> Response
     response
 }
 
-/// Another site's page sends its own origin, and one that has rebound its name sends that as the host.
+/// Whether `Host` and `Origin` both name this server. Another site's page sends its own origin. After DNS rebinding it
+/// sends its own name as the host too, so the host must be `localhost`, an IP address or a `listed` name.
 fn is_ours(headers: &HeaderMap, listed: &[String]) -> bool {
     let authority = |text: &str| {
-        text.parse::<Authority>()
-            .ok()
-            .filter(|_| !text.contains('@'))
+        if text.contains('@') {
+            return None;
+        }
+        text.parse::<Authority>().ok()
     };
     let is_listed = |site: &Authority| {
         listed.iter().any(|name| {
@@ -78,50 +84,52 @@ fn is_ours(headers: &HeaderMap, listed: &[String]) -> bool {
     else {
         return false;
     };
-    let is_fixed = host.host().eq_ignore_ascii_case("localhost")
+    let cannot_be_rebound = host.host().eq_ignore_ascii_case("localhost")
         || host
             .host()
             .trim_matches(['[', ']'])
             .parse::<IpAddr>()
             .is_ok();
-    let is_same = |origin: &HeaderValue| {
+    let is_our_origin = |origin: &HeaderValue| {
         let origin = origin
             .to_str()
             .ok()
             .and_then(|origin| authority(origin.split_once("://")?.1));
         origin.is_some_and(|origin| origin == host || is_listed(&origin))
     };
-    (is_fixed || is_listed(&host)) && headers.get_all(ORIGIN).iter().all(is_same)
+    (cannot_be_rebound || is_listed(&host)) && headers.get_all(ORIGIN).iter().all(is_our_origin)
 }
 
-/// The route finds its [`Caller`] among the request's extensions, and the whole body in memory.
-pub async fn admit(door: State, request: Request, next: Next) -> Response {
+/// Authenticates the request, and only then reads its body. The handler finds the `Caller` among the request's
+/// extensions, and the whole body in memory.
+pub async fn authenticate_and_buffer(app: State, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
-    let Authenticated { caller, outcome } = door.auth.identify(&door.gateway, &head.headers).await;
+    let Authenticated { caller, outcome } = app.auth.authenticate(&app.server, &head.headers).await;
     if let Err(failure) = outcome {
-        let is_recorded = lock(&door.strangers)
-            .admit(STRANGERS, Instant::now())
+        let is_recorded = lock(&app.unauthenticated_records)
+            .admit(UNAUTHENTICATED_RECORD_RATE, Instant::now())
             .is_ok();
         return if is_recorded {
-            answer(&door.gateway.refuse(caller, failure).await)
+            result_response(&app.server.refuse(caller, failure).await)
         } else {
-            Refusal(failure).into_response()
+            ErrorResponse(failure).into_response()
         };
     }
-    match read(&door, body).await {
-        Err(failure) => answer(&door.gateway.refuse(caller, failure).await),
-        Ok((body, room)) => {
-            // A call over MCP outlasts its response's head, and keeps the extensions.
-            let room = Arc::new(room);
-            head.extensions.insert(Arc::clone(&room));
+    match buffer_body(&app, body).await {
+        Err(failure) => result_response(&app.server.refuse(caller, failure).await),
+        Ok((body, permits)) => {
+            // A call over MCP goes on after its response's head is sent. It keeps the extensions, and so the permits.
+            let permits = Arc::new(permits);
+            head.extensions.insert(Arc::clone(&permits));
             head.extensions.insert(caller);
             next.run(Request::from_parts(head, body.into())).await
         }
     }
 }
 
-async fn read(
-    door: &Door,
+/// Reads the whole body. Returns it with the permits that it takes from the server's budget.
+async fn buffer_body(
+    app: &AppState,
     mut body: Body,
 ) -> Result<(Vec<u8>, Vec<OwnedSemaphorePermit>), Failure> {
     let too_large = || {
@@ -130,30 +138,32 @@ async fn read(
             Unit::Size.show(crate::pipeline::Request::MAX_INPUT as u64)
         ))
     };
-    if body.size_hint().lower() > MAX_BODY as u64 {
+    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    let whole = async {
+    let read_all = async {
         let mut bytes = Vec::new();
-        let mut room = Vec::new();
+        let mut permits = Vec::new();
         while let Some(frame) = body.frame().await {
             let frame =
                 frame.map_err(|_| Code::BAD_REQUEST.because("the request's body broke off"))?;
             let before = bytes.len();
             bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-            if bytes.len() > MAX_BODY {
+            if bytes.len() > MAX_BODY_BYTES {
                 return Err(too_large());
-            } else if let more @ 1.. = (bytes.len() >> 10) - (before >> 10) {
-                let taken = Arc::clone(&door.bodies).try_acquire_many_owned(more as u32);
-                room.push(taken.map_err(|_| {
+            }
+            let new_kib = (bytes.len() >> 10) - (before >> 10);
+            if new_kib > 0 {
+                let taken = Arc::clone(&app.body_budget).try_acquire_many_owned(new_kib as u32);
+                permits.push(taken.map_err(|_| {
                     Code::BUSY.because("the server has no room for another large request")
                 })?);
             }
         }
-        Ok((bytes, room))
+        Ok((bytes, permits))
     };
-    let patience = door.gateway.supervisor.host.config()?.serve.request_timeout;
-    tokio::time::timeout(patience, whole)
+    let request_timeout = app.server.config()?.serve.request_timeout;
+    tokio::time::timeout(request_timeout, read_all)
         .await
         .map_err(|_| Code::BAD_REQUEST.because("the request's body came too slowly"))?
 }

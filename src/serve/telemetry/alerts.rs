@@ -5,63 +5,73 @@ use std::time::{Duration, Instant};
 
 use hyper::header::CONTENT_TYPE;
 use serde_json::json;
+use tracing::warn;
 
 use crate::base::http::client_builder;
 use crate::base::mask::Mask;
+use crate::base::sync::offload;
 use crate::base::{clock, json};
 use crate::config::Config;
-use crate::serve::Gateway;
-use crate::store::{Kind, Record, Tx};
+use crate::store::{Database, Kind, Record};
 
-/// A skill that is down falls back on every call, so one alert of a kind is sent in this time.
-const QUIET: Duration = Duration::from_secs(60);
-const TIMEOUT: Duration = Duration::from_secs(10);
-/// The wait before each try.
-const WAITS: [u64; 3] = [0, 1, 5];
+/// A skill that is down falls back on every call, so calls raise at most one alert of a kind for a skill in this time.
+const MIN_ALERT_INTERVAL: Duration = Duration::from_secs(60);
+/// How long the store remembers that a server has taken on posting an alert.
+const POSTED_MARK_LIFETIME: Duration = Duration::from_secs(3600);
+const POST_TIMEOUT: Duration = Duration::from_secs(10);
+/// The delay before each try to post.
+const DELAYS_SECONDS: [u64; 3] = [0, 1, 5];
 
-/// When each skill last had each kind.
 #[derive(Default)]
-pub struct Webhook(HashMap<(Option<String>, &'static str), Instant>);
+pub struct Alerts {
+    /// By skill id and kind of alert.
+    last_sent: HashMap<(Option<String>, &'static str), Instant>,
+}
 
-impl Webhook {
-    pub fn tell(&mut self, gateway: &Gateway, config: &Config, record: &Record) {
+impl Alerts {
+    /// Logs and posts the alert that `record` calls for, if any. This blocks on the store, but not on the webhook.
+    pub fn send(&mut self, database: &Database, config: &Config, record: &Record) {
         let Some((kind, text)) = describe(record) else {
             return;
         };
-        self.0.retain(|_, sent| sent.elapsed() < QUIET);
+        self.last_sent
+            .retain(|_, sent| sent.elapsed() < MIN_ALERT_INTERVAL);
         let key = (record.skill_id.clone(), kind);
-        if record.alert.is_some() && self.0.contains_key(&key) {
+        if record.alert.is_some() && self.last_sent.contains_key(&key) {
             return;
         }
-        self.0.insert(key, Instant::now());
-        let log = &gateway.log;
-        log.warn("alert", &text, json!({"alert": kind, "skill_id": record.skill_id, "execution_id": record.execution_id}));
-        // Every server sees the record, and one of them posts it. If they cannot settle which, two are better than none.
-        let is_first = |tx: &Tx| {
-            tx.is_first(
-                &format!("alert {} {}", record.node, record.seq),
-                clock::now() + clock::millis(QUIET * 60),
-            )
-        };
-        if let Some(url) = config
-            .serve
-            .webhook
-            .as_ref()
-            .filter(|_| gateway.reader.write(is_first).unwrap_or(true))
+        self.last_sent.insert(key, Instant::now());
+        warn!(
+            event = "alert",
+            alert = kind,
+            skill_id = record.skill_id,
+            execution_id = record.execution_id,
+            "{text}"
+        );
+        if let Some(url) = &config.serve.webhook
+            && is_ours_to_post(database, record)
         {
             let url = url.fill(&config.secrets, &mut Mask::default());
-            let log = log.clone();
             let body = json::to_string(&json!({"text": text, "alert": kind, "record": record}));
             tokio::spawn(async move {
                 if let Err(message) = post(url, body).await {
-                    log.warn("webhook_failed", &message, json!({}));
+                    warn!(event = "webhook_failed", "{message}");
                 }
             });
         }
     }
 }
 
-/// Chat services read `text` as markup, so it has nothing of a skill's but its id and version.
+/// Every server sees the record, and the first to ask posts it. If the store fails, two posts are better than none.
+fn is_ours_to_post(database: &Database, record: &Record) -> bool {
+    let key = format!("alert {} {}", record.node, record.seq);
+    let is_first =
+        database.write(|tx| tx.is_first(&key, clock::now() + clock::millis(POSTED_MARK_LIFETIME)));
+    is_first.unwrap_or(true)
+}
+
+/// The alert's kind and text. Chat services read the text as markup, so it has nothing that a skill wrote but its id
+/// and version.
 fn describe(record: &Record) -> Option<(&'static str, String)> {
     let name = format!("{}@{}", record.skill_id.as_ref()?, record.version.as_ref()?);
     let reason = record.details["reason"].as_str().unwrap_or_default();
@@ -111,13 +121,12 @@ fn describe(record: &Record) -> Option<(&'static str, String)> {
 async fn post(url: Result<String, String>, body: String) -> Result<(), String> {
     let url = url?;
     let mut sent = Ok(());
-    let web = client_builder()
-        .timeout(TIMEOUT)
-        .build()
-        .map_err(|error| error.to_string())?;
-    for wait in WAITS {
-        tokio::time::sleep(Duration::from_secs(wait)).await;
-        let response = web
+    // Building a client reads the system's certificates.
+    let client = offload(|| client_builder().timeout(POST_TIMEOUT).build()).await;
+    let client = client.map_err(|error| error.to_string())?;
+    for delay in DELAYS_SECONDS {
+        tokio::time::sleep(Duration::from_secs(delay)).await;
+        let response = client
             .post(&url)
             .header(CONTENT_TYPE, "application/json")
             .body(body.clone())

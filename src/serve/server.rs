@@ -1,0 +1,250 @@
+//! What a server's front ends share, and their way into the pipeline.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use indicatif::ProgressBar;
+use sandbox_runner::Runner;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::info;
+
+#[cfg(feature = "redis")]
+use super::fleet::Redis;
+use super::log;
+use super::search_limiter::SearchLimiter;
+use super::telemetry::Telemetry;
+use crate::admin::AdminSession;
+use crate::base::sync::offload;
+use crate::config::Config;
+use crate::config::home::Home;
+use crate::config::serve::machine_memory;
+use crate::exec::{Definition, Host};
+use crate::pipeline::{self, Report, Request, Supervisor, Target};
+use crate::policy::access::{Caller, Credential};
+use crate::result::{CallResult, Code, Failure};
+use crate::search::Searcher;
+use crate::store::Database;
+
+pub struct Server {
+    pub(super) supervisor: Supervisor,
+    /// The store, through other connections than the pipeline's, so that a long query holds up no call. It blocks.
+    pub(super) database: Database,
+    #[cfg(feature = "redis")]
+    pub(super) redis: Option<Redis>,
+    pub(super) telemetry: Arc<Telemetry>,
+    /// Goes up each time that the set of skills may have changed.
+    pub(super) skills_generation: watch::Sender<u64>,
+    pub(super) searcher: Searcher,
+    pub(super) search_limiter: SearchLimiter,
+    /// Once this is cancelled, the server takes no new work.
+    pub(super) closing: CancellationToken,
+    /// Cancels the calls that are still running.
+    pub(super) abort: CancellationToken,
+    calls: TaskTracker,
+}
+
+impl Server {
+    /// Reads the configuration and opens the store. This blocks.
+    pub(super) fn new() -> Result<Self, Failure> {
+        let mut host = Host::new(Runner::new(), Home::find());
+        let config = host.config()?;
+        let machine_memory = machine_memory();
+        host.runner =
+            Runner::new().with_budget(config.serve.pool_memory.unwrap_or(machine_memory / 4));
+
+        let telemetry = Arc::new(Telemetry::new(&config)?);
+        let observer = Box::new({
+            let telemetry = Arc::clone(&telemetry);
+            move |report: &Report, skill: Option<&Definition>| telemetry.observe(report, skill)
+        });
+        let supervisor = Supervisor::for_server(
+            host,
+            pipeline::Server {
+                observer,
+                machine_memory,
+            },
+        );
+        let database = supervisor.required_store()?.database();
+        database.check()?;
+        check_features(&config)?;
+        Ok(Self {
+            database: database.again(),
+            supervisor,
+            #[cfg(feature = "redis")]
+            redis: Redis::new(&config)?,
+            telemetry,
+            skills_generation: Default::default(),
+            searcher: Searcher::new(ProgressBar::hidden()),
+            search_limiter: SearchLimiter::default(),
+            closing: CancellationToken::new(),
+            abort: CancellationToken::new(),
+            calls: TaskTracker::new(),
+        })
+    }
+
+    /// Calls the skill `name`. Dropping the future cancels the call, which is still recorded.
+    pub(super) async fn call(
+        self: &Arc<Self>,
+        name: String,
+        request: Request,
+        cancel: &CancellationToken,
+    ) -> CallResult {
+        let server = Arc::clone(self);
+        let cancel = cancel.child_token();
+        let _cancel_on_drop = cancel.clone().drop_guard();
+        let call = self.calls.track_future(async move {
+            let target = if server.closing.is_cancelled() {
+                Target::Refused(None, Code::BUSY.because("the server is shutting down"))
+            } else {
+                Target::name(name)
+            };
+            let cancelled =
+                async { _ = cancel.run_until_cancelled(server.abort.cancelled()).await };
+            let mut result =
+                pipeline::run_until(&server.supervisor, target, &request, cancelled).await;
+            result.error = result.error.map(with_server_suggestion);
+            result
+        });
+        SpawnOnDrop(Some(Box::pin(call))).await
+    }
+
+    /// Records a call that its front end has refused, and returns its result.
+    pub(super) async fn refuse(&self, caller: Caller, refusal: Failure) -> CallResult {
+        let request = Request {
+            credential: Credential::Known(caller),
+            ..Request::default()
+        };
+        let target = Target::Refused(None, refusal);
+        pipeline::run_until(&self.supervisor, target, &request, std::future::pending()).await
+    }
+
+    /// Runs `work` as `caller` on a thread that may block, where it can use the store and the skills' files.
+    pub(super) async fn with_session<T: Send + 'static>(
+        self: &Arc<Self>,
+        caller: Caller,
+        work: impl FnOnce(&AdminSession) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let server = Arc::clone(self);
+        let joined = tokio::task::spawn_blocking(move || work(&server.session(caller))).await;
+        joined.map_err(|error| Code::INTERNAL.because(error.to_string()))?
+    }
+
+    /// For code that is already on a thread that may block.
+    pub(super) fn session(&self, caller: Caller) -> AdminSession<'_> {
+        AdminSession {
+            supervisor: &self.supervisor,
+            store: &self.database,
+            caller,
+        }
+    }
+
+    /// Authenticates the credential that `sandbox mcp` was started with. A refusal is recorded.
+    pub(super) async fn sign_in(
+        self: &Arc<Self>,
+        credential: Credential,
+    ) -> Result<Caller, Failure> {
+        let server = Arc::clone(self);
+        offload(move || Ok(AdminSession::new(&server.supervisor, &credential)?.caller)).await
+    }
+
+    pub(super) fn config(&self) -> Result<Arc<Config>, Failure> {
+        self.supervisor.host.config()
+    }
+
+    #[cfg(feature = "redis")]
+    pub(super) fn required_redis(&self) -> Result<&Redis, Failure> {
+        self.redis.as_ref().ok_or_else(|| {
+            Code::INVALID_CONFIG
+                .because("jobs need Redis")
+                .suggest("Set SANDBOX_REDIS, or `redis` in config.toml.")
+        })
+    }
+
+    /// Takes no new call, waits up to `serve.drain` for the running ones and cancels the rest. Then it flushes the
+    /// counts, the traces and the log.
+    pub(super) async fn drain(&self) {
+        self.closing.cancel();
+        self.calls.close();
+        info!(
+            event = "draining",
+            running = self.calls.len(),
+            "no new call is taken"
+        );
+        let timeout = self
+            .config()
+            .map(|config| config.serve.drain)
+            .unwrap_or_default();
+        let _ = tokio::time::timeout(timeout, self.calls.wait()).await;
+        self.abort.cancel();
+        self.calls.wait().await;
+        self.supervisor.save_counts().await;
+        self.telemetry.flush().await;
+        log::flush().await;
+    }
+}
+
+/// Refuses a configuration that needs a feature which this build lacks.
+fn check_features(config: &Config) -> Result<(), Failure> {
+    if !cfg!(feature = "redis")
+        && config
+            .setting("SANDBOX_REDIS", config.redis.as_ref())?
+            .is_some()
+    {
+        return Err(Code::INVALID_CONFIG
+            .because("Redis is configured, and this build has no redis feature"));
+    }
+    if !cfg!(feature = "snapshots") && config.audit.snapshots.is_some() {
+        return Err(Code::INVALID_CONFIG
+            .because("snapshots are configured, and this build has no snapshots feature"));
+    }
+    Ok(())
+}
+
+/// A call that finishes in a task of its own if it is dropped before its end. Until then it runs in its caller's task,
+/// which saves waking another thread.
+struct SpawnOnDrop(Option<Pin<Box<dyn Future<Output = CallResult> + Send>>>);
+
+impl Future for SpawnOnDrop {
+    type Output = CallResult;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<CallResult> {
+        // The call is taken out while it is polled, so that one that panics is not spawned afterwards.
+        let mut call = self.0.take().expect("it is not polled after its end");
+        let polled = call.as_mut().poll(context);
+        if polled.is_pending() {
+            self.0 = Some(call);
+        }
+        polled
+    }
+}
+
+impl Drop for SpawnOnDrop {
+    fn drop(&mut self) {
+        if let (Some(call), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+            runtime.spawn(call);
+        }
+    }
+}
+
+/// Replaces a suggestion that names a flag or a command, because a server's caller has no command line.
+fn with_server_suggestion(failure: Failure) -> Failure {
+    let suggestions = [
+        (
+            Code::CONFIRMATION_REQUIRED,
+            "If this call is what the user wants, repeat it with context.confirm.",
+        ),
+        (Code::SKILL_UNHEALTHY, "Try again at its next trial."),
+        (
+            Code::SKILL_NOT_FOUND,
+            "GET /skills lists those that you may call.",
+        ),
+    ];
+    match suggestions.into_iter().find(|(code, _)| failure.is(*code)) {
+        Some((_, suggestion)) => failure.suggest(suggestion),
+        None => failure,
+    }
+}
