@@ -11,12 +11,12 @@ use crate::schema::change::{self, Side};
 /// Compares the two versions' schemas and output formats, and validates the old test cases' inputs against `new`.
 pub fn breaking_changes(old: &Source, new: &Skill) -> Result<Vec<String>, Failure> {
     let old_input = old.input_schema()?;
-    let mut breaks = change::breaks(
+    let mut breaks = change::breaking_changes(
         Side::Input,
         old_input.as_ref(),
         new.definition.input.as_ref(),
     );
-    breaks.extend(change::breaks(
+    breaks.extend(change::breaking_changes(
         Side::Output,
         old.output_schema()?.as_ref(),
         new.definition.output.as_ref(),

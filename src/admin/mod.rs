@@ -1,6 +1,6 @@
 //! Administering the registry, the tokens and the audit log. Each change is recorded in the transaction that makes it.
 
-pub mod catalogue;
+pub mod catalog;
 mod compatibility;
 mod publish;
 mod session;

@@ -14,14 +14,14 @@ use crate::author::asks;
 use crate::base::clock;
 use crate::exec;
 use crate::manifest::Source;
-use crate::manifest::blurb::Blurb;
 use crate::manifest::folder::find_manifests;
+use crate::manifest::search_metadata::SearchMetadata;
 use crate::manifest::template::Field;
 use crate::policy::{Grants, Terms};
 use crate::registry::Skill;
 use crate::result::{Code, Failure};
 use crate::store::package::snapshot::{self, Snapshot};
-use crate::store::{Aliases, Kind, Record, Release, Shelf, Tx};
+use crate::store::{Aliases, Kind, Record, Release, ReleaseFolders, Tx};
 
 const ACTION: &str = "publish";
 
@@ -70,7 +70,7 @@ impl AdminSession<'_> {
     ) -> Result<Vec<Result<Published, Failure>>, Failure> {
         self.require_admin(ACTION)?;
         let manifests = self.record_refusal(ACTION, None, find_manifests(path))?;
-        let shelf = self.store.shelf()?;
+        let release_folders = self.store.lock_release_folders()?;
         let mut copy = None;
         let mut publish = |manifest: &PathBuf| {
             let source = self.record_refusal(ACTION, None, Source::read(manifest))?;
@@ -78,7 +78,7 @@ impl AdminSession<'_> {
             self.record_refusal(
                 ACTION,
                 Some(&id),
-                self.publish_source(source, publication, &shelf, &mut copy),
+                self.publish_source(source, publication, &release_folders, &mut copy),
             )
         };
         Ok(manifests.iter().map(&mut publish).collect())
@@ -89,7 +89,7 @@ impl AdminSession<'_> {
         &self,
         source: Source,
         publication: &Publication,
-        shelf: &Shelf,
+        release_folders: &ReleaseFolders,
         copy: &mut Option<Result<StoredFolder, Failure>>,
     ) -> Result<Published, Failure> {
         let existing = self.store.read(|tx| ExistingReleases::find(tx, &source))?;
@@ -108,14 +108,14 @@ impl AdminSession<'_> {
         let loaded = self.load(source, &terms).map_err(with_new_requests)?;
         let original = &loaded.definition.source;
         let copy = copy
-            .get_or_insert_with(|| self.copy_folder(original, shelf.draft()))
+            .get_or_insert_with(|| self.copy_folder(original, release_folders.draft()))
             .as_mut()
             .map_err(|failure| failure.clone())?;
         let name = original.path.file_name().and_then(|name| name.to_str());
         let name =
             name.ok_or_else(|| Code::INVALID_MANIFEST.because("the manifest's name is not UTF-8"))?;
         let skill = self.load(Source::read(&copy.path.join(name))?, &terms)?;
-        if !skill.definition.source.is_same(original) {
+        if !skill.definition.source.has_same_text(original) {
             return Err(
                 Code::CHANGE_REFUSED.because("the manifest changed while it was being copied")
             );
@@ -138,8 +138,8 @@ impl AdminSession<'_> {
         }
         drop(skill);
 
-        if copy.path == shelf.draft() {
-            copy.path = shelf.keep_draft(&copy.digest)?;
+        if copy.path == release_folders.draft() {
+            copy.path = release_folders.commit_draft(&copy.digest)?;
         }
         let is_new = existing.same.as_ref() != Some(&release);
         let (is_stable, status_note) = self.store.write_durably(|tx| {
@@ -152,7 +152,7 @@ impl AdminSession<'_> {
                     ))
                     .suggest("Try again."));
             }
-            tx.share(&release.digest)?;
+            tx.upload_folder(&release.digest)?;
             if is_new {
                 tx.set_release(&release)?;
                 tx.append(self.publish_record(&release, &breaks))?;
@@ -180,7 +180,8 @@ impl AdminSession<'_> {
 
     fn load(&self, source: Source, terms: &Terms) -> Result<Skill, Failure> {
         let host = &self.supervisor.host;
-        let grants = Grants::new().over(terms, host.config()?.skills.get(&source.manifest.id));
+        let grants =
+            Grants::new().for_release(terms, host.config()?.skills.get(&source.manifest.id));
         Skill::load(source, &grants, host)
     }
 
@@ -193,7 +194,7 @@ impl AdminSession<'_> {
             .map(|path| exec::resolve(path))
             .collect();
         let copied =
-            Snapshot::survey(&source.folder, &private).and_then(|snapshot| snapshot.copy(&path));
+            Snapshot::scan(&source.folder, &private).and_then(|snapshot| snapshot.copy(&path));
         let copied = copied.and_then(|()| {
             Ok(StoredFolder {
                 digest: snapshot::digest(&path)?,
@@ -350,14 +351,14 @@ fn new_release(
         version: manifest.version.0.clone(),
         digest: digest.into(),
         manifest: manifest_name.into(),
-        description: Blurb::description(manifest),
+        description: SearchMetadata::description(manifest),
         permissions: manifest
             .permissions
             .iter()
             .chain(&terms.permissions)
             .cloned()
             .collect(),
-        blurb: Blurb::of(manifest),
+        search_metadata: SearchMetadata::of(manifest),
         probed: manifest.health.probe.is_some(),
         published: same.map_or_else(clock::now, |same| same.published),
         deprecated: same.is_some_and(|same| same.deprecated),
@@ -369,7 +370,7 @@ fn new_release(
 /// can write a skill's id in a manifest.
 fn terms(publication: &Publication, existing: &ExistingReleases) -> Result<Terms, Failure> {
     let invalid = |message| Code::INVALID_CONFIG.because(message);
-    let mut terms = publication.grants.pin().map_err(invalid)?;
+    let mut terms = publication.grants.to_terms().map_err(invalid)?;
     for name in &publication.audit_fields {
         Field::try_from(name.clone()).map_err(invalid)?;
     }

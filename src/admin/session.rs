@@ -48,10 +48,10 @@ impl<'a> AdminSession<'a> {
             // The error is ignored, so that the log can be read on a full disk too.
             let _ = self.store.write(|tx| {
                 tx.record_lost_calls()
-                    .and_then(|()| tx.record_tallies(audit))
+                    .and_then(|()| tx.record_counts(audit))
             });
         }
-        self.store.look(work)
+        self.store.read_or_empty(work)
     }
 
     pub fn reset_health(&self, keys: &[PathBuf]) -> Result<(), Failure> {
@@ -60,7 +60,7 @@ impl<'a> AdminSession<'a> {
                 let Some(health) = tx.health(key)? else {
                     return Ok(());
                 };
-                tx.forget_health(key)?;
+                tx.remove_health(key)?;
                 tx.append(
                     self.record(Kind::HealthReset)
                         .about(&health.skill_id, health.version),

@@ -12,7 +12,7 @@ use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use super::session::AdminSession;
 use super::verify::{Head, Heads};
 use crate::base::{clock, folders, sync, text};
-use crate::config::keeping::Snapshots;
+use crate::config::retention::Snapshots;
 use crate::result::{Code, Failure};
 use crate::store::{Cursor, Entry, Filter, Tx};
 
@@ -36,14 +36,14 @@ impl AdminSession<'_> {
         let every = clock::millis(snapshots.every);
         if !self
             .store
-            .write(|tx| tx.is_first("snapshot", clock::now() + every))?
+            .write(|tx| tx.reserve_task("snapshot", clock::now() + every))?
         {
             return Ok(());
         }
         self.snapshot().map(drop).inspect_err(|_| {
-            _ = self
-                .store
-                .write(|tx| tx.ask_again("snapshot", clock::now() + every.min(RETRY_DELAY_MS)))
+            _ = self.store.write(|tx| {
+                tx.set_task_expiry("snapshot", clock::now() + every.min(RETRY_DELAY_MS))
+            })
         })
     }
 
@@ -51,7 +51,7 @@ impl AdminSession<'_> {
     pub fn snapshot(&self) -> Result<usize, Failure> {
         let config = self.supervisor.host.config()?;
         let unset = || Code::INVALID_CONFIG.because("config.toml has no [audit.snapshots]");
-        let ends = self.read_audit_log(|tx| tx.ends())?;
+        let ends = self.read_audit_log(|tx| tx.chain_ends())?;
         let destination = Destination::open(config.audit.snapshots.as_ref().ok_or_else(unset)?)?;
         let mut heads: Heads = destination.heads()?;
         self.store.read(|tx| {
@@ -71,7 +71,7 @@ impl AdminSession<'_> {
                 break;
             }
             let entries = self.store.read(|tx| {
-                tx.news(
+                tx.entries_after(
                     &mut cursor,
                     &Filter {
                         limit: Some(MAX_PART_RECORDS),
@@ -116,7 +116,7 @@ impl AdminSession<'_> {
 /// Checks that the log still has a saved head. If retention has removed that record, only the chain's length is
 /// checked.
 fn check_head(tx: &Tx, node: &str, Head { seq, hash }: &Head) -> Result<(), Failure> {
-    let mut is_same = tx.head(node)?.is_some_and(|(last, ..)| last >= *seq);
+    let mut is_same = tx.chain_head(node)?.is_some_and(|(last, ..)| last >= *seq);
     tx.audit(
         &Filter {
             span: Some((node.into(), *seq..=*seq)),
@@ -208,6 +208,6 @@ fn internal(error: std::io::Error) -> Failure {
 fn write_failed(error: object_store::Error) -> Failure {
     Code::STORE_UNAVAILABLE.because(format!(
         "cannot write a snapshot: {}",
-        text::shorten(&text::cause(&error), 500)
+        text::shorten(&text::root_cause(&error), 500)
     ))
 }

@@ -38,7 +38,7 @@ impl AdminSession<'_> {
             if tx
                 .tokens()?
                 .iter()
-                .any(|other| other.name == name && other.lapse(now).is_none())
+                .any(|other| other.name == name && other.inactive_reason(now).is_none())
             {
                 let failure =
                     Code::CHANGE_REFUSED.because(format!("there is a token called {name:?}"));
@@ -79,6 +79,6 @@ impl AdminSession<'_> {
 
     pub fn tokens(&self) -> Result<Vec<Token>, Failure> {
         self.require_admin("list tokens")?;
-        self.store.look(|tx| tx.tokens())
+        self.store.read_or_empty(|tx| tx.tokens())
     }
 }

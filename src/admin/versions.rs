@@ -9,10 +9,10 @@ use serde_json::json;
 
 use super::session::AdminSession;
 use crate::base::clock;
-use crate::base::id::{SkillId, SkillName, Which};
-use crate::config::keeping::Recorded;
+use crate::base::id::{SkillId, SkillName, VersionSelector};
+use crate::config::retention::Recorded;
 use crate::result::{Code, Failure};
-use crate::store::{Aliases, Canary, Filter, Kind, Record, Release, Sample, Tx, Withdrawn};
+use crate::store::{Aliases, Canary, Filter, Kind, LatencySample, Record, Release, Tx, Withdrawn};
 
 /// How many steps back `rollback` can go.
 const MAX_FORMER: usize = 50;
@@ -22,15 +22,15 @@ impl AdminSession<'_> {
     pub fn promote(&self, name: &SkillName) -> Result<String, Failure> {
         self.change_aliases("promote a version", &name.id, |tx, aliases| {
             let which = match &aliases.canary {
-                _ if !name.is_bare() => name.which.clone(),
-                Some(_) => Which::Canary,
-                None => Which::Highest(None),
+                _ if !name.is_unversioned() => name.selector.clone(),
+                Some(_) => VersionSelector::Canary,
+                None => VersionSelector::Highest(None),
             };
-            let release = tx.find(&name.with(which), aliases)?;
+            let release = tx.find_release(&name.with_selector(which), aliases)?;
             if let Some(withdrawn) = aliases
                 .withdrawn
                 .as_ref()
-                .filter(|withdrawn| name.is_bare() && withdrawn.version == release.version)
+                .filter(|withdrawn| name.is_unversioned() && withdrawn.version == release.version)
             {
                 let failure = Code::CHANGE_REFUSED.because(format!(
                     "{} was withdrawn, as {}",
@@ -135,7 +135,7 @@ impl AdminSession<'_> {
         ramp: Option<Duration>,
     ) -> Result<String, Failure> {
         self.change_aliases("start a canary", &name.id, |tx, aliases| {
-            let release = tx.find(name, aliases)?;
+            let release = tx.find_release(name, aliases)?;
             let refuse = |why: &str| {
                 Err(Code::CHANGE_REFUSED.because(format!(
                     "{} cannot be a canary: it is {why}",
@@ -236,9 +236,9 @@ impl AdminSession<'_> {
         let id = name.id.as_str();
         let action = "remove a version";
         self.require_admin(action)?;
-        let shelf = self.store.shelf()?;
+        let release_folders = self.store.lock_release_folders()?;
         let unused = self.change(action, Some(id), |tx| {
-            let mut aliases = tx.known(&name.id)?;
+            let mut aliases = tx.require_aliases(&name.id)?;
             let removed = named_releases(tx, name, &aliases)?;
             let mut unused = Vec::new();
             for release in &removed {
@@ -251,7 +251,7 @@ impl AdminSession<'_> {
                     .take_if(|withdrawn| withdrawn.version == release.version);
                 tx.remove_release(release)?;
                 tx.append(self.record(Kind::Remove).about(id, &release.version))?;
-                if !tx.uses(&release.digest)? {
+                if !tx.is_digest_used(&release.digest)? {
                     unused.push(release.digest.clone());
                 }
             }
@@ -267,10 +267,14 @@ impl AdminSession<'_> {
             } else {
                 tx.set_aliases(id, &aliases)?;
             }
-            unused.iter().try_for_each(|digest| tx.unshare(digest))?;
+            unused
+                .iter()
+                .try_for_each(|digest| tx.remove_uploaded_folder(digest))?;
             Ok(unused)
         })?;
-        unused.iter().try_for_each(|digest| shelf.remove(digest))?;
+        unused
+            .iter()
+            .try_for_each(|digest| release_folders.remove(digest))?;
         Ok(format!("{name} is removed"))
     }
 
@@ -281,7 +285,7 @@ impl AdminSession<'_> {
         work: impl FnOnce(&Tx, &mut Aliases) -> Result<String, Failure>,
     ) -> Result<String, Failure> {
         self.change(action, Some(id.as_str()), |tx| {
-            let mut aliases = tx.known(id)?;
+            let mut aliases = tx.require_aliases(id)?;
             let message = work(tx, &mut aliases)?;
             tx.set_aliases(id.as_str(), &aliases)?;
             Ok(message)
@@ -290,10 +294,10 @@ impl AdminSession<'_> {
 }
 
 fn named_releases(tx: &Tx, name: &SkillName, aliases: &Aliases) -> Result<Vec<Release>, Failure> {
-    if name.is_bare() {
+    if name.is_unversioned() {
         tx.releases(name.id.as_str())
     } else {
-        Ok(vec![tx.find(name, aliases)?])
+        Ok(vec![tx.find_release(name, aliases)?])
     }
 }
 
@@ -310,7 +314,11 @@ fn require_not_deprecated(release: &Release) -> Result<(), Failure> {
 
 /// Samples of the stable version's latest calls, from the audit log. They give a new canary a baseline, however few
 /// calls it leaves to the stable version.
-fn recent_samples(tx: &Tx, id: &SkillId, stable: &Version) -> Result<VecDeque<Sample>, Failure> {
+fn recent_samples(
+    tx: &Tx,
+    id: &SkillId,
+    stable: &Version,
+) -> Result<VecDeque<LatencySample>, Failure> {
     let filter = Filter {
         skill: Some(id.to_string()),
         version: Some(stable.to_string()),

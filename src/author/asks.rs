@@ -17,8 +17,8 @@ pub fn describe(manifest: &Manifest, grants: &Grants) -> Result<Vec<String>, Fai
             .push("It asks for none of the host's files or variables, and for no network.".into());
     }
 
-    let mut limits = grants.unasked()?.limits;
-    let decided = grants.settle(&manifest.limits, &manifest.needs);
+    let mut limits = grants.decide_without_manifest()?.limits;
+    let decided = grants.decide(&manifest.limits, &manifest.needs);
     limits.overlay(
         decided
             .as_ref()

@@ -55,7 +55,7 @@ pub fn check(
         source,
         findings: Findings::default(),
     };
-    let granted = grants.unasked()?;
+    let granted = grants.decide_without_manifest()?;
     match source.input_schema() {
         Ok(schema) => {
             let shape = Shape::of(schema.as_ref());
@@ -79,7 +79,7 @@ pub fn check(
             .mistakes
             .extend(mistakes.map(|message| Code::INVALID_MANIFEST.because(message)));
         findings.warnings.extend(check_flow::warnings(source, plan));
-        for part in source.parts.values() {
+        for part in source.own_skills.values() {
             let Findings { mistakes, warnings } = check(part, grants, config, lookup)?;
             findings.mistakes.extend(mistakes);
             findings.warnings.extend(warnings);
@@ -191,7 +191,7 @@ impl Checker<'_> {
 
     fn check_clients(&mut self, config: &Config) {
         let needs = &self.source.manifest.needs;
-        for name in &needs.clients {
+        for name in needs.clients() {
             match config.clients.get(name) {
                 None => self.warn(broker::missing_client(config, name).message),
                 Some(client) => {

@@ -7,7 +7,7 @@ use crate::base::text;
 use crate::manifest::Source;
 use crate::manifest::json_template::JsonTemplate;
 use crate::manifest::plan::{
-    Action, Callee, Lined, Link, MAX_MISTAKES, Origin, Plan, UNDO_WITH_DEDUPE,
+    Action, Callee, Link, Located, MAX_MISTAKES, Origin, Plan, UNDO_WITH_DEDUPE,
 };
 use crate::manifest::skill_toml::Format;
 use crate::manifest::template::Field;
@@ -66,7 +66,7 @@ pub fn mistakes(source: &Source, plan: &Plan, lookup: Lookup) -> Vec<String> {
             &mut mistakes,
         );
     }
-    if let Some(Lined { value, line }) = &plan.output {
+    if let Some(Located { value, line }) = &plan.output {
         checker.check_value(
             value,
             &Shape::of(checker.flow_contract.output.as_ref()),
@@ -86,7 +86,7 @@ fn callee_contracts(
     mistakes: &mut Vec<String>,
 ) -> BTreeMap<String, Contract> {
     let mut contracts = BTreeMap::new();
-    for Lined {
+    for Located {
         value: callee,
         line,
     } in plan.actions().map(|action| &action.skill)
@@ -95,7 +95,7 @@ fn callee_contracts(
             continue;
         }
         let contract = match callee {
-            Callee::Own(path) => source.parts.get(path).map(Contract::of),
+            Callee::Own(path) => source.own_skills.get(path).map(Contract::of),
             Callee::Published(name) => match lookup(name) {
                 Ok(published) => Some(Contract::of(&published)),
                 Err(failure) => {
@@ -178,7 +178,7 @@ impl Checker<'_> {
         let schema = contract
             .filter(|contract| contract.files.is_empty())
             .and_then(|contract| contract.input.as_ref());
-        if let Some(Lined { value, line }) = &action.input {
+        if let Some(Located { value, line }) = &action.input {
             self.check_value(
                 value,
                 &Shape::of(schema),

@@ -49,13 +49,13 @@ impl fmt::Display for SkillId {
 #[serde(try_from = "String")]
 pub struct SkillName {
     pub id: SkillId,
-    pub which: Which,
+    pub selector: VersionSelector,
     written: String,
 }
 
 /// The part of a skill's name after the `@`. A name with no `@` selects `Stable`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Which {
+pub enum VersionSelector {
     Stable,
     Canary,
     Exact(Version),
@@ -63,7 +63,7 @@ pub enum Which {
     Highest(Option<VersionReq>),
 }
 
-impl Which {
+impl VersionSelector {
     fn parse(written: &str) -> Option<Self> {
         if written.len() > MAX_LENGTH {
             return None;
@@ -88,7 +88,7 @@ impl Which {
     }
 
     /// Whether this selects `version`, for a skill that has no other version.
-    pub fn fits(&self, version: &Version) -> bool {
+    pub fn matches(&self, version: &Version) -> bool {
         match self {
             Self::Stable | Self::Highest(None) => true,
             Self::Canary => false,
@@ -100,15 +100,15 @@ impl Which {
 
 impl SkillName {
     /// The same skill with another choice of version. It still displays as it was written.
-    pub fn with(&self, which: Which) -> Self {
+    pub fn with_selector(&self, selector: VersionSelector) -> Self {
         Self {
-            which,
+            selector,
             ..self.clone()
         }
     }
 
     /// Whether the name was written with no `@`.
-    pub fn is_bare(&self) -> bool {
+    pub fn is_unversioned(&self) -> bool {
         !self.written.contains('@')
     }
 }
@@ -119,13 +119,17 @@ impl TryFrom<String> for SkillName {
     fn try_from(written: String) -> Result<Self, String> {
         let (id, suffix) = written.split_once('@').unwrap_or((&written, "stable"));
         let id = SkillId::try_from(id.to_owned())?;
-        let which = Which::parse(suffix).ok_or_else(|| {
+        let selector = VersionSelector::parse(suffix).ok_or_else(|| {
             format!(
                 "{:?} is not a version such as 1.3.0 or 1, nor stable, canary or latest",
                 text::shorten(suffix, 40)
             )
         })?;
-        Ok(Self { id, which, written })
+        Ok(Self {
+            id,
+            selector,
+            written,
+        })
     }
 }
 
@@ -150,9 +154,9 @@ mod tests {
             let written = asked.iter().map(u64::to_string).collect::<Vec<_>>().join(".");
             let wanted = version.starts_with(&asked);
             let version = Version::new(version[0], version[1], version[2]);
-            let found = match SkillName::try_from(format!("a:b@{written}")).unwrap().which {
-                Which::Exact(exact) => exact == version,
-                Which::Highest(series) => series.unwrap().matches(&version),
+            let found = match SkillName::try_from(format!("a:b@{written}")).unwrap().selector {
+                VersionSelector::Exact(exact) => exact == version,
+                VersionSelector::Highest(series) => series.unwrap().matches(&version),
                 other => panic!("{other:?}"),
             };
             prop_assert_eq!(found, wanted);

@@ -148,7 +148,7 @@ impl Limits {
         self.amounts.insert(limit, amount);
     }
 
-    pub fn lift(&mut self, limit: Limit) {
+    pub fn remove(&mut self, limit: Limit) {
         self.amounts.remove(&limit);
     }
 

@@ -41,7 +41,7 @@ impl Mask {
     }
 
     /// The maximum length of an encoded secret, in bytes. It is 0 if there is no secret.
-    pub fn longest(&self) -> usize {
+    pub fn max_length(&self) -> usize {
         self.patterns.iter().map(String::len).max().unwrap_or(0) * MAX_ESCAPE
     }
 
@@ -98,14 +98,19 @@ impl Mask {
     /// Masks a stream's `buffer`, and returns all of it but a tail that could begin a secret, which stays in `buffer`.
     /// The tail depends only on lengths and line breaks. If it depended on the text, a skill that can have its own text
     /// echoed would learn from the chunk sizes which texts begin its credential.
-    pub fn release(&self, buffer: &mut Vec<u8>) -> Vec<u8> {
+    pub fn take_masked(&self, buffer: &mut Vec<u8>) -> Vec<u8> {
         let mut masked = self.bytes(buffer);
         let spans_lines = self.patterns.iter().any(|pattern| pattern.contains('\n'));
         let last_line = match memchr::memrchr(b'\n', &masked) {
             Some(end) if !spans_lines => end + 1,
             _ => 0,
         };
-        *buffer = masked.split_off(masked.len().saturating_sub(self.longest()).max(last_line));
+        *buffer = masked.split_off(
+            masked
+                .len()
+                .saturating_sub(self.max_length())
+                .max(last_line),
+        );
         masked
     }
 }
@@ -190,7 +195,7 @@ mod tests {
     fn what_a_stream_holds_back_says_nothing_of_the_secret() {
         let released = |end: &str| {
             mask("s3cret")
-                .release(&mut format!("event\n{:80}{end}", "").into())
+                .take_masked(&mut format!("event\n{:80}{end}", "").into())
                 .len()
         };
         assert_eq!(released("s3c"), released("abc"));
@@ -207,7 +212,7 @@ mod tests {
             let mut passed = Vec::new();
             for piece in text.as_bytes().chunks(piece) {
                 buffer.extend(piece);
-                passed.extend(mask.release(&mut buffer));
+                passed.extend(mask.take_masked(&mut buffer));
             }
             passed.extend(buffer);
             prop_assert!(!passed.contains(&b'c') && passed.len() == text.len());

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::config::clients::BreakerRules;
+use crate::config::clients::BreakerConfig;
 
 #[derive(Default)]
 pub struct Breaker {
@@ -12,7 +12,7 @@ pub struct Breaker {
 
 impl Breaker {
     /// Once its wait is over, an open breaker lets one request through. The error is the time until then.
-    pub fn admit(&mut self, rules: BreakerRules, now: Instant) -> Result<(), Duration> {
+    pub fn admit(&mut self, rules: BreakerConfig, now: Instant) -> Result<(), Duration> {
         match &mut self.open_until {
             Some(until) if now < *until => return Err(*until - now),
             Some(until) => *until = now + rules.wait,
@@ -21,7 +21,7 @@ impl Breaker {
         Ok(())
     }
 
-    pub fn record(&mut self, failed: bool, rules: BreakerRules, now: Instant) {
+    pub fn record(&mut self, failed: bool, rules: BreakerConfig, now: Instant) {
         self.failures = if failed {
             self.failures.saturating_add(1)
         } else {
@@ -43,7 +43,7 @@ mod tests {
 
         #[test]
         fn it_is_open_exactly_for_a_wait_after_failures_in_a_row(steps in prop::collection::vec((0..8u64, any::<bool>()), 0..60)) {
-            let rules = BreakerRules { failures: 2, wait: Duration::from_secs(10) };
+            let rules = BreakerConfig { failures: 2, wait: Duration::from_secs(10) };
             let mut breaker = Breaker::default();
             let mut now = Instant::now();
             let mut sent = Vec::new();

@@ -361,7 +361,7 @@ fn masked(response: reqwest::Response, mask: Mask) -> Body {
                 Some(chunk) => {
                     held.extend(chunk);
                     (
-                        Frame::data(mask.release(&mut held).into()),
+                        Frame::data(mask.take_masked(&mut held).into()),
                         Some((response, mask, held)),
                     )
                 }

@@ -15,7 +15,8 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::refusal::Refusal;
-use crate::manifest::hosts::{Hosts, Target};
+use crate::manifest::hosts::Target;
+use crate::policy::hosts::Hosts;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The delay between attempts to connect to a host's addresses, as in RFC 8305.

@@ -68,13 +68,13 @@ impl Egress {
 
 impl Broker {
     /// Drops the cached clients, after the configuration has changed.
-    pub fn forget(&self) {
+    pub fn clear_clients(&self) {
         lock(&self.clients).clear();
     }
 
     /// Prepares one call's egress. `owner` identifies the skill, so that its failures open only its own circuit
     /// breakers.
-    pub fn provide(
+    pub fn prepare_egress(
         &self,
         config: &Config,
         granted: &Granted,

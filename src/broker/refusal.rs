@@ -29,7 +29,7 @@ impl Refusal {
 
     /// `what` completes "cannot …".
     pub fn failed(what: &str, error: &(dyn Error + 'static)) -> Self {
-        let cause = crate::base::text::cause(error);
+        let cause = crate::base::text::root_cause(error);
         Self::new(StatusCode::BAD_GATEWAY, format!("cannot {what}: {cause}"))
     }
 

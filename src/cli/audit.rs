@@ -11,7 +11,7 @@ use super::output::{eprint_line, ignore_broken_pipe, print_line};
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use crate::admin::verify::{Heads, verify};
-use crate::base::id::{SkillName, Which};
+use crate::base::id::{SkillName, VersionSelector};
 use crate::base::units::Unit;
 use crate::base::{clock, json};
 use crate::result::{Code, Failure};
@@ -97,8 +97,8 @@ pub struct Logs {
 
 impl Audit {
     pub fn main(self) -> Result<(), Failure> {
-        let version = self.skill.as_ref().and_then(|name| match &name.which {
-            Which::Exact(version) => Some(version.to_string()),
+        let version = self.skill.as_ref().and_then(|name| match &name.selector {
+            VersionSelector::Exact(version) => Some(version.to_string()),
             _ => None,
         });
         let filter = Filter {
@@ -237,7 +237,7 @@ fn stream(
         written = write!(
             out,
             "{separator}{}{after_each}",
-            json::harmless(&entry.line())
+            json::escape_controls(&entry.line())
         );
         separator = between;
         written
@@ -347,7 +347,7 @@ fn time(written: &str, date_offset_ms: i64) -> Result<i64, &'static str> {
 
 fn skill(written: &str) -> Result<SkillName, String> {
     let name = target::name(written)?;
-    let is_fixed = name.is_bare() || matches!(name.which, Which::Exact(_));
+    let is_fixed = name.is_unversioned() || matches!(name.selector, VersionSelector::Exact(_));
     if !is_fixed {
         return Err("write an id, or one with a whole version such as @1.3.0".into());
     }

@@ -100,7 +100,7 @@ impl Exec {
         let mut named = None;
         let skill = target::is_path(&self.skill).then(|| {
             let source = Source::read(&self.skill)?;
-            named = Some(source.named());
+            named = Some(source.label());
             Skill::load(source, &flags, &supervisor.host)
         });
         let ready = skill.transpose().and_then(|skill| {

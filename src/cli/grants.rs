@@ -7,7 +7,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 use crate::base::limits::{Limit, RATE};
 use crate::manifest::grant::{GrantKind, ValueType};
 use crate::policy::Grants;
-use crate::policy::settings::Given;
+use crate::policy::settings::SkillSettings;
 
 #[derive(Args)]
 #[command(next_help_heading = "Grants")]
@@ -75,12 +75,12 @@ impl From<GrantFlags> for Grants {
         let limits = limits
             .into_iter()
             .filter_map(|(limit, amount)| Some((limit.key().into(), amount?)));
-        let AllowFlags(mut given) = flags.allow;
-        given.policy = flags.policy;
-        given.runtime = flags.runtime;
-        given.allow_weak_isolation = flags.allow_weak_isolation;
+        let AllowFlags(mut settings) = flags.allow;
+        settings.policy = flags.policy;
+        settings.runtime = flags.runtime;
+        settings.allow_weak_isolation = flags.allow_weak_isolation;
         Self {
-            given,
+            settings,
             limit_flags: limits
                 .chain(flags.rate.map(|rate| (RATE.into(), rate)))
                 .collect(),
@@ -90,7 +90,7 @@ impl From<GrantFlags> for Grants {
 }
 
 /// One `--allow-…` flag for each kind of grant.
-struct AllowFlags(Given);
+struct AllowFlags(SkillSettings);
 
 impl Args for AllowFlags {
     fn augment_args(command: Command) -> Command {
@@ -115,7 +115,7 @@ impl Args for AllowFlags {
 
 impl FromArgMatches for AllowFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mut flags = Self(Given::default());
+        let mut flags = Self(SkillSettings::default());
         flags.update_from_arg_matches(matches)?;
         Ok(flags)
     }

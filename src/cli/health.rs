@@ -83,7 +83,7 @@ impl Health {
     pub fn main(self) -> Result<u8, Failure> {
         self.token.with_session(|session| {
             session.require_admin("see or change health")?;
-            let records = || session.store.look(|tx| tx.all_health());
+            let records = || session.store.read_or_empty(|tx| tx.all_health());
             match self.action {
                 Some(Action::Probe(probe)) => probe.run(session),
                 Some(Action::Reset { skill }) => reset(session, records()?, &skill).map(|()| 0),
@@ -168,12 +168,12 @@ fn reset(
             .join(manifest.file_name().unwrap_or_default());
         let parts = Source::read(&manifest)
             .into_iter()
-            .flat_map(|source| source.parts.into_values());
+            .flat_map(|source| source.own_skills.into_values());
         parts.map(|part| part.path).chain([path]).collect()
     } else {
         let name = target::published(skill)?;
         let all = records.into_iter().filter(|(_, record)| {
-            name.is_bare() && record.skill_id.split('/').next() == Some(name.id.as_str())
+            name.is_unversioned() && record.skill_id.split('/').next() == Some(name.id.as_str())
         });
         match Vec::from_iter(all.map(|(key, _)| key)) {
             none if none.is_empty() => vec![session.release(&name)?.health_key()],

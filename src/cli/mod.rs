@@ -1,7 +1,7 @@
 //! The command line: arguments and printing. Not part of the library's API.
 
 mod audit;
-mod catalogue;
+mod catalog;
 mod check;
 mod doctor;
 mod eval;
@@ -97,12 +97,12 @@ enum Command {
     #[cfg(feature = "oci")]
     Pull(oci::Pull),
     /// List the published skills
-    List(catalogue::List),
+    List(catalog::List),
     /// Say what there is to know of a published skill
-    Show(catalogue::Show),
+    Show(catalog::Show),
     /// Find the published skills that fit a request
     Search(search::Search),
-    /// Write the catalogue, as Markdown or as tool definitions
+    /// Write the catalog, as Markdown or as tool definitions
     Catalog(search::Catalog),
     /// Measure how well a set of queries finds its skills
     Eval(eval::Eval),

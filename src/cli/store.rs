@@ -39,7 +39,7 @@ impl Store {
             .map(|store| store.database())
             .filter(|store| store.is_shared())
             .ok_or_else(unset)?;
-        let counts = store.take_over(|moved| verify(moved, &Heads::default()).map(drop))?;
+        let counts = store.import_sqlite(|moved| verify(moved, &Heads::default()).map(drop))?;
         ignore_broken_pipe(table::print(
             counts
                 .into_iter()

@@ -67,7 +67,8 @@ impl Test {
         };
         for opened in target::sources(&self.skill, &grants, &self.token)? {
             let (source, grants) = opened?;
-            let calls_others = source.plan.is_some() || !source.manifest.needs.skills.is_empty();
+            let calls_others =
+                source.plan.is_some() || source.manifest.needs.skills().next().is_some();
             run.supervisor = if calls_others && !source.manifest.needs.all_skills().is_empty() {
                 target::supervisor(Storage::PublishedOnly)
             } else {

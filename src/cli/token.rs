@@ -91,7 +91,7 @@ impl Token {
                 .map(|()| print_line(&format!("{name} is revoked"))),
             Action::List { json } => {
                 let entries = session.tokens()?.into_iter().map(|token| Entry {
-                    state: token.lapse(clock::now()).unwrap_or("active"),
+                    state: token.inactive_reason(clock::now()).unwrap_or("active"),
                     created: clock::timestamp(token.created),
                     expires: token.expires.map(clock::timestamp),
                     name: token.name,

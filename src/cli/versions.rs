@@ -107,7 +107,7 @@ impl Rollback {
 impl Canary {
     pub fn main(self) -> Result<(), Failure> {
         let name = with_version(self.id, self.version)?;
-        if name.is_bare() {
+        if name.is_unversioned() {
             return Err(Code::INVALID_CONFIG.because(format!(
                 "name the canary's version too, as in: sandbox canary {name} latest"
             )));
@@ -128,7 +128,7 @@ impl Deprecate {
 
 impl Remove {
     pub fn main(self) -> Result<(), Failure> {
-        if self.skill.is_bare() != self.all {
+        if self.skill.is_unversioned() != self.all {
             let id = &self.skill.id;
             return Err(Code::INVALID_CONFIG.because(format!(
                 "write {id}@VERSION for one version, or {id} --all for every one"

@@ -33,7 +33,7 @@ pub struct Http {
     pub paths: Option<Vec<String>>,
     pub timeout: Option<Duration>,
     pub rate: Option<Rate>,
-    pub breaker: BreakerRules,
+    pub breaker: BreakerConfig,
 }
 
 /// The client credentials grant of RFC 6749.
@@ -57,7 +57,7 @@ pub struct WebUrl(pub Url);
 
 /// The settings of a client's circuit breaker.
 #[derive(Clone, Copy)]
-pub struct BreakerRules {
+pub struct BreakerConfig {
     /// This many failures in a row open the breaker.
     pub failures: u32,
     /// How long the breaker then stays open.
@@ -156,7 +156,7 @@ impl TryFrom<Written> for Client {
             paths,
             timeout,
             rate,
-            breaker: BreakerRules {
+            breaker: BreakerConfig {
                 failures: breaker.failures.map_or(5, u32::from),
                 wait: breaker.wait.unwrap_or(Duration::from_secs(30)),
             },

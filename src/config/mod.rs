@@ -2,7 +2,7 @@
 
 pub mod clients;
 pub mod home;
-pub mod keeping;
+pub mod retention;
 pub mod roles;
 pub mod rules;
 pub mod search;
@@ -21,10 +21,10 @@ use crate::base::document::{Document, read_small};
 use crate::base::id::SkillId;
 use crate::base::mask::Mask;
 use crate::base::names::{ClientName, HostPath};
-use crate::policy::grants::Given;
+use crate::policy::settings::SkillSettings;
 use crate::result::{Code, Failure};
 use clients::Client;
-use keeping::{Audit, Results};
+use retention::{Audit, Results};
 use roles::Roles;
 use rules::Rule;
 use search::Search;
@@ -54,12 +54,12 @@ pub struct Config {
     pub search: Option<Search>,
     /// Extra grants for published skills.
     #[serde(skip)]
-    pub skills: BTreeMap<SkillId, Given>,
+    pub skills: BTreeMap<SkillId, SkillSettings>,
     /// `clients` and `skills` as the file has them. [`Self::read`] validates them and leaves these empty.
     #[serde(rename = "clients")]
     written_clients: BTreeMap<ClientName, Spanned<clients::Written>>,
     #[serde(rename = "skills")]
-    written_skills: BTreeMap<SkillId, Spanned<Given>>,
+    written_skills: BTreeMap<SkillId, Spanned<SkillSettings>>,
 }
 
 impl Config {
@@ -79,7 +79,7 @@ impl Config {
     }
 
     /// The environment `variable` if it is set and not empty, or else `written` with its secrets filled in.
-    pub fn setting(
+    pub fn env_or(
         &self,
         variable: &str,
         written: Option<&WithSecrets>,
@@ -117,9 +117,9 @@ fn validate_clients(
 }
 
 fn validate_skills(
-    written: BTreeMap<SkillId, Spanned<Given>>,
+    written: BTreeMap<SkillId, Spanned<SkillSettings>>,
     document: &Document,
-) -> Result<BTreeMap<SkillId, Given>, String> {
+) -> Result<BTreeMap<SkillId, SkillSettings>, String> {
     let mut skills = BTreeMap::new();
     for (id, grants) in written {
         // A relative path would be resolved against the current folder, which may be a skill's.

@@ -20,5 +20,5 @@ pub struct Rule {
     pub precheck: Option<SkillName>,
     /// How long the rule stays active once it has fired. The default is `within`.
     #[serde(default, rename = "for", deserialize_with = "time")]
-    pub lasts: Option<Duration>,
+    pub duration: Option<Duration>,
 }

@@ -68,7 +68,7 @@ impl Definition {
     }
 
     /// Whether it is a skill in a flow's folder, which only that flow calls.
-    pub fn is_part(&self) -> bool {
+    pub fn is_own_skill(&self) -> bool {
         self.id() != self.manifest().id.as_str()
     }
 

@@ -34,12 +34,12 @@ impl Names {
 
     /// The names of the skill at `path` in this flow's folder. Its id contains a slash, so it cannot be mistaken for a
     /// published id.
-    pub fn of_part(&self, path: &str, part: &Source) -> Self {
+    pub fn of_own_skill(&self, path: &str, own: &Source) -> Self {
         Self {
-            id: format!("{}/{}", self.id, part.manifest.id),
-            identity: identity(format!("{}/{path}", self.identity).as_bytes(), part),
+            id: format!("{}/{}", self.id, own.manifest.id),
+            identity: identity(format!("{}/{path}", self.identity).as_bytes(), own),
             health_key: if self.health_key.is_absolute() {
-                part.path.clone()
+                own.path.clone()
             } else {
                 self.health_key.join(path).components().collect()
             },

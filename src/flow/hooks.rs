@@ -5,25 +5,25 @@ use crate::manifest::plan::{Action, Step};
 use crate::result::CallResult;
 
 /// A call that the flow asks for, to run a step or to undo it.
-pub struct Order<'a> {
+pub struct StepCall<'a> {
     pub step: &'a Step,
     pub action: &'a Action,
     pub input: Json,
-    pub undoes: bool,
+    pub is_undo: bool,
 }
 
 /// The outcome of one such call.
-pub struct Answer {
+pub struct StepOutcome {
     pub result: CallResult,
     /// Whether the call did, or may have done, work that must not be done twice.
-    pub lasts: bool,
+    pub must_not_repeat: bool,
 }
 
-pub struct Means<Call, Save, Stop> {
+pub struct Hooks<Call, Save, Stop> {
     /// Calls a step's skill.
     pub call: Call,
     /// Saves the journal.
-    pub keep: Save,
+    pub save_journal: Save,
     /// Returns a failure if no further step may begin.
-    pub stop: Stop,
+    pub stop_reason: Stop,
 }

@@ -33,7 +33,7 @@ pub fn without_large_details(failure: &Failure) -> Failure {
         .details
         .take_if(|details| json::to_string(details).len() > MAX_DETAILS);
     if removed.is_some() && is_unknown {
-        return failure.unknown();
+        return failure.with_unknown_outcome();
     }
     failure
 }

@@ -10,7 +10,7 @@ mod running;
 mod state;
 mod values;
 
-pub use hooks::{Answer, Means, Order};
+pub use hooks::{Hooks, StepCall, StepOutcome};
 pub use journal::Journal;
 pub use report::Report;
 pub use run::run;

@@ -16,10 +16,10 @@ pub struct Report {
     /// succeeded.
     pub results: Vec<CallResult>,
     /// Whether the flow did work that must not be done twice, and did not undo it.
-    pub lasts: bool,
+    pub must_not_repeat: bool,
     /// The journal from which a later run could resume. There is none once a step was undone, an outcome is unknown, or
     /// a failure's route did work that must not be repeated.
-    pub rest: Option<Journal>,
+    pub resume_from: Option<Journal>,
 }
 
 impl RunState<'_> {
@@ -98,7 +98,7 @@ impl RunState<'_> {
         Report {
             answer: answer.map_err(|failure| {
                 if is_unknown {
-                    failure.unknown()
+                    failure.with_unknown_outcome()
                 } else {
                     failure
                 }
@@ -107,8 +107,8 @@ impl RunState<'_> {
             fallback,
             warnings,
             results: others.chain(deciding_result).collect(),
-            lasts: !self.unrepeatable.is_empty(),
-            rest: (!is_over).then_some(self.journal),
+            must_not_repeat: !self.unrepeatable.is_empty(),
+            resume_from: (!is_over).then_some(self.journal),
         }
     }
 }
@@ -145,7 +145,7 @@ fn fallback(handler: &CallResult, failure: &Failure) -> Fallback {
             Fallback::HANDLER,
             text::shorten(
                 handler_message.unwrap_or(&failure.message),
-                Fallback::MAX_WORDS,
+                Fallback::MAX_MESSAGE_BYTES,
             )
             .into(),
         )

@@ -1,6 +1,6 @@
 //! A flow's main loop: begin the steps that are ready, wait for one to end, and undo them if the flow fails.
 
-use super::hooks::{Answer, Means, Order};
+use super::hooks::{Hooks, StepCall, StepOutcome};
 use super::journal::Journal;
 use super::report::Report;
 use super::running::Running;
@@ -18,24 +18,27 @@ pub async fn run<'a, Called, Saved>(
     input: &'a Json,
     schema: Option<&Schema>,
     journal: Journal,
-    hooks: Means<
-        impl Fn(Order<'a>) -> Called,
+    hooks: Hooks<
+        impl Fn(StepCall<'a>) -> Called,
         impl Fn(&Journal) -> Saved,
         impl Fn() -> Option<Failure>,
     >,
 ) -> Report
 where
-    Called: Future<Output = Answer>,
+    Called: Future<Output = StepOutcome>,
     Saved: Future<Output = Result<(), Failure>>,
 {
     let mut state = RunState::new(plan, input, journal);
     // A step that is running is never killed for another's failure: its outcome would be unknown.
     let mut running = Running::new();
     loop {
-        while let Some(step) = state.next_step(&hooks.stop)
+        while let Some(step) = state.next_step(&hooks.stop_reason)
             && running.len() < MAX_PARALLEL
         {
-            match running.alongside(state.begin(step, &hooks.keep)).await {
+            match running
+                .alongside(state.begin(step, &hooks.save_journal))
+                .await
+            {
                 Ok(Some(call)) => {
                     let input = call.step.undo.as_ref().map(|_| call.input.clone());
                     let outcome = (hooks.call)(call);
@@ -43,12 +46,12 @@ where
                 }
                 Ok(None) => state.routing.skip(step),
                 Err(failure) => {
-                    let outcome = Answer {
-                        lasts: failure.is_outcome_unknown(),
-                        result: CallResult::of(failure),
+                    let outcome = StepOutcome {
+                        must_not_repeat: failure.is_outcome_unknown(),
+                        result: CallResult::from_failure(failure),
                     };
                     running
-                        .alongside(state.end(step, None, outcome, &hooks.keep))
+                        .alongside(state.end(step, None, outcome, &hooks.save_journal))
                         .await;
                 }
             }
@@ -57,14 +60,14 @@ where
             break;
         };
         running
-            .alongside(state.end(step, input, outcome, &hooks.keep))
+            .alongside(state.end(step, input, outcome, &hooks.save_journal))
             .await;
     }
     let answer = state.answer(schema);
     if let Err(failure) = &answer
         && !state.is_inconclusive
     {
-        state.undo(failure, &hooks.call, &hooks.keep).await;
+        state.undo(failure, &hooks.call, &hooks.save_journal).await;
     }
     state.report(answer)
 }

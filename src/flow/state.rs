@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::hooks::{Answer, Order};
+use super::hooks::{StepCall, StepOutcome};
 use super::journal::{Journal, without_large_details};
 use super::routing::Routing;
 use super::values::{self, Values};
@@ -89,7 +89,7 @@ impl<'a> RunState<'a> {
         &mut self,
         index: Index,
         save: impl Fn(&Journal) -> Saved,
-    ) -> Result<Option<Order<'a>>, Failure> {
+    ) -> Result<Option<StepCall<'a>>, Failure> {
         self.routing.begin(index);
         if self
             .journal
@@ -115,11 +115,11 @@ impl<'a> RunState<'a> {
         let input = self
             .input(step, &step.action, cause)?
             .unwrap_or_else(|| Json::new(serde_json::json!({})));
-        Ok(Some(Order {
+        Ok(Some(StepCall {
             step,
             action: &step.action,
             input,
-            undoes: false,
+            is_undo: false,
         }))
     }
 
@@ -144,10 +144,13 @@ impl<'a> RunState<'a> {
         &mut self,
         step: Index,
         input: Option<Json>,
-        Answer { result, lasts }: Answer,
+        StepOutcome {
+            result,
+            must_not_repeat,
+        }: StepOutcome,
         save: impl Fn(&Journal) -> Saved,
     ) {
-        if lasts {
+        if must_not_repeat {
             self.unrepeatable.push(step);
         }
         self.held_bytes += values::size(&result) + input.as_ref().map_or(0, values::size);
@@ -224,12 +227,12 @@ impl<'a> RunState<'a> {
 
     /// Undoes the steps that succeeded, the last first. An undo that fails does not keep the others from being tried.
     pub async fn undo<
-        Called: Future<Output = Answer>,
+        Called: Future<Output = StepOutcome>,
         Saved: Future<Output = Result<(), Failure>>,
     >(
         &mut self,
         failure: &Failure,
-        call: impl Fn(Order<'a>) -> Called,
+        call: impl Fn(StepCall<'a>) -> Called,
         save: impl Fn(&Journal) -> Saved,
     ) {
         let steps = &self.plan.steps;
@@ -261,16 +264,16 @@ impl<'a> RunState<'a> {
             });
             let result = match input {
                 Ok(input) => {
-                    call(Order {
+                    call(StepCall {
                         step: &steps[index],
                         action,
                         input,
-                        undoes: true,
+                        is_undo: true,
                     })
                     .await
                     .result
                 }
-                Err(failure) => CallResult::of(failure),
+                Err(failure) => CallResult::from_failure(failure),
             };
             self.unrepeatable
                 .retain(|step| *step != index || result.error.is_some());

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
-use crate::base::json::{self, Json, Part};
+use crate::base::json::{self, Json, JsonRef};
 use crate::manifest::json_template::{Absent, JsonTemplate};
 use crate::manifest::plan::{Condition, Index, Origin, Plan, Test};
 use crate::manifest::template::Field;
@@ -44,8 +44,8 @@ impl<'a> Values<'a> {
         };
         match test {
             Test::Equals(other) => equals(other),
-            Test::Differs(other) => !equals(other),
-            Test::Set => ![
+            Test::NotEquals(other) => !equals(other),
+            Test::Truthy => ![
                 json!(null),
                 json!(false),
                 json!(0),
@@ -58,7 +58,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    fn find<'b>(&'b self, field: &Field, error: Option<&'b Json>) -> Option<Part<'b>> {
+    fn find<'b>(&'b self, field: &Field, error: Option<&'b Json>) -> Option<JsonRef<'b>> {
         let (origin, rest) = self.plan.origin(field).ok()?;
         let document = match origin {
             Origin::Input => self.input,
@@ -66,7 +66,7 @@ impl<'a> Values<'a> {
             Origin::Payload(step) => self.results[step].as_ref()?.payload.as_ref()?,
             Origin::Facts(step) => self.facts(step)?,
         };
-        rest.into_iter().try_fold(document.part(), Part::get)
+        rest.into_iter().try_fold(document.root(), JsonRef::get)
     }
 
     /// The files have the form that a file field of a skill's input accepts.

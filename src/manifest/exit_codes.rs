@@ -9,7 +9,7 @@ use crate::base::text;
 const MAX_CODE: usize = 128;
 
 #[derive(Debug, Default, Deserialize)]
-pub struct ExitCodes(BTreeMap<Exit, Meaning>);
+pub struct ExitCodes(BTreeMap<Exit, ExitOutcome>);
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
@@ -20,7 +20,7 @@ enum Exit {
 
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub enum Meaning {
+pub enum ExitOutcome {
     Success,
     /// The skill's own error code.
     Failure(String),
@@ -29,17 +29,17 @@ pub enum Meaning {
 impl ExitCodes {
     /// The error codes in the table.
     pub fn failures(&self) -> impl Iterator<Item = &String> {
-        self.0.values().filter_map(|meaning| match meaning {
-            Meaning::Success => None,
-            Meaning::Failure(code) => Some(code),
+        self.0.values().filter_map(|outcome| match outcome {
+            ExitOutcome::Success => None,
+            ExitOutcome::Failure(code) => Some(code),
         })
     }
 
     /// The outcome of an exit with `code`. An unlisted 0 is success, and any other unlisted code falls to `other`.
-    pub fn meaning(&self, code: i32) -> Option<&Meaning> {
+    pub fn outcome(&self, code: i32) -> Option<&ExitOutcome> {
         let unlisted = || {
             if code == 0 {
-                Some(&Meaning::Success)
+                Some(&ExitOutcome::Success)
             } else {
                 self.0.get(&Exit::Other)
             }
@@ -68,7 +68,7 @@ impl TryFrom<String> for Exit {
     }
 }
 
-impl TryFrom<String> for Meaning {
+impl TryFrom<String> for ExitOutcome {
     type Error = String;
 
     fn try_from(written: String) -> Result<Self, String> {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::template::{Dialect, Field, Piece, Template};
 use crate::base::document::to_json;
-use crate::base::json::{self, Json, Part};
+use crate::base::json::{self, Json, JsonRef};
 
 /// The maximum size of a filled template.
 const MAX_FILLED_BYTES: usize = 16 << 20;
@@ -83,7 +83,7 @@ impl JsonTemplate {
     /// error completes a sentence that begins with the document's name.
     pub fn fill<'a>(
         &self,
-        find: &impl Fn(&Field) -> Option<Part<'a>>,
+        find: &impl Fn(&Field) -> Option<JsonRef<'a>>,
         absent: Absent,
     ) -> Result<Json, String> {
         let mut text = String::new();
@@ -93,7 +93,7 @@ impl JsonTemplate {
 
     fn write<'a>(
         &self,
-        find: &impl Fn(&Field) -> Option<Part<'a>>,
+        find: &impl Fn(&Field) -> Option<JsonRef<'a>>,
         absent: Absent,
         to: &mut String,
     ) -> Result<(), String> {
@@ -144,7 +144,7 @@ impl JsonTemplate {
 /// Fills `template`, writing each value as text.
 pub fn text<'a>(
     template: &Template,
-    find: &impl Fn(&Field) -> Option<Part<'a>>,
+    find: &impl Fn(&Field) -> Option<JsonRef<'a>>,
     absent: Absent,
 ) -> Result<String, String> {
     let mut filled = String::new();
@@ -155,9 +155,9 @@ pub fn text<'a>(
                 None if absent == Absent::Refused && !field.optional => {
                     return Err(format!("needs {}, which has no value", field.in_braces()));
                 }
-                found => filled.extend(found.map(Part::text)),
+                found => filled.extend(found.map(JsonRef::text)),
             },
-            Piece::Out => filled.extend(find(&Field::out()).map(Part::text)),
+            Piece::Out => filled.extend(find(&Field::out()).map(JsonRef::text)),
         }
         check_size(&filled)?;
     }
@@ -189,7 +189,7 @@ mod tests {
         fn a_value_stays_one_value(word in r#"(\{\{n\}\}|["\\,:{}\[\]]|\PC){0,12}"#) {
             let template = JsonTemplate::new(json!({"a": ["{{word}}", "<{{word}}>"], "n": "{{n}}", "none": "{{none}}", "c": 1}), Dialect::Manifest).unwrap();
             let input = Json::parse(format!(r#"{{"word": {}, "n": 1E2}}"#, json!(word)).as_bytes(), 9).unwrap();
-            let filled = template.fill(&|field| field.find(input.part()), Absent::Blank).unwrap().to_string();
+            let filled = template.fill(&|field| field.find(input.root()), Absent::Blank).unwrap().to_string();
             prop_assert_eq!(filled, format!(r#"{{"a":{},"n":1E2,"none":"","c":1}}"#, json!([word, format!("<{word}>")])));
         }
     }

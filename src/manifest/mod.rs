@@ -1,7 +1,6 @@
 //! What a skill says about itself, as plain data: manifests, templates, flows' files, and the folder that holds them.
 //! All of it is hostile. Reading it runs none of the skill's code, and opens nothing outside its folder.
 
-pub mod blurb;
 pub mod command;
 pub mod exit_codes;
 pub mod folder;
@@ -11,8 +10,9 @@ pub mod json_template;
 pub mod needs;
 pub mod plan;
 pub mod recovery;
+pub mod search_metadata;
 pub mod skill_toml;
 mod source;
 pub mod template;
 
-pub use source::{Named, Source};
+pub use source::{SkillLabel, Source};

@@ -68,7 +68,7 @@ pub struct HealthCheck {
 pub struct Sla {
     #[serde(deserialize_with = "time")]
     pub p95: Option<Duration>,
-    pub availability: Option<Share>,
+    pub availability: Option<Fraction>,
     #[serde(deserialize_with = "time")]
     pub window: Option<Duration>,
 }
@@ -76,9 +76,9 @@ pub struct Sla {
 /// A number from 0 to 1. It can also be written as a percentage, such as `"99.9%"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
-pub struct Share(pub f64);
+pub struct Fraction(pub f64);
 
-impl TryFrom<toml::Value> for Share {
+impl TryFrom<toml::Value> for Fraction {
     type Error = &'static str;
 
     fn try_from(written: toml::Value) -> Result<Self, Self::Error> {

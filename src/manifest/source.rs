@@ -28,20 +28,20 @@ pub struct Source {
     /// The steps, if the skill is a flow.
     pub plan: Option<Plan>,
     /// A flow's own skills, by their paths as its steps write them.
-    pub parts: BTreeMap<String, Source>,
+    pub own_skills: BTreeMap<String, Source>,
 }
 
 /// The id, version and manifest path that identify a skill that is run by its path.
 #[derive(Clone)]
-pub struct Named {
+pub struct SkillLabel {
     pub id: String,
     pub version: String,
     pub path: String,
 }
 
 impl Source {
-    pub fn named(&self) -> Named {
-        Named {
+    pub fn label(&self) -> SkillLabel {
+        SkillLabel {
             id: self.manifest.id.to_string(),
             version: self.manifest.version.0.to_string(),
             path: self.path.to_string_lossy().into(),
@@ -74,7 +74,7 @@ impl Source {
         Ok(Self {
             manifest,
             plan,
-            parts: BTreeMap::new(),
+            own_skills: BTreeMap::new(),
             path: folder.path.join(name),
             folder,
             document,
@@ -97,7 +97,7 @@ impl Source {
             match self.read_own_skill(path, budget, &flows) {
                 Ok(skill) => {
                     own_skills::merge(&mut self.manifest, &skill.manifest);
-                    self.parts.insert(path.clone(), skill);
+                    self.own_skills.insert(path.clone(), skill);
                 }
                 Err(reason) => {
                     let message = format!("the skill {path:?} cannot be used: {reason}");
@@ -137,7 +137,7 @@ impl Source {
     }
 
     /// Whether both manifests have the same text.
-    pub fn is_same(&self, other: &Self) -> bool {
+    pub fn has_same_text(&self, other: &Self) -> bool {
         self.document.text == other.document.text
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 
-use crate::base::json::Part;
+use crate::base::json::JsonRef;
 use crate::base::text;
 
 /// The escape for two braces that do not begin a placeholder.
@@ -153,8 +153,8 @@ impl Field {
         }
     }
 
-    pub fn find<'a>(&self, within: Part<'a>) -> Option<Part<'a>> {
-        self.segments().try_fold(within, Part::get)
+    pub fn find<'a>(&self, within: JsonRef<'a>) -> Option<JsonRef<'a>> {
+        self.segments().try_fold(within, JsonRef::get)
     }
 
     pub fn as_str(&self) -> &str {

@@ -44,7 +44,7 @@ impl Registry {
     /// digest.
     pub async fn push(&self, folder: &Folder, skip: &[PathBuf]) -> Result<String, Failure> {
         let mut packed = GzEncoder::new(Vec::new(), Compression::default());
-        let layer = Snapshot::survey(folder, skip)
+        let layer = Snapshot::scan(folder, skip)
             .and_then(|snapshot| archive::pack(&snapshot, &mut packed))
             .and_then(|()| packed.finish());
         let layer = layer.map_err(|error| {
@@ -191,7 +191,7 @@ impl Registry {
         let message = format!(
             "cannot {verb} {}: {}",
             self.reference,
-            text::shorten(&text::cause(error), 500)
+            text::shorten(&text::root_cause(error), 500)
         );
         match error.downcast_ref() {
             Some(BadResponse(_)) => Code::INVALID_MANIFEST.because(message),

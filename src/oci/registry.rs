@@ -61,7 +61,7 @@ impl Registry {
             ..ClientConfig::default()
         };
         let _ = crate::base::tls::provider().install_default();
-        let client = Client::try_from(config).map_err(|error| invalid(text::cause(&error)))?;
+        let client = Client::try_from(config).map_err(|error| invalid(text::root_cause(&error)))?;
         Ok(Self {
             auth: credentials(reference.resolve_registry()).map_err(invalid)?,
             client,

@@ -72,13 +72,13 @@ fn check_token(hash: &str, database: Option<&Database>, roles: &Roles) -> Authen
     let Some(database) = database else {
         return Authenticated::refused(refusal("cannot be checked without a state folder"));
     };
-    let token = match database.look(|tx| tx.token(hash)) {
+    let token = match database.read_or_empty(|tx| tx.token(hash)) {
         Ok(Some(token)) => token,
         Ok(None) => return Authenticated::refused(refusal("is not known")),
         Err(failure) => return Authenticated::refused(failure),
     };
     let name = format!("token:{}", token.name);
-    if let Some(lapse) = token.lapse(clock::now()) {
+    if let Some(lapse) = token.inactive_reason(clock::now()) {
         return Authenticated {
             caller: Caller::known(name, None, BTreeSet::new()),
             outcome: Err(refusal(&format!("is {lapse}"))),

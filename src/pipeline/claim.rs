@@ -11,7 +11,7 @@ use super::request::{Purpose, Request};
 use super::resolve::Resolved;
 use crate::base::clock;
 use crate::base::sync::offload_if_large;
-use crate::config::keeping::{Recorded, Results};
+use crate::config::retention::{Recorded, Results};
 use crate::exec::Definition;
 use crate::policy::access;
 use crate::result::{CallResult, Code, Effect, Failure};
@@ -74,7 +74,7 @@ pub async fn claim(
             let lease = lease(database, &id)?;
             database.write(|tx| {
                 tx.record_lost_calls()
-                    .and_then(|()| tx.begin(&id, &if_lost))
+                    .and_then(|()| tx.mark_running(&id, &if_lost))
             })?;
             Ok(Claimed::Ours {
                 lease,
@@ -309,7 +309,7 @@ fn try_claim(
     for key in keys {
         tx.set_claim(&key.name, &ours, key.expires)?;
     }
-    tx.begin(&ours.execution_id, if_lost)?;
+    tx.mark_running(&ours.execution_id, if_lost)?;
     tx.expire_claims()?;
     Ok(ClaimOutcome::Ours(ours.progress))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::request::Request;
-use crate::base::json::{self, Json, Part};
+use crate::base::json::{self, Json, JsonRef};
 use crate::base::mask::Mask;
 use crate::base::sync::offload_if_large;
 use crate::base::text;
@@ -85,8 +85,8 @@ fn audited(skill: &Definition, input: &Json) -> BTreeMap<String, String> {
         .published
         .iter()
         .flat_map(|published| &published.terms.audit_fields);
-    let found =
-        names.filter_map(|name| Some((name, name.split('.').try_fold(input.part(), Part::get)?)));
+    let found = names
+        .filter_map(|name| Some((name, name.split('.').try_fold(input.root(), JsonRef::get)?)));
     found
         .map(|(name, part)| {
             (

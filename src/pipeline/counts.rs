@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::base::clock;
 use crate::base::sync::lock;
-use crate::config::keeping::Audit;
+use crate::config::retention::Audit;
 use crate::result::{CallResult, Failure};
 use crate::store::Tx;
 
@@ -49,9 +49,9 @@ impl SuccessCounts {
 impl Unsaved {
     pub fn save(&self, tx: &Tx, audit: &Audit) -> Result<(), Failure> {
         for ((id, version), count) in &self.0 {
-            tx.tally(id, version, count.since, count.successes)?;
+            tx.add_successes(id, version, count.since, count.successes)?;
         }
-        tx.record_tallies(audit)?;
+        tx.record_counts(audit)?;
         tx.prune(audit)
     }
 }

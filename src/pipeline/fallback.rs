@@ -10,7 +10,7 @@ use super::{claim, contract};
 use crate::base::id::SkillName;
 use crate::base::json::{self, Json};
 use crate::base::{clock, text};
-use crate::config::keeping::Results;
+use crate::config::retention::Results;
 use crate::exec::Definition;
 use crate::manifest::json_template::{self, Absent};
 use crate::manifest::template::Field;
@@ -68,8 +68,8 @@ pub async fn fall_back(call: &Call<'_>, resolved: &Resolved, report: &Report) ->
     let error = Json::new(json!({"error": failure}));
     let find = |field: &Field| {
         field
-            .find(error.part())
-            .or_else(|| field.find(input.part()))
+            .find(error.root())
+            .or_else(|| field.find(input.root()))
     };
     let has_static_tier = declared.payload.is_some()
         || declared.user_message.is_some()
@@ -92,7 +92,7 @@ pub async fn fall_back(call: &Call<'_>, resolved: &Resolved, report: &Report) ->
             template.and_then(|message| json_template::text(message, &find, Absent::Blank).ok());
         fallback.user_message = text::shorten(
             message.as_ref().unwrap_or(&fallback.user_message),
-            Fallback::MAX_WORDS,
+            Fallback::MAX_MESSAGE_BYTES,
         )
         .into();
         fallback.next_actions = declared

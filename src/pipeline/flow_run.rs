@@ -14,10 +14,10 @@ use super::request::Request;
 use super::resolve::Resolved;
 use super::steps::Steps;
 use super::{authorize, claim, pins};
-use crate::base::id::{SkillName, Which};
+use crate::base::id::{SkillName, VersionSelector};
 use crate::base::{clock, json};
 use crate::exec::{Definition, Input};
-use crate::flow::{self, Journal, Means};
+use crate::flow::{self, Hooks, Journal};
 use crate::policy::Grants;
 use crate::registry::{Choice, Resolution, Skill, Work};
 use crate::result::{Code, Effect, Failure};
@@ -147,20 +147,20 @@ impl Beginning {
             progress.map(|progress| &*progress.first_run),
         );
 
-        let means = Means {
+        let hooks = Hooks {
             call: |order| steps.make(order),
-            keep: |journal: &Journal| {
+            save_journal: |journal: &Journal| {
                 save(call, progress.map(|progress| progress.to_json(journal)))
             },
-            stop: || steps.stop(),
+            stop_reason: || steps.stop(),
         };
         let journal = progress
             .map(|progress| progress.journal.clone())
             .unwrap_or_default();
-        let report = flow::run(plan, &input.document, skill.output.as_ref(), journal, means).await;
+        let report = flow::run(plan, &input.document, skill.output.as_ref(), journal, hooks).await;
 
         let rest = progress
-            .zip(report.rest.as_ref())
+            .zip(report.resume_from.as_ref())
             .map(|(progress, rest)| progress.to_json(rest));
         let mut ran = summarize(report, progress.is_some());
         ran.observed.hit_inherited_limit = call.request.nesting.limits_time() && steps.is_overdue();
@@ -219,7 +219,7 @@ async fn resume(
                 "`sandbox logs {}` says when. To run it again from its start, use a new key.",
                 earlier.first_run
             ))
-            .unknown()
+            .with_unknown_outcome()
     };
     let supervisor = call.supervisor;
     let key_age = clock::millis(supervisor.host.config()?.results.key_age);
@@ -231,7 +231,7 @@ async fn resume(
         let name = SkillName::try_from(flow.id().to_owned())
             .map_err(|reason| Code::INTERNAL.because(reason))?;
         let lookup = call.lookup(
-            name.with(Which::Exact(earlier.version.clone())),
+            name.with_selector(VersionSelector::Exact(earlier.version.clone())),
             Grants::new(),
         );
         let Resolution { choice, skill } = supervisor
@@ -258,9 +258,9 @@ async fn resume(
 fn summarize(mut report: flow::Report, has_claim: bool) -> Ran {
     // With a claim, a repeat goes on where this run stopped. Without one, it would begin again.
     let can_repeat = if has_claim {
-        report.rest.is_some()
+        report.resume_from.is_some()
     } else {
-        !report.lasts
+        !report.must_not_repeat
     };
     let answer = report.answer.map_err(|failure| Failure {
         retryable: failure.retryable && can_repeat,

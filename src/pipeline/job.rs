@@ -4,7 +4,7 @@
 use super::report::Report;
 use super::request::Request;
 use crate::base::clock;
-use crate::config::keeping::Results;
+use crate::config::retention::Results;
 use crate::policy::access::Caller;
 use crate::result::{CallResult, Code, Failure};
 use crate::store::{Job, Tx};

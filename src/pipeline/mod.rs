@@ -36,4 +36,4 @@ pub(crate) use request::Purpose;
 pub use request::{Request, Target};
 pub use run::{run, run_until};
 pub use sandbox::Sandbox;
-pub use supervisor::{Server, Storage, Supervisor};
+pub use supervisor::{ServerContext, Storage, Supervisor};

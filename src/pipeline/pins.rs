@@ -81,7 +81,7 @@ fn add_published_steps(skill: &Skill, names: &mut Vec<String>) {
             names.push(name.to_string());
         }
     }
-    for part in flow.parts.values() {
-        add_published_steps(part, names);
+    for own in flow.own_skills.values() {
+        add_published_steps(own, names);
     }
 }

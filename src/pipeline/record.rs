@@ -8,7 +8,7 @@ use super::fallback;
 use super::report::Report;
 use super::supervisor::Supervisor;
 use crate::config::Config;
-use crate::config::keeping::Recorded;
+use crate::config::retention::Recorded;
 use crate::exec::Definition;
 use crate::registry::{Comparison, canary};
 use crate::result::{CallResult, Code, Failure, Fallback, Health, Status};

@@ -284,7 +284,7 @@ impl Report {
             warnings: Vec::new(),
             ..self.result.clone()
         };
-        if self.mask.longest() > 0 {
+        if self.mask.max_length() > 0 {
             for content in result
                 .files
                 .iter_mut()
@@ -299,7 +299,7 @@ impl Report {
 
     pub(super) fn storable_payload(&self) -> Option<Json> {
         let payload = self.result.payload.as_ref()?;
-        if self.mask.longest() == 0 {
+        if self.mask.max_length() == 0 {
             return Some(payload.clone());
         }
         let masked = self.mask.document(json::to_string(payload).as_bytes());

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::nesting::Nesting;
 use crate::base::json;
-use crate::manifest::Named;
+use crate::manifest::SkillLabel;
 use crate::policy::Grants;
 use crate::policy::access::Credential;
 use crate::registry::Skill;
@@ -26,7 +26,7 @@ pub enum Target {
     Name(String, Grants),
     /// The front end refused the call. The refusal is still recorded, with the skill's name if its manifest could be
     /// read.
-    Refused(Option<Named>, Failure),
+    Refused(Option<SkillLabel>, Failure),
 }
 
 impl Target {

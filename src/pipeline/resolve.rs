@@ -3,9 +3,9 @@
 use super::call::Call;
 use super::report::Subject;
 use super::request::{Purpose, Target};
-use crate::base::id::{SkillName, Which};
+use crate::base::id::{SkillName, VersionSelector};
 use crate::exec::Definition;
-use crate::manifest::Named;
+use crate::manifest::SkillLabel;
 use crate::policy::Grants;
 use crate::registry::{Choice, Resolution, Skill};
 use crate::result::{Code, Failure};
@@ -33,9 +33,9 @@ pub async fn resolve(
 ) -> (Subject, Result<Resolved, Failure>) {
     match target {
         Target::Loaded(skill) => {
-            let named = Named {
+            let named = SkillLabel {
                 id: skill.id().into(),
-                ..skill.definition.source.named()
+                ..skill.definition.source.label()
             };
             (
                 subject_of(named),
@@ -68,7 +68,7 @@ pub async fn resolve(
     }
 }
 
-fn subject_of(named: Named) -> Subject {
+fn subject_of(named: SkillLabel) -> Subject {
     Subject {
         choice: Choice::of_path(&named),
         skill_id: Some(named.id),
@@ -113,7 +113,7 @@ async fn by_name(
 /// Only an ordinary call for the stable version goes to a standby. A flow keeps the versions that it began with.
 fn standby(call: &Call, name: &SkillName, skill: &Definition) -> Option<SkillName> {
     let request = call.request;
-    if name.which != Which::Stable
+    if name.selector != VersionSelector::Stable
         || request.purpose != Purpose::Ordinary
         || request.nesting.pins.is_some()
     {

@@ -131,7 +131,7 @@ impl Attempts<'_> {
             }
             // Its work may have happened, so the caller is told not to repeat it.
             Err(failure) if effect == Effect::Unknown && !self.skill.manifest().idempotent => {
-                Err(failure.unknown())
+                Err(failure.with_unknown_outcome())
             }
             Err(failure) => Err(failure),
         };

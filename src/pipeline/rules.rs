@@ -12,7 +12,7 @@ use crate::config;
 use crate::config::rules::Rule;
 use crate::exec::{Definition, Input};
 use crate::result::{CallResult, Code, Failure};
-use crate::store::{Kind, Record, Streak, Tx, key_of};
+use crate::store::{Kind, Record, RuleState, Tx, key_of};
 
 /// A precheck skill that failed. A rule had it called before the requested skill.
 pub struct FailedPrecheck {
@@ -40,7 +40,7 @@ pub async fn precheck(
             continue;
         };
         let key = streak_key(rule, requested);
-        let streak = store.read(move |tx| tx.streak(&key)).await?;
+        let streak = store.read(move |tx| tx.rule_state(&key)).await?;
         if !is_active(rule, &streak, clock::now()) {
             continue;
         }
@@ -97,7 +97,7 @@ pub fn count_error(
     {
         let key = streak_key(rule, skill);
         let now = clock::now();
-        let mut streak = tx.streak(&key)?;
+        let mut streak = tx.rule_state(&key)?;
         if add_error(rule, &mut streak, now) {
             let reason = format!(
                 "{} {} times within {}",
@@ -118,7 +118,7 @@ pub fn count_error(
                 ..record.with(details)
             })?;
         }
-        tx.set_streak(&key, &streak)?;
+        tx.set_rule_state(&key, &streak)?;
     }
     Ok(())
 }
@@ -136,17 +136,17 @@ fn streak_key(rule: &Rule, skill: &Definition) -> String {
 
 /// How long a rule stays active after it fires.
 fn active_ms(rule: &Rule) -> i64 {
-    millis(rule.lasts.unwrap_or(rule.within))
+    millis(rule.duration.unwrap_or(rule.within))
 }
 
-fn is_active(rule: &Rule, streak: &Streak, now: i64) -> bool {
+fn is_active(rule: &Rule, streak: &RuleState, now: i64) -> bool {
     streak
         .fired
         .is_some_and(|fired| (now - fired).abs() < active_ms(rule))
 }
 
 /// Adds one error to the streak, and returns whether the rule fires. No errors are counted while the rule is active.
-fn add_error(rule: &Rule, streak: &mut Streak, now: i64) -> bool {
+fn add_error(rule: &Rule, streak: &mut RuleState, now: i64) -> bool {
     if is_active(rule, streak, now) {
         return false;
     }
@@ -156,9 +156,9 @@ fn add_error(rule: &Rule, streak: &mut Streak, now: i64) -> bool {
     streak.times.push_back(now);
     let is_full = streak.times.len() >= rule.count.get().into();
     if is_full {
-        *streak = Streak {
+        *streak = RuleState {
             fired: Some(now),
-            ..Streak::default()
+            ..RuleState::default()
         };
     }
     is_full
@@ -173,7 +173,7 @@ mod tests {
         let rule: Rule =
             toml::from_str("skill = 'a'\ncode = 'X'\ncount = 3\nwithin = '100ms'\nfor = '1s'")
                 .unwrap();
-        let mut streak = Streak::default();
+        let mut streak = RuleState::default();
         let times = [0, 60, 100, 159, 160, 161, 162, 1159, 1160, 1161];
         let fired = Vec::from_iter(
             times

@@ -89,7 +89,7 @@ fn run_nested<'a>(
 ) -> BoxFuture<'a, CallResult> {
     match request.nesting.count() {
         Ok(()) => Box::pin(run(supervisor, target, request, cancel)),
-        Err(refusal) => Box::pin(std::future::ready(CallResult::of(refusal))),
+        Err(refusal) => Box::pin(std::future::ready(CallResult::from_failure(refusal))),
     }
 }
 
@@ -235,7 +235,7 @@ async fn finish(
 /// All that an ended call changes in the store, in one transaction. Returns the alert that it raised, if any.
 fn commit(tx: &Tx, report: &Report, recording: &Recording) -> Result<Option<Alert>, Failure> {
     let alert = record::alert(tx, &report.result)?;
-    tx.end(&report.result.execution_id)?;
+    tx.mark_ended(&report.result.execution_id)?;
     if !recording.is_counted && !report.is_waiting_job() {
         tx.append_call(report.to_record(alert.clone()), &report.attempts)?;
     }

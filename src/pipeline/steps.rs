@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::call::Call;
 use super::nesting::Pins;
 use super::request::{Request, Target};
-use crate::flow::{Answer, Order};
+use crate::flow::{StepCall, StepOutcome};
 use crate::manifest::plan::{self, Action, Callee, Step};
 use crate::registry::{Flow, Skill};
 use crate::result::{CallResult, Code, Failure};
@@ -65,13 +65,13 @@ impl<'a> Steps<'a> {
 
     pub async fn make(
         &self,
-        Order {
+        StepCall {
             step,
             action,
             input,
-            undoes,
-        }: Order<'_>,
-    ) -> Answer {
+            is_undo,
+        }: StepCall<'_>,
+    ) -> StepOutcome {
         let skill = self.check_undo(step).and_then(|()| self.skill(action));
         let is_idempotent = skill
             .as_ref()
@@ -90,7 +90,7 @@ impl<'a> Steps<'a> {
             key_of(&(
                 run,
                 &step.id.value,
-                undoes,
+                is_undo,
                 is_idempotent.then(|| input.hash()),
             ))
         });
@@ -100,7 +100,7 @@ impl<'a> Steps<'a> {
         nesting.timeout = action.timeout;
         nesting.retry = action.retry.as_ref().map(|retry| retry.value);
         let mut cancel = self.call.cancel.clone();
-        if undoes && !nesting.is_undo {
+        if is_undo && !nesting.is_undo {
             // An undo runs even if the flow was cancelled or is overdue.
             cancel = CancellationToken::new();
             nesting.is_undo = true;
@@ -119,7 +119,7 @@ impl<'a> Steps<'a> {
     fn skill(&self, action: &Action) -> Result<&Skill, Failure> {
         let found = match &action.skill.value {
             Callee::Published(name) => self.pins.get(&name.to_string()),
-            Callee::Own(path) => self.flow.parts.get(path),
+            Callee::Own(path) => self.flow.own_skills.get(path),
         };
         found.ok_or_else(|| {
             Code::SKILL_NOT_FOUND.because(format!(
@@ -150,7 +150,7 @@ impl<'a> Steps<'a> {
 }
 
 /// Works out whether a step's call left work that must not be done twice.
-fn answer(mut result: CallResult, is_idempotent: bool) -> Answer {
+fn answer(mut result: CallResult, is_idempotent: bool) -> StepOutcome {
     // For a step that is itself a flow: whether one of its own steps succeeded and was not undone.
     let has_lasting_steps = result.steps.iter().any(|step| {
         step.status == "success" && step.undo.as_ref().is_none_or(|undo| undo.code.is_some())
@@ -162,7 +162,7 @@ fn answer(mut result: CallResult, is_idempotent: bool) -> Answer {
         has_lasting_steps && result.steps.iter().all(|step| step.code.is_none())
     };
     if is_in_doubt && !is_idempotent {
-        result.error = result.error.map(Failure::unknown);
+        result.error = result.error.map(Failure::with_unknown_outcome);
     }
     let has_worked = has_lasting_steps
         || result
@@ -173,8 +173,8 @@ fn answer(mut result: CallResult, is_idempotent: bool) -> Answer {
         .fallback
         .as_ref()
         .is_some_and(|fallback| fallback.skill_id.is_some());
-    Answer {
-        lasts: (has_worked && !is_idempotent) || has_fallback_skill,
+    StepOutcome {
+        must_not_repeat: (has_worked && !is_idempotent) || has_fallback_skill,
         result,
     }
 }

@@ -21,14 +21,14 @@ pub struct Supervisor {
     pub host: Arc<Host>,
     pub registry: Registry,
     pub limiter: ConcurrencyLimiter,
-    pub(super) server: Option<Server>,
+    pub(super) server: Option<ServerContext>,
     storage: Storage,
     store: OnceLock<Result<Store, Failure>>,
     counts: SuccessCounts,
 }
 
 /// What a server adds to the pipeline.
-pub struct Server {
+pub struct ServerContext {
     pub observer: Observer,
     pub machine_memory: u64,
 }
@@ -51,11 +51,11 @@ impl Supervisor {
         Self::assemble(Host::new(runner, home), storage, None)
     }
 
-    pub fn for_server(host: Host, server: Server) -> Self {
+    pub fn for_server(host: Host, server: ServerContext) -> Self {
         Self::assemble(host, Storage::Everything, Some(server))
     }
 
-    fn assemble(host: Host, storage: Storage, server: Option<Server>) -> Self {
+    fn assemble(host: Host, storage: Storage, server: Option<ServerContext>) -> Self {
         let host = Arc::new(host);
         let max_loaded = if server.is_some() {
             usize::MAX
@@ -79,7 +79,7 @@ impl Supervisor {
             return Ok(None);
         }
         let store = self.store.get_or_init(|| {
-            let home = self.host.home.as_ref().ok_or_else(store::homeless)?;
+            let home = self.host.home.as_ref().ok_or_else(store::no_state_folder)?;
             // If the configuration cannot be read no call will run, and their refusals are recorded in SQLite.
             let config = self.host.config().unwrap_or_default();
             Store::start(Database::configured(home.state.clone(), &config)?)
@@ -89,7 +89,7 @@ impl Supervisor {
 
     /// The store, for work that makes no sense without one.
     pub fn required_store(&self) -> Result<&Store, Failure> {
-        self.store()?.ok_or_else(store::homeless)
+        self.store()?.ok_or_else(store::no_state_folder)
     }
 
     /// Where this skill's health, claims and state are kept.

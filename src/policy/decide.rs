@@ -19,18 +19,18 @@ const OWN_VARIABLES: [&str; 3] = ["SANDBOX_STORE", "SANDBOX_REDIS", "SANDBOX_TOK
 
 impl Grants {
     /// What a skill gets that asks for these limits and needs. A request that nothing covers is `GRANT_REQUIRED`.
-    pub(crate) fn settle(&self, asked: &Limits, needs: &Needs) -> Result<Granted, Failure> {
+    pub(crate) fn decide(&self, asked: &Limits, needs: &Needs) -> Result<Granted, Failure> {
         let invalid = |message| Code::INVALID_CONFIG.because(message);
         let policy = self
             .load_policy(&mut self.policy_files.clone())
             .map_err(invalid)?;
         let mut set_limits = self.limits().map_err(invalid)?;
-        let grants = self.given.grants().map_err(invalid)?;
-        let mut granted = Granted::new(&policy, &self.given, &grants).map_err(invalid)?;
+        let grants = self.settings.grants().map_err(invalid)?;
+        let mut granted = Granted::new(&policy, &self.settings, &grants).map_err(invalid)?;
         let mut offers = policy.on_request.clone();
         if self.on_request {
             offers.extend(as_offers(grants, &granted));
-            granted = Granted::new(&policy, &self.given, &[]).map_err(invalid)?;
+            granted = Granted::new(&policy, &self.settings, &[]).map_err(invalid)?;
             for (limit, max) in set_limits.clone().iter() {
                 let wanted = asked.get(limit).unwrap_or(policy.limits.amount(limit));
                 set_limits.set(limit, wanted.min(max));
@@ -60,8 +60,8 @@ impl Grants {
     }
 
     /// What a program with no manifest gets.
-    pub(crate) fn unasked(&self) -> Result<Granted, Failure> {
-        self.settle(&Limits::default(), &Needs::default())
+    pub(crate) fn decide_without_manifest(&self) -> Result<Granted, Failure> {
+        self.decide(&Limits::default(), &Needs::default())
     }
 }
 

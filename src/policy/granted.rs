@@ -10,7 +10,7 @@ use super::file::{HealthRules, Policy, RecoveryCaps};
 use super::hosts::Hosts;
 use super::path::GrantedPath;
 use super::runtime::Runtime;
-use super::settings::Given;
+use super::settings::SkillSettings;
 use crate::base::id::SkillId;
 use crate::base::limits::Limits;
 use crate::base::names::{ClientName, Variable};
@@ -49,9 +49,13 @@ pub struct Reach {
 }
 
 impl Granted {
-    /// What `policy` and `given` give a program that asks for nothing, with `grants` in place of those in `given`.
-    pub fn new(policy: &Policy, given: &Given, grants: &[Grant]) -> Result<Self, String> {
-        let weakest = if given.allow_weak_isolation {
+    /// What `policy` and `settings` give a program that asks for nothing, with `grants` in place of those in `settings`.
+    pub fn new(
+        policy: &Policy,
+        settings: &SkillSettings,
+        grants: &[Grant],
+    ) -> Result<Self, String> {
+        let weakest = if settings.allow_weak_isolation {
             Level::Weak
         } else {
             Level::Landlock
@@ -75,11 +79,11 @@ impl Granted {
             state: false,
             api: false,
         };
-        granted.health.overlay(&given.health);
+        granted.health.overlay(&settings.health);
         for grant in grants {
             granted.add(grant.clone())?;
         }
-        for folder in &given.runtime {
+        for folder in &settings.runtime {
             let (runtime, paths) = Runtime::find(folder)?;
             granted.runtimes.push(runtime);
             granted

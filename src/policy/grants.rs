@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{self, Component, Path, PathBuf};
 
 use super::file::{Policy, PolicyFiles};
-use super::settings::{Given, Terms};
+use super::settings::{SkillSettings, Terms};
 use crate::base::limits::{Key, Limit, Limits};
 use crate::manifest::folder::Folder;
 use crate::manifest::grant::GrantKind;
@@ -14,7 +14,7 @@ use crate::result::{Code, Failure};
 /// flags. Mistakes are reported when a skill is loaded, as `INVALID_CONFIG`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Grants {
-    pub(crate) given: Given,
+    pub(crate) settings: SkillSettings,
     /// Each limit's key, with its amount as it was written.
     pub(crate) limit_flags: Vec<(String, String)>,
     pub(crate) policy_files: PolicyFiles,
@@ -31,7 +31,7 @@ impl Grants {
 
     /// Uses `default`, `strict`, `edge`, or a file whose path holds a `/` or ends in `.toml`.
     pub fn file(mut self, name_or_file: impl Into<PathBuf>) -> Self {
-        self.given.policy = Some(name_or_file.into());
+        self.settings.policy = Some(name_or_file.into());
         self
     }
 
@@ -44,7 +44,7 @@ impl Grants {
     /// Shows a venv, or a pyenv, uv, nvm or conda prefix, read-only and first on `PATH`. A venv's
     /// base interpreter comes with it.
     pub fn runtime(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.given.runtime.push(folder.into());
+        self.settings.runtime.push(folder.into());
         self
     }
 
@@ -102,12 +102,12 @@ impl Grants {
     /// Runs even on a host with neither user namespaces nor Landlock, where a skill can open whatever
     /// its user can. A policy that demands a level still holds.
     pub fn allow_weak_isolation(mut self) -> Self {
-        self.given.allow_weak_isolation = true;
+        self.settings.allow_weak_isolation = true;
         self
     }
 
     fn allow(mut self, kind: GrantKind, value: impl Into<OsString>) -> Self {
-        self.given.allow(kind, value);
+        self.settings.allow(kind, value);
         self
     }
 
@@ -118,7 +118,7 @@ impl Grants {
 
     /// Every limit that is set.
     pub(crate) fn limits(&self) -> Result<Limits, String> {
-        let mut limits = self.given.limits.clone();
+        let mut limits = self.settings.limits.clone();
         for (key, written) in &self.limit_flags {
             let Key(Some(limit)) = Key::try_from(key.clone())? else {
                 limits.rate = Some(
@@ -143,48 +143,51 @@ impl Grants {
 
     pub(crate) fn load_policy(&self, files: &mut PolicyFiles) -> Result<Policy, String> {
         Policy::load(
-            self.given.policy.as_deref().unwrap_or(Path::new("default")),
+            self.settings
+                .policy
+                .as_deref()
+                .unwrap_or(Path::new("default")),
             files,
         )
     }
 
     /// These grants as terms, which mean the same from any folder and after the policy's file has gone.
-    pub(crate) fn pin(&self) -> Result<Terms, String> {
+    pub(crate) fn to_terms(&self) -> Result<Terms, String> {
         let mut pinned = self.clone();
-        pinned.given.change_paths(storable_path)?;
-        pinned.given.limits = self.limits()?;
+        pinned.settings.change_paths(storable_path)?;
+        pinned.settings.limits = self.limits()?;
         let mut policy_files = PolicyFiles::new();
         pinned.load_policy(&mut policy_files)?;
         Ok(Terms {
-            grants: pinned.given,
+            grants: pinned.settings,
             policy_files,
             ..Terms::default()
         })
     }
 
     /// What a published version gets: its terms, then `config.toml`, then these flags.
-    pub(crate) fn over(&self, terms: &Terms, configured: Option<&Given>) -> Self {
+    pub(crate) fn for_release(&self, terms: &Terms, configured: Option<&SkillSettings>) -> Self {
         let mut all = Self {
-            given: terms.grants.clone(),
+            settings: terms.grants.clone(),
             limit_flags: self.limit_flags.clone(),
             policy_files: terms.policy_files.clone(),
             on_request: false,
         };
-        for given in configured.into_iter().chain([&self.given]) {
-            if given.policy.is_some() {
+        for settings in configured.into_iter().chain([&self.settings]) {
+            if settings.policy.is_some() {
                 all.policy_files.clear();
             }
-            all.given.add(given);
+            all.settings.add(settings);
         }
-        all.given.health = configured
-            .map(|given| given.health.clone())
+        all.settings.health = configured
+            .map(|settings| settings.health.clone())
             .unwrap_or_default();
         all
     }
 
     /// Refuses a granted path that goes through a symlink of the skill in `folder`.
     pub(crate) fn check_paths(&self, folder: &Folder) -> Result<(), Failure> {
-        self.given.granted_paths().try_for_each(|path| {
+        self.settings.granted_paths().try_for_each(|path| {
             folder.check_not_redirected(path).map_err(|reason| {
                 Code::INVALID_CONFIG.because(format!("cannot grant {}: {reason}", path.display()))
             })

@@ -15,11 +15,11 @@ use crate::base::id::SkillName;
 use crate::base::limits::Limits;
 use crate::manifest::grant::{Grant, GrantKind, ValueType, flag};
 use crate::manifest::needs::KeyIndex;
-use crate::manifest::recovery::{Share, Sla};
+use crate::manifest::recovery::{Fraction, Sla};
 
 /// One `[skills."ID"]` table of `config.toml`, or the same from flags.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Given {
+pub struct SkillSettings {
     pub policy: Option<PathBuf>,
     pub runtime: Vec<PathBuf>,
     /// Each kind's values as they were written. They are checked when a skill is loaded. No list is empty.
@@ -32,7 +32,7 @@ pub struct Given {
     pub sla: Option<Sla>,
     pub standby: Option<SkillName>,
     /// What the skill's score in a search is multiplied by.
-    pub weight: Option<Share>,
+    pub weight: Option<Fraction>,
 }
 
 /// All that the operator set when publishing one version. It is stored.
@@ -40,7 +40,7 @@ pub struct Given {
 #[serde(default)]
 pub struct Terms {
     #[serde(rename = "grants")]
-    pub grants: Given,
+    pub grants: SkillSettings,
     /// The text that the policy's files had at publishing.
     #[serde(rename = "policy_files")]
     pub policy_files: PolicyFiles,
@@ -55,7 +55,7 @@ pub struct Terms {
     pub share_duplicates: bool,
 }
 
-impl Given {
+impl SkillSettings {
     /// Adds a grant. The value of a switch is empty.
     pub fn allow(&mut self, kind: GrantKind, value: impl Into<OsString>) {
         let values = self.allowed.entry(kind).or_default();
@@ -152,7 +152,7 @@ impl Given {
     }
 }
 
-impl Serialize for Given {
+impl Serialize for SkillSettings {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         let mut table = to.serialize_map(None)?;
         table.serialize_entry("policy", &self.policy)?;
@@ -173,13 +173,13 @@ impl Serialize for Given {
     }
 }
 
-impl<'de> Deserialize<'de> for Given {
+impl<'de> Deserialize<'de> for SkillSettings {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         from.deserialize_map(Self::default())
     }
 }
 
-impl<'de> Visitor<'de> for Given {
+impl<'de> Visitor<'de> for SkillSettings {
     type Value = Self;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -256,13 +256,16 @@ mod tests {
     fn each_kind_is_asked_for_given_and_stored_alike() {
         for &kind in GrantKind::ALL {
             let asked = parse::<Needs>(kind.syntax().need, kind).all();
-            let given: Given = parse(kind.syntax().setting, kind);
+            let settings: SkillSettings = parse(kind.syntax().setting, kind);
             assert_eq!(Vec::from_iter(asked.iter().map(Grant::kind)), [kind]);
-            assert_eq!(given.grants().unwrap(), asked);
-            assert_eq!(given.flags(), [kind.flag(&asked[0].value())]);
+            assert_eq!(settings.grants().unwrap(), asked);
+            assert_eq!(settings.flags(), [kind.flag(&asked[0].value())]);
 
-            let stored = serde_json::to_string(&given).unwrap();
-            assert_eq!(serde_json::from_str::<Given>(&stored).unwrap(), given);
+            let stored = serde_json::to_string(&settings).unwrap();
+            assert_eq!(
+                serde_json::from_str::<SkillSettings>(&stored).unwrap(),
+                settings
+            );
         }
     }
 }

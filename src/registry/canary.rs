@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::base::digest::sha256;
 use crate::base::{clock, stats};
 use crate::result::Failure;
-use crate::store::{Canary, Kind, Record, Sample, Tx};
+use crate::store::{Canary, Kind, LatencySample, Record, Tx};
 
 /// A canary is not judged on fewer calls than this. Half as many are enough for a p95, or for `stable` to be compared
 /// with.
@@ -34,7 +34,12 @@ pub fn takes_call(canary: &Canary, id: &str, user: Option<&str>) -> bool {
 }
 
 /// Adds a call of `version` to the comparison. The canary is then withdrawn, or given a larger share, if that is due.
-pub fn add_sample(tx: &Tx, id: &str, version: &Version, sample: Sample) -> Result<(), Failure> {
+pub fn add_sample(
+    tx: &Tx,
+    id: &str,
+    version: &Version,
+    sample: LatencySample,
+) -> Result<(), Failure> {
     let Some(mut aliases) = tx.aliases(id)? else {
         return Ok(());
     };
@@ -43,10 +48,10 @@ pub fn add_sample(tx: &Tx, id: &str, version: &Version, sample: Sample) -> Resul
     };
 
     if *version == canary.version {
-        Canary::add(&mut canary.own, sample);
+        Canary::add_sample(&mut canary.own, sample);
         canary.calls = canary.calls.saturating_add(1);
     } else if *version == aliases.stable {
-        Canary::add(&mut canary.stable, sample);
+        Canary::add_sample(&mut canary.stable, sample);
     }
     match judge(canary, clock::now()) {
         Verdict::Stay => {}
@@ -105,7 +110,7 @@ fn judge(canary: &Canary, now: i64) -> Verdict {
 
 /// By how many standard errors the canary fails more often than `stable`, and the reason to give if it is withdrawn for
 /// that.
-fn error_score(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) {
+fn error_score(own: &VecDeque<LatencySample>, stable: &VecDeque<LatencySample>) -> (f64, String) {
     let [(failed, calls), (stable_failed, stable_calls)] = [own, stable].map(|samples| {
         (
             samples.iter().filter(|sample| sample.is_none()).count() as f64,
@@ -132,7 +137,10 @@ fn error_score(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, Strin
 
 /// By how many standard errors the canary's share of slow calls exceeds 5%, and the reason to give if it is withdrawn
 /// for that.
-fn slowness_score(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, String) {
+fn slowness_score(
+    own: &VecDeque<LatencySample>,
+    stable: &VecDeque<LatencySample>,
+) -> (f64, String) {
     let (Some(canary_p95), Some(stable_p95)) = (p95(own), p95(stable)) else {
         return (f64::MIN, String::new());
     };
@@ -148,7 +156,7 @@ fn slowness_score(own: &VecDeque<Sample>, stable: &VecDeque<Sample>) -> (f64, St
     )
 }
 
-fn p95(samples: &VecDeque<Sample>) -> Option<u32> {
+fn p95(samples: &VecDeque<LatencySample>) -> Option<u32> {
     let times = samples.iter().flatten().map(|time| f64::from(*time));
     if times.clone().count() < MIN_SAMPLES / 2 {
         return None;
@@ -177,8 +185,8 @@ mod tests {
         let mut trial = || {
             let mut canary = canary(50);
             (0..120).any(|_| {
-                Canary::add(&mut canary.own, draw(own));
-                Canary::add(&mut canary.stable, draw(stable));
+                Canary::add_sample(&mut canary.own, draw(own));
+                Canary::add_sample(&mut canary.stable, draw(stable));
                 matches!(judge(&canary, 0), Verdict::Withdraw(_))
             })
         };

@@ -8,10 +8,10 @@ use super::cache::Cache;
 use super::canary;
 use super::served::{Served, Standbys};
 use super::skill::{Origin, Skill};
-use crate::base::id::{SkillName, Which};
+use crate::base::id::{SkillName, VersionSelector};
 use crate::base::sync::offload;
 use crate::exec::{Host, Published, Warmup};
-use crate::manifest::{Named, Source};
+use crate::manifest::{SkillLabel, Source};
 use crate::policy::Grants;
 use crate::policy::access::Caller;
 use crate::result::{Code, Failure};
@@ -114,10 +114,10 @@ impl Registry {
                 .is_none()
             {
                 let skill = served?;
-                if !name.which.fits(skill.definition.version()) {
+                if !name.selector.matches(skill.definition.version()) {
                     return Err(Code::SKILL_NOT_FOUND.because(format!("there is no {name}")));
                 }
-                *choice = Choice::of_path(&skill.definition.source.named());
+                *choice = Choice::of_path(&skill.definition.source.label());
                 return Ok(skill);
             }
         }
@@ -137,11 +137,11 @@ impl Registry {
             canary,
         } = store.read(move |tx| candidates(tx, &shared)).await?;
         choice.aliases = Some(aliases.in_use());
-        choice.comparison = match lookup.name.which {
+        choice.comparison = match lookup.name.selector {
             _ if aliases.canary.is_none() => None,
-            Which::Stable if !lookup.wants_canary => Some(Comparison::Assigned),
-            Which::Stable | Which::Canary => Some(Comparison::Requested),
-            Which::Exact(_) | Which::Highest(_) => None,
+            VersionSelector::Stable if !lookup.wants_canary => Some(Comparison::Assigned),
+            VersionSelector::Stable | VersionSelector::Canary => Some(Comparison::Requested),
+            VersionSelector::Exact(_) | VersionSelector::Highest(_) => None,
         };
         let Some(canary) = canary else {
             return self.load(store, &aliases, named, &lookup, choice).await;
@@ -243,7 +243,7 @@ impl Registry {
 
 impl Choice {
     /// For a skill that is not published.
-    pub fn of_path(named: &Named) -> Self {
+    pub fn of_path(named: &SkillLabel) -> Self {
         Self {
             version: Some(named.version.clone()),
             path: Some(named.path.clone()),
@@ -268,7 +268,7 @@ pub fn open_release(
                 release.name()
             ))
     })?;
-    let grants = flags.over(
+    let grants = flags.for_release(
         &release.terms,
         host.config()?.skills.get(&source.manifest.id),
     );
@@ -278,22 +278,25 @@ pub fn open_release(
 fn candidates(tx: &Tx, lookup: &Lookup) -> Result<Candidates, Failure> {
     let Lookup { name, caller, .. } = lookup;
     let aliases = if caller.is_admin() {
-        tx.known(&name.id)?
+        tx.require_aliases(&name.id)?
     } else {
-        tx.known_quietly(&name.id)?
+        tx.require_aliases_without_hint(&name.id)?
     };
     if let Some(pinned) = &lookup.pinned {
-        let named = tx.find(&name.with(Which::Exact(pinned.clone())), &aliases)?;
+        let named = tx.find_release(
+            &name.with_selector(VersionSelector::Exact(pinned.clone())),
+            &aliases,
+        )?;
         return Ok(Candidates {
             aliases,
             named,
             canary: None,
         });
     }
-    let named = tx.find(name, &aliases)?;
+    let named = tx.find_release(name, &aliases)?;
     let canary = match &aliases.canary {
         Some(canary)
-            if name.which == Which::Stable
+            if name.selector == VersionSelector::Stable
                 && (lookup.wants_canary
                     || canary::takes_call(canary, &named.skill_id, caller.user.as_deref())) =>
         {

@@ -30,7 +30,7 @@ pub enum Work {
 
 pub struct Flow {
     /// The skills in the flow's own folder, by their paths as its steps write them.
-    pub parts: BTreeMap<String, Skill>,
+    pub own_skills: BTreeMap<String, Skill>,
     pub deadline: Option<Duration>,
 }
 
@@ -73,16 +73,16 @@ impl Skill {
         warmup: Warmup,
     ) -> Result<Self, Failure> {
         source.plan.as_ref().map_or(Ok(()), Plan::check)?;
-        let parts = std::mem::take(&mut source.parts);
+        let own_skills = std::mem::take(&mut source.own_skills);
         grants.check_paths(&source.folder)?;
-        let granted = grants.settle(&source.manifest.limits, &source.manifest.needs)?;
+        let granted = grants.decide(&source.manifest.limits, &source.manifest.needs)?;
         // Before the schemas, so that a sandbox is built while they compile.
         let work = match &source.plan {
             None => Work::Leaf(Executor::load(&source, &granted, host, warmup)?),
             Some(plan) => {
                 // A flow is refused the same grants as a program, even if none of its steps would get them.
                 Layout::new(&granted, Some(&source.folder.path), host)?;
-                Work::Flow(Flow::load(plan, parts, &names, grants, host)?)
+                Work::Flow(Flow::load(plan, own_skills, &names, grants, host)?)
             }
         };
         let input = source.input_schema()?;
@@ -126,7 +126,7 @@ impl Skill {
     pub(super) fn shrink(&self) -> bool {
         match &*self.work {
             Work::Leaf(executor) => executor.shrink(),
-            Work::Flow(flow) => flow.parts.values().filter(|part| part.shrink()).count() > 0,
+            Work::Flow(flow) => flow.own_skills.values().filter(|own| own.shrink()).count() > 0,
         }
     }
 
@@ -144,16 +144,16 @@ impl Skill {
 impl Flow {
     fn load(
         plan: &Plan,
-        parts: BTreeMap<String, Source>,
+        own_skills: BTreeMap<String, Source>,
         names: &Names,
         grants: &Grants,
         host: &Host,
     ) -> Result<Self, Failure> {
-        let load = |(path, part): (String, Source)| {
-            let names = names.of_part(&path, &part);
+        let load = |(path, own): (String, Source)| {
+            let names = names.of_own_skill(&path, &own);
             Ok((
                 path,
-                Skill::assemble(Origin::Path, part, names, grants, host, Warmup::OnFirstCall)?,
+                Skill::assemble(Origin::Path, own, names, grants, host, Warmup::OnFirstCall)?,
             ))
         };
         // When the grants are shared by many skills, `--timeout` is only the maximum that each may ask for, not a
@@ -163,7 +163,7 @@ impl Flow {
             _ => None,
         };
         Ok(Self {
-            parts: parts
+            own_skills: own_skills
                 .into_iter()
                 .map(load)
                 .collect::<Result<_, Failure>>()?,

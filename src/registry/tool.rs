@@ -1,4 +1,4 @@
-//! Presents a skill as a tool that a model can call, for MCP and for the catalogue.
+//! Presents a skill as a tool that a model can call, for MCP and for the catalog.
 
 use serde_json::{Value, json};
 

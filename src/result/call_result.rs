@@ -132,7 +132,7 @@ pub struct Fallback {
 impl Fallback {
     pub(crate) const HANDLER: &str = "handler";
     /// The maximum length of `user_message`, in bytes.
-    pub(crate) const MAX_WORDS: usize = 4096;
+    pub(crate) const MAX_MESSAGE_BYTES: usize = 4096;
 
     pub(crate) fn new(tier: &str, user_message: String) -> Self {
         Self {
@@ -311,7 +311,7 @@ impl CallResult {
     }
 
     /// The result for a failure that happened outside any call.
-    pub(crate) fn of(failure: Failure) -> Self {
+    pub(crate) fn from_failure(failure: Failure) -> Self {
         let mut result = Self::begin();
         result.conclude(Err(failure));
         result

@@ -140,7 +140,7 @@ impl Failure {
     }
 
     /// Marks that the call's work may have happened, so that the call is not made again.
-    pub(crate) fn unknown(mut self) -> Self {
+    pub(crate) fn with_unknown_outcome(mut self) -> Self {
         // A skill's own details can be any JSON.
         if let Some(other) = self.details.take_if(|details| !details.is_object()) {
             self.details = Some(Box::new(json!({"details": other})));

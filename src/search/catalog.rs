@@ -1,11 +1,11 @@
-//! Writes the catalogue of skills: for people, for a prompt, or as tool definitions. The skills wrote its text, so that
+//! Writes the catalog of skills: for people, for a prompt, or as tool definitions. The skills wrote its text, so that
 //! text must not be able to begin a line, or hide a link from a person behind other words.
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::admin::AdminSession;
-use crate::admin::catalogue::Listing;
+use crate::admin::catalog::Listing;
 use crate::base::{json, text};
 use crate::registry::card::Card;
 use crate::registry::tool;
@@ -34,7 +34,7 @@ struct Page {
     card: Card,
 }
 
-/// The catalogue of the skills that the caller may call. A skill whose files cannot be read is left out, with a
+/// The catalog of the skills that the caller may call. A skill whose files cannot be read is left out, with a
 /// warning.
 pub fn write(
     session: &AdminSession,
@@ -53,7 +53,7 @@ pub fn write(
             listing,
         })
     });
-    let as_json = |all: Value| json::harmless(&format!("{all:#}\n"));
+    let as_json = |all: Value| json::escape_controls(&format!("{all:#}\n"));
     Ok(match format {
         Format::Markdown => pages.fold("# Skills\n".into(), |all, page| all + &page.for_people()),
         Format::Prompt => pages.fold("# Skills\n\nCall a skill by its id, with JSON that meets its input's schema. Keep within its boundary.\n".into(), |all, page| all + &page.for_a_prompt()),
@@ -213,7 +213,7 @@ fn one_line(text: &str) -> String {
 /// JSON that [`one_line`] leaves as it is.
 fn one_line_json(value: &Value) -> String {
     let mut line = String::new();
-    for character in json::harmless(&value.to_string()).chars() {
+    for character in json::escape_controls(&value.to_string()).chars() {
         if character.is_whitespace() && (character != ' ' || line.ends_with(' ')) {
             line += &format!("\\u{:04x}", u32::from(character));
         } else {

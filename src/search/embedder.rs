@@ -103,7 +103,7 @@ impl Embedder {
             Some(_) => client_builder()
                 .build()
                 .map(Self::Endpoint)
-                .map_err(|error| text::cause(&error)),
+                .map_err(|error| text::root_cause(&error)),
             #[cfg(feature = "model")]
             None => sandbox_model::Model::load(&session.store.folder().join(FOLDER))
                 .map(|model| Self::Local(model.into())),
@@ -186,14 +186,17 @@ fn call_endpoint(
         let is_refusal = error
             .status()
             .is_some_and(|status| [400, 413, 422].contains(&status.as_u16()));
-        let message = describe(&format!("failed: {}", text::cause(&error.without_url())));
+        let message = describe(&format!(
+            "failed: {}",
+            text::root_cause(&error.without_url())
+        ));
         if is_refusal {
             EmbedError::Refused(message)
         } else {
             EmbedError::Unavailable(message)
         }
     })?;
-    let body = body.map_err(|error| describe(&format!("failed: {}", text::cause(&*error))))?;
+    let body = body.map_err(|error| describe(&format!("failed: {}", text::root_cause(&*error))))?;
     let Embeddings { mut data } =
         serde_json::from_slice(&body).map_err(|_| describe("did not answer with embeddings"))?;
     data.sort_by_key(|one| one.index);

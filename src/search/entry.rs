@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use crate::base::id::SkillName;
-use crate::manifest::blurb::Blurb;
+use crate::manifest::search_metadata::SearchMetadata;
 
 pub struct Entry {
     pub name: SkillName,
     pub description: Option<String>,
-    pub blurb: Blurb,
+    pub search_metadata: SearchMetadata,
     /// The permissions that a caller must hold to find the skill.
     pub permissions: BTreeSet<String>,
 }

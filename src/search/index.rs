@@ -50,7 +50,10 @@ impl IndexCache {
         session: &AdminSession,
         folders_edition: u64,
     ) -> Result<Arc<Index>, Failure> {
-        let edition = Some((session.store.look(|tx| tx.edition())?, folders_edition));
+        let edition = Some((
+            session.store.read_or_empty(|tx| tx.catalog_revision())?,
+            folders_edition,
+        ));
         if self.index.edition != edition {
             let listings = AdminSession {
                 caller: Caller::ourselves(),
@@ -60,7 +63,7 @@ impl IndexCache {
             .into_iter();
             let entries = Vec::from_iter(listings.filter_map(|listing| {
                 Some(Entry {
-                    blurb: listing.blurb(),
+                    search_metadata: listing.search_metadata(),
                     description: listing.description,
                     permissions: listing.permissions,
                     name: listing.skill_id.try_into().ok()?,

@@ -22,8 +22,8 @@ impl LexicalIndex {
             entry
                 .description
                 .iter()
-                .chain(&entry.blurb.tags)
-                .chain(&entry.blurb.examples)
+                .chain(&entry.search_metadata.tags)
+                .chain(&entry.search_metadata.examples)
                 .flat_map(|text| words(text))
                 .collect()
         };

@@ -58,7 +58,7 @@ pub struct Found {
     /// Why the model was not used, if one is set up.
     pub warning: Option<String>,
     /// How long the query took to embed.
-    pub embedding: Option<Duration>,
+    pub embedding_time: Option<Duration>,
 }
 
 /// How near a model puts a query to each entry of the index.
@@ -135,7 +135,7 @@ impl Searcher {
         } else {
             HITS_IF_UNSURE
         }));
-        let (model, embedding) = scores
+        let (model, embedding_time) = scores
             .map(|scores| (scores.model, scores.embedding_time))
             .unzip();
         Ok(Found {
@@ -144,7 +144,7 @@ impl Searcher {
             model,
             is_sure,
             warning,
-            embedding,
+            embedding_time,
         })
     }
 
@@ -172,7 +172,7 @@ impl Searcher {
                 embedder
                     .embed(&["a first try"], TextKind::Query, &config)
                     .map_err(|error| invalid(error.into_message()))?;
-                session.store.write(|tx| tx.forget_vectors(None))?;
+                session.store.write(|tx| tx.remove_vectors(None))?;
             }
             #[cfg(feature = "model")]
             (None, source) => setup::install(session, source.unwrap_or(setup::DEFAULT))?,
@@ -183,7 +183,7 @@ impl Searcher {
         let index = cache.refresh(session, 0)?;
         let model = cache.model(session, &config, &self.bar).map_err(invalid)?;
         let digest = model.as_ref().map(|model| model.info.digest.as_str());
-        session.store.write(|tx| tx.forget_vectors(digest))?;
+        session.store.write(|tx| tx.remove_vectors(digest))?;
         let name = model.map(|model| model.info.name).unwrap_or_default();
         Ok((name, index.entries.len()))
     }
@@ -233,7 +233,7 @@ fn best_hits(
             Ok(listing) if !listing.is_refusing && !listing.deprecated => listing,
             _ => continue,
         };
-        let boundary = listing.blurb().boundary;
+        let boundary = listing.search_metadata().boundary;
         let score = (f64::from(score) * 1e4).round() / 1e4;
         hits.push(Hit {
             skill_id: listing.skill_id,

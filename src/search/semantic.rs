@@ -91,7 +91,7 @@ impl SemanticIndex {
     /// A skill's vector is the mean of its description's and its examples'.
     pub fn new(entries: &[Entry], cache: &VectorCache) -> Result<Self, String> {
         let texts = Vec::from_iter(entries.iter().map(|entry| {
-            let tags = Some(entry.blurb.tags.join(", "))
+            let tags = Some(entry.search_metadata.tags.join(", "))
                 .filter(|tags| !tags.is_empty())
                 .map(|tags| format!(" ({tags})"));
             let name = words(entry.name.id.as_str()).join(" ");
@@ -100,7 +100,9 @@ impl SemanticIndex {
                 entry.description.as_deref().unwrap_or_default(),
                 tags.unwrap_or_default()
             );
-            Vec::from_iter(std::iter::once(summary).chain(entry.blurb.examples.iter().cloned()))
+            Vec::from_iter(
+                std::iter::once(summary).chain(entry.search_metadata.examples.iter().cloned()),
+            )
         }));
         let queries = cache.vectors(CALIBRATION_PAIRS.map(|(query, _)| query), TextKind::Query)?;
         let documents = cache.vectors(
@@ -179,7 +181,7 @@ impl VectorCache<'_> {
                 .map(|text| (sha256(text)[..32].to_owned(), text)),
         );
         let mut found = HashMap::new();
-        let read = self.store.look(|tx| {
+        let read = self.store.read_or_empty(|tx| {
             tx.vectors(&model, |key, vector| {
                 found.extend(missing.remove(&key).map(|text| (text, vector)))
             })

@@ -30,7 +30,10 @@ pub fn install(session: &AdminSession, source: &str) -> Result<(), Failure> {
     session.store.check()?;
     let done = replace_model(session.store.folder(), source);
     done.map_err(|error| {
-        Code::INVALID_CONFIG.because(format!("cannot set up {source}: {}", text::cause(&*error)))
+        Code::INVALID_CONFIG.because(format!(
+            "cannot set up {source}: {}",
+            text::root_cause(&*error)
+        ))
     })
 }
 

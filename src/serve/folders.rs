@@ -39,7 +39,7 @@ type ServedSkill = (String, Result<Skill, Failure>);
 
 impl Folders {
     pub fn new(server: &Server, roots: Vec<PathBuf>, flags: Grants) -> Result<Self, Failure> {
-        flags.unasked()?;
+        flags.decide_without_manifest()?;
         for root in &roots {
             fs::metadata(root).map_err(|error| {
                 Code::INVALID_CONFIG.because(format!("cannot serve {}: {error}", root.display()))

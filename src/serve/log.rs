@@ -147,7 +147,7 @@ impl Line {
         for (name, value) in self.fields {
             line[name] = value;
         }
-        json::harmless(&json::to_string(&line)) + "\n"
+        json::escape_controls(&json::to_string(&line)) + "\n"
     }
 }
 

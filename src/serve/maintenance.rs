@@ -52,7 +52,7 @@ pub fn start(server: &Arc<Server>, folders: Folders) -> Result<(), Failure> {
     let maintenance = Maintenance {
         config_text: read_config_text(server),
         policies: read_policies(server, &folders.flags),
-        cursor: server.database.read(|tx| tx.ends())?,
+        cursor: server.database.read(|tx| tx.chain_ends())?,
         server: Arc::clone(server),
         folders,
         next_scan: Instant::now(),
@@ -139,7 +139,7 @@ impl Maintenance {
         };
         let entries = server
             .database
-            .read(|tx| tx.news(&mut self.cursor, &filter));
+            .read(|tx| tx.entries_after(&mut self.cursor, &filter));
         for record in entries.iter().flatten().map(Entry::record) {
             changed |= REGISTRY_CHANGES.contains(&record.kind);
             self.alerts.send(&server.database, &config, &record);
@@ -174,8 +174,12 @@ impl Maintenance {
             return false;
         }
         supervisor.registry.unload_published();
-        supervisor.host.broker.forget();
-        if flags.unasked().inspect_err(log_ignored).is_ok() {
+        supervisor.host.broker.clear_clients();
+        if flags
+            .decide_without_manifest()
+            .inspect_err(log_ignored)
+            .is_ok()
+        {
             self.folders.invalidate();
         }
         info!(event = "reloaded", "the configuration has been read again");
@@ -195,7 +199,7 @@ fn read_policies(server: &Server, flags: &Grants) -> PolicyFiles {
     let named = config
         .iter()
         .flat_map(|config| config.skills.values())
-        .chain([&flags.given]);
+        .chain([&flags.settings]);
     for name in named
         .filter_map(|given| given.policy.as_deref())
         .filter(|name| file::is_file(name))

@@ -51,7 +51,7 @@ fn log_search(found: &Found, trace_id: &str, caller: &str, duration: Duration) {
                 model = found.model,
                 hits.json = %hits,
                 duration_ms = millis(duration),
-                embedding_ms = found.embedding.map(millis),
+                embedding_ms = found.embedding_time.map(millis),
                 "{}",
                 $message
             )

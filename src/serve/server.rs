@@ -63,7 +63,7 @@ impl Server {
         });
         let supervisor = Supervisor::for_server(
             host,
-            pipeline::Server {
+            pipeline::ServerContext {
                 observer,
                 machine_memory,
             },
@@ -72,7 +72,7 @@ impl Server {
         database.check()?;
         check_features(&config)?;
         Ok(Self {
-            database: database.again(),
+            database: database.with_new_connections(),
             supervisor,
             #[cfg(feature = "redis")]
             redis: Redis::new(&config)?,
@@ -191,7 +191,7 @@ impl Server {
 fn check_features(config: &Config) -> Result<(), Failure> {
     if !cfg!(feature = "redis")
         && config
-            .setting("SANDBOX_REDIS", config.redis.as_ref())?
+            .env_or("SANDBOX_REDIS", config.redis.as_ref())?
             .is_some()
     {
         return Err(Code::INVALID_CONFIG

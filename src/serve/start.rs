@@ -26,7 +26,7 @@ pub fn start(folders: Vec<PathBuf>, flags: Grants) -> Result<Arc<Server>, Failur
     #[cfg(feature = "redis")]
     tokio::spawn(super::fleet::relay_events(
         Arc::clone(&server),
-        server.database.read(|tx| tx.ends())?,
+        server.database.read(|tx| tx.chain_ends())?,
     ));
     tokio::spawn(maintenance::maintain_audit_log(Arc::clone(&server)));
     close_on_signals(&server).map_err(|error| Code::INTERNAL.because(error.to_string()))?;

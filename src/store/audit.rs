@@ -8,7 +8,7 @@ use super::row::{Param, Row, first};
 use super::{Attempt, Filter, Kind, Record, Tx};
 use crate::base::digest::sha256;
 use crate::base::{clock, json};
-use crate::config::keeping::Audit;
+use crate::config::retention::Audit;
 use crate::result::Failure;
 
 /// Roughly how many bytes a record takes beside its text, with its indexes.
@@ -71,7 +71,7 @@ impl Tx<'_> {
             record.kind,
             Kind::Publish | Kind::Promote | Kind::Rollback | Kind::Deprecate | Kind::Remove
         ) {
-            self.bump_catalogue_revision()?;
+            self.bump_catalog_revision()?;
         }
         self.append_to(self.node(), record, attempts)
     }
@@ -82,11 +82,11 @@ impl Tx<'_> {
         mut record: Record,
         attempts: &[Attempt],
     ) -> Result<(), Failure> {
-        let (seq, position, prev) = self.head(chain)?.unwrap_or_default();
+        let (seq, position, prev) = self.chain_head(chain)?.unwrap_or_default();
         record.seq = seq + 1;
         record.node = chain.into();
         record.prev = prev;
-        let body = json::harmless(&json::to_string(&record));
+        let body = json::escape_controls(&json::to_string(&record));
         let attempts = (!attempts.is_empty()).then(|| json::to_string(&attempts));
         let position =
             position + (body.len() + attempts.as_ref().map_or(0, String::len)) as i64 + OVERHEAD;
@@ -105,14 +105,14 @@ impl Tx<'_> {
     }
 
     /// The `seq`, the position and the hash of a chain's last record.
-    pub fn head(&self, chain: &str) -> Result<Option<(i64, i64, String)>, Failure> {
+    pub fn chain_head(&self, chain: &str) -> Result<Option<(i64, i64, String)>, Failure> {
         self.one(HEAD, &[&chain], |row| {
             Ok((row.get(0)?, row.get(1)?, row.get(2)?))
         })
     }
 
     /// The last `seq` of each chain.
-    pub fn ends(&self) -> Result<Cursor, Failure> {
+    pub fn chain_ends(&self) -> Result<Cursor, Failure> {
         // This jumps from one chain's name to the next along the index, so that no chain is scanned.
         let all_chains = "WITH RECURSIVE names (name) AS (SELECT min(chain) FROM audit UNION ALL \
             SELECT (SELECT min(chain) FROM audit WHERE chain > name) FROM names WHERE name IS NOT NULL) \
@@ -128,10 +128,14 @@ impl Tx<'_> {
     }
 
     /// The records after `cursor` that match `filter`, up to its limit for each chain. Advances the cursor past them.
-    pub fn news(&self, cursor: &mut Cursor, filter: &Filter) -> Result<Vec<Entry>, Failure> {
+    pub fn entries_after(
+        &self,
+        cursor: &mut Cursor,
+        filter: &Filter,
+    ) -> Result<Vec<Entry>, Failure> {
         let mut entries = Vec::new();
         let mut advanced = cursor.clone();
-        for (chain, end) in self.ends()? {
+        for (chain, end) in self.chain_ends()? {
             let seen = advanced.entry(chain.clone()).or_default();
             let before = entries.len();
             if *seen < end {
@@ -236,7 +240,7 @@ impl Tx<'_> {
     /// Prunes every chain that no node is writing now, because a node that has gone cannot prune its own. It does
     /// nothing on SQLite.
     pub fn prune_all(&self, bounds: &Audit) -> Result<(), Failure> {
-        let chains = self.ends()?;
+        let chains = self.chain_ends()?;
         if !self.is_shared() {
             return Ok(());
         }

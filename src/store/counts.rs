@@ -4,12 +4,12 @@ use serde_json::json;
 
 use super::{Kind, Record, Tx};
 use crate::base::clock;
-use crate::config::keeping::Audit;
+use crate::config::retention::Audit;
 use crate::result::Failure;
 
 impl Tx<'_> {
     /// Adds to a version's count of successes. `since` is stored only if this begins a new count.
-    pub fn tally(
+    pub fn add_successes(
         &self,
         skill_id: &str,
         version: &str,
@@ -23,7 +23,7 @@ impl Tx<'_> {
     }
 
     /// Turns each count that is at least `count_every` old into an audit record.
-    pub fn record_tallies(&self, bounds: &Audit) -> Result<(), Failure> {
+    pub fn record_counts(&self, bounds: &Audit) -> Result<(), Failure> {
         self.lock("tallies", "")?;
         let sql = "DELETE FROM tallies WHERE since <= ? RETURNING *";
         let due = clock::now() - clock::millis(bounds.count_every);

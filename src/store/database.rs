@@ -32,10 +32,10 @@ pub struct Lease {
 impl Database {
     /// The database that `config` names, or else SQLite in the state folder. Nothing is opened yet.
     pub fn configured(folder: PathBuf, config: &Config) -> Result<Self, Failure> {
-        let Some(url) = config.setting("SANDBOX_STORE", config.store.as_ref())? else {
+        let Some(url) = config.env_or("SANDBOX_STORE", config.store.as_ref())? else {
             return Ok(Self::sqlite(folder));
         };
-        let node = config.setting("SANDBOX_NODE", None)?;
+        let node = config.env_or("SANDBOX_NODE", None)?;
         Self::postgres(folder, &url, node.or(config.node.clone()))
     }
 
@@ -65,7 +65,7 @@ impl Database {
     }
 
     /// The same store, with connections of its own.
-    pub fn again(&self) -> Self {
+    pub fn with_new_connections(&self) -> Self {
         let backend = match &self.backend {
             Backend::Sqlite(_) => Backend::Sqlite(sqlite::Sqlite::new().into()),
             #[cfg(feature = "postgres")]
@@ -102,7 +102,7 @@ impl Database {
         match &self.backend {
             Backend::Sqlite(_) => self.read(|_| Ok(())),
             #[cfg(feature = "postgres")]
-            Backend::Postgres(_) => self.read(|tx| tx.edition().map(drop)),
+            Backend::Postgres(_) => self.read(|tx| tx.catalog_revision().map(drop)),
         }
     }
 
@@ -112,7 +112,10 @@ impl Database {
     }
 
     /// Like [`Self::read`], but a store that does not exist counts as empty, and is not created.
-    pub fn look<T>(&self, work: impl FnOnce(&Tx) -> Result<T, Failure>) -> Result<T, Failure> {
+    pub fn read_or_empty<T>(
+        &self,
+        work: impl FnOnce(&Tx) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         if self.exists() {
             self.read(work)
         } else {
@@ -136,7 +139,7 @@ impl Database {
 
     /// Takes the lease of a call that is about to begin. Fails if the disk may be too full to record the call's end.
     pub fn lease(&self, execution_id: &str) -> Result<Lease, Failure> {
-        self.check_room()?;
+        self.check_disk_space()?;
         let lock: Box<dyn Send + Sync> = match &self.backend {
             Backend::Sqlite(_) => Box::new(
                 sqlite::lease::take(&self.folder, execution_id)
@@ -148,11 +151,11 @@ impl Database {
         Ok(Lease { _lock: lock })
     }
 
-    pub fn check_room(&self) -> Result<(), Failure> {
+    pub fn check_disk_space(&self) -> Result<(), Failure> {
         if self.is_shared() {
             Ok(())
         } else {
-            sqlite::check_room(&self.folder)
+            sqlite::check_disk_space(&self.folder)
         }
     }
 

@@ -12,7 +12,7 @@ pub fn folder_error(folder: &Path, error: impl Display) -> Failure {
     ))
 }
 
-pub fn homeless() -> Failure {
+pub fn no_state_folder() -> Failure {
     unavailable("there is no state folder, as this user has no home")
 }
 

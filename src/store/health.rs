@@ -94,7 +94,7 @@ impl Tx<'_> {
         )
     }
 
-    pub fn forget_health(&self, key: &Path) -> Result<(), Failure> {
+    pub fn remove_health(&self, key: &Path) -> Result<(), Failure> {
         self.run("DELETE FROM health WHERE skill = ?", &[&bytes(key)])
             .map(drop)
     }

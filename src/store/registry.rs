@@ -9,9 +9,9 @@ use serde_json::json;
 
 use super::row::{body, first};
 use super::{Kind, Record, Tx};
-use crate::base::id::{SkillId, SkillName, Which};
+use crate::base::id::{SkillId, SkillName, VersionSelector};
 use crate::base::{json, text};
-use crate::manifest::blurb::Blurb;
+use crate::manifest::search_metadata::SearchMetadata;
 use crate::policy::Terms;
 use crate::result::{Code, Failure};
 
@@ -31,7 +31,7 @@ pub struct Release {
     #[serde(rename = "description")]
     pub description: Option<String>,
     #[serde(rename = "blurb", default)]
-    pub blurb: Blurb,
+    pub search_metadata: SearchMetadata,
     /// The permissions that its manifest and its terms require, together.
     #[serde(rename = "permissions")]
     pub permissions: BTreeSet<String>,
@@ -80,14 +80,14 @@ pub struct Canary {
     pub calls: u32,
     /// The canary's most recent calls.
     #[serde(rename = "own")]
-    pub own: VecDeque<Sample>,
+    pub own: VecDeque<LatencySample>,
     /// The stable version's most recent calls.
     #[serde(rename = "stable")]
-    pub stable: VecDeque<Sample>,
+    pub stable: VecDeque<LatencySample>,
 }
 
 /// How many milliseconds a call took to succeed, or `None` if it failed.
-pub type Sample = Option<u32>;
+pub type LatencySample = Option<u32>;
 
 /// The last canary, if it did not become `stable`.
 #[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
@@ -143,7 +143,7 @@ impl Canary {
         }
     }
 
-    pub fn add(samples: &mut VecDeque<Sample>, sample: Sample) {
+    pub fn add_sample(samples: &mut VecDeque<LatencySample>, sample: LatencySample) {
         samples.push_back(sample);
         samples.drain(..samples.len().saturating_sub(Self::WINDOW));
     }
@@ -162,16 +162,16 @@ impl Release {
 
 impl Tx<'_> {
     /// The release that `name` refers to. It ignores a canary's share of the calls to `stable`.
-    pub fn find(&self, name: &SkillName, aliases: &Aliases) -> Result<Release, Failure> {
+    pub fn find_release(&self, name: &SkillName, aliases: &Aliases) -> Result<Release, Failure> {
         let id = name.id.as_str();
-        let found = match &name.which {
-            Which::Exact(version) => self.release(id, version)?,
-            Which::Stable => self.release(id, &aliases.stable)?,
-            Which::Canary => aliases
+        let found = match &name.selector {
+            VersionSelector::Exact(version) => self.release(id, version)?,
+            VersionSelector::Stable => self.release(id, &aliases.stable)?,
+            VersionSelector::Canary => aliases
                 .canary
                 .as_ref()
                 .map_or(Ok(None), |canary| self.release(id, &canary.version))?,
-            Which::Highest(series) => self.releases(id)?.into_iter().rfind(|release| {
+            VersionSelector::Highest(series) => self.releases(id)?.into_iter().rfind(|release| {
                 !release.deprecated
                     && series
                         .as_ref()
@@ -179,7 +179,9 @@ impl Tx<'_> {
             }),
         };
         let message = match found {
-            Some(release) if !release.deprecated || matches!(name.which, Which::Exact(_)) => {
+            Some(release)
+                if !release.deprecated || matches!(name.selector, VersionSelector::Exact(_)) =>
+            {
                 return Ok(release);
             }
             Some(release) => format!(
@@ -199,7 +201,7 @@ impl Tx<'_> {
     }
 
     /// Like [`Self::aliases`], but an unknown id is an error, which may suggest another skill's id.
-    pub fn known(&self, id: &SkillId) -> Result<Aliases, Failure> {
+    pub fn require_aliases(&self, id: &SkillId) -> Result<Aliases, Failure> {
         if let Some(aliases) = self.aliases(id.as_str())? {
             return Ok(aliases);
         }
@@ -210,8 +212,8 @@ impl Tx<'_> {
         ))
     }
 
-    /// Like [`Self::known`], but suggests no other id. It is for a caller who may not see every skill.
-    pub fn known_quietly(&self, id: &SkillId) -> Result<Aliases, Failure> {
+    /// Like [`Self::require_aliases`], but suggests no other id. It is for a caller who may not see every skill.
+    pub fn require_aliases_without_hint(&self, id: &SkillId) -> Result<Aliases, Failure> {
         self.aliases(id.as_str())?.ok_or_else(|| not_found(id, ""))
     }
 
@@ -272,23 +274,23 @@ impl Tx<'_> {
             "DELETE FROM releases WHERE skill_id = ? AND version = ?",
             &[&release.skill_id, &release.version.to_string()],
         )?;
-        self.forget_health(&release.health_key())
+        self.remove_health(&release.health_key())
     }
 
     /// A counter that goes up whenever the stable versions may have changed.
-    pub fn edition(&self) -> Result<i64, Failure> {
+    pub fn catalog_revision(&self) -> Result<i64, Failure> {
         Ok(self
             .one("SELECT number FROM edition", &[], first)?
             .unwrap_or_default())
     }
 
-    pub(super) fn bump_catalogue_revision(&self) -> Result<(), Failure> {
+    pub(super) fn bump_catalog_revision(&self) -> Result<(), Failure> {
         self.run("UPDATE edition SET number = number + 1", &[])
             .map(drop)
     }
 
     /// Whether any release has this folder. Several can, because a folder may hold several manifests.
-    pub fn uses(&self, digest: &str) -> Result<bool, Failure> {
+    pub fn is_digest_used(&self, digest: &str) -> Result<bool, Failure> {
         Ok(self
             .one(
                 "SELECT 1 FROM releases WHERE digest = ? LIMIT 1",

@@ -15,7 +15,7 @@ const REGISTRY: &str = "registry";
 const DRAFT: &str = "draft";
 
 /// A lock on `registry/`, with which one process at a time adds and removes releases' folders.
-pub struct Shelf<'a> {
+pub struct ReleaseFolders<'a> {
     database: &'a Database,
     folder: PathBuf,
     lock: File,
@@ -34,7 +34,7 @@ impl Database {
     }
 
     /// Waits until no other process holds the lock.
-    pub fn shelf(&self) -> Result<Shelf<'_>, Failure> {
+    pub fn lock_release_folders(&self) -> Result<ReleaseFolders<'_>, Failure> {
         self.check()?;
         let folder = self.folder().join(REGISTRY);
         let acquire = || -> io::Result<_> {
@@ -46,7 +46,7 @@ impl Database {
             Ok(lock)
         };
         let lock = acquire().map_err(|error| self.folder_error(error))?;
-        Ok(Shelf {
+        Ok(ReleaseFolders {
             database: self,
             folder,
             lock,
@@ -60,7 +60,7 @@ impl Tx<'_> {
         not(feature = "postgres"),
         expect(unused_variables, reason = "there is no other machine")
     )]
-    pub fn share(&self, digest: &str) -> Result<(), Failure> {
+    pub fn upload_folder(&self, digest: &str) -> Result<(), Failure> {
         #[cfg(feature = "postgres")]
         if self.is_shared() {
             self.upload(digest, &release_folder(self.folder, digest))?;
@@ -68,7 +68,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    pub fn unshare(&self, digest: &str) -> Result<(), Failure> {
+    pub fn remove_uploaded_folder(&self, digest: &str) -> Result<(), Failure> {
         if self.is_shared() {
             self.run("DELETE FROM contents WHERE digest = ?", &[&digest])?;
         }
@@ -76,15 +76,15 @@ impl Tx<'_> {
     }
 }
 
-impl Shelf<'_> {
-    /// Where to build a new folder. It is removed with this lock, unless [`Self::keep_draft`] has moved it.
+impl ReleaseFolders<'_> {
+    /// Where to build a new folder. It is removed with this lock, unless [`Self::commit_draft`] has moved it.
     pub fn draft(&self) -> PathBuf {
         self.folder.join(DRAFT)
     }
 
     /// Moves the draft to the folder of `digest`, and returns that path. An existing folder is replaced only if it is
     /// damaged.
-    pub fn keep_draft(&self, digest: &str) -> Result<PathBuf, Failure> {
+    pub fn commit_draft(&self, digest: &str) -> Result<PathBuf, Failure> {
         let path = self.folder.join(digest);
         let moved = match snapshot::digest(&path) {
             Ok(found) if found == digest => Ok(()),
@@ -109,7 +109,7 @@ impl Shelf<'_> {
     }
 }
 
-impl Drop for Shelf<'_> {
+impl Drop for ReleaseFolders<'_> {
     fn drop(&mut self) {
         let _ = remove(&self.draft());
     }

@@ -11,7 +11,7 @@ use crate::result::Failure;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Streak {
+pub struct RuleState {
     /// The times of the errors that count towards firing the rule, oldest first.
     #[serde(rename = "times")]
     pub times: VecDeque<i64>,
@@ -21,14 +21,14 @@ pub struct Streak {
 }
 
 impl Tx<'_> {
-    pub fn streak(&self, rule: &str) -> Result<Streak, Failure> {
+    pub fn rule_state(&self, rule: &str) -> Result<RuleState, Failure> {
         self.lock("streak", rule)?;
         Ok(self
             .one("SELECT body FROM streaks WHERE rule = ?", &[&rule], body)?
             .unwrap_or_default())
     }
 
-    pub fn set_streak(&self, rule: &str, streak: &Streak) -> Result<(), Failure> {
+    pub fn set_rule_state(&self, rule: &str, streak: &RuleState) -> Result<(), Failure> {
         self.run(
             "INSERT INTO streaks VALUES (?, ?) ON CONFLICT (rule) DO UPDATE SET body = excluded.body",
             &[&rule, &json::to_string(streak)],

@@ -9,7 +9,7 @@ use crate::result::Failure;
 
 impl Tx<'_> {
     /// Notes that a call has begun, with the record to write if it never ends.
-    pub fn begin(&self, execution_id: &str, if_lost: &Record) -> Result<(), Failure> {
+    pub fn mark_running(&self, execution_id: &str, if_lost: &Record) -> Result<(), Failure> {
         self.run(
             "INSERT INTO running VALUES (?, ?)",
             &[&execution_id, &json::to_string(if_lost)],
@@ -17,7 +17,7 @@ impl Tx<'_> {
         .map(drop)
     }
 
-    pub fn end(&self, execution_id: &str) -> Result<(), Failure> {
+    pub fn mark_ended(&self, execution_id: &str) -> Result<(), Failure> {
         self.run(
             "DELETE FROM running WHERE execution_id = ?",
             &[&execution_id],
@@ -54,7 +54,7 @@ impl Tx<'_> {
         )? {
             let id = record.execution_id.clone().unwrap_or_default();
             if !self.is_running(&id)? {
-                self.end(&id)?;
+                self.mark_ended(&id)?;
                 self.append(record)?;
             }
         }

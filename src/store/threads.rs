@@ -137,7 +137,7 @@ mod tests {
         });
         let read = async {
             begun.await.unwrap();
-            store.read(|tx| tx.edition()).await.unwrap();
+            store.read(|tx| tx.catalog_revision()).await.unwrap();
             release.send(()).unwrap();
         };
         let (written, ()) = tokio::join!(write, read);
@@ -150,6 +150,6 @@ mod tests {
         let store = store(&folder);
         let write = store.write::<()>(|_| panic!("a bug"));
         assert!(AssertUnwindSafe(write).catch_unwind().await.is_err());
-        assert_eq!(store.write(|tx| tx.edition()).await.unwrap(), 0);
+        assert_eq!(store.write(|tx| tx.catalog_revision()).await.unwrap(), 0);
     }
 }

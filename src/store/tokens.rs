@@ -28,7 +28,7 @@ pub struct Token {
 
 impl Token {
     /// Why the token can no longer be used, or `None` if it can.
-    pub fn lapse(&self, now: i64) -> Option<&'static str> {
+    pub fn inactive_reason(&self, now: i64) -> Option<&'static str> {
         if self.revoked {
             Some("revoked")
         } else if self.expires.is_some_and(|expires| expires <= now) {

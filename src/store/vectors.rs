@@ -40,11 +40,11 @@ impl Tx<'_> {
     }
 
     /// Removes all vectors, except those of models whose keys begin with `keep_prefix`. Servers then reload theirs.
-    pub fn forget_vectors(&self, keep_prefix: Option<&str>) -> Result<(), Failure> {
+    pub fn remove_vectors(&self, keep_prefix: Option<&str>) -> Result<(), Failure> {
         self.run(
             "DELETE FROM vectors WHERE model NOT LIKE ?",
             &[&keep_prefix.map_or(String::new(), |prefix| format!("{prefix}%"))],
         )?;
-        self.bump_catalogue_revision()
+        self.bump_catalog_revision()
     }
 }

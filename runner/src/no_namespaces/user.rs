@@ -58,7 +58,7 @@ impl User {
             }),
             Some((_, source, ..)) => Err(Error::View(Fault::new(
                 format_args!(
-                    "lend {} to the program, which here runs as nobody",
+                    "give {} to the program, which here runs as nobody",
                     source.display()
                 ),
                 io::Error::other(

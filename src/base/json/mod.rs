@@ -55,8 +55,8 @@ impl Json {
     }
 
     /// The root value, from which the nested ones can be reached.
-    pub(crate) fn part(&self) -> Part<'_> {
-        Part {
+    pub(crate) fn root(&self) -> JsonRef<'_> {
+        JsonRef {
             value: &self.value,
             raw_numbers: &self.raw_numbers,
             sort_keys: false,
@@ -66,9 +66,9 @@ impl Json {
     /// SHA-256 of the document with its keys sorted by bytes and no white space, in hex. It is stored, so it must not
     /// change.
     pub(crate) fn hash(&self) -> String {
-        let sorted = Part {
+        let sorted = JsonRef {
             sort_keys: true,
-            ..self.part()
+            ..self.root()
         };
         sha256(to_string(&sorted))
     }
@@ -90,7 +90,7 @@ impl fmt::Display for Json {
 
 impl Serialize for Json {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.part().serialize(serializer)
+        self.root().serialize(serializer)
     }
 }
 
@@ -108,13 +108,13 @@ pub(crate) fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Json>
 
 /// A value within a document, which serializes each number as it was written.
 #[derive(Clone, Copy)]
-pub(crate) struct Part<'a> {
+pub(crate) struct JsonRef<'a> {
     pub value: &'a Value,
     raw_numbers: &'a RawNumbers,
     sort_keys: bool,
 }
 
-impl<'a> Part<'a> {
+impl<'a> JsonRef<'a> {
     /// An object's field by its key, or an array's item by its index.
     pub fn get(self, key: &str) -> Option<Self> {
         let item = || {
@@ -156,7 +156,7 @@ impl<'a> Part<'a> {
     }
 }
 
-impl Serialize for Part<'_> {
+impl Serialize for JsonRef<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match (self.value, self.raw_numbers) {
             (_, RawNumbers::Number(written)) => written.serialize(serializer),
@@ -189,13 +189,13 @@ pub fn print(mut to: impl io::Write, value: &impl Serialize, pretty: bool) -> io
     } else {
         serde_json::to_string(value)?
     };
-    to.write_all((harmless(&text) + "\n").as_bytes())?;
+    to.write_all((escape_controls(&text) + "\n").as_bytes())?;
     to.flush()
 }
 
 /// The same JSON, with every character that a terminal acts on escaped. JSON itself escapes only the lower control
 /// characters. Outside strings, the only control characters are newlines, which stay.
-pub fn harmless(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     let mut safe = String::with_capacity(text.len() + 1);
     for character in text.chars() {
         if character != '\n' && super::text::is_control(character) {

@@ -145,7 +145,7 @@ pub async fn run(
 /// The skill's secrets, and its access to the network and to other skills.
 pub fn egress(host: &Host, skill: &Definition) -> Result<Egress, Failure> {
     host.broker
-        .provide(&*host.config()?, &skill.granted, skill.identity())
+        .prepare_egress(&*host.config()?, &skill.granted, skill.identity())
 }
 
 async fn lock_state(attempt: &Attempt<'_>) -> Result<Option<State>, Failure> {
@@ -232,7 +232,7 @@ async fn exchange(
         stdin: stdin.as_bytes(),
         stdout: attempt.skill.granted.limits.amount(Limit::Output) as usize,
         // The extra bytes are masked and then dropped, so that no part of a secret begins the text that is kept.
-        stderr: MAX_STDERR + egress.mask.longest(),
+        stderr: MAX_STDERR + egress.mask.max_length(),
     };
     let stop = async { _ = cancel.run_until_cancelled(clock::until(deadline)).await };
     let exchange = running.exchange(pipes, capture, stop);

@@ -38,14 +38,14 @@ impl Command {
         grants: &Grants,
         stdio: [Stream; 3],
     ) -> Result<Self, Failure> {
-        let mut granted = grants.unasked()?;
+        let mut granted = grants.decide_without_manifest()?;
         if granted.state {
             return Err(Code::INVALID_CONFIG
                 .because("`run` keeps no state; grant a folder with --allow-write"));
         }
         for limit in [Limit::Timeout, Limit::Cpu, Limit::Output] {
             if !grants.sets(limit) {
-                granted.limits.lift(limit);
+                granted.limits.remove(limit);
             }
         }
         let cwd = env::current_dir()
@@ -58,7 +58,7 @@ impl Command {
             grant_program(program, &mut granted)?;
         }
         let layout = Layout::new(&granted, None, host)?;
-        let egress = host.broker.provide(&*host.config()?, &granted, "")?;
+        let egress = host.broker.prepare_egress(&*host.config()?, &granted, "")?;
         let pool = program::pool(&granted, host, layout.view.clone(), stdio)?;
         pool.warm();
         Ok(Self {

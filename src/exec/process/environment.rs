@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn thread_pools_are_capped_only_on_a_large_host() {
-        let granted = Grants::new().unasked().unwrap();
+        let granted = Grants::new().decide_without_manifest().unwrap();
         let threads = |cores| {
             sizing_variables(&granted, cores)
                 .into_iter()

@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use super::view;
-use crate::base::json::{self, Json, Part};
+use crate::base::json::{self, Json, JsonRef};
 use crate::base::units::Unit;
 use crate::exec::definition::Definition;
 use crate::manifest::command::Word;
@@ -190,7 +190,7 @@ impl<'a> Filler<'a> {
     }
 
     /// The value for one placeholder.
-    fn single(&self, field: &Field) -> Result<Part<'a>, Problem> {
+    fn single(&self, field: &Field) -> Result<JsonRef<'a>, Problem> {
         let problem = |reason: &str| Problem::new(&field.pointer(), reason);
         let part = self.find(field).ok_or_else(|| {
             let present = self
@@ -219,9 +219,9 @@ impl<'a> Filler<'a> {
     }
 
     /// The field's value, or `None` if it is absent or null.
-    fn find(&self, field: &Field) -> Option<Part<'a>> {
+    fn find(&self, field: &Field) -> Option<JsonRef<'a>> {
         field
-            .find(self.input.part())
+            .find(self.input.root())
             .filter(|part| !part.value.is_null())
     }
 
@@ -261,7 +261,7 @@ impl Destination {
 
 /// Renders a string verbatim, and any other value as JSON. Some clients write every number as a float, so `3.0` becomes
 /// `3` where the schema wants an integer.
-fn render(part: Part, wants_integer: impl FnOnce() -> bool) -> String {
+fn render(part: JsonRef, wants_integer: impl FnOnce() -> bool) -> String {
     let whole = match part.value {
         Value::String(text) => return text.clone(),
         Value::Number(number) if number.as_str().contains(['.', 'e']) && wants_integer() => {

@@ -10,7 +10,7 @@ use crate::base::limits::{Limit, Limits};
 use crate::base::text;
 use crate::base::units::Unit;
 use crate::exec::definition::Definition;
-use crate::manifest::exit_codes::{Meaning, is_error_code};
+use crate::manifest::exit_codes::{ExitOutcome, is_error_code};
 use crate::manifest::skill_toml::{Format, Manifest};
 use crate::policy::granted::Granted;
 use crate::result::{Code, Denied, Failure, Level, Source};
@@ -32,9 +32,9 @@ pub fn judge(
     let limits = &skill.granted.limits;
     if let Ending::Exited(exit) = outcome.ending {
         let reported = || reported_error(&skill.parse_output(&stdout()).ok()?["error"], manifest);
-        let failure = match manifest.exit_codes.meaning(exit) {
-            Some(Meaning::Success) => return Ok(exit),
-            Some(Meaning::Failure(code)) => {
+        let failure = match manifest.exit_codes.outcome(exit) {
+            Some(ExitOutcome::Success) => return Ok(exit),
+            Some(ExitOutcome::Failure(code)) => {
                 let reported = if manifest.output.format == Format::Json {
                     reported()
                 } else {

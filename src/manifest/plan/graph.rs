@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::types::{Index, Lined, Link, MAX_MISTAKES, Origin, Plan};
+use super::types::{Index, Link, Located, MAX_MISTAKES, Origin, Plan};
 use crate::base::document::Document;
 use crate::manifest::json_template::JsonTemplate;
 
@@ -39,7 +39,7 @@ pub fn order_and_check(plan: &mut Plan, document: &Document) {
         contexts[index] = step_context(index, &links[index], plan.steps[index].needed(), &contexts);
         checker.check_step(index, contexts[index].as_ref());
     }
-    if let Some(Lined { value, line }) = &plan.output {
+    if let Some(Located { value, line }) = &plan.output {
         checker.check_placeholders(value, *line, |_| true, false);
     }
 
@@ -148,7 +148,7 @@ impl Checker<'_> {
             let message = format!("these steps make a cycle{more}: {}", names.join(" -> "));
             self.report(steps[cycle[0]].id.line, &message);
         } else if !predecessors[0].is_empty() {
-            let Lined { value: id, line } = &steps[0].id;
+            let Located { value: id, line } = &steps[0].id;
             self.report(
                 *line,
                 &format!("{id:?} starts the flow, so nothing can come before it"),
@@ -175,11 +175,12 @@ impl Checker<'_> {
         if let Some(when) = &step.when {
             self.check_placeholders(&when.value.value, when.line, is_earlier, context.has_error);
         }
-        if let Some(Lined { value, line }) = &step.action.input {
+        if let Some(Located { value, line }) = &step.action.input {
             self.check_placeholders(value, *line, is_earlier, context.has_error);
         }
         // An undo can also read its own step, and always has an error to read.
-        if let Some(Lined { value, line }) = step.undo.as_ref().and_then(|undo| undo.input.as_ref())
+        if let Some(Located { value, line }) =
+            step.undo.as_ref().and_then(|undo| undo.input.as_ref())
         {
             self.check_placeholders(
                 value,

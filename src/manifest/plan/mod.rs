@@ -11,6 +11,6 @@ mod yaml;
 
 pub use reader::read;
 pub use types::{
-    ANY, Action, Callee, Condition, Index, Lined, Link, MAX_MISTAKES, Origin, Plan, Step, Test,
+    ANY, Action, Callee, Condition, Index, Link, Located, MAX_MISTAKES, Origin, Plan, Step, Test,
     UNDO_WITH_DEDUPE,
 };

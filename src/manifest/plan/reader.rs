@@ -6,7 +6,9 @@ use serde_json::Value;
 use serde_saphyr::Spanned;
 
 use super::syntax::{File, NameOr, Routes, WrittenAction, WrittenStep};
-use super::types::{ANY, Action, Callee, Condition, Index, Lined, MAX_MISTAKES, Plan, Step, Test};
+use super::types::{
+    ANY, Action, Callee, Condition, Index, Located, MAX_MISTAKES, Plan, Step, Test,
+};
 use super::{graph, yaml};
 use crate::base::document::Document;
 use crate::base::text;
@@ -21,7 +23,7 @@ const STATUSES: [&str; 3] = ["temp_failure", "perm_failure", "catastrophic"];
 
 pub fn read(document: &Document) -> Result<(Manifest, Plan), String> {
     let file: File = yaml::parse(document)?;
-    let Lined { value: steps, line } = file.steps.into();
+    let Located { value: steps, line } = file.steps.into();
     if !(1..=MAX_STEPS).contains(&steps.len()) {
         return Err(document.on_line(line, &format!("a flow must have 1 to {MAX_STEPS} steps")));
     }
@@ -59,7 +61,7 @@ pub fn read(document: &Document) -> Result<(Manifest, Plan), String> {
         ..Manifest::blank(file.name)
     };
     let schema = |written: Spanned<Value>| {
-        let Lined { value, line } = written.into();
+        let Located { value, line } = written.into();
         toml::Spanned::new(document.span_of(line), schema::Written(value))
     };
     manifest.input.schema = file.input_schema.map(schema);
@@ -82,7 +84,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn step(&mut self, index: Index, step: WrittenStep) -> Result<Step, String> {
-        let id = Lined::from(step.id);
+        let id = Located::from(step.id);
         if id.value.len() > 64
             || !id.value.is_ascii()
             || id.value.contains('.')
@@ -97,16 +99,19 @@ impl Reader<'_> {
                 .on_line(id.line, &format!("two steps have the id {:?}", id.value)));
         }
         let undo = step.undo.map(|undo| self.undo(undo));
-        let needs = step.needs.map(Lined::from).map(|Lined { value, line }| {
-            let found = value
-                .into_iter()
-                .take(MAX_STEPS)
-                .filter_map(|value| self.find_step("needs", Lined { value, line }));
-            Lined {
-                value: found.map(|step| step.value).collect(),
-                line,
-            }
-        });
+        let needs = step
+            .needs
+            .map(Located::from)
+            .map(|Located { value, line }| {
+                let found = value
+                    .into_iter()
+                    .take(MAX_STEPS)
+                    .filter_map(|value| self.find_step("needs", Located { value, line }));
+                Located {
+                    value: found.map(|step| step.value).collect(),
+                    line,
+                }
+            });
         Ok(Step {
             id,
             action: self.action(WrittenAction {
@@ -132,14 +137,14 @@ impl Reader<'_> {
     }
 
     fn undo(&mut self, undo: Spanned<NameOr<WrittenAction>>) -> Result<Action, String> {
-        let Lined { value, line } = undo.into();
+        let Located { value, line } = undo.into();
         match value {
             NameOr::Mapping(action) => self.action(action),
             NameOr::Name(name) => {
                 let value = Callee::try_from(name)
                     .map_err(|reason| self.document.on_line(line, &reason))?;
                 Ok(Action {
-                    skill: Lined { value, line },
+                    skill: Located { value, line },
                     input: None,
                     timeout: None,
                     retry: None,
@@ -151,8 +156,8 @@ impl Reader<'_> {
     fn action(&mut self, action: WrittenAction) -> Result<Action, String> {
         let retry = action
             .retry_policy
-            .map(Lined::from)
-            .map(|Lined { value, line }| Lined {
+            .map(Located::from)
+            .map(|Located { value, line }| Located {
                 value: value.into(),
                 line,
             });
@@ -164,15 +169,18 @@ impl Reader<'_> {
         })
     }
 
-    fn routes(&mut self, Lined { value, line }: Lined<Routes>) -> BTreeMap<String, Lined<Index>> {
-        let routes: Vec<(String, Lined<String>)> = match value {
-            NameOr::Name(value) => vec![(ANY.into(), Lined { value, line })],
+    fn routes(
+        &mut self,
+        Located { value, line }: Located<Routes>,
+    ) -> BTreeMap<String, Located<Index>> {
+        let routes: Vec<(String, Located<String>)> = match value {
+            NameOr::Name(value) => vec![(ANY.into(), Located { value, line })],
             NameOr::Mapping(routes) => routes
                 .into_iter()
                 .map(|(key, name)| (key, name.into()))
                 .collect(),
         };
-        let route = |(key, name): (String, Lined<String>)| {
+        let route = |(key, name): (String, Located<String>)| {
             // A misspelt status would otherwise be taken for an error code, and never match.
             let near = text::nearest(&key, STATUSES)
                 .filter(|near| *near != key && key.contains(char::is_lowercase));
@@ -188,18 +196,18 @@ impl Reader<'_> {
 
     fn condition(
         &mut self,
-        Lined { value, line }: Lined<Value>,
-    ) -> Result<Lined<Condition>, String> {
+        Located { value, line }: Located<Value>,
+    ) -> Result<Located<Condition>, String> {
         let (value, test) = match value {
             Value::Object(mut keys) => match (
                 ["value", "equals", "not_equals"].map(|key| keys.remove(key)),
                 keys.len(),
             ) {
                 ([Some(value), Some(other), None], 0) => (value, Test::Equals(other)),
-                ([Some(value), None, Some(other)], 0) => (value, Test::Differs(other)),
-                _ => (Value::Null, Test::Set),
+                ([Some(value), None, Some(other)], 0) => (value, Test::NotEquals(other)),
+                _ => (Value::Null, Test::Truthy),
             },
-            value => (value, Test::Set),
+            value => (value, Test::Truthy),
         };
         let value = self.template(value, line)?;
         let is_constant = |other: &Value| {
@@ -207,10 +215,10 @@ impl Reader<'_> {
                 .is_ok_and(|other| other.fields().is_empty())
         };
         let is_supported = match &test {
-            Test::Set => {
+            Test::Truthy => {
                 value.whole().is_some() || matches!(value, JsonTemplate::Constant(Value::Bool(_)))
             }
-            Test::Equals(other) | Test::Differs(other) => {
+            Test::Equals(other) | Test::NotEquals(other) => {
                 value.whole().is_some() && is_constant(other)
             }
         };
@@ -218,7 +226,7 @@ impl Reader<'_> {
             let forms = r#"when is one placeholder, such as "{{.notify}}", or { value: "{{.kind}}", equals: card }, or the same with not_equals"#;
             return Err(self.document.on_line(line, forms));
         }
-        Ok(Lined {
+        Ok(Located {
             value: Condition { value, test },
             line,
         })
@@ -227,14 +235,14 @@ impl Reader<'_> {
     fn optional_template(
         &mut self,
         written: Option<Spanned<Value>>,
-    ) -> Result<Option<Lined<JsonTemplate>>, String> {
-        let read = |Lined { value, line }| {
-            Ok(Lined {
+    ) -> Result<Option<Located<JsonTemplate>>, String> {
+        let read = |Located { value, line }| {
+            Ok(Located {
                 value: self.template(value, line)?,
                 line,
             })
         };
-        written.map(Lined::from).map(read).transpose()
+        written.map(Located::from).map(read).transpose()
     }
 
     fn template(&mut self, written: Value, line: usize) -> Result<JsonTemplate, String> {
@@ -254,8 +262,8 @@ impl Reader<'_> {
     fn find_step(
         &mut self,
         key: &str,
-        Lined { value, line }: Lined<String>,
-    ) -> Option<Lined<Index>> {
+        Located { value, line }: Located<String>,
+    ) -> Option<Located<Index>> {
         let found = self.ids.iter().position(|id| *id == value);
         if found.is_none() && self.mistakes.len() < MAX_MISTAKES {
             let hint = text::did_you_mean(&value, self.ids.iter().map(String::as_str));
@@ -267,7 +275,7 @@ impl Reader<'_> {
                 ),
             ));
         }
-        Some(Lined {
+        Some(Located {
             value: found?,
             line,
         })

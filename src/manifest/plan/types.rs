@@ -33,7 +33,7 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// The steps in topological order: each comes after all that lead to it.
     pub order: Vec<Index>,
-    pub output: Option<Lined<JsonTemplate>>,
+    pub output: Option<Located<JsonTemplate>>,
     pub deadline: Option<Duration>,
     /// Error messages, each with its file and line. They do not stop the parsing, so that `sandbox check` can list all
     /// of them.
@@ -42,25 +42,25 @@ pub struct Plan {
 
 #[derive(Debug)]
 pub struct Step {
-    pub id: Lined<String>,
+    pub id: Located<String>,
     pub action: Action,
     pub undo: Option<Action>,
-    pub needs: Option<Lined<Vec<Index>>>,
-    pub on_success: Option<Lined<Index>>,
+    pub needs: Option<Located<Vec<Index>>>,
+    pub on_success: Option<Located<Index>>,
     /// The handler of each failure, by an error's code, a status, or [`ANY`].
-    pub on_failure: BTreeMap<String, Lined<Index>>,
-    pub when: Option<Lined<Condition>>,
+    pub on_failure: BTreeMap<String, Located<Index>>,
+    pub when: Option<Located<Condition>>,
     pub recovers: bool,
 }
 
 /// A call that a step makes: its main one, or its undo.
 #[derive(Debug)]
 pub struct Action {
-    pub skill: Lined<Callee>,
-    pub input: Option<Lined<JsonTemplate>>,
+    pub skill: Located<Callee>,
+    pub input: Option<Located<JsonTemplate>>,
     /// The timeout of each attempt.
     pub timeout: Option<Duration>,
-    pub retry: Option<Lined<Retry>>,
+    pub retry: Option<Located<Retry>>,
 }
 
 #[derive(Debug, serde::Deserialize)]
@@ -81,14 +81,14 @@ pub struct Condition {
 #[derive(Debug)]
 pub enum Test {
     /// The value is present, and is not null, false, zero or empty.
-    Set,
+    Truthy,
     Equals(Value),
-    Differs(Value),
+    NotEquals(Value),
 }
 
 /// A value from a flow's file, with the line that it is on.
 #[derive(Debug)]
-pub struct Lined<T> {
+pub struct Located<T> {
     pub value: T,
     pub line: usize,
 }

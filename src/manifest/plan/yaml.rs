@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_saphyr::{Error, Spanned};
 
-use super::types::Lined;
+use super::types::Located;
 use crate::base::document::{Document, reword};
 use crate::base::units::Unit;
 
@@ -71,7 +71,7 @@ fn explain(error: &Error) -> String {
     )
 }
 
-impl<T> From<Spanned<T>> for Lined<T> {
+impl<T> From<Spanned<T>> for Located<T> {
     fn from(
         Spanned {
             value, referenced, ..

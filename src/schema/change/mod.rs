@@ -22,7 +22,7 @@ pub enum Side {
 }
 
 /// A sentence for each breaking change from `old` to `new`. A missing schema allows anything.
-pub fn breaks(side: Side, old: Option<&Schema>, new: Option<&Schema>) -> Vec<String> {
+pub fn breaking_changes(side: Side, old: Option<&Schema>, new: Option<&Schema>) -> Vec<String> {
     if old.map(|schema| &schema.written) == new.map(|schema| &schema.written) {
         return Vec::new();
     }

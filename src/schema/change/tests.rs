@@ -4,7 +4,7 @@ use super::*;
 
 fn between(side: Side, old: &Value, new: &Value) -> String {
     let [old, new] = [old, new].map(|schema| Schema::new(schema.clone()).unwrap());
-    breaks(side, Some(&old), Some(&new)).join("; ")
+    breaking_changes(side, Some(&old), Some(&new)).join("; ")
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub struct Redis {
 impl Redis {
     /// `None` if Redis is not configured. No error quotes the URL, which may hold a password.
     pub fn new(config: &Config) -> Result<Option<Self>, Failure> {
-        let Some(url) = config.setting("SANDBOX_REDIS", config.redis.as_ref())? else {
+        let Some(url) = config.env_or("SANDBOX_REDIS", config.redis.as_ref())? else {
             return Ok(None);
         };
         let _ = crate::base::tls::provider().install_default();

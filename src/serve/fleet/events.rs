@@ -75,7 +75,9 @@ async fn relay_batch(
             limit: Some(MAX_BATCH),
             ..Filter::default()
         };
-        let entries = session.store.read(|tx| tx.news(&mut cursor, &filter))?;
+        let entries = session
+            .store
+            .read(|tx| tx.entries_after(&mut cursor, &filter))?;
         Ok((Vec::from_iter(entries.iter().map(Event::of)), cursor))
     });
     let (events, cursor) = read.await?;

@@ -137,7 +137,7 @@ impl Feed {
             Some(cursor) => Ok(Self::Database(cursor)),
             None => server
                 .with_session(Caller::ourselves(), |session| {
-                    session.store.read(|tx| tx.ends())
+                    session.store.read(|tx| tx.chain_ends())
                 })
                 .await
                 .map(Self::Database),
@@ -172,7 +172,7 @@ fn read_events(
         ..Filter::default()
     };
     let mut events = Vec::new();
-    for entry in database.read(|tx| tx.news(&mut cursor.clone(), &filter))? {
+    for entry in database.read(|tx| tx.entries_after(&mut cursor.clone(), &filter))? {
         cursor.insert(entry.chain.clone(), entry.seq);
         events.push((event_id(&cursor), Event::of(&entry)));
     }

@@ -7,7 +7,7 @@
 //!
 //! To add a route, write its handler and add it to that table, which also makes the OpenAPI document.
 
-mod catalogue;
+mod catalog;
 mod dispatch;
 mod events;
 #[cfg(feature = "redis")]

@@ -9,7 +9,7 @@ use hyper::header::CONTENT_TYPE;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::catalogue::{hide_forbidden, parse_name};
+use super::catalog::{hide_forbidden, parse_name};
 use super::response::{ErrorResponse, json_response};
 use super::state::State;
 use crate::policy::access::Caller;
@@ -71,7 +71,7 @@ pub async fn skill_metrics(
 pub async fn healthz(app: State) -> Result<Response, ErrorResponse> {
     let store = app.server.supervisor.required_store()?;
     let checked = store
-        .on_reader(|database| database.check().and_then(|()| database.check_room()))
+        .on_reader(|database| database.check().and_then(|()| database.check_disk_space()))
         .await;
     checked
         .map_err(|_| Code::STORE_UNAVAILABLE.because("the server cannot use its state folder"))?;

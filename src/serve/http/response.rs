@@ -27,6 +27,6 @@ impl From<Failure> for ErrorResponse {
 
 impl IntoResponse for ErrorResponse {
     fn into_response(self) -> Response {
-        result_response(&CallResult::of(self.0))
+        result_response(&CallResult::from_failure(self.0))
     }
 }

@@ -12,8 +12,8 @@ use tokio::sync::Semaphore;
 use super::response::{ErrorResponse, json_response};
 use super::route::{ResponseBody, Route};
 use super::state::AppState;
-use super::{catalogue, dispatch, events, middleware, monitoring, openapi};
-use crate::admin::catalogue::{Details, Listing};
+use super::{catalog, dispatch, events, middleware, monitoring, openapi};
+use crate::admin::catalog::{Details, Listing};
 use crate::pipeline::dispatch::Dispatch;
 use crate::result::{CallResult, Code};
 use crate::search::Hit;
@@ -90,7 +90,7 @@ fn routes() -> Vec<Route> {
             "/skills",
             "The skills that the caller may call",
             ResponseBody::json::<Vec<Listing>>(),
-            get(catalogue::skills),
+            get(catalog::skills),
         ),
         Route {
             parameters: id,
@@ -98,7 +98,7 @@ fn routes() -> Vec<Route> {
                 "/skills/{id}",
                 "One skill, with its schemas",
                 ResponseBody::json::<Details>(),
-                get(catalogue::skill),
+                get(catalog::skill),
             )
         },
         Route {
@@ -115,7 +115,7 @@ fn routes() -> Vec<Route> {
                 "/search",
                 "The skills that fit a request, the best first",
                 ResponseBody::json::<Vec<Hit>>(),
-                get(catalogue::search),
+                get(catalog::search),
             )
         },
         route(

@@ -19,7 +19,7 @@ use uuid::Uuid;
 use super::confirm::{self, Answer};
 use super::{search_tools, tools};
 use crate::admin::AdminSession;
-use crate::admin::catalogue::Listing;
+use crate::admin::catalog::Listing;
 use crate::base::sync::offload_if_large;
 use crate::base::text;
 use crate::pipeline::Request;

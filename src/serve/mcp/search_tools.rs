@@ -1,4 +1,4 @@
-//! The two tools of `--search`, for a large catalogue: one searches the skills, and one calls a skill that was found.
+//! The two tools of `--search`, for a large catalog: one searches the skills, and one calls a skill that was found.
 
 use std::sync::Arc;
 
@@ -105,5 +105,5 @@ pub fn parse_call(arguments: &JsonObject) -> Result<(String, String), Failure> {
 }
 
 pub fn refusal(failure: Failure) -> CallToolResult {
-    tools::result(CallResult::of(failure), None)
+    tools::result(CallResult::from_failure(failure), None)
 }

@@ -12,7 +12,7 @@ use rmcp::model::{
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::admin::catalogue::Listing;
+use crate::admin::catalog::Listing;
 use crate::base::json;
 use crate::registry::card::Card;
 use crate::registry::tool::{self, WRAPPED, portable};
@@ -87,7 +87,7 @@ pub fn result(result: CallResult, card: Option<&Card>) -> CallToolResult {
         Some(payload) if card.is_some_and(|card| card.text_output) => {
             payload["text"].as_str().unwrap_or_default().into()
         }
-        Some(payload) => payload.part().text(),
+        Some(payload) => payload.root().text(),
         None => error_text(&result),
     };
     let content = [ContentBlock::text(text)]

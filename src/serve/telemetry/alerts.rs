@@ -65,8 +65,8 @@ impl Alerts {
 /// Every server sees the record, and the first to ask posts it. If the store fails, two posts are better than none.
 fn is_ours_to_post(database: &Database, record: &Record) -> bool {
     let key = format!("alert {} {}", record.node, record.seq);
-    let is_first =
-        database.write(|tx| tx.is_first(&key, clock::now() + clock::millis(POSTED_MARK_LIFETIME)));
+    let is_first = database
+        .write(|tx| tx.reserve_task(&key, clock::now() + clock::millis(POSTED_MARK_LIFETIME)));
     is_first.unwrap_or(true)
 }
 

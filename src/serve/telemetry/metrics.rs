@@ -10,7 +10,7 @@ use prometheus::{
 };
 use sandbox_runner::StartKind;
 
-use crate::admin::catalogue::Listing;
+use crate::admin::catalog::Listing;
 use crate::exec::Definition;
 use crate::pipeline::Report;
 use crate::result::Health;

@@ -42,7 +42,7 @@ impl Telemetry {
             if let Some(skill) = skill
                 && !report.is_callers_outage
                 && !report.hit_inherited_limit
-                && !skill.is_part()
+                && !skill.is_own_skill()
             {
                 self.slas.observe(skill, &report.result);
             }

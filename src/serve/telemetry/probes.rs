@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
 
-use crate::admin::catalogue::Origin;
+use crate::admin::catalog::Origin;
 use crate::base::clock;
 use crate::base::id::SkillName;
 use crate::manifest::Source;
@@ -135,7 +135,7 @@ fn plan(server: &Server) -> Result<Vec<Probe>, Failure> {
                 continue;
             };
             let caps = grants
-                .unasked()
+                .decide_without_manifest()
                 .map_or_else(|_| RecoveryCaps::default(), |granted| granted.recovery);
             planned.extend(Probe::new(&source, release.health_key(), caps));
         }

@@ -14,7 +14,7 @@ use crate::base::sync::lock;
 use crate::base::{clock, stats};
 use crate::config::Config;
 use crate::exec::Definition;
-use crate::manifest::recovery::{Share, Sla};
+use crate::manifest::recovery::{Fraction, Sla};
 use crate::pipeline::Supervisor;
 use crate::result::{CallResult, Code, Failure};
 use crate::store::{Kind, Record};
@@ -210,7 +210,7 @@ impl Window {
 
 fn breach_reason(sla: &Sla, summary: &Summary) -> Option<String> {
     let calls = summary.calls;
-    if let (Some(Share(min_share)), Some(share)) = (sla.availability, summary.availability)
+    if let (Some(Fraction(min_share)), Some(share)) = (sla.availability, summary.availability)
         && share < min_share
     {
         return Some(format!(

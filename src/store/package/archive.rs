@@ -68,7 +68,7 @@ pub fn pack(snapshot: &Snapshot, to: impl Write) -> io::Result<()> {
 #[cfg(feature = "postgres")]
 pub fn pack_folder(path: &Path, to: impl Write) -> io::Result<()> {
     pack(
-        &Snapshot::survey(&crate::manifest::folder::Folder::open(path)?, &[])?,
+        &Snapshot::scan(&crate::manifest::folder::Folder::open(path)?, &[])?,
         to,
     )
 }

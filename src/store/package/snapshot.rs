@@ -30,7 +30,7 @@ pub(super) enum Kind {
 impl<'a> Snapshot<'a> {
     /// Lists the folder, without `.git` and the canonical paths in `skip`. It reads no file's content, so a folder that
     /// is too large is refused at once.
-    pub fn survey(folder: &'a Folder, skip: &[PathBuf]) -> io::Result<Self> {
+    pub fn scan(folder: &'a Folder, skip: &[PathBuf]) -> io::Result<Self> {
         let wanted = |entry: &DirEntry| {
             entry.file_name() != ".git" && !skip.iter().any(|path| path == entry.path())
         };
@@ -135,5 +135,5 @@ impl<'a> Snapshot<'a> {
 
 /// The digest of the folder at `path`.
 pub fn digest(path: &Path) -> io::Result<String> {
-    Snapshot::survey(&Folder::open(path)?, &[])?.digest()
+    Snapshot::scan(&Folder::open(path)?, &[])?.digest()
 }

@@ -58,7 +58,7 @@ impl Address {
         }
         let mut config: Config = format!("{base}?{}", rest.join("&"))
             .parse()
-            .map_err(|error| crate::base::text::cause(&error))?;
+            .map_err(|error| crate::base::text::root_cause(&error))?;
         let is_local = |host: &Host| match host {
             Host::Tcp(name) => {
                 name == "localhost"

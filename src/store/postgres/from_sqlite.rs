@@ -36,7 +36,7 @@ const BATCH_BYTES: usize = 4 << 20;
 impl Database {
     /// Copies the SQLite store in the state folder into this database, and makes SQLite refuse new calls and records.
     /// `check` sees the copy before it commits. Returns how many rows each table had.
-    pub fn take_over(
+    pub fn import_sqlite(
         &self,
         check: impl FnOnce(&Tx) -> Result<(), Failure>,
     ) -> Result<Vec<(&'static str, usize)>, Failure> {
@@ -91,7 +91,7 @@ impl Database {
                     .into_iter()
                     .map(|table| Ok((table.0, copy(from, to, table)?)))
                     .collect::<Result<_, Failure>>()?;
-                to.bump_catalogue_revision()?;
+                to.bump_catalog_revision()?;
                 // A server that was left running would go on with a history of its own.
                 for table in ["audit", "running", "claims", "jobs"] {
                     from.run(&format!("CREATE TRIGGER IF NOT EXISTS moved_{table} BEFORE INSERT ON {table} BEGIN SELECT RAISE(ABORT, 'its store has moved to PostgreSQL'); END"), &[])?;

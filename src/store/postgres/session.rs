@@ -55,7 +55,7 @@ impl Session {
             }
             thread::sleep(QUERY_TIMEOUT / 50);
         };
-        let client = connected.map_err(|error| unavailable(&name, &text::cause(&*error)))?;
+        let client = connected.map_err(|error| unavailable(&name, &text::root_cause(&*error)))?;
         let session = Self {
             client,
             runtime,
@@ -169,7 +169,7 @@ impl Session {
             &self.name,
             &error
                 .as_db_error()
-                .map_or_else(|| text::cause(error), |error| error.message().into()),
+                .map_or_else(|| text::root_cause(error), |error| error.message().into()),
         )
     }
 }

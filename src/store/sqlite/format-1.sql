@@ -36,7 +36,7 @@ CREATE TABLE done (key TEXT PRIMARY KEY, expires INTEGER) STRICT, WITHOUT ROWID;
 CREATE TABLE jobs (id TEXT PRIMARY KEY, time INTEGER, expires INTEGER, size INTEGER, body TEXT, input BLOB) STRICT;
 CREATE INDEX jobs_by_expiry ON jobs (expires, size);
 
--- Streak, by a key for its rule
+-- RuleState, by a key for its rule
 CREATE TABLE streaks (rule TEXT PRIMARY KEY, body TEXT) STRICT, WITHOUT ROWID;
 
 -- The Record to write if a call that has begun never ends.

@@ -81,7 +81,7 @@ pub fn exists(folder: &Path) -> bool {
     folder.join(open::FILE).try_exists().unwrap_or(true)
 }
 
-pub fn check_room(folder: &Path) -> Result<(), Failure> {
+pub fn check_disk_space(folder: &Path) -> Result<(), Failure> {
     const MIN_FREE_BYTES: u64 = 256 << 10;
     let disk = rustix::fs::statvfs(folder).map_err(|error| folder_error(folder, error))?;
     // A file system with no size limit reports that it has no blocks.

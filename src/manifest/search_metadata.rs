@@ -8,7 +8,7 @@ use crate::base::text::shorten;
 /// What search reads besides a skill's id and description. It is stored with each release, so its size is bounded.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Blurb {
+pub struct SearchMetadata {
     #[serde(rename = "tags")]
     pub tags: Vec<String>,
     #[serde(rename = "examples")]
@@ -17,7 +17,7 @@ pub struct Blurb {
     pub boundary: Option<String>,
 }
 
-impl Blurb {
+impl SearchMetadata {
     /// The manifest's description, shortened for storing.
     pub fn description(manifest: &Manifest) -> Option<String> {
         manifest

@@ -8,7 +8,7 @@ use super::output::{ignore_broken_pipe, print_line};
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use crate::admin::AdminSession;
-use crate::admin::catalogue::Listing;
+use crate::admin::catalog::Listing;
 use crate::author::asks;
 use crate::base::id::SkillName;
 use crate::base::units::Unit;
@@ -93,7 +93,7 @@ impl Show {
             &Grants::new(),
         )?;
         // Only an admin may see what the skill can reach on the host.
-        let flags = session.caller.is_admin().then(|| grants.given.flags());
+        let flags = session.caller.is_admin().then(|| grants.settings.flags());
         if self.json {
             let mut all = json!(details);
             if let Some(flags) = flags {

@@ -11,7 +11,7 @@ use super::session::AdminSession;
 use crate::base::id::SkillName;
 use crate::base::{clock, stats};
 use crate::manifest::Source;
-use crate::manifest::blurb::Blurb;
+use crate::manifest::search_metadata::SearchMetadata;
 use crate::policy::Grants;
 use crate::registry::Skill;
 use crate::registry::card::Card;
@@ -84,7 +84,7 @@ pub struct Details {
 impl AdminSession<'_> {
     /// The skills that the caller may call, ordered by id. A published skill hides a served folder with its id.
     pub fn list(&self, with_deprecated: bool) -> Result<Vec<Listing>, Failure> {
-        self.store.look(|tx| {
+        self.store.read_or_empty(|tx| {
             let mut listings = Vec::new();
             for skill in self.supervisor.registry.served.all() {
                 if tx.aliases(skill.id())?.is_none() {
@@ -116,25 +116,28 @@ impl AdminSession<'_> {
             .served
             .get(name.id.as_str())
             .and_then(Result::ok)
-            .filter(|skill| name.which.fits(&skill.definition.source.manifest.version.0));
-        let listing = self.store.look(|tx| {
+            .filter(|skill| {
+                name.selector
+                    .matches(&skill.definition.source.manifest.version.0)
+            });
+        let listing = self.store.read_or_empty(|tx| {
             if let (Some(skill), None) = (served, tx.aliases(name.id.as_str())?) {
                 return served_listing(tx, skill);
             }
             let aliases = if self.caller.is_admin() {
-                tx.known(&name.id)?
+                tx.require_aliases(&name.id)?
             } else {
-                tx.known_quietly(&name.id)?
+                tx.require_aliases_without_hint(&name.id)?
             };
-            // A skill is still shown when its stable version is deprecated, which `Tx::find` would refuse.
-            let stable = if name.is_bare() {
+            // A skill is still shown when its stable version is deprecated, which `Tx::find_release` would refuse.
+            let stable = if name.is_unversioned() {
                 tx.release(name.id.as_str(), &aliases.stable)?
             } else {
                 None
             };
             let release = match stable {
                 Some(stable) => stable,
-                None => tx.find(name, &aliases)?,
+                None => tx.find_release(name, &aliases)?,
             };
             published_listing(tx, aliases, release, true)
         })?;
@@ -164,7 +167,9 @@ impl AdminSession<'_> {
             card: self.card(&listing)?,
             digest: release.map(|release| release.digest.clone()),
             published: release.map(|release| clock::timestamp(release.published)),
-            suggested_timeout_ms: self.store.look(|tx| suggest_timeout(tx, &listing))?,
+            suggested_timeout_ms: self
+                .store
+                .read_or_empty(|tx| suggest_timeout(tx, &listing))?,
             listing,
         })
     }
@@ -175,7 +180,7 @@ impl AdminSession<'_> {
             Origin::Published(release) => {
                 let (source, grants) =
                     open_release(&self.supervisor.host, self.store, release, &Grants::new())?;
-                let granted = grants.settle(&source.manifest.limits, &source.manifest.needs);
+                let granted = grants.decide(&source.manifest.limits, &source.manifest.needs);
                 Ok(Card::of_source(&source, granted.ok().as_ref()))
             }
         }
@@ -193,10 +198,10 @@ impl AdminSession<'_> {
 }
 
 impl Listing {
-    pub fn blurb(&self) -> Blurb {
+    pub fn search_metadata(&self) -> SearchMetadata {
         match &self.origin {
-            Origin::Published(release) => release.blurb.clone(),
-            Origin::Served(skill) => Blurb::of(&skill.definition.source.manifest),
+            Origin::Published(release) => release.search_metadata.clone(),
+            Origin::Served(skill) => SearchMetadata::of(&skill.definition.source.manifest),
         }
     }
 
@@ -258,7 +263,7 @@ fn served_listing(tx: &Tx, skill: Skill) -> Result<Listing, Failure> {
     Ok(Listing {
         skill_id: skill.id().into(),
         version: version.clone(),
-        description: Blurb::description(manifest),
+        description: SearchMetadata::description(manifest),
         health,
         is_refusing,
         permissions: manifest.permissions.iter().cloned().collect(),
