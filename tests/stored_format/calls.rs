@@ -31,7 +31,6 @@ pub fn a_key_gives_its_first_result_and_nothing_runs(old: OldStore) {
         "host-file",
         "host-folder",
         "cache-fallback",
-        "skill-fallback",
         "standby",
         "undone",
         "resumed",
@@ -49,6 +48,9 @@ pub fn a_key_gives_its_first_result_and_nothing_runs(old: OldStore) {
         }
     }
     assert_eq!(old.runs().len(), 0);
+
+    // A transient failure gave up its claim.
+    assert_eq!(old.repeat("skill-fallback").json["attempts"], 2);
 }
 
 pub fn a_key_is_still_bound_to_its_input_and_its_caller(old: OldStore) {
