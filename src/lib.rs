@@ -7,7 +7,7 @@
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), sandbox::Failure> {
 //! let sandbox = Sandbox::stateless();
-//! let grants = Grants::new().limit("memory", "64MiB");
+//! let grants = Grants::new().policy("default").limit("memory", "64MiB");
 //! # let grants = grants.allow_weak_isolation();
 //! let skill = sandbox.load("skills/system-load", &grants)?;
 //! let result = sandbox.call(&skill, json!({})).await;

@@ -14,7 +14,7 @@ use crate::error::{Fault, Step};
 use crate::sys;
 
 /// The uid and gid that a program sees as its own.
-pub const SKILL_ID: u32 = 1000;
+pub const PROGRAM_UID: u32 = 1000;
 pub const NOBODY: u32 = 65534;
 
 /// A slot's user namespace, and the network namespace that belongs to it.
@@ -49,8 +49,8 @@ impl Identity {
         unshare(CloneFlags::CLONE_NEWUSER).step("make a user namespace")?;
         let step = "map ids in a user namespace";
         fs::write("/proc/self/setgroups", "deny").step(step)?;
-        fs::write("/proc/self/uid_map", format!("{SKILL_ID} {uid} 1")).step(step)?;
-        fs::write("/proc/self/gid_map", format!("{SKILL_ID} {gid} 1")).step(step)?;
+        fs::write("/proc/self/uid_map", format!("{PROGRAM_UID} {uid} 1")).step(step)?;
+        fs::write("/proc/self/gid_map", format!("{PROGRAM_UID} {gid} 1")).step(step)?;
         unshare(CloneFlags::CLONE_NEWNET).step("make a network namespace")?;
         Ok(Self::Operator)
     }
@@ -58,7 +58,7 @@ impl Identity {
     fn nobody() -> Result<Self, Fault> {
         let mut network = Err(io::ErrorKind::NotFound.into());
         let flags = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_FILES;
-        let user = namespace_with(SKILL_ID, SKILL_ID, flags, || {
+        let user = namespace_with(PROGRAM_UID, PROGRAM_UID, flags, || {
             network = File::open("/proc/self/ns/net")
         });
         let user = user.step("make user and network namespaces for an unprivileged user")?;
@@ -83,8 +83,8 @@ impl Identity {
     /// Switches to the program's ids. The capabilities stay: the kernel drops them only on a switch
     /// away from uid 0, which this namespace does not map.
     pub fn assume(self) -> Result<(), Fault> {
-        let uid = Uid::from_raw(SKILL_ID);
-        let gid = Gid::from_raw(SKILL_ID);
+        let uid = Uid::from_raw(PROGRAM_UID);
+        let gid = Gid::from_raw(PROGRAM_UID);
         unistd::setresgid(gid, gid, gid).step("change group")?;
         unistd::setresuid(uid, uid, uid).step("change user")
     }

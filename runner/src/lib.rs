@@ -64,7 +64,7 @@ pub use device::MAX_DEVICES;
 pub use egress::{EgressPorts, egress_address};
 pub use error::{Error, Fault, StartError};
 pub use exchange::{Capture, Captured};
-pub use identity::SKILL_ID;
+pub use identity::PROGRAM_UID;
 pub use landlock::landlock_abi;
 pub use level::{Gap, Isolation, Level};
 pub use limits::Limits;

@@ -166,7 +166,10 @@ impl Pool {
         let can_wait = self.spec.devices.is_empty()
             && !self.spec.view.takes_inputs()
             && !self.misbehaved.load(Ordering::Relaxed);
-        let permit = self.reserve(self.spec.limits.memory + SLOT_BYTES, MAX_IDLE);
+        if self.runner.budget.is_none() {
+            return;
+        }
+        let permit = self.reserve(self.spec.limits.memory + SLOT_BYTES, 0);
         let Some(permit) = permit else { return };
         if !can_wait {
             return;

@@ -91,7 +91,7 @@ pub fn check(
         checker
             .findings
             .mistakes
-            .push(verdict::not_run(Error::Program(cause)));
+            .push(verdict::from_runner_error(Error::Program(cause)));
     }
     checker.check_binaries();
     checker.check_clients(config);

@@ -122,7 +122,7 @@ fn probe(host: &Host) -> Result<Isolation, Failure> {
         running
             .wait(std::future::pending())
             .await
-            .map_err(verdict::not_run)
+            .map_err(verdict::from_runner_error)
     })?;
     match finished.outcome.ending {
         Ending::Exited(0) => Ok(Isolation::new(&finished.isolation)),

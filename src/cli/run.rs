@@ -75,7 +75,11 @@ impl Run {
                     () = relay.overflow() => Ending::Exceeded(Resource::Output),
                 }
             };
-            let mut outcome = running.wait(stop).await.map_err(verdict::not_run)?.outcome;
+            let mut outcome = running
+                .wait(stop)
+                .await
+                .map_err(verdict::from_runner_error)?
+                .outcome;
             traffic = command.traffic().await.unwrap_or_default();
             // Whoever reads our output may be slow, or may never read.
             tokio::select! {

@@ -37,7 +37,12 @@ impl Executor {
         }
     }
 
-    /// Runs the skill once.
+    /// Runs the skill once. Nothing above this enforces anything while the skill runs, so each kind must:
+    ///
+    /// - keep the skill within its `Granted`, the timeout and the `output` limit too;
+    /// - end when `attempt.interrupt` says so, or when `attempt.inherited_timeout()` has passed;
+    /// - put the skill's secrets in `Observed::mask`;
+    /// - report the `Effect`, and failures whose codes `pipeline/health.rs` can weigh.
     pub async fn attempt(&self, host: &Host, attempt: Attempt<'_>) -> Attempted {
         match self {
             Self::Process(process) => process.attempt(host, attempt).await,

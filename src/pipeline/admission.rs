@@ -9,15 +9,18 @@ use super::health::{self, Admission, Signal};
 use super::health_record::StoredHealth;
 use super::limiter::{Permit, PermitId, ServerLimits};
 use super::request::Purpose;
+use super::resolve::Resolved;
 use crate::base::clock;
 use crate::base::limits::Limit;
 use crate::exec::Definition;
-use crate::registry::{Choice, Skill};
+use crate::registry::Choice;
 use crate::result::{Code, Failure, Health};
 use crate::store::{HealthState, Outage, Store};
 
 /// A trial that has not ended this long after the skill's timeout is assumed to be lost.
 const TRIAL_MARGIN: Duration = Duration::from_secs(2);
+/// In a server, a skill that was resolved this long ago may have lost a grant since.
+const STALE_AFTER: Duration = Duration::from_millis(500);
 
 /// A call that was let in. It counts against the limits on concurrency until this is dropped.
 pub struct Ticket<'a> {
@@ -38,11 +41,11 @@ pub struct Refusal {
 /// `choice` is how the skill was resolved, to tell whether that still holds after a wait.
 pub async fn admit<'a>(
     call: &'a Call<'_>,
-    skill: &Skill,
+    resolved: &Resolved,
     choice: &Choice,
 ) -> Result<Ticket<'a>, Refusal> {
-    let permit = acquire_permit(call, skill, choice).await?;
-    let skill = &skill.definition;
+    let permit = acquire_permit(call, resolved, choice).await?;
+    let skill = &resolved.skill.definition;
     let Some(store) = call.supervisor.store_of(skill)? else {
         return Ok(Ticket {
             permit,
@@ -86,9 +89,10 @@ pub async fn admit<'a>(
 
 async fn acquire_permit<'a>(
     call: &'a Call<'_>,
-    skill: &Skill,
+    resolved: &Resolved,
     choice: &Choice,
 ) -> Result<Permit<'a>, Failure> {
+    let skill = &resolved.skill;
     let supervisor = call.supervisor;
     let config = supervisor.host.config()?;
     let limits = match &supervisor.server {
@@ -101,8 +105,11 @@ async fn acquire_permit<'a>(
             .limiter
             .acquire(&skill.definition, &call.caller, limits, parent_permit);
     let permit = call.interrupt().guard(acquire).await?;
+    // The call may have waited here, for the store, or for the call that it repeats.
+    let has_waited =
+        permit.waited || (supervisor.server.is_some() && resolved.at.elapsed() > STALE_AFTER);
     // A nested call is not checked, as a flow keeps the versions that it began with.
-    if permit.waited
+    if has_waited
         && parent_permit.is_none()
         && !supervisor
             .registry

@@ -1,5 +1,7 @@
 //! Resolves a call's target to a loaded skill, or to that skill's standby.
 
+use std::time::Instant;
+
 use super::call::Call;
 use super::report::Subject;
 use super::request::{Purpose, Target};
@@ -15,9 +17,18 @@ pub struct Resolved {
     pub skill: Skill,
     /// The skill that was asked for, if `skill` is its standby.
     pub primary: Option<Skill>,
+    pub at: Instant,
 }
 
 impl Resolved {
+    fn new(skill: Skill, primary: Option<Skill>) -> Self {
+        Self {
+            skill,
+            primary,
+            at: Instant::now(),
+        }
+    }
+
     /// The skill that was asked for. Claims and rules are this one's, so that a standby's calls count as its primary's.
     pub fn requested(&self) -> &Definition {
         &self.primary.as_ref().unwrap_or(&self.skill).definition
@@ -39,10 +50,7 @@ pub async fn resolve(
             };
             (
                 subject_of(named),
-                authenticated.map(|()| Resolved {
-                    skill,
-                    primary: None,
-                }),
+                authenticated.map(|()| Resolved::new(skill, None)),
             )
         }
         Target::Refused(named, refusal) => (
@@ -90,10 +98,7 @@ async fn by_name(
     subject.choice = choice;
     let skill = skill?;
     let Some(standby) = standby(call, &name, &skill.definition) else {
-        return Ok(Resolved {
-            skill,
-            primary: None,
-        });
+        return Ok(Resolved::new(skill, None));
     };
     call.caller
         .require(skill.definition.permissions(), &format!("call {}", name.id))?;
@@ -104,10 +109,7 @@ async fn by_name(
     } = registry.resolve(store, call.lookup(standby, flags)).await;
     choice.version = choice.version.or(subject.choice.version.take());
     subject.choice = choice;
-    Ok(Resolved {
-        skill: standby?,
-        primary: Some(skill),
-    })
+    Ok(Resolved::new(standby?, Some(skill)))
 }
 
 /// Only an ordinary call for the stable version goes to a standby. A flow keeps the versions that it began with.

@@ -1,7 +1,7 @@
 //! One call, from top to bottom.
 //!
-//! Each stage is given what it needs and returns what it decided. Only this file changes the call's [`Report`], and
-//! [`commit`] lists all that an ended call changes in the store.
+//! Each stage is given what it needs and returns what it decided. Only this file changes the call's [`Report`], and it
+//! shows each write to the store: the claim, the skill's health, the count of successes, and all the rest in [`commit`].
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -135,7 +135,7 @@ async fn answer(
         return Err(failed.failure);
     }
 
-    let ticket = match admission::admit(call, &resolved.skill, &report.choice).await {
+    let ticket = match admission::admit(call, resolved, &report.choice).await {
         Ok(ticket) => ticket,
         Err(refusal) => {
             report.result.health = refusal.health;
@@ -232,7 +232,7 @@ async fn finish(
     report.result
 }
 
-/// All that an ended call changes in the store, in one transaction. Returns the alert that it raised, if any.
+/// The transaction that ends a call. Returns the alert that it raised, if any.
 fn commit(tx: &Tx, report: &Report, recording: &Recording) -> Result<Option<Alert>, Failure> {
     let alert = record::alert(tx, &report.result)?;
     tx.mark_ended(&report.result.execution_id)?;

@@ -8,7 +8,7 @@ use super::grants::Grants;
 
 use crate::base::limits::Limits;
 use crate::base::units::Rate;
-use crate::manifest::grant::{Grant, ValueType, flag};
+use crate::manifest::grant::{Grant, flag};
 use crate::manifest::needs::Needs;
 use crate::result::{Code, Failure};
 
@@ -28,7 +28,7 @@ impl Grants {
         let grants = self.settings.grants().map_err(invalid)?;
         let mut granted = Granted::new(&policy, &self.settings, &grants).map_err(invalid)?;
         let mut offers = policy.on_request.clone();
-        if self.on_request {
+        if self.only_if_asked {
             offers.extend(as_offers(grants, &granted));
             granted = Granted::new(&policy, &self.settings, &[]).map_err(invalid)?;
             for (limit, max) in set_limits.clone().iter() {
@@ -65,10 +65,10 @@ impl Grants {
     }
 }
 
-/// `grants` as offers that a manifest can match. `granted` has the same grants, with each path made absolute. A path is
-/// offered under both of its names.
+/// `grants` as offers that a manifest can match. A manifest's paths are absolute, so those come from `granted`, which has
+/// the same grants resolved. A file or folder is offered under both of its names.
 fn as_offers(mut grants: Vec<Grant>, granted: &Granted) -> Vec<Grant> {
-    grants.retain(|grant| grant.kind().syntax().value != ValueType::Path);
+    grants.retain(|grant| !matches!(grant, Grant::Read(_) | Grant::Write(_) | Grant::Device(_)));
     grants.extend(granted.devices.iter().cloned().map(Grant::Device));
     for path in &granted.paths {
         let offer = match path.access {

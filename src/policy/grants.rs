@@ -20,7 +20,7 @@ pub struct Grants {
     pub(crate) policy_files: PolicyFiles,
     /// Whether a skill gets only those grants that its manifest asks for. A server's flags work so, as they are for
     /// many skills.
-    pub(crate) on_request: bool,
+    pub(crate) only_if_asked: bool,
 }
 
 impl Grants {
@@ -30,7 +30,7 @@ impl Grants {
     }
 
     /// Uses `default`, `strict`, `edge`, or a file whose path holds a `/` or ends in `.toml`.
-    pub fn file(mut self, name_or_file: impl Into<PathBuf>) -> Self {
+    pub fn policy(mut self, name_or_file: impl Into<PathBuf>) -> Self {
         self.settings.policy = Some(name_or_file.into());
         self
     }
@@ -171,7 +171,7 @@ impl Grants {
             settings: terms.grants.clone(),
             limit_flags: self.limit_flags.clone(),
             policy_files: terms.policy_files.clone(),
-            on_request: false,
+            only_if_asked: false,
         };
         for settings in configured.into_iter().chain([&self.settings]) {
             if settings.policy.is_some() {

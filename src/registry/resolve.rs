@@ -182,7 +182,8 @@ impl Registry {
         };
         let load = async {
             let host = Arc::clone(&self.host);
-            let database = Arc::clone(store.database());
+            // On PostgreSQL a load may download the files, which must not take a connection that other calls need.
+            let database = store.database().with_new_connections();
             let release = release.clone();
             let origin = Origin::Published(Box::new(published.clone()));
             let Lookup { flags, warmup, .. } = lookup.clone();

@@ -159,7 +159,7 @@ impl Flow {
         // When the grants are shared by many skills, `--timeout` is only the maximum that each may ask for, not a
         // deadline.
         let timeout_flag = match grants.limits() {
-            Ok(flags) if !grants.on_request => flags.time(Limit::Timeout),
+            Ok(flags) if !grants.only_if_asked => flags.time(Limit::Timeout),
             _ => None,
         };
         Ok(Self {

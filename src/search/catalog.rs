@@ -1,5 +1,5 @@
 //! Writes the catalog of skills: for people, for a prompt, or as tool definitions. The skills wrote its text, so that
-//! text must not be able to begin a line, or hide a link from a person behind other words.
+//! text must not be able to inject Markdown headings or links.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ pub enum Format {
     Openai,
     /// The `tools` of Anthropic's Messages
     Anthropic,
-    /// Each one's listing, schemas and errors, for programs
+    /// Each skill's listing, schemas and errors, for programs
     Json,
 }
 

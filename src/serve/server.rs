@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use indicatif::ProgressBar;
 use sandbox_runner::Runner;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::info;
@@ -29,6 +29,12 @@ use crate::result::{CallResult, Code, Failure};
 use crate::search::Searcher;
 use crate::store::Database;
 
+/// The inputs of all calls in the pipeline together. A call outlives a caller who hangs up, until it is recorded, so the
+/// front ends' own bounds would not stop such calls from piling up behind a locked store.
+const MAX_BYTES_IN_FLIGHT: usize = 256 << 20;
+/// Each call counts for at least this much, which bounds their number.
+const MIN_BYTES_PER_CALL: usize = 32 << 10;
+
 pub struct Server {
     pub(super) supervisor: Supervisor,
     /// The store, through other connections than the pipeline's, so that a long query holds up no call. It blocks.
@@ -45,6 +51,8 @@ pub struct Server {
     /// Cancels the calls that are still running.
     pub(super) abort: CancellationToken,
     calls: TaskTracker,
+    /// What is left of [`MAX_BYTES_IN_FLIGHT`].
+    room: Arc<Semaphore>,
 }
 
 impl Server {
@@ -83,6 +91,7 @@ impl Server {
             closing: CancellationToken::new(),
             abort: CancellationToken::new(),
             calls: TaskTracker::new(),
+            room: Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT)),
         })
     }
 
@@ -93,33 +102,55 @@ impl Server {
         request: Request,
         cancel: &CancellationToken,
     ) -> CallResult {
-        let server = Arc::clone(self);
-        let cancel = cancel.child_token();
-        let _cancel_on_drop = cancel.clone().drop_guard();
-        let call = self.calls.track_future(async move {
-            let target = if server.closing.is_cancelled() {
-                Target::Refused(None, Code::BUSY.because("the server is shutting down"))
-            } else {
-                Target::name(name)
-            };
-            let cancelled =
-                async { _ = cancel.run_until_cancelled(server.abort.cancelled()).await };
-            let mut result =
-                pipeline::run_until(&server.supervisor, target, &request, cancelled).await;
-            result.error = result.error.map(with_server_suggestion);
-            result
-        });
-        SpawnOnDrop(Some(Box::pin(call))).await
+        let mut result = self.run(Target::name(name), request, cancel).await;
+        result.error = result.error.map(with_server_suggestion);
+        result
     }
 
     /// Records a call that its front end has refused, and returns its result.
-    pub(super) async fn refuse(&self, caller: Caller, refusal: Failure) -> CallResult {
+    pub(super) async fn refuse(self: &Arc<Self>, caller: Caller, refusal: Failure) -> CallResult {
         let request = Request {
             credential: Credential::Known(caller),
             ..Request::default()
         };
-        let target = Target::Refused(None, refusal);
-        pipeline::run_until(&self.supervisor, target, &request, std::future::pending()).await
+        self.run(Target::Refused(None, refusal), request, &self.abort)
+            .await
+    }
+
+    /// Takes a call through the pipeline, once there is room for it. From then on it goes to its end, even if this future
+    /// is dropped.
+    async fn run(
+        self: &Arc<Self>,
+        target: Target,
+        request: Request,
+        cancel: &CancellationToken,
+    ) -> CallResult {
+        let bytes = request
+            .input
+            .len()
+            .clamp(MIN_BYTES_PER_CALL, MAX_BYTES_IN_FLIGHT);
+        let room = Arc::clone(&self.room)
+            .acquire_many_owned(bytes as u32)
+            .await;
+        let room = room.expect("the semaphore is never closed");
+
+        let server = Arc::clone(self);
+        let cancel = cancel.child_token();
+        let _cancel_on_drop = cancel.clone().drop_guard();
+        let call = self.calls.track_future(async move {
+            let target = match target {
+                Target::Name(..) if server.closing.is_cancelled() => {
+                    Target::Refused(None, Code::BUSY.because("the server is shutting down"))
+                }
+                target => target,
+            };
+            let cancelled =
+                async { _ = cancel.run_until_cancelled(server.abort.cancelled()).await };
+            let result = pipeline::run_until(&server.supervisor, target, &request, cancelled).await;
+            drop(room);
+            result
+        });
+        SpawnOnDrop(Some(Box::pin(call))).await
     }
 
     /// Runs `work` as `caller` on a thread that may block, where it can use the store and the skills' files.

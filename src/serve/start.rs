@@ -19,7 +19,7 @@ pub fn start(folders: Vec<PathBuf>, flags: Grants) -> Result<Arc<Server>, Failur
     raise_descriptor_limit();
     let server = Arc::new(Server::new()?);
     let flags = Grants {
-        on_request: true,
+        only_if_asked: true,
         ..flags
     };
     maintenance::start(&server, Folders::new(&server, folders, flags)?)?;

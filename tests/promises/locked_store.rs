@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use crate::support::registry::ID;
 use crate::support::{Fixture, eventually, needs};
 
 /// Prints more than a pipe holds, so it ends only if the server goes on reading.
@@ -12,6 +13,13 @@ const LARGE: &str = "echo began >>$RUNS
 for _ in $(seq 1000); do [ -e $RUNS.go ] && break; sleep 0.01; done
 head -c 500000 /dev/zero | tr '\\0' a; echo ended >>$RUNS";
 const LOCKED_FOR: Duration = Duration::from_secs(5);
+
+/// Holds the write lock until the connection is dropped.
+fn lock_store(place: &Fixture) -> rusqlite::Connection {
+    let connection = rusqlite::Connection::open(place.path("home/state.db")).unwrap();
+    connection.execute_batch("BEGIN IMMEDIATE").unwrap();
+    connection
+}
 
 #[test]
 fn healthz_and_running_calls_are_unharmed_while_the_store_is_locked() {
@@ -28,8 +36,7 @@ fn healthz_and_running_calls_are_unharmed_while_the_store_is_locked() {
     let running = [start("large"), start("large")];
     eventually(|| place.runs() == ["began"; 2]);
 
-    let other_process = rusqlite::Connection::open(place.path("home/state.db")).unwrap();
-    other_process.execute_batch("BEGIN IMMEDIATE").unwrap();
+    let lock = lock_store(&place);
     let locked = Instant::now();
     // More calls wait for the store than the server has async threads.
     let threads = thread::available_parallelism().unwrap().get();
@@ -43,7 +50,7 @@ fn healthz_and_running_calls_are_unharmed_while_the_store_is_locked() {
         assert!(is_up());
         thread::sleep(Duration::from_millis(100));
     }
-    drop(other_process);
+    drop(lock);
 
     // A server that had frozen would have answered above only when these calls had given up on the store.
     let calls = running.len() + waiting.len();
@@ -54,4 +61,29 @@ fn healthz_and_running_calls_are_unharmed_while_the_store_is_locked() {
         assert!(answer.json["warnings"].is_null());
     }
     assert_eq!(place.audit(&["--kind", "call"]).len(), calls);
+}
+
+#[test]
+fn a_call_that_waited_for_the_store_does_not_run_under_a_grant_that_was_taken_back() {
+    needs!("sqlite");
+    let place = Fixture::empty();
+    place.publish("1.0.0", "echo ran >>$RUNS; echo 1", "", &[]);
+    place.write(
+        "home/config.toml",
+        format!("skills.{ID:?}.allow_env = ['TZ']"),
+    );
+    let server = place.serve(&[]);
+    assert_eq!(server.call(ID, json!({}), &[]).outcome(), (200, "success"));
+
+    let lock = lock_store(&place);
+    let mut call = server.connect();
+    call.send(&server.dispatch(ID, json!({}), &[]));
+    // Nothing shows when the call has found its skill and begun to wait.
+    thread::sleep(Duration::from_secs(2));
+    place.write("home/config.toml", "");
+    eventually(|| !server.logged("reloaded").is_empty());
+    drop(lock);
+
+    assert_eq!(call.answer().outcome(), (429, "BUSY"));
+    assert_eq!(place.runs().len(), 1);
 }

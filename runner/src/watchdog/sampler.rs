@@ -141,6 +141,7 @@ impl<'a> Sampler<'a> {
     /// read.
     pub fn finish(&mut self, all_reaped: bool) -> io::Result<Option<Resource>> {
         if !all_reaped {
+            // Scratch space is measured now, whenever it was due.
             self.disk_due = self.started;
             return self.sample();
         }
@@ -161,8 +162,9 @@ impl<'a> Sampler<'a> {
             self.out_of_memory = cgroup.ran_out_of_memory()?;
         }
         let limits = &self.config.limits;
-        let counts_threads = self.config.slot_folder().is_some()
-            && !self.cgroup.is_some_and(|cgroup| cgroup.controllers.pids);
+        let lacks_namespaces = self.config.slot_folder().is_some();
+        let counts_threads =
+            lacks_namespaces && !self.cgroup.is_some_and(|cgroup| cgroup.controllers.pids);
         let verdicts = [
             (
                 Resource::Disk,

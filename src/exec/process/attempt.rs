@@ -82,8 +82,8 @@ pub async fn run(
     let (ended, nested) = exchange(started, attempt, &mut egress, deadline).await;
     let (mut finished, Captured { stdout, stderr }) = match ended {
         Ok(ended) => ended,
-        Err(error @ Error::Internal(_)) => return Ok(Err(verdict::not_run(error))),
-        Err(error) => return Err(verdict::not_run(error)),
+        Err(error @ Error::Internal(_)) => return Ok(Err(verdict::from_runner_error(error))),
+        Err(error) => return Err(verdict::from_runner_error(error)),
     };
     let is_slot_reused = finished.slot.is_some();
     if let Some(slot) = finished.slot.take() {
@@ -167,7 +167,7 @@ async fn start(
     timeout: Duration,
 ) -> Result<Started, Failure> {
     if let Err(cause) = &program.start {
-        return Err(verdict::not_run(Error::Program(cause.clone())));
+        return Err(verdict::from_runner_error(Error::Program(cause.clone())));
     }
     let files = &attempt.input.files;
     let view = (!files.host.is_empty()).then(|| program.layout.with_files(&files.host));
@@ -207,7 +207,7 @@ async fn start(
         .pool
         .start(options, call)
         .await
-        .map_err(verdict::not_run)?;
+        .map_err(verdict::from_runner_error)?;
     Ok(Started {
         running,
         pipes,

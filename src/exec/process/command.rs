@@ -101,7 +101,7 @@ impl Command {
             .pool
             .start(options, call)
             .await
-            .map_err(verdict::not_run)?;
+            .map_err(verdict::from_runner_error)?;
         self.egress.open(&mut pipes);
         Ok((running, pipes))
     }

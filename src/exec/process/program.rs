@@ -101,22 +101,47 @@ pub fn pool(
     view: View,
     stdio: [Stream; 3],
 ) -> Result<Pool, Failure> {
+    // Every field is named, so that a new kind of grant cannot be left unenforced.
+    let Granted {
+        limits,
+        memory_slack,
+        min_level,
+        syscalls,
+        devices,
+        // In the view: see `view.rs`.
+        system: _,
+        paths: _,
+        // In the variables: see `environment.rs`.
+        runtimes: _,
+        env: _,
+        // For each attempt: see `state.rs`.
+        state: _,
+        // The broker's.
+        hosts: _,
+        clients: _,
+        secrets: _,
+        api: _,
+        // The pipeline's.
+        skills: _,
+        health: _,
+        recovery: _,
+    } = granted;
     let limits = sandbox_runner::Limits {
-        cpu: granted.limits.time(Limit::Cpu),
-        memory: granted.limits.amount(Limit::Memory),
-        memory_slack: granted.memory_slack,
-        disk: granted.limits.amount(Limit::Disk),
-        open_files: granted.limits.amount(Limit::OpenFiles),
-        processes: granted.limits.amount(Limit::Processes),
+        cpu: limits.time(Limit::Cpu),
+        memory: limits.amount(Limit::Memory),
+        memory_slack: *memory_slack,
+        disk: limits.amount(Limit::Disk),
+        open_files: limits.amount(Limit::OpenFiles),
+        processes: limits.amount(Limit::Processes),
     };
     let spec = Spec {
         view,
-        syscalls: granted.syscalls.clone(),
+        syscalls: syscalls.clone(),
         limits,
         stdio,
-        devices: granted.devices.iter().cloned().collect(),
+        devices: devices.iter().cloned().collect(),
         egress_ports: granted.egress_ports(),
-        min_level: granted.min_level,
+        min_level: *min_level,
         cgroup: host.cgroup()?,
     };
     Ok(Pool::new(host.runner.clone(), spec))

@@ -300,7 +300,7 @@ fn skill_failure(code: &str, default_level: Level, message: &str, manifest: &Man
 }
 
 /// Converts an error of the runner into a failure.
-pub fn not_run(error: Error) -> Failure {
+pub fn from_runner_error(error: Error) -> Failure {
     let message = text::shorten(&error.to_string(), MAX_MESSAGE_BYTES).into_owned();
     match error {
         Error::Isolation(_) => Code::ISOLATION_UNAVAILABLE

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Component, Path, PathBuf};
 
-use sandbox_runner::{Access, Node, Owner, SKILL_ID, View};
+use sandbox_runner::{Access, Node, Owner, PROGRAM_UID, View};
 
 use crate::base::folders;
 use crate::exec::files::paths::{IN, resolve};
@@ -231,7 +231,7 @@ impl Layout {
     }
 
     fn add_etc(&mut self) {
-        let id = SKILL_ID;
+        let id = PROGRAM_UID;
         let home = self.home;
         let users =
             format!("skill:x:{id}:{id}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n");

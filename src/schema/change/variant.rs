@@ -105,26 +105,35 @@ impl<'a> Variant<'a> {
             };
             return kind == "null" || self.values().is_some_and(within);
         }
+        let lower_case = keyword.to_lowercase();
         let applies = match kind {
             _ if ["if", "then", "else", "not"].contains(&keyword) => true,
             "string" => keyword.ends_with("Length") || ["pattern", "format"].contains(&keyword),
-            "integer" | "number" => keyword.ends_with("imum") || keyword == "multipleOf",
-            "array" => keyword.ends_with("Items") || keyword.ends_with("ontains"),
-            "object" => keyword.contains("ropert") || keyword.starts_with("depend"),
+            "integer" | "number" => {
+                lower_case.ends_with("minimum")
+                    || lower_case.ends_with("maximum")
+                    || keyword == "multipleOf"
+            }
+            "array" => keyword.ends_with("Items") || lower_case.ends_with("contains"),
+            "object" => lower_case.contains("propert") || keyword.starts_with("depend"),
             _ => false,
         };
+        // Such as `uniqueItems: false` or `minLength: 0`.
         let allows_everything =
             *bound == false || (keyword.starts_with("min") && keyword != "minimum" && *bound == 0);
         let meets_bound = |number: f64| {
             bound.as_f64().is_some_and(|bound| match keyword {
                 "multipleOf" => (number / bound - (number / bound).round()).abs() < 1e-9,
-                _ if keyword.to_lowercase().contains("max") => number <= bound,
+                _ if lower_case.contains("max") => number <= bound,
                 _ => number >= bound,
             })
         };
         let is_as_strict = |(own, value): &(&str, Value)| {
-            let same = *own == keyword
-                || own.strip_prefix("exclusiveM") == keyword.strip_prefix('m').or(Some(""));
+            let is_exclusive_form = matches!(
+                (*own, keyword),
+                ("exclusiveMinimum", "minimum") | ("exclusiveMaximum", "maximum")
+            );
+            let same = *own == keyword || is_exclusive_form;
             same && value.as_f64().map_or(value == bound, meets_bound)
         };
         let measure = |value: &Value| {
