@@ -119,19 +119,14 @@ fn removal_takes_the_files_and_spares_stable() {
 }
 
 #[test]
-fn what_a_command_expects_never_decides_what_runs() {
+fn publishing_again_without_a_flag_takes_the_grant_away() {
     let place = Fixture::empty();
-    place.write(
-        "skill/other.skill.toml",
-        "id = 'other'\ncommand = ['echo', '0']",
-    );
     place.version("1.0.0", "echo run >> $RUNS; echo '\"own\"'", "");
     let publish = ["publish", "./skill/skill.toml", "--force"];
     place.says(&[&publish[..], &["--allow-write", "shared"]].concat(), 0);
     assert_eq!(resolved(&place, ""), "own");
     assert_eq!(place.runs().len(), 1);
 
-    // Publishing again without the flag takes the grant away.
     place.says(&publish, 0);
     assert_eq!(
         (resolved(&place, ""), place.runs().len()),
