@@ -331,7 +331,7 @@ mod tests {
             for (pause, ending) in steps {
                 now += pause;
                 let before = state.clone();
-                if let Some((which, signal)) = ending.filter(|_| !running.is_empty()) {
+                if let Some((which, signal)) = ending && !running.is_empty() {
                     let admitted = running.remove(which.index(running.len()));
                     let signal = signal.get(&signals);
                     observe(&mut state, &admitted, signal, &HealthRules::default(), now);

@@ -303,9 +303,9 @@ mod tests {
             let mut state = State::default();
             let mut present = Vec::new();
             for (skill, caller, leaving) in steps {
-                match leaving.filter(|_| !present.is_empty() && caller > 0) {
-                    Some(which) => state.leave(present.remove(which.index(present.len()))),
-                    None => {
+                match leaving {
+                    Some(which) if !present.is_empty() && caller > 0 => state.leave(present.remove(which.index(present.len()))),
+                    _ => {
                         let demand = Demand { skill: skill.to_string(), max_skill_calls: skill + 2, caller: caller.to_string(), memory: skill + 1, server_limits, parent_permit: None, makes_calls: false };
                         present.extend(state.arrive(demand, None, Instant::now()).map(|(id, _)| id));
                     }

@@ -136,7 +136,7 @@ fn declared<'g>(graph: &'g Graph, document: &Value, pointer: &str) -> Vec<&'g st
         .skip(1)
         .map(referencing::unescape_segment)
     {
-        let index = segment.parse::<usize>().ok().filter(|_| value.is_array());
+        let index = value.as_array().and_then(|_| segment.parse::<usize>().ok());
         let next =
             |node: &&Node| index.map_or_else(|| node.property(&segment), |index| node.item(index));
         nodes = graph.always_applied(&nodes.iter().filter_map(next).collect::<Vec<_>>());
