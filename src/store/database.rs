@@ -84,6 +84,7 @@ impl Database {
     }
 
     /// The name of the audit chain that this process writes. SQLite has one chain, with an empty name.
+    #[cfg(feature = "redis")]
     pub fn node(&self) -> &str {
         match &self.backend {
             Backend::Sqlite(_) => "",
