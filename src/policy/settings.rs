@@ -157,13 +157,13 @@ impl Serialize for SkillSettings {
         let mut table = to.serialize_map(None)?;
         table.serialize_entry("policy", &self.policy)?;
         table.serialize_entry("runtime", &self.runtime)?;
-        // A kind that is not granted is left out, so that a version which does not know it can still read the rest.
-        for (kind, values) in &self.allowed {
+        for kind in GrantKind::ALL {
             let syntax = kind.syntax();
+            let values = self.allowed.get(kind).into_iter().flatten();
+            let values: Vec<_> = values.map(Path::new).collect();
             if syntax.value == ValueType::Switch {
-                table.serialize_entry(syntax.setting, &true)?;
+                table.serialize_entry(syntax.setting, &!values.is_empty())?;
             } else {
-                let values: Vec<_> = values.iter().map(Path::new).collect();
                 table.serialize_entry(syntax.setting, &values)?;
             }
         }

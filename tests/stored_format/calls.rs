@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::old_store::{OldStore, assert_keeps};
+use crate::old_store::{OldStore, assert_keeps, sha256};
 
 /// What a duplicate gets of the first call's result.
 const SHARED: [&str; 13] = [
@@ -40,6 +40,10 @@ pub fn a_key_gives_its_first_result_and_nothing_runs(old: OldStore) {
         // The alert is for the first caller, and is not stored.
         if let Some(alert) = first.pointer_mut("/fallback/alert") {
             alert.take();
+        }
+        // A duplicate has the hash of its own input. The first call's input had the standby's defaults.
+        if name == "standby" {
+            first["input_hash"] = sha256("{}").into();
         }
         let again = old.repeat(name).json;
         assert_eq!(again["duplicate_of"], first["execution_id"], "{again}");
