@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, Reply, assert_holds, host};
+use crate::support::{Fixture, Reply, assert_holds, has, host};
 
 const SKILLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/skills");
 
@@ -100,7 +100,10 @@ fn git() {
         )
     };
     assert_eq!(git(json!(["log", "-p"])).text(), outside);
-    git(json!(["branch", "new"])).fails("GIT", "cannot lock ref");
+    // At `weak`, nothing keeps a skill from changing its user's files.
+    if has("namespaces_or_landlock") {
+        git(json!(["branch", "new"])).fails("GIT", "cannot lock ref");
+    }
     git(json!(["clone", "-q", ".", "/out/copy"])).payload();
     assert_eq!(host(&skill.path("made/copy"), "git show HEAD~:f"), "1\n");
 }

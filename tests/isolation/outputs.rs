@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use serde_json::json;
 
-use crate::support::{Fixture, assert_holds, host};
+use crate::support::{Fixture, assert_holds, has, host};
 
 fn writer(script: &str) -> Fixture {
     Fixture::sh(
@@ -190,7 +190,10 @@ fn a_script_that_writes_where_it_stands_gets_its_files_back() {
         (reply.files(), &reply.json["files"][0]["base64"]),
         (vec!["copy"], &json!("YWJj"))
     );
-    assert_eq!(fs::read_to_string(own).unwrap(), "abc");
+    // At `weak`, nothing keeps a skill from changing its user's files.
+    if has("namespaces_or_landlock") {
+        assert_eq!(fs::read_to_string(own).unwrap(), "abc");
+    }
     assert!(!skill.path("skill/copy").exists());
 }
 
