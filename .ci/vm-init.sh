@@ -9,17 +9,7 @@
 set -e
 [ $$ = 1 ]
 
-# A sandbox must pivot away from the root. It cannot from the initramfs, but can from a second mount of it.
-if [ ! -e /new ]; then
-    /bin/busybox --install -s /bin
-    chmod 755 /
-    mkdir /new
-    mount --bind / /new
-    cd /new
-    mount --move . /
-    exec chroot . /init
-fi
-
+/bin/busybox --install -s /bin
 export PATH=/bin
 mkdir -p /dev /etc /proc /sys /tmp
 mount -t tmpfs none /tmp
