@@ -1,10 +1,12 @@
 //! Locking, and the bridges between async code and code that blocks.
 
+use std::any::Any;
 use std::io;
 use std::panic::resume_unwind;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::task::{JoinError, spawn_blocking};
 
 /// Work on fewer bytes than this takes less time than a hand-over to another thread would save.
 const LARGE: usize = 64 << 10;
@@ -16,12 +18,24 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Runs slow `work` on a thread that may block, so that the async threads keep serving other calls.
 pub async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
+    match try_offload(work).await {
         Ok(value) => value,
         Err(error) if error.is_panic() => resume_unwind(error.into_panic()),
         // The runtime is shutting down, and is about to drop this future.
         Err(_) => std::future::pending().await,
     }
+}
+
+/// Like [`offload`], but a panic in `work` is an error.
+pub async fn try_offload<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, JoinError> {
+    // Tokio's code for a task is large, and is compiled for each type of task. With these boxes there is one type.
+    let work: Box<dyn FnOnce() -> Box<dyn Any + Send> + Send> = Box::new(|| Box::new(work()));
+    let value = spawn_blocking(work).await?;
+    Ok(*value
+        .downcast()
+        .expect("the box holds what `work` returned"))
 }
 
 /// Like [`offload`], for work whose time grows with the number of `bytes` that it handles.

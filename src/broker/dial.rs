@@ -15,6 +15,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::refusal::Refusal;
+use crate::base::sync::try_offload;
 use crate::manifest::hosts::Target;
 use crate::policy::hosts::Hosts;
 
@@ -126,7 +127,7 @@ impl Dialer {
         let name = target.host.to_string();
         let resolver = Arc::clone(&self.resolver);
         let permit = Arc::clone(&self.lookups).acquire_owned().await;
-        let found = tokio::task::spawn_blocking(move || {
+        let found = try_offload(move || {
             // The thread holds the permit, because the lookup goes on even if this future is dropped.
             let _permit = permit;
             resolver(&name)

@@ -18,7 +18,7 @@ use super::log;
 use super::search_limiter::SearchLimiter;
 use super::telemetry::Telemetry;
 use crate::admin::AdminSession;
-use crate::base::sync::offload;
+use crate::base::sync::{offload, try_offload};
 use crate::config::Config;
 use crate::config::home::Home;
 use crate::config::serve::machine_memory;
@@ -29,8 +29,8 @@ use crate::result::{CallResult, Code, Failure};
 use crate::search::Searcher;
 use crate::store::Database;
 
-/// The inputs of all calls in the pipeline together. A call outlives a caller who hangs up, until it is recorded, so the
-/// front ends' own bounds would not stop such calls from piling up behind a locked store.
+/// The inputs of all calls in the pipeline together. A call outlives a caller who hangs up, until it is recorded, so
+/// the front ends' own bounds would not stop such calls from piling up behind a locked store.
 const MAX_BYTES_IN_FLIGHT: usize = 256 << 20;
 /// Each call counts for at least this much, which bounds their number.
 const MIN_BYTES_PER_CALL: usize = 32 << 10;
@@ -117,8 +117,8 @@ impl Server {
             .await
     }
 
-    /// Takes a call through the pipeline, once there is room for it. From then on it goes to its end, even if this future
-    /// is dropped.
+    /// Takes a call through the pipeline, once there is room for it. From then on it goes to its end, even if this
+    /// future is dropped.
     async fn run(
         self: &Arc<Self>,
         target: Target,
@@ -160,7 +160,7 @@ impl Server {
         work: impl FnOnce(&AdminSession) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let server = Arc::clone(self);
-        let joined = tokio::task::spawn_blocking(move || work(&server.session(caller))).await;
+        let joined = try_offload(move || work(&server.session(caller))).await;
         joined.map_err(|error| Code::INTERNAL.because(error.to_string()))?
     }
 
