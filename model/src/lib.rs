@@ -1,14 +1,20 @@
-//! A sentence-transformers model of the BERT family, run on the CPU. It is a crate of its own because its
-//! dependencies are slow to compile. Its API is not promised.
+//! A sentence-transformers model of the BERT family, run on the CPU. It is a crate of its own so that even a
+//! debug build can optimise it. Its API is not promised.
+
+mod bert;
+#[cfg(test)]
+mod tests;
+mod weights;
 
 use std::fs;
 use std::path::Path;
 
-use candle_core::{DType, Device, IndexOp, Tensor};
-use candle_nn::VarBuilder;
-use candle_transformers::models::bert::{BertModel, Config};
+use ndarray::Axis;
 use serde_json::Value;
 use tokenizers::{Tokenizer, TruncationParams};
+
+use crate::bert::{Bert, Config};
+use crate::weights::Weights;
 
 /// The file that describes the model's architecture.
 pub const CONFIG: &str = "config.json";
@@ -27,7 +33,7 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// A model that is loaded into memory.
 pub struct Model {
-    bert: BertModel,
+    bert: Bert,
     tokenizer: Tokenizer,
     /// Whether a text's vector is its first token's, and not the mean of all.
     uses_cls_token: bool,
@@ -78,13 +84,9 @@ impl Model {
                 max_length,
                 ..TruncationParams::default()
             }))?;
-        let weights = VarBuilder::from_buffered_safetensors(
-            fs::read(folder.join(WEIGHTS))?,
-            DType::F32,
-            &Device::Cpu,
-        )?;
+        let weights = fs::read(folder.join(WEIGHTS))?;
         Ok(Self {
-            bert: BertModel::load(weights, &config)?,
+            bert: Bert::load(&Weights::new(&weights)?, &config)?,
             tokenizer,
             uses_cls_token: pooling["pooling_mode_cls_token"] == true,
             query_prompt: prompt("query"),
@@ -105,14 +107,12 @@ impl Model {
     fn embed(&self, prompt: &str, text: &str) -> Result<Vec<f32>, String> {
         let embed = || -> Result<_, Error> {
             let tokens = self.tokenizer.encode([prompt, text].concat(), true)?;
-            let ids = Tensor::new(tokens.get_ids(), &Device::Cpu)?.unsqueeze(0)?;
-            let states = self.bert.forward(&ids, &ids.zeros_like()?, None)?.i(0)?;
+            let states = self.bert.encode(tokens.get_ids())?;
             Ok(if self.uses_cls_token {
-                states.i(0)
+                states.row(0).to_vec()
             } else {
-                states.mean(0)
-            }?
-            .to_vec1()?)
+                (states.sum_axis(Axis(0)) / states.nrows() as f32).to_vec()
+            })
         };
         embed().map_err(|error| format!("the model failed: {error}"))
     }

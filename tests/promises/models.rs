@@ -56,6 +56,14 @@ fn the_default_model_finds_by_meaning_and_can_be_taken_from_a_folder() {
         [5, 8]
     );
 
+    // A store's vectors are compared with new ones, so a text's vector must never change. These are PyTorch's.
+    let model = sandbox_model::Model::load(&place.path("home/model")).unwrap();
+    let vector = model.embed_query(queries[0].0).unwrap();
+    assert_eq!(vector.len(), 384);
+    for (got, wanted) in vector.iter().zip([0.34423, 0.47819, 0.51566, 0.3571]) {
+        assert!((got - wanted).abs() < 1e-4, "{got} is not {wanted}");
+    }
+
     let other = shop();
     other.says(&["search", "--setup", &place.text_path("home/model")], 0);
     std::fs::write(place.path("home/model/model.safetensors"), "cut short").unwrap();
