@@ -77,7 +77,8 @@ impl Model {
             .as_u64()
             .map_or(usize::MAX, |length| length as usize)
             .clamp(16, config.max_position_embeddings.max(16));
-        let mut tokenizer = Tokenizer::from_file(folder.join(TOKENIZER))?;
+        // `Tokenizer::from_file` is generic, so it would compile all of its parser again in this crate.
+        let mut tokenizer: Tokenizer = fs::read_to_string(folder.join(TOKENIZER))?.parse()?;
         tokenizer
             .with_padding(None)
             .with_truncation(Some(TruncationParams {
