@@ -1,6 +1,6 @@
 //! The BERT encoder, for one text at a time. Each matrix of states has a row for each token.
 //!
-//! A tensor framework has this too, but compiling one makes the install a quarter longer.
+//! Tensor frameworks such as Candle have this encoder too, but compiling one adds minutes to the install.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use std::num::NonZeroUsize;
@@ -23,7 +23,7 @@ pub struct Config {
     num_attention_heads: NonZeroUsize,
     hidden_act: Activation,
     layer_norm_eps: f32,
-    /// It is read so that any other kind is refused.
+    /// Only absolute position embeddings are supported. Parsing this field refuses any other kind.
     #[serde(default, rename = "position_embedding_type")]
     _positions: Positions,
 }
@@ -126,7 +126,7 @@ struct Layer {
 impl Layer {
     fn load(weights: &Weights, layer: &str, config: &Config) -> Result<Self, Error> {
         let width = config.hidden_size.get();
-        let wide = config.intermediate_size;
+        let intermediate_width = config.intermediate_size;
         let linear = |name, inputs, outputs| {
             Linear::load(weights, &format!("{layer}.{name}"), inputs, outputs)
         };
@@ -138,9 +138,9 @@ impl Layer {
             value: linear("attention.self.value", width, width)?,
             attention_output: linear("attention.output.dense", width, width)?,
             attention_norm: norm("attention.output")?,
-            intermediate: linear("intermediate.dense", width, wide)?,
+            intermediate: linear("intermediate.dense", width, intermediate_width)?,
             activation: config.hidden_act,
-            output: linear("output.dense", wide, width)?,
+            output: linear("output.dense", intermediate_width, width)?,
             output_norm: norm("output")?,
         })
     }
@@ -206,16 +206,16 @@ struct LayerNorm {
 
 impl LayerNorm {
     fn load(weights: &Weights, parent: &str, config: &Config) -> Result<Self, Error> {
-        let name = |part| format!("{parent}.LayerNorm.{part}");
-        // Models that came from TensorFlow have its names.
-        let [scale, shift] = if weights.has(&name("gamma")) {
-            ["gamma", "beta"]
-        } else {
-            ["weight", "bias"]
+        let get = |in_pytorch, in_tensorflow| {
+            let name = |part| format!("{parent}.LayerNorm.{part}");
+            let width = config.hidden_size.get();
+            weights
+                .get(&name(in_pytorch), width)
+                .or_else(|error| weights.get(&name(in_tensorflow), width).or(Err(error)))
         };
         Ok(Self {
-            scale: weights.get(&name(scale), config.hidden_size.get())?,
-            shift: weights.get(&name(shift), config.hidden_size.get())?,
+            scale: get("weight", "gamma")?,
+            shift: get("bias", "beta")?,
             epsilon: config.layer_norm_eps,
         })
     }

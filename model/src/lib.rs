@@ -10,6 +10,7 @@ use std::fs;
 use std::path::Path;
 
 use ndarray::Axis;
+use rayon::prelude::*;
 use serde_json::Value;
 use tokenizers::{Tokenizer, TruncationParams};
 
@@ -95,26 +96,31 @@ impl Model {
         })
     }
 
-    /// The vector of a search's query.
-    pub fn embed_query(&self, text: &str) -> Result<Vec<f32>, String> {
-        self.embed(&self.query_prompt, text)
+    /// A vector for each of these queries.
+    pub fn embed_queries(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>, String> {
+        self.embed_all(&self.query_prompt, texts)
     }
 
-    /// The vector of a text that is searched.
-    pub fn embed_document(&self, text: &str) -> Result<Vec<f32>, String> {
-        self.embed(&self.document_prompt, text)
+    /// A vector for each of these texts that are searched.
+    pub fn embed_documents(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>, String> {
+        self.embed_all(&self.document_prompt, texts)
     }
 
-    fn embed(&self, prompt: &str, text: &str) -> Result<Vec<f32>, String> {
-        let embed = || -> Result<_, Error> {
-            let tokens = self.tokenizer.encode([prompt, text].concat(), true)?;
-            let states = self.bert.encode(tokens.get_ids())?;
-            Ok(if self.uses_cls_token {
-                states.row(0).to_vec()
-            } else {
-                (states.sum_axis(Axis(0)) / states.nrows() as f32).to_vec()
-            })
-        };
-        embed().map_err(|error| format!("the model failed: {error}"))
+    fn embed_all(&self, prompt: &str, texts: &[&str]) -> Result<Vec<Vec<f32>>, String> {
+        texts
+            .par_iter()
+            .map(|text| self.embed([prompt, text].concat()))
+            .collect::<Result<_, _>>()
+            .map_err(|error| format!("the model failed: {error}"))
+    }
+
+    fn embed(&self, text: String) -> Result<Vec<f32>, Error> {
+        let tokens = self.tokenizer.encode(text, true)?;
+        let states = self.bert.encode(tokens.get_ids())?;
+        Ok(if self.uses_cls_token {
+            states.row(0).to_vec()
+        } else {
+            (states.sum_axis(Axis(0)) / states.nrows() as f32).to_vec()
+        })
     }
 }

@@ -119,6 +119,11 @@ fn each_way_to_save_a_model_gives_the_same_states() {
             .replace("Norm.bias", "Norm.beta");
     }
     assert_eq!(from_tensorflow.encode(&TOKENS).unwrap(), wanted);
+    let mut mixed = Tiny::new();
+    for (name, _) in &mut mixed.tensors {
+        *name = name.replace("Norm.bias", "Norm.beta");
+    }
+    assert_eq!(mixed.encode(&TOKENS).unwrap(), wanted);
 }
 
 #[test]

@@ -16,13 +16,9 @@ pub struct Weights<'file> {
 impl<'file> Weights<'file> {
     pub fn new(file: &'file [u8]) -> Result<Self, Error> {
         let tensors = SafeTensors::deserialize(file)?;
-        let has_head = tensors.tensor("embeddings.word_embeddings.weight").is_err();
-        let prefix = if has_head { "bert." } else { "" };
+        let is_prefixed = tensors.tensor("embeddings.word_embeddings.weight").is_err();
+        let prefix = if is_prefixed { "bert." } else { "" };
         Ok(Self { tensors, prefix })
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.tensors.tensor(&[self.prefix, name].concat()).is_ok()
     }
 
     /// The tensor called `name`, which must have this shape.
@@ -46,7 +42,10 @@ impl<'file> Weights<'file> {
             Dtype::BF16 => decode(tensor.data(), |bytes| bf16::from_le_bytes(bytes).to_f32()),
             Dtype::F32 => decode(tensor.data(), f32::from_le_bytes),
             Dtype::F64 => decode(tensor.data(), |bytes| f64::from_le_bytes(bytes) as f32),
-            other => return Err(format!("{name} holds {other}, not floating-point numbers").into()),
+            other => {
+                let known = "only F16, BF16, F32 and F64 can be read";
+                return Err(format!("{name} holds {other}; {known}").into());
+            }
         };
         Ok(Array::from_shape_vec(shape, numbers)?)
     }

@@ -50,8 +50,8 @@ pub async fn offload_if_large<T: Send + 'static>(
     }
 }
 
-/// A runtime with one thread, which drives the sockets and timers of blocking code. That code waits for its futures with
-/// [`Handle::block_on`], which panics on an async thread.
+/// A runtime with one thread, which drives the sockets and timers of blocking code. That code waits for its futures
+/// with [`Handle::block_on`], which panics on an async thread.
 pub fn background() -> io::Result<&'static Handle> {
     static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
         Builder::new_multi_thread()

@@ -122,13 +122,10 @@ impl Embedder {
         let mut vectors = match self {
             Self::Endpoint(client) => call_endpoint(client, texts, kind, config)?,
             #[cfg(feature = "model")]
-            Self::Local(model) => texts
-                .iter()
-                .map(|text| match kind {
-                    TextKind::Query => model.embed_query(text),
-                    TextKind::Document => model.embed_document(text),
-                })
-                .collect::<Result<_, String>>()?,
+            Self::Local(model) => match kind {
+                TextKind::Query => model.embed_queries(texts)?,
+                TextKind::Document => model.embed_documents(texts)?,
+            },
         };
         if vectors
             .iter()

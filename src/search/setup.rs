@@ -99,7 +99,7 @@ fn fill_draft(
         content.sync_all()?;
         hasher.add_file(content)?;
     }
-    Model::load(draft)?.embed_query("a first try")?;
+    Model::load(draft)?.embed_queries(&["a first try"])?;
     let info = ModelInfo {
         name,
         digest: hasher.finish(),

@@ -58,7 +58,7 @@ fn the_default_model_finds_by_meaning_and_can_be_taken_from_a_folder() {
 
     // A store's vectors are compared with new ones, so a text's vector must never change. These are PyTorch's.
     let model = sandbox_model::Model::load(&place.path("home/model")).unwrap();
-    let vector = model.embed_query(queries[0].0).unwrap();
+    let vector = &model.embed_queries(&[queries[0].0]).unwrap()[0];
     assert_eq!(vector.len(), 384);
     for (got, wanted) in vector.iter().zip([0.34423, 0.47819, 0.51566, 0.3571]) {
         assert!((got - wanted).abs() < 1e-4, "{got} is not {wanted}");
