@@ -20,5 +20,9 @@ for arch; do
         echo "$out/dist/sandbox-$arch is not static" >&2
         exit 1
     fi
+    if readelf --section-headers "$out/dist/sandbox-$arch" | grep SYMTAB; then
+        echo "$out/dist/sandbox-$arch is not stripped" >&2
+        exit 1
+    fi
 done
 ls -l "$out"/dist/sandbox-*
