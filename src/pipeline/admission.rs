@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::call::Call;
 use super::health::{self, Admission, Signal};
 use super::health_record::StoredHealth;
-use super::limiter::{Permit, PermitId, ServerLimits};
+use super::limiter::{Permit, PermitId};
+use super::permit;
 use super::request::Purpose;
 use super::resolve::Resolved;
 use crate::base::clock;
@@ -19,8 +20,6 @@ use crate::store::{HealthState, Outage, Store};
 
 /// A trial that has not ended this long after the skill's timeout is assumed to be lost.
 const TRIAL_MARGIN: Duration = Duration::from_secs(2);
-/// In a server, a skill that was resolved this long ago may have lost a grant since.
-const STALE_AFTER: Duration = Duration::from_millis(500);
 
 /// A call that was let in. It counts against the limits on concurrency until this is dropped.
 pub struct Ticket<'a> {
@@ -44,7 +43,7 @@ pub async fn admit<'a>(
     resolved: &Resolved,
     choice: &Choice,
 ) -> Result<Ticket<'a>, Refusal> {
-    let permit = acquire_permit(call, resolved, choice).await?;
+    let permit = permit::acquire(call, resolved, choice).await?;
     let skill = &resolved.skill.definition;
     let Some(store) = call.supervisor.store_of(skill)? else {
         return Ok(Ticket {
@@ -85,43 +84,6 @@ pub async fn admit<'a>(
             stored: Some(stored),
         }),
     }
-}
-
-async fn acquire_permit<'a>(
-    call: &'a Call<'_>,
-    resolved: &Resolved,
-    choice: &Choice,
-) -> Result<Permit<'a>, Failure> {
-    let skill = &resolved.skill;
-    let supervisor = call.supervisor;
-    let config = supervisor.host.config()?;
-    let limits = match &supervisor.server {
-        Some(server) => ServerLimits::new(&config.serve, server.machine_memory),
-        None => ServerLimits::NONE,
-    };
-    let parent_permit = call.request.nesting.parent_permit;
-    let acquire =
-        supervisor
-            .limiter
-            .acquire(&skill.definition, &call.caller, limits, parent_permit);
-    let permit = call.interrupt().guard(acquire).await?;
-    // The call may have waited here, for the store, or for the call that it repeats.
-    let has_waited =
-        permit.waited || (supervisor.server.is_some() && resolved.at.elapsed() > STALE_AFTER);
-    // A nested call is not checked, as a flow keeps the versions that it began with.
-    if has_waited
-        && parent_permit.is_none()
-        && !supervisor
-            .registry
-            .is_current(supervisor.store()?, skill, choice)
-            .await?
-    {
-        return Err(Code::BUSY.because(format!(
-            "{} was changed while the call waited for its turn",
-            skill.id()
-        )));
-    }
-    Ok(permit)
 }
 
 /// The caller who gets a separate outage if this call crashes the skill. A probe has none. Nor does a call with no

@@ -18,6 +18,7 @@ mod health_record;
 pub mod job;
 mod limiter;
 mod nesting;
+mod permit;
 mod pins;
 mod record;
 mod report;
