@@ -286,7 +286,7 @@ fn health(tx: &Tx, key: &Path, digest: Option<&String>) -> Result<(Health, bool)
     Ok(record
         .and_then(|record| record.state.outage)
         .map_or((Health::Healthy, false), |outage| {
-            (Health::Unhealthy, outage.next_trial > clock::now())
+            (Health::Unhealthy, outage.is_in_force(clock::now()))
         }))
 }
 

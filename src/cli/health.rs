@@ -1,5 +1,6 @@
 //! `sandbox health`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
@@ -11,7 +12,7 @@ use super::runtime::runtime;
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use crate::admin::AdminSession;
-use crate::base::clock::timestamp;
+use crate::base::clock::{self, timestamp};
 use crate::manifest::Source;
 use crate::manifest::folder::{Folder, find_manifest};
 use crate::pipeline::run_until;
@@ -71,6 +72,8 @@ struct Entry {
     path: Option<String>,
     timeouts: u32,
     failed_probes: u32,
+    /// How many inputs are waiting for their next trial.
+    refused_inputs: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -105,7 +108,15 @@ fn list(
     table::list(
         as_json,
         &entries,
-        ["SKILL", "VERSION", "HEALTH", "CAUSE", "NEXT TRIAL", "PATH"],
+        [
+            "SKILL",
+            "VERSION",
+            "HEALTH",
+            "CAUSE",
+            "NEXT TRIAL",
+            "REFUSED INPUTS",
+            "PATH",
+        ],
         |entry| {
             let [cause, next_trial, path] =
                 [&entry.cause, &entry.next_trial, &entry.path].map(|cell| or_dash(cell.as_ref()));
@@ -115,6 +126,7 @@ fn list(
                 entry.health.name().into(),
                 cause,
                 next_trial,
+                entry.refused_inputs.to_string(),
                 path,
             ]
         },
@@ -138,8 +150,13 @@ fn entry(session: &AdminSession, key: &Path, mut record: HealthRecord) -> Option
         timeouts,
         probes,
         outage,
+        inputs,
         ..
     } = record.state;
+    let now = clock::now();
+    let refused = inputs
+        .iter()
+        .filter(|failed| failed.outage.is_in_force(now));
     Some(Entry {
         skill_id: record.skill_id,
         version: record.version,
@@ -149,6 +166,7 @@ fn entry(session: &AdminSession, key: &Path, mut record: HealthRecord) -> Option
         path: key.is_absolute().then(|| key.to_string_lossy().into()),
         timeouts,
         failed_probes: probes,
+        refused_inputs: BTreeSet::from_iter(refused.map(|failed| &failed.input_hash)).len(),
         since: outage.as_ref().map(|outage| timestamp(outage.since)),
         next_trial: outage.as_ref().map(|outage| timestamp(outage.next_trial)),
         cause: outage.map(|outage| outage.cause),

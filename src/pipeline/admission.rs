@@ -2,38 +2,41 @@
 //! health.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::call::Call;
-use super::health::{self, Admission, Signal};
+use super::health::{self, Admission, Applicant, Scope, Signal};
 use super::health_record::StoredHealth;
 use super::limiter::{Permit, PermitId};
 use super::permit;
 use super::request::Purpose;
 use super::resolve::Resolved;
+use super::trial::{self, Checked};
 use crate::base::clock;
-use crate::base::limits::Limit;
 use crate::exec::Definition;
 use crate::registry::Choice;
 use crate::result::{Code, Failure, Health};
-use crate::store::{HealthState, Outage, Store};
-
-/// A trial that has not ended this long after the skill's timeout is assumed to be lost.
-const TRIAL_MARGIN: Duration = Duration::from_secs(2);
+use crate::store::{HealthState, Outage, Store, key_of};
 
 /// A call that was let in. It counts against the limits on concurrency until this is dropped.
 pub struct Ticket<'a> {
     permit: Permit<'a>,
-    admission: Admission,
     /// `None` where no health is kept.
-    stored: Option<StoredHealth<'a>>,
+    watched: Option<Watched<'a>>,
+    is_second_chance: bool,
+}
+
+/// What it takes to update the skill's health when the call ends.
+struct Watched<'a> {
+    stored: StoredHealth<'a>,
+    applicant: Arc<Applicant>,
+    checked: Checked,
 }
 
 pub struct Refusal {
     pub failure: Failure,
     /// The skill's health, if the call got as far as reading it.
     pub health: Option<Health>,
-    /// Whether the call was refused for its own caller's crashes, while the skill serves other callers.
+    /// Whether the call was refused for its own input or its own caller, while the skill serves others.
     pub is_callers_outage: bool,
 }
 
@@ -42,60 +45,72 @@ pub async fn admit<'a>(
     call: &'a Call<'_>,
     resolved: &Resolved,
     choice: &Choice,
+    input_hash: &str,
 ) -> Result<Ticket<'a>, Refusal> {
+    // A call keeps its permit while it waits for a trial, so the limits bound such calls too.
     let permit = permit::acquire(call, resolved, choice).await?;
     let skill = &resolved.skill.definition;
     let Some(store) = call.supervisor.store_of(skill)? else {
         return Ok(Ticket {
             permit,
-            admission: Admission::Healthy,
-            stored: None,
+            watched: None,
+            is_second_chance: false,
         });
     };
-    let mut stored = StoredHealth::new(store, Arc::clone(skill));
-    let caller = caller_to_blame(call);
-    let force = call.request.force;
-    let trial_timeout = skill
-        .granted
-        .limits
-        .time(Limit::Timeout)
-        .unwrap_or_default()
-        + TRIAL_MARGIN;
-    let decide = move |state: &mut HealthState| match health::callers_outage(
-        state,
-        caller.as_deref(),
-        clock::now(),
-    ) {
-        Some(outage) if !force => (Admission::Refused(outage.clone()), true),
-        _ => (
-            health::admit(state, force, trial_timeout, clock::now()),
-            false,
-        ),
+    let applicant = Arc::new(applicant(call, input_hash));
+    let mut stored = StoredHealth::read(store, Arc::clone(skill)).await?;
+    let checked = trial::check(call, &mut stored, &applicant).await?;
+    if let Admission::Refused(scope, outage) = &checked.admission {
+        let health = stored.health();
+        let serves_others = applicant.caller.is_some() || health == Health::Healthy;
+        return Err(Refusal {
+            failure: unhealthy(skill, *scope, outage),
+            health: Some(health),
+            is_callers_outage: *scope != Scope::Everyone && serves_others,
+        });
+    }
+    if checked.has_waited {
+        permit::check_is_current(call, resolved, choice).await?;
+    }
+    let mut failed_inputs = stored.state().into_iter().flat_map(|state| &state.inputs);
+    let is_second_chance = checked.admission != Admission::Healthy
+        && !call.request.nesting.is_undo
+        && failed_inputs.any(|failed| failed.input_hash == input_hash && failed.failures > 0);
+    Ok(Ticket {
+        permit,
+        watched: Some(Watched {
+            stored,
+            applicant,
+            checked,
+        }),
+        is_second_chance,
+    })
+}
+
+fn applicant(call: &Call, input_hash: &str) -> Applicant {
+    let request = call.request;
+    let is_probe = request.purpose == Purpose::Probe;
+    let caller = if call.caller.user.is_some() && !is_probe {
+        Some(call.caller.key())
+    } else {
+        // A skill chose this input, and is trusted no more than a user is.
+        let skill = request.nesting.outermost_skill();
+        skill.map(|skill| key_of(&("skill", skill)))
     };
-    match stored.update(decide).await? {
-        (Admission::Refused(outage), is_callers_outage) => Err(Refusal {
-            failure: unhealthy(skill, &outage),
-            health: Some(stored.health),
-            is_callers_outage,
-        }),
-        (admission, _) => Ok(Ticket {
-            permit,
-            admission,
-            stored: Some(stored),
-        }),
+    Applicant {
+        lease: format!("trial {}", call.execution_id),
+        input_hash: input_hash.into(),
+        caller,
+        is_exempt: request.force || request.nesting.is_undo,
+        is_tick: request.nesting.is_tick,
+        is_probe,
     }
 }
 
-/// The caller who gets a separate outage if this call crashes the skill. A probe has none. Nor does a call with no
-/// user, because the operator may be calling for anyone.
-fn caller_to_blame(call: &Call) -> Option<String> {
-    (call.caller.user.is_some() && call.request.purpose != Purpose::Probe)
-        .then(|| call.caller.key())
-}
-
 impl Ticket<'_> {
-    pub fn is_trial(&self) -> bool {
-        self.admission != Admission::Healthy
+    /// Whether the skill is unhealthy, and has already failed on this call's input.
+    pub fn is_second_chance(&self) -> bool {
+        self.is_second_chance
     }
 
     pub fn permit_id(&self) -> PermitId {
@@ -104,18 +119,21 @@ impl Ticket<'_> {
 
     /// Where the skill's health and state are kept.
     pub fn store(&self) -> Option<&Store> {
-        self.stored.as_ref().map(|stored| stored.store)
+        self.watched.as_ref().map(|watched| watched.stored.store)
     }
 
     /// Updates the skill's health with how the call went, and returns that health if it is kept.
     pub async fn record(
-        mut self,
-        call: &Call<'_>,
+        self,
         failure: Option<&Failure>,
         hit_inherited_limit: bool,
     ) -> Result<Option<Health>, Failure> {
-        let is_trial = self.is_trial();
-        let Some(stored) = &mut self.stored else {
+        let Some(Watched {
+            mut stored,
+            applicant,
+            checked,
+        }) = self.watched
+        else {
             return Ok(None);
         };
         let skill = stored.skill();
@@ -124,32 +142,24 @@ impl Ticket<'_> {
             Signal::KeptContract
         } else if hit_inherited_limit {
             Signal::Inconclusive
-        } else if call.request.purpose == Purpose::Probe {
+        } else if applicant.is_probe {
             Signal::of_probe(failure)
         } else {
             Signal::of(failure)
         };
-        if signal == Signal::KeptContract && stored.was_clean() && !is_trial {
-            return Ok(Some(stored.health));
-        }
+        let is_good = signal == Signal::KeptContract;
         let rules = skill.granted.health;
-        let caller = caller_to_blame(call);
-        let admission = self.admission.clone();
+        let admission = checked.admission;
         let observe = move |state: &mut HealthState| {
-            let before = state.outage.clone();
-            let now = clock::now();
-            health::observe(state, &admission, &signal, &rules, now);
-            health::blame(
-                state,
-                before.as_ref(),
-                caller.as_deref(),
-                &signal,
-                &rules,
-                now,
-            );
+            health::observe(state, &applicant, &admission, &signal, &rules, clock::now());
         };
-        stored.update(observe).await?;
-        Ok(Some(stored.health))
+        if !is_good || stored.answer_if_unaffected(&observe).is_none() {
+            stored.read_again().await?;
+            stored.update(observe).await?;
+        }
+        // Only now may the calls that wait for a trial decide again.
+        drop(checked.lease);
+        Ok(Some(stored.health()))
     }
 }
 
@@ -163,16 +173,24 @@ impl From<Failure> for Refusal {
     }
 }
 
-fn unhealthy(skill: &Definition, outage: &Outage) -> Failure {
+fn unhealthy(skill: &Definition, scope: Scope, outage: &Outage) -> Failure {
     let cause = outage.cause.as_str();
     let wait = (outage.next_trial - clock::now()).max(0);
     let seconds = (wait + 999) / 1000;
+    let (refused, whom, remedy) = match scope {
+        Scope::Input => ("input", " for this input", "Change the input, wait"),
+        Scope::Caller => ("caller", " for this caller", "Wait"),
+        Scope::Everyone => ("everyone", "", "Wait"),
+    };
     Code::SKILL_UNHEALTHY
         .because(format!(
-            "{} is unhealthy after {cause}; its next trial is in {seconds}s",
+            "{} is unhealthy{whom} after {cause}; its next trial is in {seconds}s",
             skill.id()
         ))
-        .suggest("Wait for the trial, mend the skill, or pass --force to run it now.")
+        .suggest(format!(
+            "{remedy} for the trial, mend the skill, or pass --force to run it now."
+        ))
+        .detail("refused", refused)
         .detail("cause", cause)
         .detail("since", clock::timestamp(outage.since))
         .detail("next_trial", clock::timestamp(outage.next_trial))

@@ -1,4 +1,4 @@
-//! Reads and changes one skill's health in the store. `health.rs` decides what it becomes.
+//! Reads and changes one skill's health in the store. `health` decides what it becomes.
 //!
 //! A record is about one content of the skill's folder and one set of grants. Once either changes, the record is
 //! ignored.
@@ -13,15 +13,15 @@ use crate::store::{HealthRecord, HealthState, Store};
 
 pub struct StoredHealth<'a> {
     pub store: &'a Store,
-    /// The skill's health after the last update.
-    pub health: Health,
     subject: Arc<Subject>,
+    /// As it was last read or written. It may be about other content, or other grants.
+    record: Option<HealthRecord>,
 }
 
 struct Subject {
     skill: Arc<Definition>,
     state_folder: PathBuf,
-    /// Reading the whole folder is slow, so this is filled only when something counts against the skill.
+    /// Reading the whole folder is slow, so this is filled only when the record makes a difference to a call.
     digests: OnceLock<Digests>,
 }
 
@@ -32,44 +32,76 @@ struct Digests {
 }
 
 impl<'a> StoredHealth<'a> {
-    pub fn new(store: &'a Store, skill: Arc<Definition>) -> Self {
+    pub async fn read(store: &'a Store, skill: Arc<Definition>) -> Result<Self, Failure> {
         let subject = Subject {
             skill,
             state_folder: store.folder().into(),
             digests: OnceLock::new(),
         };
-        Self {
+        let mut stored = Self {
             store,
-            health: Health::Healthy,
             subject: subject.into(),
-        }
+            record: None,
+        };
+        stored.read_again().await?;
+        Ok(stored)
+    }
+
+    pub async fn read_again(&mut self) -> Result<(), Failure> {
+        let subject = Arc::clone(&self.subject);
+        let read = self
+            .store
+            .read(move |tx| tx.health(subject.skill.health_key()));
+        self.record = read.await?;
+        Ok(())
     }
 
     pub fn skill(&self) -> &Definition {
         &self.subject.skill
     }
 
-    /// Whether no update so far has found or left anything that counts against the skill.
-    pub fn was_clean(&self) -> bool {
-        self.subject.digests.get().is_none()
+    /// The state as it was last read or written.
+    pub fn state(&self) -> Option<&HealthState> {
+        self.record.as_ref().map(|record| &record.state)
     }
 
-    /// Applies `change` atomically among all processes, and returns its answer. `change` may run several times: it is
-    /// tried on a copy first, and if it changes nothing no write lock is taken.
-    pub async fn update<T: Send + 'static>(
-        &mut self,
-        change: impl Fn(&mut HealthState) -> T + Send + 'static,
-    ) -> Result<T, Failure> {
-        let subject = Arc::clone(&self.subject);
-        let old = self
-            .store
-            .read(move |tx| tx.health(subject.skill.health_key()))
-            .await?;
+    /// The skill's health, once [`Self::update`] has run.
+    pub fn health(&self) -> Health {
+        match self.state().and_then(|state| state.outage.as_ref()) {
+            Some(_) => Health::Unhealthy,
+            None => Health::Healthy,
+        }
+    }
 
-        let mut state = old
-            .as_ref()
-            .map(|old| old.state.clone())
-            .unwrap_or_default();
+    /// The answer of `change`, if it changes nothing and the record makes no difference to it. It then does not matter
+    /// whether the record still holds. So an input that once failed does not make every other call read the folder.
+    pub fn answer_if_unaffected<T: PartialEq>(
+        &self,
+        change: &impl Fn(&mut HealthState) -> T,
+    ) -> Option<T> {
+        let record = self.record.as_ref()?;
+        let skill = self.skill();
+        if record.state.outage.is_some()
+            || record.skill_id != skill.id()
+            || record.version != skill.version().to_string()
+        {
+            return None;
+        }
+        let mut state = record.state.clone();
+        let mut clean = HealthState::default();
+        let answer = change(&mut state);
+        let is_unaffected = change(&mut clean) == answer
+            && state == record.state
+            && clean == HealthState::default();
+        is_unaffected.then_some(answer)
+    }
+
+    /// The record that `change` would make of the one that was last read, and its answer. Nothing is written.
+    pub async fn preview<T>(
+        &self,
+        change: &(impl Fn(&mut HealthState) -> T + Sync),
+    ) -> (HealthRecord, T) {
+        let mut state = self.state().cloned().unwrap_or_default();
         let was_clean = state == HealthState::default();
         change(&mut state);
         if !was_clean || state != HealthState::default() {
@@ -78,23 +110,28 @@ impl<'a> StoredHealth<'a> {
             let subject = Arc::clone(&self.subject);
             offload(move || _ = subject.digests()).await;
         }
+        self.subject.apply(self.record.as_ref(), change)
+    }
 
-        let (mut new, mut answer) = self.subject.apply(old.as_ref(), &change);
-        if old.as_ref() != Some(&new) {
-            let subject = Arc::clone(&self.subject);
-            let write = self.store.write(move |tx| {
-                let key = subject.skill.health_key();
-                let (new, answer) = subject.apply(tx.health(key)?.as_ref(), &change);
-                tx.set_health(key, &new)?;
-                Ok((new, answer))
-            });
-            (new, answer) = write.await?;
+    /// Applies `change` atomically among all processes, and returns its answer. `change` may run several times: it is
+    /// tried on the record that was last read, and if it changes nothing no write lock is taken.
+    pub async fn update<T: Send + 'static>(
+        &mut self,
+        change: impl Fn(&mut HealthState) -> T + Send + Sync + 'static,
+    ) -> Result<T, Failure> {
+        let (new, answer) = self.preview(&change).await;
+        if self.record.as_ref() == Some(&new) {
+            return Ok(answer);
         }
-        self.health = if new.state.outage.is_some() {
-            Health::Unhealthy
-        } else {
-            Health::Healthy
-        };
+        let subject = Arc::clone(&self.subject);
+        let write = self.store.write(move |tx| {
+            let key = subject.skill.health_key();
+            let (new, answer) = subject.apply(tx.health(key)?.as_ref(), &change);
+            tx.set_health(key, &new)?;
+            Ok((new, answer))
+        });
+        let (new, answer) = write.await?;
+        self.record = Some(new);
         Ok(answer)
     }
 }

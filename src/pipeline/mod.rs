@@ -30,6 +30,7 @@ mod run;
 mod sandbox;
 mod steps;
 mod supervisor;
+mod trial;
 
 pub use authenticate::{Authenticated, authenticate, authenticate_blocking};
 pub use report::Report;

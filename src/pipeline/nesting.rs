@@ -29,6 +29,8 @@ pub struct Nesting {
     pub counts: Option<Arc<CallCounts>>,
     /// Whether this call, or a parent, undoes a flow's step.
     pub is_undo: bool,
+    /// Whether this call, or a parent, is one tick of a series.
+    pub is_tick: bool,
     pub deadline: Option<Instant>,
     /// The concurrency permit of the nearest parent call that has one.
     pub parent_permit: Option<PermitId>,
@@ -60,6 +62,7 @@ impl Nesting {
             chain,
             counts: Some(counts),
             is_undo: self.is_undo,
+            is_tick: self.is_tick,
             deadline: self.deadline,
             parent_permit: permit.or(self.parent_permit),
             ..Self::default()
@@ -103,6 +106,11 @@ impl Nesting {
         Err(code
             .because(format!("these calls {what}: {}", chain.join(" -> ")))
             .detail("chain", chain))
+    }
+
+    /// The id of the skill that was called from outside, if this call is nested.
+    pub fn outermost_skill(&self) -> Option<&str> {
+        self.chain.first().map(|(id, _)| id.as_str())
     }
 
     /// Whether a parent call limits this one's time.

@@ -33,9 +33,22 @@ pub async fn acquire<'a>(
     // The call may have waited here, for the store, or for the call that it repeats.
     let has_waited =
         permit.waited || (supervisor.server.is_some() && resolved.at.elapsed() > STALE_AFTER);
-    // A nested call is not checked, as a flow keeps the versions that it began with.
-    if has_waited
-        && parent_permit.is_none()
+    if has_waited {
+        check_is_current(call, resolved, choice).await?;
+    }
+    Ok(permit)
+}
+
+/// Refuses a call whose skill was changed while it waited. A nested call is not checked, as a flow keeps the versions
+/// that it began with.
+pub async fn check_is_current(
+    call: &Call<'_>,
+    resolved: &Resolved,
+    choice: &Choice,
+) -> Result<(), Failure> {
+    let skill = &resolved.skill;
+    let supervisor = call.supervisor;
+    if call.request.nesting.parent_permit.is_none()
         && !supervisor
             .registry
             .is_current(supervisor.store()?, skill, choice)
@@ -46,5 +59,5 @@ pub async fn acquire<'a>(
             skill.id()
         )));
     }
-    Ok(permit)
+    Ok(())
 }

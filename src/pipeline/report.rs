@@ -37,7 +37,7 @@ pub struct Report {
     pub(super) audit_fields: BTreeMap<String, String>,
     /// Held from when the store knows that the call has begun, until it knows that the call has ended.
     pub(super) lease: Option<Lease>,
-    /// Whether the call was refused for its own caller's crashes, while the skill serves other callers.
+    /// Whether the call was refused for its own input or its own caller, while the skill serves others.
     pub is_callers_outage: bool,
     /// Where a flow would go on from: first what its claim held, and then what its claim is to hold.
     pub(super) flow_progress: Option<String>,
@@ -45,6 +45,8 @@ pub struct Report {
     pub(super) must_not_repeat: bool,
     /// Whether the call used up the time or the calls that its parent left it. That is not the skill's fault.
     pub hit_inherited_limit: bool,
+    /// What a flow warned of, such as a step that was not undone. It holds for the flow's duplicates too.
+    flow_warnings: Vec<String>,
     pub attempts: Vec<Attempt>,
     /// How ready the sandbox was, for each attempt that got one.
     pub start_kinds: Vec<StartKind>,
@@ -122,6 +124,7 @@ impl Report {
             flow_progress: None,
             must_not_repeat: false,
             hit_inherited_limit: false,
+            flow_warnings: Vec::new(),
             attempts: Vec::new(),
             start_kinds: Vec::new(),
             mask: Mask::default(),
@@ -157,6 +160,7 @@ impl Report {
         result.fallback = first.fallback;
         result.files = first.files;
         result.steps = first.steps;
+        result.warnings.extend(first.warnings);
         first
             .error
             .map_or(Ok(first.payload.unwrap_or_default()), Err)
@@ -166,6 +170,9 @@ impl Report {
     pub(super) fn add_run(&mut self, ran: Ran) -> Result<Json, Failure> {
         if let Some(choice) = ran.resumed {
             self.set_choice(choice);
+        }
+        if !ran.steps.is_empty() {
+            self.flow_warnings = ran.observed.warnings.clone();
         }
         let result = &mut self.result;
         result.effect = ran.effect;
@@ -281,7 +288,7 @@ impl Report {
         let mut result = CallResult {
             payload: self.storable_payload(),
             stderr: String::new(),
-            warnings: Vec::new(),
+            warnings: self.flow_warnings.clone(),
             ..self.result.clone()
         };
         if self.mask.max_length() > 0 {

@@ -100,6 +100,13 @@ impl Request {
         self
     }
 
+    /// Marks the call as one of a series that repeats on a timer. It runs whatever other calls have done to the skill's
+    /// health, until three calls in a row with its input have failed.
+    pub fn tick(mut self) -> Self {
+        self.nesting.is_tick = true;
+        self
+    }
+
     /// Confirms the call, for a skill whose manifest has `confirm = true`.
     pub fn confirm(mut self) -> Self {
         self.confirm = true;

@@ -103,11 +103,15 @@ impl Attempts<'_> {
         ran
     }
 
-    /// The wait after attempt `number`, if another may follow. A trial and a probe each run only once.
+    /// The wait after attempt `number`, if another may follow. A probe runs only once, as does a call that tries
+    /// again what has already failed.
     fn backoff_after(&self, number: u32) -> Option<Duration> {
         let manifest = self.skill.manifest();
         let request = self.call.request;
-        if !manifest.idempotent || self.ticket.is_trial() || request.purpose == Purpose::Probe {
+        if !manifest.idempotent
+            || self.ticket.is_second_chance()
+            || request.purpose == Purpose::Probe
+        {
             return None;
         }
         let retry = request.nesting.retry.or(manifest.retry).unwrap_or_default();

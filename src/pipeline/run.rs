@@ -135,7 +135,7 @@ async fn answer(
         return Err(failed.failure);
     }
 
-    let ticket = match admission::admit(call, resolved, &report.choice).await {
+    let ticket = match admission::admit(call, resolved, &report.choice, &input_hash).await {
         Ok(ticket) => ticket,
         Err(refusal) => {
             report.result.health = refusal.health;
@@ -164,7 +164,7 @@ async fn answer(
     }
 
     match ticket
-        .record(call, answer.as_ref().err(), report.hit_inherited_limit)
+        .record(answer.as_ref().err(), report.hit_inherited_limit)
         .await
     {
         Ok(health) => report.result.health = health,

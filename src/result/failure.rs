@@ -65,7 +65,7 @@ pub enum Level {
     Recoverable,
     /// Nothing that the caller changes will help.
     Unrecoverable,
-    /// The skill crashed or broke a limit, and is now unhealthy.
+    /// The skill crashed or broke a limit, and is now marked unhealthy.
     Catastrophic,
 }
 

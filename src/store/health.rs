@@ -36,14 +36,21 @@ pub struct HealthState {
     /// Failed probes in a row.
     #[serde(rename = "probes")]
     pub probes: u32,
+    /// Present while the skill is unhealthy. Its wait, if it has one, applies to every call.
     #[serde(rename = "outage")]
     pub outage: Option<Outage>,
-    /// The callers whose calls made the skill unhealthy, the most recent last.
+    /// The callers who have had a wait of their own, the most recent last.
     #[serde(rename = "suspects")]
     pub suspects: Vec<Suspect>,
+    /// The inputs that the skill has failed on, the most recent last.
+    #[serde(rename = "inputs", default, skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<FailedInput>,
+    /// The latest trial. It is running only while its lease is held.
+    #[serde(rename = "trial", default, skip_serializing_if = "Option::is_none")]
+    pub trial: Option<Trial>,
 }
 
-/// A caller whose call made the skill unhealthy, and an outage that applies to that caller alone.
+/// A caller whose calls failed, and a wait that applies to that caller alone.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Suspect {
     #[serde(rename = "caller")]
@@ -52,7 +59,42 @@ pub struct Suspect {
     pub outage: Outage,
 }
 
-/// A period in which a skill is unhealthy. Times are in milliseconds.
+/// An input that the skill failed on for one caller, and that input's wait.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct FailedInput {
+    #[serde(rename = "input_hash")]
+    pub input_hash: String,
+    /// `None` for the operator.
+    #[serde(rename = "caller")]
+    pub caller: Option<String>,
+    /// Whether a probe sent it.
+    #[serde(rename = "probe")]
+    pub is_probe: bool,
+    /// How often in a row it has failed.
+    #[serde(rename = "failures")]
+    pub failures: u32,
+    /// How many waits it has been given.
+    #[serde(rename = "waits")]
+    pub waits: u32,
+    /// Whether it has failed since the skill's last good answer to any input.
+    #[serde(rename = "in_streak")]
+    pub is_in_streak: bool,
+    #[serde(rename = "outage")]
+    pub outage: Outage,
+}
+
+/// A call of an unhealthy skill that other calls wait for.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Trial {
+    /// The name of the lease that the call holds.
+    #[serde(rename = "lease")]
+    pub lease: String,
+    /// `None` for the operator.
+    #[serde(rename = "caller")]
+    pub caller: Option<String>,
+}
+
+/// A run of failures, and the wait that follows it. Times are in milliseconds.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Outage {
     /// The code of the last failure.
@@ -66,8 +108,30 @@ pub struct Outage {
     /// The backoff after the last failure.
     #[serde(rename = "wait")]
     pub wait: i64,
+    /// When the wait ends. It equals `decided` if no wait was imposed.
     #[serde(rename = "next_trial")]
     pub next_trial: i64,
+}
+
+impl Outage {
+    /// The clock may go back this far without ending a wait, so that a small correction does not.
+    const CLOCK_SLACK_MS: i64 = 60_000;
+
+    /// Whether a wait was imposed. It may be over.
+    pub fn has_wait(&self) -> bool {
+        self.next_trial > self.decided
+    }
+
+    /// Whether the wait refuses calls at `now`.
+    pub fn is_in_force(&self, now: i64) -> bool {
+        self.has_wait() && self.is_recent(0, now)
+    }
+
+    /// Whether the wait is not over, or has been over for less than `margin`. An edge device's clock may go back by
+    /// years when it boots, so a time long before the wait was decided counts as long after it.
+    pub fn is_recent(&self, margin: i64, now: i64) -> bool {
+        (self.decided - Self::CLOCK_SLACK_MS..self.next_trial.saturating_add(margin)).contains(&now)
+    }
 }
 
 impl Tx<'_> {

@@ -38,7 +38,7 @@ pub use claims::Claim;
 pub use database::{Database, Lease};
 pub use error::no_state_folder;
 pub use filter::Filter;
-pub use health::{HealthRecord, HealthState, Outage, Suspect};
+pub use health::{FailedInput, HealthRecord, HealthState, Outage, Suspect, Trial};
 #[cfg(feature = "redis")]
 pub use jobs::Job;
 pub use key::key_of;

@@ -37,7 +37,10 @@ fn a_change_on_one_node_holds_for_the_very_next_call_on_the_others() {
     assert_eq!(each(&all(&[&bearer]), "payload"), json!([2, 2, 2]));
     fleet.nodes[2].says(&["token", "revoke", "ada"], 0);
     assert_eq!(codes(&[&bearer]), ["UNAUTHENTICATED"; 3]);
-    fleet.servers[1].call(ID, json!("crash"), &[]);
+    fleet.servers[1].call(ID, json!("crash 0"), &[]);
+    for (node, input) in [(0, "crash 1"), (2, "crash 2")] {
+        fleet.servers[node].call(ID, json!(input), &[]);
+    }
     assert_eq!(codes(&[]), ["SKILL_UNHEALTHY"; 3]);
 
     let heads = first.prints(&["audit", "verify"]);

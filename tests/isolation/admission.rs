@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::support::http::{Connection, Served};
 use crate::support::registry::each;
-use crate::support::{Fixture, assert_holds, eventually, needs};
+use crate::support::{Fixture, assert_holds, eventually};
 
 /// A script that answers once the test has removed `shared/runs.shut`.
 const WAITS: &str = "echo >>$RUNS; while test -e $RUNS.shut; do sleep 0.02; done; echo 1";
@@ -210,48 +210,20 @@ fn a_spawner_that_dies_is_replaced() {
 
 #[test]
 fn one_callers_crashes_do_not_keep_a_skill_from_the_others() {
-    needs!("sqlite");
     let place = Fixture::empty();
     place.offer("frail", "grep -q crash && exit 9; echo 1", "");
-    place.write(
-        "p.toml",
-        "extends = 'default'\nhealth.wait = '1h'\nhealth.max_wait = '9h'",
-    );
-    let server = place.serve(&["skills", "--policy", "p.toml"]);
-    let mallory = place.bearer("mallory", "read_only");
-    let codes = || {
-        [
-            server.call("frail", json!("crash"), &[&mallory]),
-            server.call("frail", json!("fine"), &[]),
-        ]
-        .map(|answer| answer.outcome().1.to_owned())
+    let server = place.serve(&["skills"]);
+    let [mallory, ada] = ["mallory", "ada"].map(|name| place.bearer(name, "read_only"));
+    let code = |input: &str, bearer: &str| {
+        let answer = server.call("frail", json!(input), &[bearer]);
+        answer.outcome().1.to_owned()
     };
-    let pass = |time: u32| {
-        let earlier = |path| {
-            format!(
-                "UPDATE health SET body = json_replace(body, '{path}', body ->> '{path}' - {time});"
-            )
-        };
-        place.sql(
-            &[
-                "$.standing.outage.next_trial",
-                "$.standing.suspects[0].outage.next_trial",
-            ]
-            .map(earlier)
-            .concat(),
-        );
-    };
-    assert_eq!(codes(), ["EXECUTION_CRASHED", "SKILL_UNHEALTHY"]);
-    pass(3_600_000);
-    assert_eq!(codes(), ["SKILL_UNHEALTHY", "success"]);
-    pass(5_000);
-    assert_eq!(
-        [codes(), codes()],
-        [
-            ["EXECUTION_CRASHED", "success"],
-            ["SKILL_UNHEALTHY", "success"]
-        ]
-    );
+    for input in ["crash 1", "crash 2", "crash 3"] {
+        assert_eq!(code(input, &mallory), "EXECUTION_CRASHED");
+    }
+    assert_eq!(code("fine", &ada), "success");
+    assert_eq!(code("crash 4", &mallory), "SKILL_UNHEALTHY");
+    assert_eq!(code("fine", &ada), "success");
 }
 
 #[test]

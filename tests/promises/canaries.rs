@@ -125,7 +125,7 @@ fn three_failed_probes_make_a_version_unhealthy_and_one_good_one_heals_it() {
     assert_eq!(said, [false, false, true]);
     assert_eq!(place.json(&["show", ID])["withdrawn"]["version"], "1.1.0");
     place
-        .dispatch("test.skill@1.1.0", &[])
+        .dispatch("test.skill@1.1.0", &["--input", r#"{"say": "ping"}"#])
         .fails("SKILL_UNHEALTHY", "PROBE_FAILED");
     place.write("shared/runs", "");
     assert_holds(

@@ -184,7 +184,9 @@ fn a_failure_is_repeated_unless_running_again_is_safe() {
 #[test]
 fn a_call_that_was_refused_uses_up_no_key() {
     let place = published(&format!("grep -q crash && exit 9; {PAY}"), "", &[]);
-    place.dispatch(ID, &["--input", "\"crash\""]);
+    for input in ["\"crash 1\"", "\"crash 2\"", "\"crash 3\""] {
+        place.dispatch(ID, &["--input", input]);
+    }
     place.dispatch(ID, &KEY).fails("SKILL_UNHEALTHY", "");
     assert_eq!(
         place

@@ -1,10 +1,13 @@
 //! Health, across processes.
 
+mod inputs;
+mod trials;
+
 use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, Reply, eventually, needs};
+use crate::support::{Fixture, Reply, needs};
 
 /// Does as its input says: `"crash"`, `"hang"`, or anything else.
 fn obedient() -> Fixture {
@@ -42,7 +45,7 @@ fn one_crash_makes_a_skill_unhealthy_until_it_is_reset() {
     let skill = obedient();
     assert_eq!(listed(&skill), json!([]));
     assert_eq!(skill.exec(&CRASH).json["health"], "unhealthy");
-    let refused = skill.exec(&[]);
+    let refused = skill.exec(&CRASH);
     let details = &refused.fails("SKILL_UNHEALTHY", "after EXECUTION_CRASHED")["details"];
     assert_eq!(refused.json["attempts"], 0);
     let entry = &listed(&skill)[0];
@@ -60,7 +63,7 @@ fn one_crash_makes_a_skill_unhealthy_until_it_is_reset() {
     );
 
     for name in ["./skill", "test.skill"] {
-        skill.exec(&CRASH);
+        skill.exec(&CRASH).fails("SKILL_UNHEALTHY", "");
         assert!(
             skill
                 .sandbox(&["health", "reset", name])
@@ -69,7 +72,8 @@ fn one_crash_makes_a_skill_unhealthy_until_it_is_reset() {
                 .status
                 .success()
         );
-        assert_eq!(skill.exec(&[]).json["health"], "healthy");
+        assert_eq!(listed(&skill), json!([]));
+        skill.exec(&CRASH).fails("EXECUTION_CRASHED", "");
     }
 }
 
@@ -88,7 +92,10 @@ fn three_timeouts_in_a_row_do_too() {
 #[test]
 fn a_forced_call_runs_and_can_heal() {
     let skill = obedient();
-    skill.exec(&CRASH);
+    for input in ["crash 1", "crash 2", "crash 3"] {
+        skill.call(json!(input), &[]);
+    }
+    skill.exec(&[]).fails("SKILL_UNHEALTHY", "");
     assert_eq!(skill.exec(&["--force"]).json["health"], "healthy");
     assert_eq!(skill.exec(&[]).payload(), 1);
 }
@@ -99,11 +106,13 @@ fn editing_a_skill_or_changing_its_grants_clears_its_health() {
     skill.exec(&CRASH);
     skill.write("skill/lib/helper.sh", "new");
     assert_eq!(listed(&skill)[0]["health"], "healthy");
-    assert_eq!(skill.exec(&[]).payload(), 1);
+    assert_eq!(skill.exec(&CRASH).code(), "EXECUTION_CRASHED");
     for flags in [["--memory", "300MB"], ["--allow-env", "A"]] {
         skill.exec(&CRASH);
-        assert_eq!(skill.exec(&[]).code(), "SKILL_UNHEALTHY");
-        assert_eq!(skill.exec(&flags).payload(), 1);
+        assert_eq!(skill.exec(&[]).json["health"], "healthy");
+        assert_eq!(skill.exec(&CRASH).code(), "SKILL_UNHEALTHY");
+        let changed = skill.exec(&[&flags[..], &CRASH].concat());
+        assert_eq!(changed.code(), "EXECUTION_CRASHED");
     }
 }
 
@@ -117,7 +126,7 @@ fn a_skill_cannot_spoil_the_health_of_another_with_its_id() {
         .output()
         .unwrap();
     assert_eq!(Reply::from(crashed).json["health"], "unhealthy");
-    assert_eq!(good.exec(&[]).json["health"], "healthy");
+    assert_eq!(good.exec(&CRASH).code(), "EXECUTION_CRASHED");
 }
 
 #[test]
@@ -133,47 +142,6 @@ fn parallel_calls_lose_no_count() {
         "{replies:?}"
     );
     assert_eq!(listed(&skill)[0]["timeouts"], 20);
-}
-
-#[test]
-fn of_many_parallel_calls_exactly_one_is_the_trial() {
-    let skill = Fixture::empty();
-    let gate = skill.text_path("gate");
-    skill.write("gate/shut", "");
-    skill.write(
-        "p.toml",
-        "extends = 'default'\nhealth.wait = '1ms'\nlimits.timeout = '30s'",
-    );
-    let script =
-        format!("grep -q crash && exit 9; while test -e {gate}/shut; do sleep 0.01; done; echo 1");
-    skill.set(&["sh", "-c", &script], "");
-    let flags = ["--policy", "p.toml", "--allow-read", "gate"];
-    skill
-        .exec(&[&flags[..], &CRASH].concat())
-        .fails("EXECUTION_CRASHED", "");
-
-    let mut calls: Vec<_> = (0..12)
-        .map(|_| skill.exec_command(&flags).spawn().unwrap())
-        .collect();
-    eventually(|| {
-        calls
-            .iter_mut()
-            .filter_map(|call| call.try_wait().unwrap())
-            .count()
-            == 11
-    });
-    fs::remove_file(skill.path("gate/shut")).unwrap();
-    let mut codes: Vec<_> = calls
-        .into_iter()
-        .map(|call| {
-            Reply::from(call.wait_with_output().unwrap())
-                .code()
-                .to_owned()
-        })
-        .collect();
-    codes.sort();
-    assert_eq!(codes, [&["SKILL_UNHEALTHY"; 11][..], &["success"]].concat());
-    assert_eq!(listed(&skill)[0]["health"], "healthy");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Runs each skill's probe at its interval, and as soon as an unhealthy skill's trial is due.
+//! Runs each skill's probe at its interval, and sooner while the skill is unhealthy.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -18,6 +18,7 @@ use crate::policy::file::RecoveryCaps;
 use crate::registry::open_release;
 use crate::result::Failure;
 use crate::serve::server::Server;
+use crate::store::HealthState;
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -52,19 +53,9 @@ impl Probes {
                 .last
                 .entry(probe.name.clone())
                 .or_insert((Instant::now(), None));
-            let outage = server
-                .database
-                .read(|tx| tx.health(&probe.health_key))?
-                .and_then(|health| health.state.outage);
-            // A probe that is refused before it runs leaves the trial due, so even trials need a minimum interval.
-            let interval = match &outage {
-                Some(outage) => probe
-                    .interval
-                    .min(Duration::from_millis(outage.wait as u64 / 2)),
-                None => probe.interval,
-            };
-            let is_due = started.elapsed() >= interval
-                && outage.is_none_or(|outage| outage.next_trial <= clock::now());
+            let health = server.database.read(|tx| tx.health(&probe.health_key))?;
+            let state = health.map(|health| health.state).unwrap_or_default();
+            let is_due = probe.is_due(&state, started.elapsed(), clock::now());
             if is_due && call.as_ref().is_none_or(JoinHandle::is_finished) {
                 let request = Request {
                     credential: Credential::Known(Caller::ourselves()),
@@ -84,6 +75,22 @@ impl Probes {
 }
 
 impl Probe {
+    /// `elapsed` is the time since it last started.
+    fn is_due(&self, state: &HealthState, elapsed: Duration, now: i64) -> bool {
+        // A probe that is refused before it runs leaves the trial due, so even trials need a minimum interval.
+        let interval = match &state.outage {
+            Some(outage) => self
+                .interval
+                .min(Duration::from_millis(outage.wait as u64 / 2)),
+            None => self.interval,
+        };
+        let own_failures = state.inputs.iter().filter(|failed| failed.is_probe);
+        let mut waits = own_failures
+            .map(|failed| &failed.outage)
+            .chain(&state.outage);
+        elapsed >= interval && !waits.any(|outage| outage.is_in_force(now))
+    }
+
     /// `None` if the skill has no probe, or needs confirmation: nobody is there to confirm a probe.
     fn new(source: &Source, health_key: PathBuf, caps: RecoveryCaps) -> Option<Self> {
         let manifest = &source.manifest;
