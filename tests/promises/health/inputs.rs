@@ -72,7 +72,7 @@ fn a_skill_that_crashes_another_does_not_keep_it_from_other_callers() {
         crashing("b", "on_failure: c"),
         crashing("c", "")
     ));
-    place.publish_as("shared.act", ACT, "", &[]);
+    place.publish_as("shared.act", ACT, "idempotent = true", &[]);
     assert_eq!(
         place
             .run_flow(json!({}), &["--allow-skill", "shared.act"])
