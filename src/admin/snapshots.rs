@@ -2,6 +2,7 @@
 //! chains' heads. One is made only if the log still has the heads that the last one saved.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
@@ -21,7 +22,7 @@ const HEADS: &str = "heads";
 /// The most records of one chain in one object.
 const MAX_PART_RECORDS: u32 = 10_000;
 /// How soon a failed snapshot is tried again, unless the period is shorter.
-const RETRY_DELAY_MS: i64 = 60_000;
+const RETRY_DELAY: Duration = Duration::from_secs(60);
 
 /// The folder or the S3 prefix that snapshots are written to.
 struct Destination(Arc<dyn ObjectStore>);
@@ -33,17 +34,14 @@ impl AdminSession<'_> {
         let Some(snapshots) = &config.audit.snapshots else {
             return Ok(());
         };
-        let every = clock::millis(snapshots.every);
-        if !self
-            .store
-            .write(|tx| tx.reserve_task("snapshot", clock::now() + every))?
-        {
+        let every = snapshots.every;
+        if !self.store.write(|tx| tx.reserve_task("snapshot", every))? {
             return Ok(());
         }
         self.snapshot().map(drop).inspect_err(|_| {
-            _ = self.store.write(|tx| {
-                tx.set_task_expiry("snapshot", clock::now() + every.min(RETRY_DELAY_MS))
-            })
+            _ = self
+                .store
+                .write(|tx| tx.retry_task_after("snapshot", every.min(RETRY_DELAY)))
         })
     }
 

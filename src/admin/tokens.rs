@@ -9,7 +9,7 @@ use super::session::AdminSession;
 use crate::base::clock;
 use crate::policy::access;
 use crate::result::{Code, Failure};
-use crate::store::{Kind, Token};
+use crate::store::{Kind, Lapse, Token};
 
 impl AdminSession<'_> {
     /// Returns the token's secret. Only its hash is stored.
@@ -20,35 +20,39 @@ impl AdminSession<'_> {
         lifetime: Option<Duration>,
     ) -> Result<String, Failure> {
         let mut bytes = [0; 32];
-        let now = clock::now();
         getrandom::fill(&mut bytes).map_err(|error| Code::INTERNAL.because(error.to_string()))?;
         let secret = format!("sbx_{}", hex::encode(bytes));
-        let expires = lifetime.map(|lifetime| now + clock::millis(lifetime));
-        let token = Token {
-            hash: access::hash(&secret),
-            name: name.into(),
-            permissions,
-            created: now,
-            expires,
-            revoked: false,
-        };
         self.change("create a token", None, |tx| {
             access::check_name("a token's name", name)
                 .map_err(|message| Code::INVALID_CONFIG.because(message))?;
-            if tx
-                .tokens()?
-                .iter()
-                .any(|other| other.name == name && other.inactive_reason(now).is_none())
-            {
-                let failure =
-                    Code::CHANGE_REFUSED.because(format!("there is a token called {name:?}"));
-                return Err(failure.suggest("Revoke it first, or choose another name."));
+            let now = tx.now()?;
+            for other in tx.tokens()?.into_iter().filter(|other| other.name == name) {
+                if matches!(tx.lapse(&other)?, None | Some(Lapse::ClockBehind)) {
+                    let failure =
+                        Code::CHANGE_REFUSED.because(format!("there is a token called {name:?}"));
+                    return Err(failure.suggest("Revoke it first, or choose another name."));
+                }
+                // If it expired only because the wall clock is ahead, it must not come back beside the new one.
+                tx.set_token(&Token {
+                    deadline: Some(i64::MIN),
+                    ..other
+                })?;
             }
+            let lifetime = lifetime.map(clock::millis);
+            let token = Token {
+                hash: access::hash(&secret),
+                name: name.into(),
+                permissions,
+                created: now.wall,
+                expires: lifetime.map(|lifetime| now.wall + lifetime),
+                deadline: lifetime.map(|lifetime| now.latest + lifetime),
+                revoked: false,
+            };
             tx.set_token(&token)?;
             let details = json!({
                 "token": name,
                 "permissions": token.permissions,
-                "expires": expires.map(clock::timestamp),
+                "expires": token.expires.map(clock::timestamp),
             });
             tx.append(self.record(Kind::TokenCreate).with(details))
         })?;
@@ -80,5 +84,14 @@ impl AdminSession<'_> {
     pub fn tokens(&self) -> Result<Vec<Token>, Failure> {
         self.require_admin("list tokens")?;
         self.store.read_or_empty(|tx| tx.tokens())
+    }
+
+    /// Each token, and why it cannot be used if it cannot.
+    pub fn token_states(&self) -> Result<Vec<(Token, Option<Lapse>)>, Failure> {
+        self.require_admin("list tokens")?;
+        self.store.read_or_empty(|tx| {
+            let with_lapse = |token| tx.lapse(&token).map(|lapse| (token, lapse));
+            tx.tokens()?.into_iter().map(with_lapse).collect()
+        })
     }
 }

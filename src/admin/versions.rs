@@ -160,7 +160,7 @@ impl AdminSession<'_> {
                 release.version.clone(),
                 percent,
                 ramp.map(clock::millis),
-                clock::now(),
+                tx.now()?.latest,
             );
             match aliases
                 .canary

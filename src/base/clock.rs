@@ -1,11 +1,37 @@
-//! The wall clock, in milliseconds since 1970.
+//! The machine's clocks.
 
+use std::fs;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
+use rustix::time::{ClockId, clock_gettime};
+
+/// The wall clock, in milliseconds since 1970. It can jump, so what is stored expires by `Tx::now`.
 pub fn now() -> i64 {
     SystemTime::now()
         .duration_since(SystemTime::UNIX_EPOCH)
         .map_or(0, millis)
+}
+
+/// The time since [`boot`], which includes the time that the machine was suspended. Nobody can set it.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::Boottime)
+        .try_into()
+        .unwrap_or_default()
+}
+
+/// A name for the origin of [`uptime`]: this boot of the kernel, and the offsets of this process's time namespace.
+pub fn boot() -> &'static str {
+    static BOOT: LazyLock<String> = LazyLock::new(|| {
+        let text = [
+            "/proc/sys/kernel/random/boot_id",
+            "/proc/self/timens_offsets",
+        ]
+        .map(|path| fs::read_to_string(path).unwrap_or_default())
+        .concat();
+        Vec::from_iter(text.split_whitespace()).join(" ")
+    });
+    &BOOT
 }
 
 pub fn millis(time: Duration) -> i64 {

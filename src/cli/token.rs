@@ -90,13 +90,16 @@ impl Token {
                 .revoke_token(&name)
                 .map(|()| print_line(&format!("{name} is revoked"))),
             Action::List { json } => {
-                let entries = session.tokens()?.into_iter().map(|token| Entry {
-                    state: token.inactive_reason(clock::now()).unwrap_or("active"),
-                    created: clock::timestamp(token.created),
-                    expires: token.expires.map(clock::timestamp),
-                    name: token.name,
-                    permissions: token.permissions,
-                });
+                let entries = session
+                    .token_states()?
+                    .into_iter()
+                    .map(|(token, lapse)| Entry {
+                        state: lapse.map_or("active", Into::into),
+                        created: clock::timestamp(token.created),
+                        expires: token.expires.map(clock::timestamp),
+                        name: token.name,
+                        permissions: token.permissions,
+                    });
                 table::list(
                     json,
                     &Vec::from_iter(entries),

@@ -4,11 +4,10 @@ use std::collections::BTreeSet;
 
 use super::request::Request;
 use super::supervisor::Supervisor;
-use crate::base::clock;
 use crate::config::roles::Roles;
 use crate::policy::access::{self, Caller, Credential};
 use crate::result::{Code, Failure};
-use crate::store::Database;
+use crate::store::{Database, Lapse};
 
 pub struct Authenticated {
     /// A refused caller has no permissions. Their name, if it is known, is only for the record.
@@ -72,16 +71,28 @@ fn check_token(hash: &str, database: Option<&Database>, roles: &Roles) -> Authen
     let Some(database) = database else {
         return Authenticated::refused(refusal("cannot be checked without a state folder"));
     };
-    let token = match database.read_or_empty(|tx| tx.token(hash)) {
-        Ok(Some(token)) => token,
+    let found = database.read_or_empty(|tx| match tx.token(hash)? {
+        Some(token) => Ok(Some((tx.lapse(&token)?, token))),
+        None => Ok(None),
+    });
+    let (lapse, token) = match found {
+        Ok(Some(found)) => found,
         Ok(None) => return Authenticated::refused(refusal("is not known")),
         Err(failure) => return Authenticated::refused(failure),
     };
     let name = format!("token:{}", token.name);
-    if let Some(lapse) = token.inactive_reason(clock::now()) {
+    if let Some(lapse) = lapse {
+        let refusal = match lapse {
+            Lapse::Revoked => refusal("is revoked"),
+            Lapse::Expired => refusal("is expired"),
+            Lapse::ClockBehind => {
+                refusal("may have expired: the host's clock is before the time that it was made")
+                    .suggest("Try again once that clock is right.")
+            }
+        };
         return Authenticated {
             caller: Caller::known(name, None, BTreeSet::new()),
-            outcome: Err(refusal(&format!("is {lapse}"))),
+            outcome: Err(refusal),
         };
     }
     let permissions = roles.expand(&token.permissions);

@@ -15,7 +15,7 @@ use crate::config::retention::{Recorded, Results};
 use crate::exec::Definition;
 use crate::policy::access;
 use crate::result::{CallResult, Code, Effect, Failure};
-use crate::store::{Claim, Database, Lease, Record, Store, Tx, key_of};
+use crate::store::{Claim, Database, Lease, Now, Record, Store, Tx, key_of};
 
 /// The shortest interval at which a duplicate checks whether the first call has ended. The interval grows as it waits.
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -38,8 +38,27 @@ pub enum Claimed {
 /// Something that one call at a time can claim: an idempotency key, or an input.
 struct Key {
     name: String,
-    expires: i64,
+    lifetime: Duration,
     is_idempotency_key: bool,
+}
+
+impl Key {
+    fn expires(&self, now: Now) -> i64 {
+        now.latest + clock::millis(self.lifetime)
+    }
+
+    /// The claim on this key, unless it has expired. An idempotency key holds until its time has certainly passed. A
+    /// dedupe window ends with an unconfirmed downtime too, or a laptop would answer each morning with yesterday's
+    /// result.
+    fn claim(&self, tx: &Tx) -> Result<Option<Claim>, Failure> {
+        let now = tx.now()?;
+        let time = if self.is_idempotency_key {
+            now.earliest
+        } else {
+            now.latest
+        };
+        tx.claim(&self.name, time)
+    }
 }
 
 /// The outcome of one try to claim a call's keys.
@@ -169,8 +188,7 @@ async fn result_when_ended(
     }
     // In a later transaction, which sees what the call wrote before it released its lease.
     let id = execution_id.to_owned();
-    let kept = store.read(move |tx| tx.kept(&id)).await?;
-    Ok(kept.map(|(result, _)| result))
+    store.read(move |tx| tx.kept(&id)).await
 }
 
 fn without_store(skill: &Definition, request: &Request) -> Result<Claimed, Failure> {
@@ -217,11 +235,10 @@ fn keys(
         None => skill.identity().into(),
     };
     let mut keys = Vec::new();
-    let mut add = |is_idempotency_key: bool, value: &String, ttl: Duration| {
-        let expires = clock::now() + clock::millis(ttl);
+    let mut add = |is_idempotency_key: bool, value: &String, lifetime: Duration| {
         keys.extend(scopes.iter().map(|scope| Key {
             name: key_of(&(&owner, scope, is_idempotency_key, value)),
-            expires,
+            lifetime,
             is_idempotency_key,
         }));
     };
@@ -251,10 +268,11 @@ fn try_claim(
     for name in BTreeSet::from_iter(keys.iter().map(|key| &key.name)) {
         tx.lock("claim", name)?;
     }
+    let now = tx.now()?;
     let mut ours = ours.clone();
     for (index, key) in keys.iter().enumerate() {
-        let Some(found) = tx
-            .claim(&key.name)?
+        let Some(found) = key
+            .claim(tx)?
             .filter(|found| found.execution_id != ours.execution_id)
         else {
             continue;
@@ -265,7 +283,7 @@ fn try_claim(
         let first = if is_running {
             Some(found)
         } else {
-            tx.claim(&key.name)?
+            key.claim(tx)?
         };
         let Some(first) = first else { continue };
         let id = &first.execution_id;
@@ -279,7 +297,7 @@ fn try_claim(
         // The skill may have been removed since, and its id published again by somebody else.
         let is_same_skill = first.identity == ours.identity;
         let outcome = match tx.kept(id)? {
-            Some((result, _)) if is_same_skill && first.progress.is_none() => {
+            Some(result) if is_same_skill && first.progress.is_none() => {
                 ClaimOutcome::Answered(first.clone(), result)
             }
             _ if is_running => ClaimOutcome::Running(first.clone()),
@@ -301,13 +319,13 @@ fn try_claim(
             .iter()
             .filter(|earlier| earlier.is_idempotency_key)
         {
-            tx.set_claim(&earlier.name, &first, earlier.expires)?;
-            tx.keep_longer(id, earlier.expires)?;
+            tx.set_claim(&earlier.name, &first, earlier.expires(now))?;
+            tx.keep_longer(id, earlier.expires(now))?;
         }
         return Ok(outcome);
     }
     for key in keys {
-        tx.set_claim(&key.name, &ours, key.expires)?;
+        tx.set_claim(&key.name, &ours, key.expires(now))?;
     }
     tx.mark_running(&ours.execution_id, if_lost)?;
     tx.expire_claims()?;
@@ -347,7 +365,7 @@ pub fn settle(
             claim.idempotent = false;
         })?;
     }
-    let min_expiry = clock::now() + MIN_RESULT_TTL_MS;
+    let min_expiry = tx.now()?.latest + MIN_RESULT_TTL_MS;
     if is_final {
         return tx.keep(
             id,

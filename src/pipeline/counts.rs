@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::base::clock;
 use crate::base::sync::lock;
@@ -18,25 +18,24 @@ pub struct SuccessCounts(Mutex<Unsaved>);
 pub struct Unsaved(BTreeMap<(String, String), Count>);
 
 struct Count {
-    since: i64,
+    began: Instant,
     successes: u32,
 }
 
 impl SuccessCounts {
     /// Returns for how long that version's successes have been counted without being saved.
     pub fn add(&self, result: &CallResult) -> Duration {
-        let now = clock::now();
         let key = (
             result.skill_id.clone().unwrap_or_default(),
             result.version.clone().unwrap_or_default(),
         );
         let mut unsaved = lock(&self.0);
         let count = unsaved.0.entry(key).or_insert(Count {
-            since: now,
+            began: Instant::now(),
             successes: 0,
         });
         count.successes += 1;
-        Duration::from_millis((now - count.since).max(0) as u64)
+        count.began.elapsed()
     }
 
     /// `None` if nothing has been counted since the last time.
@@ -49,7 +48,8 @@ impl SuccessCounts {
 impl Unsaved {
     pub fn save(&self, tx: &Tx, audit: &Audit) -> Result<(), Failure> {
         for ((id, version), count) in &self.0 {
-            tx.add_successes(id, version, count.since, count.successes)?;
+            let since = clock::now() - clock::millis(count.began.elapsed());
+            tx.add_successes(id, version, since, count.successes)?;
         }
         tx.record_counts(audit)?;
         tx.prune(audit)

@@ -1,5 +1,7 @@
 //! What a caller gets beside a failure: their last good result, another skill's answer, or the manifest's own template.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::call::Call;
@@ -29,7 +31,7 @@ pub struct FellBack {
 /// Where a caller's last good payload for an input is kept.
 pub struct CacheEntry {
     key: String,
-    ttl_ms: i64,
+    max_age: Duration,
 }
 
 /// Tries each tier that the manifest has, in order. `None` if no fallback follows this result.
@@ -104,13 +106,12 @@ pub async fn fall_back(call: &Call<'_>, resolved: &Resolved, report: &Report) ->
 }
 
 async fn cached(call: &Call<'_>, skill: &Definition, report: &Report) -> Option<Fallback> {
-    let CacheEntry { key, ttl_ms } = cache_entry(skill, report)?;
+    let CacheEntry { key, max_age } = cache_entry(skill, report)?;
     let store = call.supervisor.store_of(skill).ok()??;
-    let (payload, time) = store.read(move |tx| tx.kept::<Json>(&key)).await.ok()??;
-    // The payload may be an earlier version's, which had another schema or a longer cache.
-    if clock::now() >= time + ttl_ms || check_schema(skill, &payload).is_err() {
-        return None;
-    }
+    // The payload may be an earlier version's, which had a longer cache or another schema.
+    let read = store.read(move |tx| tx.kept_if_fresh::<Json>(&key, max_age));
+    let (payload, time) = read.await.ok()??;
+    check_schema(skill, &payload).ok()?;
     let as_of = clock::timestamp(time);
     let message = format!(
         "{} could not answer, so this is its answer of {as_of}.",
@@ -232,7 +233,7 @@ pub fn cache_payload(
         tx.keep(
             &entry.key,
             &payload,
-            clock::now() + entry.ttl_ms,
+            tx.now()?.latest + clock::millis(entry.max_age),
             results.max_size,
         )?;
     }
@@ -240,14 +241,14 @@ pub fn cache_payload(
 }
 
 pub fn cache_entry(skill: &Definition, report: &Report) -> Option<CacheEntry> {
-    let ttl_ms = skill.manifest().fallback.as_ref()?.cache?;
+    let max_age = skill.manifest().fallback.as_ref()?.cache?;
     Some(CacheEntry {
         key: key_of(&(
             skill.identity(),
             report.caller.key(),
             report.result.input_hash.as_ref()?,
         )),
-        ttl_ms: clock::millis(ttl_ms.min(skill.granted.recovery.max_cache)),
+        max_age: max_age.min(skill.granted.recovery.max_cache),
     })
 }
 

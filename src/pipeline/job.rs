@@ -45,7 +45,7 @@ pub fn open(tx: &Tx, id: &str) -> Result<Option<(String, Request)>, Failure> {
 
 /// A job's result. `None` if the job has not ended, or if its result was evicted to make room.
 pub fn result(tx: &Tx, id: &str) -> Result<Option<CallResult>, Failure> {
-    Ok(tx.kept(&result_key(id))?.map(|(result, _)| result))
+    tx.kept(&result_key(id))
 }
 
 /// Ends the call's job and stores its result. The job stays open for another try if the call did no work and was
@@ -66,7 +66,7 @@ pub(super) fn end(tx: &Tx, report: &Report, results: &Results) -> Result<(), Fai
     if should_retry && !may_be_done {
         return Ok(());
     }
-    let expires = clock::now() + clock::millis(results.key_age);
+    let expires = tx.now()?.latest + clock::millis(results.key_age);
     if tx.end_job(id, expires)? {
         tx.keep(
             &result_key(id),

@@ -40,8 +40,9 @@ pub async fn precheck(
             continue;
         };
         let key = streak_key(rule, requested);
-        let streak = store.read(move |tx| tx.rule_state(&key)).await?;
-        if !is_active(rule, &streak, clock::now()) {
+        let read = store.read(move |tx| Ok((tx.rule_state(&key)?, tx.now()?)));
+        let (streak, now) = read.await?;
+        if !is_active(rule, &streak, now.latest) {
             continue;
         }
         // A file field holds a path by now, which would mean nothing in another sandbox.
@@ -96,9 +97,9 @@ pub fn count_error(
         .filter(|rule| rule.skill.as_str() == skill.id() && rule.code == failure.code)
     {
         let key = streak_key(rule, skill);
-        let now = clock::now();
+        let now = tx.now()?;
         let mut streak = tx.rule_state(&key)?;
-        if add_error(rule, &mut streak, now) {
+        if add_error(rule, &mut streak, now.latest) {
             let reason = format!(
                 "{} {} times within {}",
                 rule.code,
@@ -108,7 +109,7 @@ pub fn count_error(
             let details = json!({
                 "reason": reason,
                 "precheck": rule.precheck.as_ref().map(ToString::to_string),
-                "until": clock::timestamp(now + active_ms(rule)),
+                "until": clock::timestamp(now.wall + active_ms(rule)),
             });
             let record =
                 Record::new(Kind::Rule, Record::OURSELVES).about(skill.id(), skill.version());

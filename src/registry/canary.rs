@@ -7,7 +7,7 @@ use serde_json::json;
 use uuid::Uuid;
 
 use crate::base::digest::sha256;
-use crate::base::{clock, stats};
+use crate::base::stats;
 use crate::result::Failure;
 use crate::store::{Canary, Kind, LatencySample, Record, Tx};
 
@@ -53,12 +53,13 @@ pub fn add_sample(
     } else if *version == aliases.stable {
         Canary::add_sample(&mut canary.stable, sample);
     }
-    match judge(canary, clock::now()) {
+    let now = tx.now()?;
+    match judge(canary, now.earliest) {
         Verdict::Stay => {}
         Verdict::Withdraw(reason) => return withdraw(tx, id, &canary.version, reason),
         Verdict::Grow(percent) => {
             canary.percent = percent;
-            canary.since = clock::now();
+            canary.since = now.latest;
             canary.calls = 0;
             let record =
                 Record::new(Kind::CanaryRamped, Record::OURSELVES).about(id, &canary.version);

@@ -16,11 +16,10 @@ const OVERHEAD: i64 = 350;
 /// The most records that are pruned at a time.
 const MAX_PRUNED: i64 = 2000;
 
-const APPEND: &str =
-    "INSERT INTO audit (seq, chain, position, hash, body, attempts) VALUES (?, ?, ?, ?, ?, ?)";
+const APPEND: &str = "INSERT INTO audit (seq, chain, position, hash, body, attempts, written) VALUES (?, ?, ?, ?, ?, ?, ?)";
 const HEAD: &str =
     "SELECT seq, position, hash FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1";
-const OLDEST: &str = "SELECT seq, hash, position <= last - ? OR time < ? FROM audit, \
+const OLDEST: &str = "SELECT seq, hash, position <= last - ? OR coalesce(written < ?, time < ?) FROM audit, \
     (SELECT seq AS head, position AS last FROM audit WHERE chain = ? ORDER BY seq DESC LIMIT 1) AS newest \
     WHERE chain = ? AND seq < head ORDER BY seq LIMIT ?";
 
@@ -99,6 +98,7 @@ impl Tx<'_> {
                 &sha256(&body),
                 &body,
                 &attempts,
+                &self.now()?.latest,
             ],
         )
         .map(drop)
@@ -260,12 +260,13 @@ impl Tx<'_> {
     fn prune_chain(&self, chain: &str, bounds: &Audit) -> Result<(), Failure> {
         let max_age = clock::millis(bounds.max_age);
         let max_size = bounds.max_size as i64;
-        let now = clock::now();
-        let last_prunable = |count: i64, size: i64, time: i64| {
-            // Stop at the first record that stays: a wrong clock can have given an old record any time.
+        let now = self.now()?;
+        let last_prunable = |count: i64, size: i64, age: i64| {
+            // A record from format 1 has only its time by the wall clock, so both clocks must find it old.
+            let time = clock::timestamp(now.earliest.min(now.wall) - age);
             let rows: Vec<(i64, String, Option<bool>)> = self.all(
                 OLDEST,
-                &[&size, &clock::timestamp(time), &chain, &chain, &count],
+                &[&size, &(now.earliest - age), &time, &chain, &chain, &count],
                 |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)),
             )?;
             Ok::<_, Failure>(
@@ -274,11 +275,10 @@ impl Tx<'_> {
                     .last(),
             )
         };
-        if last_prunable(1, max_size, now - max_age - max_age / 16)?.is_none() {
+        if last_prunable(1, max_size, max_age + max_age / 16)?.is_none() {
             return Ok(());
         }
-        let Some((seq, hash, _)) =
-            last_prunable(MAX_PRUNED, max_size - max_size / 16, now - max_age)?
+        let Some((seq, hash, _)) = last_prunable(MAX_PRUNED, max_size - max_size / 16, max_age)?
         else {
             return Ok(());
         };

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Tx;
 use super::row::{body, first};
-use crate::base::{clock, json};
+use crate::base::json;
 use crate::result::{Code, Failure};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -34,10 +34,10 @@ pub struct Claim {
 }
 
 impl Tx<'_> {
-    /// The claim in `slot`, unless it has expired. The claim of a running call does not expire.
-    pub fn claim(&self, slot: &str) -> Result<Option<Claim>, Failure> {
+    /// The claim in `slot`, unless it has expired by `time`. The claim of a running call does not expire.
+    pub fn claim(&self, slot: &str, time: i64) -> Result<Option<Claim>, Failure> {
         let sql = "SELECT body FROM claims WHERE slot = ? AND (expires > ? OR execution_id IN (SELECT execution_id FROM running))";
-        self.one(sql, &[&slot, &clock::now()], body)
+        self.one(sql, &[&slot, &time], body)
     }
 
     pub fn set_claim(&self, slot: &str, claim: &Claim, expires: i64) -> Result<(), Failure> {
@@ -107,7 +107,7 @@ impl Tx<'_> {
             "claims",
             "slot",
             "expires <= ? AND execution_id NOT IN (SELECT execution_id FROM running)",
-            &[&clock::now()],
+            &[&self.now()?.earliest],
         )
     }
 }

@@ -22,14 +22,17 @@ impl Tx<'_> {
             .map(drop)
     }
 
-    /// Turns each count that is at least `count_every` old into an audit record.
+    /// Turns each count that is at least `count_every` old into an audit record. So does a jump of the wall clock
+    /// either way, which loses nothing.
     pub fn record_counts(&self, bounds: &Audit) -> Result<(), Failure> {
         self.lock("tallies", "")?;
-        let sql = "DELETE FROM tallies WHERE since <= ? RETURNING *";
-        let due = clock::now() - clock::millis(bounds.count_every);
-        let counts: Vec<(String, String, i64, i64)> = self.all(sql, &[&due], |row| {
-            Ok((row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?))
-        })?;
+        let sql = "DELETE FROM tallies WHERE since <= ? OR since > ? RETURNING *";
+        let now = clock::now();
+        let period = clock::millis(bounds.count_every);
+        let counts: Vec<(String, String, i64, i64)> =
+            self.all(sql, &[&(now - period), &(now + period)], |row| {
+                Ok((row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?))
+            })?;
         counts
             .into_iter()
             .try_for_each(|(skill_id, version, since, count)| {

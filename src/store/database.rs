@@ -7,6 +7,7 @@ use super::error::folder_error;
 #[cfg(feature = "postgres")]
 use super::postgres;
 use super::sqlite;
+use super::time::{Clocks, read_clocks};
 use super::tx::{Mode, Tx};
 use crate::config::Config;
 use crate::result::Failure;
@@ -16,6 +17,7 @@ pub struct Database {
     /// The state folder. It holds this machine's own files, whatever the back end.
     folder: PathBuf,
     backend: Backend,
+    clocks: Clocks,
 }
 
 enum Backend {
@@ -44,6 +46,7 @@ impl Database {
         Self {
             folder,
             backend: Backend::Sqlite(sqlite::Sqlite::new().into()),
+            clocks: read_clocks,
         }
     }
 
@@ -55,6 +58,7 @@ impl Database {
         Ok(Self {
             folder,
             backend: Backend::Postgres(postgres.into()),
+            clocks: read_clocks,
         })
     }
 
@@ -76,6 +80,7 @@ impl Database {
         Self {
             folder: self.folder.clone(),
             backend,
+            clocks: self.clocks,
         }
     }
 
@@ -120,7 +125,7 @@ impl Database {
         if self.exists() {
             self.read(work)
         } else {
-            sqlite::in_memory(&self.folder, work)
+            sqlite::in_memory(&self.folder, self.clocks, work)
         }
     }
 
@@ -176,9 +181,9 @@ impl Database {
             runtime.block_on(async {});
         }
         match &self.backend {
-            Backend::Sqlite(sqlite) => sqlite.transact(&self.folder, mode, work),
+            Backend::Sqlite(sqlite) => sqlite.transact(&self.folder, mode, self.clocks, work),
             #[cfg(feature = "postgres")]
-            Backend::Postgres(postgres) => postgres.transact(&self.folder, mode, work),
+            Backend::Postgres(postgres) => postgres.transact(&self.folder, mode, self.clocks, work),
         }
     }
 

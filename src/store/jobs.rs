@@ -32,18 +32,17 @@ pub struct Job {
 impl Tx<'_> {
     pub fn add_job(&self, id: &str, job: &Job, input: &[u8]) -> Result<(), Failure> {
         let body = json::to_string(job);
-        let now = clock::now();
         self.run(
             "INSERT INTO jobs VALUES (?, ?, NULL, ?, ?, ?)",
             &[
                 &id,
-                &now,
+                &clock::now(),
                 &((body.len() + input.len()) as i64),
                 &body,
                 &input,
             ],
         )?;
-        self.sweep("jobs", "id", "expires <= ?", &[&now])
+        self.sweep("jobs", "id", "expires <= ?", &[&self.now()?.earliest])
     }
 
     /// The job, and whether it has ended.
@@ -82,11 +81,12 @@ impl Tx<'_> {
         Ok(sum.flatten().unwrap_or_default() as u64)
     }
 
-    /// The ids of the open jobs that were added before `time`, oldest first.
+    /// The ids of the open jobs that were added before `time`, oldest first. If a job seems to have been added
+    /// after the present, the wall clock has gone back, and that job counts too.
     pub fn open_jobs(&self, time: i64) -> Result<Vec<String>, Failure> {
         self.all(
-            "SELECT id FROM jobs WHERE expires IS NULL AND time < ? ORDER BY time",
-            &[&time],
+            "SELECT id FROM jobs WHERE expires IS NULL AND (time < ? OR time > ?) ORDER BY time",
+            &[&time, &clock::now()],
             first,
         )
     }

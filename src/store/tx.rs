@@ -1,11 +1,13 @@
 //! A transaction, on either back end. A statement has a `?` for each parameter.
 
+use std::cell::OnceCell;
 use std::path::Path;
 
 #[cfg(feature = "postgres")]
 use super::postgres::{Leases, Session};
 use super::row::{Decoded, Params, Row};
 use super::sqlite::statement;
+use super::time::{Clocks, Now};
 use crate::result::{Code, Failure};
 
 /// A transaction. It commits if the closure that receives it succeeds. Each table's queries are in that table's file.
@@ -13,6 +15,9 @@ pub struct Tx<'a> {
     pub(super) connection: Connection<'a>,
     /// The state folder.
     pub(super) folder: &'a Path,
+    pub(super) mode: Mode,
+    pub(super) clocks: Clocks,
+    pub(super) now: OnceCell<Now>,
 }
 
 #[derive(Clone, Copy)]
@@ -23,7 +28,6 @@ pub(super) enum Connection<'a> {
         session: &'a Session,
         node: &'a str,
         leases: &'a Leases,
-        mode: Mode,
     },
 }
 
@@ -35,7 +39,22 @@ pub(super) enum Mode {
     Durable,
 }
 
-impl Tx<'_> {
+impl<'a> Tx<'a> {
+    pub(super) fn new(
+        connection: Connection<'a>,
+        folder: &'a Path,
+        mode: Mode,
+        clocks: Clocks,
+    ) -> Self {
+        Self {
+            connection,
+            folder,
+            mode,
+            clocks,
+            now: OnceCell::new(),
+        }
+    }
+
     /// See `Database::is_shared`.
     pub(super) fn is_shared(&self) -> bool {
         !matches!(self.connection, Connection::Sqlite(_))
@@ -128,7 +147,7 @@ impl Tx<'_> {
     pub fn lock(&self, kind: &str, name: &str) -> Result<(), Failure> {
         match self.connection {
             #[cfg(feature = "postgres")]
-            Connection::Postgres { session, mode, .. } if mode != Mode::Read => {
+            Connection::Postgres { session, .. } if self.mode != Mode::Read => {
                 session.lock(kind, name)
             }
             _ => Ok(()),

@@ -83,9 +83,9 @@ fn a_later_format_another_encoding_or_files_with_another_digest_are_refused() {
     other
         .dispatch(ID, &[])
         .fails("INVALID_MANIFEST", "another digest");
-    psql(&postgres.url(), "UPDATE sandbox_format SET version = 2");
+    psql(&postgres.url(), "UPDATE sandbox_format SET version = 99");
     one.dispatch(ID, &[])
-        .fails("STORE_UNAVAILABLE", "it has format 2");
+        .fails("STORE_UNAVAILABLE", "it has format 99");
     psql(
         &postgres.url(),
         "CREATE DATABASE ascii ENCODING 'SQL_ASCII' TEMPLATE template0 LOCALE 'C'",
@@ -93,6 +93,42 @@ fn a_later_format_another_encoding_or_files_with_another_digest_are_refused() {
     node(format!("postgres://test@127.0.0.1:{}/ascii", postgres.port))
         .dispatch(ID, &[])
         .fails("STORE_UNAVAILABLE", "not UTF8");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_jump_of_the_databases_clock_deletes_no_record_and_frees_no_key() {
+    let postgres = Service::postgres("");
+    let place = node(postgres.url());
+    place.publish("1.0.0", "echo paid >>$RUNS; wc -l <$RUNS", "", &[]);
+    let pay = || {
+        place
+            .dispatch(ID, &["--idempotency-key", "k"])
+            .payload()
+            .clone()
+    };
+    // The last reading becomes one that was `days` earlier by the database's clock, on the machine `boot`.
+    let move_last_reading = |days: i64, boot: &str| {
+        let wall = format!("(facts(body) ->> 'wall')::bigint - {}", days * 86_400_000);
+        place.sql(&format!(
+            "UPDATE clock SET body = (facts(body) || jsonb_build_object('wall', {wall}, 'boot', {boot}))::text"
+        ));
+    };
+    assert_eq!(pay(), 1);
+    for boot in ["facts(body) -> 'boot'", "'another'"] {
+        for days in [730, -730, 3, -3] {
+            move_last_reading(days, boot);
+            assert_eq!(pay(), 1, "{days} days, on {boot}");
+        }
+    }
+    assert_eq!(place.audit(&[]).len(), 10);
+
+    // Time that passes with no node running counts, once the clock has kept to it.
+    for _ in 0..2 {
+        move_last_reading(2, "'another'");
+        pay();
+    }
+    assert_eq!(place.runs().len(), 2);
 }
 
 #[test]

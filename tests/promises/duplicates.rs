@@ -250,6 +250,29 @@ fn a_result_that_was_dropped_for_room_leaves_its_claim() {
 }
 
 #[test]
+fn a_small_result_outlasts_a_cache_that_is_rewritten_and_a_few_large_results() {
+    let place = published(PAY, "", &[]);
+    let large = r#"printf '"%020000d"' 0"#;
+    place.publish("1.0.0", large, "id = large\nfallback.cache = '1h'", &[]);
+    place.write("home/config.toml", "results.max_size = '64KiB'");
+    place.dispatch(ID, &KEY).payload();
+    for _ in 0..5 {
+        place.dispatch("large", &[]).payload();
+    }
+    assert_eq!(place.dispatch(ID, &KEY).payload(), 1);
+
+    for key in ["a", "b", "c", "d"] {
+        place
+            .dispatch("large", &["--idempotency-key", key])
+            .payload();
+    }
+    assert_eq!(place.dispatch(ID, &KEY).payload(), 1);
+    let repeat = |key| place.dispatch("large", &["--idempotency-key", key]);
+    repeat("a").fails("OUTCOME_UNKNOWN", "left no result");
+    assert_eq!(repeat("d").json["deduplicated"], true);
+}
+
+#[test]
 fn a_lost_calls_claim_ends_with_its_window() {
     let place = published(PAY_SLOWLY, "dedupe = '1h'", &[]);
     let shut = place.write("shared/runs.shut", "");

@@ -1,4 +1,8 @@
-//! What the store holds after a kill.
+//! What the store holds after a kill, and when its files or its clock cannot be trusted.
+
+// A static binary preloads no library.
+#[cfg(target_env = "gnu")]
+mod clock;
 
 use std::collections::BTreeSet;
 use std::time::Instant;

@@ -8,9 +8,9 @@ use serde_json::json;
 use tracing::warn;
 
 use crate::base::http::client_builder;
+use crate::base::json;
 use crate::base::mask::Mask;
 use crate::base::sync::offload;
-use crate::base::{clock, json};
 use crate::config::Config;
 use crate::store::{Database, Kind, Record};
 
@@ -65,8 +65,7 @@ impl Alerts {
 /// Every server sees the record, and the first to ask posts it. If the store fails, two posts are better than none.
 fn is_ours_to_post(database: &Database, record: &Record) -> bool {
     let key = format!("alert {} {}", record.node, record.seq);
-    let is_first = database
-        .write(|tx| tx.reserve_task(&key, clock::now() + clock::millis(POSTED_MARK_LIFETIME)));
+    let is_first = database.write(|tx| tx.reserve_task(&key, POSTED_MARK_LIFETIME));
     is_first.unwrap_or(true)
 }
 

@@ -25,7 +25,7 @@ const TABLES: [(&str, &str, &str); 12] = [
     ("vectors", "model, text, vector", ""),
     (
         "audit",
-        "seq, chain, position, hash, body, attempts",
+        "seq, chain, position, hash, body, attempts, written",
         "ORDER BY seq",
     ),
 ];
@@ -91,6 +91,10 @@ impl Database {
                     .into_iter()
                     .map(|table| Ok((table.0, copy(from, to, table)?)))
                     .collect::<Result<_, Failure>>()?;
+                // The rows' times are those of the SQLite store's clock.
+                from.now()?;
+                let clock = from.one("SELECT body FROM clock", &[], first::<String>)?;
+                to.run("UPDATE clock SET body = ?", &[&clock])?;
                 to.bump_catalog_revision()?;
                 // A server that was left running would go on with a history of its own.
                 for table in ["audit", "running", "claims", "jobs"] {
@@ -151,7 +155,7 @@ mod tests {
     fn every_stored_column_is_moved() {
         let folder = tempfile::tempdir().unwrap();
         let sql = "SELECT t.name || ': ' || group_concat(c.name, ', ') FROM sqlite_schema t, pragma_table_info(t.name) c \
-            WHERE t.type = 'table' AND t.name NOT IN ('edition', 'running') GROUP BY t.name";
+            WHERE t.type = 'table' AND t.name NOT IN ('clock', 'edition', 'running') GROUP BY t.name";
         let tables = Database::sqlite(folder.path().into())
             .read(|tx| tx.all(sql, &[], first::<String>))
             .unwrap();

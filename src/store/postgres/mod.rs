@@ -20,6 +20,7 @@ use uuid::Uuid;
 use super::connections::Connections;
 use super::error::folder_error;
 use super::row::first;
+use super::time::Clocks;
 use super::tx::{Connection, Mode, Tx};
 use crate::base::folders;
 use crate::base::sync::lock;
@@ -30,7 +31,7 @@ pub use lease::Leases;
 pub use session::Session;
 
 /// Entry `n` takes the store from format `n` to format `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] = &[include_str!("format-1.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("format-1.sql"), include_str!("format-2.sql")];
 /// For this long after a failure to connect, transactions get the same failure without another attempt.
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 /// The file in the state folder that holds this node's default name.
@@ -83,6 +84,7 @@ impl Postgres {
         &self,
         folder: &Path,
         mode: Mode,
+        clocks: Clocks,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let connection = match mode {
@@ -100,9 +102,8 @@ impl Postgres {
                 session,
                 node: &self.node,
                 leases: &self.leases,
-                mode,
             };
-            let result = work(&Tx { connection, folder });
+            let result = work(&Tx::new(connection, folder, mode, clocks));
             if result.is_ok() && mode != Mode::Read {
                 // By itself, COMMIT would report no error for a transaction that had already failed.
                 session.run("SELECT; COMMIT")?;

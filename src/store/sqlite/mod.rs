@@ -10,6 +10,7 @@ use rusqlite::Connection;
 
 use super::connections::Connections;
 use super::error::folder_error;
+use super::time::Clocks;
 use super::tx::{self, Mode, Tx};
 use crate::result::{Code, Failure};
 
@@ -24,6 +25,7 @@ impl Sqlite {
         &self,
         folder: &Path,
         mode: Mode,
+        clocks: Clocks,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let mut slot = match mode {
@@ -32,10 +34,7 @@ impl Sqlite {
         };
         let connection = slot.take().map_or_else(|| open::open(folder), Ok);
         let connection = connection.map_err(|error| folder_error(folder, error))?;
-        let tx = Tx {
-            connection: tx::Connection::Sqlite(&connection),
-            folder,
-        };
+        let tx = Tx::new(tx::Connection::Sqlite(&connection), folder, mode, clocks);
         let set_synchronous = |level| match mode {
             Mode::Durable => connection
                 .pragma_update(None, "synchronous", level)
@@ -68,13 +67,12 @@ impl Sqlite {
 /// Runs `work` on an empty store in memory. `folder` is only named in errors.
 pub fn in_memory<T>(
     folder: &Path,
+    clocks: Clocks,
     work: impl FnOnce(&Tx) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let connection = open::empty().map_err(|error| folder_error(folder, error))?;
-    work(&Tx {
-        connection: tx::Connection::Sqlite(&connection),
-        folder,
-    })
+    let connection = tx::Connection::Sqlite(&connection);
+    work(&Tx::new(connection, folder, Mode::Read, clocks))
 }
 
 pub fn exists(folder: &Path) -> bool {

@@ -17,7 +17,7 @@ const WAL: &str = "state.db-wal";
 /// "sbox", in SQLite's header, so that another program's database is never taken for ours.
 const APPLICATION_ID: i32 = 0x7362_6f78;
 /// Entry `n` takes the store from format `n` to format `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] = &[include_str!("format-1.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("format-1.sql"), include_str!("format-2.sql")];
 /// How long to wait for other processes' writes.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A longer write-ahead log is truncated, because the first process to open the store reads all of it.
