@@ -44,8 +44,8 @@ impl Database {
     /// The SQLite store in the state folder. Nothing is opened yet.
     pub fn sqlite(folder: PathBuf) -> Self {
         Self {
+            backend: Backend::Sqlite(sqlite::Sqlite::new(&folder).into()),
             folder,
-            backend: Backend::Sqlite(sqlite::Sqlite::new().into()),
             clocks: read_clocks,
         }
     }
@@ -71,7 +71,7 @@ impl Database {
     /// The same store, with connections of its own.
     pub fn with_new_connections(&self) -> Self {
         let backend = match &self.backend {
-            Backend::Sqlite(_) => Backend::Sqlite(sqlite::Sqlite::new().into()),
+            Backend::Sqlite(_) => Backend::Sqlite(sqlite::Sqlite::new(&self.folder).into()),
             #[cfg(feature = "postgres")]
             Backend::Postgres(postgres) => {
                 Backend::Postgres(postgres.with_new_connections().into())
@@ -147,10 +147,7 @@ impl Database {
     pub fn lease(&self, execution_id: &str) -> Result<Lease, Failure> {
         self.check_disk_space()?;
         let lock: Box<dyn Send + Sync> = match &self.backend {
-            Backend::Sqlite(_) => Box::new(
-                sqlite::lease::take(&self.folder, execution_id)
-                    .map_err(|error| self.folder_error(error))?,
-            ),
+            Backend::Sqlite(sqlite) => Box::new(sqlite.lease(&self.folder, execution_id)?),
             #[cfg(feature = "postgres")]
             Backend::Postgres(postgres) => Box::new(postgres.lease(execution_id)?),
         };

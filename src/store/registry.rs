@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use uuid::Uuid;
 
 use super::row::{body, first};
 use super::{Kind, Record, Tx};
@@ -277,7 +278,8 @@ impl Tx<'_> {
         self.remove_health(&release.health_key())
     }
 
-    /// A counter that goes up whenever the stable versions may have changed.
+    /// A number that changes whenever the stable versions may have. It is random, so that another store, or this one
+    /// after a restore, does not come to the same number with other skills.
     pub fn catalog_revision(&self) -> Result<i64, Failure> {
         Ok(self
             .one("SELECT number FROM edition", &[], first)?
@@ -285,7 +287,8 @@ impl Tx<'_> {
     }
 
     pub(super) fn bump_catalog_revision(&self) -> Result<(), Failure> {
-        self.run("UPDATE edition SET number = number + 1", &[])
+        let number = Uuid::new_v4().as_u64_pair().1 as i64;
+        self.run("UPDATE edition SET number = ?", &[&number])
             .map(drop)
     }
 

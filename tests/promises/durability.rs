@@ -3,6 +3,7 @@
 // A static binary preloads no library.
 #[cfg(target_env = "gnu")]
 mod clock;
+mod replaced;
 
 use std::collections::BTreeSet;
 use std::time::Instant;

@@ -1,21 +1,76 @@
 //! Leases, which show whether a call is still running in any process. Each running call locks one byte of a file. The
 //! kernel releases the lock when the process dies, so no clock and no process id has to be trusted.
 
-use std::fs::File;
+use std::collections::HashMap;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc::{F_UNLCK, F_WRLCK, SEEK_SET, flock};
 use sha2::{Digest, Sha256};
 
+use super::files::Identity;
+use crate::base::sync::lock;
+
 const FILE: &str = "running.lock";
 
-pub fn take(folder: &Path, execution_id: &str) -> io::Result<File> {
+/// The leases of this process, by execution id.
+#[derive(Clone, Default)]
+pub struct Leases(Arc<Mutex<HashMap<String, Held>>>);
+
+pub struct Lease {
+    leases: Leases,
+    execution_id: String,
+}
+
+struct Held {
+    _file: File,
+    identity: Identity,
+}
+
+impl Leases {
+    pub fn take(&self, folder: &Path, execution_id: &str) -> io::Result<Lease> {
+        let held = hold(folder, execution_id)?;
+        lock(&self.0).insert(execution_id.into(), held);
+        Ok(Lease {
+            leases: self.clone(),
+            execution_id: execution_id.into(),
+        })
+    }
+
+    /// Takes each lease again if its file has been replaced or deleted, so that its call is not taken for lost.
+    pub fn renew(&self, folder: &Path) -> io::Result<()> {
+        let mut leases = lock(&self.0);
+        if leases.is_empty() {
+            return Ok(());
+        }
+        let current = fs::metadata(folder.join(FILE)).ok();
+        let current = current.as_ref().map(Identity::of);
+        for (execution_id, held) in leases.iter_mut() {
+            if Some(held.identity) != current {
+                *held = hold(folder, execution_id)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        lock(&self.leases.0).remove(&self.execution_id);
+    }
+}
+
+fn hold(folder: &Path, execution_id: &str) -> io::Result<Held> {
     let file = open(folder)?;
     fcntl(&file, FcntlArg::F_OFD_SETLK(&byte_lock(execution_id)))?;
-    Ok(file)
+    Ok(Held {
+        identity: Identity::of(&file.metadata()?),
+        _file: file,
+    })
 }
 
 pub fn is_held(folder: &Path, execution_id: &str) -> io::Result<bool> {

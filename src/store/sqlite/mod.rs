@@ -1,24 +1,34 @@
 //! The store as one file, for the processes of one machine.
 
+mod files;
 pub mod lease;
 mod open;
+mod pool;
 pub mod statement;
 
 use std::path::Path;
-
-use rusqlite::Connection;
+use std::sync::Arc;
 
 use super::connections::Connections;
 use super::error::folder_error;
 use super::time::Clocks;
 use super::tx::{self, Mode, Tx};
 use crate::result::{Code, Failure};
+use lease::Lease;
+use pool::Pool;
 
-pub struct Sqlite(Connections<Connection>);
+pub struct Sqlite {
+    pool: Arc<Pool>,
+    /// The right to take a connection from the pool. So writers queue here, and not in SQLite's busy handler.
+    turns: Connections<()>,
+}
 
 impl Sqlite {
-    pub fn new() -> Self {
-        Self(Connections::new())
+    pub fn new(folder: &Path) -> Self {
+        Self {
+            pool: Pool::of(folder),
+            turns: Connections::new(),
+        }
     }
 
     pub(super) fn transact<T>(
@@ -28,13 +38,14 @@ impl Sqlite {
         clocks: Clocks,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let mut slot = match mode {
-            Mode::Read => self.0.for_reading(),
-            Mode::Write | Mode::Durable => self.0.for_writing(),
+        let (_turn, begin) = match mode {
+            Mode::Read => (self.turns.for_reading(), "BEGIN"),
+            Mode::Write | Mode::Durable => (self.turns.for_writing(), "BEGIN IMMEDIATE"),
         };
-        let connection = slot.take().map_or_else(|| open::open(folder), Ok);
-        let connection = connection.map_err(|error| folder_error(folder, error))?;
-        let tx = Tx::new(tx::Connection::Sqlite(&connection), folder, mode, clocks);
+        let failed = |error| folder_error(folder, error);
+        let taken = self.pool.take().map_err(failed)?;
+        let connection = &taken.connection;
+        let tx = Tx::new(tx::Connection::Sqlite(connection), folder, mode, clocks);
         let set_synchronous = |level| match mode {
             Mode::Durable => connection
                 .pragma_update(None, "synchronous", level)
@@ -43,24 +54,23 @@ impl Sqlite {
         };
         // Closing the connection, as each early return does, rolls back.
         set_synchronous("FULL")?;
-        tx.run(
-            if mode == Mode::Read {
-                "BEGIN"
-            } else {
-                "BEGIN IMMEDIATE"
-            },
-            &[],
-        )?;
+        tx.run(begin, &[])?;
         let result = work(&tx);
-        // After an error of the store's own, the connection is closed, and the next transaction opens a new one.
-        if !result
-            .as_ref()
-            .is_err_and(|failure| failure.is(Code::STORE_UNAVAILABLE))
-        {
-            tx.run(if result.is_ok() { "COMMIT" } else { "ROLLBACK" }, &[])?;
-            *slot = set_synchronous("NORMAL").ok().map(|()| connection);
+        match &result {
+            // After an error of the store's own, the next transaction opens a new connection.
+            Err(failure) if failure.is(Code::STORE_UNAVAILABLE) => return result,
+            Ok(_) if mode != Mode::Read => taken.commit().map_err(failed)?,
+            _ => _ = tx.run("ROLLBACK", &[])?,
+        }
+        if set_synchronous("NORMAL").is_ok() {
+            taken.keep();
         }
         result
+    }
+
+    pub fn lease(&self, folder: &Path, execution_id: &str) -> Result<Lease, Failure> {
+        let lease = self.pool.leases.take(folder, execution_id);
+        lease.map_err(|error| folder_error(folder, error))
     }
 }
 
@@ -76,7 +86,7 @@ pub fn in_memory<T>(
 }
 
 pub fn exists(folder: &Path) -> bool {
-    folder.join(open::FILE).try_exists().unwrap_or(true)
+    folder.join(files::DATABASE).try_exists().unwrap_or(true)
 }
 
 pub fn check_disk_space(folder: &Path) -> Result<(), Failure> {

@@ -10,10 +10,9 @@ use nix::unistd::{AccessFlags, access};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 
+use super::files::{DATABASE, WAL};
 use crate::base::folders;
 
-pub const FILE: &str = "state.db";
-const WAL: &str = "state.db-wal";
 /// "sbox", in SQLite's header, so that another program's database is never taken for ours.
 const APPLICATION_ID: i32 = 0x7362_6f78;
 /// Entry `n` takes the store from format `n` to format `n + 1`. A released entry never changes.
@@ -29,15 +28,25 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error(transparent)]
     Sql(#[from] rusqlite::Error),
-    #[error("{FILE} has format {0}, and this version reads up to {known}; upgrade sandbox", known = MIGRATIONS.len())]
+    #[error("{DATABASE} has format {0}, and this version reads up to {known}; upgrade sandbox", known = MIGRATIONS.len())]
     Newer(u32),
-    #[error("{FILE} is another program's database")]
+    #[error("{DATABASE} is another program's database")]
     Foreign,
+    #[error(
+        "{DATABASE} was deleted while this process was using it; restore the folder, or restart to begin a new one"
+    )]
+    Deleted,
+    #[error("its files are being replaced")]
+    Replaced,
+    #[error(
+        "{DATABASE} was replaced, and {WAL} is still the old one's; delete that, or restore the whole folder"
+    )]
+    StaleWal,
 }
 
 pub fn open(folder: &Path) -> Result<Connection, Error> {
     folders::create_private(folder)?;
-    let path = folder.join(FILE);
+    let path = folder.join(DATABASE);
     access(folder, AccessFlags::W_OK).map_err(io::Error::from)?;
     // SQLite would create it readable by all. An existing file is never opened here: closing it
     // would drop the locks of this process's other connections.
@@ -66,13 +75,17 @@ pub fn open(folder: &Path) -> Result<Connection, Error> {
         migrate(&mut connection)?;
     }
     connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 8388608")?;
+    Ok(connection)
+}
+
+pub fn truncate_long_wal(folder: &Path, connection: &Connection) -> Result<(), Error> {
     if fs::metadata(folder.join(WAL)).is_ok_and(|wal| wal.len() > MAX_WAL_AT_OPEN) {
         connection.busy_timeout(Duration::ZERO)?;
         // If another process is using the store, or the disk is full, a later process will truncate the log.
         let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
         connection.busy_timeout(BUSY_TIMEOUT)?;
     }
-    Ok(connection)
+    Ok(())
 }
 
 /// A store with nothing in it, in memory.
