@@ -68,6 +68,7 @@ pub use identity::PROGRAM_UID;
 pub use landlock::landlock_abi;
 pub use level::{Gap, Isolation, Level};
 pub use limits::Limits;
+pub use no_namespaces::slot_folder::{SCRATCH_PREFIX, scratch_bases};
 pub use outcome::{Ending, Outcome, Resource, Usage};
 pub use pool::{CallOptions, Pool};
 pub use program::foreign_architecture;

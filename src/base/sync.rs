@@ -5,8 +5,8 @@ use std::io;
 use std::panic::resume_unwind;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use tokio::runtime::{Builder, Handle, Runtime};
-use tokio::task::{JoinError, spawn_blocking};
+use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
+use tokio::task::{JoinError, block_in_place, spawn_blocking};
 
 /// Work on fewer bytes than this takes less time than a hand-over to another thread would save.
 const LARGE: usize = 64 << 10;
@@ -47,6 +47,15 @@ pub async fn offload_if_large<T: Send + 'static>(
         work()
     } else {
         offload(work).await
+    }
+}
+
+/// Runs slow `work` that borrows, or that is in a callback and so cannot be awaited. Where the runtime has other threads,
+/// they take over this one's tasks.
+pub fn block<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::current().runtime_flavor() {
+        RuntimeFlavor::MultiThread => block_in_place(work),
+        _ => work(),
     }
 }
 

@@ -118,7 +118,7 @@ fn probe(host: &Host) -> Result<Isolation, Failure> {
     let grants = Grants::new().limit("timeout", "10s").allow_weak_isolation();
     let command = Command::new(host, vec!["true".into()], &grants, [Stream::Pipe; 3])?;
     let finished = runtime()?.block_on(async {
-        let (running, _pipes) = command.start().await?;
+        let (running, _pipes, _) = command.start().await?;
         running
             .wait(std::future::pending())
             .await

@@ -20,6 +20,9 @@ pub struct GrantFlags {
     runtime: Vec<PathBuf>,
     #[command(flatten)]
     allow: AllowFlags,
+    /// Hide a host file or folder, wherever a grant would show it
+    #[arg(long, value_name = "PATH")]
+    deny: Vec<PathBuf>,
     /// Run even without user namespaces and Landlock, where it can open whatever its user can
     #[arg(long)]
     allow_weak_isolation: bool,
@@ -78,6 +81,7 @@ impl From<GrantFlags> for Grants {
         let AllowFlags(mut settings) = flags.allow;
         settings.policy = flags.policy;
         settings.runtime = flags.runtime;
+        settings.deny = flags.deny;
         settings.allow_weak_isolation = flags.allow_weak_isolation;
         Self {
             settings,

@@ -63,7 +63,7 @@ impl Run {
         let terminal = Terminal::save();
         let mut traffic = Traffic::default();
         let outcome = runtime()?.block_on(async {
-            let (running, pipes) = tokio::select! {
+            let (running, pipes, mut protection) = tokio::select! {
                 biased;
                 () = signals.wait() => return Ok(None),
                 started = command.start() => started?,
@@ -81,6 +81,10 @@ impl Run {
                 .map_err(verdict::from_runner_error)?
                 .outcome;
             traffic = command.traffic().await.unwrap_or_default();
+            traffic.warnings.extend(protection.take_back().await);
+            if outcome.ending != Ending::Exited(0) {
+                traffic.denied.extend(protection.withheld(""));
+            }
             // Whoever reads our output may be slow, or may never read.
             tokio::select! {
                 biased;

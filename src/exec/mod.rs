@@ -10,6 +10,7 @@ mod input;
 mod interrupt;
 mod names;
 pub mod process;
+mod protect;
 
 pub use api::NestedCall;
 pub use attempt::{Attempt, Attempted, Context, Observed, Output, Warmup};

@@ -34,6 +34,7 @@ impl Granted {
             hosts,
             secrets,
             clients,
+            protected,
             min_level: _,
             health: _,
             recovery: _,
@@ -43,7 +44,7 @@ impl Granted {
         let mut paths: Vec<_> = paths.iter().map(path_text).collect();
         paths.sort();
         let variable = |name: &Variable| format!("Variable({:?})", name.0);
-        let parts = [
+        let mut parts = vec![
             limits_text(limits),
             memory_slack.to_string(),
             format!("[{}]", join(system, |path| format!("{path:?}"))),
@@ -60,6 +61,12 @@ impl Granted {
                 join(clients, |name| format!("ClientName(\"{name}\")")),
             ),
         ];
+        if !protected.denied.is_empty() {
+            parts.push(format!(
+                "Denied({})",
+                join(&protected.denied, |path| format!("{path:?}"))
+            ));
+        }
         sha256(format!("({})", parts.join(", ")))
     }
 }

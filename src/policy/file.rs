@@ -10,6 +10,7 @@ use sandbox_runner::{Action, Level, Syscalls};
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::protected::{Pattern, Patterns};
 use crate::base::document::{Document, read_small};
 use crate::base::limits::{Limit, Limits};
 use crate::base::names::{HostPath, SyscallName};
@@ -39,6 +40,8 @@ pub struct Policy {
     pub on_request: Vec<Grant>,
     /// Host paths that every program sees, read-only. The last component may end in `*`.
     pub system: Vec<PathBuf>,
+    pub hidden: Patterns,
+    pub frozen: Patterns,
     pub syscalls: Syscalls,
 }
 
@@ -160,6 +163,8 @@ pub struct HealthLayer {
 #[serde(default, deny_unknown_fields)]
 struct FilesystemLayer {
     system: Vec<HostPath>,
+    hidden: Vec<Pattern>,
+    frozen: Vec<Pattern>,
 }
 
 #[derive(Default, Deserialize)]
@@ -270,6 +275,8 @@ impl Policy {
         self.on_request.extend(grants);
         self.system
             .extend(layer.filesystem.system.into_iter().map(|path| path.0));
+        self.hidden.0.extend(layer.filesystem.hidden);
+        self.frozen.0.extend(layer.filesystem.frozen);
 
         let SyscallLayer {
             allow,

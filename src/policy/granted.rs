@@ -9,6 +9,7 @@ use sandbox_runner::{Access, Action, Level, Syscalls};
 use super::file::{HealthRules, Policy, RecoveryCaps};
 use super::hosts::Hosts;
 use super::path::GrantedPath;
+use super::protected::Protected;
 use super::runtime::Runtime;
 use super::settings::SkillSettings;
 use crate::base::id::SkillId;
@@ -27,6 +28,7 @@ pub struct Granted {
     pub system: Vec<PathBuf>,
     pub runtimes: Vec<Runtime>,
     pub paths: Vec<GrantedPath>,
+    pub protected: Protected,
     /// Absolute paths. Their symlinks are followed anew for each call.
     pub devices: BTreeSet<PathBuf>,
     pub env: BTreeSet<Variable>,
@@ -69,6 +71,7 @@ impl Granted {
             system: policy.system.clone(),
             runtimes: Vec::new(),
             paths: Vec::new(),
+            protected: protected(policy, settings)?,
             devices: BTreeSet::new(),
             env: BTreeSet::new(),
             hosts: Hosts::default(),
@@ -86,9 +89,11 @@ impl Granted {
         for folder in &settings.runtime {
             let (runtime, paths) = Runtime::find(folder)?;
             granted.runtimes.push(runtime);
-            granted
-                .paths
-                .extend(paths.into_iter().filter(|path| !path.is_in(&policy.system)));
+            let paths = paths.into_iter().filter(|path| !path.is_in(&policy.system));
+            granted.paths.extend(paths.map(|path| GrantedPath {
+                is_runtime: true,
+                ..path
+            }));
         }
         Ok(granted)
     }
@@ -153,7 +158,8 @@ impl Granted {
         is_allowed && self.add(need.clone()).is_ok()
     }
 
-    /// Grants `path` if it lies in an offered folder. A symlink must not lead out of that folder.
+    /// Grants `path` if it lies in an offered folder. A symlink must not lead out of that folder. Only the operator can
+    /// open a protected path.
     fn request_path(&mut self, path: &Path, access: Access, offers: &[Grant]) -> bool {
         let mut folders = offers.iter().filter_map(|offer| match offer {
             Grant::Write(folder) => Some(folder),
@@ -161,12 +167,11 @@ impl Granted {
             _ => None,
         });
         let found = folders.find_map(|folder| {
-            if !path.starts_with(folder) {
+            if !self.reaches(folder, path, access) {
                 return None;
             }
             let path = GrantedPath::new(path, access).ok()?;
-            path.canonical
-                .starts_with(fs::canonicalize(folder).ok()?)
+            self.reaches(&fs::canonicalize(folder).ok()?, &path.canonical, access)
                 .then_some(path)
         });
         let Some(path) = found else { return false };
@@ -182,7 +187,14 @@ impl Granted {
             .filter(|grant| grant.access == access || grant.access == Access::Write);
         enough
             .flat_map(|grant| [&grant.named, &grant.canonical])
-            .any(|root| path.starts_with(root))
+            .any(|root| self.reaches(root, path, access))
+    }
+
+    /// Whether a grant of `root` gives `access` to `path`.
+    fn reaches(&self, root: &Path, path: &Path, access: Access) -> bool {
+        path.starts_with(root)
+            && !self.protected.hides(root, path)
+            && !(access == Access::Write && self.protected.freezes(root, path))
     }
 
     pub fn has_proxy(&self) -> bool {
@@ -210,6 +222,7 @@ impl Granted {
             health: _,
             recovery: _,
             system: _,
+            protected: _,
             runtimes: _,
             env: _,
             secrets: _,
@@ -223,4 +236,29 @@ impl Granted {
             can_write: *state || paths.iter().any(|path| path.access == Access::Write),
         }
     }
+}
+
+/// What `policy` and `settings` withhold. Only the operator's own read grants make a part of a write grant read-only.
+fn protected(policy: &Policy, settings: &SkillSettings) -> Result<Protected, String> {
+    let denied = settings.deny.iter().map(|path| {
+        fs::canonicalize(path).map_err(|error| format!("--deny {}: {error}", path.display()))
+    });
+    let mut readable = Vec::new();
+    let mut writable = Vec::new();
+    for grant in settings.grants()? {
+        match grant {
+            Grant::Read(path) => readable.extend(fs::canonicalize(path)),
+            Grant::Write(path) => writable.extend(fs::canonicalize(path)),
+            _ => {}
+        }
+    }
+    readable.retain(|path| {
+        !writable.contains(path) && writable.iter().any(|folder| path.starts_with(folder))
+    });
+    Ok(Protected {
+        hidden: policy.hidden.clone(),
+        frozen: policy.frozen.clone(),
+        denied: denied.collect::<Result<_, _>>()?,
+        read_only: readable,
+    })
 }

@@ -58,6 +58,12 @@ impl Grants {
         self.allow(GrantKind::Write, path.into())
     }
 
+    /// Hides a host file or folder, wherever a grant would show it.
+    pub fn deny(mut self, path: impl Into<PathBuf>) -> Self {
+        self.settings.deny.push(path.into());
+        self
+    }
+
     /// Passes on one of this process's environment variables, if it is set.
     pub fn allow_env(self, name: impl Into<String>) -> Self {
         self.allow(GrantKind::Env, name.into())

@@ -11,6 +11,7 @@ pub mod granted;
 mod grants;
 pub mod hosts;
 pub mod path;
+pub mod protected;
 mod runtime;
 pub mod settings;
 

@@ -11,6 +11,8 @@ pub struct GrantedPath {
     pub named: PathBuf,
     pub canonical: PathBuf,
     pub access: Access,
+    /// Whether it is a part of a `--runtime`.
+    pub is_runtime: bool,
 }
 
 impl GrantedPath {
@@ -20,6 +22,7 @@ impl GrantedPath {
             named,
             canonical: fs::canonicalize(path)?,
             access,
+            is_runtime: false,
         })
     }
 

@@ -22,6 +22,8 @@ use crate::manifest::recovery::{Fraction, Sla};
 pub struct SkillSettings {
     pub policy: Option<PathBuf>,
     pub runtime: Vec<PathBuf>,
+    /// Host paths to hide.
+    pub deny: Vec<PathBuf>,
     /// Each kind's values as they were written. They are checked when a skill is loaded. No list is empty.
     allowed: BTreeMap<GrantKind, Vec<OsString>>,
     pub allow_weak_isolation: bool,
@@ -76,6 +78,7 @@ impl SkillSettings {
         for (key, paths) in [
             ("policy", self.policy.as_slice()),
             ("runtime", &self.runtime),
+            ("deny", &self.deny),
         ] {
             flags.extend(paths.iter().map(|path| flag(key, &path.to_string_lossy())));
         }
@@ -112,6 +115,7 @@ impl SkillSettings {
     pub fn relative_path(&self) -> Option<&Path> {
         let policy_file = self.policy.as_deref().filter(|name| file::is_file(name));
         self.granted_paths()
+            .chain(self.deny.iter().map(PathBuf::as_path))
             .chain(policy_file)
             .find(|path| path.is_relative())
     }
@@ -122,7 +126,12 @@ impl SkillSettings {
         change: impl Fn(&Path) -> Result<PathBuf, String>,
     ) -> Result<(), String> {
         let policy_file = self.policy.as_mut().filter(|name| file::is_file(name));
-        for path in self.runtime.iter_mut().chain(policy_file) {
+        for path in self
+            .runtime
+            .iter_mut()
+            .chain(&mut self.deny)
+            .chain(policy_file)
+        {
             *path = change(path)?;
         }
         for (kind, values) in &mut self.allowed {
@@ -139,6 +148,7 @@ impl SkillSettings {
     pub fn add(&mut self, more: &Self) {
         self.policy = more.policy.clone().or(self.policy.take());
         self.runtime.splice(..0, more.runtime.iter().cloned());
+        self.deny.extend(more.deny.iter().cloned());
         for (kind, value) in more.written() {
             self.allow(kind, value);
         }
@@ -167,6 +177,9 @@ impl Serialize for SkillSettings {
                 table.serialize_entry(syntax.setting, &values)?;
             }
         }
+        if !self.deny.is_empty() {
+            table.serialize_entry("deny", &self.deny)?;
+        }
         table.serialize_entry("allow_weak_isolation", &self.allow_weak_isolation)?;
         table.serialize_entry("limits", &self.limits)?;
         table.end()
@@ -194,6 +207,7 @@ impl<'de> Visitor<'de> for SkillSettings {
                 "allow_weak_isolation",
                 "policy",
                 "runtime",
+                "deny",
                 "limits",
                 "health",
                 "sla",
@@ -207,6 +221,7 @@ impl<'de> Visitor<'de> for SkillSettings {
                 "allow_weak_isolation" => self.allow_weak_isolation = table.next_value()?,
                 "policy" => self.policy = table.next_value()?,
                 "runtime" => self.runtime = table.next_value()?,
+                "deny" => self.deny = table.next_value()?,
                 "limits" => self.limits = table.next_value()?,
                 "health" => self.health = table.next_value()?,
                 "sla" => self.sla = table.next_value()?,

@@ -245,11 +245,11 @@ pub struct Isolation {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Denied {
-    /// `syscall`, `host`, `connections`, `client` or `skill`.
+    /// `syscall`, `host`, `connections`, `client`, `skill`, or `path` for a protected path.
     pub kind: String,
     /// The name of what was refused. Escape it before showing it.
     pub name: String,
-    /// The flag that would allow a host, or more connections.
+    /// The flag that would allow a host, a path, or more connections.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flag: Option<String>,
 }

@@ -1,5 +1,7 @@
 //! A manifest only asks. A policy or a flag grants.
 
+mod protected;
+
 use std::os::unix::fs::symlink;
 
 use serde_json::json;

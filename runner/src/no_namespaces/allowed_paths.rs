@@ -1,19 +1,20 @@
 //! A view translated to host paths, and the Landlock rules that confine a program to those paths.
 
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use landlock::RulesetCreated;
 
-use super::slot_folder::SlotFolder;
+use super::slot_folder::{SCRATCH_PREFIX, SlotFolder};
 use crate::error::Fault;
 use crate::landlock::{allow, allow_listing, build};
 use crate::view::{Access, MACHINE_INFO_FILES, Node, Owner, View, join_under, open_path};
 
 pub struct AllowedPaths {
     paths: Vec<(PathBuf, Access)>,
-    /// The folders inside `paths` that the view hides.
+    /// What the view hides inside `paths`. Another of `paths` may lie inside one of these.
     hidden: Vec<PathBuf>,
 }
 
@@ -39,7 +40,7 @@ impl AllowedPaths {
                 .chain(private)
                 .chain(info_files.into_iter().filter(|(file, _)| file.exists()))
                 .collect(),
-            hidden: view.hidden_host_folders(),
+            hidden: view.hidden_host_paths(),
         }
     }
 
@@ -64,33 +65,37 @@ impl AllowedPaths {
         })
     }
 
-    /// A Landlock rule applies to everything below its path. So a folder that contains a hidden
-    /// folder may only be listed, and each of its other entries gets a rule of its own.
+    /// A Landlock rule applies to everything below its path. So a folder that contains something
+    /// hidden may only be listed, and each of its other entries gets a rule of its own.
     fn allow(&self, ruleset: &mut RulesetCreated, path: &Path, access: Access) -> io::Result<()> {
-        if self.is_hidden(path) {
+        if self.hidden.iter().any(|hidden| hidden == path) {
             return Ok(());
         } else if !self.contains_hidden(path) {
             return allow(ruleset, open_path(path)?, access);
         }
         allow_listing(ruleset, open_path(path)?)?;
         for entry in fs::read_dir(path)? {
-            // Errors are ignored: a symlink needs no rule, and a removed entry cannot have one.
-            let _ = self.allow(ruleset, &entry?.path(), access);
+            let entry = entry?;
+            if !entry
+                .file_name()
+                .as_bytes()
+                .starts_with(SCRATCH_PREFIX.as_bytes())
+            {
+                // Errors are ignored: a symlink needs no rule, and a removed entry cannot have one.
+                let _ = self.allow(ruleset, &entry.path(), access);
+            }
         }
         Ok(())
     }
 
-    /// The access given by each allowed path that contains `path`.
+    /// The access given by each allowed path that contains `path`, with nothing hidden in between.
     fn access_to(&self, path: &Path) -> impl Iterator<Item = Access> {
-        let access_to = self
-            .paths
-            .iter()
-            .filter(move |(top, _)| path.starts_with(top) && !self.is_hidden(path));
-        access_to.map(|(_, access)| *access)
-    }
-
-    fn is_hidden(&self, path: &Path) -> bool {
-        self.hidden.iter().any(|hidden| path.starts_with(hidden))
+        let reaches = move |top: &Path| {
+            let is_between = |hidden: &PathBuf| hidden.starts_with(top) && path.starts_with(hidden);
+            path.starts_with(top) && !self.hidden.iter().any(is_between)
+        };
+        let reaching = self.paths.iter().filter(move |(top, _)| reaches(top));
+        reaching.map(|(_, access)| *access)
     }
 
     fn contains_hidden(&self, path: &Path) -> bool {

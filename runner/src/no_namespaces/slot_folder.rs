@@ -20,8 +20,19 @@ use crate::error::{Error, Step};
 use crate::view::idmap::Copier;
 use crate::view::{Node, Owner, View, join_under, make_folder, open_parent, open_path};
 
-/// Where the slot's folder goes if the supervisor's temporary folder is not usable.
-const BASES: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+/// How the name of each slot's folder begins.
+pub const SCRATCH_PREFIX: &str = "sandbox-scratch_";
+
+/// The canonical folders where slots have their folders, best first, for a supervisor whose
+/// temporary folder is `temp_dir`. A view that has one of them must hide [`SCRATCH_PREFIX`] in it.
+///
+/// `/tmp` is never one, because it is often granted, and Landlock cannot hide a part of a writable
+/// folder.
+pub fn scratch_bases(temp_dir: &Path) -> Vec<PathBuf> {
+    let bases = [temp_dir, Path::new("/var/tmp"), Path::new("/dev/shm")].into_iter();
+    let bases = bases.filter_map(|base| base.canonicalize().ok());
+    bases.filter(|base| base != Path::new("/tmp")).collect()
+}
 
 pub(super) const FOLDER_FLAGS: OFlags = OFlags::DIRECTORY
     .union(OFlags::NOFOLLOW)
@@ -36,19 +47,17 @@ pub struct SlotFolder {
 
 impl SlotFolder {
     pub fn new(view: &View, temp_dir: &Path, needs_copy: bool) -> Result<Self, Error> {
-        let bases = [temp_dir].into_iter().chain(BASES.map(Path::new));
-        let mut bases = bases
-            .filter_map(|base| base.canonicalize().ok())
-            .filter(|base| is_usable_base(base, view));
+        let bases = scratch_bases(temp_dir).into_iter();
+        let mut bases = bases.filter(|base| is_usable_base(base, view));
         let none = || {
             io::Error::other(
-                "each of $TMPDIR, /tmp, /var/tmp and /dev/shm is closed or granted; set TMPDIR to another",
+                "each of $TMPDIR, /var/tmp and /dev/shm is closed or granted; set TMPDIR to another folder, but not /tmp",
             )
         };
         let made = bases.next().ok_or_else(none).and_then(|base| {
             let mut builder = tempfile::Builder::new();
             builder
-                .prefix("sandbox-")
+                .prefix(SCRATCH_PREFIX)
                 .permissions(Permissions::from_mode(0o700))
                 .tempdir_in(base)
         });
@@ -67,7 +76,7 @@ impl SlotFolder {
         {
             let copy = slot_folder.copy.insert(slot_folder.folder.join("copy"));
             let copied = make_folder(copy).and_then(|()| {
-                Copier::new(&view.hidden_host_folders())
+                Copier::new(&view.hidden_host_paths())
                     .copy(open_path(source)?.as_fd(), open_path(copy)?.as_fd())
             });
             copied

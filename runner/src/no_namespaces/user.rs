@@ -42,7 +42,7 @@ impl User {
             });
         }
         let overrides = caps::raise(None, CapSet::Effective, Capability::CAP_DAC_OVERRIDE).is_ok();
-        let hidden = view.hidden_host_folders();
+        let hidden = view.hidden_host_paths();
         let first_inaccessible = |whose| {
             let mut owned = view.binds().filter(|(.., owner)| *owner == whose);
             owned.find(|(_, source, access, _)| !is_accessible_to_nobody(source, *access, &hidden))

@@ -5,13 +5,15 @@
 
 pub(crate) mod idmap;
 pub(crate) mod inputs;
+mod protect;
 pub(crate) mod root;
 pub(crate) mod stage;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
@@ -39,11 +41,14 @@ pub(crate) const MACHINE_INFO_FILES: [&str; 7] = [
 #[serde(from = "Vec<(OsString, Node)>", into = "Vec<(OsString, Node)>")]
 pub struct View(BTreeMap<PathBuf, Node>);
 
-/// The device and inode of each bound host path whose owner is not [`Owner::System`].
-pub(crate) type SourceInodes = Vec<Option<(u64, u64)>>;
+/// The device and inode of each host path that a slot depends on, and its change time where that
+/// matters.
+pub(crate) type SourceInodes = Vec<Option<(u64, u64, i128)>>;
 
-/// One thing in a [`View`]. Inside a `Bind`, only another `Bind` or a `ReadOnlyFolder` has any effect, and
-/// only over something that exists: nothing is ever created in a host folder.
+/// One thing in a [`View`]. Inside a `Bind`, only another `Bind`, a `ReadOnlyFolder`, `Hidden` or
+/// `Frozen` has any effect, and only over something that exists: nothing is ever created in a host
+/// folder. With namespaces, the program cannot move or remove such a node, or a folder that leads to
+/// it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Node {
     /// A host file or folder.
@@ -57,6 +62,12 @@ pub enum Node {
     },
     /// A read-only folder that holds only the nodes below it. With none, it hides what it covers.
     ReadOnlyFolder,
+    /// Inside a `Bind`: a host file or folder that the program cannot open, except for the nodes
+    /// below it. It has no effect at [`Level::Weak`](crate::Level::Weak).
+    Hidden,
+    /// Inside a `Bind`: a host file, folder or symlink that the program cannot change. It has an
+    /// effect only at [`Level::Full`](crate::Level::Full).
+    Frozen,
     /// A private, empty, writable folder.
     Scratch,
     /// A private, writable folder that starts with some of each call's
@@ -117,16 +128,35 @@ impl View {
     /// Identifies the files that are now at the bound host paths. A slot keeps the files that were
     /// there when it was built, so a different result means that the slot is out of date.
     pub(crate) fn source_inodes(&self) -> SourceInodes {
-        let own = self.0.values().filter_map(|node| match node {
-            Node::Bind { source, owner, .. } if *owner != Owner::System => Some(source),
-            _ => None,
-        });
-        own.map(|source| {
-            rustix::fs::stat(source)
-                .ok()
-                .map(|status| (status.st_dev, status.st_ino))
-        })
-        .collect()
+        let identify = |path: &Path, is_timed: bool| {
+            let status = path.symlink_metadata().ok()?;
+            let changed = i128::from(status.ctime()) << 32 | i128::from(status.ctime_nsec());
+            Some((
+                status.dev(),
+                status.ino(),
+                if is_timed { changed } else { 0 },
+            ))
+        };
+        let mut inodes = SourceInodes::new();
+        for (_, source, ..) in self.binds().filter(|(.., owner)| *owner != Owner::System) {
+            inodes.push(identify(source, false));
+        }
+        // A file that is removed loses the mounts on it, and its inode's number can be used again.
+        for path in self.covered(|node| matches!(node, Node::Hidden | Node::Frozen)) {
+            inodes.push(identify(&path, true));
+        }
+        // Without namespaces, each entry of a folder that leads to something hidden has a rule of
+        // its own, so a new entry needs new rules.
+        if self.has_grants() {
+            let hidden = self.hidden_host_paths();
+            let mut leading = BTreeSet::new();
+            for (_, source, ..) in self.binds().filter(|bind| bind.2 == Access::Read) {
+                let above = hidden.iter().flat_map(|path| path.ancestors().skip(1));
+                leading.extend(above.filter(|folder| folder.starts_with(source)));
+            }
+            inodes.extend(leading.into_iter().map(|folder| identify(folder, true)));
+        }
+        inodes
     }
 
     /// What was put at exactly `path`.
@@ -169,7 +199,7 @@ impl View {
     }
 
     /// Each bind's path in the view, its source, its access and its owner.
-    pub(crate) fn binds(&self) -> impl Iterator<Item = (&Path, &Path, Access, Owner)> {
+    pub fn binds(&self) -> impl Iterator<Item = (&Path, &Path, Access, Owner)> {
         self.iter().filter_map(|(path, node)| match node {
             Node::Bind {
                 source,
@@ -180,16 +210,21 @@ impl View {
         })
     }
 
-    /// The host folders that a [`Node::ReadOnlyFolder`] hides.
-    pub(crate) fn hidden_host_folders(&self) -> Vec<PathBuf> {
-        let covers = self
-            .iter()
-            .filter(|(_, node)| **node == Node::ReadOnlyFolder);
+    /// The host paths that a [`Node::ReadOnlyFolder`] or a [`Node::Hidden`] hides.
+    pub(crate) fn hidden_host_paths(&self) -> Vec<PathBuf> {
+        self.covered(|node| matches!(node, Node::ReadOnlyFolder | Node::Hidden))
+    }
+
+    /// The host paths that the `wanted` nodes cover.
+    fn covered(&self, wanted: impl Fn(&Node) -> bool) -> Vec<PathBuf> {
+        let covers = self.iter().filter(|(_, node)| wanted(node));
         let covered = covers.filter_map(|(cover, _)| {
-            let sources = self
-                .binds()
-                .filter_map(|(at, source, ..)| Some(source.join(cover.strip_prefix(at).ok()?)));
-            sources.last()
+            cover.ancestors().find_map(|at| match self.get(at)? {
+                Node::Bind { source, .. } => {
+                    Some(Path::new(source).join(cover.strip_prefix(at).ok()?))
+                }
+                _ => None,
+            })
         });
         covered.collect()
     }
@@ -213,7 +248,11 @@ impl Node {
     fn is_mount(&self) -> bool {
         matches!(
             self,
-            Self::Bind { .. } | Self::ReadOnlyFolder | Self::Terminals
+            Self::Bind { .. }
+                | Self::ReadOnlyFolder
+                | Self::Hidden
+                | Self::Frozen
+                | Self::Terminals
         )
     }
 }
@@ -291,8 +330,12 @@ fn make_read_only(mount: impl AsFd) -> io::Result<()> {
 
 /// Attaches `mount` at `path`.
 fn attach(mount: impl AsFd, path: &Path) -> io::Result<()> {
+    mount_on(mount, &open_path(path)?)
+}
+
+fn mount_on(mount: impl AsFd, target: &OwnedFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(mount::move_mount(mount, "", open_path(path)?, "", flags)?)
+    Ok(mount::move_mount(mount, "", target, "", flags)?)
 }
 
 /// Opens `path` with `O_PATH`, following no symlink. Host folders can change at any time, and a

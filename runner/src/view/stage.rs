@@ -12,7 +12,7 @@ use rustix::mount::{self, MountAttrFlags, MountPropagationFlags, OpenTreeFlags, 
 
 use super::{
     Access, Node, Owner, View, attach, clone_tree, create, idmap, join_under, make_read_only,
-    new_mount, new_tmpfs, open_path,
+    new_mount, new_tmpfs, open_path, protect,
 };
 use crate::error::{Error, Fault, Step};
 use crate::identity::IdMaps;
@@ -100,23 +100,27 @@ impl Stage {
             .step("fill the new root")
             .map_err(Error::isolation)?;
         let mut outermost = Vec::new();
-        let mut read_only = vec![root];
+        // These are made read-only once the nodes inside them are placed.
+        let mut read_only = Vec::new();
         for (path, node, enclosing) in view.nested() {
-            let placed = place(path, node, enclosing, &mut mounts);
+            let placed = place(view, path, node, enclosing, &mut mounts);
             let placed = placed.step(format_args!("place {} in the sandbox", path.display()));
-            let (mount, is_folder) = placed.map_err(Error::view)?;
-            if *node == Node::ReadOnlyFolder {
-                read_only.extend(mount);
+            let is_folder = placed.map_err(Error::view)?;
+            if is_folder && matches!(node, Node::ReadOnlyFolder | Node::Hidden) {
+                read_only.push(join_under(STAGING_FOLDER, path));
             }
             if enclosing.is_none() {
                 outermost.push((path.to_owned(), node.clone(), is_folder));
             }
         }
-        for mount in read_only {
-            make_read_only(mount)
-                .step("make a folder read-only")
-                .map_err(Error::isolation)?;
-        }
+        let mut mounts = read_only
+            .iter()
+            .map(|path| open_path(path))
+            .chain([Ok(root)]);
+        mounts
+            .try_for_each(|mount| make_read_only(mount?))
+            .step("make a folder read-only")
+            .map_err(Error::isolation)?;
         Ok(Self {
             outermost,
             proc_attributes,
@@ -145,14 +149,18 @@ fn leave_host() -> Result<OwnedFd, Fault> {
     Ok(root)
 }
 
-/// Stages one node. Returns its mount, if it is one, and whether it is a folder.
+/// Stages one node. Returns whether it is a folder.
 fn place(
+    view: &View,
     path: &Path,
     node: &Node,
     enclosing: Option<&Node>,
     mounts: &mut DetachedMounts,
-) -> io::Result<(Option<OwnedFd>, bool)> {
+) -> io::Result<bool> {
+    let staged = join_under(STAGING_FOLDER, path);
     let mount = match node {
+        Node::Hidden => return protect::hide(&staged),
+        Node::Frozen => return protect::freeze(&staged).map(|()| false),
         Node::Bind { .. } => Some(mounts.take(path)?),
         Node::ReadOnlyFolder => Some(new_tmpfs(&[])?),
         Node::Terminals => {
@@ -169,16 +177,22 @@ fn place(
         Some(mount) => FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir(),
         None => matches!(node, Node::Scratch | Node::Seeded | Node::Inputs),
     };
-    let staged = join_under(STAGING_FOLDER, path);
     match enclosing {
-        Some(Node::ReadOnlyFolder) => create(&staged, node, is_folder)?,
+        Some(Node::ReadOnlyFolder | Node::Hidden) => create(&staged, node, is_folder)?,
         None if mount.is_some() => create(&staged, node, is_folder)?,
         _ => {}
     }
     if let Some(mount) = &mount {
         attach(mount, &staged)?;
+        if let Node::Bind {
+            access: Access::Write,
+            ..
+        } = node
+        {
+            protect::pin(view, path, mount)?;
+        }
     }
-    Ok((mount, is_folder))
+    Ok(is_folder)
 }
 
 /// The mount flags for `access`. A device on a read-only mount can still be written, but its mode

@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use super::invocation::Invocation;
 use super::program::Program;
+use super::sandboxes::Protection;
 use super::state::State;
 use super::{outputs, verdict, view};
 use crate::base::json::{self, Json};
@@ -70,7 +71,7 @@ pub async fn run(
         .inherited_timeout()
         .filter(|left| own_timeout.is_none_or(|own| *left < own));
     let timeout = shorter_timeout.or(own_timeout).unwrap_or_default();
-    let started = interrupt
+    let (started, mut protection) = interrupt
         .guard(start(program, attempt, &egress, state.as_ref(), timeout))
         .await?;
     observed.start_kinds.push(started.running.start_kind);
@@ -80,6 +81,7 @@ pub async fn run(
 
     let deadline = shorter_timeout.map(|timeout| Instant::now() + timeout);
     let (ended, nested) = exchange(started, attempt, &mut egress, deadline).await;
+    observed.warnings.extend(protection.take_back().await);
     let (mut finished, Captured { stdout, stderr }) = match ended {
         Ok(ended) => ended,
         Err(error @ Error::Internal(_)) => return Ok(Err(verdict::from_runner_error(error))),
@@ -87,7 +89,7 @@ pub async fn run(
     };
     let is_slot_reused = finished.slot.is_some();
     if let Some(slot) = finished.slot.take() {
-        program.pool.release(slot);
+        protection.release(slot);
     }
     let was_stopped_for_time =
         finished.outcome.ending == Ending::Cancelled && !interrupt.cancel.is_cancelled();
@@ -120,6 +122,11 @@ pub async fn run(
         Some(timeout) if was_stopped_for_time => verdict::inherited_timeout_passed(timeout),
         _ => verdict::with_denied(failure, &observed.denied),
     });
+    if exit_code.is_err() {
+        observed
+            .denied
+            .extend(protection.withheld(&observed.stderr));
+    }
     let has_files = exit_code.as_ref().err().is_none_or(|failure| {
         failure.source == Source::Skill && (attempt.is_last || !failure.retryable)
     });
@@ -165,7 +172,7 @@ async fn start(
     egress: &Egress,
     state: Option<&State>,
     timeout: Duration,
-) -> Result<Started, Failure> {
+) -> Result<(Started, Protection), Failure> {
     if let Err(cause) = &program.start {
         return Err(verdict::from_runner_error(Error::Program(cause.clone())));
     }
@@ -203,16 +210,14 @@ async fn start(
         ));
         Ok(call)
     };
-    let (running, pipes) = program
-        .pool
-        .start(options, call)
-        .await
-        .map_err(verdict::from_runner_error)?;
-    Ok(Started {
+    let host_files = files.host.iter().map(|(_, path)| path.clone()).collect();
+    let (running, pipes, protection) = program.pool.start(options, host_files, call).await?;
+    let started = Started {
         running,
         pipes,
         stdin,
-    })
+    };
+    Ok((started, protection))
 }
 
 /// Feeds the program, reads its output and serves its own calls, until it ends or is stopped.

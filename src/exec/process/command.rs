@@ -6,11 +6,12 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use sandbox_runner::{Access, Call, CallOptions, Pipes, Pool, Running, Stream};
+use sandbox_runner::{Access, Call, CallOptions, Pipes, Running, Stream};
 
 use super::environment::{self, environment};
+use super::program;
+use super::sandboxes::{Protection, Sandboxes};
 use super::view::Layout;
-use super::{program, verdict};
 use crate::base::limits::Limit;
 use crate::broker::{Egress, Traffic};
 use crate::exec::host::Host;
@@ -21,7 +22,7 @@ use crate::result::{Code, Failure};
 
 /// A command, ready for the runner.
 pub struct Command {
-    pool: Pool,
+    pool: Sandboxes,
     layout: Layout,
     argv: Vec<OsString>,
     /// The current folder, if the command may read it. Otherwise the command starts in its home folder.
@@ -72,7 +73,7 @@ impl Command {
         })
     }
 
-    pub async fn start(&self) -> Result<(Running, Pipes), Failure> {
+    pub async fn start(&self) -> Result<(Running, Pipes, Protection), Failure> {
         let timeout = self.granted.limits.time(Limit::Timeout);
         let call = |root: &str| {
             let mut env = environment(&self.granted, &self.layout, &BTreeMap::new(), root);
@@ -97,13 +98,9 @@ impl Command {
             device_timeout: timeout,
             ..CallOptions::default()
         };
-        let (running, mut pipes) = self
-            .pool
-            .start(options, call)
-            .await
-            .map_err(verdict::from_runner_error)?;
+        let (running, mut pipes, protection) = self.pool.start(options, Vec::new(), call).await?;
         self.egress.open(&mut pipes);
-        Ok((running, pipes))
+        Ok((running, pipes, protection))
     }
 
     pub async fn traffic(&self) -> Option<Traffic> {

@@ -8,6 +8,7 @@ mod hints;
 mod invocation;
 mod outputs;
 mod program;
+mod sandboxes;
 pub mod script;
 mod state;
 pub mod verdict;

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use sandbox_runner::{Call, Node, Pool, Spec, StartError, Stream, View};
+use sandbox_runner::{Call, Node, Spec, StartError, Stream, View};
 
+use super::sandboxes::Sandboxes;
 use super::view::{self, Layout};
 use super::{environment, script};
 use crate::base::limits::Limit;
@@ -19,7 +20,7 @@ pub struct Program {
     /// The first words of its command line: its interpreter, if it needs one, and its path.
     pub start: Result<Vec<String>, StartError>,
     pub layout: Layout,
-    pub pool: Pool,
+    pub pool: Sandboxes,
 }
 
 impl Program {
@@ -100,7 +101,7 @@ pub fn pool(
     host: &Host,
     view: View,
     stdio: [Stream; 3],
-) -> Result<Pool, Failure> {
+) -> Result<Sandboxes, Failure> {
     // Every field is named, so that a new kind of grant cannot be left unenforced.
     let Granted {
         limits,
@@ -111,6 +112,8 @@ pub fn pool(
         // In the view: see `view.rs`.
         system: _,
         paths: _,
+        // For each call: see `sandboxes.rs`.
+        protected: _,
         // In the variables: see `environment.rs`.
         runtimes: _,
         env: _,
@@ -144,5 +147,5 @@ pub fn pool(
         min_level: *min_level,
         cgroup: host.cgroup()?,
     };
-    Ok(Pool::new(host.runner.clone(), spec))
+    Ok(Sandboxes::new(spec, granted, host))
 }

@@ -64,7 +64,10 @@ impl Layout {
         hidden_folders: Vec<PathBuf>,
         secret_files: Vec<PathBuf>,
     ) -> Result<Self, String> {
-        let grants = distinct(&granted.paths)?;
+        let denied = &granted.protected.denied;
+        let mut paths = granted.paths.clone();
+        paths.retain(|grant| !denied.contains(&grant.canonical));
+        let grants = distinct(&paths)?;
         let covered = |path: &str| {
             grants
                 .iter()
@@ -94,9 +97,13 @@ impl Layout {
         layout.add_devices();
         layout.add_etc();
         for path in expand(&granted.system) {
-            if !grants
+            let is_granted = grants
                 .iter()
-                .any(|grant| path.starts_with(&grant.canonical))
+                .any(|grant| path.starts_with(&grant.canonical));
+            if !is_granted
+                && !denied
+                    .iter()
+                    .any(|denied| resolve(&path).starts_with(denied))
             {
                 layout.add_system(&path)?;
             }
@@ -107,7 +114,7 @@ impl Layout {
             }
             layout.bind(FOLDER, folder, Access::Read, Owner::Program);
         }
-        layout.add_grants(&grants, &granted.paths, &private);
+        layout.add_grants(&grants, &paths, &private);
         layout.hide_secrets()?;
         Ok(layout)
     }
@@ -315,15 +322,8 @@ impl Layout {
     /// Covers `folder` with an empty read-only folder wherever a mount would expose it.
     fn hide(&mut self, folder: &Path) -> Result<(), String> {
         let real = resolve(folder);
-        let binds = self.view.iter().filter_map(|(at, node)| match node {
-            Node::Bind {
-                source,
-                access,
-                owner,
-            } => Some((at.to_owned(), PathBuf::from(source), *access, *owner)),
-            _ => None,
-        });
-        for (at, source, access, owner) in binds.collect::<Vec<_>>() {
+        let mut covers = Vec::new();
+        for (at, source, access, owner) in self.view.binds() {
             let refusal = |why| {
                 format!(
                     "cannot show {} to a skill: {why} the sandbox's own folder, {}",
@@ -338,11 +338,11 @@ impl Layout {
             if access == Access::Write
                 && links
                     .filter_map(Path::parent)
-                    .any(|parent| resolve(parent).starts_with(&source))
+                    .any(|parent| resolve(parent).starts_with(source))
             {
                 return Err(refusal("it could redirect a symlink on the way to"));
             }
-            let Ok(within) = real.strip_prefix(&source) else {
+            let Ok(within) = real.strip_prefix(source) else {
                 continue;
             };
             // Only a folder that exists can be covered. Create it now, because it might otherwise appear while the
@@ -352,18 +352,10 @@ impl Layout {
                 continue;
             }
             created.map_err(|_| refusal("it could create"))?;
-            // Make each parent folder a mount point. Those cannot be renamed, so the program cannot swap one for
-            // another folder.
-            if access == Access::Write {
-                for ancestor in within
-                    .ancestors()
-                    .skip(1)
-                    .filter(|ancestor| ancestor.parent().is_some())
-                {
-                    self.bind(at.join(ancestor), &source.join(ancestor), access, owner);
-                }
-            }
-            self.view.insert(at.join(within), Node::ReadOnlyFolder);
+            covers.push(at.join(within));
+        }
+        for cover in covers {
+            self.view.insert(cover, Node::ReadOnlyFolder);
         }
         Ok(())
     }

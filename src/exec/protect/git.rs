@@ -1,0 +1,109 @@
+//! What `git init` and `git clone` make among the frozen paths, and that git would never run.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+/// The most bytes of a new `.git/config` that are read.
+pub const MAX_CONFIG: u64 = 64 << 10;
+
+/// The settings that name no program and no other file of settings, by section.
+const HARMLESS: [(&str, &[&str]); 6] = [
+    (
+        "core",
+        &[
+            "repositoryformatversion",
+            "filemode",
+            "bare",
+            "logallrefupdates",
+            "ignorecase",
+            "symlinks",
+            "autocrlf",
+        ],
+    ),
+    ("extensions", &["objectformat", "refstorage"]),
+    ("user", &["name", "email"]),
+    ("init", &["defaultbranch"]),
+    ("remote", &["url", "fetch"]),
+    ("branch", &["remote", "merge"]),
+];
+
+/// Whether `path` is a `.git`. If that is a file, it names the folder that has the settings and the hooks.
+pub fn is_repository(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.eq_ignore_ascii_case(".git"))
+}
+
+pub fn is_hooks_folder(path: &Path) -> bool {
+    path.ends_with(".git/hooks")
+}
+
+pub fn is_sample_hook(path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|extension| extension == "sample")
+        && path.parent().is_some_and(is_hooks_folder)
+}
+
+pub fn is_config(path: &Path) -> bool {
+    path.ends_with(".git/config")
+}
+
+/// The lines of `config` that are plainly harmless. A line that git might read in another way than it looks is left out.
+pub fn harmless_lines(config: &[u8]) -> Vec<u8> {
+    static SECTION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"^\[([a-z]+)( "[^"\\[:cntrl:]]*")?\]\n$"#).expect("it is a constant")
+    });
+    static SETTING: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"^\t([A-Za-z]+) = ([^"\\[:cntrl:]-][^"\\[:cntrl:]]*)\n$"#)
+            .expect("it is a constant")
+    });
+    let mut kept = String::new();
+    let mut keys: &[&str] = &[];
+    for line in String::from_utf8_lossy(config).split_inclusive('\n') {
+        if line.trim_start().starts_with('[') {
+            let name = SECTION.captures(line);
+            let section = HARMLESS
+                .iter()
+                .find(|(known, _)| name.as_ref().is_some_and(|name| name[1] == **known));
+            keys = section.map_or(&[], |(_, keys)| keys);
+            if section.is_some() {
+                kept += line;
+            }
+        } else if let Some(setting) = SETTING.captures(line)
+            && keys.iter().any(|key| key.eq_ignore_ascii_case(&setting[1]))
+            // A URL such as `ext::sh` names a program.
+            && !setting[2].contains("::")
+        {
+            kept += line;
+        }
+    }
+    kept.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_settings_that_run_nothing_are_kept() {
+        let plain = "[core]\n\tbare = false\n[user]\n\tname = Åse B\n[remote \"origin\"]\n\turl = git@example.com:a/b\n";
+        assert_eq!(harmless_lines(plain.as_bytes()), plain.as_bytes());
+        let additions = [
+            "\tuploadpack = evil\n",
+            "\turl = ext::evil\n",
+            "\turl = -oProxyCommand=evil\n",
+            "\turl = a\rfsmonitor = evil\n",
+            "\turl = a\\\n[core] fsmonitor = evil\n",
+            "[include]\n\tpath = evil\n\turl = evil\n",
+            "[core]fsmonitor = evil\n",
+        ];
+        for more in additions {
+            assert_eq!(
+                harmless_lines([plain, more].concat().as_bytes()),
+                plain.as_bytes(),
+                "{more:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! Enforces protected paths. Before each call the granted folders are searched for them (`search`), and what is found is
+//! marked in the call's view (`marks`). What the kernel cannot keep from changing is compared afterwards with a
+//! `snapshot`, and taken back (`take_back`).
+
+pub mod git;
+mod marks;
+mod no_follow;
+mod overlap;
+mod search;
+mod snapshot;
+mod take_back;
+
+pub use marks::Marks;
+pub use search::Search;
+pub use take_back::TakeBack;

@@ -1,0 +1,362 @@
+//! Takes back what a call did to frozen paths. No kernel can keep a program from creating one, and only mounts can keep
+//! it from changing one.
+//!
+//! Nothing is deleted, as the change may be the user's own: the changed file is moved aside.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{Mode, mkdirat, renameat};
+use uuid::Uuid;
+
+use super::marks::Marks;
+use super::overlap::{Baseline, Published};
+use super::search::Search;
+use super::snapshot::{self, Content, Entry, Snapshot};
+use super::{git, no_follow};
+use crate::base::units::Unit;
+use crate::base::{folders, text};
+use crate::result::{Code, Failure};
+
+/// The folder in the state folder that keeps what was moved aside.
+const KEPT_FOLDER: &str = "taken-back";
+const MAX_WARNINGS: usize = 10;
+/// How often a snapshot is tried, if the files change while it is taken.
+const MAX_TRIES: usize = 5;
+
+/// The frozen paths as they were when a call began. Dropping this takes the call's changes back too, without a report.
+pub struct TakeBack {
+    search: Arc<Search>,
+    marks: Arc<Marks>,
+    /// What was there.
+    seen: Snapshot,
+    /// What should be there. It differs from `seen` by what other running calls have changed.
+    baseline: Baseline,
+    kept_folder: Option<PathBuf>,
+    warnings: Vec<String>,
+    is_done: bool,
+    _published: Option<Published>,
+}
+
+impl TakeBack {
+    /// Call this just before the program starts. `is_mounted` says whether mounts protect the frozen paths that exist.
+    pub fn prepare(
+        search: Arc<Search>,
+        marks: Arc<Marks>,
+        is_mounted: bool,
+        state_folder: Option<&Path>,
+    ) -> Result<Self, Failure> {
+        let (seen, others) = observe(&marks, is_mounted)?;
+        let mut baseline = Baseline {
+            write_grants: marks.write_grants().map(Into::into).collect(),
+            snapshot: seen.clone(),
+            is_mounted,
+        };
+        let published = others.and_then(|others| {
+            others
+                .iter()
+                .for_each(|other| adopt(&mut baseline, other, &search, &marks));
+            baseline.publish()
+        });
+        let warning = published.as_ref().err().map(|error| {
+            format!("calls that overlap with this one may keep their changes to protected paths, as /dev/shm cannot be used: {error}")
+        });
+        Ok(Self {
+            search,
+            marks,
+            seen,
+            baseline,
+            kept_folder: state_folder
+                .map(|folder| folder.join(KEPT_FOLDER).join(Uuid::now_v7().to_string())),
+            warnings: Vec::from_iter(warning),
+            is_done: false,
+            _published: published.ok(),
+        })
+    }
+
+    /// Call this once the program's processes are all gone. Returns a warning for each change.
+    pub fn finish(mut self) -> Vec<String> {
+        self.run();
+        let mut warnings = std::mem::take(&mut self.warnings);
+        let more = warnings.len().saturating_sub(MAX_WARNINGS);
+        warnings.truncate(MAX_WARNINGS);
+        if more > 0 {
+            warnings.push(format!("{more} more protected paths were changed"));
+        }
+        warnings
+    }
+
+    fn run(&mut self) {
+        if std::mem::replace(&mut self.is_done, true) {
+            return;
+        }
+        let mut tops: BTreeSet<PathBuf> = self.marks.frozen().map(Into::into).collect();
+        match self.search_again() {
+            Ok(found) => tops.extend(found),
+            Err(error) => self.warnings.push(format!(
+                "new protected paths may have been left in place: {error}"
+            )),
+        }
+        let mut moved = BTreeSet::new();
+        for top in &tops {
+            let mut pending = vec![top.clone()];
+            while let Some(path) = pending.pop() {
+                if let Err(error) = self.check(&path, top, &mut pending, &mut moved) {
+                    self.warn(
+                        &path,
+                        &format!("and a change to it could NOT be taken back: {error}"),
+                    );
+                }
+            }
+        }
+        if !self.baseline.is_mounted {
+            self.restore(&mut moved);
+        }
+    }
+
+    /// The frozen paths that the program could have made. A folder that it closed is opened, to be searched.
+    fn search_again(&self) -> io::Result<Vec<PathBuf>> {
+        loop {
+            let mut found = self.search.find(&self.marks.writable)?;
+            found
+                .closed
+                .retain(|folder| self.marks.must_freeze(&folder.join("new")));
+            if found.closed.is_empty() {
+                let frozen = found.frozen.into_iter();
+                return Ok(frozen.filter(|path| self.marks.must_freeze(path)).collect());
+            }
+            for folder in found.closed {
+                no_follow::change_folder_mode(&folder, |mode| mode | 0o500)?;
+            }
+        }
+    }
+
+    /// Moves `path`, which is in the frozen `top`, aside if it is not as it should be. If it is a folder that may stay,
+    /// its entries are added to `pending`.
+    fn check(
+        &mut self,
+        path: &Path,
+        top: &Path,
+        pending: &mut Vec<PathBuf>,
+        moved: &mut BTreeSet<PathBuf>,
+    ) -> io::Result<()> {
+        if is_exempt(&self.marks, path) {
+            return Ok(());
+        }
+        let seen = self.seen.get(path);
+        let wanted = self.baseline.snapshot.get(path);
+        let sizes = seen.into_iter().chain(wanted).map(Entry::size);
+        let Some(now) = Entry::read(path, sizes.fold(git::MAX_CONFIG, u64::max))? else {
+            return Ok(());
+        };
+        if self.baseline.is_mounted
+            && seen.is_some_and(|seen| wanted.is_some() || seen.inode == now.inode)
+        {
+            return Ok(());
+        }
+        if now.content == Content::Folder {
+            let before = wanted
+                .into_iter()
+                .chain(seen)
+                .find(|before| before.content == Content::Folder);
+            if before.is_some() || git::is_hooks_folder(path) {
+                let mode = before.map_or(now.mode | 0o700, |before| before.mode);
+                if mode != now.mode {
+                    no_follow::change_folder_mode(path, |_| mode)?;
+                }
+                for listed in no_follow::list(path)? {
+                    pending.push(path.join(listed?.0));
+                }
+                return Ok(());
+            }
+        } else if seen == Some(&now) || wanted.is_some_and(|wanted| wanted.is_like(&now)) {
+            return Ok(());
+        }
+
+        let mut harmless = None;
+        if let Content::File(config) = &now.content
+            && wanted.is_none()
+            && git::is_config(path)
+        {
+            let mut entry = now.clone();
+            entry.content = Content::File(git::harmless_lines(config));
+            if entry == now {
+                return Ok(());
+            }
+            harmless = Some(entry);
+        }
+        self.move_aside(path, top)?;
+        moved.insert(path.into());
+        harmless.map_or(Ok(()), |entry| entry.write(path))
+    }
+
+    /// Puts back what is missing. `reported` has the paths that have a warning already.
+    fn restore(&mut self, reported: &mut BTreeSet<PathBuf>) {
+        for (path, entry) in self.baseline.snapshot.0.clone() {
+            let path = PathBuf::from(path);
+            let restored = match Entry::read(&path, 0) {
+                Ok(Some(_)) => continue,
+                Ok(None) => self
+                    .make_parents(&path)
+                    .and_then(|()| with_access(&path, || entry.write(&path))),
+                Err(error) => Err(error),
+            };
+            match restored {
+                Err(error) => self.warn(&path, &format!("and it could NOT be put back: {error}")),
+                Ok(()) if path.ancestors().any(|path| reported.contains(path)) => {}
+                Ok(()) => self.warn(&path, "so it was put back after it was removed"),
+            }
+            reported.insert(path);
+        }
+    }
+
+    /// Makes the folders that led to `path`. Whatever else has taken the name of one is moved aside.
+    fn make_parents(&mut self, path: &Path) -> io::Result<()> {
+        let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+        match Entry::read(folder, 0)? {
+            Some(entry) if entry.content == Content::Folder => return Ok(()),
+            _ if !self
+                .marks
+                .write_grants()
+                .any(|grant| folder.starts_with(grant) && folder != grant) =>
+            {
+                return Err(io::Error::other("the granted folder has gone"));
+            }
+            Some(_) => self.move_aside(folder, folder)?,
+            None => self.make_parents(folder)?,
+        }
+        with_access(folder, || {
+            let (parent, name) = no_follow::parent(folder)?;
+            Ok(mkdirat(parent, name, Mode::from(0o777))?)
+        })
+    }
+
+    /// Moves `path` to the state folder. If that is on another file system, it gets a harmless name beside `top`.
+    fn move_aside(&mut self, path: &Path, top: &Path) -> io::Result<()> {
+        let move_to = |to: PathBuf| {
+            with_access(path, || {
+                let (folder, name) = no_follow::parent(path)?;
+                let (to_folder, to_name) = no_follow::parent(&to)?;
+                Ok(renameat(folder, name, to_folder, to_name)?)
+            })
+            .map(|()| to)
+        };
+        let name = Uuid::new_v4().simple().to_string();
+        let kept = self.kept_folder.as_ref().and_then(|folder| {
+            folders::create_private(folder).ok()?;
+            let own_name = path.file_name()?.to_string_lossy();
+            let to = folder.canonicalize().ok()?.join(format!(
+                "{}-{}",
+                &name[..8],
+                text::shorten(&own_name, 100)
+            ));
+            move_to(to)
+                .inspect_err(|_| _ = std::fs::remove_dir(folder))
+                .ok()
+        });
+        let kept = kept.map_or_else(
+            || move_to(top.with_file_name(format!(".taken-back-{name}"))),
+            Ok,
+        )?;
+        self.warn(
+            path,
+            &format!("so the change to it was taken back; what was there is now {kept:?}"),
+        );
+        Ok(())
+    }
+
+    fn warn(&mut self, path: &Path, rest: &str) {
+        let path = path.to_string_lossy();
+        self.warnings.push(format!(
+            "{:?} is protected, {rest}",
+            text::shorten(&path, 1024)
+        ));
+    }
+}
+
+impl Drop for TakeBack {
+    fn drop(&mut self) {
+        self.run();
+    }
+}
+
+/// Whether `path`, which is in a frozen folder, is not compared.
+fn is_exempt(marks: &Marks, path: &Path) -> bool {
+    git::is_sample_hook(path)
+        || marks.is_hidden(path)
+        || marks.write_grants().any(|grant| grant == path)
+}
+
+/// Takes the snapshot, and reads the baselines of the other calls. A call that ends before that reading has taken its
+/// changes back by the second snapshot, and one that begins after it had made none by the first.
+fn observe(
+    marks: &Marks,
+    is_mounted: bool,
+) -> Result<(Snapshot, io::Result<Vec<Baseline>>), Failure> {
+    let take = || {
+        if is_mounted {
+            Snapshot::shallow(marks.frozen())
+        } else {
+            Snapshot::deep(marks.frozen(), |path| is_exempt(marks, path))
+        }
+        .map_err(cannot_copy)
+    };
+    let mut first = take()?;
+    for _ in 0..MAX_TRIES {
+        let others = Baseline::running();
+        let second = take()?;
+        if second.0.keys().eq(first.0.keys()) && (is_mounted || second == first) {
+            return Ok((second, others));
+        }
+        first = second;
+    }
+    Err(Code::BUSY.because("the protected paths in a write grant keep changing"))
+}
+
+/// Changes `ours` wherever `other`, which began earlier, knows better.
+fn adopt(ours: &mut Baseline, other: &Baseline, search: &Search, marks: &Marks) {
+    let theirs = other.snapshot.0.keys().map(Path::new);
+    let theirs =
+        theirs.filter(|path| search.protected.frozen.matches(path) && marks.must_freeze(path));
+    for top in marks.frozen().chain(theirs) {
+        let has_copy = !other.is_mounted && !ours.is_mounted;
+        let is_new = other.snapshot.get(top).is_none();
+        let is_ours_alone = is_new && search.protected.read_only.iter().any(|part| part == top);
+        if other.guards(top) && (is_new || has_copy) && !is_ours_alone {
+            ours.snapshot.replace(top, &other.snapshot);
+        }
+    }
+}
+
+fn cannot_copy(error: io::Error) -> Failure {
+    if error.kind() != io::ErrorKind::FileTooLarge {
+        return Code::START_FAILED.because(format!(
+            "cannot read the protected paths in a write grant: {error}"
+        ));
+    }
+    let flag = crate::manifest::grant::GrantKind::Write.flag(&error.to_string());
+    Code::ISOLATION_UNAVAILABLE
+        .because(format!(
+            "without user namespaces, this host keeps {error} read-only by comparing it with a copy, and can copy at most {} in {} files",
+            Unit::Size.show(snapshot::MAX_BYTES),
+            snapshot::MAX_ENTRIES,
+        ))
+        .suggest(format!(
+            "Give the whole with --allow-read, and only a part with --allow-write. Or, if you trust it with that, add: {flag}. `sandbox doctor` says how to get user namespaces."
+        ))
+}
+
+/// Makes a change at `path`. If the program has taken away a permission that this needs, it is given back.
+fn with_access(path: &Path, change: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    change().or_else(|error| {
+        if error.kind() != io::ErrorKind::PermissionDenied {
+            return Err(error);
+        }
+        for folder in path.parent().into_iter().chain([path]) {
+            let _ = no_follow::change_folder_mode(folder, |mode| mode | 0o700);
+        }
+        change()
+    })
+}
