@@ -12,6 +12,7 @@ pub mod mask;
 pub mod names;
 pub mod progress;
 pub mod rate_limiter;
+pub mod signals;
 pub mod stats;
 pub mod sync;
 pub mod text;

@@ -1,13 +1,13 @@
 //! `sandbox audit` and `sandbox logs`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 
 use clap::{Args, Subcommand};
 use jiff::civil::{Date, DateTime};
 use jiff::tz::Offset;
 use serde_json::{Map, Value, json};
 
-use super::output::{eprint_line, ignore_broken_pipe, print_line};
+use super::output::{Stdout, eprint_line, print_json, print_line};
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use crate::admin::verify::{Heads, verify};
@@ -159,11 +159,8 @@ impl Logs {
             )));
         }
         lines.sort_by_key(|line| line.get("time").map(ToString::to_string));
-        ignore_broken_pipe(
-            lines
-                .iter()
-                .try_for_each(|line| json::print(io::stdout(), line, false)),
-        )
+        lines.iter().for_each(|line| print_json(line, false));
+        Ok(())
     }
 }
 
@@ -230,7 +227,7 @@ fn stream(
     filter: &Filter,
     [before, between, after_each, after]: [&str; 4],
 ) -> Result<(), Failure> {
-    let mut out = BufWriter::new(io::stdout().lock());
+    let mut out = BufWriter::new(Stdout);
     let mut separator = "";
     let mut written = write!(out, "{before}");
     let read = tx.audit(filter, |entry| {
@@ -248,11 +245,9 @@ fn stream(
     if written.is_ok() {
         read?;
     }
-    ignore_broken_pipe(
-        written
-            .and_then(|()| write!(out, "{after}"))
-            .and_then(|()| out.flush()),
-    )
+    // `Stdout` remembers a write that has failed.
+    let _ = write!(out, "{after}");
+    Ok(())
 }
 
 fn list(tx: &Tx, filter: Filter) -> Result<(), Failure> {

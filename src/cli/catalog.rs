@@ -4,7 +4,7 @@ use clap::Args;
 use semver::Version;
 use serde_json::json;
 
-use super::output::{ignore_broken_pipe, print_line};
+use super::output::print_line;
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use crate::admin::AdminSession;
@@ -149,10 +149,10 @@ impl Show {
             ("Versions", versions(&listing.versions)),
             ("Deprecated", versions(&listing.deprecated_versions)),
         ];
-        ignore_broken_pipe(table::print(
+        table::print(
             rows.into_iter()
                 .filter_map(|(name, value)| Some([name.into(), value?])),
-        ))?;
+        );
         if session.caller.is_admin() {
             print_line("");
             asks::describe(&source.manifest, &grants)?

@@ -52,7 +52,13 @@ impl Check {
                 .with_session(|session| session.source(&session.release(name)?))
         };
         let checked = sources.map(|opened| {
-            let (source, grants) = opened?;
+            let (source, flags) = opened?;
+            if target::is_path(&self.skill)
+                && let Some(warning) = config.unapplied_settings(&source)
+            {
+                warn(&warning);
+            }
+            let grants = config.grants_at_path(&source, &flags);
             report(
                 &source,
                 &grants,

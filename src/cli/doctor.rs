@@ -7,9 +7,9 @@ use clap::Args;
 use sandbox_runner::{Cgroup, Ending, Level, Runner, Stream, landlock_abi};
 use serde::Serialize;
 
+use super::output::print_json;
 use super::runtime::runtime;
 use super::table;
-use crate::base::json;
 use crate::config::home::Home;
 use crate::exec::Host;
 use crate::exec::process::command::Command;
@@ -90,16 +90,16 @@ impl Doctor {
             isolation: probed.ok(),
             checks,
         };
-        let _ = if self.json {
-            json::print(io::stdout(), &report, io::stdout().is_terminal())
+        if self.json {
+            print_json(&report, io::stdout().is_terminal());
         } else {
-            print(report)
-        };
+            print(report);
+        }
         exit
     }
 }
 
-fn print(report: Report) -> io::Result<()> {
+fn print(report: Report) {
     table::print(report.checks.into_iter().flat_map(|check| {
         let line = [
             check.name.into(),

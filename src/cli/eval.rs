@@ -8,8 +8,9 @@ use std::time::Instant;
 
 use clap::Args;
 
-use super::output::{eprint_line, ignore_broken_pipe, print_line, warn};
+use super::output::{eprint_line, internal, print_line, warn};
 use super::runtime::runtime;
+use super::signals::Signals;
 use super::target::TokenFlag;
 use super::{search, table};
 use crate::admin::AdminSession;
@@ -140,6 +141,7 @@ impl Eval {
         report: &mut Report,
     ) -> Result<(), Failure> {
         let runtime = runtime()?;
+        let signals = Signals::catch().map_err(internal)?;
         for (case, (input, expected)) in cases
             .iter()
             .filter_map(|case| Some((case, case.call.as_ref()?)))
@@ -153,8 +155,9 @@ impl Eval {
                 session.supervisor,
                 Target::name(case.skill.to_string()),
                 &request,
-                std::future::pending(),
+                signals.wait(),
             )));
+            signals.check()?;
             report.calls += 1;
             if let Err(reason) = checked {
                 report.failed_calls.push(format!(
@@ -229,9 +232,7 @@ fn print(report: &Report) -> Result<(), Failure> {
             ),
         )
     });
-    ignore_broken_pipe(table::print(
-        rows.chain(calls).map(|(name, value)| [name.into(), value]),
-    ))?;
+    table::print(rows.chain(calls).map(|(name, value)| [name.into(), value]));
     if report.confusions.is_empty() {
         return Ok(());
     }

@@ -11,21 +11,20 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use sandbox_runner::Runner;
+use tokio::time::timeout;
 
+use super::callee::Callee;
 use super::explain;
 use super::grants::GrantFlags;
-use super::output::{eprint_line, internal};
+use super::output::{self, NO_ANSWER, TRY_AGAIN, eprint_line, internal, print_json};
 use super::period::period;
 use super::runtime::runtime;
 use super::signals::Signals;
-use super::target::{self, TokenFlag};
-use crate::base::json;
+use super::target::TokenFlag;
 use crate::config::home::Home;
 use crate::exec::cancelled_early;
-use crate::manifest::Source;
 use crate::pipeline::{Request, Target};
 use crate::pipeline::{Storage, Supervisor, run_until};
-use crate::registry::Skill;
 use crate::result::{CallResult, Code, Failure, Level};
 
 const EXAMPLES: &str = "\
@@ -39,7 +38,7 @@ Examples:
   echo '{\"csv\": \"a,b\"}' | sandbox exec skills/csv-summary --policy edge
 
 Exit codes: 0 success, 1 permanent failure, 2 the operator must act, 3 temporary failure,
-4 catastrophic.";
+4 catastrophic, 5 the work may be done but there is no answer, so look before you repeat it.";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -96,24 +95,16 @@ impl Exec {
     fn call(self, supervisor: &Supervisor) -> Result<u8, Failure> {
         let signals = Signals::catch().map_err(internal)?;
         let flags = self.grants.into();
-        let name = self.skill.to_string_lossy();
-        let mut named = None;
-        let skill = target::is_path(&self.skill).then(|| {
-            let source = Source::read(&self.skill)?;
-            named = Some(source.label());
-            Skill::load(source, &flags, &supervisor.host)
-        });
-        let ready = skill.transpose().and_then(|skill| {
-            Ok((
-                read_input(self.input.as_deref(), skill.as_ref(), &signals)?,
-                skill,
-            ))
-        });
-        let (input, skill) = match ready {
-            Ok((input, skill)) => (input, Ok(skill)),
-            Err(refusal) => (Vec::new(), Err(refusal)),
+        let mut callee = match self.every {
+            None => Callee::for_one_call(supervisor, self.skill, flags),
+            Some(_) => Callee::for_many_calls(supervisor, self.skill, flags),
         };
-        let request = Request {
+        let mut target = callee.target();
+        let input = read_input(self.input.as_deref(), &target, signals).unwrap_or_else(|refusal| {
+            target = callee.refused(refusal);
+            Vec::new()
+        });
+        let mut request = Request {
             input: input.into(),
             files: self.file,
             out: self.out,
@@ -124,42 +115,56 @@ impl Exec {
             credential: self.token.credential(),
             ..Request::default()
         };
-        runtime()?.block_on(async {
-            let first = Instant::now();
-            loop {
-                let target = match &skill {
-                    Ok(Some(skill)) => Target::Loaded(skill.clone()),
-                    Ok(None) => Target::Name(name.to_string(), flags.clone()),
-                    Err(refusal) => Target::Refused(named.clone(), refusal.clone()),
-                };
-                let result = run_until(supervisor, target, &request, signals.wait()).await;
-                let exit =
-                    print_result(&result, self.every.is_none() && io::stdout().is_terminal())?;
-                let Some(period) = self.every else {
-                    return Ok(exit);
-                };
-                if skill.is_err() || result.error.as_ref().is_some_and(would_recur) {
-                    return Ok(exit);
-                }
-                tokio::select! {
-                    biased;
-                    () = signals.wait() => return Ok(0),
-                    () = tokio::time::sleep(until_next_tick(first.elapsed(), period)) => {}
-                }
+        if self.every.is_some() {
+            request = request.tick();
+        }
+        let runtime = runtime()?;
+        let first = Instant::now();
+        loop {
+            let is_refused = matches!(target, Target::Refused(..));
+            let result = runtime.block_on(run_until(supervisor, target, &request, signals.wait()));
+            print_result(&result, self.every.is_none() && io::stdout().is_terminal());
+            let is_last =
+                is_refused || output::is_lost() || result.error.as_ref().is_some_and(would_recur);
+            let period = match self.every {
+                Some(period) if !is_last => period,
+                _ => return Ok(exit_code(&result)),
+            };
+            let wait = until_next_tick(first.elapsed(), period);
+            if runtime.block_on(async { timeout(wait, signals.wait()).await.is_ok() }) {
+                return Ok(0);
             }
-        })
+            callee.refresh();
+            target = callee.target();
+        }
     }
 }
 
-/// Prints a result, and returns its exit code.
-fn print_result(result: &CallResult, pretty: bool) -> Result<u8, Failure> {
-    let written = json::print(io::stdout(), result, pretty);
-    written.map_err(|error| Code::INTERNAL.because(format!("cannot write the result: {error}")))?;
+/// A failure that would pass does not ask for another try if work has been done, or may have been.
+fn exit_code(result: &CallResult) -> u8 {
+    let Some(failure) = &result.error else {
+        return 0;
+    };
+    match failure.exit_code() {
+        TRY_AGAIN if result.must_not_repeat || failure.is_outcome_unknown() => NO_ANSWER,
+        code => code,
+    }
+}
+
+fn print_result(result: &CallResult, pretty: bool) {
+    print_json(result, pretty);
+    if output::is_lost() {
+        eprint_line(&format!(
+            "sandbox: the result could not be written; the call {} ended in {}",
+            result.execution_id,
+            result.status.name()
+        ));
+    }
     for warning in &result.warnings {
         eprint_line(&format!("sandbox: {warning}"));
     }
     let Some(failure) = &result.error else {
-        return Ok(0);
+        return;
     };
     // A program that reads stderr has the same facts in the result.
     let facts = io::stderr().is_terminal().then(|| explain::facts(result));
@@ -185,7 +190,6 @@ fn print_result(result: &CallResult, pretty: bool) -> Result<u8, Failure> {
             fallback.tier, result.trace_id
         ));
     }
-    Ok(failure.exit_code())
 }
 
 /// Whether every later call would be refused in the same way.
@@ -213,9 +217,14 @@ fn field_and_path(flag: OsString) -> Result<(String, PathBuf), &'static str> {
 
 fn read_input(
     flag: Option<&OsStr>,
-    skill: Option<&Skill>,
+    target: &Target,
     signals: &Signals,
 ) -> Result<Vec<u8>, Failure> {
+    let skill = match target {
+        Target::Loaded(skill) => Some(skill),
+        Target::Name(..) => None,
+        Target::Refused(..) => return Ok(Vec::new()),
+    };
     let stdin = || {
         (
             Path::new("stdin"),

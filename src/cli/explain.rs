@@ -3,9 +3,10 @@
 use bytesize::ByteSize;
 
 use super::output::eprint_line;
+use super::signals::{SIGNALED, Signals};
 use crate::base::limits::{Limit, Limits};
 use crate::base::text;
-use crate::result::{CallResult, Denied, Failure, Usage};
+use crate::result::{CallResult, Code, Denied, Failure, Usage};
 
 /// How much of the end of a message or a log is shown.
 const MAX_LINES: usize = 6;
@@ -14,7 +15,10 @@ const MAX_LINE_BYTES: usize = 300;
 /// Prints `error`, and returns its exit code.
 pub fn fail(error: &Failure) -> u8 {
     failure(error, &[]);
-    error.exit_code()
+    match Signals::current().and_then(Signals::caught) {
+        Some(signal) if error.is(Code::CANCELLED) => SIGNALED + signal,
+        _ => error.exit_code(),
+    }
 }
 
 /// Prints what happened, then `facts`, then what to do.

@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::grants::GrantFlags;
 use super::output::{eprint_line, internal, print_line};
 use super::runtime::runtime;
+use super::signals::Signals;
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use crate::admin::AdminSession;
@@ -207,6 +208,7 @@ impl Probe {
     fn run(self, session: &AdminSession) -> Result<u8, Failure> {
         let flags: Grants = self.grants.into();
         let runtime = runtime()?;
+        let signals = Signals::catch().map_err(internal)?;
         let mut exit = 0;
         // Returns `None` if the manifest has no probe.
         let mut probe = |source: &Source, target| {
@@ -221,7 +223,7 @@ impl Probe {
                 session.supervisor,
                 target,
                 &request,
-                std::future::pending(),
+                signals.wait(),
             ));
             let name = format!("{}@{}", source.manifest.id, source.manifest.version.0);
             let health = or_dash(result.health.map(crate::result::Health::name));
@@ -241,6 +243,7 @@ impl Probe {
                 let skill = Skill::load(Source::read(path)?, &flags, &session.supervisor.host)?;
                 probe(&skill.definition.source, Target::Loaded(skill.clone()))
                     .ok_or_else(|| no_probe(path))?;
+                signals.check()?;
                 return Ok(exit);
             }
             Some(name) => vec![name.clone()],
@@ -260,6 +263,7 @@ impl Probe {
             {
                 return Err(no_probe(name.as_ref()));
             }
+            signals.check()?;
         }
         Ok(exit)
     }

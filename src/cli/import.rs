@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::output::{eprint_line, internal, warn};
+use super::output::{eprint_line, warn};
 use super::table;
 use crate::author::import;
 use crate::base::text::{shell_word, shorten};
@@ -64,7 +64,7 @@ impl Import {
                 "(it exists; delete it to have it written again)".into(),
             ],
         });
-        table::print(rows).map_err(internal)?;
+        table::print(rows);
         eprint_line(&format!(
             r#"Try: sandbox exec {} --input '{{"args": ["--help"]}}'"#,
             shell_word(&path(first))

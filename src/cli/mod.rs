@@ -1,6 +1,7 @@
 //! The command line: arguments and printing. Not part of the library's API.
 
 mod audit;
+mod callee;
 mod catalog;
 mod check;
 mod doctor;
@@ -31,7 +32,6 @@ mod test;
 mod token;
 mod versions;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -39,7 +39,6 @@ use clap_complete::Shell;
 use sandbox_runner::Runner;
 
 use crate::result::Failure;
-use output::internal;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -150,7 +149,9 @@ pub fn main() -> ExitCode {
             .run(runner)
             .unwrap_or_else(|failure| explain::fail(&failure)),
         Err(error) => {
-            let _ = error.print();
+            if let (Err(lost), false) = (error.print(), error.use_stderr()) {
+                output::set_lost(lost);
+            }
             // Under `run`, every other exit code is the program's.
             if name == "run" && error.use_stderr() {
                 run::OUR_FAILURE
@@ -159,7 +160,11 @@ pub fn main() -> ExitCode {
             }
         }
     };
-    code.into()
+    if name == "run" {
+        output::exit_code_of_program(code).into()
+    } else {
+        output::exit_code(code).into()
+    }
 }
 
 impl Command {
@@ -198,13 +203,14 @@ impl Command {
             #[cfg(feature = "postgres")]
             Self::Store(store) => store.main().map(|()| 0),
             Self::Doctor(doctor) => Ok(doctor.main(runner)),
-            Self::Completions { shell } => completions(shell).map(|()| 0),
+            Self::Completions { shell } => Ok(completions(shell)),
         }
     }
 }
 
-fn completions(shell: Shell) -> Result<(), Failure> {
+fn completions(shell: Shell) -> u8 {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "sandbox", &mut script);
-    io::stdout().write_all(&script).map_err(internal)
+    output::print(&String::from_utf8_lossy(&script));
+    0
 }

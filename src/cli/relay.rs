@@ -13,6 +13,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sandbox_runner::{Pipes, Stream};
 use tokio::sync::{mpsc, oneshot};
 
+use super::output;
+
 const STDIN: usize = 0;
 const STDOUT: usize = 1;
 
@@ -77,7 +79,7 @@ impl Relay {
             // Nobody waits for stdin's thread, whose input may never end.
             let report = (fd != STDIN).then(|| report.clone());
             thread::Builder::new().spawn(move || match (pipe.blocking_recv(), report) {
-                (Ok(pipe), Some(report)) => drop(report.send(copy(pipe, ours, limit))),
+                (Ok(pipe), Some(report)) => drop(report.send(copy_output(fd, pipe, ours, limit))),
                 (Ok(pipe), None) => drop(copy(ours, pipe, limit)),
                 (Err(_), _) => {}
             })?;
@@ -131,8 +133,21 @@ fn duplicate(stream: impl AsFd) -> io::Result<File> {
     stream.as_fd().try_clone_to_owned().map(File::from)
 }
 
-/// Returns false if there was more than `limit`. When the reader of `to` goes away, `from` is closed, so its writer
-/// gets the same broken pipe as it would without the relay.
+/// When the reader of `to` goes away, `from` is closed, so its writer gets the same broken pipe as it would without the
+/// relay.
+fn copy_output(fd: usize, from: File, to: File, limit: u64) -> io::Result<bool> {
+    match copy(from, to, limit) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            if fd == STDOUT {
+                output::set_lost(error);
+            }
+            Ok(true)
+        }
+        copied => copied,
+    }
+}
+
+/// Returns false if there was more than `limit`.
 fn copy(mut from: File, mut to: File, mut limit: u64) -> io::Result<bool> {
     let mut buffer = vec![0; 64 << 10];
     loop {
@@ -140,10 +155,8 @@ fn copy(mut from: File, mut to: File, mut limit: u64) -> io::Result<bool> {
         let allowed = read.min(usize::try_from(limit).unwrap_or(usize::MAX));
         let mut rest = &buffer[..allowed];
         while !rest.is_empty() {
-            match retry_when_ready(&mut to, PollFlags::POLLOUT, |to| to.write(rest)) {
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(true),
-                written => rest = &rest[written?..],
-            }
+            let written = retry_when_ready(&mut to, PollFlags::POLLOUT, |to| to.write(rest))?;
+            rest = &rest[written..];
         }
         if read == 0 || allowed < read {
             return Ok(read == 0);

@@ -10,7 +10,7 @@ use super::grants::GrantFlags;
 use super::output::{eprint_line, internal};
 use super::relay::{self, Relay};
 use super::runtime::runtime;
-use super::signals::Signals;
+use super::signals::{SIGNALED, Signals};
 use super::terminal::Terminal;
 use crate::base::limits::Limit;
 use crate::broker::Traffic;
@@ -23,8 +23,6 @@ use crate::result::{Failure, Usage};
 
 const TIMED_OUT: u8 = 124;
 pub const OUR_FAILURE: u8 = 125;
-/// What a shell adds to the number of a fatal signal.
-const SIGNALED: u8 = 128;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -1,10 +1,8 @@
 //! `sandbox search` and `sandbox catalog`.
 
-use std::io::{self, Write};
-
 use clap::Args;
 
-use super::output::{eprint_line, ignore_broken_pipe, warn};
+use super::output::{eprint_line, print, warn};
 use super::table::{self, or_dash};
 use super::target::TokenFlag;
 use crate::base::{progress, text};
@@ -110,6 +108,7 @@ impl Catalog {
         for warning in &warnings {
             warn(warning);
         }
-        ignore_broken_pipe(io::stdout().write_all(written.as_bytes()))
+        print(&written);
+        Ok(())
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use clap::Args;
 
 use super::grants::GrantFlags;
+use super::output::Stdout;
 use super::target::TokenFlag;
 use crate::result::{Code, Failure};
 use crate::serve::listen::{self, Address, Options};
@@ -20,8 +21,10 @@ const SERVE_EXAMPLES: &str = r#"Examples:
   curl -H "Authorization: Bearer $(cat ~/.local/state/sandbox/token)" localhost:7878/dispatch \
       -d '{"skill_id": "system.load", "input_data": {}}'
   sandbox serve --listen 0.0.0.0:7878 --tls-cert chain.pem --tls-key key.pem
+  sandbox serve ./skills --allow-secret ./skills/weather:WEATHER_KEY
 
-A grant reaches only the folders' skills that ask for it, and no published one."#;
+A grant reaches only the folders' skills that ask for it, and no published one. With more than one skill,
+--allow-secret, --allow-env and --allow-client take FOLDER:NAME, and reach only the skill in that folder."#;
 
 #[derive(Args)]
 #[command(after_help = SERVE_EXAMPLES)]
@@ -51,6 +54,10 @@ pub struct Serve {
 const MCP_EXAMPLES: &str = r#"Examples:
   sandbox import ~/skills/citations
   sandbox mcp ~/skills --out ~/results
+  sandbox mcp ~/skills --allow-secret ~/skills/weather:WEATHER_KEY
+
+With more than one skill, --allow-secret, --allow-env and --allow-client take FOLDER:NAME, and reach only
+the skill in that folder.
 
 In a client's settings:
   {"mcpServers": {"sandbox": {"command": "sandbox", "args": ["mcp", "/home/me/skills"]}}}"#;
@@ -126,6 +133,7 @@ impl Mcp {
                 self.token.credential(),
                 tool_mode(self.search),
                 self.out,
+                Stdout,
             )
         })
     }
@@ -157,7 +165,7 @@ fn run<F: Future<Output = Result<(), Failure>>>(
     let _entered = runtime.enter();
     let served =
         serve::start(folders, flags.into()).and_then(|server| runtime.block_on(front_end(server)));
-    // Dropping the runtime would wait for a read of stdin, which cannot be cancelled.
+    // Dropping the runtime would wait for a write to a stalled stdout, which cannot be cancelled.
     runtime.shutdown_background();
     served
 }

@@ -1,50 +1,90 @@
-//! SIGINT and SIGTERM, as something to wait for. Any other fatal signal ends this process at once,
-//! and the sandbox with it.
+//! A signal that would end the command, as something to wait for.
 
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use tokio_util::sync::CancellationToken;
+
+use crate::base::signals;
+use crate::result::{Code, Failure};
+
+/// What a shell adds to the number of a fatal signal.
+pub const SIGNALED: u8 = 128;
+
+static SIGNALS: OnceLock<Signals> = OnceLock::new();
 
 pub struct Signals {
-    /// Readable from the first signal on: it is never drained.
-    wakeup: UnixStream,
-    last: Arc<AtomicUsize>,
+    /// Its other end is closed at the first signal, which wakes whoever polls it.
+    wakeup: PipeReader,
+    came: CancellationToken,
+    first: Arc<OnceLock<u8>>,
 }
 
 impl Signals {
-    pub fn catch() -> io::Result<Self> {
-        let (wakeup, notify) = UnixStream::pair()?;
-        wakeup.set_nonblocking(true)?;
-        let last = Arc::default();
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register_usize(signal, Arc::clone(&last), signal as usize)?;
-            signal_hook::low_level::pipe::register(signal, notify.try_clone()?)?;
+    /// From now on no signal ends the command by itself, so the command must look for one wherever it waits.
+    pub fn catch() -> io::Result<&'static Self> {
+        if let Some(signals) = Self::current() {
+            return Ok(signals);
         }
-        Ok(Self { wakeup, last })
+        let (wakeup, notify) = io::pipe()?;
+        let signals = Self {
+            wakeup,
+            came: CancellationToken::new(),
+            first: Arc::default(),
+        };
+        let came = signals.came.clone();
+        let first = Arc::clone(&signals.first);
+        let mut notify = Some(notify);
+        signals::on_fatal(move |signal| {
+            let _ = first.set(signal as u8);
+            came.cancel();
+            drop(notify.take());
+        })?;
+        Ok(SIGNALS.get_or_init(|| signals))
     }
 
-    /// The signal that came, if one has.
+    /// `None` if this command leaves signals to end it.
+    pub fn current() -> Option<&'static Self> {
+        SIGNALS.get()
+    }
+
+    /// The first signal that came, if one has.
     pub fn caught(&self) -> Option<u8> {
-        u8::try_from(self.last.load(Ordering::SeqCst))
-            .ok()
-            .filter(|signal| *signal != 0)
+        self.first.get().copied()
     }
 
-    /// Completes when a signal comes, or when signals can no longer be watched.
-    pub async fn wait(&self) {
-        if self.caught().is_none()
-            && let Ok(wakeup) = self
-                .wakeup
-                .try_clone()
-                .and_then(tokio::net::UnixStream::from_std)
-        {
-            let _ = wakeup.readable().await;
+    /// Fails once a signal has come. A command that makes many calls asks this after each.
+    pub fn check(&self) -> Result<(), Failure> {
+        match self.caught() {
+            Some(_) => Err(Code::CANCELLED.because("a signal stopped the command")),
+            None => Ok(()),
         }
+    }
+
+    /// Completes when a signal comes.
+    pub async fn wait(&self) {
+        self.came.cancelled().await;
+    }
+
+    /// Blocks until `stream` is ready for `event`. After a signal it waits only for `grace`, and then fails.
+    pub fn wait_until_ready(
+        &self,
+        stream: BorrowedFd,
+        event: PollFlags,
+        grace: PollTimeout,
+    ) -> io::Result<()> {
+        let mut both = [
+            PollFd::new(stream, event),
+            PollFd::new(self.wakeup.as_fd(), PollFlags::POLLIN),
+        ];
+        poll_through_signals(&mut both, PollTimeout::NONE)?;
+        if both[0].any() == Some(false) && poll_through_signals(&mut both[..1], grace)? == 0 {
+            return Err(io::Error::other("it was stalled when a signal came"));
+        }
+        Ok(())
     }
 
     /// Wraps `source` so that its reads fail once a signal has come. `source` must not buffer, as its descriptor is
@@ -52,24 +92,30 @@ impl Signals {
     pub fn interruptible<'a>(&'a self, source: impl Read + AsFd + 'a) -> impl Read + 'a {
         InterruptibleReader {
             source,
-            wakeup: &self.wakeup,
+            signals: self,
+        }
+    }
+}
+
+fn poll_through_signals(streams: &mut [PollFd], timeout: PollTimeout) -> nix::Result<i32> {
+    loop {
+        match poll(streams, timeout) {
+            Err(Errno::EINTR) => {}
+            polled => return polled,
         }
     }
 }
 
 struct InterruptibleReader<'a, R> {
     source: R,
-    wakeup: &'a UnixStream,
+    signals: &'a Signals,
 }
 
 impl<R: Read + AsFd> Read for InterruptibleReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut sources =
-            [self.wakeup.as_fd(), self.source.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        poll(&mut sources, PollTimeout::NONE)?;
-        if sources[0].any() != Some(false) {
-            return Err(io::Error::other("interrupted by a signal"));
-        }
+        self.signals
+            .wait_until_ready(self.source.as_fd(), PollFlags::POLLIN, PollTimeout::ZERO)?;
+        self.signals.check().map_err(io::Error::other)?;
         self.source.read(buffer)
     }
 }

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 
-use super::output::{eprint_line, ignore_broken_pipe};
+use super::output::eprint_line;
 use super::table;
 use super::target;
 use crate::admin::verify::{Heads, verify};
@@ -40,12 +40,12 @@ impl Store {
             .filter(|store| store.is_shared())
             .ok_or_else(unset)?;
         let counts = store.import_sqlite(|moved| verify(moved, &Heads::default()).map(drop))?;
-        ignore_broken_pipe(table::print(
+        table::print(
             counts
                 .into_iter()
                 .filter(|(_, rows)| *rows > 0)
                 .map(|(table, rows)| [table.into(), rows.to_string()]),
-        ))?;
+        );
         eprint_line(&format!(
             "The store is now in {store}. The SQLite file can still be read, and takes no more calls."
         ));

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use clap::Args;
 use tokio::runtime::Runtime;
-use tokio_util::sync::CancellationToken;
 
 use super::explain;
 use super::grants::GrantFlags;
-use super::output::print_line;
+use super::output::{internal, print_line};
 use super::runtime::runtime;
+use super::signals::Signals;
 use super::target::{self, TokenFlag};
 use crate::author::cases;
 use crate::author::generate::Generator;
@@ -61,6 +61,7 @@ impl Test {
         let mut run = TestRun {
             supervisor: target::supervisor(Storage::Nothing),
             runtime: runtime()?,
+            signals: Signals::catch().map_err(internal)?,
             confirm: self.confirm,
             passed: 0,
             failed: 0,
@@ -76,10 +77,10 @@ impl Test {
             };
             let skill = Skill::load(source, &grants, &run.supervisor.host)?;
             for case in cases::read(&skill.definition.source)? {
-                let result = run.call(&skill, case.input.clone());
+                let result = run.call(&skill, case.input.clone())?;
                 run.report(&skill, &case.name, case.expected.check(&result), &result);
             }
-            run.run_generated(&skill, self.generate, self.seed);
+            run.run_generated(&skill, self.generate, self.seed)?;
         }
         if run.passed + run.failed == 0 {
             let failure = Code::INVALID_MANIFEST
@@ -95,26 +96,30 @@ impl Test {
 struct TestRun {
     supervisor: Supervisor,
     runtime: &'static Runtime,
+    signals: &'static Signals,
     confirm: bool,
     passed: u32,
     failed: u32,
 }
 
 impl TestRun {
-    fn call(&self, skill: &Skill, input: String) -> CallResult {
+    /// A signal cancels the call, and then ends the run.
+    fn call(&self, skill: &Skill, input: String) -> Result<CallResult, Failure> {
         let request = Request {
             confirm: self.confirm,
             ..Request::from_json(input)
         };
-        self.runtime.block_on(pipeline::run(
+        let result = self.runtime.block_on(pipeline::run_until(
             &self.supervisor,
             Target::Loaded(skill.clone()),
             &request,
-            CancellationToken::new(),
-        ))
+            self.signals.wait(),
+        ));
+        self.signals.check()?;
+        Ok(result)
     }
 
-    fn run_generated(&mut self, skill: &Skill, count: u32, seed: u64) {
+    fn run_generated(&mut self, skill: &Skill, count: u32, seed: u64) -> Result<(), Failure> {
         let mut generator = Generator::new(skill, seed);
         let refused = |result: &CallResult| {
             result
@@ -123,21 +128,23 @@ impl TestRun {
                 .is_some_and(|error| error.is(Code::INVALID_INPUT))
         };
         for number in 1..=count {
-            let mut attempt = || {
+            let mut tries = 0;
+            let (result, input) = loop {
                 let input = generator.input().to_string();
-                (self.call(skill, input.clone()), input)
+                let result = self.call(skill, input.clone())?;
+                tries += 1;
+                if !refused(&result) || tries == MAX_TRIES {
+                    break (result, input);
+                }
             };
-            let valid = (1..MAX_TRIES)
-                .map(|_| attempt())
-                .find(|(result, _)| !refused(result));
-            let (result, input) = valid.unwrap_or_else(attempt);
             let name = format!("generated {number} of seed {seed}");
             let verdict = match &result.error {
                 Some(error) if refused(&result) => {
                     let reason = format!(
                         "no valid input came of {MAX_TRIES} tries, so give the schema examples: {error}"
                     );
-                    return self.report(skill, &name, Err(reason), &result);
+                    self.report(skill, &name, Err(reason), &result);
+                    return Ok(());
                 }
                 Some(error) if error.source == Source::Sandbox => {
                     Err(format!("{error}; the input was {input}"))
@@ -151,6 +158,7 @@ impl TestRun {
                 &result,
             );
         }
+        Ok(())
     }
 
     fn report(

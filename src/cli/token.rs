@@ -1,13 +1,12 @@
 //! `sandbox token`.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use super::output::{eprint_line, internal, print_line};
+use super::output::{eprint_line, print_line};
 use super::period::period;
 use super::table::{self, or_dash};
 use super::target::TokenFlag;
@@ -82,7 +81,7 @@ impl Token {
                     permission.iter().map(|name| name.trim().into()).collect(),
                     expires,
                 )?;
-                writeln!(io::stdout(), "{secret}").map_err(internal)?;
+                print_line(&secret);
                 eprint_line("Keep it now: only its hash is stored.");
                 Ok(())
             }

@@ -21,7 +21,9 @@ use crate::base::document::{Document, read_small};
 use crate::base::id::SkillId;
 use crate::base::mask::Mask;
 use crate::base::names::{ClientName, HostPath};
+use crate::manifest::Source;
 use crate::policy::settings::SkillSettings;
+use crate::policy::{Grants, share};
 use crate::result::{Code, Failure};
 use clients::Client;
 use retention::{Audit, Results};
@@ -52,7 +54,7 @@ pub struct Config {
     pub serve: Serve,
     pub rules: Vec<Rule>,
     pub search: Option<Search>,
-    /// Extra grants for published skills.
+    /// Settings for published skills, and for the skill at each one's `path`.
     #[serde(skip)]
     pub skills: BTreeMap<SkillId, SkillSettings>,
     /// `clients` and `skills` as the file has them. [`Self::read`] validates them and leaves these empty.
@@ -78,6 +80,39 @@ impl Config {
         Ok(config)
     }
 
+    /// What a skill that is loaded from a path gets under these flags. Any manifest can claim any id, so the settings
+    /// for its id apply only if their `path` is this skill's.
+    pub fn grants_at_path(&self, source: &Source, flags: &Grants) -> Grants {
+        match self.skills.get(&source.manifest.id) {
+            Some(settings) if is_for(settings, &source.path) => flags.with_configured(settings),
+            _ => flags.clone(),
+        }
+    }
+
+    /// A warning, if there are settings for this skill's id that it does not get.
+    pub fn unapplied_settings(&self, source: &Source) -> Option<String> {
+        let id = source.manifest.id.as_str();
+        let settings = self.skills.get(&source.manifest.id)?;
+        let place = share::place_of(&source.path).to_string_lossy();
+        let reason = match &settings.path {
+            _ if is_for(settings, &source.path) || is_only_by_id(settings) => return None,
+            Some(path) => format!("its path is {}", path.display()),
+            None => format!(
+                "any folder could claim that id. If it is meant for this one, add: path = {}",
+                toml::Value::from(&*place)
+            ),
+        };
+        Some(format!(
+            "[skills.{id:?}] in {FILE} does not apply to {place}, as {reason}"
+        ))
+    }
+
+    /// Whether any skill's settings have this manifest as their `path`.
+    pub fn names(&self, manifest: &Path) -> bool {
+        let mut all = self.skills.values();
+        all.any(|settings| is_for(settings, manifest))
+    }
+
     /// The environment `variable` if it is set and not empty, or else `written` with its secrets filled in.
     pub fn env_or(
         &self,
@@ -93,6 +128,16 @@ impl Config {
             .transpose()
             .map_err(|message| Code::INVALID_CONFIG.because(message))
     }
+}
+
+fn is_for(settings: &SkillSettings, manifest: &Path) -> bool {
+    let path = settings.path.as_ref();
+    path.is_some_and(|path| share::is_at(manifest, path))
+}
+
+/// Whether `settings` has only keys that give a skill nothing, and so hold for any skill with the id.
+fn is_only_by_id(settings: &SkillSettings) -> bool {
+    settings.flags().is_empty() && settings.health == Default::default()
 }
 
 fn validate_clients(

@@ -36,6 +36,6 @@ pub use authenticate::{Authenticated, authenticate, authenticate_blocking};
 pub use report::Report;
 pub(crate) use request::Purpose;
 pub use request::{Request, Target};
-pub use run::{run, run_until};
+pub use run::run_until;
 pub use sandbox::Sandbox;
 pub use supervisor::{ServerContext, Storage, Supervisor};

@@ -229,6 +229,7 @@ async fn finish(
     if !report.caller.is_admin() && error.is_some_and(|failure| failure.source == Source::Sandbox) {
         report.result.stderr.clear();
     }
+    report.result.must_not_repeat = report.must_not_repeat;
     report.result
 }
 

@@ -5,7 +5,8 @@ use sandbox_runner::{Access, Action, MAX_DEVICES};
 use super::file::Policy;
 use super::granted::Granted;
 use super::grants::Grants;
-
+use super::settings::SkillSettings;
+use super::share::CREDENTIALS;
 use crate::base::limits::Limits;
 use crate::base::units::Rate;
 use crate::manifest::grant::{Grant, flag};
@@ -28,13 +29,18 @@ impl Grants {
         let grants = self.settings.grants().map_err(invalid)?;
         let mut granted = Granted::new(&policy, &self.settings, &grants).map_err(invalid)?;
         let mut offers = policy.on_request.clone();
-        if self.only_if_asked {
+        if let Some(share) = &self.share {
+            if !share.has_own_policy {
+                offers.retain(|offer| !CREDENTIALS.contains(&offer.kind()));
+            }
             offers.extend(as_offers(grants, &granted));
-            granted = Granted::new(&policy, &self.settings, &[]).map_err(invalid)?;
+            let own = share.own.grants().map_err(invalid)?;
+            granted = Granted::new(&policy, &self.settings, &own).map_err(invalid)?;
             for (limit, max) in set_limits.clone().iter() {
                 let wanted = asked.get(limit).unwrap_or(policy.limits.amount(limit));
                 set_limits.set(limit, wanted.min(max));
             }
+            set_limits.overlay(&share.own.limits);
         }
 
         let needed = needs.all();
@@ -42,7 +48,10 @@ impl Grants {
         let mut missing = missing_limits(asked, &policy, &set_limits);
         for need in &needed {
             if !granted.request(need, &offers) {
-                missing.push(need.kind().flag(&need.value()));
+                missing.push(match &self.share {
+                    Some(share) => share.flag(need),
+                    None => need.kind().flag(&need.value()),
+                });
             }
         }
         refuse_missing(missing)?;
@@ -57,6 +66,30 @@ impl Grants {
         granted.limits.overlay(&set_limits);
         check_enforceable(&granted).map_err(invalid)?;
         Ok(granted)
+    }
+
+    /// Those of these grants that cover something in `needs`.
+    pub(crate) fn asked_for(&self, needs: &Needs) -> Vec<Grant> {
+        let needed = needs.all();
+        let mut grants = self.settings.grants().unwrap_or_default();
+        if needed.is_empty() || grants.is_empty() {
+            return Vec::new();
+        }
+        let Ok(policy) = self.load_policy(&mut self.policy_files.clone()) else {
+            return Vec::new();
+        };
+        let with_only = |grants: &[Grant]| Granted::new(&policy, &SkillSettings::default(), grants);
+        grants.retain(|grant| {
+            let grant = std::slice::from_ref(grant);
+            let (Ok(resolved), Ok(mut bare)) = (with_only(grant), with_only(&[])) else {
+                return false;
+            };
+            let offers = as_offers(grant.to_vec(), &resolved);
+            needed
+                .iter()
+                .any(|need| !bare.request(need, &[]) && bare.request(need, &offers))
+        });
+        grants
     }
 
     /// What a program with no manifest gets.

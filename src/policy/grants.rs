@@ -5,6 +5,7 @@ use std::path::{self, Component, Path, PathBuf};
 
 use super::file::{Policy, PolicyFiles};
 use super::settings::{SkillSettings, Terms};
+use super::share::Share;
 use crate::base::limits::{Key, Limit, Limits};
 use crate::manifest::folder::Folder;
 use crate::manifest::grant::GrantKind;
@@ -18,9 +19,8 @@ pub struct Grants {
     /// Each limit's key, with its amount as it was written.
     pub(crate) limit_flags: Vec<(String, String)>,
     pub(crate) policy_files: PolicyFiles,
-    /// Whether a skill gets only those grants that its manifest asks for. A server's flags work so, as they are for
-    /// many skills.
-    pub(crate) only_if_asked: bool,
+    /// Set if these are a server's flags, which are for many skills.
+    pub(crate) share: Option<Share>,
 }
 
 impl Grants {
@@ -177,7 +177,7 @@ impl Grants {
             settings: terms.grants.clone(),
             limit_flags: self.limit_flags.clone(),
             policy_files: terms.policy_files.clone(),
-            only_if_asked: false,
+            share: None,
         };
         for settings in configured.into_iter().chain([&self.settings]) {
             if settings.policy.is_some() {
@@ -188,6 +188,20 @@ impl Grants {
         all.settings.health = configured
             .map(|settings| settings.health.clone())
             .unwrap_or_default();
+        all
+    }
+
+    /// What a skill in a folder gets, if `config.toml` has these settings for it. Flags for that skill alone win over
+    /// the settings, and the settings win over flags that are shared.
+    pub(crate) fn with_configured(&self, configured: &SkillSettings) -> Self {
+        let mut all = self.clone();
+        let Some(share) = &mut all.share else {
+            return self.for_release(&Terms::default(), Some(configured));
+        };
+        share.own.add(configured);
+        share.has_own_policy |= configured.policy.is_some();
+        all.settings.add(configured);
+        all.settings.health = configured.health.clone();
         all
     }
 

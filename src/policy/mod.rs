@@ -14,6 +14,7 @@ pub mod path;
 pub mod protected;
 mod runtime;
 pub mod settings;
+pub mod share;
 
 pub use grants::Grants;
 pub use settings::Terms;

@@ -30,6 +30,8 @@ pub struct SkillSettings {
     pub limits: Limits,
 
     // Only `config.toml` sets the rest, and no release stores them.
+    /// The folder or manifest of the one skill, beside a published one, that these settings are for.
+    pub path: Option<PathBuf>,
     pub health: HealthLayer,
     pub sla: Option<Sla>,
     pub standby: Option<SkillName>,
@@ -64,6 +66,11 @@ impl SkillSettings {
         if values.is_empty() || kind.syntax().value != ValueType::Switch {
             values.push(value.into());
         }
+    }
+
+    /// Removes the grants of one kind, and returns their values as they were written.
+    pub fn take(&mut self, kind: GrantKind) -> Vec<OsString> {
+        self.allowed.remove(&kind).unwrap_or_default()
     }
 
     pub fn grants(&self) -> Result<Vec<Grant>, String> {
@@ -117,6 +124,7 @@ impl SkillSettings {
         self.granted_paths()
             .chain(self.deny.iter().map(PathBuf::as_path))
             .chain(policy_file)
+            .chain(self.path.as_deref())
             .find(|path| path.is_relative())
     }
 
@@ -209,6 +217,7 @@ impl<'de> Visitor<'de> for SkillSettings {
                 "runtime",
                 "deny",
                 "limits",
+                "path",
                 "health",
                 "sla",
                 "standby",
@@ -223,6 +232,7 @@ impl<'de> Visitor<'de> for SkillSettings {
                 "runtime" => self.runtime = table.next_value()?,
                 "deny" => self.deny = table.next_value()?,
                 "limits" => self.limits = table.next_value()?,
+                "path" => self.path = table.next_value()?,
                 "health" => self.health = table.next_value()?,
                 "sla" => self.sla = table.next_value()?,
                 "standby" => self.standby = table.next_value()?,

@@ -3,6 +3,7 @@
 mod cache;
 pub mod canary;
 pub mod card;
+pub mod reload;
 mod resolve;
 mod served;
 mod skill;

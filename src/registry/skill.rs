@@ -61,6 +61,10 @@ impl Skill {
             Origin::Path | Origin::Served(_) => None,
         };
         let names = Names::new(&source, lineage);
+        let grants = match origin {
+            Origin::Published(_) => grants,
+            Origin::Path | Origin::Served(_) => &host.config()?.grants_at_path(&source, grants),
+        };
         Self::assemble(origin, source, names, grants, host, warmup)
     }
 
@@ -159,7 +163,7 @@ impl Flow {
         // When the grants are shared by many skills, `--timeout` is only the maximum that each may ask for, not a
         // deadline.
         let timeout_flag = match grants.limits() {
-            Ok(flags) if !grants.only_if_asked => flags.time(Limit::Timeout),
+            Ok(flags) if grants.share.is_none() => flags.time(Limit::Timeout),
             _ => None,
         };
         Ok(Self {

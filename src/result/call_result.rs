@@ -97,6 +97,9 @@ pub struct CallResult {
     /// Whether this call's own work may have happened. A duplicate does no work, so it has not started.
     #[serde(skip)]
     pub(crate) effect: Effect,
+    /// Whether a fallback skill or a flow's steps have done work that the same call would do again.
+    #[serde(skip)]
+    pub(crate) must_not_repeat: bool,
 }
 
 /// A substitute for the answer that a call did not get. The call has still failed.
@@ -307,6 +310,7 @@ impl CallResult {
             stderr: String::new(),
             limits: Limits::default(),
             effect: Effect::NotStarted,
+            must_not_repeat: false,
         }
     }
 

@@ -5,23 +5,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::folders::Folders;
 use super::maintenance;
 use super::server::Server;
+use crate::base::signals;
 use crate::policy::Grants;
 use crate::result::{Code, Failure};
 
-/// Starts a server for the published skills and those in `folders`. A folder's skill gets the grants in `flags` that it
-/// asks for. This blocks, and the caller must have entered a runtime.
+/// Starts a server for the published skills and those in `folders`. The folders' skills share the grants in
+/// `flags`. This blocks, and the caller must have entered a runtime.
 pub fn start(folders: Vec<PathBuf>, flags: Grants) -> Result<Arc<Server>, Failure> {
     raise_descriptor_limit();
     let server = Arc::new(Server::new()?);
-    let flags = Grants {
-        only_if_asked: true,
-        ..flags
-    };
     maintenance::start(&server, Folders::new(&server, folders, flags)?)?;
     #[cfg(feature = "redis")]
     tokio::spawn(super::fleet::relay_events(
@@ -42,16 +38,10 @@ fn raise_descriptor_limit() {
 
 /// The first signal lets the running calls finish, and the second cancels them.
 fn close_on_signals(server: &Server) -> io::Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let steps = [server.closing.clone(), server.abort.clone()];
-    tokio::spawn(async move {
-        for step in steps {
-            tokio::select! {
-                _ = interrupt.recv() => step.cancel(),
-                _ = terminate.recv() => step.cancel(),
-            }
+    let mut steps = [server.closing.clone(), server.abort.clone()].into_iter();
+    signals::on_fatal(move |_| {
+        if let Some(step) = steps.next() {
+            step.cancel();
         }
-    });
-    Ok(())
+    })
 }

@@ -8,6 +8,7 @@ mod canaries;
 mod catalog;
 mod duplicates;
 mod durability;
+mod exit_codes;
 mod explanations;
 mod fallbacks;
 mod flow_files;
@@ -25,7 +26,9 @@ mod retries;
 mod rules;
 mod search;
 mod security_page;
+mod served_folders;
 mod serving;
+mod signals;
 #[path = "../support/mod.rs"]
 mod support;
 mod versions;

@@ -1,7 +1,9 @@
 //! `sandbox mcp`, message by message. `peers.rs` has the official clients.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{Child, ChildStdout, Stdio};
+mod messages;
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use serde_json::{Value, json};
 
@@ -10,36 +12,48 @@ use crate::support::{Fixture, assert_holds, eventually};
 
 const PNG: &str = r#"printf '\211PNG' >"$SKILL_OUT/a b.png"; echo hi >"$SKILL_OUT/note"; echo {}"#;
 
-struct Session {
-    child: Child,
-    from: BufReader<ChildStdout>,
+pub struct Session {
+    pub child: Child,
+    /// `None` once the test has closed it.
+    pub from: Option<BufReader<ChildStdout>>,
 }
 
 impl Session {
     fn start(place: &Fixture, flags: &[&str], capabilities: Value) -> Self {
-        let mut command = place.sandbox(&[&["mcp", "skills"], flags].concat());
+        Self::of(
+            place.sandbox(&[&["mcp", "skills"], flags].concat()),
+            capabilities,
+        )
+    }
+
+    fn open(mut command: Command) -> Self {
         let mut child = command
             .stdin(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        let mut session = Self {
-            from: BufReader::new(child.stdout.take().unwrap()),
+        Self {
+            from: child.stdout.take().map(BufReader::new),
             child,
-        };
+        }
+    }
+
+    pub fn of(command: Command, capabilities: Value) -> Self {
+        let mut session = Self::open(command);
         session.ask("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": {"name": "test", "version": "1"}}));
         session.send(json!({"method": "notifications/initialized"}));
         session
     }
 
-    fn send(&mut self, mut message: Value) {
+    pub fn send(&mut self, mut message: Value) {
         message["jsonrpc"] = json!("2.0");
         writeln!(self.child.stdin.as_mut().unwrap(), "{message}").unwrap();
     }
 
-    fn next(&mut self) -> Value {
+    pub fn next(&mut self) -> Value {
         self.from
-            .by_ref()
+            .as_mut()
+            .unwrap()
             .lines()
             .next()
             .unwrap()
@@ -201,19 +215,50 @@ fn only_the_user_confirms_a_call() {
         &["CONFIRMATION_REQUIRED"],
     );
     let mut session = Session::start(&place, &flags, json!({"elicitation": {}}));
-    for (action, runs) in [("decline", 0), ("accept", 1)] {
+    let answers = [
+        ("decline", json!({"confirm": true}), 0),
+        ("accept", json!({}), 0),
+        ("accept", json!({"confirm": false}), 0),
+        ("accept", json!({"confirm": "true"}), 0),
+        ("accept", json!({"confirm": true}), 1),
+    ];
+    for (action, content, runs) in answers {
         let question = session.ask(
             "tools/call",
-            json!({"name": "pay", "arguments": {"to": "bob"}}),
+            json!({"name": "pay", "arguments": {"note": "x".repeat(9000), "to": "bob"}}),
         );
         assert_holds(&question, &["elicitation/create", "Run pay", "bob"]);
-        session.send(json!({"id": question["id"], "result": {"action": action, "content": {}}}));
+        let form = &question["params"]["requestedSchema"];
+        assert_eq!(form["required"], json!(["confirm"]));
+        assert_eq!(form["properties"]["confirm"]["type"], "boolean");
+        session
+            .send(json!({"id": question["id"], "result": {"action": action, "content": content}}));
         assert_eq!(
             (
                 session.next()["result"]["isError"] == true,
                 place.runs().len()
             ),
             (runs == 0, runs)
+        );
+    }
+}
+
+#[test]
+fn only_true_confirms_a_request_that_is_repeated_with_its_answer() {
+    let place = Fixture::empty();
+    place.offer("pay", "echo 1", "confirm = true");
+    let mut session = Session::open(place.sandbox(&["mcp", "skills"]));
+    let mut call = json!({"name": "pay", "_meta": {
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientInfo": {"name": "test", "version": "1"},
+        "io.modelcontextprotocol/clientCapabilities": {"elicitation": {}},
+    }});
+    call["requestState"] = session.ask("tools/call", call.clone())["result"]["requestState"].take();
+    for (content, is_error) in [(json!({}), true), (json!({"confirm": true}), false)] {
+        call["inputResponses"] = json!({"confirm": {"action": "accept", "content": content}});
+        assert_eq!(
+            session.ask("tools/call", call.clone())["result"]["isError"],
+            is_error
         );
     }
 }

@@ -297,6 +297,16 @@ impl From<Output> for Reply {
         ];
         let (status, exit) = match error["level"].as_str() {
             None => ("success", 0),
+            // Work may be done. Where the error does not say so, a fallback skill or a flow's steps did it.
+            Some("transient")
+                if (error["source"] == "sandbox" && error["details"]["outcome"] == "unknown")
+                    || (output.status.code() == Some(5)
+                        && ["steps", "fallback", "warnings"]
+                            .iter()
+                            .any(|key| json.get(key).is_some())) =>
+            {
+                ("temp_failure", 5)
+            }
             Some("transient") => ("temp_failure", 3),
             Some("catastrophic") => ("catastrophic", 4),
             _ if error["source"] == "sandbox"

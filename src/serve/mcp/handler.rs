@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use hyper::http::request::Parts;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, JsonObject,
-    ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams,
-    ReadResourceResponse, ReadResourceResult, Resource, ResourceContents, ServerCapabilities,
-    ServerConfig, SubscriptionFilter,
+    CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListResourcesResult,
+    ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse,
+    ReadResourceResult, Resource, ResourceContents, ServerCapabilities, ServerConfig,
+    SubscriptionFilter,
 };
 use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use uuid::Uuid;
 
 use super::confirm::{self, Answer};
+use super::message::Arguments;
 use super::{search_tools, tools};
 use crate::admin::AdminSession;
 use crate::admin::catalog::Listing;
@@ -72,22 +73,13 @@ impl Handler {
     }
 
     async fn caller(&self, context: &Context) -> Result<Caller, ErrorData> {
-        let over_http = || {
-            context
-                .extensions
-                .get::<Parts>()?
-                .extensions
-                .get::<Caller>()
-                .cloned()
-        };
         match &self.credential {
             Some(credential) => self
                 .server
                 .sign_in(credential.clone())
                 .await
                 .map_err(internal_error),
-            None => over_http()
-                .ok_or_else(|| ErrorData::internal_error("the request has no caller", None)),
+            None => extension(context, "caller"),
         }
     }
 
@@ -197,8 +189,8 @@ impl ServerHandler for Handler {
         context: Context,
     ) -> Result<CallToolResponse, ErrorData> {
         let caller = self.caller(&context).await?;
-        let no_arguments = JsonObject::new();
-        let arguments = call.arguments.as_ref().unwrap_or(&no_arguments);
+        let arguments: Arguments = extension(&context, "arguments")?;
+        let size = arguments.0.len();
         let parent = parent_span(&context);
         let (id, input) = match (self.tool_mode, &*call.name) {
             (ToolMode::PerSkill, name) => (self.skill_id_of(&caller, name).await?, None),
@@ -209,21 +201,31 @@ impl ServerHandler for Handler {
                         .into(),
                 );
             }
-            (ToolMode::Search, search_tools::CALL) => match search_tools::parse_call(arguments) {
-                Ok((name, input)) => (name, Some(input)),
-                Err(failure) => return Ok(search_tools::refusal(failure).into()),
-            },
+            (ToolMode::Search, search_tools::CALL) => {
+                let arguments = arguments.clone();
+                match offload_if_large(size, move || search_tools::parse_call(&arguments)).await {
+                    Ok((name, input)) => (name, Some(input)),
+                    Err(failure) => return Ok(search_tools::refusal(failure).into()),
+                }
+            }
             (ToolMode::Search, _) => return Err(unknown_tool(&call.name)),
         };
         let card = self.card_of(&caller, &id).await?;
-        let input = input.unwrap_or_else(|| tools::input(card.as_ref(), arguments));
+        let input = match input {
+            Some(input) => input,
+            None if card.as_ref().is_some_and(Card::is_wrapped) => {
+                offload_if_large(size, move || tools::unwrap_input(arguments)).await
+            }
+            None => arguments.0,
+        };
         let request = Request {
             credential: Credential::Known(caller),
             confirm: confirm::is_given(&call, &id, &input, &context),
             canary: http_header(&context, "x-skill-canary")
                 .is_some_and(|value| value.eq_ignore_ascii_case("true")),
             parent,
-            ..Request::from_json(&*input)
+            input: input.clone(),
+            ..Request::default()
         };
         let mut result = self.call_skill(&id, request.clone(), &context).await;
         if result.is_any(&[Code::CONFIRMATION_REQUIRED]) && !result.effect.has_started() {
@@ -332,6 +334,16 @@ impl ServerHandler for Handler {
             }
         });
     }
+}
+
+/// What the transport has attached to the request.
+fn extension<T: Clone + Send + Sync + 'static>(
+    context: &Context,
+    name: &str,
+) -> Result<T, ErrorData> {
+    let over_http = || context.extensions.get::<Parts>()?.extensions.get::<T>();
+    let found = context.extensions.get::<T>().or_else(over_http).cloned();
+    found.ok_or_else(|| ErrorData::internal_error(format!("the request has no {name}"), None))
 }
 
 /// `None` if the header is missing, or the request came over stdio.

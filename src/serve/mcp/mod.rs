@@ -2,7 +2,10 @@
 //! resource. `handler.rs` answers the requests of both transports.
 
 mod confirm;
+mod finder;
 mod handler;
+mod lines;
+mod message;
 mod search_tools;
 mod sessions;
 mod stdio;

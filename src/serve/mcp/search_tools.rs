@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use rmcp::model::{CallToolResult, JsonObject, Tool, ToolAnnotations};
+use axum::body::Bytes;
+use rmcp::model::{CallToolResult, Tool, ToolAnnotations};
 use serde_json::{Value, json};
 
+use super::message::Arguments;
 use super::tools::{self, object};
 use crate::admin::AdminSession;
-use crate::base::json;
+use crate::base::sync::offload_if_large;
 use crate::policy::access::Caller;
 use crate::registry::tool;
 use crate::result::{CallResult, Code, Failure};
@@ -47,10 +49,12 @@ pub fn definitions() -> Vec<Tool> {
 pub async fn search(
     server: &Arc<Server>,
     caller: Caller,
-    arguments: &JsonObject,
+    arguments: Arguments,
     parent: Option<(String, String)>,
 ) -> CallToolResult {
     let found = async {
+        let arguments = offload_if_large(arguments.0.len(), move || arguments.parse()).await;
+        let arguments = arguments.map_err(unreadable)?;
         let query = arguments
             .get("query")
             .and_then(Value::as_str)
@@ -91,17 +95,21 @@ fn describe_hit(session: &AdminSession, hit: &Hit) -> Option<Value> {
 }
 
 /// The skill's name and its input, from the arguments of [`CALL`].
-pub fn parse_call(arguments: &JsonObject) -> Result<(String, String), Failure> {
+pub fn parse_call(arguments: &Arguments) -> Result<(String, Bytes), Failure> {
+    let (input, arguments) = arguments.split("input").map_err(unreadable)?;
     let name = arguments.get("skill_id").and_then(Value::as_str);
-    let has_other_keys = arguments
-        .keys()
-        .any(|key| key != "skill_id" && key != "input");
+    let mut keys = arguments.as_object().into_iter().flat_map(|all| all.keys());
+    let has_other_keys = keys.any(|key| key != "skill_id" && key != "input");
     let (Some(name), false) = (name, has_other_keys) else {
         return Err(Code::BAD_REQUEST
             .because(r#"the arguments are {"skill_id": "ID", "input": {...}}, and nothing else"#));
     };
-    let input = arguments.get("input").filter(|input| !input.is_null());
-    Ok((name.into(), input.map_or_else(String::new, json::to_string)))
+    let input = input.filter(|input| input != "null");
+    Ok((name.into(), input.unwrap_or_default()))
+}
+
+fn unreadable(reason: String) -> Failure {
+    Code::BAD_REQUEST.because(format!("the object of arguments {reason}"))
 }
 
 pub fn refusal(failure: Failure) -> CallToolResult {

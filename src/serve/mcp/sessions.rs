@@ -3,17 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use hyper::{HeaderMap, Method, StatusCode};
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::streamable_http_server::session::{SessionId, SessionManager};
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
-use serde_json::json;
 
 use super::handler::{Handler, ToolMode};
-use crate::base::json::{self, Json};
+use super::message::{Message, Outline, PARSE_ERROR};
 use crate::base::sync::{lock, offload_if_large};
 use crate::policy::access::Caller;
 use crate::serve::server::Server;
@@ -21,8 +20,6 @@ use crate::serve::server::Server;
 /// Beyond these limits, the least recently used session is closed, and its client begins another.
 const MAX_SESSIONS_PER_CALLER: usize = 64;
 const MAX_SESSIONS: usize = 1024;
-/// From JSON-RPC.
-const PARSE_ERROR: i32 = -32700;
 
 pub struct Sessions {
     service: StreamableHttpService<Handler, LocalSessionManager>,
@@ -52,7 +49,7 @@ impl Sessions {
     }
 
     pub async fn handle(&self, caller: Caller, request: Request) -> Response {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         let session = session_id(&head.headers);
         if session
             .as_ref()
@@ -60,19 +57,24 @@ impl Sessions {
         {
             return (StatusCode::NOT_FOUND, "there is no such session").into_response();
         }
-        let body = axum::body::to_bytes(body, usize::MAX)
+        let mut body = axum::body::to_bytes(body, usize::MAX)
             .await
             .unwrap_or_default();
-        if head.method == Method::POST
-            && let Err(reason) = check_json(body.clone()).await
-        {
-            let error = json!({"jsonrpc": "2.0", "id": null, "error": {"code": PARSE_ERROR, "message": format!("the message {reason}")}});
-            return (
-                StatusCode::BAD_REQUEST,
-                [("content-type", "application/json")],
-                error.to_string(),
-            )
-                .into_response();
+        if head.method == Method::POST {
+            let split = offload_if_large(body.len(), move || {
+                Message::split(&body)
+                    .map_err(|reason| Outline::of(&body).refusal(PARSE_ERROR, &reason))
+            });
+            match split.await {
+                Ok(message) => {
+                    body = message.envelope;
+                    head.extensions.insert(message.arguments);
+                }
+                Err(refusal) => {
+                    let headers = [("content-type", "application/json")];
+                    return (StatusCode::BAD_REQUEST, headers, refusal).into_response();
+                }
+            }
         }
         let response = self
             .service
@@ -113,14 +115,6 @@ impl Sessions {
         owners.push_back((session, caller.name));
         owners.remove(evicted?).map(|(id, _)| id)
     }
-}
-
-/// Checks that a message is within our bounds on JSON, before `rmcp` parses it.
-async fn check_json(body: Bytes) -> Result<(), String> {
-    offload_if_large(body.len(), move || {
-        Json::parse(&body, json::MAX_VALUES).map(drop)
-    })
-    .await
 }
 
 fn session_id(headers: &HeaderMap) -> Option<SessionId> {

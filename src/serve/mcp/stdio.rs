@@ -1,38 +1,64 @@
 //! MCP over stdio: `sandbox mcp`.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rmcp::ServiceExt;
-use rmcp::transport::async_rw::AsyncRwTransport;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::handler::{Handler, ToolMode};
-use crate::pipeline::Request;
+use super::lines::{Hangup, Lines};
 use crate::policy::access::Credential;
-use crate::result::Failure;
+use crate::result::{Code, Failure};
 use crate::serve::server::Server;
 
-/// Returns when the client has gone, or a signal has come and the calls have ended.
+/// How long calls may go on after stdin has ended, for a script that pipes its requests in. A client that is shutting
+/// down kills the server a few seconds after it has closed stdin, and a flow must have been undone by then.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Returns once the client has gone or a signal has come, and the calls have ended.
 pub async fn over_stdio(
     server: Arc<Server>,
     credential: Credential,
     tool_mode: ToolMode,
     out: Option<PathBuf>,
+    stdout: impl Write + Send + 'static,
 ) -> Result<(), Failure> {
     server.sign_in(credential.clone()).await?;
-    let (stdin, stdout) = rmcp::transport::stdio();
-    let transport =
-        AsyncRwTransport::new_server(stdin, stdout).with_max_line_length(2 * Request::MAX_INPUT);
+    let hangup = Hangup::default();
+    let lines = Lines::start(stdout, &hangup)
+        .map_err(|error| Code::INTERNAL.because(format!("cannot start a thread: {error}")))?;
     let handler = Handler::new(&server, tool_mode, Some(credential), out);
-    let session = tokio::spawn(async {
-        if let Ok(service) = handler.serve(transport).await {
-            let _ = service.waiting().await;
+    let stop = CancellationToken::new();
+    let session = tokio::spawn({
+        let stop = stop.clone();
+        let closing = server.closing.clone();
+        async move {
+            let _close_at_end = closing.drop_guard();
+            if let Ok(service) = handler.serve_with_ct(lines, stop).await {
+                let _ = service.waiting().await;
+            }
         }
     });
-    tokio::select! {
-        () = server.closing.cancelled() => {}
-        _ = session => server.abort.cancel(),
-    }
+    tokio::spawn(cancel_calls_on(hangup, Arc::clone(&server)));
+
+    server.closing.cancelled().await;
     server.drain().await;
+    // The session sends the last answers before it ends, and waits a bounded time for them.
+    stop.cancel();
+    let _ = session.await;
     Ok(())
+}
+
+async fn cancel_calls_on(hangup: Hangup, server: Arc<Server>) {
+    let no_more_requests = async {
+        hangup.stdin.cancelled().await;
+        server.closing.run_until_cancelled(sleep(GRACE)).await;
+    };
+    hangup.stdout.run_until_cancelled(no_more_requests).await;
+    server.abort.cancel();
+    server.closing.cancel();
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::sync::{Arc, LazyLock};
 
+use axum::body::Bytes;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use regex::Regex;
 use rmcp::model::{
@@ -12,6 +13,7 @@ use rmcp::model::{
 use serde_json::{Value, json};
 use url::Url;
 
+use super::message::Arguments;
 use crate::admin::catalog::Listing;
 use crate::base::json;
 use crate::registry::card::Card;
@@ -73,11 +75,12 @@ fn has_portable_patterns(schema: &Value) -> bool {
     }
 }
 
-/// The skill's input, as JSON.
-pub fn input(card: Option<&Card>, arguments: &JsonObject) -> String {
-    match arguments.get(WRAPPED) {
-        Some(inner) if card.is_some_and(Card::is_wrapped) => json::to_string(inner),
-        _ => json::to_string(arguments),
+/// The input of a skill that takes no object. Without that argument the input is all of them, which the pipeline refuses
+/// with the reason.
+pub fn unwrap_input(arguments: Arguments) -> Bytes {
+    match arguments.split(WRAPPED) {
+        Ok((Some(input), _)) => input,
+        _ => arguments.0,
     }
 }
 

@@ -32,7 +32,7 @@ async def converse(name, mode):
 
     async def ask_user(_context, question):
         assert "Run pay" in question.message
-        return ElicitResult(action=answers.pop(0), content={})
+        return ElicitResult(action=answers.pop(0), content={"confirm": True})
 
     async def hear(message):
         if "tools/list_changed" in str(message):
