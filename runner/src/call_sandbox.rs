@@ -14,8 +14,6 @@ pub struct CallSandbox {
     pub root: String,
     /// The root folder of scratch space.
     pub scratch: OwnedFd,
-    /// A pidfd of the helper whose death ends the call.
-    pub helper_pidfd: OwnedFd,
     pub ruleset: Option<RulesetCreated>,
     /// Without namespaces, the host paths that the program may use.
     pub allowed_paths: Option<AllowedPaths>,

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::descriptors::next_fd;
 use crate::error::{Fault, Step};
 use crate::limits::Limits;
 use crate::procfs::Procfs;
@@ -186,11 +187,7 @@ impl CgroupHandles {
         controllers: Controllers,
         fds: &mut impl Iterator<Item = OwnedFd>,
     ) -> io::Result<Self> {
-        let mut next = || {
-            fds.next()
-                .map(File::from)
-                .ok_or(io::Error::from_raw_os_error(libc::EMFILE))
-        };
+        let mut next = || next_fd(fds).map(File::from);
         next()?.write_all(b"0")?;
         Ok(Self {
             controllers,

@@ -74,28 +74,24 @@ pub(crate) struct PortForwarder {
 }
 
 impl PortForwarder {
-    /// Also returns the descriptor for [`EgressPorts::new`].
-    pub fn new(count: u8) -> io::Result<(Self, OwnedFd)> {
-        let (channel, theirs) = wire::pair()?;
+    /// `channel` leads to the supervisor's [`EgressPorts`]. There are no `listeners` without a
+    /// network namespace.
+    pub fn new(channel: OwnedFd, count: u8, listeners: Vec<TcpListener>) -> io::Result<Self> {
         ioctl_fionbio(&channel, true)?;
-        Ok((
-            Self {
-                channel,
-                count,
-                listeners: Vec::new(),
-                unconnected: VecDeque::new(),
-            },
-            theirs,
-        ))
+        Ok(Self {
+            channel,
+            count,
+            listeners,
+            unconnected: VecDeque::new(),
+        })
     }
 
     /// Listens on the egress ports. Call this only in the slot's own network namespace.
-    pub fn listen(&mut self) -> io::Result<()> {
+    pub fn listen(count: u8) -> io::Result<Vec<TcpListener>> {
         crate::sys::bring_up_loopback()?;
-        self.listeners = (0..self.count)
+        (0..count)
             .map(|port| listen(egress_address(port)))
-            .collect::<Result<_, _>>()?;
-        Ok(())
+            .collect()
     }
 
     pub fn listeners(&self) -> impl Iterator<Item = BorrowedFd<'_>> {

@@ -2,14 +2,15 @@
 //! program, runs the watchdog, and reports the outcome. Processes that are left at the end are
 //! killed: by the kernel in a PID namespace, and otherwise by init itself.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 use std::{io, thread};
 
 use nix::unistd;
-use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::call_sandbox::CallSandbox;
+use crate::capture::Streams;
 use crate::device::ReceivedDevice;
 use crate::egress::PortForwarder;
 use crate::error::{Error, Step, internal};
@@ -17,7 +18,6 @@ use crate::level::Gap;
 use crate::no_namespaces::kill::kill_descendants;
 use crate::outcome::Ending;
 use crate::slot_config::{Backend, SlotConfig};
-use crate::spec::Stream;
 use crate::wire::{self, Report};
 use crate::{launch, namespaces, no_namespaces, sys, view, watchdog};
 
@@ -33,6 +33,8 @@ pub struct InitResult {
     /// Whether the supervisor may want another call.
     pub keep_slot: bool,
     pub used_network: bool,
+    /// Whether init sent the keeper the pipe of the program's stdin.
+    pub left_stdin: bool,
 }
 
 pub fn run(config: &SlotConfig, stack: &mut sys::Stack) -> InitResult {
@@ -48,10 +50,10 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
         .step("start a session")
         .map_err(Error::isolation)?;
     let mut sandbox = match &config.backend {
-        Backend::Namespaces { stage, keeper } => namespaces::build_sandbox(config, stage, keeper)?,
+        Backend::Namespaces { stage, .. } => namespaces::build_sandbox(config, stage)?,
         Backend::NoNamespaces(slot_folder) => no_namespaces::build_sandbox(config, slot_folder)?,
     };
-    let mut forwarder = internal(send_ready(config, &sandbox), "set up pipes")?;
+    let listeners = internal(send_ready(config, &sandbox), "get ready for a call")?;
 
     if config.view.takes_inputs() {
         let received = view::inputs::receive(&config.socket, &config.view, &sandbox.root);
@@ -62,14 +64,25 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
             return Ok(InitResult::default());
         }
     }
-    let Some(program) = launch::launch(config, &mut sandbox, stack)? else {
+    let Some((program, ends)) = launch::launch(config, &mut sandbox, stack)? else {
         return Ok(InitResult::default());
     };
     // The pipes must reach end-of-file when the program's processes close them, so init replaces
     // its own copies.
-    internal(set_stdio([sandbox.helper_pidfd.as_fd(); 3]), "close pipes")?;
-    let mut watched =
-        watchdog::run(config, &sandbox, &program, forwarder.as_mut()).map_err(Error::Internal)?;
+    internal(set_stdio(sandbox.scratch.as_fd()), "close pipes")?;
+    let forwarder = ends
+        .egress_channel
+        .map(|channel| PortForwarder::new(channel, config.egress_ports, listeners));
+    let mut forwarder = internal(forwarder.transpose(), "open the egress ports")?;
+    let mut streams = ends.streams;
+    let mut watched = watchdog::run(
+        config,
+        &sandbox,
+        &program,
+        streams.as_mut(),
+        forwarder.as_mut(),
+    )
+    .map_err(Error::Internal)?;
     // This also drops the forwarder, which closes the egress ports.
     if let Some(forwarder) = forwarder {
         forwarder.forward_pending();
@@ -82,6 +95,13 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
             internal(kill_descendants(), "end the processes")?;
             watched.all_reaped = true;
         }
+    }
+    let mut left_stdin = false;
+    if !watched.all_reaped
+        && let Backend::Namespaces { to_keeper, .. } = &config.backend
+        && let Some(stdin) = streams.as_ref().and_then(Streams::unfinished_stdin)
+    {
+        left_stdin = wire::send(&to_keeper.0, &(), &[stdin]).is_ok();
     }
     program.devices.iter().for_each(ReceivedDevice::release);
 
@@ -102,62 +122,32 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
     Ok(InitResult {
         report,
         keep_slot,
+        left_stdin,
         used_network: watched.used_network
             || config.egress_ports > 0
             || !config.filter.has_listener,
     })
 }
 
-/// Sets up the program's stdio and egress ports, and sends `Report::Ready` with the supervisor's
-/// ends of them. Pipes created here belong to the program's uid, so that it can reopen them as
-/// `/dev/stdout`.
-fn send_ready(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<Option<PortForwarder>> {
-    let mut ours = Vec::<OwnedFd>::new();
-    let mut theirs = Vec::new();
-    let mut terminals = config.terminals.iter();
-    for (number, stream) in config.stdio.iter().enumerate() {
-        let shared = match stream {
-            Stream::Terminal => terminals.next(),
-            Stream::Stdout => ours.get(1),
-            Stream::Pipe => {
-                let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
-                let (inner, outer) = if number == 0 {
-                    (read, write)
-                } else {
-                    (write, read)
-                };
-                ours.push(inner);
-                theirs.push(outer);
-                continue;
-            }
-        };
-        ours.push(shared.ok_or(io::ErrorKind::InvalidInput)?.try_clone()?);
+/// Sends `Report::Ready`. Returns the listeners of the egress ports, if the call has a network
+/// namespace for them.
+fn send_ready(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<Vec<TcpListener>> {
+    let mut listeners = Vec::new();
+    if config.egress_ports > 0 && config.slot_folder().is_none() {
+        listeners = PortForwarder::listen(config.egress_ports)?;
     }
-    set_stdio([0, 1, 2].map(|number| ours[number].as_fd()))?;
-    let mut forwarder = None;
-    if config.egress_ports > 0 {
-        let (mut port_forwarder, egress_channel) = PortForwarder::new(config.egress_ports)?;
-        if config.slot_folder().is_none() {
-            port_forwarder.listen()?;
-        }
-        theirs.push(egress_channel);
-        forwarder = Some(port_forwarder);
-    }
-    let fds = [sandbox.helper_pidfd.as_fd(), sandbox.scratch.as_fd()]
-        .into_iter()
-        .chain(theirs.iter().map(AsFd::as_fd));
     let root = sandbox.root.clone();
     let mut isolation = config.isolation.clone();
     if config.slot_folder().is_none() && sandbox.procfs.is_some() {
         isolation.gaps.push(Gap::Proc);
     }
     let ready = Report::Ready { root, isolation };
-    wire::send(&config.socket, &ready, &fds.collect::<Vec<_>>())?;
-    Ok(forwarder)
+    wire::send(&config.socket, &ready, &[])?;
+    Ok(listeners)
 }
 
-fn set_stdio([stdin, stdout, stderr]: [BorrowedFd; 3]) -> io::Result<()> {
-    unistd::dup2_stdin(stdin)?;
-    unistd::dup2_stdout(stdout)?;
-    Ok(unistd::dup2_stderr(stderr)?)
+fn set_stdio(all: BorrowedFd) -> io::Result<()> {
+    unistd::dup2_stdin(all)?;
+    unistd::dup2_stdout(all)?;
+    Ok(unistd::dup2_stderr(all)?)
 }

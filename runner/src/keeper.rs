@@ -1,6 +1,7 @@
 //! The keeper: the process that holds a slot, and starts one init after another.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -13,7 +14,7 @@ use crate::init::{self, InitResult};
 use crate::level::Level;
 use crate::no_namespaces::kill::kill_descendants;
 use crate::no_namespaces::slot_folder::SlotFolder;
-use crate::slot_config::SlotConfig;
+use crate::slot_config::{Backend, SlotConfig};
 use crate::wire::{self, Lifetime, Report};
 use crate::{namespaces, no_namespaces, sys};
 
@@ -25,9 +26,11 @@ pub fn run(level: Level, lifetime: Lifetime, affinity: CpuAffinity) {
         Level::Landlock | Level::Weak => no_namespaces::set_up_keeper(level),
     };
     let config = config.map(|config| SlotConfig { affinity, ..config });
-    let served = config.and_then(|config| match config.slot_folder() {
-        None => serve_with_namespaces(&config, lifetime),
-        Some(slot_folder) => serve_without_namespaces(&config, slot_folder),
+    let served = config.and_then(|config| match &config.backend {
+        Backend::Namespaces { to_keeper, .. } => {
+            serve_with_namespaces(&config, lifetime, &to_keeper.1)
+        }
+        Backend::NoNamespaces(slot_folder) => serve_without_namespaces(&config, slot_folder),
     });
     if let Err(error) = served {
         let _ = wire::send(io::stdin(), &Report::Failed(error), &[]);
@@ -35,7 +38,11 @@ pub fn run(level: Level, lifetime: Lifetime, affinity: CpuAffinity) {
 }
 
 /// Starts one init after another, each in new namespaces and sharing the keeper's memory.
-fn serve_with_namespaces(config: &SlotConfig, lifetime: Lifetime) -> Result<(), Error> {
+fn serve_with_namespaces(
+    config: &SlotConfig,
+    lifetime: Lifetime,
+    from_init: &OwnedFd,
+) -> Result<(), Error> {
     let mut init_stack = internal(sys::Stack::new(), "map a stack")?;
     let mut program_stack = internal(sys::Stack::new(), "map a stack")?;
     let mut namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
@@ -57,6 +64,9 @@ fn serve_with_namespaces(config: &SlotConfig, lifetime: Lifetime) -> Result<(), 
             // half-written. Exit without touching it: the supervisor sees the socket close.
             std::mem::forget(result);
             return Ok(());
+        }
+        if result.left_stdin {
+            internal(wire::receive::<()>(from_init), "close the program's stdin")?;
         }
         if let Some(report) = result.report {
             internal(wire::send(&config.socket, &report, &[]), "report")?;

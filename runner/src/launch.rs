@@ -19,7 +19,9 @@ use nix::unistd::Pid;
 use rustix::fs::{CWD, OFlags, openat};
 
 use crate::call_sandbox::CallSandbox;
+use crate::capture::Streams;
 use crate::cgroup::CgroupHandles;
+use crate::descriptors::next_fd;
 use crate::device::ReceivedDevice;
 use crate::error::{Error, Fault, StartError, Step};
 use crate::level::Gap;
@@ -27,7 +29,7 @@ use crate::program::Program;
 use crate::slot_config::SlotConfig;
 use crate::spec::Call;
 use crate::wire::{self, Start};
-use crate::{no_namespaces, rlimits, sys};
+use crate::{no_namespaces, pipes, rlimits, sys};
 
 /// A program that is running.
 pub struct Launched {
@@ -41,6 +43,13 @@ pub struct Launched {
     _own_files: Vec<OwnedFd>,
 }
 
+/// Init's ends of what leads to the program.
+#[derive(Default)]
+pub struct Ends {
+    pub egress_channel: Option<OwnedFd>,
+    pub streams: Option<Streams>,
+}
+
 /// What the new process leaves for init in their shared memory. This also owns everything that the
 /// process allocates, because a successful `execve` runs no destructors.
 #[derive(Default)]
@@ -51,6 +60,7 @@ struct Shared {
     prestarted: bool,
     cgroup: Option<CgroupHandles>,
     devices: Vec<ReceivedDevice>,
+    ends: Ends,
     program: Option<Program>,
     failure: Option<Failure>,
 }
@@ -65,7 +75,7 @@ pub fn launch(
     config: &SlotConfig,
     sandbox: &mut CallSandbox,
     stack: &mut sys::Stack,
-) -> Result<Option<Launched>, Error> {
+) -> Result<Option<(Launched, Ends)>, Error> {
     let mut shared = Shared::default();
     let pid = sys::vfork(stack, CloneFlags::CLONE_FILES, || {
         shared.failure = become_program(config, sandbox.ruleset.take(), &mut shared).err();
@@ -83,15 +93,18 @@ pub fn launch(
             let cause = program.explain(&error, call.cwd.as_ref(), is_visible);
             Err(Error::Program(cause))
         }
-        (None, Some(call), Some(_)) => Ok(Some(Launched {
-            pid,
-            call,
-            prestarted: shared.prestarted,
-            listener: shared.listener,
-            cgroup: shared.cgroup,
-            devices: shared.devices,
-            _own_files: shared.own_files,
-        })),
+        (None, Some(call), Some(_)) => {
+            let launched = Launched {
+                pid,
+                call,
+                prestarted: shared.prestarted,
+                listener: shared.listener,
+                cgroup: shared.cgroup,
+                devices: shared.devices,
+                _own_files: shared.own_files,
+            };
+            Ok(Some((launched, shared.ends)))
+        }
         _ => Ok(None),
     }
 }
@@ -120,6 +133,8 @@ fn become_program(
     // memory.
     {
         let mut fds = fds.into_iter();
+        let connected = connect(config, &start, &mut fds).step("set up pipes");
+        shared.ends = connected.map_err(|fault| Failure::SetUp(Error::Internal(fault)))?;
         let joined = start
             .cgroup
             .map(|controllers| CgroupHandles::join(controllers, &mut fds));
@@ -150,6 +165,22 @@ fn become_program(
     let program = black_box(shared).program.as_ref();
     program.map_or(Ok(()), |program| {
         Err(Failure::Exec(program.execute(config.filter.exec_token)))
+    })
+}
+
+/// Sets up the program's stdio with the pipes that come first in `fds`, and takes init's ends.
+fn connect(
+    config: &SlotConfig,
+    start: &Start,
+    fds: &mut impl Iterator<Item = OwnedFd>,
+) -> io::Result<Ends> {
+    pipes::install(config.stdio, &config.terminals, fds)?;
+    let egress_channel = (config.egress_ports > 0).then(|| next_fd(fds));
+    let capture = start.call.capture.as_ref().zip(start.delivery);
+    let streams = capture.map(|(capture, delivery)| Streams::new(capture, delivery, fds));
+    Ok(Ends {
+        egress_channel: egress_channel.transpose()?,
+        streams: streams.transpose()?,
     })
 }
 

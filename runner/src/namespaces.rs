@@ -1,12 +1,10 @@
 //! The `full` level: the keeper's namespaces, and those of each call.
 
-use std::os::fd::OwnedFd;
 use std::{fs, io};
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
-use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use crate::call_sandbox::CallSandbox;
 use crate::error::{Error, Fault, Step, internal};
@@ -15,7 +13,7 @@ use crate::level::{Isolation, Level};
 use crate::slot_config::{self, Backend, SlotConfig};
 use crate::view::root;
 use crate::view::stage::{self, DetachedMounts, Stage};
-use crate::{landlock, sys};
+use crate::{landlock, sys, wire};
 
 /// Runs once in the keeper: receives the slot's request, enters the namespaces and stages the
 /// mounts.
@@ -44,7 +42,7 @@ pub fn set_up_keeper() -> Result<SlotConfig, Error> {
         .map_err(Error::isolation)?;
     let backend = Backend::Namespaces {
         stage: Stage::build(view, mounts)?,
-        keeper: internal(pidfd_open(getpid(), PidfdFlags::empty()), "open a pidfd")?,
+        to_keeper: internal(wire::pair(), "make a socket pair")?,
     };
     let isolation = Isolation {
         level: Level::Full,
@@ -74,11 +72,7 @@ fn harden() -> Result<(), Fault> {
 }
 
 /// Runs in init: makes the view its root folder, and builds the call's Landlock rules.
-pub fn build_sandbox(
-    config: &SlotConfig,
-    stage: &Stage,
-    keeper: &OwnedFd,
-) -> Result<CallSandbox, Error> {
+pub fn build_sandbox(config: &SlotConfig, stage: &Stage) -> Result<CallSandbox, Error> {
     prctl::set_pdeathsig(Signal::SIGKILL)
         .step("tie init to its keeper")
         .map_err(Error::isolation)?;
@@ -93,7 +87,6 @@ pub fn build_sandbox(
     let rules = || landlock::for_view(&config.view, &config.terminals);
     Ok(CallSandbox {
         root: String::new(),
-        helper_pidfd: internal(keeper.try_clone(), "keep a pidfd")?,
         ruleset: config
             .isolation
             .landlock

@@ -47,7 +47,7 @@ pub enum Resource {
     Disk,
     /// [`Limits::processes`](crate::limits::Limits::processes), where the kernel cannot refuse one more.
     Processes,
-    /// [`Capture::stdout`](crate::exchange::Capture::stdout).
+    /// [`Capture::stdout`](crate::capture::Capture::stdout).
     Output,
 }
 

@@ -1,18 +1,17 @@
 //! Sandboxes for one spec that are kept ready between calls: idle slots, and prestarted programs.
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tokio::sync::OwnedSemaphorePermit;
-
+use crate::capture::Capture;
 use crate::device::{self, Device};
-use crate::error::Error;
+use crate::error::{Error, internal};
+use crate::idle::{Cost, IdleQueue};
 use crate::outcome::Ending;
+use crate::pipes::Pipes;
 use crate::runner::Runner;
-use crate::slot::{Pipes, Ready, Running, Slot, StartKind};
+use crate::slot::{Ready, Running, Slot, StartKind};
 use crate::spec::{Call, Input, Spec};
 use crate::view::{SourceInodes, View};
 use crate::wire::Activate;
@@ -20,13 +19,16 @@ use crate::wire::Activate;
 /// Without a memory budget, the most idle slots that a pool keeps. Further slots close after their
 /// call.
 const MAX_IDLE: usize = 8;
-/// Roughly the memory that an idle slot's three small processes and its namespaces use.
-const SLOT_BYTES: u64 = 2 << 20;
+/// An idle slot has a socket, and roughly this memory for its three small processes and namespaces.
+const SLOT: Cost = Cost {
+    bytes: 2 << 20,
+    descriptors: 1,
+};
 
 /// The slots for one [`Spec`]: as many as there are concurrent calls.
 pub struct Pool {
-    idle: Mutex<IdleQueue<Slot>>,
-    prestarted: Mutex<IdleQueue<Prestarted>>,
+    idle: IdleQueue<Slot>,
+    prestarted: IdleQueue<Prestarted>,
     /// Whether a prestarted program was killed while it waited for its call. If so, no more are
     /// prestarted.
     misbehaved: AtomicBool,
@@ -40,14 +42,6 @@ struct Prestarted {
     pipes: Pipes,
     call: Call,
     root: String,
-}
-
-/// Idle slots or prestarted programs, each with its share of the memory budget. The oldest has had
-/// the longest to get ready, so it is taken first.
-struct IdleQueue<T> {
-    items: VecDeque<(T, Option<OwnedSemaphorePermit>)>,
-    /// The shortest that the queue has been since it last shrank. That many items were not needed.
-    low_water_mark: usize,
 }
 
 /// The options of one call, beyond its spec.
@@ -66,8 +60,8 @@ impl Pool {
     /// A pool with no slot yet.
     pub fn new(runner: Runner, spec: Spec) -> Self {
         Self {
-            idle: IdleQueue::new(),
-            prestarted: IdleQueue::new(),
+            idle: runner.idle.queue(),
+            prestarted: runner.idle.queue(),
             misbehaved: AtomicBool::new(false),
             spec,
             runner,
@@ -78,7 +72,7 @@ impl Pool {
     /// overlaps with that. The call reports any error. With a memory budget this does nothing, as
     /// only calls open slots.
     pub fn warm(&self) {
-        if self.runner.budget.is_none() {
+        if !self.runner.has_budget {
             self.open_spare();
         }
     }
@@ -112,10 +106,10 @@ impl Pool {
             device.add_to_view(view.to_mut());
         }
         let mut idle = (!needs_own_slot)
-            .then(|| lock(&self.idle).take(|slot| slot.is_current(&devices, &sources)))
+            .then(|| self.idle.take(|slot| slot.is_current(&devices, &sources)))
             .flatten();
         // Calls arrive faster than one slot can get ready, so open another.
-        if self.runner.budget.is_some() && idle.as_ref().is_some_and(|slot| !slot.is_ready()) {
+        if self.runner.has_budget && idle.as_ref().is_some_and(|slot| !slot.is_ready()) {
             self.open_spare();
         }
         loop {
@@ -150,54 +144,52 @@ impl Pool {
         }
     }
 
-    /// Keeps the slot of a finished call for reuse, if there is room for it.
+    /// Keeps the slot of a finished call for reuse. An older idle sandbox of any pool may be closed
+    /// to make room.
     pub fn release(&self, slot: Slot) {
-        let mut idle = lock(&self.idle);
-        if let Some(permit) = self.reserve(SLOT_BYTES, idle.items.len()) {
-            idle.items.push_back((slot, permit));
+        if self.runner.has_budget || self.idle.len() < MAX_IDLE {
+            self.idle.push(slot, SLOT);
         }
     }
 
     /// Starts a program for a later call, if the budget has room for all the memory that the
     /// program may use. Its limits apply from now, except for its timeout. It is given only to a
-    /// call that equals `call`, apart from having more files. Errors are ignored: the later call
-    /// meets them again and reports them.
+    /// call that equals `call`, apart from its stdin and from having more files. Errors are ignored:
+    /// the later call meets them again and reports them.
     pub async fn prestart(&self, call: impl FnOnce(&str) -> Call) {
         let can_wait = self.spec.devices.is_empty()
             && !self.spec.view.takes_inputs()
             && !self.misbehaved.load(Ordering::Relaxed);
-        if self.runner.budget.is_none() {
-            return;
-        }
-        let permit = self.reserve(self.spec.limits.memory + SLOT_BYTES, 0);
-        let Some(permit) = permit else { return };
-        if !can_wait {
+        // It also holds a pidfd, and the channel of its egress ports.
+        let cost = Cost {
+            bytes: SLOT.bytes.saturating_add(self.spec.limits.memory),
+            descriptors: SLOT.descriptors + 2,
+        };
+        if !can_wait || !self.runner.has_budget || self.runner.idle.free_bytes() < cost.bytes {
             return;
         }
         let sources = self.spec.view.source_inodes();
-        let idle = lock(&self.idle).take(|slot| slot.is_current(&[], &sources));
+        let idle = self.idle.take(|slot| slot.is_current(&[], &sources));
         let Ok(ready) = self.ready(idle, &self.spec.view, &[]).await else {
             return;
         };
         let root = ready.root().to_owned();
         let call = call(ready.root());
         if let Ok((running, pipes)) = ready.start(&self.spec, &call, &[], &[], true).await {
-            lock(&self.prestarted).items.push_back((
-                Prestarted {
-                    running,
-                    pipes,
-                    call,
-                    root,
-                },
-                permit,
-            ));
+            let prestarted = Prestarted {
+                running,
+                pipes,
+                call,
+                root,
+            };
+            self.prestarted.push(prestarted, cost);
         }
     }
 
     /// Closes the idle slots and prestarted programs that were not needed since the previous
     /// `shrink`. Returns whether any are left.
     pub fn shrink(&self) -> bool {
-        lock(&self.idle).shrink() + lock(&self.prestarted).shrink() > 0
+        self.idle.shrink() + self.prestarted.shrink() > 0
     }
 
     /// Gives the call to a prestarted program that matches it, if there is one.
@@ -208,8 +200,9 @@ impl Pool {
         failed_prestart: &mut Option<Ending>,
     ) -> Result<Option<(Running, Pipes)>, Error> {
         loop {
-            let Some(mut prestarted) =
-                lock(&self.prestarted).take(|prestarted| prestarted.running.is_current(sources))
+            let Some(mut prestarted) = self
+                .prestarted
+                .take(|prestarted| prestarted.running.is_current(sources))
             else {
                 return Ok(None);
             };
@@ -219,20 +212,25 @@ impl Pool {
                 cwd,
                 mut files,
                 timeout,
+                capture,
             } = call(&prestarted.root)?;
             let started_with = &prestarted.call;
             files.retain(|file| !started_with.files.contains(file));
-            if (&argv, &env, &cwd, timeout)
+            let bounds = |capture: &Capture| (capture.stdout, capture.stderr);
+            if (&argv, &env, &cwd, timeout, capture.as_ref().map(bounds))
                 != (
                     &started_with.argv,
                     &started_with.env,
                     &started_with.cwd,
                     started_with.timeout,
+                    started_with.capture.as_ref().map(bounds),
                 )
             {
                 continue;
             }
-            match prestarted.running.activate(Activate(files)).await {
+            let input = capture.as_ref().map(Capture::input_file).transpose();
+            let input = internal(input, "pass the input")?;
+            match prestarted.running.activate(Activate(files), input).await {
                 Ok(()) => {
                     prestarted.running.start_kind = StartKind::Prestarted;
                     return Ok(Some((prestarted.running, prestarted.pipes)));
@@ -247,28 +245,11 @@ impl Pool {
     }
 
     fn open_spare(&self) {
-        let mut idle = lock(&self.idle);
-        if idle.items.is_empty()
+        if self.idle.len() == 0
             && self.spec.devices.is_empty()
-            && let Some(permit) = self.reserve(SLOT_BYTES, 0)
+            && let Ok(slot) = Slot::open(&self.runner, &self.spec, &self.spec.view, &[])
         {
-            idle.items.extend(
-                Slot::open(&self.runner, &self.spec, &self.spec.view, &[])
-                    .ok()
-                    .map(|slot| (slot, permit)),
-            );
-        }
-    }
-
-    /// Reserves room for one more item when `kept` are already idle. `None` if there is no room,
-    /// and `Some(None)` if there is room and no budget to take a permit from.
-    fn reserve(&self, bytes: u64, kept: usize) -> Option<Option<OwnedSemaphorePermit>> {
-        match &self.runner.budget {
-            Some(budget) => Arc::clone(budget)
-                .try_acquire_many_owned((bytes >> 20) as u32)
-                .ok()
-                .map(Some),
-            None => (kept < MAX_IDLE).then_some(None),
+            self.idle.push(slot, SLOT);
         }
     }
 
@@ -294,31 +275,4 @@ impl Pool {
             }
         }
     }
-}
-
-impl<T> IdleQueue<T> {
-    fn new() -> Mutex<Self> {
-        Mutex::new(Self {
-            items: VecDeque::new(),
-            low_water_mark: 0,
-        })
-    }
-
-    /// Drops the items that are out of date, and takes the oldest of the rest.
-    fn take(&mut self, is_current: impl Fn(&T) -> bool) -> Option<T> {
-        self.items.retain(|(item, _)| is_current(item));
-        let taken = self.items.pop_front();
-        self.low_water_mark = self.low_water_mark.min(self.items.len());
-        taken.map(|(item, _)| item)
-    }
-
-    fn shrink(&mut self) -> usize {
-        self.items.drain(..self.low_water_mark);
-        self.low_water_mark = self.items.len();
-        self.low_water_mark
-    }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

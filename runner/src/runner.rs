@@ -9,9 +9,9 @@ use std::{fs, io};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::Pid;
 use rustix::process::{PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
-use tokio::sync::Semaphore;
 
 use crate::affinity::CpuAffinity;
+use crate::idle::IdleSandboxes;
 use crate::level::Level;
 use crate::probe::LevelProbe;
 use crate::procfs::stat_field;
@@ -24,14 +24,18 @@ const EXIT_WAIT_MS: u16 = 2000;
 
 /// The supervisor's handle on its helper processes. Clones share them.
 ///
+/// The idle sandboxes of its pools together hold at most an eighth of the descriptors that this
+/// process could open when the runner was made.
+///
 /// Dropping the last clone, and the last [`Slot`](crate::slot::Slot), waits for the helpers to
 /// exit.
 #[derive(Clone, Default)]
 pub struct Runner {
     helpers: Arc<Mutex<Helpers>>,
     probe: Arc<Mutex<LevelProbe>>,
-    /// The memory budget for idle sandboxes, with one permit for each MiB.
-    pub(crate) budget: Option<Arc<Semaphore>>,
+    pub(crate) idle: IdleSandboxes,
+    /// Whether this runner is a server's, with a memory budget for its idle sandboxes.
+    pub(crate) has_budget: bool,
 }
 
 /// Each helper exits when its socket closes, so the sockets are declared, and dropped, first.
@@ -72,7 +76,8 @@ impl Runner {
     /// most this many bytes.
     pub fn with_budget(self, bytes: u64) -> Self {
         Self {
-            budget: Some(Arc::new(Semaphore::new((bytes >> 20) as usize))),
+            idle: IdleSandboxes::with_memory(bytes),
+            has_budget: true,
             ..self
         }
     }

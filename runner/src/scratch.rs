@@ -15,9 +15,10 @@ const WITHIN: ResolveFlags = ResolveFlags::IN_ROOT
 
 /// A call's scratch space, which exists until this is dropped. Everything in it is untrusted.
 ///
-/// Paths are as the program named them. No symlink is followed and no mount is entered.
+/// Paths are as the program named them. No symlink is followed and no mount is entered. If init had
+/// to be killed, no path is found.
 #[derive(Debug)]
-pub struct Scratch(pub(crate) OwnedFd);
+pub struct Scratch(pub(crate) Option<OwnedFd>);
 
 /// The type of an entry in a folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +75,8 @@ impl Scratch {
 
     fn handle(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
         let flags = flags | OFlags::RDONLY | OFlags::CLOEXEC;
-        Ok(openat2(&self.0, path, flags, Mode::empty(), WITHIN)?)
+        let root = self.0.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        Ok(openat2(root, path, flags, Mode::empty(), WITHIN)?)
     }
 }
 

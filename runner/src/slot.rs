@@ -6,18 +6,20 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::net::{Shutdown, shutdown};
-use rustix::process::{Signal, pidfd_send_signal};
+use rustix::net::{Shutdown, UCred, shutdown};
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::capture::Captured;
 use crate::cgroup::CallCgroup;
+use crate::descriptors::next_fd;
 use crate::device::{Device, DeviceId, DeviceLock};
-use crate::egress::EgressPorts;
-use crate::error::{Error, Fault, StartError, Step};
+use crate::error::{Error, Fault, StartError, Step, internal};
 use crate::level::{Isolation, Level};
 use crate::no_namespaces;
 use crate::outcome::{Ending, Outcome, Usage};
+use crate::pipes::Pipes;
 use crate::runner::{KeeperHandle, Runner};
 use crate::scratch::Scratch;
 use crate::seccomp::Filter;
@@ -47,10 +49,8 @@ pub struct Slot {
 /// What the supervisor's end must remember of a slot.
 struct SlotInfo {
     level: Level,
-    stdio: [Stream; 3],
     lifetime: Lifetime,
     takes_inputs: bool,
-    has_egress_ports: bool,
     devices: Vec<DeviceId>,
     sources: SourceInodes,
 }
@@ -66,20 +66,10 @@ pub enum StartKind {
     Prestarted,
 }
 
-/// The supervisor's ends of the program's pipes, where the spec has a [`Stream::Pipe`], and of its
-/// egress ports.
-#[allow(missing_docs, reason = "the names say it")]
-pub struct Pipes {
-    pub stdin: Option<OwnedFd>,
-    pub stdout: Option<OwnedFd>,
-    pub stderr: Option<OwnedFd>,
-    pub egress_ports: Option<EgressPorts>,
-}
-
 /// A sandbox that waits for its call.
 pub(crate) struct Ready {
     running: Running,
-    pipes: Pipes,
+    init: UCred,
     root: String,
 }
 
@@ -87,9 +77,10 @@ pub(crate) struct Ready {
 pub struct Running {
     socket: UnixStream,
     reader: MessageReader,
-    /// A pidfd of the helper whose death ends the call.
-    helper_pidfd: OwnedFd,
+    /// A pidfd of init, whose death ends the call.
+    init: OwnedFd,
     scratch: Scratch,
+    captured: Captured,
     isolation: Isolation,
     cgroup: Option<CallCgroup>,
     device_locks: Vec<DeviceLock>,
@@ -113,6 +104,8 @@ pub struct Finished {
     pub isolation: Isolation,
     /// The files that the call left.
     pub scratch: Scratch,
+    /// What the program wrote, if the call had a [`Capture`](crate::Capture).
+    pub captured: Captured,
     /// The slot, if it can serve another call.
     pub slot: Option<Slot>,
 }
@@ -167,13 +160,15 @@ impl Slot {
         if !terminals.iter().all(io::IsTerminal::is_terminal) {
             return Err(io::Error::from_raw_os_error(libc::ENOTTY));
         }
+        // The kernel then says which process sent `Ready`, and as which user.
+        rustix::net::sockopt::set_socket_passcred(&socket, true)?;
         let sources = view.source_inodes();
         let request = SlotRequest {
             view: Cow::Borrowed(view),
             limits: spec.limits,
             stdio: spec.stdio,
             egress_ports: spec.egress_ports,
-            pauses_after_call: runner.budget.is_some(),
+            pauses_after_call: runner.has_budget,
             temp_dir: std::env::temp_dir().into(),
         };
         unless_closed(wire::send(&socket, &request, &terminals))?;
@@ -182,10 +177,8 @@ impl Slot {
         rustix::io::ioctl_fionbio(&socket, true)?;
         let info = SlotInfo {
             level,
-            stdio: spec.stdio,
             lifetime,
             takes_inputs: view.takes_inputs(),
-            has_egress_ports: spec.egress_ports > 0,
             devices: devices.iter().map(Device::id).collect(),
             sources,
         };
@@ -222,35 +215,21 @@ impl Slot {
         let socket = UnixStream::from_std(socket.into()).map_err(helper_lost)?;
         let mut reader = MessageReader::default();
         let ready = timeout(BUILD_WAIT, reader.receive(&socket)).await;
-        let (root, isolation, mut fds) = match ready.map_err(helper_lost)?.map_err(helper_lost)? {
-            (Report::Ready { root, isolation }, fds) => (root, isolation, fds.into_iter()),
+        let (root, isolation) = match ready.map_err(helper_lost)?.map_err(helper_lost)? {
+            (Report::Ready { root, isolation }, _) => (root, isolation),
             (Report::Failed(error), _) => return Err(error),
             _ => return Err(helper_lost(io::ErrorKind::InvalidData)),
         };
-        // A descriptor is missing if this process had no room for it: the kernel then drops it.
-        let mut next = || {
-            fds.next()
-                .ok_or_else(|| helper_lost(io::Error::from_raw_os_error(libc::EMFILE)))
-        };
-        let helper_pidfd = next()?;
-        let scratch = Scratch(next()?);
-        let [stdin, stdout, stderr] = info
-            .stdio
-            .map(|stream| (stream == Stream::Pipe).then(&mut next).transpose());
-        let pipes = Pipes {
-            stdin: stdin?,
-            stdout: stdout?,
-            stderr: stderr?,
-            egress_ports: info
-                .has_egress_ports
-                .then(|| EgressPorts::new(next()?).map_err(helper_lost))
-                .transpose()?,
-        };
+        let init = reader.sender;
+        let init = init.ok_or_else(|| helper_lost(io::ErrorKind::InvalidData))?;
         let running = Running {
             socket,
             reader,
-            helper_pidfd,
-            scratch,
+            // If init has died and its pid is another's by now, the slot takes no call, and so this
+            // is never signalled.
+            init: pidfd_open(init.pid, PidfdFlags::empty()).map_err(helper_lost)?,
+            scratch: Scratch(None),
+            captured: Captured::default(),
             isolation,
             cgroup: None,
             device_locks: Vec::new(),
@@ -263,7 +242,7 @@ impl Slot {
         };
         Ok(Ready {
             running,
-            pipes,
+            init,
             root,
         })
     }
@@ -298,14 +277,23 @@ impl Ready {
         let (call_cgroup, handles) = call_cgroup.map_err(Error::isolation)?.unzip();
         let controllers = spec.cgroup.as_ref().map(|cgroup| cgroup.controllers);
         let other_tasks = (running.info.level != Level::Full).then(no_namespaces::host_tasks);
+        let (mut pipes, mut streams) = internal(Pipes::new(spec, self.init), "make pipes")?;
+        let delivery = call.capture.as_ref().map(|capture| {
+            let ends = [&mut pipes.stdin, &mut pipes.stdout, &mut pipes.stderr].map(Option::take);
+            capture.hand_over(ends, prestarted, &mut streams)
+        });
         let start = Start {
             call: Cow::Borrowed(call),
+            delivery: internal(delivery.transpose(), "pass the input")?,
             cgroup: controllers,
             devices: devices.iter().map(Device::names).collect(),
             other_tasks: other_tasks.transpose().map_err(Error::isolation)?,
             prestarted,
         };
-        let fds = handles.iter().flatten().map(AsFd::as_fd);
+        let fds = streams
+            .iter()
+            .chain(handles.iter().flatten())
+            .map(AsFd::as_fd);
         let fds: Vec<_> = fds.chain(devices.iter().map(AsFd::as_fd)).collect();
 
         let sent = async {
@@ -329,7 +317,7 @@ impl Ready {
         running.cgroup = call_cgroup;
         running.timeout = call.timeout;
         running.device_locks = devices.iter().map(|device| device.lock.clone()).collect();
-        Ok((running, self.pipes))
+        Ok((running, pipes))
     }
 }
 
@@ -340,8 +328,13 @@ impl Running {
 
     /// Gives a prestarted program its call. After an error the program has received no part of the
     /// call, and the error says how the program ended, if that is known.
-    pub(crate) async fn activate(&mut self, files: Activate) -> Result<(), Option<Ending>> {
-        let _ = wire::send_async(&self.socket, &files, &[]).await;
+    pub(crate) async fn activate(
+        &mut self,
+        files: Activate,
+        input: Option<OwnedFd>,
+    ) -> Result<(), Option<Ending>> {
+        let input = input.as_ref().map(AsFd::as_fd);
+        let _ = wire::send_async(&self.socket, &files, input.as_slice()).await;
         match self.report(Some(Instant::now() + GRACE)).await {
             Ok(Some((Report::Activated, _))) => Ok(()),
             Ok(Some((Report::Ended(outcome), _))) => Err(Some(outcome.ending)),
@@ -385,6 +378,7 @@ impl Running {
             socket,
             info,
             scratch,
+            captured,
             isolation,
             ..
         } = self;
@@ -401,6 +395,7 @@ impl Running {
             outcome,
             isolation,
             scratch,
+            captured,
             slot,
         })
     }
@@ -414,9 +409,12 @@ impl Running {
                 Some(deadline) => timeout_at(deadline, report).await.ok().transpose()?,
                 None => Some(report.await?),
             };
-            if !matches!(report, Some((Report::Closing, _))) {
+            let Some((Report::Closing(kept), fds)) = report else {
                 return Ok(report);
-            }
+            };
+            let mut fds = fds.into_iter();
+            self.scratch = Scratch(Some(next_fd(&mut fds)?));
+            self.captured = Captured::read(kept, &mut fds)?;
             self.teardown_deadline
                 .get_or_insert(Instant::now() + TEARDOWN_WAIT);
         }
@@ -424,7 +422,7 @@ impl Running {
 
     /// Ends a call whose init does not respond. Init's measurements are lost.
     async fn kill(&mut self, ending: Ending) -> Result<Outcome, Error> {
-        pidfd_send_signal(&self.helper_pidfd, Signal::KILL).map_err(helper_lost)?;
+        pidfd_send_signal(&self.init, Signal::KILL).map_err(helper_lost)?;
         let closed = async { while self.reader.receive::<Report>(&self.socket).await.is_ok() {} };
         timeout(TEARDOWN_WAIT, closed).await.map_err(helper_lost)?;
         Ok(Outcome {

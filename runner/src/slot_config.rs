@@ -38,8 +38,9 @@ pub struct SlotConfig {
 pub enum Backend {
     Namespaces {
         stage: Stage,
-        /// A pidfd of the keeper. Killing the keeper also kills init and the program.
-        keeper: OwnedFd,
+        /// Init's end and the keeper's of a socket. The kernel closes init's descriptors before it
+        /// kills the program, so init sends here what must stay open until then.
+        to_keeper: (OwnedFd, OwnedFd),
     },
     NoNamespaces(SlotFolder),
 }

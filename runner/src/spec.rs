@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use crate::capture::Capture;
 use crate::cgroup::Cgroup;
 use crate::level::Level;
 use crate::limits::Limits;
@@ -60,6 +61,9 @@ pub struct Call {
     pub files: Vec<(OsString, Vec<u8>)>,
     /// Wall time, from the program's start.
     pub timeout: Option<Duration>,
+    /// The program's input, and the bounds on its output. Without this, the supervisor gets the
+    /// pipes.
+    pub capture: Option<Capture>,
 }
 
 /// A file or folder that comes with a call.

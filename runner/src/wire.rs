@@ -9,13 +9,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, UCred, recvmsg, sendmsg, socketpair,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
+use crate::capture::{Delivery, Kept};
 use crate::cgroup::{Controllers, MAX_HANDLES};
 use crate::device::MAX_DEVICES;
 use crate::error::Error;
@@ -28,7 +29,9 @@ use crate::view::View;
 /// More than the kernel accepts as one program's arguments and environment by default.
 pub const MAX_BODY: usize = 3 << 20;
 const HEADER: usize = size_of::<u32>();
-const MAX_FDS: usize = MAX_HANDLES + MAX_DEVICES;
+/// Both ends of three pipes, the file with the input, and the channel of the egress ports.
+const MAX_STREAM_FDS: usize = 8;
+const MAX_FDS: usize = MAX_STREAM_FDS + MAX_HANDLES + MAX_DEVICES;
 
 /// The supervisor's first message to a keeper: the spec, except for its system calls, which follow
 /// as a `Filter`. After that, the supervisor answers each `Ready` with the input files, if the view
@@ -46,11 +49,13 @@ pub struct SlotRequest<'a> {
     pub temp_dir: OsString,
 }
 
-/// Starts one call. It is sent with the descriptors of the call's cgroup, if there is one, and then
-/// those of the devices.
+/// Starts one call. It is sent with these descriptors, as far as the call has them: the program's
+/// pipes, the channel of its egress ports, init's part of a capture, the cgroup's, and the devices.
 #[derive(Serialize, Deserialize)]
 pub struct Start<'a> {
     pub call: Cow<'a, Call>,
+    /// How the input arrives, if the call has a capture.
+    pub delivery: Option<Delivery>,
     pub cgroup: Option<Controllers>,
     /// The canonical and the granted path of each device.
     pub devices: Vec<[OsString; 2]>,
@@ -60,22 +65,22 @@ pub struct Start<'a> {
     pub prestarted: bool,
 }
 
-/// Gives a prestarted program its call, with the files that the program still lacks. Init answers
-/// with `Activated`, unless the program has ended.
+/// Gives a prestarted program its call, with the files that the program still lacks. It is sent with
+/// the input of a capture. Init answers with `Activated`, unless the program has ended.
 #[derive(Serialize, Deserialize)]
 pub struct Activate(pub Vec<(OsString, Vec<u8>)>);
 
 /// What a slot tells the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// A sandbox is built and waits for its call. This is sent with a pidfd of the helper whose
-    /// death ends the call, the root of scratch space, and the supervisor's ends of the pipes and
-    /// of the egress ports.
+    /// A sandbox is built and waits for its call. This can stay unread for long, so it is sent with
+    /// no descriptor.
     Ready { root: String, isolation: Isolation },
     /// A prestarted program has its files, and its timeout has started.
     Activated,
-    /// The call is over, but its processes are still to be measured and killed.
-    Closing,
+    /// The call is over, but its processes are still to be measured and killed. This is sent with
+    /// the root of scratch space, and the files that hold the captured stdout and stderr.
+    Closing([Kept; 2]),
     /// The call's processes are all gone.
     Ended(Outcome),
     /// The slot has failed, and can serve no more calls.
@@ -140,6 +145,8 @@ pub struct MessageReader {
     frame: Vec<u8>,
     filled: usize,
     fds: Vec<OwnedFd>,
+    /// Who sent the last message, if the socket has `SO_PASSCRED`.
+    pub sender: Option<UCred>,
 }
 
 impl MessageReader {
@@ -162,6 +169,7 @@ impl MessageReader {
         }
         self.fill_to(HEADER + length, &socket)?;
         let whole = mem::take(self);
+        self.sender = whole.sender;
         let message = postcard::from_bytes(&whole.frame[HEADER..]).map_err(io::Error::other)?;
         Ok((message, whole.fds))
     }
@@ -169,15 +177,18 @@ impl MessageReader {
     fn fill_to(&mut self, end: usize, socket: impl AsFd) -> io::Result<()> {
         while self.filled < end {
             self.frame.resize(end, 0);
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+            let mut space =
+                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS), ScmCredentials(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let mut parts = [IoSliceMut::new(&mut self.frame[self.filled..])];
             let flags = RecvFlags::CMSG_CLOEXEC;
             let read =
                 rustix::io::retry_on_intr(|| recvmsg(&socket, &mut parts, &mut control, flags))?;
             for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(fds) = message {
-                    self.fds.extend(fds);
+                match message {
+                    RecvAncillaryMessage::ScmRights(fds) => self.fds.extend(fds),
+                    RecvAncillaryMessage::ScmCredentials(sender) => self.sender = Some(sender),
+                    _ => {}
                 }
             }
             if read.bytes == 0 {

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use walkdir::{DirEntry, WalkDir};
@@ -30,10 +30,10 @@ pub const MAX_LINKS: usize = 40;
 /// How much content one digest reads. A file that does not fit counts by its size and modification time.
 const MAX_DIGEST_BYTES: u64 = 16 << 20;
 
+/// It holds no descriptor, as a server may have more skills loaded than it can open files.
 pub struct Folder {
     /// The canonical path.
     pub path: PathBuf,
-    handle: OwnedFd,
 }
 
 /// Whether `skill` is a path and not an id. A plain word is always an id, even if the current folder has a subfolder of
@@ -120,12 +120,19 @@ impl Folder {
     }
 
     pub fn open(path: &Path) -> io::Result<Self> {
-        let path = fs::canonicalize(path)?;
-        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        Ok(Self {
-            handle: nix::fcntl::open(&path, flags, Mode::empty())?,
-            path,
-        })
+        let folder = Self {
+            path: fs::canonicalize(path)?,
+        };
+        folder.handle()?;
+        Ok(folder)
+    }
+
+    /// Opens the folder itself. Its path had no symlink, so one that has appeared since is refused.
+    fn handle(&self) -> io::Result<OwnedFd> {
+        let how = OpenHow::new()
+            .flags(OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC)
+            .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+        Ok(openat2(AT_FDCWD, &self.path, how)?)
     }
 
     /// A small regular file in the folder.
@@ -145,9 +152,10 @@ impl Folder {
     /// Writes a file at the top of the folder, unless anything has that name.
     pub fn create(&self, name: &str, content: &str) -> io::Result<()> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let file = openat(&self.handle, name, flags, Mode::from_bits_truncate(0o666))?;
+        let folder = self.handle()?;
+        let file = openat(&folder, name, flags, Mode::from_bits_truncate(0o666))?;
         let written = File::from(file).write_all(content.as_bytes());
-        written.inspect_err(|_| _ = unlinkat(&self.handle, name, UnlinkatFlags::NoRemoveDir))
+        written.inspect_err(|_| _ = unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir))
     }
 
     /// The relative path of each entry that is not a folder, sorted by name. It enters only the folders that are
@@ -193,7 +201,7 @@ impl Folder {
         let how = OpenHow::new()
             .flags(flags | OFlag::O_CLOEXEC)
             .resolve(beneath);
-        openat2(&self.handle, relative, how)
+        openat2(self.handle()?, relative, how)
             .map(File::from)
             .map_err(|errno| match errno {
                 nix::Error::EXDEV => io::Error::other("it leads outside the skill's folder"),

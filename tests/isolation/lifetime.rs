@@ -148,3 +148,47 @@ fn the_timeout_holds_while_the_supervisor_is_stopped() {
     assert!(ended.is_ok());
     Reply::from(supervisor.wait_with_output().unwrap()).fails("TIMEOUT", "2s");
 }
+
+#[test]
+fn a_stopped_supervisor_keeps_no_skill_waiting_on_its_pipes() {
+    let skill = Fixture::empty();
+    let marker = skill.text_path("marker");
+    let data = skill.write("data/started", "").replace("/started", "");
+    let script = format!(
+        "echo >{data}/started; until test -e {data}/go; do sleep 0.01; done; cat; seq 100000 >&2"
+    );
+    skill.set(&["sh", "-c", &script, &marker], "");
+    let text = format!("\"{}\"", "x".repeat(1 << 20));
+    skill.write("input.json", &text);
+    let flags = ["--input", "@input.json", "--allow-write", "data"];
+    let supervisor = skill.exec_command(&flags).spawn().unwrap();
+    eventually(|| fs::read(skill.path("data/started")).unwrap() == b"\n");
+    signal(&supervisor, Signal::SIGSTOP);
+    skill.write("data/go", "");
+    let ended = std::panic::catch_unwind(|| eventually(|| processes(&marker).is_empty()));
+    signal(&supervisor, Signal::SIGCONT);
+    assert!(ended.is_ok());
+    let reply = Reply::from(supervisor.wait_with_output().unwrap());
+    assert!(*reply.payload() == text.trim_matches('"'));
+    let stderr = reply.json["stderr"].as_str().unwrap();
+    assert!(stderr.ends_with("99999\n100000\n"));
+}
+
+#[test]
+fn a_skill_never_sees_its_input_end_because_the_supervisor_died() {
+    let skill = Fixture::empty();
+    let log = skill.write("data/log", "");
+    let noted = || fs::read_to_string(&log).unwrap();
+    skill.set_probe(
+        &format!("slurp {log}"),
+        &format!("prestart = true\nneeds.write = [{:?}]", skill.path("data")),
+    );
+    let server = skill.serve(&["skill", "--allow-write", "data"]);
+    let answer = server.call("test.skill", 1.into(), &[]).json;
+    assert_eq!(answer["payload"]["errno"], 0, "{answer}");
+    // The first program had its whole input. The second waits for its call.
+    eventually(|| noted() == "reading endedreading ");
+    drop(server);
+    eventually(|| processes(&log).is_empty());
+    assert_eq!(noted(), "reading endedreading ");
+}

@@ -1,12 +1,13 @@
 //! A server's warm sandboxes, and `prestart`.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::time::Duration;
 
 use serde_json::json;
 
 use crate::support::http::Served;
-use crate::support::{Fixture, assert_holds, eventually, needs};
+use crate::support::{Fixture, assert_holds, eventually, needs, status};
 
 /// A script that notes its start, and answers with that note, its input and its context.
 const EARLY: &str = r#"n=$(od -An -N4 -tu4 /dev/urandom); echo $n >>$RUNS; input=$(cat); echo "[$n, $input, $(cat "$SKILL_CONTEXT")]""#;
@@ -138,4 +139,57 @@ fn prestart_needs_the_input_on_stdin() {
     Fixture::command(&["echo", "{{a}}"], "prestart = true")
         .exec(&[])
         .fails("INVALID_MANIFEST", "prestart needs");
+}
+
+#[test]
+fn an_idle_sandbox_adds_no_load_and_leaves_no_descriptor_in_flight() {
+    let (_place, server) = served("cat", "", "");
+    assert_eq!(server.call("early", json!(1), &[]).json["payload"], 1);
+    // The server, its spawner, and a slot's three processes.
+    let is_asleep = |process: &std::path::PathBuf| {
+        status(process, "State")
+            .first()
+            .is_some_and(|state| state == "S")
+    };
+    eventually(|| {
+        let tree = server.tree();
+        tree.len() >= 5 && tree.iter().all(is_asleep)
+    });
+    let sockets = fs::read_dir(server.tree()[0].join("fdinfo")).unwrap();
+    let in_flight: Vec<_> = sockets
+        .flat_map(|entry| fs::read_to_string(entry?.path()))
+        .filter_map(|info| Some(info.split_once("scm_fds:")?.1.trim().to_owned()))
+        .collect();
+    assert!(!in_flight.is_empty());
+    assert!(in_flight.iter().all(|count| count == "0"), "{in_flight:?}");
+}
+
+#[test]
+fn more_skills_than_descriptors_are_all_served() {
+    const SKILLS: usize = 160;
+    let place = Fixture::empty();
+    for number in 0..SKILLS {
+        place.offer(&format!("s{number}"), "cat", "");
+    }
+    let serve = place.sandbox(&["serve", "skills", "--listen", "0"]);
+    let mut limited = std::process::Command::new("sh");
+    limited
+        .args(["-c", r#"ulimit -n 128 && exec "$@""#, "sh"])
+        .arg(serve.get_program())
+        .args(serve.get_args())
+        .current_dir(place.path(""));
+    for (name, value) in serve.get_envs() {
+        match value {
+            Some(value) => limited.env(name, value),
+            None => limited.env_remove(name),
+        };
+    }
+    let server = Served::start(&mut limited, &place.path("serve.log"));
+    for number in (0..SKILLS).chain([SKILLS - 1]) {
+        let answer = server.call(&format!("s{number}"), json!(1), &[]).json;
+        assert_eq!(answer["payload"], 1, "{answer}");
+    }
+    // The last skill's sandbox was kept, in place of an older one.
+    let hit = format!(r#"{{pool="hit",skill_id="s{}"}} 1"#, SKILLS - 1);
+    assert_holds(server.get("/metrics", &[]).text, &[&hit]);
 }

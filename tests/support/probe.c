@@ -303,6 +303,17 @@ static int echo(void) {
     return 0;
 }
 
+/* slurp PATH: reads its input, never sleeping, and notes in PATH when it begins and ends. */
+static int slurp(void) {
+    char buffer[4096];
+    alarm(LIFETIME);
+    int done = open(args[0], O_WRONLY | O_APPEND);
+    fcntl(0, F_SETFL, O_NONBLOCK);
+    if (write(done, "reading ", 8) != 8) return 1;
+    while (read(0, buffer, sizeof buffer)) {}
+    return report(write(done, "ended", 5));
+}
+
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
@@ -313,6 +324,7 @@ int main(int argc, char **argv) {
         {"map", map},     {"reserve", reserve},   {"spin", spin},       {"count", count},        {"linger", linger},
         {"echo", echo},   {"stall", stall},       {"hop", hop},         {"flood", flood},        {"nest", nest},
         {"ioctl", control}, {"send", send_to},     {"talk", talk},       {"sneak", sneak},
+        {"slurp", slurp},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

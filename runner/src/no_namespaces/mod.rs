@@ -20,7 +20,7 @@ use std::path::Path;
 use landlock::RulesetCreated;
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
-use rustix::process::{PidfdFlags, getpid, pidfd_open, setpgid};
+use rustix::process::{getpid, setpgid};
 
 use crate::call_sandbox::CallSandbox;
 use crate::error::{Error, Fault, Step, internal};
@@ -81,7 +81,6 @@ pub fn build_sandbox(config: &SlotConfig, slot_folder: &SlotFolder) -> Result<Ca
     Ok(CallSandbox {
         root: slot_folder.root.clone(),
         scratch,
-        helper_pidfd: internal(pidfd_open(getpid(), PidfdFlags::empty()), "open a pidfd")?,
         ruleset: ruleset.transpose().map_err(Error::view)?,
         allowed_paths: Some(allowed_paths),
         procfs: Some(internal(Procfs::host(), "open /proc")?),

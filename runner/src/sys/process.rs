@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, io, iter, ptr};
 
 use nix::sched::CloneFlags;
@@ -100,21 +101,42 @@ impl Drop for Stack {
 /// Without `CLONE_FILES` the two have separate descriptor tables, so `child` must not hand a
 /// descriptor back. If it was killed, what it was writing may be half-written: check how it ended
 /// before relying on that.
+///
+/// The wait is on a futex, which the kernel clears at the moment when `CLONE_VFORK` would return. A
+/// process in that flag's own wait is in state D, and so counts towards the host's load average.
 pub fn vfork(stack: &mut Stack, flags: CloneFlags, mut child: impl FnMut()) -> io::Result<Pid> {
     extern "C" fn start(child: *mut c_void) -> c_int {
         // SAFETY: `vfork` passes the address of such a reference, and its frame stays in place,
-        // with its thread suspended, for as long as this process shares its memory.
+        // with its thread waiting, for as long as this process shares its memory.
         let child = unsafe { &mut *child.cast::<&mut dyn FnMut()>() };
         exit_code(child)
     }
 
     let mut child: &mut dyn FnMut() = &mut child;
-    let flags = flags.bits() | libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // musl's `clone` refuses the flag for the futex.
+    let uses_futex = cfg!(not(target_env = "musl"));
+    let wait = if uses_futex {
+        libc::CLONE_CHILD_CLEARTID
+    } else {
+        libc::CLONE_VFORK
+    };
+    let flags = flags.bits() | libc::CLONE_VM | wait | libc::SIGCHLD;
     let top = stack.base.wrapping_byte_add(Stack::SIZE);
-    // SAFETY: CLONE_VFORK suspends this thread until the child exits or calls `execve`. The child
+    let argument = (&raw mut child).cast();
+    let shares_memory = AtomicU32::new(uses_futex.into());
+    let futex = shares_memory.as_ptr();
+    let none = ptr::null_mut::<c_void>();
+    // SAFETY: until the child exits or calls `execve`, this thread runs only the loop below, which
+    // uses neither the heap nor a thread-local, and no helper has a signal handler. The child
     // therefore runs in this thread's place, with its thread-locals and allocator, like an ordinary
-    // function call. Its stack is borrowed exclusively, and a page boundary is aligned enough.
-    let pid = check(unsafe { libc::clone(start, top, flags, (&raw mut child).cast()) })?;
+    // function call. Its stack is borrowed exclusively, and a page boundary is aligned enough. The
+    // futex outlives the kernel's write to it, which is what ends the loop.
+    let pid = check(unsafe { libc::clone(start, top, flags, argument, none, none, futex) })?;
+    while shares_memory.load(Ordering::Acquire) != 0 {
+        // SAFETY: the kernel only reads the futex. With no timeout and no signal handler, the call
+        // fails, and so writes the shared `errno`, only if the child has already let go.
+        unsafe { libc::syscall(libc::SYS_futex, futex, libc::FUTEX_WAIT, 1, none) };
+    }
     Ok(Pid::from_raw(pid as i32))
 }
 

@@ -1,6 +1,6 @@
-//! The watchdog, which is init's main loop: it reaps children, answers the seccomp listener, and
-//! measures the process tree against its limits. Whatever ends the call is recorded here, as it
-//! happens.
+//! The watchdog, which is init's main loop: it reaps children, answers the seccomp listener, serves
+//! the pipes, and measures the process tree against its limits. Whatever ends the call is recorded
+//! here, as it happens.
 
 mod cpu;
 mod listener;
@@ -20,6 +20,8 @@ use rustix::io::Errno;
 use rustix::process::{WaitOptions, WaitStatus, wait};
 
 use crate::call_sandbox::CallSandbox;
+use crate::capture::Streams;
+use crate::descriptors::next_fd;
 use crate::egress::PortForwarder;
 use crate::error::{Fault, Step};
 use crate::launch::Launched;
@@ -48,6 +50,7 @@ pub fn run(
     config: &SlotConfig,
     sandbox: &CallSandbox,
     program: &Launched,
+    mut streams: Option<&mut Streams>,
     mut forwarder: Option<&mut PortForwarder>,
 ) -> Result<WatchdogResult, Fault> {
     let started = Instant::now();
@@ -83,8 +86,10 @@ pub fn run(
     let ending = loop {
         let until = deadline.map_or(sampler.due(), |deadline| deadline.min(sampler.due()));
         let egress_listeners = forwarder.iter().flat_map(|forwarder| forwarder.listeners());
+        let pipes = streams.iter().flat_map(|streams| streams.awaited());
+        let more = egress_listeners.map(reading).chain(pipes);
         let [child_exited, syscall_waiting, supervisor_readable] =
-            wait_for(&mut sources, egress_listeners, until).step("wait")?;
+            wait_for(&mut sources, more, until).step("wait")?;
         if let Some(forwarder) = &forwarder {
             forwarder.forward_pending();
         }
@@ -99,6 +104,13 @@ pub fn run(
             child_exits.read_signal().step("watch children")?;
         }
         children.reap().step("reap")?;
+        // After the reaping, so that all that an ended program wrote is collected.
+        if let Some(streams) = &mut streams {
+            streams.pump().step("serve the program's pipes")?;
+            if streams.is_over_limit() {
+                break Ending::Exceeded(Resource::Output);
+            }
+        }
         if let Some(status) = children.status {
             break match status.terminating_signal() {
                 Some(libc::SIGXFSZ) if !listener.sent_file_size_signal => {
@@ -110,7 +122,10 @@ pub fn run(
             };
         }
         let now = Instant::now();
-        if supervisor_readable && prestarted && activate(config, sandbox).is_ok() {
+        if supervisor_readable
+            && prestarted
+            && activate(config, sandbox, streams.as_deref_mut()).is_ok()
+        {
             prestarted = false;
             deadline = from_now();
         } else if supervisor_readable {
@@ -126,9 +141,12 @@ pub fn run(
         }
     };
 
-    if !children.all_reaped {
+    // Nobody reads what an unused prestarted program left, so its descriptors would stay in flight.
+    if !prestarted {
+        let (kept, files) = streams.as_deref().map(Streams::files).unwrap_or_default();
+        let fds = [vec![sandbox.scratch.as_fd()], files].concat();
         // Ignore an error: the supervisor may have exited, and the processes must still be killed.
-        let _ = wire::send(&config.socket, &Report::Closing, &[]);
+        let _ = wire::send(&config.socket, &Report::Closing(kept), &fds);
     }
     let exceeded = sampler
         .finish(children.all_reaped)
@@ -154,8 +172,12 @@ pub fn run(
 /// Receives the call of a prestarted program, and writes the call's files. The program has already
 /// had access to its scratch space, so a path there may be a symlink or already exist. That file is
 /// then not written, which harms only the program.
-fn activate(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<()> {
-    let (Activate(files), _) = wire::receive(&config.socket)?;
+fn activate(
+    config: &SlotConfig,
+    sandbox: &CallSandbox,
+    streams: Option<&mut Streams>,
+) -> io::Result<()> {
+    let (Activate(files), fds) = wire::receive(&config.socket)?;
     for (path, content) in files {
         let path = Path::new(&path)
             .strip_prefix(&sandbox.root)
@@ -163,23 +185,29 @@ fn activate(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<()> {
         let _ =
             scratch::create(&sandbox.scratch, path).and_then(|mut file| file.write_all(&content));
     }
+    if let Some(streams) = streams {
+        streams.set_input(next_fd(&mut fds.into_iter())?);
+    }
     wire::send(&config.socket, &Report::Activated, &[])
 }
 
-/// Waits until `until`, or until any of `sources` or `more` is readable. Returns which of `sources`
-/// are readable.
+fn reading(source: BorrowedFd) -> PollFd {
+    PollFd::new(source, PollFlags::POLLIN)
+}
+
+/// Waits until `until`, or until any of `sources` is readable or any of `more` is ready. Returns
+/// which of `sources` are readable.
 ///
 /// A source that has hung up with nothing to read is removed. The seccomp listener hangs up as the
 /// last process begins to exit, and init would otherwise spin until it could reap that process.
 fn wait_for<'a, 'b, const N: usize>(
     sources: &mut [Option<BorrowedFd<'a>>; N],
-    more: impl Iterator<Item = BorrowedFd<'b>>,
+    more: impl Iterator<Item = PollFd<'b>>,
     until: Instant,
 ) -> io::Result<[bool; N]> {
-    let reading = |source| PollFd::new(source, PollFlags::POLLIN);
     let mut polled: Vec<_> = sources.iter().copied().flatten().map(reading).collect();
     for source in more {
-        polled.push(reading(source));
+        polled.push(source);
     }
     let timeout = until.saturating_duration_since(Instant::now());
     match ppoll(&mut polled, Some(timeout.into()), None) {

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandbox_runner::{
-    CallOptions, Capture, Captured, Ending, Error, Finished, Outcome, Pipes, Resource, Running,
-    Scratch, StartError,
+    CallOptions, Captured, Ending, Error, Finished, Outcome, Pipes, Resource, Running, Scratch,
+    StartError,
 };
 use serde::Serialize;
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -16,7 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::invocation::Invocation;
-use super::program::Program;
+use super::program::{MAX_STDERR, Program};
 use super::sandboxes::Protection;
 use super::state::State;
 use super::{outputs, verdict, view};
@@ -33,8 +33,6 @@ use crate::exec::definition::Definition;
 use crate::exec::host::Host;
 use crate::result::{Code, Denied, Failure, Isolation, Source, Usage};
 
-/// How many bytes from the end of stderr a result includes.
-const MAX_STDERR: usize = 8 << 10;
 const MAX_METADATA: u64 = 16 << 10;
 
 /// The content of `$SKILL_CONTEXT`.
@@ -49,7 +47,6 @@ struct ContextFile<'a> {
 struct Started {
     running: Running,
     pipes: Pipes,
-    stdin: String,
 }
 
 /// The outer error means that the program did not start. The inner result is the verdict on one that did.
@@ -82,7 +79,7 @@ pub async fn run(
     let deadline = shorter_timeout.map(|timeout| Instant::now() + timeout);
     let (ended, nested) = exchange(started, attempt, &mut egress, deadline).await;
     observed.warnings.extend(protection.take_back().await);
-    let (mut finished, Captured { stdout, stderr }) = match ended {
+    let mut finished = match ended {
         Ok(ended) => ended,
         Err(error @ Error::Internal(_)) => return Ok(Err(verdict::from_runner_error(error))),
         Err(error) => return Err(verdict::from_runner_error(error)),
@@ -102,8 +99,16 @@ pub async fn run(
         mut outcome,
         isolation,
         scratch,
+        captured: Captured { stdout, stderr },
         ..
     } = finished;
+    let stdout = match stdout.read() {
+        Ok(stdout) => stdout,
+        Err(error) => {
+            let message = format!("cannot read the program's output: {error}");
+            return Ok(Err(Code::INTERNAL.because(message)));
+        }
+    };
     let scratch = Arc::new(scratch);
     if let Some(state) = state {
         save_state(state, skill, &scratch, &mut outcome, &mut observed.warnings).await;
@@ -193,7 +198,6 @@ async fn start(
         call: &attempt.context,
         timeout_ms: timeout.as_millis() as u64,
     });
-    let mut stdin = String::new();
     // Without namespaces, the sandbox's private folders are under a `root` that is only known now.
     let call = |root: &str| {
         let mut document = Cow::Borrowed(&attempt.input.document);
@@ -202,8 +206,10 @@ async fn start(
         }
         let too_long = |failure: Failure| Error::Program(StartError::Other(failure.message));
         let invocation = Invocation::new(attempt.skill, &document, root).map_err(too_long)?;
-        stdin = invocation.stdin;
-        let mut call = program.call(attempt.skill, &invocation.arguments, &egress.env, root);
+        let mut call = program.call(attempt.skill, &invocation.arguments, egress, root);
+        if let Some(capture) = &mut call.capture {
+            capture.stdin = invocation.stdin.into();
+        }
         call.files.push((
             [root, view::CONTEXT].concat().into(),
             context.as_bytes().into(),
@@ -212,35 +218,23 @@ async fn start(
     };
     let host_files = files.host.iter().map(|(_, path)| path.clone()).collect();
     let (running, pipes, protection) = program.pool.start(options, host_files, call).await?;
-    let started = Started {
-        running,
-        pipes,
-        stdin,
-    };
-    Ok((started, protection))
+    Ok((Started { running, pipes }, protection))
 }
 
-/// Feeds the program, reads its output and serves its own calls, until it ends or is stopped.
+/// Serves the program's connections and its own calls, until it ends or is stopped.
 async fn exchange(
-    Started {
-        running,
-        mut pipes,
-        stdin,
-    }: Started,
+    Started { running, mut pipes }: Started,
     attempt: &Attempt<'_>,
     egress: &mut Egress,
     deadline: Option<Instant>,
-) -> (Result<(Finished, Captured), Error>, NestedCalls) {
+) -> (Result<Finished, Error>, NestedCalls) {
     let cancel = attempt.interrupt.cancel;
     egress.open(&mut pipes);
-    let capture = Capture {
-        stdin: stdin.as_bytes(),
-        stdout: attempt.skill.granted.limits.amount(Limit::Output) as usize,
-        // The extra bytes are masked and then dropped, so that no part of a secret begins the text that is kept.
-        stderr: MAX_STDERR + egress.mask.max_length(),
+    let stop = async {
+        cancel.run_until_cancelled(clock::until(deadline)).await;
+        Ending::Cancelled
     };
-    let stop = async { _ = cancel.run_until_cancelled(clock::until(deadline)).await };
-    let exchange = running.exchange(pipes, capture, stop);
+    let exchange = running.wait(stop);
     let Some(requests) = egress.api_requests.take() else {
         return (exchange.await, NestedCalls::default());
     };

@@ -92,6 +92,7 @@ impl Command {
                     .map_or_else(|| [root, self.layout.home].concat().into(), OsString::from),
                 files: environment::files(root),
                 timeout,
+                capture: None,
             })
         };
         let options = CallOptions {

@@ -55,7 +55,7 @@ impl Process {
         };
         let call = |root: &str| {
             let arguments = Invocation::constant_arguments(skill, root);
-            self.0.call(skill, &arguments, &egress.env, root)
+            self.0.call(skill, &arguments, &egress, root)
         };
         self.0.pool.prestart(call).await;
     }

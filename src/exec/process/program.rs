@@ -3,18 +3,22 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use sandbox_runner::{Call, Node, Spec, StartError, Stream, View};
+use sandbox_runner::{Call, Capture, Node, Spec, StartError, Stream, View};
 
 use super::sandboxes::Sandboxes;
 use super::view::{self, Layout};
 use super::{environment, script};
 use crate::base::limits::Limit;
+use crate::broker::Egress;
 use crate::exec::definition::Definition;
 use crate::exec::files::paths;
 use crate::exec::host::Host;
 use crate::manifest::Source;
 use crate::policy::granted::Granted;
 use crate::result::{Code, Failure};
+
+/// How many bytes from the end of stderr a result includes.
+pub const MAX_STDERR: usize = 8 << 10;
 
 pub struct Program {
     /// The first words of its command line: its interpreter, if it needs one, and its path.
@@ -44,13 +48,12 @@ impl Program {
         })
     }
 
-    /// The runner's call, for a sandbox whose private folders are under `root`. `egress_env` has the variables of the
-    /// skill's secrets and clients.
+    /// The runner's call, for a sandbox whose private folders are under `root`. Its stdin is still empty.
     pub fn call(
         &self,
         skill: &Definition,
         arguments: &[String],
-        egress_env: &[(OsString, OsString)],
+        egress: &Egress,
         root: &str,
     ) -> Call {
         let cwd = if skill.manifest().output.cwd {
@@ -64,7 +67,7 @@ impl Program {
             .flatten()
             .map(|word| view::rebase(root, word));
         let mut env = self.env(skill, root);
-        env.extend(egress_env.iter().cloned());
+        env.extend(egress.env.iter().cloned());
         Call {
             argv: start
                 .chain(arguments.iter().cloned())
@@ -74,6 +77,12 @@ impl Program {
             cwd: [root, cwd].concat().into(),
             files: environment::files(root),
             timeout: skill.granted.limits.time(Limit::Timeout),
+            capture: Some(Capture {
+                stdin: Vec::new(),
+                stdout: skill.granted.limits.amount(Limit::Output),
+                // The extra bytes are masked and then dropped, so that no part of a secret begins the text that is kept.
+                stderr: (MAX_STDERR + egress.mask.max_length()) as u64,
+            }),
         }
     }
 
