@@ -17,6 +17,9 @@ pub struct StepOutcome {
     pub result: CallResult,
     /// Whether the call did, or may have done, work that must not be done twice.
     pub must_not_repeat: bool,
+    /// Whether a later run of the flow could finish an undo that this call left undone: the call is that undo, or a
+    /// flow with such an undo.
+    pub is_unfinished: bool,
 }
 
 pub struct Hooks<Call, Save, Stop> {

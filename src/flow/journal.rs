@@ -23,6 +23,9 @@ pub struct Journal {
     /// The flow's failure, set when the flow begins to undo its steps.
     #[serde(rename = "ending")]
     pub ending: Option<Failure>,
+    /// The ids of the failed steps that are flows with an unfinished undo.
+    #[serde(rename = "unfinished", skip_serializing_if = "BTreeSet::is_empty")]
+    pub unfinished: BTreeSet<String>,
 }
 
 /// The failure as the journal holds it. One whose outcome is unknown still says so after its details are removed.

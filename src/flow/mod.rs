@@ -8,6 +8,7 @@ mod routing;
 mod run;
 mod running;
 mod state;
+mod undo;
 mod values;
 
 pub use hooks::{Hooks, StepCall, StepOutcome};

@@ -18,8 +18,10 @@ pub struct Report {
     /// Whether the flow did work that must not be done twice, and did not undo it.
     pub must_not_repeat: bool,
     /// The journal from which a later run could resume. There is none once a step was undone, an outcome is unknown, or
-    /// a failure's route did work that must not be repeated.
+    /// a failure's route did work that must not be repeated, unless the flow is unfinished.
     pub resume_from: Option<Journal>,
+    /// Whether the flow has failed for good, and a later run could finish undoing it.
+    pub is_unfinished: bool,
 }
 
 impl RunState<'_> {
@@ -28,6 +30,10 @@ impl RunState<'_> {
         let mut warnings = Vec::new();
         let root_failure = self.routing.root_failure();
         let mut is_unknown = false;
+        let is_unfinished = answer.is_err()
+            && !(self.unfinished_undos.is_empty() && self.journal.unfinished.is_empty());
+        // A later run must then take the same routes, so it keeps every failure.
+        let must_replay = self.is_inconclusive || is_unfinished;
         for &index in &self.plan.order {
             let id = &self.plan.steps[index].id.value;
             let state = self.routing.state(index);
@@ -52,7 +58,12 @@ impl RunState<'_> {
                     warnings.push(format!("the step {id} failed too: {}", short(failure)));
                 }
                 is_unknown |= failure.is_outcome_unknown();
-                if !self.is_inconclusive {
+                if failure.is_outcome_unknown() && self.plan.steps[index].undo.is_some() {
+                    warnings.push(format!(
+                        "the step {id} may have done its work, and was not undone"
+                    ));
+                }
+                if !must_replay {
                     self.journal.failures.remove(id);
                     self.journal.begun.remove(id);
                 }
@@ -67,6 +78,9 @@ impl RunState<'_> {
             }
             steps.push(StepResult {
                 undo: undo.map(|undo| Box::new(StepResult::new(id, undo))),
+                unfinished: is_unfinished
+                    && (self.unfinished_undos.contains(&index)
+                        || self.journal.unfinished.contains(id)),
                 ..StepResult::new(id, result)
             });
         }
@@ -78,8 +92,10 @@ impl RunState<'_> {
                 .next()
                 .is_some()
         });
-        let is_over =
-            !self.is_inconclusive && (self.journal.ending.is_some() || is_unknown || is_committed);
+        if is_unfinished {
+            warnings.push("to finish undoing, make the same call again".into());
+        }
+        let is_over = !must_replay && (self.journal.ending.is_some() || is_unknown || is_committed);
         let handler = root_failure.and_then(|failed| {
             self.values.results[self.routing.last_success(Some(failed))?].as_ref()
         });
@@ -109,6 +125,7 @@ impl RunState<'_> {
             results: others.chain(deciding_result).collect(),
             must_not_repeat: !self.unrepeatable.is_empty(),
             resume_from: (!is_over).then_some(self.journal),
+            is_unfinished,
         }
     }
 }
@@ -127,6 +144,7 @@ impl StepResult {
                 .map(|_| result.execution_id.clone()),
             deduplicated: result.deduplicated,
             undo: None,
+            unfinished: false,
         }
     }
 }

@@ -40,7 +40,9 @@ where
                 .await
             {
                 Ok(Some(call)) => {
-                    let input = call.step.undo.as_ref().map(|_| call.input.clone());
+                    let undo = call.step.undo.as_ref();
+                    let undo_needs_input = undo.is_some_and(|undo| undo.input.is_none());
+                    let input = undo_needs_input.then(|| call.input.clone());
                     let outcome = (hooks.call)(call);
                     running.push(async move { (step, input, outcome.await) });
                 }
@@ -48,6 +50,7 @@ where
                 Err(failure) => {
                     let outcome = StepOutcome {
                         must_not_repeat: failure.is_outcome_unknown(),
+                        is_unfinished: false,
                         result: CallResult::from_failure(failure),
                     };
                     running

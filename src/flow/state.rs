@@ -1,4 +1,4 @@
-//! The state of one run of a flow, and how it changes as each step begins, ends or is undone.
+//! The state of one run of a flow, and how it changes as each step begins or ends.
 
 use std::collections::BTreeSet;
 
@@ -38,11 +38,15 @@ pub struct RunState<'a> {
     /// Whether such a repeated call was refused before it reached the claim. The step's outcome is then unknown, so the
     /// flow must neither undo anything nor discard its journal.
     pub is_inconclusive: bool,
-    /// The steps that succeeded, in that order, with their inputs if they can be undone.
-    succeeded: Vec<(Index, Option<Json>)>,
+    /// The steps that succeeded and have an undo, in that order. Each has its input, if the undo gets that.
+    pub undoable: Vec<(Index, &'a Action, Option<Json>)>,
     /// The steps whose work must not be done twice, and has not been undone.
     pub unrepeatable: Vec<Index>,
     pub undone: Vec<(Index, CallResult)>,
+    /// The steps whose undo failed, and can be tried again in a later run.
+    pub unfinished_undos: Vec<Index>,
+    /// The journal's `unfinished` steps, as an earlier run left them.
+    pub unfinished_earlier: BTreeSet<String>,
     held_bytes: usize,
     /// Why the flow stopped, if not because a step failed.
     stopped: Option<Failure>,
@@ -56,8 +60,10 @@ impl<'a> RunState<'a> {
             values: Values::new(plan, input),
             begun_earlier: journal.begun.clone(),
             is_inconclusive: false,
+            unfinished_earlier: journal.unfinished.clone(),
             journal,
-            succeeded: Vec::new(),
+            undoable: Vec::new(),
+            unfinished_undos: Vec::new(),
             unrepeatable: Vec::new(),
             undone: Vec::new(),
             held_bytes: 0,
@@ -99,31 +105,34 @@ impl<'a> RunState<'a> {
             save(&self.journal).await?;
         }
         let step = &self.plan.steps[index];
-        let cause = self
-            .routing
-            .cause(index)
-            .and_then(|failed| self.failure(failed));
         if let Some(failure) = self.journal.failures.get(&step.id.value) {
             return Err(failure.clone());
-        } else if step
-            .when
-            .as_ref()
-            .is_some_and(|when| !self.values.holds(&when.value, cause))
+        }
+        if let Some(when) = &step.when
+            && !self.values.holds(&when.value, self.cause(index))
         {
             return Ok(None);
         }
-        let input = self
-            .input(step, &step.action, cause)?
-            .unwrap_or_else(|| Json::new(serde_json::json!({})));
-        Ok(Some(StepCall {
-            step,
-            action: &step.action,
-            input,
-            is_undo: false,
-        }))
+        self.step_call(index).map(Some)
     }
 
-    fn input(
+    pub fn step_call(&self, index: Index) -> Result<StepCall<'a>, Failure> {
+        let step = &self.plan.steps[index];
+        let input = self.input(step, &step.action, self.cause(index))?;
+        Ok(StepCall {
+            step,
+            action: &step.action,
+            input: input.unwrap_or_else(|| Json::new(serde_json::json!({}))),
+            is_undo: false,
+        })
+    }
+
+    /// The failure whose route led to the step.
+    fn cause(&self, step: Index) -> Option<&Failure> {
+        self.failure(self.routing.cause(step)?)
+    }
+
+    pub fn input(
         &self,
         step: &Step,
         action: &Action,
@@ -147,6 +156,7 @@ impl<'a> RunState<'a> {
         StepOutcome {
             result,
             must_not_repeat,
+            is_unfinished,
         }: StepOutcome,
         save: impl Fn(&Journal) -> Saved,
     ) {
@@ -174,10 +184,15 @@ impl<'a> RunState<'a> {
             }
             None => {
                 self.routing.succeed(step);
-                self.succeeded.push((step, input));
+                if let Some(undo) = &self.plan.steps[step].undo {
+                    self.undoable.push((step, undo, input));
+                }
             }
             Some(failure) => {
                 self.routing.fail(step, failure);
+                if is_unfinished {
+                    self.journal.unfinished.insert(id.clone());
+                }
                 self.journal
                     .failures
                     .insert(id.clone(), without_large_details(failure));
@@ -223,61 +238,5 @@ impl<'a> RunState<'a> {
         let checked = schema.map_or(Ok(()), |schema| schema.check(&payload));
         checked.map_err(|problems| invalid(format!("is not valid: {}", problems[0])))?;
         Ok(payload)
-    }
-
-    /// Undoes the steps that succeeded, the last first. An undo that fails does not keep the others from being tried.
-    pub async fn undo<
-        Called: Future<Output = StepOutcome>,
-        Saved: Future<Output = Result<(), Failure>>,
-    >(
-        &mut self,
-        failure: &Failure,
-        call: impl Fn(StepCall<'a>) -> Called,
-        save: impl Fn(&Journal) -> Saved,
-    ) {
-        let steps = &self.plan.steps;
-        let succeeded = self.succeeded.iter().rev().filter_map(|(index, input)| {
-            Some((*index, steps[*index].undo.as_ref()?, input.as_ref()?))
-        });
-        let succeeded = Vec::from_iter(succeeded);
-        if succeeded.is_empty() {
-            return;
-        }
-        self.journal.ending = Some(without_large_details(failure));
-        // The journal is saved first. Otherwise a later run could take an undone step for one whose work still stands.
-        let saved = save(&self.journal).await;
-        for (index, action, input) in succeeded {
-            let default_input = || {
-                let payload = self.values.results[index]
-                    .as_ref()
-                    .and_then(|result| result.payload.as_ref());
-                let text = format!(
-                    r#"{{"input":{input},"payload":{}}}"#,
-                    crate::base::json::to_string(&payload)
-                );
-                Json::parse(text.as_bytes(), usize::MAX)
-                    .map_err(|reason| Code::INVALID_INPUT.because(format!("the input {reason}")))
-            };
-            let input = saved.clone().and_then(|()| {
-                self.input(&steps[index], action, Some(failure))?
-                    .map_or_else(default_input, Ok)
-            });
-            let result = match input {
-                Ok(input) => {
-                    call(StepCall {
-                        step: &steps[index],
-                        action,
-                        input,
-                        is_undo: true,
-                    })
-                    .await
-                    .result
-                }
-                Err(failure) => CallResult::from_failure(failure),
-            };
-            self.unrepeatable
-                .retain(|step| *step != index || result.error.is_some());
-            self.undone.push((index, result));
-        }
     }
 }

@@ -12,7 +12,7 @@ use super::nesting::Pins;
 use super::report::{Ran, Report};
 use super::request::Request;
 use super::resolve::Resolved;
-use super::steps::Steps;
+use super::steps::{Steps, has_run};
 use super::{authorize, claim, pins};
 use crate::base::id::{SkillName, VersionSelector};
 use crate::base::{clock, json};
@@ -20,7 +20,7 @@ use crate::exec::{Definition, Input};
 use crate::flow::{self, Hooks, Journal};
 use crate::policy::Grants;
 use crate::registry::{Choice, Resolution, Skill, Work};
-use crate::result::{Code, Effect, Failure};
+use crate::result::{Code, Effect, Failure, Source};
 use crate::store::key_of;
 
 /// How far a flow with a claim has come. It is stored in the claim.
@@ -29,7 +29,7 @@ struct Progress {
     /// The `execution_id` of the flow's first run. Its steps' idempotency keys are made from that.
     #[serde(rename = "run")]
     first_run: String,
-    /// When the first run began.
+    /// When the first run began, by [`store_time`].
     #[serde(rename = "began")]
     began: i64,
     #[serde(rename = "version")]
@@ -111,8 +111,14 @@ impl Beginning {
         let requested = &resolved.primary.as_ref().unwrap_or(&skill).definition;
         let has_claim = report.lease.is_some() && claim::is_deduplicated(requested, call.request);
         let is_first_run = earlier.is_none();
-        let progress = has_claim
-            .then(|| earlier.unwrap_or_else(|| Progress::new(call, &skill.definition, &pins)));
+        let progress = match earlier {
+            _ if !has_claim => None,
+            Some(earlier) => Some(earlier),
+            None => {
+                let began = store_time(call).await?;
+                Some(Progress::new(call, &skill.definition, &pins, began))
+            }
+        };
         Ok(Self {
             skill,
             pins,
@@ -150,7 +156,8 @@ impl Beginning {
         let hooks = Hooks {
             call: |order| steps.make(order),
             save_journal: |journal: &Journal| {
-                save(call, progress.map(|progress| progress.to_json(journal)))
+                let progress = progress.map(|progress| progress.to_json(journal));
+                save(call, progress, journal.ending.is_some().then_some(&steps))
             },
             stop_reason: || steps.stop(),
         };
@@ -172,10 +179,10 @@ impl Beginning {
 }
 
 impl Progress {
-    fn new(call: &Call, flow: &Definition, pins: &Pins) -> Self {
+    fn new(call: &Call, flow: &Definition, pins: &Pins, began: i64) -> Self {
         Self {
             first_run: call.execution_id.clone(),
-            began: clock::now(),
+            began,
             version: flow.version().clone(),
             digest: key_of(&flow.source.document.text),
             pins: pins::versions(pins),
@@ -191,16 +198,31 @@ impl Progress {
     }
 }
 
+/// The time by which the claims of a flow's steps expire. No jump of the wall clock changes it.
+async fn store_time(call: &Call<'_>) -> Result<i64, Failure> {
+    let store = call.supervisor.required_store()?;
+    Ok(store.read(|tx| tx.now()).await?.earliest)
+}
+
 /// Saves the flow's progress in its claim, without an fsync. The next step's claim is written durably, which flushes
-/// this write too.
-async fn save(call: &Call<'_>, progress: Option<String>) -> Result<(), Failure> {
+/// this write too. `undoing` is given if the flow's undos depend on this write.
+async fn save(
+    call: &Call<'_>,
+    progress: Option<String>,
+    undoing: Option<&Steps<'_>>,
+) -> Result<(), Failure> {
     let (Some(progress), Some(store)) = (progress, call.supervisor.store()?) else {
         return Ok(());
     };
-    let id = call.execution_id.clone();
-    store
-        .write(move |tx| tx.change_claims(&id, |claim| claim.progress = Some(progress)))
-        .await
+    let write = || {
+        let id = call.execution_id.clone();
+        let progress = progress.clone();
+        store.write(move |tx| tx.change_claims(&id, |claim| claim.progress = Some(progress)))
+    };
+    match undoing {
+        Some(steps) => steps.undo_time.persist(write, Result::is_err).await,
+        None => write().await,
+    }
 }
 
 /// The version of the flow that the earlier run began with, if that can go on.
@@ -223,7 +245,7 @@ async fn resume(
     };
     let supervisor = call.supervisor;
     let key_age = clock::millis(supervisor.host.config()?.results.key_age);
-    if clock::now() > earlier.began + key_age - key_age / 16 {
+    if store_time(call).await? > earlier.began + key_age - key_age / 16 {
         return Err(cannot_resume("its steps' results are no longer kept"));
     }
     let mut flow = resolved.clone();
@@ -258,7 +280,7 @@ async fn resume(
 fn summarize(mut report: flow::Report, has_claim: bool) -> Ran {
     // With a claim, a repeat goes on where this run stopped. Without one, it would begin again.
     let can_repeat = if has_claim {
-        report.resume_from.is_some()
+        report.resume_from.is_some() && !report.is_unfinished
     } else {
         !report.must_not_repeat
     };
@@ -268,11 +290,12 @@ fn summarize(mut report: flow::Report, has_claim: bool) -> Ran {
     });
     let mut ran = Ran::new(answer);
     let failure = ran.answer.as_ref().err();
-    ran.must_not_repeat = !can_repeat || failure.is_none_or(Failure::is_skills_final_answer);
-    if report
-        .results
-        .iter()
-        .any(|step| step.effect.has_started() || step.deduplicated)
+    let is_final = !can_repeat || failure.is_none_or(Failure::is_skills_final_answer);
+    ran.must_not_repeat = is_final && !report.is_unfinished;
+    // A skill's error shows that one has run, even if it was a step's precheck, or a step of an earlier run. The error
+    // must not pass for a refusal of ours.
+    if report.results.iter().any(has_run)
+        || failure.is_some_and(|failure| failure.source == Source::Skill)
     {
         ran.effect = Effect::of_started(failure);
         ran.starts = 1;

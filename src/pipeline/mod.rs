@@ -31,6 +31,7 @@ mod sandbox;
 mod steps;
 mod supervisor;
 mod trial;
+mod undo_time;
 
 pub use authenticate::{Authenticated, authenticate, authenticate_blocking};
 pub use report::Report;

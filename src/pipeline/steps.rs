@@ -1,22 +1,17 @@
 //! Makes the calls that a running flow asks for. Each goes through the whole pipeline.
 
-use std::sync::OnceLock;
-use std::time::Duration;
-
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::call::Call;
 use super::nesting::Pins;
 use super::request::{Request, Target};
+use super::undo_time::UndoTime;
+use crate::base::limits::Limit;
 use crate::flow::{StepCall, StepOutcome};
 use crate::manifest::plan::{self, Action, Callee, Step};
 use crate::registry::{Flow, Skill};
 use crate::result::{CallResult, Code, Failure};
 use crate::store::key_of;
-
-/// How long a flow has to undo its steps, past any deadline.
-const UNDO_TIME: Duration = Duration::from_secs(60);
 
 /// What the steps of one run share.
 pub struct Steps<'a> {
@@ -27,7 +22,7 @@ pub struct Steps<'a> {
     request: Request,
     /// The `execution_id` of the flow's first run, if the flow has a claim.
     first_run: Option<&'a str>,
-    undo_deadline: OnceLock<Instant>,
+    pub undo_time: UndoTime,
 }
 
 impl<'a> Steps<'a> {
@@ -44,7 +39,7 @@ impl<'a> Steps<'a> {
             pins,
             request,
             first_run,
-            undo_deadline: OnceLock::new(),
+            undo_time: UndoTime::default(),
         }
     }
 
@@ -76,6 +71,10 @@ impl<'a> Steps<'a> {
         let is_idempotent = skill
             .as_ref()
             .is_ok_and(|skill| skill.definition.manifest().idempotent);
+        let timeout = skill
+            .as_ref()
+            .ok()
+            .and_then(|skill| skill.definition.granted.limits.time(Limit::Timeout));
         let target = match skill {
             // Resolve it by name again, so that it runs with its current grants.
             Ok(skill) if skill.definition.published.is_some() => {
@@ -99,21 +98,32 @@ impl<'a> Steps<'a> {
         nesting.step = Some(step.id.value.clone());
         nesting.timeout = action.timeout;
         nesting.retry = action.retry.as_ref().map(|retry| retry.value);
-        let mut cancel = self.call.cancel.clone();
-        if is_undo && !nesting.is_undo {
-            // An undo runs even if the flow was cancelled or is overdue.
-            cancel = CancellationToken::new();
+        let result = if is_undo {
             nesting.is_undo = true;
-            nesting.deadline = Some(
-                *self
-                    .undo_deadline
-                    .get_or_init(|| Instant::now() + UNDO_TIME),
-            );
-        }
-        answer(
-            self.call.make(target, &request, cancel).await,
-            is_idempotent,
-        )
+            nesting.deadline = Some(self.undo_time.deadline(timeout.unwrap_or_default()));
+            self.undo(target, &request).await
+        } else {
+            let cancel = self.call.cancel.clone();
+            self.call.make(target, &request, cancel).await
+        };
+        let mut outcome = answer(result, is_idempotent);
+        outcome.is_unfinished |=
+            is_undo && self.first_run.is_some() && can_be_tried_again(&outcome);
+        outcome
+    }
+
+    /// An undo runs even if the flow was cancelled, and waits out a refusal that will pass.
+    async fn undo(&self, target: Target, request: &Request) -> CallResult {
+        let make = || {
+            self.call
+                .make(target.clone(), request, CancellationToken::new())
+        };
+        let was_refused = |result: &CallResult| {
+            !has_run(result)
+                && result.fallback.is_none()
+                && result.is_any(&[Code::BUSY, Code::STORE_UNAVAILABLE])
+        };
+        self.undo_time.persist(make, was_refused).await
     }
 
     fn skill(&self, action: &Action) -> Result<&Skill, Failure> {
@@ -149,6 +159,20 @@ impl<'a> Steps<'a> {
     }
 }
 
+/// Whether the step's skill ran, in this call or in the one that it repeats.
+pub fn has_run(step: &CallResult) -> bool {
+    step.effect.has_started() || step.deduplicated
+}
+
+/// Whether the call failed, and making it again is safe and may help.
+fn can_be_tried_again(outcome: &StepOutcome) -> bool {
+    let Some(failure) = &outcome.result.error else {
+        return false;
+    };
+    let is_final = has_run(&outcome.result) && failure.is_skills_final_answer();
+    !outcome.must_not_repeat && !is_final
+}
+
 /// Works out whether a step's call left work that must not be done twice.
 fn answer(mut result: CallResult, is_idempotent: bool) -> StepOutcome {
     // For a step that is itself a flow: whether one of its own steps succeeded and was not undone.
@@ -175,6 +199,7 @@ fn answer(mut result: CallResult, is_idempotent: bool) -> StepOutcome {
         .is_some_and(|fallback| fallback.skill_id.is_some());
     StepOutcome {
         must_not_repeat: (has_worked && !is_idempotent) || has_fallback_skill,
+        is_unfinished: result.steps.iter().any(|step| step.unfinished),
         result,
     }
 }

@@ -22,6 +22,10 @@ pub struct Failure {
     /// Whether the call used all of its attempts. This is the last attempt's error.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retries_exhausted: bool,
+    /// Set on a skill's own error that ends a flow, if the sandbox cannot tell whether another step did its work. A
+    /// skill can print any `details`, but cannot set this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub beside_unknown_outcome: bool,
     /// What happened. It can quote a skill, so escape it before showing it.
     pub message: String,
     /// What to do about it.
@@ -114,6 +118,7 @@ impl Code {
             source: Source::Sandbox,
             retryable: [Self::TIMEOUT, Self::BUSY, Self::DEVICE_UNAVAILABLE].contains(&self),
             retries_exhausted: false,
+            beside_unknown_outcome: false,
             message: message.into(),
             suggestion: None,
             details: None,
@@ -132,11 +137,13 @@ impl Failure {
         self.source == Source::Skill && self.level != Level::Transient
     }
 
-    /// Whether the call's work may have happened.
+    /// Whether the sandbox has found that the call's work may have happened. What a skill prints makes no difference.
     pub(crate) fn is_outcome_unknown(&self) -> bool {
-        self.details
-            .as_ref()
-            .is_some_and(|details| details["outcome"] == "unknown")
+        match (self.source, &self.details) {
+            (Source::Skill, _) => self.beside_unknown_outcome,
+            (Source::Sandbox, Some(details)) => details["outcome"] == "unknown",
+            (Source::Sandbox, None) => false,
+        }
     }
 
     /// Marks that the call's work may have happened, so that the call is not made again.
@@ -146,6 +153,7 @@ impl Failure {
             self.details = Some(Box::new(json!({"details": other})));
         }
         self.retryable = false;
+        self.beside_unknown_outcome = self.source == Source::Skill;
         self.detail("outcome", "unknown")
     }
 

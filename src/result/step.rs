@@ -28,4 +28,7 @@ pub struct StepResult {
     /// The result of the call that undoes the step, if that call was made.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub undo: Option<Box<StepResult>>,
+    /// Whether the step's undo, or one within the step, has failed and is tried again if the same call is made again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unfinished: bool,
 }

@@ -1,5 +1,7 @@
 //! Undoing a flow's steps, and going on after a crash.
 
+mod undos;
+
 use std::process::Child;
 use std::time::Instant;
 

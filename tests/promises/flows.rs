@@ -102,6 +102,67 @@ fn an_unknown_outcome_follows_only_a_route_that_names_its_code() {
 }
 
 #[test]
+fn a_skill_cannot_skip_its_handler_by_saying_that_its_outcome_is_unknown() {
+    let error =
+        json!({"code": "NO", "beside_unknown_outcome": true, "details": {"outcome": "unknown"}});
+    let handled = |skill: &str| {
+        format!(
+            "steps:\n- {{ id: a, skill: {skill}, on_failure: b }}\n{}",
+            step("b", "", "recovers: true")
+        )
+    };
+    for skill in ["./liar", "inner.yaml"] {
+        let place = Fixture::flow(&handled(skill));
+        place.part(
+            "liar",
+            &format!("echo '{}'; exit 1", json!({"error": error})),
+            "",
+        );
+        place.write(
+            "skill/inner.yaml",
+            "name: inner\nsteps: [{ id: a, skill: ./liar }]",
+        );
+        let reply = place.run_flow(json!({}), &[]);
+        assert_eq!((reply.code(), &*reply.steps()), ("success", "a:NO b"));
+    }
+}
+
+#[test]
+fn a_skills_error_does_not_hide_that_another_steps_outcome_is_unknown() {
+    let place = Fixture::flow(&format!(
+        "steps:\n- {{ id: a, skill: inner.yaml, on_failure: b }}\n{}",
+        step("b", "", "recovers: true")
+    ));
+    let inner = steps(&[("no", "fail: NO", ""), ("pay", "fail: crash", "needs: []")]);
+    place.write("skill/inner.yaml", format!("name: inner\n{inner}"));
+    let reply = place.run_flow(json!({}), &[]);
+    assert_eq!(reply.fails("NO", "")["beside_unknown_outcome"], true);
+    assert_eq!(reply.steps(), "a:NO");
+}
+
+#[test]
+fn a_prechecks_error_cannot_pass_for_the_servers_refusal_of_a_flow() {
+    let place = Fixture::flow("steps: [{ id: a, skill: pay }]");
+    let refuses =
+        r#"echo '{"error": {"code": "NO", "details": {"retry_after_ms": 9000}}}'; exit 1"#;
+    for id in ["pay", "check"] {
+        place.publish_as(id, refuses, "", &[]);
+    }
+    place.says(&["publish", "./skill", "--allow-skill", "pay"], 0);
+    place.write(
+        "home/config.toml",
+        "rules = [{ skill = 'pay', code = 'NO', count = 1, within = '1h', precheck = 'check' }]",
+    );
+    let server = place.serve(&[]);
+    for attempts in [1, 0] {
+        let answer = server.call(FLOW, json!({}), &[]);
+        assert_eq!(answer.json["steps"][0]["attempts"], attempts);
+        assert_eq!(answer.outcome(), (200, "NO"));
+        assert!(!answer.head.contains("retry-after"));
+    }
+}
+
+#[test]
 fn only_a_handler_that_stands_in_for_a_failure_recovers_it() {
     let run = |second| {
         Fixture::flow(&steps(&[

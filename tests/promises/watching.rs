@@ -186,6 +186,41 @@ fn a_breach_alerts_and_sends_the_calls_to_the_standby() {
 }
 
 #[test]
+fn a_store_error_leaves_no_standby_in_place_and_loses_no_record() {
+    needs!("sqlite");
+    let place = Fixture::empty();
+    place.publish("1.0.0", "echo 2", "id = spare", &[]);
+    let ids = ["one", "two"];
+    for id in ids {
+        let script = format!("grep -q fine && echo 1 && exit; {LATER}");
+        place.offer(id, &script, "");
+    }
+    let configure = |window: &str| {
+        let sla = format!("{{ availability = '99%', window = '{window}' }}");
+        let lines = ids.map(|id| format!("skills.{id} = {{ standby = 'spare', sla = {sla} }}\n"));
+        place.write("home/config.toml", lines.concat());
+    };
+    configure("1h");
+    let server = place.serve(&["skills"]);
+    let payloads = || ids.map(|id| server.call(id, json!("fine"), &[]).json["payload"].take());
+    let recorded = |kind| place.audit(&["--kind", kind]).len();
+    for id in ids.repeat(10) {
+        server.call(id, json!({}), &[]);
+    }
+    eventually(|| payloads() == [2, 2] && recorded("sla_breach") == 2);
+
+    place.sql(
+        "CREATE TRIGGER refuse BEFORE INSERT ON audit WHEN NEW.body ->> 'kind' = 'sla_restored'
+         BEGIN SELECT RAISE(ABORT, 'refused'); END",
+    );
+    configure("1ms");
+    eventually(|| payloads() == [1, 1]);
+    assert_eq!(recorded("sla_restored"), 0);
+    place.sql("DROP TRIGGER refuse");
+    eventually(|| recorded("sla_restored") == 2);
+}
+
+#[test]
 fn show_suggests_a_timeout_from_the_recorded_calls() {
     needs!("sqlite");
     let place = Fixture::with_versions(&["1.0.0"]);

@@ -292,6 +292,7 @@ fn skill_failure(code: &str, default_level: Level, message: &str, manifest: &Man
         source: Source::Skill,
         retryable: level == Level::Transient,
         retries_exhausted: false,
+        beside_unknown_outcome: false,
         message: text::shorten(message, MAX_MESSAGE_BYTES).into(),
         suggestion: suggestion
             .map(|suggestion| text::shorten(suggestion, MAX_MESSAGE_BYTES).into()),

@@ -3,15 +3,15 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::base::id::SkillId;
+use crate::base::id::{SkillId, SkillName};
+use crate::base::stats;
 use crate::base::sync::lock;
-use crate::base::{clock, stats};
 use crate::config::Config;
 use crate::exec::Definition;
 use crate::manifest::recovery::{Fraction, Sla};
@@ -35,17 +35,18 @@ type SharedWindow = Arc<Mutex<Window>>;
 #[derive(Default)]
 struct Window {
     /// When each call ended, and how many milliseconds it took if the skill answered it.
-    samples: VecDeque<(i64, Option<f32>)>,
+    samples: VecDeque<(Instant, Option<f32>)>,
     manifest_sla: Sla,
     /// The policy's cap on the length of the manifest's window.
     max_length: Duration,
     breach: Option<Breach>,
+    /// Whether the audit log's last word on this version is that it is in breach.
+    is_breach_recorded: bool,
 }
 
-#[derive(Clone, Copy)]
 struct Breach {
-    since: i64,
-    has_standby: bool,
+    since: Instant,
+    reason: String,
 }
 
 /// A version's calls through this server, within its window.
@@ -85,9 +86,10 @@ impl Slas {
         if window.samples.len() == MAX_SAMPLES {
             window.samples.pop_front();
         }
-        window
-            .samples
-            .push_back((clock::now(), answered.then_some(result.duration_ms as f32)));
+        window.samples.push_back((
+            Instant::now(),
+            answered.then_some(result.duration_ms as f32),
+        ));
     }
 
     pub fn summary(&self, id: &SkillId, version: String) -> Summary {
@@ -97,57 +99,84 @@ impl Slas {
             .unwrap_or_default()
     }
 
-    /// Records each breach that has begun or ended, and switches calls to or from the standby. This blocks.
+    /// Switches calls to or from each standby, and records each breach that has begun or ended. What fails is done by a
+    /// later evaluation. This blocks.
     pub fn evaluate(&self, supervisor: &Supervisor, config: &Config) -> Result<(), Failure> {
-        let now = clock::now();
+        let now = Instant::now();
         let windows = lock(&self.0).clone();
-        let mut changes = Vec::new();
+        let mut outcome = Ok(());
         for ((id, version), window) in windows {
             let given = config.skills.get(&id);
             let standby = given.and_then(|given| given.standby.clone());
             let configured = given.and_then(|given| given.sla);
-            if let Some(breach) = lock(&window).evaluate(configured, standby.is_some(), now) {
-                changes.push((id, version, breach, standby));
+            let reason = lock(&window).evaluate(configured, standby.is_some(), now);
+            let subject = Subject {
+                supervisor,
+                id: id.as_str(),
+                version: &version,
+            };
+            // This needs no store, so no error can leave a standby in place.
+            if reason.is_none() || standby.is_none() {
+                subject.set_standby(None);
+            }
+            // After an error, each further use of the store could wait as long.
+            if outcome.is_ok() {
+                outcome = subject.follow(&window, reason, standby);
             }
         }
         lock(&self.0).retain(|_, window| lock(window).is_in_use());
+        outcome
+    }
+}
 
-        let store = supervisor.required_store()?.database();
-        for (id, version, breach, standby) in changes {
-            let is_stable = store
-                .read(|tx| tx.aliases(id.as_str()))?
-                .is_none_or(|aliases| aliases.stable.to_string() == version);
-            let standby = if is_stable && breach.is_some() {
-                standby
-            } else {
-                None
-            };
-            supervisor
-                .registry
-                .standbys
-                .set(id.as_str(), &version, standby.clone());
-            let kind = if breach.is_some() {
-                Kind::SlaBreach
-            } else {
-                Kind::SlaRestored
-            };
-            let details =
-                json!({"reason": breach, "standby": standby.map(|name| name.to_string())});
-            store.write(|tx| {
-                tx.append(
-                    Record::new(kind, Record::OURSELVES)
-                        .about(id.as_str(), &version)
-                        .with(details),
-                )
-            })?;
+/// The version that is being evaluated.
+struct Subject<'a> {
+    supervisor: &'a Supervisor,
+    id: &'a str,
+    version: &'a str,
+}
+
+impl Subject<'_> {
+    fn set_standby(&self, standby: Option<SkillName>) {
+        let standbys = &self.supervisor.registry.standbys;
+        standbys.set(self.id, self.version, standby);
+    }
+
+    /// Brings the standby and the audit log in line with `breach`, which is the reason for one if there is one.
+    fn follow(
+        &self,
+        window: &SharedWindow,
+        breach: Option<String>,
+        configured_standby: Option<SkillName>,
+    ) -> Result<(), Failure> {
+        let store = self.supervisor.required_store()?.database();
+        let mut standby = None;
+        if breach.is_some() && configured_standby.is_some() {
+            let aliases = store.read(|tx| tx.aliases(self.id))?;
+            if aliases.is_none_or(|aliases| aliases.stable.to_string() == self.version) {
+                standby = configured_standby;
+            }
+            self.set_standby(standby.clone());
         }
+        if lock(window).is_breach_recorded == breach.is_some() {
+            return Ok(());
+        }
+        let kind = if breach.is_some() {
+            Kind::SlaBreach
+        } else {
+            Kind::SlaRestored
+        };
+        let details = json!({"reason": breach, "standby": standby.map(|name| name.to_string())});
+        let record = Record::new(kind, Record::OURSELVES).about(self.id, self.version);
+        store.write(|tx| tx.append(record.with(details)))?;
+        lock(window).is_breach_recorded = breach.is_some();
         Ok(())
     }
 }
 
 impl Window {
     fn is_in_use(&self) -> bool {
-        !self.samples.is_empty() || self.breach.is_some()
+        !self.samples.is_empty() || self.breach.is_some() || self.is_breach_recorded
     }
 
     fn summary(&self) -> Summary {
@@ -169,42 +198,34 @@ impl Window {
         }
     }
 
-    /// Returns `Some(Some(reason))` if a breach begins, and `Some(None)` if one ends. A version gets no samples while
-    /// its calls go to the standby, so such a breach ends after one window. An SLA that the operator has `configured`
-    /// replaces the manifest's.
+    /// Returns the reason why the version is in breach, if it is. A version gets no samples while its calls go to the
+    /// standby, so such a breach ends after one window. An SLA that the operator has `configured` replaces the
+    /// manifest's.
     fn evaluate(
         &mut self,
         configured: Option<Sla>,
         has_standby: bool,
-        now: i64,
-    ) -> Option<Option<String>> {
+        now: Instant,
+    ) -> Option<String> {
         let sla = configured.unwrap_or(self.manifest_sla);
         let mut length = sla.window.unwrap_or(DEFAULT_WINDOW);
         if configured.is_none() {
             length = length.min(self.max_length);
         }
-        let start = now - clock::millis(length);
+        let is_past = |time: Instant| now.saturating_duration_since(time) >= length;
         self.samples
-            .drain(..self.samples.partition_point(|(time, _)| *time <= start));
+            .drain(..self.samples.partition_point(|(time, _)| is_past(*time)));
         let reason = if sla != Sla::default() && self.samples.len() >= MIN_SAMPLES {
             breach_reason(&sla, &self.summary())
         } else {
             None
         };
-        match (self.breach, reason) {
-            (None, Some(reason)) => {
-                self.breach = Some(Breach {
-                    since: now,
-                    has_standby,
-                });
-                Some(Some(reason))
-            }
-            (Some(breach), None) if !breach.has_standby || breach.since <= start => {
-                self.breach = None;
-                Some(None)
-            }
-            _ => None,
+        match (&self.breach, reason) {
+            (None, Some(reason)) => self.breach = Some(Breach { since: now, reason }),
+            (Some(breach), None) if !has_standby || is_past(breach.since) => self.breach = None,
+            _ => {}
         }
+        self.breach.as_ref().map(|breach| breach.reason.clone())
     }
 }
 
@@ -234,52 +255,45 @@ fn breach_reason(sla: &Sla, summary: &Summary) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn window(sla: &str, samples: impl IntoIterator<Item = Option<f32>>) -> Window {
-        Window {
-            samples: samples.into_iter().map(|time| (1000, time)).collect(),
+    /// Whether a window with these samples is in breach at each of `seconds` after them, and why.
+    fn breaches<const N: usize>(
+        sla: &str,
+        samples: impl IntoIterator<Item = Option<f32>>,
+        has_standby: bool,
+        seconds: [u64; N],
+    ) -> [Option<String>; N] {
+        let start = Instant::now();
+        let mut window = Window {
+            samples: samples.into_iter().map(|time| (start, time)).collect(),
             manifest_sla: toml::from_str(sla).unwrap(),
             max_length: DEFAULT_WINDOW,
-            breach: None,
-        }
+            ..Window::default()
+        };
+        seconds.map(|later| window.evaluate(None, has_standby, start + Duration::from_secs(later)))
     }
 
     #[test]
-    fn a_breach_takes_enough_calls_and_is_told_once() {
+    fn a_breach_takes_enough_calls_and_ends_with_them() {
         assert_eq!(
-            window("p95 = '10ms'", [Some(99.0); 9]).evaluate(None, false, 1000),
-            None
+            breaches("p95 = '10ms'", [Some(99.0); 9], false, [0]),
+            [None]
         );
+        let with = |last| [Some(9.0); 19].into_iter().chain([last]);
         assert_eq!(
-            window(
-                "p95 = '10ms'",
-                [Some(9.0); 19].into_iter().chain([Some(99.0)])
-            )
-            .evaluate(None, false, 1000),
-            None
+            breaches("p95 = '10ms'", with(Some(99.0)), false, [0]),
+            [None]
         );
-        let mut failing = window(
-            "availability = '99.9%'",
-            [Some(9.0); 19].into_iter().chain([None]),
-        );
+        let reason = Some("it answered 95.0% of 20 calls, and should 99.9%".to_owned());
         assert_eq!(
-            failing.evaluate(None, false, 1000),
-            Some(Some(
-                "it answered 95.0% of 20 calls, and should 99.9%".into()
-            ))
-        );
-        assert_eq!(
-            [2000, 301_000, 302_000].map(|now| failing.evaluate(None, false, now)),
-            [None, Some(None), None]
+            breaches("availability = '99.9%'", with(None), false, [10, 299, 300]),
+            [reason.clone(), reason, None]
         );
     }
 
     #[test]
     fn a_standby_keeps_the_calls_for_a_whole_window() {
-        let mut slow = window("p95 = '10ms'\nwindow = '1m'", [Some(99.0); 10]);
-        assert!(slow.evaluate(None, true, 50_000).unwrap().is_some());
-        assert_eq!(
-            [70_000, 110_000].map(|now| slow.evaluate(None, true, now)),
-            [None, Some(None)]
-        );
+        let sla = "p95 = '10ms'\nwindow = '1m'";
+        let reasons = breaches(sla, [Some(99.0); 10], true, [50, 70, 110]);
+        assert_eq!(reasons.map(|reason| reason.is_some()), [true, true, false]);
     }
 }
