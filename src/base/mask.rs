@@ -2,7 +2,6 @@
 //! secret can always find another encoding.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::Value;
 
 use super::json::{self, Json};
 
@@ -75,24 +74,16 @@ impl Mask {
         if masked != bytes
             && let Ok(document) = Json::parse(bytes, json::MAX_VALUES)
         {
-            return json::to_string(&self.value(&document)).into();
+            return self.json(&document).as_text().into();
         }
         masked
     }
 
-    fn value(&self, value: &Value) -> Value {
-        match value {
-            Value::String(text) => self.text(text).into(),
-            Value::Number(number) if self.text(number.as_str()) != number.as_str() => {
-                self.text(number.as_str()).into()
-            }
-            Value::Array(items) => items.iter().map(|item| self.value(item)).collect(),
-            Value::Object(fields) => fields
-                .iter()
-                .map(|(key, field)| (self.text(key), self.value(field)))
-                .collect(),
-            other => other.clone(),
-        }
+    fn json(&self, document: &Json) -> Json {
+        document.map_scalars(|text| {
+            let masked = self.text(text);
+            (masked != text).then_some(masked)
+        })
     }
 
     /// Masks a stream's `buffer`, and returns all of it but a tail that could begin a secret, which stays in `buffer`.

@@ -53,8 +53,8 @@ pub async fn offload_if_large<T: Send + 'static>(
 /// Runs slow `work` that borrows, or that is in a callback and so cannot be awaited. Where the runtime has other threads,
 /// they take over this one's tasks.
 pub fn block<T>(work: impl FnOnce() -> T) -> T {
-    match Handle::current().runtime_flavor() {
-        RuntimeFlavor::MultiThread => block_in_place(work),
+    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(RuntimeFlavor::MultiThread) => block_in_place(work),
         _ => work(),
     }
 }

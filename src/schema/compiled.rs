@@ -6,18 +6,23 @@ use std::path::Path;
 use jsonschema::{Draft, PatternOptions, Validator};
 use serde_json::Value;
 
+use super::cost::Errors;
 use super::graph::Graph;
+use super::instance::{Indexed, Instance};
 use super::problems::{self, Problem};
 use super::{cost, defaults, pattern};
 use crate::base::document::to_json;
 use crate::base::json::{self, Json};
+use crate::base::sync::block;
 use crate::base::text;
 
 /// The maximum number of JSON values in one schema.
 const MAX_VALUES: usize = 50_000;
+/// A check of more steps than this would hold up the other calls on its thread.
+const QUICK_STEPS: u64 = 50_000;
 
 pub struct Schema {
-    validator: Validator,
+    validator: Validator<Indexed>,
     pub(super) graph: Graph,
     pub written: Value,
 }
@@ -80,7 +85,7 @@ impl Schema {
         }
         let graph = Graph::new(schema, draft)?;
         let patterns = PatternOptions::fancy_regex().backtrack_limit(pattern::BACKTRACK_LIMIT);
-        let options = jsonschema::options()
+        let options = jsonschema::options_for::<Indexed>()
             .with_draft(draft)
             .offline()
             .should_validate_formats(true);
@@ -104,31 +109,35 @@ impl Schema {
 
     /// Adds the default of each field that is missing.
     pub fn fill_defaults(&self, document: &mut Json) -> Result<(), Problem> {
-        defaults::fill(&self.graph, document.value_mut()).map_err(Problem::whole)
+        let filled = defaults::fill(&self.graph, document, QUICK_STEPS)
+            .or_else(|_| block(|| defaults::fill(&self.graph, document, defaults::BUDGET)));
+        filled.map_err(Problem::whole)
     }
 
     /// Validates `document`. An error lists at least one problem, and not always all of them.
-    pub fn check(&self, document: &Value) -> Result<(), Vec<Problem>> {
-        cost::admit(&self.graph, document).map_err(|reason| vec![Problem::whole(reason)])?;
-        if self.validator.is_valid(document) {
+    pub fn check(&self, document: &Json) -> Result<(), Vec<Problem>> {
+        if let Ok(instance) = cost::admit(&self.graph, document, QUICK_STEPS) {
+            return self.validate(document, instance);
+        }
+        block(|| match cost::admit(&self.graph, document, cost::BUDGET) {
+            Ok(instance) => self.validate(document, instance),
+            Err(reason) => Err(vec![Problem::whole(reason)]),
+        })
+    }
+
+    fn validate(&self, document: &Json, instance: Instance) -> Result<(), Vec<Problem>> {
+        if self.validator.is_valid(instance) {
             return Ok(());
         }
-        let mut problems = if cost::errors_fit(&self.graph, document) {
-            problems::explain(self.validator.iter_errors(document), &self.graph, document)
-        } else if self
-            .graph
-            .nodes
-            .iter()
-            .any(|node| !node.alternatives.is_empty())
-        {
-            // One error under `anyOf` holds every error of every branch.
-            Vec::new()
-        } else {
-            problems::explain(
-                self.validator.validate(document).err(),
-                &self.graph,
-                document,
-            )
+        let root = document.root();
+        let mut problems = match cost::errors_that_fit(&self.graph, document) {
+            Errors::All => {
+                problems::explain(self.validator.iter_errors(instance), &self.graph, root)
+            }
+            Errors::First => {
+                problems::explain(self.validator.validate(instance).err(), &self.graph, root)
+            }
+            Errors::None => Vec::new(),
         };
         if problems.is_empty() {
             problems.push(Problem::whole(

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::graph::{Graph, Node};
+use crate::base::json::JsonRef;
 use crate::base::text;
 use crate::result::{Code, Failure};
 
@@ -54,7 +55,7 @@ impl fmt::Display for Problem {
 pub fn explain<'a>(
     errors: impl IntoIterator<Item = ValidationError<'a>>,
     graph: &Graph,
-    document: &Value,
+    document: JsonRef,
 ) -> Vec<Problem> {
     let mut problems = Vec::new();
     for error in errors.into_iter().take(MAX_PROBLEMS) {
@@ -67,22 +68,22 @@ pub fn explain<'a>(
     problems
 }
 
-fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<Problem> {
+fn explain_one(error: &ValidationError, graph: &Graph, document: JsonRef) -> Vec<Problem> {
     let path = error.instance_path();
-    let value = error.instance();
-    let declared = || declared(graph, document, path.as_str());
+    let (value, nodes) = locate(graph, document, path.as_str());
+    let declared = || {
+        let names = nodes.iter().flat_map(|node| node.properties.keys());
+        Vec::from_iter(names.map(String::as_str).take(MAX_NAMES))
+    };
     match error.kind() {
         Kind::Required {
             property: Value::String(name),
         } => {
             let declared = declared();
-            let present = value
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(key, _)| key.as_str());
+            let present = Vec::from_iter(value.fields().map(|(key, _)| key).take(MAX_NAMES));
             let undeclared = present
-                .take(MAX_NAMES)
+                .iter()
+                .map(|key| &**key)
                 .filter(|key| !declared.contains(key));
             let reason = match text::nearest(name, undeclared) {
                 Some(typo) => format!("is required; found {typo:?}, did you mean {name:?}?"),
@@ -106,6 +107,10 @@ fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<
                 .map(unknown_field)
                 .collect()
         }
+        Kind::AdditionalItems { limit } => {
+            let reason = format!("may have {limit} items at most");
+            vec![Problem::new(path.as_str(), &reason)]
+        }
         Kind::BacktrackLimitExceeded { .. } => {
             vec![Problem::new(
                 path.as_str(),
@@ -113,7 +118,7 @@ fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<
             )]
         }
         _ => {
-            let shown = match &**value {
+            let shown = match &**error.instance() {
                 Value::Array(_) => "the array".into(),
                 Value::Object(_) => "the object".into(),
                 Value::String(text) => format!("{:?}", text::shorten(text, 60)),
@@ -127,8 +132,12 @@ fn explain_one(error: &ValidationError, graph: &Graph, document: &Value) -> Vec<
     }
 }
 
-/// The properties that the schema names for the object at `pointer`.
-fn declared<'g>(graph: &'g Graph, document: &Value, pointer: &str) -> Vec<&'g str> {
+/// The value at `pointer`, and the subschemas that always apply to it.
+fn locate<'d, 'g>(
+    graph: &'g Graph,
+    document: JsonRef<'d>,
+    pointer: &str,
+) -> (JsonRef<'d>, Vec<&'g Node>) {
     let mut nodes = graph.always_applied(&[0]);
     let mut value = document;
     for segment in pointer
@@ -136,18 +145,14 @@ fn declared<'g>(graph: &'g Graph, document: &Value, pointer: &str) -> Vec<&'g st
         .skip(1)
         .map(referencing::unescape_segment)
     {
-        let index = value.as_array().and_then(|_| segment.parse::<usize>().ok());
-        let next =
-            |node: &&Node| index.map_or_else(|| node.property(&segment), |index| node.item(index));
+        let next = |node: &&Node| match segment.parse() {
+            Ok(index) if value.is_array() => node.item(index),
+            _ => node.property(&segment),
+        };
         nodes = graph.always_applied(&nodes.iter().filter_map(next).collect::<Vec<_>>());
-        value = index.map_or_else(|| &value[&*segment], |index| &value[index]);
+        value = value.get(&segment).unwrap_or(value);
     }
-    nodes
-        .iter()
-        .flat_map(|node| node.properties.keys())
-        .map(String::as_str)
-        .take(MAX_NAMES)
-        .collect()
+    (value, nodes)
 }
 
 /// The failure for an input or an output (`what`) that has these problems.

@@ -1,3 +1,5 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
@@ -10,7 +12,7 @@ fn refusal(schema: Value) -> String {
 fn problems(schema: Value, document: Value) -> Vec<String> {
     let problems = Schema::new(schema)
         .unwrap()
-        .check(&document)
+        .check(&Json::new(document))
         .err()
         .unwrap_or_default();
     problems.iter().map(Problem::to_string).collect()
@@ -175,7 +177,65 @@ fn errors_that_would_fill_memory_are_not_all_collected() {
     let long_quote = json!({"items": {"not": {"description": long}}});
     assert_eq!(problems(long_quote, json!(vec![0; 400])).len(), 1);
     let many_copies = json!({"anyOf": vec![json!({"type": "null"}); 400]});
-    assert!(problems(many_copies, json!(long))[0].contains("too large to say where"));
+    assert!(problems(many_copies, json!(long))[0].contains("not valid under any"));
+    let many_branches = json!({"items": {"anyOf": vec![json!({"type": "null"}); 400]}});
+    assert!(problems(many_branches, json!(vec![0; 400]))[0].contains("too large to say where"));
+}
+
+#[test]
+fn a_large_document_of_small_containers_is_checked_with_a_small_cache() {
+    let tree = json!({"type": "array", "items": {"$ref": "#"}});
+    let mut document = json!(vec![json!([[[]], []]); 5000]);
+    assert_eq!(problems(tree.clone(), document.clone()), [""; 0]);
+    let schema = Schema::new(tree.clone()).unwrap();
+    let parsed = Json::new(document.clone());
+    let instance = cost::admit(&schema.graph, &parsed, cost::BUDGET).unwrap();
+    assert!(instance.is_cached() && instance.min_cached > "[[[]],[]]".len());
+    document[4000][0][0] = json!(1);
+    assert_eq!(
+        problems(tree, document),
+        [r#"4000/0/0: 1 is not of type "array""#]
+    );
+}
+
+/// Few and small values, so that equal ones are often drawn.
+fn small_document() -> impl Strategy<Value = String> {
+    let scalar = r#"null|true|false|-?(0|1|10)(\.0|\.1)?(e1|E-1)?|"(a|\\u0061|\\n|1)""#;
+    scalar.prop_recursive(2, 8, 3, |inner| {
+        let object = |fields: Vec<String>| format!("{{{}}}", fields.join(","));
+        let fields = prop::collection::btree_map("[ab]", inner.clone(), 0..3)
+            .prop_map(|fields| Vec::from_iter(fields.iter().map(|(k, v)| format!("{k:?}:{v}"))));
+        prop_oneof![
+            prop::collection::vec(inner, 0..3).prop_map(|items| format!("[{}]", items.join(","))),
+            fields.prop_shuffle().prop_map(object),
+        ]
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 150, ..Default::default() })]
+
+    #[test]
+    fn a_document_gets_the_verdict_that_its_tree_would(texts in prop::collection::vec(small_document(), 6)) {
+        let tree = |text: &String| text.parse::<Value>().unwrap();
+        let schemas = [
+            json!({"const": tree(&texts[0])}),
+            json!({"enum": Vec::from_iter(texts[..3].iter().map(tree))}),
+            json!({"uniqueItems": true}),
+            json!({"type": ["integer", "array", "object"], "items": {"$ref": "#"}, "maxItems": 2, "minProperties": 1}),
+            json!({"propertyNames": {"const": "a"}, "required": ["a"], "properties": {"a": {"maxLength": 0, "minimum": 1}}}),
+        ];
+        let pairs = texts.iter().flat_map(|one| texts.iter().map(move |other| format!("[{one},{other}]")));
+        let documents = Vec::from_iter(pairs.chain(texts.iter().cloned()));
+        for schema in schemas {
+            let on_trees = jsonschema::validator_for(&schema).unwrap();
+            let ours = Schema::new(schema).unwrap();
+            for text in &documents {
+                let document = Json::parse(text.as_bytes(), 1000).unwrap();
+                prop_assert_eq!(ours.check(&document).is_ok(), on_trees.is_valid(&tree(text)), "{} {}", ours.written, text);
+            }
+        }
+    }
 }
 
 #[test]

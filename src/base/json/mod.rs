@@ -1,76 +1,139 @@
 //! JSON from callers and skills: bounded, free of duplicate keys, and with each number kept as it was written.
 
+mod index;
+mod node;
 mod read;
+mod tokens;
 
 use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::digest::sha256;
-use read::RawNumbers;
+use super::digest::Hasher;
+use index::Index;
+pub use node::{Elements, Fields, JsonRef, Key, Kind};
 pub use read::{MAX_DEPTH, MAX_VALUES};
 
-/// A JSON document. It dereferences to a [`Value`], and serializes each number as it was written.
-#[derive(Clone, Debug, Default, schemars::JsonSchema)]
+/// A JSON document. It serializes each number as it was written, and its clones share its memory.
+///
+/// It is held as text, and dereferences to a [`Value`]. The first dereference builds that tree, which can take sixty
+/// times the memory of the text.
+#[derive(Clone, schemars::JsonSchema)]
 #[schemars(with = "Value", description = "Any JSON", inline)]
-pub struct Json {
-    value: Value,
-    raw_numbers: RawNumbers,
+pub struct Json(Arc<Shared>);
+
+struct Shared {
+    index: Index,
+    tree: OnceLock<Value>,
 }
 
 impl Json {
     /// Wraps a value that was built in code, and not parsed.
     pub(crate) fn new(value: Value) -> Self {
-        Self {
-            value,
-            raw_numbers: RawNumbers::None,
-        }
+        let text = to_string(&value);
+        drop(value);
+        Self::from_compact(text)
+    }
+
+    /// Wraps text that was put together from the text of documents and from [`to_string`], with no key twice.
+    pub(crate) fn from_compact(text: String) -> Self {
+        Self::from_index(Index::new(text).0)
+    }
+
+    fn from_index(index: Index) -> Self {
+        let tree = OnceLock::new();
+        Self(Arc::new(Shared { index, tree }))
     }
 
     /// Parses JSON that may be hostile. An error completes a sentence that begins with the document's name.
     pub(crate) fn parse(bytes: &[u8], max_values: usize) -> Result<Self, String> {
-        let (value, raw_numbers) = read::parse(bytes, max_values)?;
-        Ok(Self { value, raw_numbers })
+        read::parse(bytes, max_values).map(Self::from_index)
     }
 
     /// The document as a plain value.
     pub fn into_value(self) -> Value {
-        self.value
+        self.root().to_value()
     }
 
-    /// Only for adding keys. Changing an existing value would leave the original text of its numbers stale.
-    pub(crate) fn value_mut(&mut self) -> &mut Value {
-        &mut self.value
+    /// The document as compact JSON.
+    pub(crate) fn as_text(&self) -> &str {
+        &self.0.index.text
+    }
+
+    pub(crate) fn is_object(&self) -> bool {
+        self.root().is_object()
     }
 
     /// Puts `value` under `key`. The document must be an object.
     pub(crate) fn set(&mut self, key: &str, value: Value) {
-        self.value[key] = value;
-        if let RawNumbers::Nested(children) = &mut self.raw_numbers {
-            children.remove(key);
+        let text = self.as_text();
+        let value = to_string(&value);
+        *self = Self::from_compact(match self.root().get(key) {
+            Some(old) => {
+                let start = old.as_text().as_ptr().addr() - text.as_ptr().addr();
+                let end = start + old.as_text().len();
+                [&text[..start], &value, &text[end..]].concat()
+            }
+            None => {
+                let open = text.strip_suffix('}').expect("it is an object");
+                let comma = if open == "{" { "" } else { "," };
+                [open, comma, &to_string(&key), ":", &value, "}"].concat()
+            }
+        });
+    }
+
+    /// The document with each key, string and number for which `replace` gives a string replaced by that string. Of
+    /// fields whose keys become the same, one is kept.
+    pub(crate) fn map_scalars(&self, mut replace: impl FnMut(&str) -> Option<String>) -> Self {
+        let text = self.as_text();
+        let mut mapped = String::new();
+        let mut copied = 0;
+        for node in self.root().descendants() {
+            let replacement = match node.kind() {
+                Kind::String => replace(&node.as_str().unwrap_or_default()),
+                Kind::Number => replace(node.as_text()),
+                _ => None,
+            };
+            if let Some(replacement) = replacement {
+                let start = node.as_text().as_ptr().addr() - text.as_ptr().addr();
+                mapped.extend([&text[copied..start], &to_string(&replacement)]);
+                copied = start + node.as_text().len();
+            }
+        }
+        if copied == 0 {
+            return self.clone();
+        }
+        match Index::new(mapped + &text[copied..]) {
+            (index, None) => Self::from_index(index),
+            (index, Some(_)) => {
+                let mut distinct = String::new();
+                JsonRef::root(&index).write_distinct(&mut distinct);
+                Self::from_compact(distinct)
+            }
         }
     }
 
     /// The root value, from which the nested ones can be reached.
     pub(crate) fn root(&self) -> JsonRef<'_> {
-        JsonRef {
-            value: &self.value,
-            raw_numbers: &self.raw_numbers,
-            sort_keys: false,
-        }
+        JsonRef::root(&self.0.index)
     }
 
     /// SHA-256 of the document with its keys sorted by bytes and no white space, in hex. It is stored, so it must not
     /// change.
     pub(crate) fn hash(&self) -> String {
-        let sorted = JsonRef {
-            sort_keys: true,
-            ..self.root()
-        };
-        sha256(to_string(&sorted))
+        let mut hasher = Hasher::default();
+        self.root().hash_sorted(&mut hasher);
+        hasher.finish()
+    }
+}
+
+impl Default for Json {
+    fn default() -> Self {
+        Self::new(Value::Null)
     }
 }
 
@@ -78,13 +141,19 @@ impl Deref for Json {
     type Target = Value;
 
     fn deref(&self) -> &Value {
-        &self.value
+        self.0.tree.get_or_init(|| self.root().to_value())
     }
 }
 
 impl fmt::Display for Json {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&to_string(self))
+        formatter.write_str(self.as_text())
+    }
+}
+
+impl fmt::Debug for Json {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "Json({self})")
     }
 }
 
@@ -104,77 +173,6 @@ impl<'de> Deserialize<'de> for Json {
 /// For `deserialize_with` on an optional field, so that `null` becomes `Some`, like any other document.
 pub(crate) fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Json>, D::Error> {
     Json::deserialize(from).map(Some)
-}
-
-/// A value within a document, which serializes each number as it was written.
-#[derive(Clone, Copy)]
-pub(crate) struct JsonRef<'a> {
-    pub value: &'a Value,
-    raw_numbers: &'a RawNumbers,
-    sort_keys: bool,
-}
-
-impl<'a> JsonRef<'a> {
-    /// An object's field by its key, or an array's item by its index.
-    pub fn get(self, key: &str) -> Option<Self> {
-        let item = || {
-            let index: usize = key.parse().ok()?;
-            Some(self.child(index, self.value.get(index)?))
-        };
-        self.value
-            .get(key)
-            .map(|value| self.child(key, value))
-            .or_else(item)
-    }
-
-    /// A string as it is, and anything else as JSON.
-    pub fn text(self) -> String {
-        self.value
-            .as_str()
-            .map_or_else(|| to_string(&self), String::from)
-    }
-
-    /// An array's items. Any other value is its own only item.
-    pub fn items(self) -> impl Iterator<Item = Self> {
-        let items = self.value.as_array().into_iter().flatten().enumerate();
-        let alone = (!self.value.is_array()).then_some(self);
-        items
-            .map(move |(index, item)| self.child(index, item))
-            .chain(alone)
-    }
-
-    fn child(&self, key: impl ToString, value: &'a Value) -> Self {
-        let raw_numbers = match self.raw_numbers {
-            RawNumbers::Nested(children) => children.get(&key.to_string()),
-            _ => None,
-        };
-        Self {
-            value,
-            raw_numbers: raw_numbers.unwrap_or(&RawNumbers::None),
-            sort_keys: self.sort_keys,
-        }
-    }
-}
-
-impl Serialize for JsonRef<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match (self.value, self.raw_numbers) {
-            (_, RawNumbers::Number(written)) => written.serialize(serializer),
-            (Value::Array(_), _) => serializer.collect_seq(self.items()),
-            (Value::Object(fields), _) => {
-                let mut fields: Vec<_> = fields.iter().collect();
-                if self.sort_keys {
-                    fields.sort_by_key(|(key, _)| *key);
-                }
-                serializer.collect_map(
-                    fields
-                        .into_iter()
-                        .map(|(key, value)| (key, self.child(key, value))),
-                )
-            }
-            (scalar, _) => scalar.serialize(serializer),
-        }
-    }
 }
 
 /// Serializes one of this crate's types. That cannot fail, as all of their keys are strings.
@@ -213,6 +211,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::base::digest::sha256;
 
     fn parse(text: &str) -> Result<Json, String> {
         Json::parse(text.as_bytes(), MAX_VALUES)
@@ -244,6 +243,7 @@ mod tests {
         fn a_document_comes_back_as_written(text in document()) {
             let json = parse(&text).unwrap();
             prop_assert_eq!(json.to_string(), text.clone());
+            prop_assert_eq!(to_string(&json), text.clone());
             prop_assert_eq!(json.hash(), sha256(&text));
             prop_assert_eq!(&*json, &serde_json::from_str::<Value>(&text).unwrap());
         }
@@ -258,6 +258,33 @@ mod tests {
     }
 
     #[test]
+    fn each_field_of_a_small_or_large_object_is_found_and_can_be_set() {
+        for count in [0, 3, 40] {
+            let key = |number| format!("k\"\n{number}");
+            let mut tree = Value::from_iter((0..count).rev().map(|n| (key(n), vec![n; n])));
+            let mut json = parse(&format!("{tree:#}")).unwrap();
+            for number in [count, 0, count / 2] {
+                tree[key(number)] = "new".into();
+                json.set(&key(number), "new".into());
+            }
+            assert_eq!(json.as_text(), tree.to_string());
+            for number in 0..count + 2 {
+                let found = json.root().get(&key(number)).map(JsonRef::to_value);
+                assert_eq!(found.as_ref(), tree.get(key(number)));
+            }
+        }
+    }
+
+    #[test]
+    fn replaced_scalars_leave_a_document_with_no_key_twice() {
+        let json = parse(r#"[{"a1": 1E1, "a2": [2, "b"], "c": 1E3}]"#).unwrap();
+        let mapped = json.map_scalars(|text| text.contains(['a', '2']).then(|| "*".into()));
+        assert_eq!(mapped.as_text(), r#"[{"*":1E1,"c":1E3}]"#);
+        let mapped = json.map_scalars(|text| (text == "2").then(|| "*".into()));
+        assert_eq!(mapped.as_text(), r#"[{"a1":1E1,"a2":["*","b"],"c":1E3}]"#);
+    }
+
+    #[test]
     fn the_hash_ignores_order_and_space_but_not_spelling() {
         let hash = |text| parse(text).unwrap().hash();
         assert_eq!(
@@ -265,6 +292,8 @@ mod tests {
             hash(r#"{"a":"A","b":[1E5]}"#)
         );
         assert_ne!(hash("1.0"), hash("1"));
+        let sorted = r#"{"\n":1,"a":2,"a ":3}"#;
+        assert_eq!(hash(r#"{"a ":3,"a":2,"\n":1}"#), sha256(sorted));
     }
 
     #[test]

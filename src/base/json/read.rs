@@ -1,50 +1,32 @@
-//! Reads JSON that may be hostile.
-//!
-//! `serde_json` checks the syntax and splits each container into its members' text. This file builds the tree, because
-//! `Value`'s own parser keeps the last of two equal keys, and mistakes an object with one of its private keys for a
-//! number.
+//! Reads JSON that may be hostile. `serde_json` checks the syntax, and this file checks the bounds and the keys.
 
-use std::collections::BTreeMap;
-use std::fmt;
-
-use serde::de::{Deserializer, Error as _, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
-use serde_json::{Map, Number, Value};
 
+use super::index::{Index, NodeId};
+use super::tokens::{begins_node, tokens};
 use crate::base::text;
 
 pub const MAX_DEPTH: usize = 100;
-/// A value costs about a hundred bytes in memory, however short its text.
+/// Bounds the work on a document, and the tree that a user of the library gets for it.
 pub const MAX_VALUES: usize = 1_000_000;
 /// Schemas compare numbers exactly, which for `1e999999999` would take the machine's memory.
 const MAX_DIGITS: usize = 1000;
 const MAX_EXPONENT: u16 = 999;
-
-/// The original text of each number that a `Value` would write differently. `Value` keeps every digit, but turns `1E5`
-/// into `1e+5`.
-#[derive(Clone, Debug, Default)]
-pub enum RawNumbers {
-    #[default]
-    None,
-    Number(Box<RawValue>),
-    /// Those inside an object or an array, by key or index.
-    Nested(BTreeMap<String, RawNumbers>),
-}
+/// `serde_json` takes an object that begins with this key for something else.
+const RESERVED_KEY: &str = r#""$serde_json::private::RawValue""#;
 
 /// An error completes a sentence that begins with the document's name.
-pub fn parse(bytes: &[u8], max_values: usize) -> Result<(Value, RawNumbers), String> {
+pub fn parse(bytes: &[u8], max_values: usize) -> Result<Index, String> {
+    if u32::try_from(bytes.len()).is_err() {
+        return Err("is larger than 4GiB".into());
+    }
     let text = text::decode(bytes)?;
-    let root = serde_json::from_str(&text).map_err(|error| syntax_error(&text, &error))?;
-    let mut reader = Reader {
-        text: &text,
-        max_values,
-        values: 0,
-        depth: 0,
-        error: None,
-    };
-    reader
-        .value(root)
-        .ok_or_else(|| reader.error.unwrap_or_default())
+    serde_json::from_str::<&RawValue>(&text).map_err(|error| syntax_error(&text, &error))?;
+    let (index, repeated) = Index::new(compact(&text, max_values)?);
+    match repeated {
+        None => Ok(index),
+        Some(key) => Err(repeated_key(&text, &index, key)),
+    }
 }
 
 /// Quotes the text at the error, so that the user recognizes a comment or a code fence.
@@ -59,114 +41,69 @@ fn syntax_error(text: &str, error: &serde_json::Error) -> String {
     }
 }
 
-struct Reader<'a> {
-    text: &'a str,
-    max_values: usize,
-    values: usize,
-    depth: usize,
-    /// The first error. A method that returns `None` has set it.
-    error: Option<String>,
-}
-
-impl<'a> Reader<'a> {
-    fn value(&mut self, raw: &'a RawValue) -> Option<(Value, RawNumbers)> {
-        self.values += 1;
-        if self.values > self.max_values {
-            return self.refuse(raw, format!("has more than {} values", self.max_values));
+/// Valid JSON in the form that an [`Index`] holds, if it is within the bounds.
+fn compact(text: &str, max_values: usize) -> Result<String, String> {
+    let mut compact = String::with_capacity(text.len());
+    let mut values = 0;
+    let mut depth = 0;
+    let mut tokens = tokens(text).peekable();
+    while let Some(place) = tokens.next() {
+        let token = &text[place.clone()];
+        let refuse = |reason: &str| Err(at(text, place.start, reason));
+        let is_key = tokens
+            .peek()
+            .is_some_and(|next| text.as_bytes()[next.start] == b':');
+        if begins_node(token) && !is_key {
+            values += 1;
         }
-        let mut members = serde_json::Deserializer::from_str(raw.get());
-        let read = match raw.get().as_bytes().first() {
-            Some(b'[' | b'{') if self.depth == MAX_DEPTH => {
-                return self.refuse(raw, format!("is nested more than {MAX_DEPTH} levels deep"));
-            }
-            Some(b'[' | b'{') => {
-                self.depth += 1;
-                let read = members.deserialize_any(&mut *self);
-                self.depth -= 1;
-                read
-            }
-            Some(b'-' | b'0'..=b'9') => return self.number(raw),
-            _ => serde_json::from_str(raw.get()).map(|value| (value, RawNumbers::None)),
-        };
-        // The syntax has been checked already, so only an escape can be invalid here.
-        read.ok()
-            .or_else(|| self.refuse(raw, "has a \\u escape that is half a character".into()))
-    }
-
-    fn number(&mut self, raw: &'a RawValue) -> Option<(Value, RawNumbers)> {
-        let (digits, exponent) = raw.get().split_once(['e', 'E']).unwrap_or((raw.get(), "0"));
-        let small = exponent
-            .parse::<i16>()
-            .is_ok_and(|exponent| exponent.unsigned_abs() <= MAX_EXPONENT);
-        let in_bounds = small && digits.len() <= MAX_DIGITS;
-        let Some(Ok(number)) = in_bounds.then(|| raw.get().parse::<Number>()) else {
-            let limits = format!("{MAX_DIGITS} digits or an exponent beyond {MAX_EXPONENT}");
-            return self.refuse(raw, format!("has a number with more than {limits}"));
-        };
-        let raw_numbers = if number.as_str() == raw.get() {
-            RawNumbers::None
-        } else {
-            RawNumbers::Number(raw.to_owned())
-        };
-        Some((number.into(), raw_numbers))
-    }
-
-    fn refuse<T>(&mut self, at: &RawValue, reason: String) -> Option<T> {
-        self.error.get_or_insert_with(|| {
-            let offset = at.get().as_ptr().addr() - self.text.as_ptr().addr();
-            let (line, column) = text::position(self.text, offset);
-            format!("{reason}, at line {line} column {column}")
-        });
-        None
-    }
-}
-
-impl<'a> Visitor<'a> for &mut Reader<'a> {
-    type Value = (Value, RawNumbers);
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("an array or an object")
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut members: A) -> Result<Self::Value, A::Error> {
-        let mut items = Vec::new();
-        let mut children = BTreeMap::new();
-        while let Some(raw) = members.next_element()? {
-            let (item, raw_numbers) = self.value(raw).ok_or_else(|| A::Error::custom(""))?;
-            if !matches!(raw_numbers, RawNumbers::None) {
-                children.insert(items.len().to_string(), raw_numbers);
-            }
-            items.push(item);
+        if values > max_values {
+            return refuse(&format!("has more than {max_values} values"));
         }
-        Ok((items.into(), nested(children)))
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<Self::Value, A::Error> {
-        let mut fields = Map::new();
-        let mut children = BTreeMap::new();
-        while let Some((key, raw)) = members.next_entry::<String, &RawValue>()? {
-            let read = if fields.contains_key(&key) {
-                self.refuse(
-                    raw,
-                    format!("has the key {:?} twice", text::shorten(&key, 80)),
-                )
-            } else {
-                self.value(raw)
+        let start = compact.len();
+        match token.as_bytes()[0] {
+            b'[' | b'{' if depth == MAX_DEPTH => {
+                return refuse(&format!("is nested more than {MAX_DEPTH} levels deep"));
+            }
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth -= 1,
+            b'-' | b'0'..=b'9' if !is_in_bounds(token) => {
+                return refuse(&format!(
+                    "has a number with more than {MAX_DIGITS} digits or an exponent beyond {MAX_EXPONENT}"
+                ));
+            }
+            _ => {}
+        }
+        if token.starts_with('"') && token.contains('\\') {
+            // The syntax has been checked already, so only an escape can be invalid here.
+            let Ok(string) = serde_json::from_str::<String>(token) else {
+                return refuse("has a \\u escape that is half a character");
             };
-            let (value, raw_numbers) = read.ok_or_else(|| A::Error::custom(""))?;
-            if !matches!(raw_numbers, RawNumbers::None) {
-                children.insert(key.clone(), raw_numbers);
-            }
-            fields.insert(key, value);
+            compact += &serde_json::to_string(&string).expect("a string can be written");
+        } else {
+            compact += token;
         }
-        Ok((fields.into(), nested(children)))
+        if compact[..start].ends_with('{') && compact[start..] == *RESERVED_KEY {
+            return refuse(&format!("has the reserved key {RESERVED_KEY}"));
+        }
     }
+    Ok(compact)
 }
 
-fn nested(children: BTreeMap<String, RawNumbers>) -> RawNumbers {
-    if children.is_empty() {
-        RawNumbers::None
-    } else {
-        RawNumbers::Nested(children)
-    }
+fn is_in_bounds(number: &str) -> bool {
+    let (digits, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
+    let is_small = |exponent: i16| exponent.unsigned_abs() <= MAX_EXPONENT;
+    digits.len() <= MAX_DIGITS && exponent.parse().is_ok_and(is_small)
+}
+
+fn repeated_key(text: &str, index: &Index, key: NodeId) -> String {
+    let name: String = serde_json::from_str(index.text_of(key)).unwrap_or_default();
+    let mut nodes = tokens(text).filter(|place| begins_node(&text[place.clone()]));
+    let value = nodes.nth(key as usize + 1).unwrap_or_default();
+    let reason = format!("has the key {:?} twice", text::shorten(&name, 80));
+    at(text, value.start, &reason)
+}
+
+fn at(text: &str, offset: usize, reason: &str) -> String {
+    let (line, column) = text::position(text, offset);
+    format!("{reason}, at line {line} column {column}")
 }

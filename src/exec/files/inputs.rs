@@ -9,14 +9,17 @@ use std::path::{Path, PathBuf};
 use sandbox_runner::Input;
 use serde_json::{Value, json};
 
-use super::inline::Tree;
+use super::inline::{MAX_ENTRIES, Tree};
 use super::{digest, paths};
-use crate::base::json::Json;
+use crate::base::json::{Json, JsonRef, Key};
 use crate::base::text;
 use crate::exec::definition::Definition;
 use crate::manifest::skill_toml::FileField;
 use crate::result::{Code, Failure};
 use crate::schema::{Problem, Shape};
+
+/// The most values and keys in a file field, which bounds the tree that is built of it.
+const MAX_NODES: usize = 20 * MAX_ENTRIES;
 
 #[derive(Default)]
 pub struct Files {
@@ -76,7 +79,7 @@ pub fn reserve_fields(
             }));
         } else if !document.is_object() {
             return Err(Code::INVALID_INPUT.because("the input must be an object to take files"));
-        } else if document.get(key).is_none() {
+        } else if document.root().get(key).is_none() {
             document.set(key, Value::Null);
         }
     }
@@ -98,8 +101,13 @@ impl Files {
                 .iter()
                 .filter(|(field, _)| field == key)
                 .collect();
-            let was_list = document[key].is_array();
-            let mut items = match document.value_mut().get_mut(key).map(Value::take) {
+            let given = document.root().field(&Key::new(key));
+            if given.is_some_and(|given| given.descendants().len() > MAX_NODES) {
+                let reason = format!("is larger than {MAX_ENTRIES} files and folders can be");
+                return Err(Problem::new(&format!("/{key}"), &reason));
+            }
+            let was_list = given.is_some_and(JsonRef::is_array);
+            let mut items = match given.map(JsonRef::to_value) {
                 None | Some(Value::Null) if attached.is_empty() => continue,
                 None | Some(Value::Null) => Vec::new(),
                 Some(Value::Array(items)) => items,

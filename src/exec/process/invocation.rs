@@ -1,10 +1,8 @@
 //! Fills a manifest's command and stdin templates from one input. Each value is inserted verbatim: it is never scanned
 //! for placeholders or split into words.
 
-use serde_json::Value;
-
 use super::view;
-use crate::base::json::{self, Json, JsonRef};
+use crate::base::json::{Json, JsonRef};
 use crate::base::units::Unit;
 use crate::exec::definition::Definition;
 use crate::manifest::command::Word;
@@ -45,7 +43,9 @@ impl Invocation {
     /// `root` is the path that the sandbox's private folders are under.
     pub fn new(skill: &Definition, input: &Json, root: &str) -> Result<Self, Failure> {
         let mut filler = Filler::new(skill, input, root);
-        let stdin = filler.fill_all()?.unwrap_or_else(|| format!("{input}\n"));
+        let stdin = filler
+            .fill_all()?
+            .unwrap_or_else(|| [input.as_text(), "\n"].concat());
         Ok(Self {
             arguments: filler.arguments,
             stdin,
@@ -101,7 +101,10 @@ impl<'a> Filler<'a> {
                     self.options_ended |= template.constant() == Some("--");
                 }
                 Word::When(field, words) => {
-                    if self.find(field).is_some_and(|part| *part.value != false) {
+                    if self
+                        .find(field)
+                        .is_some_and(|part| part.as_bool() != Some(false))
+                    {
                         self.words(words)?;
                     }
                 }
@@ -115,7 +118,7 @@ impl<'a> Filler<'a> {
         let Some(list) = self.find(field) else {
             return Ok(());
         };
-        if !list.value.is_array() && !self.holds_files(field) {
+        if !list.is_array() && !self.holds_files(field) {
             return Err(Problem::new(
                 &field.pointer(),
                 "must be an array, with one item for each argument",
@@ -125,7 +128,7 @@ impl<'a> Filler<'a> {
         for (index, item) in list.items().enumerate() {
             let problem =
                 |reason: &str| Problem::new(&format!("{}/{index}", field.pointer()), reason);
-            if item.value.is_null() {
+            if item.is_null() {
                 return Err(problem("is null, which cannot be an argument"));
             }
             let argument = view::rebase(self.root, &render(item, || integers));
@@ -152,7 +155,7 @@ impl<'a> Filler<'a> {
                 Piece::Field(field) => {
                     let part = self.single(field)?;
                     if filled.is_empty() {
-                        leading_field = part.value.is_string().then_some(field);
+                        leading_field = part.is_string().then_some(field);
                     }
                     filled += &render(part, || self.shape(field).prefers("integer", "number"));
                     destination
@@ -193,13 +196,9 @@ impl<'a> Filler<'a> {
     fn single(&self, field: &Field) -> Result<JsonRef<'a>, Problem> {
         let problem = |reason: &str| Problem::new(&field.pointer(), reason);
         let part = self.find(field).ok_or_else(|| {
-            let present = self
-                .input
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(key, _)| key.as_str());
-            match crate::base::text::nearest(field.as_str(), present.take(500))
+            let keys = self.input.root().fields().map(|(key, _)| key);
+            let present = Vec::from_iter(keys.take(500));
+            match crate::base::text::nearest(field.as_str(), present.iter().map(|key| &**key))
                 .filter(|key| *key != field.as_str())
             {
                 Some(similar) => problem(&format!(
@@ -220,9 +219,7 @@ impl<'a> Filler<'a> {
 
     /// The field's value, or `None` if it is absent or null.
     fn find(&self, field: &Field) -> Option<JsonRef<'a>> {
-        field
-            .find(self.input.root())
-            .filter(|part| !part.value.is_null())
+        field.find(self.input.root()).filter(|part| !part.is_null())
     }
 
     fn shape(&self, field: &Field) -> Shape<'a> {
@@ -262,14 +259,13 @@ impl Destination {
 /// Renders a string verbatim, and any other value as JSON. Some clients write every number as a float, so `3.0` becomes
 /// `3` where the schema wants an integer.
 fn render(part: JsonRef, wants_integer: impl FnOnce() -> bool) -> String {
-    let whole = match part.value {
-        Value::String(text) => return text.clone(),
-        Value::Number(number) if number.as_str().contains(['.', 'e']) && wants_integer() => {
+    let whole = match part.as_number() {
+        Some(number) if number.as_str().contains(['.', 'e']) && wants_integer() => {
             integer(number.as_str())
         }
         _ => None,
     };
-    whole.unwrap_or_else(|| json::to_string(&part))
+    whole.unwrap_or_else(|| part.text())
 }
 
 /// A JSON number as plain digits, exactly, if it is whole.

@@ -172,11 +172,13 @@ fn read_events(
         ..Filter::default()
     };
     let mut events = Vec::new();
-    for entry in database.read(|tx| tx.entries_after(&mut cursor.clone(), &filter))? {
+    // This also moves back a position that is past the end of its chain, as after the store was restored.
+    let mut end = cursor.clone();
+    for entry in database.read(|tx| tx.entries_after(&mut end, &filter))? {
         cursor.insert(entry.chain.clone(), entry.seq);
         events.push((event_id(&cursor), Event::of(&entry)));
     }
-    Ok((events, cursor))
+    Ok((events, end))
 }
 
 /// `CHAIN=SEQ` for each audit chain, between commas. The chain with no name has just its `SEQ`.
