@@ -9,6 +9,8 @@ use super::json::{self, Json};
 const MAX_ESCAPE: usize = 6;
 /// The shortest secret that is looked for inside longer base64 text. A shorter one would match almost anywhere.
 const MIN_EMBEDDED_LENGTH: usize = 8;
+/// A shorter value of a variable is more likely a setting, such as `SORT_KEY=name`, and masking it would spoil results.
+const MIN_VARIABLE_LENGTH: usize = 6;
 
 /// Each byte of a secret becomes `*`, so lengths and offsets stay as they were.
 #[derive(Clone, Default)]
@@ -44,6 +46,33 @@ impl Mask {
         self.patterns.iter().map(String::len).max().unwrap_or(0) * MAX_ESCAPE
     }
 
+    /// Adds the value of a variable or header that was not given as a secret, if it looks like one or is a URL with a password.
+    pub fn add_variable(&mut self, name: &str, value: &str) {
+        if is_named_like_a_secret(name) && value.len() >= MIN_VARIABLE_LENGTH {
+            self.add(value);
+        } else if let Ok(url) = url::Url::parse(value)
+            && let Some(password) = url
+                .password()
+                .filter(|password| password.len() >= MIN_VARIABLE_LENGTH)
+        {
+            self.add(&percent_encoding::percent_decode_str(password).decode_utf8_lossy());
+        }
+    }
+
+    pub fn is_in(&self, bytes: &[u8]) -> bool {
+        !self.patterns.is_empty() && self.bytes(bytes) != bytes
+    }
+
+    /// `document` with its secrets masked, if it has any. A number that holds one becomes a string.
+    pub fn json(&self, document: &Json) -> Option<Json> {
+        if self.patterns.is_empty() {
+            return None;
+        }
+        let masked =
+            document.map_scalars(|text| self.is_in(text.as_bytes()).then(|| self.text(text)));
+        (masked.as_text() != document.as_text()).then_some(masked)
+    }
+
     pub fn bytes(&self, bytes: &[u8]) -> Vec<u8> {
         let mut masked = bytes.to_vec();
         for pattern in &self.patterns {
@@ -74,16 +103,9 @@ impl Mask {
         if masked != bytes
             && let Ok(document) = Json::parse(bytes, json::MAX_VALUES)
         {
-            return self.json(&document).as_text().into();
+            return self.json(&document).unwrap_or(document).as_text().into();
         }
         masked
-    }
-
-    fn json(&self, document: &Json) -> Json {
-        document.map_scalars(|text| {
-            let masked = self.text(text);
-            (masked != text).then_some(masked)
-        })
     }
 
     /// Masks a stream's `buffer`, and returns all of it but a tail that could begin a secret, which stays in `buffer`.
@@ -104,6 +126,45 @@ impl Mask {
         );
         masked
     }
+}
+
+fn is_named_like_a_secret(name: &str) -> bool {
+    const WORDS: [&str; 9] = [
+        "AUTHORIZATION",
+        "COOKIE",
+        "KEY",
+        "KEYS",
+        "PASS",
+        "PAT",
+        "AUTH",
+        "PW",
+        "CREDENTIALS",
+    ];
+    const ENDINGS: [&str; 7] = [
+        "APIKEY",
+        "TOKEN",
+        "SECRET",
+        "PASSWORD",
+        "PASSWD",
+        "PASSPHRASE",
+        "CREDENTIAL",
+    ];
+    /// A name that ends in one of these only says something about a secret.
+    const ABOUT: [&str; 12] = [
+        "FILE", "PATH", "DIR", "URL", "HOST", "SOCK", "NAME", "TYPE", "MODE", "LIMIT", "TTL",
+        "USER",
+    ];
+    let name = name.to_ascii_uppercase();
+    let is_secret_word =
+        |word: &str| WORDS.contains(&word) || ENDINGS.iter().any(|ending| word.ends_with(ending));
+    let mut words = name
+        .split(['_', '-'])
+        .map(|word| word.trim_end_matches(|last: char| last.is_ascii_digit()));
+    let is_about = words
+        .clone()
+        .next_back()
+        .is_some_and(|last| ABOUT.contains(&last));
+    !is_about && (name.ends_with("_PWD") || words.any(is_secret_word))
 }
 
 /// The length of `pattern` at the start of `text`, if it is there. Encoders differ in which characters they escape, so
@@ -174,6 +235,40 @@ mod tests {
                 .text(&BASE64_STANDARD.encode(format!("{user}correct horse!")));
             assert!(masked.contains(&"*".repeat(16)), "{masked}");
         }
+    }
+
+    #[test]
+    fn a_variable_is_masked_if_it_is_named_like_a_secret() {
+        let shown = |name: &str, value: &str| {
+            let mut mask = Mask::default();
+            mask.add_variable(name, value);
+            mask.text(value)
+        };
+        for name in [
+            "OPENAI_API_KEY",
+            "gh_token",
+            "PGPASSWORD",
+            "SECRET_KEY_BASE",
+            "MYSQL_PWD",
+            "KEY2",
+        ] {
+            assert_eq!(shown(name, "abcdefgh"), "********", "{name}");
+        }
+        for name in [
+            "KEYBOARD",
+            "MAX_TOKENS",
+            "PWD",
+            "SSH_AUTH_SOCK",
+            "TOKEN_FILE",
+            "REGION",
+        ] {
+            assert_eq!(shown(name, "abcdefgh"), "abcdefgh", "{name}");
+        }
+        assert_eq!(shown("SORT_KEY", "name"), "name");
+        assert_eq!(
+            shown("DATABASE_URL", "postgres://me:hunter%402@db/x"),
+            "postgres://me:**********@db/x"
+        );
     }
 
     #[test]

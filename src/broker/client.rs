@@ -244,7 +244,7 @@ impl HttpClient {
         url.set_query((!query.is_empty()).then(|| query.join("&")).as_deref());
         for (name, value) in &self.config.query {
             url.query_pairs_mut()
-                .append_pair(name, &self.fill(value, mask)?);
+                .append_pair(name, &self.fill(name, value, mask)?);
         }
         Ok(url)
     }
@@ -260,16 +260,20 @@ impl HttpClient {
             HeaderValue::from_static("identity"),
         );
         for (name, value) in &self.config.headers {
-            headers.insert(name, header_value(&self.fill(value, mask)?)?);
+            headers.insert(name, header_value(&self.fill(name.as_str(), value, mask)?)?);
         }
         Ok(headers)
     }
 
-    /// A secret may have changed since the call began, so the value that is sent is masked too.
-    fn fill(&self, value: &WithSecrets, mask: &mut Mask) -> Result<String, Refusal> {
-        value
+    /// The value of the header or parameter `name`. It is masked too, as a secret may have changed since the call began,
+    /// and a credential may be written out in `config.toml`.
+    fn fill(&self, name: &str, value: &WithSecrets, mask: &mut Mask) -> Result<String, Refusal> {
+        let filled = value
             .fill(&self.secrets, mask)
-            .map_err(|message| Refusal::new(StatusCode::BAD_GATEWAY, message))
+            .map_err(|message| Refusal::new(StatusCode::BAD_GATEWAY, message))?;
+        // A scheme such as `Bearer` comes before the credential.
+        mask.add_variable(name, filled.rsplit(' ').next().unwrap_or_default());
+        Ok(filled)
     }
 
     fn relay_response(

@@ -82,6 +82,9 @@ impl Broker {
     ) -> Result<Egress, Failure> {
         let mut env = Vec::new();
         let mut mask = Mask::default();
+        for name in &granted.env {
+            mask.add_variable(&name.0, &std::env::var(&name.0).unwrap_or_default());
+        }
         let mut read = |name| {
             config
                 .secrets

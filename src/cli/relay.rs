@@ -7,6 +7,8 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -14,9 +16,13 @@ use sandbox_runner::{Pipes, Stream};
 use tokio::sync::{mpsc, oneshot};
 
 use super::output;
+use crate::base::mask::Mask;
 
 const STDIN: usize = 0;
 const STDOUT: usize = 1;
+/// The end of an unfinished line could begin a secret. It is passed on if no more comes for this long, as it may be a
+/// prompt.
+const HOLD_MS: u16 = 50;
 
 /// What the command's stdin, stdout and stderr should be.
 pub fn streams() -> [Stream; 3] {
@@ -54,11 +60,20 @@ pub struct Relay {
     results: mpsc::UnboundedReceiver<io::Result<bool>>,
     /// `Ok(true)`, until a thread reports something else.
     within_limit: io::Result<bool>,
+    /// Whether a secret has been masked in an output.
+    pub has_masked: Arc<AtomicBool>,
+}
+
+#[derive(Default)]
+struct Masking {
+    mask: Mask,
+    has_masked: Arc<AtomicBool>,
 }
 
 impl Relay {
     /// Starts the threads, so that the command need not wait for that.
-    pub fn new(stdio: [Stream; 3], output_limit: Option<u64>) -> io::Result<Self> {
+    pub fn new(stdio: [Stream; 3], output_limit: Option<u64>, mask: &Mask) -> io::Result<Self> {
+        let has_masked = Arc::default();
         let (report, results) = mpsc::unbounded_channel();
         let mut pipe_senders = [None, None, None];
         let ours = [
@@ -78,9 +93,15 @@ impl Relay {
             };
             // Nobody waits for stdin's thread, whose input may never end.
             let report = (fd != STDIN).then(|| report.clone());
+            let masking = Masking {
+                mask: mask.clone(),
+                has_masked: Arc::clone(&has_masked),
+            };
             thread::Builder::new().spawn(move || match (pipe.blocking_recv(), report) {
-                (Ok(pipe), Some(report)) => drop(report.send(copy_output(fd, pipe, ours, limit))),
-                (Ok(pipe), None) => drop(copy(ours, pipe, limit)),
+                (Ok(pipe), Some(report)) => {
+                    drop(report.send(copy_output(fd, pipe, ours, limit, masking)))
+                }
+                (Ok(pipe), None) => drop(copy(ours, pipe, limit, Masking::default())),
                 (Err(_), _) => {}
             })?;
         }
@@ -88,6 +109,7 @@ impl Relay {
             pipe_senders,
             results,
             within_limit: Ok(true),
+            has_masked,
         })
     }
 
@@ -135,8 +157,8 @@ fn duplicate(stream: impl AsFd) -> io::Result<File> {
 
 /// When the reader of `to` goes away, `from` is closed, so its writer gets the same broken pipe as it would without the
 /// relay.
-fn copy_output(fd: usize, from: File, to: File, limit: u64) -> io::Result<bool> {
-    match copy(from, to, limit) {
+fn copy_output(fd: usize, from: File, to: File, limit: u64, masking: Masking) -> io::Result<bool> {
+    match copy(from, to, limit, masking) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
             if fd == STDOUT {
                 output::set_lost(error);
@@ -148,12 +170,27 @@ fn copy_output(fd: usize, from: File, to: File, limit: u64) -> io::Result<bool> 
 }
 
 /// Returns false if there was more than `limit`.
-fn copy(mut from: File, mut to: File, mut limit: u64) -> io::Result<bool> {
+fn copy(mut from: File, mut to: File, mut limit: u64, masking: Masking) -> io::Result<bool> {
     let mut buffer = vec![0; 64 << 10];
+    let mut held = Vec::new();
     loop {
         let read = retry_when_ready(&mut from, PollFlags::POLLIN, |from| from.read(&mut buffer))?;
         let allowed = read.min(usize::try_from(limit).unwrap_or(usize::MAX));
         let mut rest = &buffer[..allowed];
+        let mut masked;
+        if masking.mask.max_length() > 0 {
+            held.extend(rest);
+            masking
+                .has_masked
+                .fetch_or(masking.mask.is_in(&held), Ordering::Relaxed);
+            masked = masking.mask.take_masked(&mut held);
+            let is_silent =
+                || poll(&mut [PollFd::new(from.as_fd(), PollFlags::POLLIN)], HOLD_MS) == Ok(0);
+            if read == 0 || allowed < read || (!held.is_empty() && is_silent()) {
+                masked.append(&mut held);
+            }
+            rest = &masked;
+        }
         while !rest.is_empty() {
             let written = retry_when_ready(&mut to, PollFlags::POLLOUT, |to| to.write(rest))?;
             rest = &rest[written..];

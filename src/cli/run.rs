@@ -1,6 +1,8 @@
 //! `sandbox run`.
 
 use std::ffi::OsString;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use clap::Args;
 use sandbox_runner::{Ending, Outcome, Resource, Runner};
@@ -57,7 +59,9 @@ impl Run {
         let command = Command::new(&host, self.command, &self.grants.into(), stdio)?;
         let granted = &command.granted;
         let signals = Signals::catch().map_err(internal)?;
-        let mut relay = Relay::new(stdio, granted.limits.get(Limit::Output)).map_err(internal)?;
+        let mut relay = Relay::new(stdio, granted.limits.get(Limit::Output), command.mask())
+            .map_err(internal)?;
+        let has_masked = Arc::clone(&relay.has_masked);
         let terminal = Terminal::save();
         let mut traffic = Traffic::default();
         let outcome = runtime()?.block_on(async {
@@ -94,6 +98,11 @@ impl Run {
             Ok::<_, Failure>(Some(outcome))
         })?;
         drop(terminal);
+        if has_masked.load(Ordering::Relaxed) {
+            traffic
+                .warnings
+                .push("a secret was masked in the output".into());
+        }
         for line in traffic
             .warnings
             .into_iter()

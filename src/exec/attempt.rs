@@ -32,14 +32,14 @@ pub struct Attempt<'a> {
     pub input: &'a Input,
     pub context: Context<'a>,
     pub interrupt: Interrupt<'a>,
-    /// The timeout that a flow's step sets for each attempt. It can only shorten the skill's own.
+    /// A timeout for this attempt, such as the one that a flow's step sets. It can only shorten the skill's own.
     pub step_timeout: Option<Duration>,
     /// How long to wait for a device, or for `$SKILL_STATE`, that another call has locked.
     pub lock_timeout: Option<Duration>,
     /// The state folder. Without one, `$SKILL_STATE` starts empty and is not kept.
     pub state_folder: Option<&'a Path>,
-    /// Whether no retry can follow. The files of an attempt that will be retried are not collected.
-    pub is_last: bool,
+    /// Whether the call has `--out`, so that its files may be larger than a result can be.
+    pub has_out_folder: bool,
     pub answer_api: AnswerApi<'a>,
 }
 
@@ -69,7 +69,12 @@ pub struct Attempted {
 pub struct Output {
     pub bytes: Vec<u8>,
     pub exit_code: i32,
+    /// What it changed that is to last, if this output proves valid.
+    pub commit: Option<Commit>,
 }
+
+/// Makes an attempt's changes last. It returns a warning if it cannot, because the caller must still get the answer.
+pub type Commit = Box<dyn FnOnce() -> Option<String> + Send>;
 
 /// What an executor saw of an attempt, whether or not it succeeded.
 #[derive(Default)]
@@ -77,6 +82,8 @@ pub struct Observed {
     pub usage: Option<Usage>,
     pub isolation: Option<Isolation>,
     pub denied: Vec<Denied>,
+    /// The protected paths that it was kept from. The result names them only if the call fails.
+    pub withheld: Vec<Denied>,
     /// The end of the skill's log, with secrets masked.
     pub stderr: String,
     pub metadata: Option<Json>,
@@ -100,14 +107,18 @@ impl Attempt<'_> {
 }
 
 impl Observed {
-    /// Adds a later attempt. Usage, files and warnings add up, and the rest is the last attempt's.
+    /// Adds a later attempt. Usage and warnings add up, and the rest is the last attempt's.
     pub fn add_attempt(&mut self, later: Self) {
         self.usage = Usage::sum(self.usage, later.usage);
         self.isolation = later.isolation.or(self.isolation.take());
         self.denied = later.denied;
         self.stderr = later.stderr;
         self.metadata = later.metadata;
-        self.files.extend(later.files);
+        self.withheld = later.withheld;
+        // An attempt that never started has no usage, and must not cost the caller the files of one that did.
+        if later.usage.is_some() {
+            self.files = later.files;
+        }
         self.warnings.extend(later.warnings);
         self.mask = later.mask;
         self.start_kinds.extend(later.start_kinds);

@@ -1,11 +1,9 @@
 //! A call's input, once it has met the skill's schema.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use super::definition::Definition;
 use super::files::inputs::{self, Files};
-use super::files::out_folder::OutFolder;
 use crate::base::json::Json;
 use crate::result::{Code, Failure};
 use crate::schema::{Problem, mismatch};
@@ -14,8 +12,6 @@ pub struct Input {
     /// With defaults filled in, and with each file as its path under `/in`.
     pub document: Json,
     pub(super) files: Files,
-    /// The `--out` folder, where the call's output files are saved.
-    pub out: Option<Arc<OutFolder>>,
 }
 
 impl Input {
@@ -29,11 +25,7 @@ impl Input {
         let files = conform(skill, host_files, &mut document);
         let files = files.map_err(|problems| mismatch(Code::INVALID_INPUT, "input", &problems))?;
         files.put_paths(&mut document, "");
-        Ok(Self {
-            document,
-            files,
-            out: None,
-        })
+        Ok(Self { document, files })
     }
 
     /// The hash of the document, with each file replaced by the digest of its content.

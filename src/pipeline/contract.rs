@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
 use super::request::Request;
 use crate::base::json::{self, Json, JsonRef};
+use crate::base::limits::Limit;
 use crate::base::mask::Mask;
-use crate::base::sync::offload_if_large;
+use crate::base::sync::{offload, offload_if_large};
 use crate::base::text;
 use crate::base::units::Unit;
 use crate::exec::{Definition, Input, Output};
@@ -31,7 +33,7 @@ pub struct CheckedInput {
 
 pub struct CheckedOutput {
     pub payload: Result<Json, Failure>,
-    pub warning: Option<String>,
+    pub warnings: Vec<String>,
 }
 
 pub async fn check_input(skill: &Skill, request: &Request) -> CheckedInput {
@@ -53,6 +55,35 @@ pub async fn check_input(skill: &Skill, request: &Request) -> CheckedInput {
         }
     })
     .await
+}
+
+/// The input's hash. The host's files that it names are read within the skill's timeout, and what is left of that is
+/// returned if they took a noticeable part.
+pub async fn hash_input(
+    skill: &Definition,
+    input: &Input,
+    request: &Request,
+) -> Result<(String, Option<Duration>), Failure> {
+    let limits = &skill.granted.limits;
+    let Some(timeout) = limits
+        .time(Limit::Timeout)
+        .filter(|_| !request.files.is_empty())
+    else {
+        return Ok((input.hash(skill).await?, None));
+    };
+    let began = Instant::now();
+    let hash = tokio::time::timeout(timeout, input.hash(skill)).await.map_err(|_| {
+        let amount = limits.show(Limit::Timeout);
+        Code::TIMEOUT
+            .because(format!("reading the files of --file took more than {amount}, so the skill did not start"))
+            .suggest("They are read once, for the input's hash. Raise --timeout, or use --allow-read, which reads nothing.")
+            .detail("limit", amount)
+    })??;
+    let spent = began.elapsed();
+    Ok((
+        hash,
+        (spent > timeout / 20).then(|| timeout.saturating_sub(spent)),
+    ))
 }
 
 /// Checks `document` against the skill's schema, and then against what its executor can be given.
@@ -97,18 +128,34 @@ fn audited(skill: &Definition, input: &Json) -> BTreeMap<String, String> {
         .collect()
 }
 
-/// The payload of a skill that reported success.
-pub async fn check_output(skill: &Arc<Definition>, output: Output, mask: Mask) -> CheckedOutput {
+/// The payload of a skill that reported success, with secrets masked. If it is valid, the attempt's changes are made to
+/// last.
+pub async fn check_output(
+    skill: &Arc<Definition>,
+    mut output: Output,
+    mask: Mask,
+) -> CheckedOutput {
+    let commit = output.commit.take();
     let skill = Arc::clone(skill);
-    offload_if_large(output.bytes.len(), move || {
-        let is_text = skill.manifest().output.format == Format::Text;
-        let warning = (is_text && str::from_utf8(&output.bytes).is_err()).then(|| {
-            "stdout is not UTF-8, and the text has U+FFFD for its bad bytes; binary output belongs in $SKILL_OUT".into()
-        });
-        let payload = payload(&skill, &output).map_err(|failure| without_secrets(failure, &skill, &output, &mask));
-        CheckedOutput { payload, warning }
+    let mut checked = offload_if_large(output.bytes.len(), move || {
+        let mut warnings = Vec::new();
+        if skill.manifest().output.format == Format::Text && str::from_utf8(&output.bytes).is_err() {
+            warnings.push("stdout is not UTF-8, and the text has U+FFFD for its bad bytes; binary output belongs in $SKILL_OUT".into());
+        }
+        let mut payload = payload(&skill, &output).map_err(|failure| without_secrets(failure, &skill, &output, &mask));
+        if let Some(masked) = payload.as_ref().ok().and_then(|payload| mask.json(payload)) {
+            payload = Ok(masked);
+            warnings.push("a secret was masked in the payload".into());
+        }
+        CheckedOutput { payload, warnings }
     })
-    .await
+    .await;
+    if let Some(commit) = commit
+        && checked.payload.is_ok()
+    {
+        checked.warnings.extend(offload(commit).await);
+    }
+    checked
 }
 
 /// A failure quotes the output, and may cut a secret in two where a mask would not find it. So the failure that is
@@ -118,7 +165,14 @@ fn without_secrets(failure: Failure, skill: &Definition, output: &Output, mask: 
     if bytes == output.bytes {
         return failure;
     }
-    let masked = payload(skill, &Output { bytes, ..*output });
+    let masked = payload(
+        skill,
+        &Output {
+            bytes,
+            exit_code: output.exit_code,
+            commit: None,
+        },
+    );
     masked.err().unwrap_or_else(|| {
         Code::INVALID_OUTPUT.because("the output is not valid where it holds a secret")
     })
@@ -144,6 +198,7 @@ fn json_output(
     Output {
         bytes: stdout,
         exit_code: code,
+        ..
     }: &Output,
 ) -> Result<Json, Failure> {
     skill.parse_output(stdout).map_err(|reason| {

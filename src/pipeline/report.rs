@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use sandbox_runner::StartKind;
 use serde_json::json;
 
 use super::request::{Purpose, Request};
 use crate::base::clock;
-use crate::base::json::{self, Json};
-use crate::base::mask::Mask;
-use crate::exec::Observed;
+use crate::base::json::Json;
+use crate::base::limits::Limit;
+use crate::exec::{Delivered, Observed};
 use crate::policy::access::Caller;
 use crate::registry::Choice;
-use crate::result::{CallResult, Code, Effect, Failure, Fallback, Source, Status, StepResult};
+use crate::result::{
+    CallResult, Code, Effect, Failure, Fallback, OutputFile, Source, Status, StepResult,
+};
 use crate::store::{Alert, Attempt, Kind, Lease, Record};
 
 /// `run.rs` fills this in from what the stages return. The stages that come later can read it, and none can change it.
@@ -50,8 +51,8 @@ pub struct Report {
     pub attempts: Vec<Attempt>,
     /// How ready the sandbox was, for each attempt that got one.
     pub start_kinds: Vec<StartKind>,
-    /// Hides the secrets that the skill was given.
-    mask: Mask,
+    /// The files with their content, which the result no longer has once they are under `--out`.
+    files_for_duplicates: Option<Vec<OutputFile>>,
 }
 
 /// The skill and version that a call resolved to.
@@ -127,7 +128,7 @@ impl Report {
             flow_warnings: Vec::new(),
             attempts: Vec::new(),
             start_kinds: Vec::new(),
-            mask: Mask::default(),
+            files_for_duplicates: None,
         }
     }
 
@@ -188,11 +189,23 @@ impl Report {
         result.stderr = ran.observed.stderr;
         self.attempts = ran.attempts;
         self.start_kinds = ran.observed.start_kinds;
-        self.mask = ran.observed.mask;
         self.hit_inherited_limit = ran.observed.hit_inherited_limit;
         self.must_not_repeat = ran.must_not_repeat;
         self.flow_progress = ran.flow_progress;
         ran.answer
+    }
+
+    pub(super) fn set_files(&mut self, delivered: Delivered) {
+        self.result.files = delivered.files;
+        self.result.warnings.extend(delivered.warnings);
+    }
+
+    /// Files that are larger than a result can be are not stored. A duplicate reads those from where they were saved.
+    pub(super) fn keep_files_for_duplicates(&mut self) {
+        let CallResult { files, limits, .. } = &self.result;
+        if files.iter().map(|file| file.size).sum::<u64>() <= limits.amount(Limit::Output) {
+            self.files_for_duplicates = Some(files.clone());
+        }
     }
 
     /// Only an admin is shown the alert.
@@ -282,34 +295,20 @@ impl Report {
         }
     }
 
-    /// The result as it is kept for duplicates and jobs. No secret is written to the store, even in a payload or a
-    /// file.
+    /// The result as it is kept for duplicates and jobs.
     pub(super) fn storable_result(&self) -> CallResult {
         let mut result = CallResult {
-            payload: self.storable_payload(),
             stderr: String::new(),
             warnings: self.flow_warnings.clone(),
             ..self.result.clone()
         };
-        if self.mask.max_length() > 0 {
-            for content in result
-                .files
-                .iter_mut()
-                .filter_map(|file| file.base64.as_mut())
-            {
-                let bytes = BASE64_STANDARD.decode(&content).unwrap_or_default();
-                *content = BASE64_STANDARD.encode(self.mask.bytes(&bytes));
-            }
+        if let Some(files) = &self.files_for_duplicates {
+            result.files.clone_from(files);
         }
         result
     }
 
     pub(super) fn storable_payload(&self) -> Option<Json> {
-        let payload = self.result.payload.as_ref()?;
-        if self.mask.max_length() == 0 {
-            return Some(payload.clone());
-        }
-        let masked = self.mask.document(json::to_string(payload).as_bytes());
-        Some(Json::parse(&masked, usize::MAX).unwrap_or_default())
+        self.result.payload.clone()
     }
 }

@@ -33,6 +33,8 @@ pub struct Attempts<'a> {
     pub executor: &'a Executor,
     pub input: &'a Input,
     pub input_hash: &'a str,
+    /// What is left of the skill's timeout, if reading the input's files took a part of it.
+    pub timeout_left: Option<Duration>,
     pub ticket: &'a Ticket<'a>,
 }
 
@@ -42,7 +44,6 @@ struct Position {
     number: u32,
     /// The backoff that came before it.
     waited: Duration,
-    is_last: bool,
 }
 
 /// An attempt whose output has been validated.
@@ -58,11 +59,7 @@ impl Attempts<'_> {
         let mut waited = Duration::ZERO;
         for number in 1.. {
             let backoff = self.backoff_after(number);
-            let position = Position {
-                number,
-                waited,
-                is_last: backoff.is_none(),
-            };
+            let position = Position { number, waited };
             let time = clock::now();
             let began = Instant::now();
             let attempt = self.once(&position).await;
@@ -100,6 +97,9 @@ impl Attempts<'_> {
             }
             waited = backoff;
         }
+        if ran.answer.is_err() {
+            ran.observed.denied.append(&mut ran.observed.withheld);
+        }
         ran
     }
 
@@ -129,7 +129,7 @@ impl Attempts<'_> {
             Ok(output) => {
                 let checked =
                     contract::check_output(self.skill, output, observed.mask.clone()).await;
-                observed.warnings.extend(checked.warning);
+                observed.warnings.extend(checked.warnings);
                 effect = Effect::of_started(checked.payload.as_ref().err());
                 checked.payload
             }
@@ -156,6 +156,7 @@ impl Attempts<'_> {
         } else {
             skill.granted.limits.time(Limit::Timeout)
         };
+        let timeout_left = self.timeout_left.filter(|_| position.number == 1);
         let permit = self.ticket.permit_id();
         let answer_api = move |api_request, cancel| {
             api::answer(call, skill, permit, api_request, cancel).boxed()
@@ -175,10 +176,15 @@ impl Attempts<'_> {
                 idempotency_key: request.key.as_ref().unwrap_or(&call.execution_id),
             },
             interrupt: call.interrupt(),
-            step_timeout: request.nesting.timeout,
+            step_timeout: request
+                .nesting
+                .timeout
+                .into_iter()
+                .chain(timeout_left)
+                .min(),
             lock_timeout,
             state_folder: self.ticket.store().map(|store| store.folder()),
-            is_last: position.is_last,
+            has_out_folder: request.out.is_some(),
             answer_api: &answer_api,
         };
         self.executor.attempt(&call.supervisor.host, attempt).await

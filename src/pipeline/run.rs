@@ -21,7 +21,7 @@ use super::supervisor::Supervisor;
 use super::{admission, authorize, contract, fallback, flow_run, rules};
 use crate::base::clock;
 use crate::base::json::Json;
-use crate::exec::{Definition, Input, OutFolder};
+use crate::exec::{Definition, OutFolder, recover};
 use crate::registry::{Skill, Work};
 use crate::result::{CallResult, Failure, Health, Source};
 use crate::store::{Alert, Tx};
@@ -105,12 +105,12 @@ async fn answer(
 
     let checked = contract::check_input(&resolved.skill, call.request).await;
     report.audit_fields = checked.audit_fields;
-    let mut input = checked.input?;
-    let input_hash = call.interrupt().guard(input.hash(skill)).await?;
+    let input = checked.input?;
+    let hashed = contract::hash_input(skill, &input, call.request);
+    let (input_hash, timeout_left) = call.interrupt().guard(hashed).await?;
     report.result.input_hash = Some(input_hash.clone());
-    if let Some(path) = &call.request.out {
-        input.out = Some(OutFolder::open(path, skill)?.into());
-    }
+    let out = call.request.out.as_ref();
+    let out = out.map(|path| OutFolder::open(path, skill)).transpose()?;
 
     // The claim comes before admission. Otherwise a duplicate of a payment that was made would be told that the skill
     // is unhealthy now, and its fallback could pay again.
@@ -125,7 +125,9 @@ async fn answer(
         }
         Claimed::Duplicate(first) => {
             let answer = report.set_duplicate_of(*first);
-            save_files(&input, &mut report.result).await;
+            let files = std::mem::take(&mut report.result.files);
+            report.set_files(recover(files).await);
+            save_files(out, &answer, report).await;
             return answer;
         }
     }
@@ -152,6 +154,7 @@ async fn answer(
                 executor,
                 input: &input,
                 input_hash: &input_hash,
+                timeout_left,
                 ticket: &ticket,
             };
             attempts.run().await
@@ -159,9 +162,10 @@ async fn answer(
         Work::Flow(_) => Box::pin(flow_run::run(call, resolved, &input, &ticket, report)).await,
     };
     let answer = report.add_run(ran);
-    if skill.is_flow() {
-        save_files(&input, &mut report.result).await;
+    if out.is_some() && claim::is_deduplicated(resolved.requested(), call.request) {
+        report.keep_files_for_duplicates();
     }
+    save_files(out, &answer, report).await;
 
     match ticket
         .record(answer.as_ref().err(), report.hit_inherited_limit)
@@ -177,14 +181,19 @@ async fn answer(
     answer
 }
 
-/// Moves the files that another call made, a duplicate's first call or a flow's step, to this call's `--out`.
-async fn save_files(input: &Input, result: &mut CallResult) {
-    if let Some(out) = &input.out {
-        let saved = Arc::clone(out)
-            .take(std::mem::take(&mut result.files))
-            .await;
-        result.files = saved.files;
-        result.warnings.extend(saved.warnings);
+/// Moves a successful call's files to its `--out`. Those of a call that failed may be half-written, so they replace nothing.
+async fn save_files(out: Option<OutFolder>, answer: &Result<Json, Failure>, report: &mut Report) {
+    let result = &mut report.result;
+    let Some(out) = out.filter(|_| !result.files.is_empty()) else {
+        return;
+    };
+    if answer.is_ok() {
+        let saved = out.save(std::mem::take(&mut result.files)).await;
+        report.set_files(saved);
+    } else {
+        result
+            .warnings
+            .push("the call failed, so its files are in the result and not under --out".into());
     }
 }
 

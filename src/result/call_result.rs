@@ -1,5 +1,6 @@
 //! The result of a call, which is the same on every front end.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sandbox_runner::Gap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use super::effect::Effect;
 use super::failure::{Code, Failure, Level};
 use super::step::StepResult;
 use crate::base::clock::precise_millis;
+use crate::base::digest::sha256;
 use crate::base::json::{self, Json};
 use crate::base::limits::Limits;
 
@@ -277,6 +279,28 @@ pub struct OutputFile {
     /// Where the file was written on the host.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
+    /// Whether it took the place of a file that was at `path`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replaced: bool,
+}
+
+impl OutputFile {
+    pub(crate) fn new(name: String, content: &[u8], executable: bool) -> Self {
+        Self {
+            name,
+            size: content.len() as u64,
+            sha256: sha256(content),
+            executable,
+            base64: Some(BASE64_STANDARD.encode(content)),
+            path: None,
+            replaced: false,
+        }
+    }
+
+    /// The content, if the result has it.
+    pub(crate) fn content(&self) -> Option<Vec<u8>> {
+        BASE64_STANDARD.decode(self.base64.as_ref()?).ok()
+    }
 }
 
 impl CallResult {

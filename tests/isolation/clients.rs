@@ -30,7 +30,14 @@ fn plain(server: &Server, rest: &str) -> Fixture {
 }
 
 fn ask(skill: &Fixture, text: &str) -> Reply {
-    skill.call(json!({"say": text}), &CRM)
+    let reply = skill.call(json!({"say": text}), &CRM);
+    assert_never_had_the_key(&reply);
+    reply
+}
+
+/// A payload is masked too, so only the warning shows that the key reached the skill.
+fn assert_never_had_the_key(reply: &Reply) {
+    assert!(!reply.stdout.contains("was masked"), "{reply:?}");
 }
 
 /// The status of each answer to these requests, all in one call and each on a connection of its own.
@@ -49,6 +56,19 @@ fn statuses(skill: &Fixture, lines: &[&str]) -> (Vec<u16>, Reply) {
             .collect(),
         reply,
     )
+}
+
+#[test]
+fn a_credential_that_is_written_out_is_masked_in_an_echo() {
+    needs!("namespaces_or_landlock");
+    let server = Server::new(|request| response("200 OK", request));
+    let written = "headers.Authorization = 'Bearer hunter22'\nheaders.X-Api-Key = 'hunter33'\nquery.region = 'eu-north'";
+    let reply = ask(&plain(&server, written), &request("GET /", &[]));
+    assert_holds(&server.requests()[0], &["hunter22", "hunter33"]);
+    assert!(
+        reply.text().contains("eu-north") && !reply.text().contains("hunter"),
+        "{reply:?}"
+    );
 }
 
 #[test]
@@ -99,6 +119,7 @@ fn the_server_gets_the_credential_and_the_skill_does_not() {
     );
     skill.set(&["sh", "-c", &search], "output.format = 'text'");
     let found = Reply::from(skill.exec_command(&CRM).env("KEY", KEY).output().unwrap());
+    assert_never_had_the_key(&found);
     assert!(
         found.text().contains("SKILL_CLIENT_CRM=http://127.0.0.1:") && !found.text().contains(KEY)
     );

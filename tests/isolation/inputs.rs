@@ -215,3 +215,14 @@ fn files_are_hashed_by_content_however_they_came() {
     skill.write("d/e/b", "2");
     assert_ne!(from_host(), inline.json["input_hash"]);
 }
+
+#[test]
+fn the_timeout_covers_reading_a_host_file() {
+    let skill = Fixture::sh("echo 1", "input.files = ['f']");
+    let file = std::fs::File::create(skill.path("sparse")).unwrap();
+    file.set_len(1 << 20).unwrap();
+    skill.exec(&["--file", "f=sparse"]).payload();
+    file.set_len(20 << 30).unwrap();
+    let reply = skill.exec(&["--file", "f=sparse", "--timeout", "200ms"]);
+    reply.fails("TIMEOUT", "the skill did not start");
+}

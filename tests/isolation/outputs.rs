@@ -198,14 +198,130 @@ fn a_script_that_writes_where_it_stands_gets_its_files_back() {
 }
 
 #[test]
-fn a_replaced_file_stays_as_private_as_it_was() {
-    let skill = Fixture::sh(r#"echo new >"$SKILL_OUT/key"; echo 1"#, "");
-    let key = skill.write("kept/key", "old");
-    fs::set_permissions(&key, fs::Permissions::from_mode(0o600)).unwrap();
-    skill.exec(&["--out", "kept"]).payload();
-    assert_eq!(fs::read_to_string(&key).unwrap(), "new\n");
+fn a_success_keeps_a_replaced_files_mode_and_names_it_and_leaves_a_read_only_one() {
+    let skill = writer("for f in fresh key locked tool; do echo new >$f; done; chmod +x key");
+    let old = [("key", 0o600), ("locked", 0o444), ("tool", 0o775)];
+    for (name, mode) in old {
+        let file = skill.write(&format!("kept/{name}"), "old\n");
+        fs::set_permissions(&file, fs::Permissions::from_mode(mode)).unwrap();
+    }
+    let reply = skill.exec(&["--out", "kept"]);
     assert_eq!(
-        fs::metadata(&key).unwrap().permissions().mode() & 0o777,
-        0o600
+        host(
+            &skill.path("kept"),
+            "ls -A; stat -c %a key locked tool; cat key locked tool"
+        )
+        .replace('\n', " "),
+        "fresh key locked tool 600 444 775 new old new "
     );
+    let files = reply.json["files"].as_array().unwrap();
+    let replaced = files.iter().filter(|file| file["replaced"] == true);
+    assert_eq!(
+        Vec::from_iter(replaced.map(|file| &file["name"])),
+        ["key", "tool"]
+    );
+    assert_eq!(files[2]["base64"], "bmV3Cg==");
+    assert_holds(
+        &reply.stderr,
+        &["a read-only file", r#"--out replaced "key", "tool""#],
+    );
+}
+
+#[test]
+fn a_failed_call_replaces_nothing_and_its_files_stay_in_the_result() {
+    let failures = [
+        ("exit 1", "exit_codes.1 = 'FAILED'", "FAILED"),
+        (r#"echo '{"error": {"code": "NO"}}'; exit 1"#, "", "NO"),
+        ("echo not JSON", "", "INVALID_OUTPUT"),
+    ];
+    for (ending, rest, code) in failures {
+        let skill = Fixture::sh(
+            &format!("cd $SKILL_OUT; printf half | tee good >new; {ending}"),
+            rest,
+        );
+        skill.write("kept/good", "whole");
+        // The second call is a duplicate.
+        for _ in 0..2 {
+            let reply = skill.exec(&["--out", "kept", "--idempotency-key", "k"]);
+            assert_eq!(
+                (reply.code(), &reply.json["files"][0]["base64"]),
+                (code, &json!("aGFsZg=="))
+            );
+            assert_eq!(host(&skill.path("kept"), "ls -A; cat good"), "good\nwhole");
+        }
+    }
+}
+
+#[test]
+fn out_leaves_protected_paths_alone_unless_a_grant_names_them() {
+    let script = r"mkdir -p .git/hooks new/.git/hooks sub dotfiles; printf '[core]\n\tbare = false\n' | tee .git/config >new/.git/config
+        for f in .env .git/hooks/pre-commit dotfiles/rc new/.git/hooks/a.sample plain sub/.git; do echo new >$f; done";
+    let skill = writer(script);
+    skill.write("p/dotfiles/rc", "old");
+    host(
+        &skill.path("p"),
+        "ln -s dotfiles/rc .bashrc; mkdir -p .git/hooks; echo old >.git/config",
+    );
+    let saved = |flags: &[&str]| {
+        let reply = skill.exec(&[&["--out", "p"], flags].concat());
+        assert_holds(&reply.json["warnings"], &["is protected"]);
+        let files = reply.json["files"].as_array().unwrap().iter();
+        let saved = files.filter(|file| file.get("base64").is_none());
+        Vec::from_iter(saved.map(|file| file["name"].as_str().unwrap().to_owned()))
+    };
+    assert_eq!(
+        saved(&[]),
+        ["new/.git/config", "new/.git/hooks/a.sample", "plain"]
+    );
+    assert_eq!(
+        host(&skill.path("p"), "ls .git/hooks; cat .git/config .bashrc"),
+        "old\nold"
+    );
+    assert_eq!(
+        saved(&["--allow-write", "p/.git/hooks"]),
+        [".git/hooks/pre-commit", "plain"]
+    );
+}
+
+#[test]
+fn a_duplicate_delivers_its_files_or_says_that_it_cannot() {
+    let skill = writer("head -c 2000 /dev/zero >a");
+    let call = |key, flags: &[&str]| skill.exec(&[&["--idempotency-key", key], flags].concat());
+    let size = |path| fs::metadata(skill.path(path)).unwrap().len();
+
+    call("small", &["--out", "first"]).payload();
+    fs::remove_file(skill.path("first/a")).unwrap();
+    assert_eq!(
+        call("small", &["--out", "second"]).json["deduplicated"],
+        true
+    );
+    assert_eq!(size("second/a"), 2000);
+    assert!(call("small", &[]).json["files"][0]["base64"].is_string());
+
+    // A file that is larger than a result can be is not stored.
+    let large = |out| call("large", &["--output", "1KiB", "--out", out]);
+    large("third").payload();
+    assert_eq!(
+        large("fourth").json["files"][0]["path"],
+        json!(skill.path("fourth/a"))
+    );
+    assert_eq!(size("fourth/a"), 2000);
+    skill.write("third/a", "edited");
+    let reply = large("fifth");
+    assert!(reply.files().is_empty() && !skill.path("fifth/a").exists());
+    assert_holds(&reply.stderr, &["\"a\" cannot be delivered"]);
+}
+
+#[test]
+fn a_steps_files_come_back_when_the_deadline_cuts_its_retries() {
+    let script =
+        r#": >$SKILL_OUT/report; echo '{"error": {"code": "LATER", "retryable": true}}'; exit 1"#;
+    let skill = Fixture::sh(script, "idempotent = true\nretry.delay = '10s'");
+    skill.write(
+        "flow.yaml",
+        "name: f\ndeadline: 7s\nsteps:\n  - {id: a, skill: skill/skill.toml}\n",
+    );
+    host(&skill.path(""), "mkdir flow; mv skill flow.yaml flow");
+    let reply = crate::support::Reply::from(skill.sandbox(&["exec", "./flow"]).output().unwrap());
+    assert_eq!((reply.code(), reply.files()), ("LATER", vec!["report"]));
 }

@@ -1,6 +1,6 @@
 //! `--allow-secret`.
 
-use crate::support::{Fixture, Reply, host, needs};
+use crate::support::{Fixture, Reply, assert_holds, host, needs};
 
 const VALUE: &str = "hunter2\"hunter3";
 const GRANT: [&str; 2] = ["--allow-secret", "KEY"];
@@ -17,7 +17,7 @@ fn exec(skill: &Fixture) -> Reply {
 #[test]
 fn a_secret_comes_from_a_variable_a_file_or_a_systemd_credential() {
     let skill = Fixture::sh(
-        "printf %s \"$KEY\"",
+        "printf %s \"$KEY\" | tr a-z A-Z",
         "needs.secrets = ['KEY']\noutput.format = 'text'",
     );
     skill
@@ -26,7 +26,7 @@ fn a_secret_comes_from_a_variable_a_file_or_a_systemd_credential() {
     skill
         .exec(&GRANT)
         .fails("INVALID_CONFIG", "cannot read the secret KEY");
-    assert_eq!(exec(&skill).text(), VALUE);
+    assert_eq!(exec(&skill).text(), VALUE.to_uppercase());
 
     let file = skill.write("file", "\u{feff}from a file\r\n");
     skill.write("unit/KEY", "by its name");
@@ -42,7 +42,10 @@ fn a_secret_comes_from_a_variable_a_file_or_a_systemd_credential() {
         let mut exec = skill.exec_command(&GRANT);
         exec.env("CREDENTIALS_DIRECTORY", skill.path("unit"))
             .env("OTHER", "from a variable");
-        assert_eq!(Reply::from(exec.output().unwrap()).text(), wanted);
+        assert_eq!(
+            Reply::from(exec.output().unwrap()).text(),
+            wanted.to_uppercase()
+        );
     }
 }
 
@@ -92,6 +95,17 @@ fn a_secret_is_masked_in_logs_and_errors_and_is_stored_nowhere() {
             "",
             "NO",
         ),
+        (
+            r#"printf %s '{"a": ["?key=hunter2\"hunter3"]}'"#,
+            "",
+            "success",
+        ),
+        (r#"echo "$KEY""#, "output.format = 'text'", "success"),
+        (
+            r#"touch "$SKILL_OUT/$KEY"; ln -s a "$SKILL_OUT/link $KEY"; echo 1"#,
+            "",
+            "success",
+        ),
         // Only its second half is within the last 8 KiB.
         (r#"printf '%s%8185s' "$KEY" x >&2; echo 1"#, "", "success"),
     ];
@@ -107,5 +121,48 @@ fn a_secret_is_masked_in_logs_and_errors_and_is_stored_nowhere() {
             "{said}"
         );
         assert_eq!(host(&skill.path("home"), "grep -rl hunter . || :"), "");
+    }
+}
+
+#[test]
+fn a_secret_or_a_variable_named_like_one_is_masked_wherever_it_leaves() {
+    let script = r#"echo "$API_KEY $REGION" | tee $SKILL_OUT/file; echo "$API_KEY" >&2"#;
+    let mut skill = Fixture::sh(script, "output.format = 'text'");
+    skill.env.extend([
+        ("API_KEY", "hunter22".into()),
+        ("REGION", "eu-north".into()),
+    ]);
+    for grant in ["--allow-secret", "--allow-env"] {
+        let flags = [grant, "API_KEY", "--allow-env", "REGION"];
+        let reply = skill.exec(
+            &[
+                &flags[..],
+                &["--out", "out", "--idempotency-key", &grant[2..]],
+            ]
+            .concat(),
+        );
+        assert_eq!(reply.text(), "******** eu-north\n");
+        assert_eq!(
+            host(&skill.path("out"), "cat file; rm file"),
+            "******** eu-north\n"
+        );
+        assert_holds(
+            &reply.json["warnings"],
+            &["masked in the payload", "masked in the file"],
+        );
+        assert_eq!(
+            host(&skill.path("home"), "grep -rl -e hunter -e aHVud . || :"),
+            ""
+        );
+
+        let command = [
+            "--",
+            "sh",
+            "-c",
+            "echo $API_KEY $REGION; printf $API_KEY >&2",
+        ];
+        let said = skill.says(&[&["run"], &flags[..], &command].concat(), 0);
+        assert!(said.starts_with("******** eu-north\n********"), "{said}");
+        assert_holds(said, &["a secret was masked"]);
     }
 }

@@ -107,3 +107,23 @@ fn a_call_that_is_killed_or_leaves_too_many_files_changes_no_state() {
     );
     assert_eq!(call(":").payload(), 1);
 }
+
+#[test]
+fn state_is_kept_only_after_a_payload_or_an_error_that_the_skill_printed() {
+    let script = r#"cd "$SKILL_STATE"; cat n >&2; echo "$0" >n; eval "$0""#;
+    let skill = Fixture::command(&["sh", "-c", script, "{{do}}"], "exit_codes.3 = 'FAILED'");
+    let call = |script: &str| skill.call(json!({"do": script}), &[STATE, "--force"]);
+    let endings = [
+        ("exit 1", "EXECUTION_CRASHED", false),
+        ("exit 3", "FAILED", false),
+        ("echo not JSON", "INVALID_OUTPUT", false),
+        (r#"echo '{"error": {"code": "NO"}}'; exit 1"#, "NO", true),
+        ("echo 2", "success", true),
+    ];
+    call("echo 1").payload();
+    for (ending, code, is_kept) in endings {
+        assert_eq!(call(ending).code(), code);
+        let kept = if is_kept { ending } else { "echo 1" };
+        assert_eq!(call("echo 1").json["stderr"], format!("{kept}\n"));
+    }
+}

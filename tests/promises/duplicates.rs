@@ -213,7 +213,7 @@ fn a_duplicate_gets_the_same_digits_and_files_and_the_store_no_secret() {
                 .unwrap(),
         )
     };
-    assert!(call(&[]).stdout.contains(r#"[1E2,null,"hunter22"]"#));
+    assert!(call(&[]).stdout.contains(r#"[1E2,null,"********"]"#));
     assert_eq!(call(&["--out", "out"]).payload()[2], "********");
     assert_eq!(
         fs::read_to_string(place.path("out/a")).unwrap(),

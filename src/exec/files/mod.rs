@@ -6,3 +6,4 @@ pub mod inputs;
 pub mod name;
 pub mod out_folder;
 pub mod paths;
+pub mod recover;

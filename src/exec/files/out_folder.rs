@@ -1,30 +1,35 @@
-//! `--out`: the host folder where a call's output files are saved. The skill chose their names, so each path component
+//! `--out`: the host folder where a successful call's files are saved. The skill chose their names, so each path component
 //! is opened relative to a descriptor and no symlink is followed.
 
+use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use nix::fcntl::{AtFlags, OFlag, openat, renameat};
-use nix::libc::{S_IFMT, S_IFREG};
-use nix::sys::stat::{Mode, fstatat, mkdirat};
-use nix::unistd::{AccessFlags, UnlinkatFlags, access, unlinkat};
+use rustix::fs::{
+    self as at, AtFlags, FileType, Gid, Mode, OFlags, Stat, Uid, mkdirat, openat, renameat, statat,
+    unlinkat,
+};
+use rustix::io::Errno;
+use sandbox_runner::Access;
 use uuid::Uuid;
 
 use super::paths;
 use crate::base::sync::offload;
 use crate::exec::definition::Definition;
+use crate::exec::protect::{Marks, Search, git};
+use crate::policy::path::GrantedPath;
 use crate::result::{Code, Failure, OutputFile};
 
+/// How many replaced files the warning names.
+const MAX_NAMED: usize = 10;
+
 pub struct OutFolder {
-    /// Canonical.
-    path: PathBuf,
+    grant: GrantedPath,
     handle: OwnedFd,
-    /// The supervisor's own folders. No file is saved in them.
-    hidden_folders: Vec<PathBuf>,
+    skill: Arc<Definition>,
 }
 
 /// A call's files as its result has them, and a warning for each that was left out or not saved.
@@ -34,26 +39,28 @@ pub struct Delivered {
     pub warnings: Vec<String>,
 }
 
+/// A file that is written whole, under a temporary name beside its own.
+struct Draft<'a> {
+    file: &'a mut OutputFile,
+    temporary: String,
+    replaces: bool,
+}
+
 impl OutFolder {
     /// Creates the folder if it is missing and checks that it is writable, so that a mistake is reported before
     /// anything runs.
-    pub fn open(path: &Path, skill: &Definition) -> Result<Self, Failure> {
+    pub fn open(path: &Path, skill: &Arc<Definition>) -> Result<Self, Failure> {
         let open = || -> io::Result<_> {
-            skill
-                .source
-                .folder
+            let folder = &skill.source.folder;
+            folder
                 .check_not_redirected(path)
                 .map_err(io::Error::other)?;
             fs::create_dir_all(path)?;
-            access(path, AccessFlags::W_OK)?;
+            at::access(path, at::Access::WRITE_OK)?;
             Ok(Self {
                 handle: File::open(path)?.into(),
-                path: fs::canonicalize(path)?,
-                hidden_folders: skill
-                    .hidden_folders
-                    .iter()
-                    .map(|path| paths::resolve(path))
-                    .collect(),
+                grant: GrantedPath::new(path, Access::Write)?,
+                skill: Arc::clone(skill),
             })
         };
         open().map_err(|error| {
@@ -62,82 +69,211 @@ impl OutFolder {
         })
     }
 
-    /// Moves the files of another call's result into this folder. One that cannot be written keeps its content.
-    pub async fn take(self: Arc<Self>, files: Vec<OutputFile>) -> Delivered {
-        offload(move || self.take_all(files)).await
+    /// Moves the files' content into this folder. The skill has already run, so a file that cannot be saved keeps its
+    /// content instead.
+    pub async fn save(self, mut files: Vec<OutputFile>) -> Delivered {
+        offload(move || {
+            let warnings = self.save_all(&mut files);
+            Delivered { files, warnings }
+        })
+        .await
     }
 
-    fn take_all(&self, mut files: Vec<OutputFile>) -> Delivered {
+    /// No file gets its name until all are written, so that a full disk changes nothing.
+    fn save_all(&self, files: &mut [OutputFile]) -> Vec<String> {
+        let unsaved = |file: &OutputFile, error| {
+            format!(
+                "{:?} is in the result, and not under --out: {error}",
+                file.name
+            )
+        };
         let mut warnings = Vec::new();
-        for file in &mut files {
-            let Some(Ok(content)) = file
-                .base64
-                .as_ref()
-                .map(|content| BASE64_STANDARD.decode(content))
-            else {
+        let mut drafts = Vec::new();
+        let marks = OnceCell::new();
+        for file in files {
+            let Some(content) = file.content() else {
                 continue;
             };
-            match self.save(&file.name, &content, file.executable) {
-                Ok(path) => {
-                    file.base64 = None;
-                    file.path = Some(path.to_string_lossy().into());
+            let (folder, old) = match self.check(&file.name, &content, &marks) {
+                Ok(place) => place,
+                Err(error) => {
+                    warnings.push(unsaved(file, error));
+                    continue;
                 }
-                Err(error) => warnings.push(format!(
-                    "{:?} is in the result, as it could not be written: {error}",
-                    file.name
-                )),
+            };
+            let temporary = format!(".{}.part", Uuid::new_v4().simple());
+            let written = write(&folder, &temporary, &content, file.executable, old.as_ref());
+            drafts.push(Draft {
+                file,
+                temporary,
+                replaces: old.is_some(),
+            });
+            if let Err(error) = written {
+                drafts.iter().for_each(|draft| self.discard(draft));
+                return vec![format!(
+                    "the files are in the result, and none is under --out: {error}"
+                )];
             }
         }
-        Delivered { files, warnings }
+
+        let mut replaced = Vec::new();
+        for draft in drafts {
+            let renamed = self
+                .parent(&draft.file.name)
+                .and_then(|(folder, name)| Ok(renameat(&folder, &draft.temporary, &folder, name)?));
+            if let Err(error) = renamed {
+                self.discard(&draft);
+                warnings.push(unsaved(draft.file, error));
+                continue;
+            }
+            let file = draft.file;
+            file.base64 = None;
+            file.path = Some(
+                self.grant
+                    .canonical
+                    .join(&file.name)
+                    .to_string_lossy()
+                    .into(),
+            );
+            file.replaced = draft.replaces;
+            if file.replaced {
+                replaced.push(format!("{:?}", file.name));
+            }
+        }
+        if replaced.len() > MAX_NAMED {
+            let more = replaced.drain(MAX_NAMED..).count();
+            replaced.push(format!("and {more} more"));
+        }
+        if !replaced.is_empty() {
+            warnings.push(format!("--out replaced {}", replaced.join(", ")));
+        }
+        warnings
     }
 
-    /// Writes the file at the relative path `name`. It may replace a regular file, but nothing else.
-    pub fn save(&self, name: &str, content: &[u8], executable: bool) -> io::Result<PathBuf> {
-        let path = self.path.join(name);
-        if self
-            .hidden_folders
+    /// Refuses a file that must not be saved. Returns the folder that it goes in, and the file that it would replace.
+    fn check(
+        &self,
+        name: &str,
+        content: &[u8],
+        marks: &OnceCell<Result<Marks, Failure>>,
+    ) -> io::Result<(OwnedFd, Option<Stat>)> {
+        let refuse = |reason: &str| Err(io::Error::other(reason));
+        let path = self.grant.canonical.join(name);
+        let own_folders = &self.skill.hidden_folders;
+        if own_folders
             .iter()
-            .any(|hidden| path.starts_with(hidden))
+            .any(|folder| path.starts_with(paths::resolve(folder)))
         {
-            return Err(io::Error::other("it would be in the sandbox's own folder"));
+            return refuse("it would be in the sandbox's own folder");
         }
+
+        if self.is_protected(&path, content, marks) {
+            return refuse("its path is protected; to allow it, name that path with --allow-write");
+        }
+
+        let (folder, name) = self.parent(name)?;
+        let old = match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => return Ok((folder, None)),
+            found => found?,
+        };
+        if FileType::from_raw_mode(old.st_mode) != FileType::RegularFile {
+            return refuse("something that is not a regular file has its name");
+        }
+        // Root passes the second check whatever the mode.
+        if old.st_mode & 0o222 == 0
+            || at::accessat(&folder, name, at::Access::WRITE_OK, AtFlags::empty()).is_err()
+        {
+            return refuse("a read-only file has its name");
+        }
+        Ok((folder, Some(old)))
+    }
+
+    /// Whether a write grant of this folder would withhold `path`. `marks` is searched for once, when it is first needed.
+    fn is_protected(
+        &self,
+        path: &Path,
+        content: &[u8],
+        marks: &OnceCell<Result<Marks, Failure>>,
+    ) -> bool {
+        let granted = &self.skill.granted;
+        let protected = &granted.protected;
+        let top = &self.grant.canonical;
+        let is_withheld = |path: &Path| protected.hides(top, path) || protected.freezes(top, path);
+        if is_withheld(path) {
+            let repository = path.ancestors().find(|folder| git::is_repository(folder));
+            let is_harmless = git::is_harmless(path, content)
+                && !repository.is_some_and(is_withheld)
+                && path.symlink_metadata().is_err();
+            return !is_harmless && !granted.covers(path, Access::Write);
+        }
+        // Only a search finds what a protected symlink leads to.
+        let marks = marks.get_or_init(|| {
+            let grants = std::slice::from_ref(&self.grant);
+            Marks::find(
+                &Search::new(protected, grants, &self.skill.hidden_folders),
+                &[],
+            )
+        });
+        git::is_repository(path) || !marks.as_ref().is_ok_and(|marks| marks.lets_write(path))
+    }
+
+    /// The folder that the relative path `name` is in, which is made if it is missing, and the last component of `name`.
+    fn parent<'a>(&self, name: &'a str) -> io::Result<(OwnedFd, &'a str)> {
         let mut parts = name.split('/');
         let name = parts.next_back().unwrap_or_default();
-        let folder = parts.try_fold(self.handle.try_clone()?, open_subfolder)?;
-        let old = fstatat(&folder, name, AtFlags::AT_SYMLINK_NOFOLLOW).map(|old| old.st_mode);
-        if old.is_ok_and(|old| old & S_IFMT != S_IFREG) {
-            return Err(io::Error::other(
-                "something that is not a regular file has its name",
-            ));
-        }
-
-        // Write a temporary file and rename it, so that a full disk cannot damage the old file and nothing is written
-        // through a hard link.
-        let temporary = format!(".{}.part", Uuid::new_v4().simple());
-        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        // Whoever could not read the old file cannot read the new one.
-        let permissions = old.map_or(0o666, |old| old & 0o666);
-        let mode = Mode::from_bits_truncate(if executable {
-            permissions | (permissions & 0o444) >> 2
-        } else {
-            permissions
-        });
-        let written = File::from(openat(&folder, &*temporary, flags, mode)?).write_all(content);
-        let saved = written.and_then(|()| Ok(renameat(&folder, &*temporary, &folder, name)?));
-        saved.inspect_err(|_| _ = unlinkat(&folder, &*temporary, UnlinkatFlags::NoRemoveDir))?;
-        Ok(path)
+        Ok((
+            parts.try_fold(self.handle.try_clone()?, open_subfolder)?,
+            name,
+        ))
     }
+
+    fn discard(&self, draft: &Draft) {
+        if let Ok((folder, _)) = self.parent(&draft.file.name) {
+            let _ = unlinkat(folder, &draft.temporary, AtFlags::empty());
+        }
+    }
+}
+
+/// Writes a new file. If it is to replace `old`, it gets that file's mode and owner, and is on the disk when this returns,
+/// so that a power cut leaves one of the two whole.
+fn write(
+    folder: &OwnedFd,
+    name: &str,
+    content: &[u8],
+    executable: bool,
+    old: Option<&Stat>,
+) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mode = match old {
+        Some(_) => 0o600,
+        None if executable => 0o777,
+        None => 0o666,
+    };
+    let mut file = File::from(openat(folder, name, flags, Mode::from(mode))?);
+    file.write_all(content)?;
+    let Some(old) = old else { return Ok(()) };
+    // Only root can give a file away. Without the old group, the group's permissions would be another group's.
+    let _ = at::fchown(&file, Some(Uid::from_raw(old.st_uid)), None);
+    let has_group = at::fchown(&file, None, Some(Gid::from_raw(old.st_gid))).is_ok();
+    let kept = if has_group {
+        0o777
+    } else {
+        0o707 | (old.st_mode & 0o7) << 3
+    };
+    // A file system such as FAT has no modes.
+    let _ = at::fchmod(&file, Mode::from(old.st_mode & kept));
+    file.sync_all()
 }
 
 /// Opens the folder `name` in `parent`, and creates it first if it is missing. A symlink is refused.
 fn open_subfolder(parent: OwnedFd, name: &str) -> io::Result<OwnedFd> {
-    match mkdirat(&parent, name, Mode::from_bits_truncate(0o777)) {
-        Ok(()) | Err(nix::Error::EEXIST) => {}
+    match mkdirat(&parent, name, Mode::from(0o777)) {
+        Ok(()) | Err(Errno::EXIST) => {}
         Err(errno) => return Err(errno.into()),
     }
-    let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     openat(&parent, name, flags, Mode::empty()).map_err(|errno| match errno {
-        nix::Error::ENOTDIR => io::Error::other(format!("{name:?} there is a symlink or a file")),
+        Errno::NOTDIR => io::Error::other(format!("{name:?} there is a symlink or a file")),
         errno => errno.into(),
     })
 }

@@ -28,7 +28,7 @@ use crate::base::units::Unit;
 use crate::base::{clock, text};
 use crate::broker::{Egress, Traffic};
 use crate::exec::api::{self, NestedCalls};
-use crate::exec::attempt::{Attempt, Context, Observed, Output};
+use crate::exec::attempt::{Attempt, Commit, Context, Observed, Output};
 use crate::exec::definition::Definition;
 use crate::exec::host::Host;
 use crate::result::{Code, Denied, Failure, Isolation, Source, Usage};
@@ -110,9 +110,12 @@ pub async fn run(
         }
     };
     let scratch = Arc::new(scratch);
-    if let Some(state) = state {
-        save_state(state, skill, &scratch, &mut outcome, &mut observed.warnings).await;
-    }
+    let commit = match state {
+        Some(state) => {
+            read_state(state, skill, &scratch, &mut outcome, &mut observed.warnings).await
+        }
+        None => None,
+    };
     observed.isolation = Some(Isolation::new(&isolation));
     note_usage(&outcome, nested.denied, egress.close().await, observed);
     note_logs(&stderr, &scratch, observed);
@@ -127,17 +130,11 @@ pub async fn run(
         Some(timeout) if was_stopped_for_time => verdict::inherited_timeout_passed(timeout),
         _ => verdict::with_denied(failure, &observed.denied),
     });
-    if exit_code.is_err() {
-        observed
-            .denied
-            .extend(protection.withheld(&observed.stderr));
-    }
-    let has_files = exit_code.as_ref().err().is_none_or(|failure| {
-        failure.source == Source::Skill && (attempt.is_last || !failure.retryable)
-    });
-    if has_files {
-        let out = attempt.input.out.clone();
-        match outputs::collect(skill, &program.layout.view, &scratch, stdout.len(), out).await {
+    observed.withheld = protection.withheld(&observed.stderr);
+    let failure = exit_code.as_ref().err();
+    if failure.is_none_or(|failure| failure.source == Source::Skill) {
+        let view = &program.layout.view;
+        match outputs::collect(attempt, view, &scratch, stdout.len(), egress.mask.clone()).await {
             Ok(delivered) => {
                 observed.files = delivered.files;
                 observed.warnings.extend(delivered.warnings);
@@ -148,10 +145,26 @@ pub async fn run(
     if is_slot_reused {
         drop_on_another_thread(scratch);
     }
-    Ok(exit_code.map(|exit_code| Output {
-        bytes: stdout,
-        exit_code,
-    }))
+    match (exit_code, commit) {
+        (Ok(exit_code), commit) => Ok(Ok(Output {
+            bytes: stdout,
+            exit_code,
+            commit,
+        })),
+        (Err(failure), Some(commit))
+            if has_printed(skill, &egress.mask.document(&stdout), &failure) =>
+        {
+            observed.warnings.extend(offload(commit).await);
+            Ok(Err(failure))
+        }
+        (Err(failure), _) => Ok(Err(failure)),
+    }
+}
+
+/// Whether the skill printed this error itself. One that only comes from its exit code may have cut its work short.
+fn has_printed(skill: &Definition, stdout: &[u8], failure: &Failure) -> bool {
+    let code = |output: Json| Some(output.root().get("error")?.get("code")?.text() == failure.code);
+    failure.source == Source::Skill && skill.parse_output(stdout).ok().and_then(code) == Some(true)
 }
 
 /// The skill's secrets, and its access to the network and to other skills.
@@ -250,34 +263,37 @@ async fn exchange(
     )
 }
 
-/// A program that was killed may have been in the middle of writing a file, so its state is not kept. State that cannot
-/// be written is only a warning: the work has happened, and the caller must get the answer.
-async fn save_state(
+/// Reads the state that a program left when it exited, and returns what would store it. State that cannot be kept is only
+/// a warning: the work has happened, and the caller must get the answer.
+async fn read_state(
     state: State,
     skill: &Definition,
     scratch: &Arc<Scratch>,
     outcome: &mut Outcome,
     warnings: &mut Vec<String>,
-) {
+) -> Option<Commit> {
     if !matches!(outcome.ending, Ending::Exited(_)) {
-        return;
+        return None;
     }
+    let not_kept = |error| format!("$SKILL_STATE was not kept: {error}");
     let max_bytes = skill.granted.limits.amount(Limit::Disk);
     let scratch = Arc::clone(scratch);
-    let (saved, left_out) = offload(move || {
+    let (changed, state, left_out) = offload(move || {
         let mut left_out = Vec::new();
-        let saved = state.save(&scratch, max_bytes, &mut left_out);
-        (saved, left_out)
+        let changed = state.changed(&scratch, max_bytes, &mut left_out);
+        (changed, state, left_out)
     })
     .await;
     warnings.extend(left_out);
-    match saved {
-        Ok(()) => {}
+    match changed {
+        Ok(Some(files)) => return Some(Box::new(move || state.save(&files).err().map(not_kept))),
+        Ok(None) => {}
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
             outcome.ending = Ending::Exceeded(Resource::Disk)
         }
-        Err(error) => warnings.push(format!("$SKILL_STATE was not kept: {error}")),
+        Err(error) => warnings.push(not_kept(error)),
     }
+    None
 }
 
 /// Notes what the program used, and what it was refused.
@@ -299,6 +315,10 @@ fn note_usage(
         usage.bytes_received = Some(traffic.received);
         observed.denied.extend(traffic.denied);
         observed.warnings.extend(traffic.warnings);
+    }
+    for denied in &mut observed.denied {
+        denied.name = observed.mask.text(&denied.name);
+        denied.flag = denied.flag.as_ref().map(|flag| observed.mask.text(flag));
     }
     observed.usage = Some(usage);
 }

@@ -13,6 +13,7 @@ use super::program;
 use super::sandboxes::{Protection, Sandboxes};
 use super::view::Layout;
 use crate::base::limits::Limit;
+use crate::base::mask::Mask;
 use crate::broker::{Egress, Traffic};
 use crate::exec::host::Host;
 use crate::policy::Grants;
@@ -102,6 +103,11 @@ impl Command {
         let (running, mut pipes, protection) = self.pool.start(options, Vec::new(), call).await?;
         self.egress.open(&mut pipes);
         Ok((running, pipes, protection))
+    }
+
+    /// Hides the secrets that the command is given.
+    pub fn mask(&self) -> &Mask {
+        &self.egress.mask
     }
 
     pub async fn traffic(&self) -> Option<Traffic> {

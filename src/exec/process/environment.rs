@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use sandbox_runner::Level;
+
 use super::view::{Layout, rebase};
 use crate::base::limits::Limit;
 use crate::base::names::{Argument, Variable};
@@ -43,6 +45,10 @@ pub fn environment(
     }
     if !root.is_empty() {
         add_no_namespace_variables(&mut variables, root, &home, &tmp);
+        // At `weak` a skill can write to its own folder, and a published one would then count as damaged.
+        if granted.min_level == Level::Weak {
+            variables.insert("PYTHONDONTWRITEBYTECODE", "1".into());
+        }
     }
     env.extend(
         variables

@@ -7,32 +7,32 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use sandbox_runner::{Entry, Node, Scratch, View};
 
 use super::{verdict, view};
-use crate::base::digest::sha256;
 use crate::base::limits::{Limit, Limits};
+use crate::base::mask::Mask;
 use crate::base::sync::offload;
 use crate::base::text;
-use crate::exec::definition::Definition;
+use crate::exec::attempt::Attempt;
 use crate::exec::files::name::is_valid_name;
-use crate::exec::files::out_folder::{Delivered, OutFolder};
+use crate::exec::files::out_folder::Delivered;
 use crate::result::{Code, Failure, OutputFile};
 
 const MAX_PATH: usize = 1024;
 /// How many skipped entries get a warning of their own. The rest are only counted.
 const MAX_WARNINGS: usize = 10;
 
-/// Reads the files, or saves them under `out`. If they break a limit, none comes back. `stdout` is the size of the
-/// program's stdout, which shares the `output` limit with them.
+/// Reads the files, with secrets masked. If they break a limit, none comes back. `stdout` is the size of the program's
+/// stdout, which shares the `output` limit with them.
 pub async fn collect(
-    skill: &Definition,
+    attempt: &Attempt<'_>,
     view: &View,
     scratch: &Arc<Scratch>,
     stdout: usize,
-    out: Option<Arc<OutFolder>>,
+    mask: Mask,
 ) -> Result<Delivered, Failure> {
+    let skill = attempt.skill;
     let mut scan = Scan {
         scratch,
         view,
@@ -46,7 +46,7 @@ pub async fn collect(
     if skill.manifest().output.cwd {
         scan.walk(Path::new(view::CWD), "")?;
     }
-    scan.check_size(stdout, out.is_some())?;
+    scan.check_size(stdout, attempt.has_out_folder)?;
     let Scan {
         files, left_out, ..
     } = scan;
@@ -54,33 +54,36 @@ pub async fn collect(
         return Ok(Delivered::default());
     }
     let scratch = Arc::clone(scratch);
-    Ok(offload(move || deliver_all(files, left_out, &scratch, out.as_deref())).await)
+    Ok(offload(move || read_all(files, left_out, &scratch, &mask)).await)
 }
 
-fn deliver_all(
+fn read_all(
     files: BTreeMap<String, PathBuf>,
     mut left_out: Vec<String>,
     scratch: &Scratch,
-    out: Option<&OutFolder>,
+    mask: &Mask,
 ) -> Delivered {
     let mut delivered = Delivered::default();
     for (name, path) in files {
         match scratch
             .open(&path)
-            .and_then(|file| deliver(&name, file, out, &mut delivered.warnings))
+            .and_then(|file| read(&name, file, mask, &mut left_out))
         {
             Ok(file) => delivered.files.push(file),
             Err(error) => left_out.push(left_out_warning(&path, &error.to_string())),
         }
     }
     let more = left_out.len().saturating_sub(MAX_WARNINGS);
-    delivered
-        .warnings
-        .extend(left_out.into_iter().take(MAX_WARNINGS));
+    delivered.warnings.extend(
+        left_out
+            .iter()
+            .take(MAX_WARNINGS)
+            .map(|warning| mask.text(warning)),
+    );
     if more > 0 {
         delivered
             .warnings
-            .push(format!("{more} more files were left out"));
+            .push(format!("{more} more files were left out or masked"));
     }
     delivered
 }
@@ -192,32 +195,18 @@ impl Scan<'_> {
     }
 }
 
-/// The skill has already run, so a file that cannot be saved under `out` is returned in the result instead.
-fn deliver(
+fn read(
     name: &str,
     mut file: File,
-    out: Option<&OutFolder>,
+    mask: &Mask,
     warnings: &mut Vec<String>,
 ) -> io::Result<OutputFile> {
     let executable = file.metadata()?.mode() & 0o100 != 0;
     let mut content = Vec::new();
     file.read_to_end(&mut content)?;
-    let path = out.and_then(|out| {
-        let unsaved = |error: &io::Error| {
-            warnings.push(format!(
-                "{name:?} is in the result, and not under --out: {error}"
-            ))
-        };
-        out.save(name, &content, executable)
-            .inspect_err(unsaved)
-            .ok()
-    });
-    Ok(OutputFile {
-        name: name.into(),
-        size: content.len() as u64,
-        sha256: sha256(&content),
-        executable,
-        base64: path.is_none().then(|| BASE64_STANDARD.encode(&content)),
-        path: path.map(|path| path.to_string_lossy().into()),
-    })
+    if mask.is_in(&content) {
+        content = mask.bytes(&content);
+        warnings.push(format!("a secret was masked in the file {name:?}"));
+    }
+    Ok(OutputFile::new(mask.text(name), &content, executable))
 }

@@ -1,5 +1,5 @@
 //! `$SKILL_STATE`. A call works on a copy in its scratch space, so the `disk` limit applies and the skill never touches
-//! the state folder. Afterwards the copy replaces the stored files atomically.
+//! the state folder. If the skill answers, the copy replaces the stored files atomically.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
@@ -86,13 +86,13 @@ impl State {
         })
     }
 
-    /// Stores the files that the program left, unless they are unchanged. After an error the old files remain.
-    pub fn save(
+    /// Reads the files that the program left. `None` if they are unchanged.
+    pub fn changed(
         &self,
         scratch: &Scratch,
         max_bytes: u64,
         warnings: &mut Vec<String>,
-    ) -> io::Result<()> {
+    ) -> io::Result<Option<Vec<Input>>> {
         let mut scan = Scan {
             scratch,
             files: Vec::new(),
@@ -106,15 +106,17 @@ impl State {
                 scan.left_out
             ));
         }
-        if scan.files == self.files {
-            return Ok(());
-        }
+        Ok((scan.files != self.files).then_some(scan.files))
+    }
+
+    /// Replaces the stored files. After an error the old files remain.
+    pub fn save(self, new_files: &[Input]) -> io::Result<()> {
         let files = self.folder.join("files");
         let next = self.folder.join("next");
         if next.exists() {
             fs::remove_dir_all(&next)?;
         }
-        store(&next, &scan.files)?;
+        store(&next, new_files)?;
         renameat_with(CWD, &next, CWD, &files, RenameFlags::EXCHANGE)?;
         File::open(&self.folder)?.sync_all()?;
         // If this fails, the next save removes the folder.

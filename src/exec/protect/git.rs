@@ -49,6 +49,11 @@ pub fn is_config(path: &Path) -> bool {
     path.ends_with(".git/config")
 }
 
+/// Whether a new file at `path` would make git run nothing.
+pub fn is_harmless(path: &Path, content: &[u8]) -> bool {
+    is_sample_hook(path) || (is_config(path) && harmless_lines(content) == content)
+}
+
 /// The lines of `config` that are plainly harmless. A line that git might read in another way than it looks is left out.
 pub fn harmless_lines(config: &[u8]) -> Vec<u8> {
     static SECTION: LazyLock<Regex> = LazyLock::new(|| {

@@ -123,7 +123,7 @@ impl Marks {
             }
         }
         let granted = marks.grants.iter().map(Place::of);
-        let is_writable = |place: &Place| marks.access(&place.real) == Some(Some(Access::Write));
+        let is_writable = |place: &Place| marks.lets_write(&place.real);
         marks.writable = granted.chain(found.linked).filter(is_writable).collect();
         marks
     }
@@ -146,10 +146,13 @@ impl Marks {
         access
     }
 
+    pub fn lets_write(&self, path: &Path) -> bool {
+        self.access(path) == Some(Some(Access::Write))
+    }
+
     /// Whether the program could write to `path`, which is on the frozen list, without a grant that names it.
     pub(super) fn must_freeze(&self, path: &Path) -> bool {
-        self.access(path) == Some(Some(Access::Write))
-            && !self.write_grants().any(|grant| grant == path)
+        self.lets_write(path) && !self.write_grants().any(|grant| grant == path)
     }
 
     pub(super) fn write_grants(&self) -> impl Iterator<Item = &Path> {

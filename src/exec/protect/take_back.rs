@@ -120,9 +120,7 @@ impl TakeBack {
     fn search_again(&self) -> io::Result<Vec<PathBuf>> {
         loop {
             let mut found = self.search.find(&self.marks.writable)?;
-            found
-                .closed
-                .retain(|folder| self.marks.must_freeze(&folder.join("new")));
+            found.closed.retain(|folder| self.marks.lets_write(folder));
             if found.closed.is_empty() {
                 let frozen = found.frozen.into_iter();
                 return Ok(frozen.filter(|path| self.marks.must_freeze(path)).collect());
