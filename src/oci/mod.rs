@@ -24,6 +24,7 @@ use serde_json::json;
 use crate::base::digest::{Hasher, sha256};
 use crate::base::{progress, text};
 use crate::manifest::folder::{Folder, find_manifests};
+use crate::policy::Grants;
 use crate::result::{Code, Failure};
 use crate::store::package::archive::{self, Modes};
 use crate::store::package::snapshot::{MAX_BYTES, Snapshot};
@@ -39,18 +40,38 @@ const MAX_GROWTH_KIB: std::ffi::c_long = 32 << 10;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
+/// Keeps what the default policy would hide from a skill, such as a `.env`, from leaving the machine. A package's files
+/// are public already.
+fn refuse_keys(snapshot: &Snapshot) -> Result<(), Failure> {
+    let hidden = Grants::new().decide_without_manifest()?.protected.hidden;
+    let mut own = snapshot
+        .paths()
+        .filter(|path| !path.iter().any(|name| name == "node_modules"));
+    match own.find(|path| hidden.matches(&Path::new("/").join(path))) {
+        None => Ok(()),
+        Some(path) => Err(Code::CHANGE_REFUSED
+            .because(format!(
+                "the skill's folder has {path:?}, which may hold a key, so nothing was pushed"
+            ))
+            .suggest(
+                "Move that out of the folder, or give it another name if it is meant to be public.",
+            )),
+    }
+}
+
 impl Registry {
     /// Pushes `folder`, without the canonical paths in `skip`. Returns a reference that is pinned to the artifact's
     /// digest.
     pub async fn push(&self, folder: &Folder, skip: &[PathBuf]) -> Result<String, Failure> {
-        let mut packed = GzEncoder::new(Vec::new(), Compression::default());
-        let layer = Snapshot::scan(folder, skip)
-            .and_then(|snapshot| archive::pack(&snapshot, &mut packed))
-            .and_then(|()| packed.finish());
-        let layer = layer.map_err(|error| {
+        let cannot_pack = |error| {
             Code::INVALID_MANIFEST
                 .because(format!("cannot pack {}: {error}", folder.path.display()))
-        })?;
+        };
+        let snapshot = Snapshot::scan(folder, skip).map_err(cannot_pack)?;
+        refuse_keys(&snapshot)?;
+        let mut packed = GzEncoder::new(Vec::new(), Compression::default());
+        let layer = archive::pack(&snapshot, &mut packed).and_then(|()| packed.finish());
+        let layer = layer.map_err(cannot_pack)?;
         with_memory_limit(self.upload(layer.into()))
             .await
             .map_err(|error| self.failed("push", &*error))

@@ -205,3 +205,17 @@ fn an_endless_manifest_is_not_read_to_its_end() {
         &["answer is too large"],
     );
 }
+
+#[test]
+fn a_folder_with_a_key_in_it_is_not_pushed() {
+    let server = Server::new(|_| response("404 Not Found", ""));
+    let place = Fixture::sh("echo 1", "");
+    let push = ["push", "./skill", &format!("{}/a", server.address())];
+    place.write("skill/config/.env", "KEY=1");
+    assert_holds(place.says(&push, 2), &["config/.env", "nothing was pushed"]);
+    assert!(server.requests().is_empty());
+
+    host(&place.path("skill/config"), "mv .env .env.example");
+    place.sandbox(&push).output().unwrap();
+    assert!(!server.requests().is_empty());
+}

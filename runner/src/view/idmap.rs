@@ -72,7 +72,7 @@ fn copy(source: BorrowedFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
 /// outside the folder. Everything in the copy is world-readable, which is safe because no other
 /// user can reach the copy.
 pub struct Copier {
-    /// The device and inode of each folder that is left empty.
+    /// The device and inode of each file and folder that is left empty.
     hidden: Vec<(u64, u64)>,
     bytes_left: u64,
     entries_left: u64,
@@ -105,16 +105,17 @@ impl Copier {
             }
             self.entries_left = self.entries_left.checked_sub(1).ok_or_else(too_large)?;
             let status = statat(&from, name, AtFlags::SYMLINK_NOFOLLOW)?;
+            let is_hidden = self.hidden.contains(&(status.st_dev, status.st_ino));
             match FileType::from_raw_mode(status.st_mode) {
                 FileType::Directory => {
                     mkdirat(to, name, Mode::from(0o755))?;
-                    if !self.hidden.contains(&(status.st_dev, status.st_ino)) {
+                    if !is_hidden {
                         let inner = open_folder(to, name)?;
                         self.folder(open_folder(from.as_fd(), name)?, inner.as_fd(), depth)?;
                     }
                 }
                 FileType::RegularFile => {
-                    let size = status.st_size as u64;
+                    let size = if is_hidden { 0 } else { status.st_size as u64 };
                     self.bytes_left = self.bytes_left.checked_sub(size).ok_or_else(too_large)?;
                     let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
                     let original = File::from(openat(&from, name, flags, Mode::empty())?);

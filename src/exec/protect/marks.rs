@@ -29,7 +29,7 @@ pub struct Marks {
 #[derive(Clone, Copy, PartialEq)]
 enum Mark {
     Hidden,
-    /// Hidden by `--deny`.
+    /// Hidden by `--deny`, or as a folder of the supervisor's. No flag opens it.
     Denied,
     /// Hidden, because other calls have their scratch space there.
     Scratch,
@@ -62,6 +62,15 @@ impl Marks {
                 grant.named.display()
             )));
         }
+        if let Some(grant) = grants
+            .iter()
+            .find(|grant| found.own.contains(&grant.canonical))
+        {
+            let path = grant.named.display();
+            return Err(Code::INVALID_CONFIG.because(format!(
+                "cannot show {path} to a skill: it is the sandbox's own folder"
+            )));
+        }
         let marks = Self::decide(search, grants, found);
         if marks.marks.len() > MAX_MARKS {
             return Err(failure(format!("they have more than {MAX_MARKS}"))
@@ -88,16 +97,15 @@ impl Marks {
             .frozen
             .into_iter()
             .chain(protected.read_only.iter().cloned());
+        let denied = found
+            .own
+            .into_iter()
+            .chain(protected.denied.iter().cloned());
         // A later mark for the same path replaces an earlier one.
         let wanted: BTreeMap<_, _> = (frozen.map(|path| (path, Mark::Frozen)))
             .chain(hidden.map(|path| (path, Mark::Hidden)))
             .chain(scratch.map(|path| (path, Mark::Scratch)))
-            .chain(
-                protected
-                    .denied
-                    .iter()
-                    .map(|path| (path.clone(), Mark::Denied)),
-            )
+            .chain(denied.map(|path| (path, Mark::Denied)))
             .collect();
 
         let mut marks = Self {

@@ -55,13 +55,17 @@ pub struct Found {
     pub scratch: BTreeSet<PathBuf>,
     /// Folders that their owner cannot search now, and that a program could open again with `chmod`.
     pub closed: BTreeSet<PathBuf>,
+    /// Second mounts of the supervisor's own folders.
+    pub own: BTreeSet<PathBuf>,
     /// The folders that symlinks such as `.config` lead to.
     pub linked: Vec<Place>,
+    own_inodes: Vec<(u64, u64)>,
 }
 
 /// The entries of a folder that a search has any use for.
 struct Listing {
-    version: (u64, i64, i64),
+    inode: (u64, u64),
+    changed: (i64, i64),
     entries: Vec<(OsString, FileType)>,
 }
 
@@ -112,7 +116,7 @@ impl Search {
 
     /// Searches `roots`. A protected symlink counts as frozen, and what it leads to is not looked at.
     pub(super) fn find(&self, roots: &[Place]) -> io::Result<Found> {
-        let mut found = Found::default();
+        let mut found = self.nothing_found();
         roots
             .iter()
             .try_for_each(|root| self.walk(root, &mut found, &mut |_| {}))?;
@@ -121,7 +125,7 @@ impl Search {
 
     /// Like [`Self::find`], but what a protected symlink leads to is protected too.
     pub(super) fn find_through_links(&self, roots: &[Place]) -> io::Result<Found> {
-        let mut found = Found::default();
+        let mut found = self.nothing_found();
         let mut pending = roots.to_vec();
         let mut followed = BTreeSet::new();
         while let Some(root) = pending.pop() {
@@ -152,6 +156,14 @@ impl Search {
         Ok(found)
     }
 
+    fn nothing_found(&self) -> Found {
+        let own = self.own_folders.iter().flat_map(|folder| folder.metadata());
+        Found {
+            own_inodes: own.map(|status| (status.dev(), status.ino())).collect(),
+            ..Found::default()
+        }
+    }
+
     fn walk(
         &self,
         folder: &Place,
@@ -178,6 +190,10 @@ impl Search {
                 )));
             }
         };
+        if found.own_inodes.contains(&listing.inode) {
+            found.own.insert(folder.real.clone());
+            return Ok(());
+        }
         for (name, kind) in &listing.entries {
             let mut entry = folder.entry(name);
             if self.own_folders.contains(&entry.real) {
@@ -219,9 +235,10 @@ impl Search {
         {
             return Ok(None);
         }
-        let version = (status.ino(), status.ctime(), status.ctime_nsec());
+        let inode = (status.dev(), status.ino());
+        let changed = (status.ctime(), status.ctime_nsec());
         if let Some(listing) = lock(&self.listings).get(&folder.name)
-            && listing.version == version
+            && (listing.inode, listing.changed) == (inode, changed)
         {
             return Ok(Some(Arc::clone(listing)));
         }
@@ -238,7 +255,11 @@ impl Search {
                 entries.push((name, kind));
             }
         }
-        let listing = Arc::new(Listing { version, entries });
+        let listing = Arc::new(Listing {
+            inode,
+            changed,
+            entries,
+        });
         if is_settled {
             lock(&self.listings).insert(folder.name.clone(), Arc::clone(&listing));
         }

@@ -28,6 +28,8 @@ pub struct Entry {
     pub mode: u32,
     owner: (u32, u32),
     pub inode: u64,
+    /// A file's number of names. A later call could change the file through another name.
+    pub links: u64,
     /// The change time, which no program can set.
     changed: (i64, i64),
 }
@@ -130,6 +132,7 @@ impl Entry {
             mode: status.mode() & 0o7777,
             owner: (status.uid(), status.gid()),
             inode: status.ino(),
+            links: status.nlink(),
             changed: (status.ctime(), status.ctime_nsec()),
         }))
     }
@@ -141,10 +144,11 @@ impl Entry {
         }
     }
 
-    /// Whether a program that used one would see the other as the same.
-    pub fn is_like(&self, other: &Self) -> bool {
+    /// Whether `now` is as good as this entry.
+    pub fn is_met_by(&self, now: &Self) -> bool {
         self.content != Content::Unread
-            && (&self.content, self.mode) == (&other.content, other.mode)
+            && (&self.content, self.mode) == (&now.content, now.mode)
+            && now.links <= self.links
     }
 
     /// Makes this entry at `path`, where nothing must be. A folder is left open to its owner, so that it can be filled.

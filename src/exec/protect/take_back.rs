@@ -169,7 +169,7 @@ impl TakeBack {
                 }
                 return Ok(());
             }
-        } else if seen == Some(&now) || wanted.is_some_and(|wanted| wanted.is_like(&now)) {
+        } else if seen == Some(&now) || wanted.is_some_and(|wanted| wanted.is_met_by(&now)) {
             return Ok(());
         }
 
@@ -180,7 +180,7 @@ impl TakeBack {
         {
             let mut entry = now.clone();
             entry.content = Content::File(git::harmless_lines(config));
-            if entry == now {
+            if entry == now && now.links == 1 {
                 return Ok(());
             }
             harmless = Some(entry);

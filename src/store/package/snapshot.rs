@@ -78,6 +78,12 @@ impl<'a> Snapshot<'a> {
         Ok(Self { folder, entries })
     }
 
+    /// The entries' paths within the folder.
+    #[cfg(feature = "oci")]
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.entries.iter().map(|(path, _)| &**path)
+    }
+
     /// The digest of the entries' paths and content. Of a file's mode, only the owner's execute bit counts.
     pub fn digest(&self) -> io::Result<String> {
         let mut hasher = Hasher::default();

@@ -289,6 +289,53 @@ fn a_hook_cannot_be_slipped_in_by_moving_or_closing_its_folder() {
 }
 
 #[test]
+fn a_frozen_file_keeps_no_second_name_for_a_later_call() {
+    let skill = project(&[".git/config"], "mkdir build; chmod -R a+rwX .");
+    let script = "ln .git/config build/old; mkdir -p new/.git; echo '[core]' >new/.git/config; ln new/.git/config build/new";
+    run(&skill, script, &["--allow-write", "p"]).payload();
+    host(
+        &skill.path("p"),
+        "echo evil >build/old; echo evil >build/new",
+    );
+    assert_eq!(
+        host(&skill.path("p"), "cat .git/config new/.git/config"),
+        ".git/config\n[core]\n"
+    );
+}
+
+#[test]
+#[ignore = "needs bubblewrap"]
+fn a_second_mount_of_the_state_folder_is_hidden_too() {
+    needs!("namespaces");
+    let skill = project(&["other/file", "state/.keep"], "");
+    skill.write("home/token", "private\n");
+    let [home, top] = ["home", "p"].map(|path| skill.text_path(path));
+    let script = format!("cat {top}/state/token {top}/other/file");
+    let output = |command: &[&str]| {
+        let mut bwrap = std::process::Command::new("bwrap");
+        bwrap.args([
+            "--dev-bind",
+            "/",
+            "/",
+            "--bind",
+            &home,
+            &format!("{top}/state"),
+        ]);
+        let output = bwrap
+            .args(command)
+            .args(["sh", "-c", &script])
+            .env("SANDBOX_HOME", &home)
+            .output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    assert_eq!(output(&[]), "private\nother/file\n");
+    assert_eq!(
+        output(&[crate::support::BINARY, "run", "--allow-read", &top, "--"]),
+        "other/file\n"
+    );
+}
+
+#[test]
 fn what_is_taken_back_is_kept_and_a_grant_that_names_it_lets_it_stay() {
     let skill = project(&[".vscode/old"], "");
     let reply = run(
