@@ -225,6 +225,8 @@ impl Report {
         }
         if !is_counted
             && self.lease.is_none()
+            && !result.effect.has_started()
+            && !self.must_not_repeat
             && (result.payload.is_some() || result.fallback.is_some())
         {
             // No work has happened, so the caller gets nothing that the log would not show.
