@@ -157,7 +157,8 @@ impl AdminSession<'_> {
     }
 
     pub fn source(&self, release: &Release) -> Result<Source, Failure> {
-        Source::read(&self.store.manifest(release)?)
+        self.store.check_files(release)?;
+        Source::read(&self.store.manifest(release))
     }
 
     pub fn details(&self, name: &SkillName) -> Result<Details, Failure> {

@@ -2,6 +2,7 @@
 
 pub mod catalog;
 mod compatibility;
+mod inspect;
 mod publish;
 mod session;
 #[cfg(feature = "snapshots")]

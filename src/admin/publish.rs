@@ -152,6 +152,10 @@ impl AdminSession<'_> {
                     ))
                     .suggest("Try again."));
             }
+            if existing.same.is_some() {
+                // Publishing a version again is how its files are restored.
+                tx.remove_uploaded_folder(&release.digest)?;
+            }
             tx.upload_folder(&release.digest)?;
             if is_new {
                 tx.set_release(&release)?;

@@ -11,7 +11,7 @@ use super::output::{Stdout, eprint_line, print_json, print_line};
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
 use crate::admin::verify::{Heads, verify};
-use crate::base::id::{SkillName, VersionSelector};
+use crate::base::id::VersionSelector;
 use crate::base::units::Unit;
 use crate::base::{clock, json};
 use crate::result::{Code, Failure};
@@ -33,9 +33,9 @@ A time is 7d or 2h ago, a date, or RFC 3339. Without an offset it is UTC.";
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Audit {
-    /// An ID, or ID@VERSION
+    /// An ID, ID@VERSION, or the start of ids and a *, as in 'order.*'
     #[arg(long, global = true, value_name = "ID", value_parser = skill)]
-    skill: Option<SkillName>,
+    skill: Option<Filter>,
     /// A user's id, a token's name, or operator
     #[arg(long, global = true, value_name = "ID")]
     user: Option<String>,
@@ -97,13 +97,7 @@ pub struct Logs {
 
 impl Audit {
     pub fn main(self) -> Result<(), Failure> {
-        let version = self.skill.as_ref().and_then(|name| match &name.selector {
-            VersionSelector::Exact(version) => Some(version.to_string()),
-            _ => None,
-        });
         let filter = Filter {
-            skill: self.skill.map(|name| name.id.to_string()),
-            version,
             user: self.user,
             status: self.status,
             kind: self.kind,
@@ -112,7 +106,7 @@ impl Audit {
             fields: self.field,
             alerts: self.alerts,
             limit: self.limit,
-            ..Filter::default()
+            ..self.skill.unwrap_or_default()
         };
         if !matches!(self.action, None | Some(Action::Export)) && filter != Filter::default() {
             return Err(
@@ -125,13 +119,16 @@ impl Audit {
                 eprint_line(&format!("Wrote {} new records.", session.snapshot()?));
                 return Ok(());
             }
-            session.read_audit_log(|tx| match &self.action {
-                Some(Action::Verify { head }) => {
-                    print_verified(tx, &head.clone().unwrap_or_default(), self.json)
+            session.read_audit_log(|tx| {
+                tx.require_known_skill(&filter)?;
+                match &self.action {
+                    Some(Action::Verify { head }) => {
+                        print_verified(tx, &head.clone().unwrap_or_default(), self.json)
+                    }
+                    Some(Action::Export) => stream(tx, &filter, ["", "", "\n", ""]),
+                    _ if self.json => stream(tx, &filter, ["[", ",\n", "", "]\n"]),
+                    _ => list(tx, filter),
                 }
-                Some(Action::Export) => stream(tx, &filter, ["", "", "\n", ""]),
-                _ if self.json => stream(tx, &filter, ["[", ",\n", "", "]\n"]),
-                _ => list(tx, filter),
             })
         })
     }
@@ -340,13 +337,24 @@ fn time(written: &str, date_offset_ms: i64) -> Result<i64, &'static str> {
         .ok_or("write a time such as 7d, 2026-07-01 or 2026-07-01T09:00:00+02:00")
 }
 
-fn skill(written: &str) -> Result<SkillName, String> {
-    let name = target::name(written)?;
-    let is_fixed = name.is_unversioned() || matches!(name.selector, VersionSelector::Exact(_));
-    if !is_fixed {
-        return Err("write an id, or one with a whole version such as @1.3.0".into());
+fn skill(written: &str) -> Result<Filter, String> {
+    if let Some(prefix) = written.strip_suffix('*') {
+        return Ok(Filter {
+            skill_prefix: Some(prefix.into()),
+            ..Filter::default()
+        });
     }
-    Ok(name)
+    let name = target::name(written)?;
+    let version = match &name.selector {
+        VersionSelector::Exact(version) => Some(version.to_string()),
+        _ if name.is_unversioned() => None,
+        _ => return Err("write an id, or one with a whole version such as @1.3.0".into()),
+    };
+    Ok(Filter {
+        skill: Some(name.id.to_string()),
+        version,
+        ..Filter::default()
+    })
 }
 
 /// Refuses a misspelt status, which would otherwise silently match no record.

@@ -30,6 +30,7 @@ mod target;
 mod terminal;
 mod test;
 mod token;
+mod verify;
 mod versions;
 
 use std::process::ExitCode;
@@ -123,6 +124,8 @@ enum Command {
     Logs(audit::Logs),
     /// List the skills that have run and their health; probe or reset one
     Health(health::Health),
+    /// Check the store, the audit log and each published file
+    Verify(verify::Verify),
     /// Move the store from SQLite to PostgreSQL
     #[cfg(feature = "postgres")]
     Store(store::Store),
@@ -200,6 +203,7 @@ impl Command {
             Self::Audit(audit) => audit.main().map(|()| 0),
             Self::Logs(logs) => logs.main().map(|()| 0),
             Self::Health(health) => health.main(),
+            Self::Verify(verify) => verify.main(),
             #[cfg(feature = "postgres")]
             Self::Store(store) => store.main().map(|()| 0),
             Self::Doctor(doctor) => Ok(doctor.main(runner)),

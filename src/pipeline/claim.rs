@@ -394,3 +394,6 @@ fn must_not_repeat(skill: &Definition, result: &CallResult) -> bool {
         Effect::Unknown => !skill.manifest().idempotent,
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -11,6 +11,7 @@ use crate::base::sync::lock;
 use crate::exec::Published;
 use crate::policy::Grants;
 use crate::result::Failure;
+use crate::store::FolderId;
 
 pub struct Cache {
     /// By `ID@VERSION`.
@@ -19,9 +20,16 @@ pub struct Cache {
     capacity: usize,
 }
 
+/// What a skill was loaded from, and with which grants. If any of it changes, the skill is loaded again.
+#[derive(PartialEq)]
+pub struct LoadedAs {
+    pub flags: Grants,
+    pub published: Published,
+    pub folder: FolderId,
+}
+
 struct Entry {
-    flags: Grants,
-    published: Published,
+    loaded_as: LoadedAs,
     skill: OnceCell<Skill>,
 }
 
@@ -33,24 +41,22 @@ impl Cache {
         }
     }
 
-    /// The skill that was loaded with these flags and terms. If there is none, one caller runs `load` and the others
+    /// The skill that was loaded in this way. If there is none, one caller runs `load` and the others
     /// wait for it. A failure is not cached.
     pub async fn get_or_load(
         &self,
         name: String,
-        flags: &Grants,
-        published: &Published,
+        loaded_as: LoadedAs,
         load: impl Future<Output = Result<Skill, Failure>>,
     ) -> Result<Skill, Failure> {
-        let entry = self.entry(name, flags, published);
+        let entry = self.entry(name, loaded_as);
         entry.skill.get_or_try_init(|| load).await.cloned()
     }
 
-    fn entry(&self, name: String, flags: &Grants, published: &Published) -> Arc<Entry> {
+    fn entry(&self, name: String, loaded_as: LoadedAs) -> Arc<Entry> {
         let mut entries = lock(&self.entries);
         if let Some(entry) = entries.get(&name)
-            && entry.flags == *flags
-            && entry.published == *published
+            && entry.loaded_as == loaded_as
         {
             return Arc::clone(entry);
         }
@@ -63,8 +69,7 @@ impl Cache {
             );
         }
         let entry = Arc::new(Entry {
-            flags: flags.clone(),
-            published: published.clone(),
+            loaded_as,
             skill: OnceCell::new(),
         });
         unloaded.extend(entries.insert(name, Arc::clone(&entry)));
@@ -154,9 +159,12 @@ mod tests {
             manifest: String::new(),
             terms: Terms::default(),
         };
-        cache
-            .get_or_load(name.into(), &Grants::new(), &published, load)
-            .await
+        let loaded_as = LoadedAs {
+            flags: Grants::new(),
+            published,
+            folder: FolderId::default(),
+        };
+        cache.get_or_load(name.into(), loaded_as, load).await
     }
 
     #[tokio::test]

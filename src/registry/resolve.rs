@@ -1,10 +1,11 @@
 //! Decides which version a name means for one call, and loads it.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use semver::Version;
 
-use super::cache::Cache;
+use super::cache::{Cache, LoadedAs};
 use super::canary;
 use super::served::{Served, Standbys};
 use super::skill::{Origin, Skill};
@@ -12,8 +13,8 @@ use crate::base::id::{SkillName, VersionSelector};
 use crate::base::sync::offload;
 use crate::exec::{Host, Published, Warmup};
 use crate::manifest::{SkillLabel, Source};
-use crate::policy::Grants;
 use crate::policy::access::Caller;
+use crate::policy::{Grants, Terms};
 use crate::result::{Code, Failure};
 use crate::store::{Aliases, Database, Release, Store, Tx};
 
@@ -182,21 +183,32 @@ impl Registry {
         };
         let load = async {
             let host = Arc::clone(&self.host);
-            // On PostgreSQL a load may download the files, which must not take a connection that other calls need.
-            let database = store.database().with_new_connections();
-            let release = release.clone();
+            let manifest = store.database().manifest(&release);
+            let terms = release.terms.clone();
             let origin = Origin::Published(Box::new(published.clone()));
             let Lookup { flags, warmup, .. } = lookup.clone();
             offload(move || {
-                let (source, grants) = open_release(&host, &database, &release, &flags)?;
+                let (source, grants) = read_manifest(&host, &manifest, &terms, &flags)?;
                 Skill::load_from(origin, source, &grants, &host, warmup)
             })
             .await
         };
-        let loaded = self
-            .cache
-            .get_or_load(release.name(), &lookup.flags, &published, load)
-            .await;
+        // On PostgreSQL the check may download the files, which must not take a connection that other calls need.
+        let database = store.database().with_new_connections();
+        let checked = release.clone();
+        let loaded = match offload(move || database.check_files(&checked)).await {
+            Ok(folder) => {
+                let loaded_as = LoadedAs {
+                    flags: lookup.flags.clone(),
+                    published: published.clone(),
+                    folder,
+                };
+                self.cache
+                    .get_or_load(release.name(), loaded_as, load)
+                    .await
+            }
+            Err(failure) => Err(failure),
+        };
         loaded.or_else(|failure| {
             // A caller who may not call the skill is not told why it does not load.
             lookup
@@ -253,26 +265,26 @@ impl Choice {
     }
 }
 
-/// A published version's manifest, and its grants under these flags. This blocks, and may fetch the version's files
-/// from PostgreSQL.
+/// A published version's manifest, and its grants under these flags. A version whose files are damaged is refused.
+/// This blocks, and may fetch the version's files from PostgreSQL.
 pub fn open_release(
     host: &Host,
     database: &Database,
     release: &Release,
     flags: &Grants,
 ) -> Result<(Source, Grants), Failure> {
-    let source = Source::read(&database.manifest(release)?).map_err(|failure| {
-        Code::INVALID_MANIFEST
-            .because(failure.message)
-            .suggest(format!(
-                "Publish {} again, to restore its files.",
-                release.name()
-            ))
-    })?;
-    let grants = flags.for_release(
-        &release.terms,
-        host.config()?.skills.get(&source.manifest.id),
-    );
+    database.check_files(release)?;
+    read_manifest(host, &database.manifest(release), &release.terms, flags)
+}
+
+fn read_manifest(
+    host: &Host,
+    path: &Path,
+    terms: &Terms,
+    flags: &Grants,
+) -> Result<(Source, Grants), Failure> {
+    let source = Source::read(path)?;
+    let grants = flags.for_release(terms, host.config()?.skills.get(&source.manifest.id));
     Ok((source, grants))
 }
 

@@ -13,7 +13,7 @@ use super::telemetry::alerts::Alerts;
 use super::telemetry::probes::Probes;
 use crate::policy::access::Caller;
 use crate::result::Failure;
-use crate::store::{Cursor, Entry, Filter, Kind};
+use crate::store::{Entry, Filter, Kind, LogFollower};
 
 const TICK: Duration = Duration::from_millis(200);
 const MAX_AUDIT_INTERVAL: Duration = Duration::from_secs(60);
@@ -32,8 +32,7 @@ struct Maintenance {
     server: Arc<Server>,
     folders: Folders,
     last_shrink: Instant,
-    /// How far the audit log has been read.
-    cursor: Cursor,
+    log: LogFollower,
     probes: Probes,
     alerts: Alerts,
 }
@@ -41,7 +40,7 @@ struct Maintenance {
 /// Starts the maintenance thread, which runs until the server closes.
 pub fn start(server: &Arc<Server>, folders: Folders) -> Result<(), Failure> {
     let maintenance = Maintenance {
-        cursor: server.database.read(|tx| tx.chain_ends())?,
+        log: server.database.read(LogFollower::new)?,
         server: Arc::clone(server),
         folders,
         last_shrink: Instant::now(),
@@ -120,10 +119,13 @@ impl Maintenance {
             notable: true,
             ..Filter::default()
         };
-        let entries = server
-            .database
-            .read(|tx| tx.entries_after(&mut self.cursor, &filter));
-        for record in entries.iter().flatten().map(Entry::record) {
+        let news = server.database.read(|tx| self.log.read(tx, &filter));
+        changed |= news.as_ref().is_ok_and(|news| news.is_other_log);
+        for record in news
+            .iter()
+            .flat_map(|news| &news.entries)
+            .map(Entry::record)
+        {
             changed |= REGISTRY_CHANGES.contains(&record.kind);
             self.alerts.send(&server.database, &config, &record);
         }
@@ -134,7 +136,7 @@ impl Maintenance {
             self.probes.invalidate();
         }
         // An error ends the tick only now. Changes to the files must still be announced, and a standby must still end.
-        let probed = entries.and_then(|_| self.probes.run_due(server));
+        let probed = news.and_then(|_| self.probes.run_due(server));
         let evaluated = server.telemetry.slas.evaluate(&server.supervisor, &config);
         probed.and(evaluated)
     }

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use super::checked_folders::CheckedFolders;
 use super::error::folder_error;
 #[cfg(feature = "postgres")]
 use super::postgres;
@@ -18,6 +19,7 @@ pub struct Database {
     folder: PathBuf,
     backend: Backend,
     clocks: Clocks,
+    pub(super) checked: CheckedFolders,
 }
 
 enum Backend {
@@ -47,6 +49,7 @@ impl Database {
             backend: Backend::Sqlite(sqlite::Sqlite::new(&folder).into()),
             folder,
             clocks: read_clocks,
+            checked: CheckedFolders::default(),
         }
     }
 
@@ -59,6 +62,7 @@ impl Database {
             folder,
             backend: Backend::Postgres(postgres.into()),
             clocks: read_clocks,
+            checked: CheckedFolders::default(),
         })
     }
 
@@ -81,7 +85,13 @@ impl Database {
             folder: self.folder.clone(),
             backend,
             clocks: self.clocks,
+            checked: self.checked.clone(),
         }
+    }
+
+    #[cfg(test)]
+    pub fn with_clocks(self, clocks: Clocks) -> Self {
+        Self { clocks, ..self }
     }
 
     pub fn folder(&self) -> &Path {

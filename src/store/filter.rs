@@ -9,6 +9,8 @@ use crate::base::clock;
 #[derive(Clone, Default, PartialEq)]
 pub struct Filter {
     pub skill: Option<String>,
+    /// What the skill's id begins with.
+    pub skill_prefix: Option<String>,
     pub version: Option<String>,
     /// A `user_id`, or a caller.
     pub user: Option<String>,
@@ -39,6 +41,13 @@ impl Filter {
     pub(super) fn condition(&self, tx: &Tx) -> (String, Vec<Value>) {
         let simple = [
             ("skill_id = ?", self.skill.clone()),
+            ("skill_id >= ?", self.skill_prefix.clone()),
+            (
+                "skill_id < ?",
+                self.skill_prefix
+                    .as_ref()
+                    .map(|prefix| format!("{prefix}{}", char::MAX)),
+            ),
             ("body ->> 'caller' = ?", self.caller.clone()),
             ("body ->> 'version' = ?", self.version.clone()),
             (

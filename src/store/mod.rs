@@ -6,13 +6,16 @@
 //! that a rename in Rust cannot lose data. Keep the fields in their order too: the audit chain hashes a record's text.
 
 mod audit;
+mod checked_folders;
 mod claims;
 mod connections;
 mod counts;
 mod database;
 mod error;
 mod filter;
+mod follower;
 mod health;
+mod integrity;
 #[cfg(feature = "redis")]
 mod jobs;
 mod key;
@@ -22,11 +25,13 @@ pub mod package;
 mod postgres;
 mod record;
 mod registry;
+mod release_check;
 mod release_folders;
 mod results;
 mod row;
 mod rules;
 mod running;
+mod skill_ids;
 mod sqlite;
 mod threads;
 mod time;
@@ -35,10 +40,12 @@ mod tx;
 mod vectors;
 
 pub use audit::{Cursor, Entry};
+pub use checked_folders::FolderId;
 pub use claims::Claim;
 pub use database::{Database, Lease};
 pub use error::no_state_folder;
 pub use filter::Filter;
+pub use follower::LogFollower;
 pub use health::{FailedInput, HealthRecord, HealthState, Outage, Suspect, Trial};
 #[cfg(feature = "redis")]
 pub use jobs::Job;
@@ -49,5 +56,7 @@ pub use release_folders::ReleaseFolders;
 pub use rules::RuleState;
 pub use threads::Store;
 pub use time::Now;
+#[cfg(test)]
+pub use time::simulated;
 pub use tokens::{Lapse, Token};
 pub use tx::Tx;

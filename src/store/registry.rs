@@ -156,6 +156,16 @@ impl Release {
         format!("{}@{}", self.skill_id, self.version)
     }
 
+    /// The failure for files that are not those that were published. `files` says where they are.
+    pub(super) fn damaged(&self, files: &str) -> Failure {
+        let name = self.name();
+        Code::INVALID_MANIFEST
+            .because(format!("{name} is damaged: {files} are missing, or have another digest"))
+            .suggest(format!(
+                "To restore them, `sandbox publish` the same folder with the same grants. Or `sandbox remove {name}`."
+            ))
+    }
+
     pub fn health_key(&self) -> PathBuf {
         self.name().into()
     }

@@ -4,14 +4,14 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, RenameFlags, renameat_with};
-
 use super::package::snapshot;
 use super::{Database, Release, Tx};
 use crate::base::folders;
 use crate::result::Failure;
 
 const REGISTRY: &str = "registry";
+/// The folder with the stamp of each large release that was found whole.
+pub(super) const CHECKED: &str = "checked";
 const DRAFT: &str = "draft";
 
 /// A lock on `registry/`, with which one process at a time adds and removes releases' folders.
@@ -22,15 +22,9 @@ pub struct ReleaseFolders<'a> {
 }
 
 impl Database {
-    /// The path of a release's manifest on this machine. Do not call this within a transaction, because it may have to
-    /// download the files.
-    pub fn manifest(&self, release: &Release) -> Result<PathBuf, Failure> {
-        let path = release_folder(self.folder(), &release.digest);
-        #[cfg(feature = "postgres")]
-        if self.is_shared() && !path.exists() {
-            self.download(&release.digest, &path)?;
-        }
-        Ok(path.join(&release.manifest))
+    /// The path of a release's manifest on this machine, once [`Self::check_files`] has succeeded.
+    pub fn manifest(&self, release: &Release) -> PathBuf {
+        release_folder(self.folder(), &release.digest).join(&release.manifest)
     }
 
     /// Waits until no other process holds the lock.
@@ -55,7 +49,7 @@ impl Database {
 }
 
 impl Tx<'_> {
-    /// Uploads a release's folder for other nodes. It does nothing on SQLite.
+    /// Uploads a release's folder for other nodes, unless the database has it. It does nothing on SQLite.
     #[cfg_attr(
         not(feature = "postgres"),
         expect(unused_variables, reason = "there is no other machine")
@@ -86,14 +80,7 @@ impl ReleaseFolders<'_> {
     /// damaged.
     pub fn commit_draft(&self, digest: &str) -> Result<PathBuf, Failure> {
         let path = self.folder.join(digest);
-        let moved = match snapshot::digest(&path) {
-            Ok(found) if found == digest => Ok(()),
-            _ if path.exists() => {
-                renameat_with(CWD, self.draft(), CWD, &path, RenameFlags::EXCHANGE)
-                    .map_err(io::Error::from)
-            }
-            _ => fs::rename(self.draft(), &path),
-        };
+        let moved = snapshot::install(&self.draft(), &path, digest);
         moved
             .and_then(|()| self.lock.sync_all())
             .map_err(|error| self.database.folder_error(error))?;
@@ -102,6 +89,7 @@ impl ReleaseFolders<'_> {
 
     /// Renames the folder to the draft first, so that a half-removed folder is never named after a digest.
     pub fn remove(&self, digest: &str) -> Result<(), Failure> {
+        let _ = fs::remove_file(self.database.folder().join(CHECKED).join(digest));
         let moved = ignore_not_found(fs::rename(self.folder.join(digest), self.draft()));
         moved
             .and_then(|()| remove(&self.draft()))

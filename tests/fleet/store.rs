@@ -83,6 +83,14 @@ fn a_later_format_another_encoding_or_files_with_another_digest_are_refused() {
     other
         .dispatch(ID, &[])
         .fails("INVALID_MANIFEST", "another digest");
+    crate::support::assert_holds(one.says(&["verify"], 1), &["its files in the database"]);
+    one.publish("1.0.0", "echo 1", "", &[]);
+    other.says(&["verify"], 0);
+    crate::support::host(
+        &other.path("home/registry"),
+        "cd *; chmod u+w *; sed -i 's/echo 1/echo 2/' *",
+    );
+    assert_eq!(other.dispatch(ID, &[]).payload(), 1);
     psql(&postgres.url(), "UPDATE sandbox_format SET version = 99");
     one.dispatch(ID, &[])
         .fails("STORE_UNAVAILABLE", "it has format 99");
@@ -123,8 +131,9 @@ fn a_jump_of_the_databases_clock_deletes_no_record_and_frees_no_key() {
     }
     assert_eq!(place.audit(&[]).len(), 10);
 
-    // Time that passes with no node running counts, once the clock has kept to it.
-    for _ in 0..2 {
+    // Time that passes with no node running counts, once the clock has kept to it. The first of these steps only
+    // makes up for the last step back.
+    for _ in 0..3 {
         move_last_reading(2, "'another'");
         pay();
     }

@@ -110,6 +110,42 @@ fn each_call_is_recorded_with_no_input_but_the_named_fields() {
 }
 
 #[test]
+fn a_skill_filter_takes_a_prefix_and_refuses_an_id_that_never_existed() {
+    let place = Fixture::stock(&[("order.pay", ""), ("order.ship", ""), ("orders", "")]);
+    place.version("1.0.0", "echo 1", "id = local.only");
+    place.exec(&[]).payload();
+    place
+        .dispatch("order.pya", &[])
+        .fails("SKILL_NOT_FOUND", "");
+    place.says(&["remove", "order.ship", "--all"], 0);
+    let ids = |skill| {
+        each(
+            &place.audit(&["--skill", skill, "--kind", "publish"]),
+            "skill_id",
+        )
+    };
+    assert_eq!(ids("order.*"), json!(["order.pay", "order.ship"]));
+    assert_eq!(ids("order.ship"), json!(["order.ship"]));
+    assert_eq!(
+        [ids("local.only"), ids("order.pya")],
+        [json!([]), json!([])]
+    );
+    for (skill, nearest) in [
+        ("order.pyaa", "order.pay"),
+        ("order.shp@1.0.0", "order.ship"),
+        ("local.onyl", "local.only"),
+        ("ordre.*", "order.*"),
+        ("order", "orders"),
+    ] {
+        let said = place.says(&["audit", "--skill", skill], 1);
+        assert_holds(
+            said,
+            &["SKILL_NOT_FOUND", &format!("did you mean {nearest:?}?")],
+        );
+    }
+}
+
+#[test]
 fn an_export_can_be_checked_without_the_sandbox() {
     let place = six_records();
     let mut previous = String::new();

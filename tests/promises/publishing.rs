@@ -1,5 +1,7 @@
 //! `publish`: what is stored, and what is refused.
 
+mod damage;
+
 use std::fs::{self, File};
 
 use serde_json::json;
@@ -16,8 +18,6 @@ fn a_version_never_changes() {
         &place.path("skill"),
         "touch skill.toml; mkdir .git; echo new >.git/HEAD",
     );
-    host(&place.path("home"), "rm registry/*/skill.toml");
-    place.dispatch(ID, &[]).fails("INVALID_MANIFEST", "");
     assert_holds(place.says(&PUBLISH, 0), &["Already published"]);
     place.dispatch(ID, &[]).payload();
     assert_holds(

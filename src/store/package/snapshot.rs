@@ -1,11 +1,13 @@
 //! A copy of a skill's folder, and its digest. No symlink is followed.
 
 use std::fs::{self, File, Permissions};
+use std::hash::{DefaultHasher, Hash, Hasher as _};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::base::digest::Hasher;
@@ -19,6 +21,10 @@ pub const MAX_PATH: usize = 1024;
 pub struct Snapshot<'a> {
     pub(super) folder: &'a Folder,
     pub(super) entries: Vec<(PathBuf, Kind)>,
+    /// The size of all files.
+    pub bytes: u64,
+    /// A hash of the entries' metadata, which any change through the file system changes.
+    pub stamp: u64,
 }
 
 pub(super) enum Kind {
@@ -36,6 +42,7 @@ impl<'a> Snapshot<'a> {
         };
         let mut entries = Vec::new();
         let mut bytes = 0u64;
+        let mut stamp = DefaultHasher::new();
         for entry in WalkDir::new(&folder.path)
             .min_depth(1)
             .into_iter()
@@ -47,6 +54,14 @@ impl<'a> Snapshot<'a> {
                 .path()
                 .strip_prefix(&folder.path)
                 .map_err(io::Error::other)?;
+            (
+                path,
+                metadata.ino(),
+                metadata.len(),
+                metadata.ctime(),
+                metadata.ctime_nsec(),
+            )
+                .hash(&mut stamp);
             let kind = if metadata.is_dir() {
                 Kind::Folder
             } else if metadata.is_symlink() {
@@ -75,7 +90,16 @@ impl<'a> Snapshot<'a> {
             return Err(io::Error::other(format!("it holds {excess}")));
         }
         entries.sort_by(|one, other| one.0.cmp(&other.0));
-        Ok(Self { folder, entries })
+        Ok(Self {
+            folder,
+            entries,
+            bytes,
+            stamp: stamp.finish(),
+        })
+    }
+
+    pub fn entry_count(&self) -> usize {
+        self.entries.len()
     }
 
     /// The entries' paths within the folder.
@@ -142,4 +166,14 @@ impl<'a> Snapshot<'a> {
 /// The digest of the folder at `path`.
 pub fn digest(path: &Path) -> io::Result<String> {
     Snapshot::scan(&Folder::open(path)?, &[])?.digest()
+}
+
+/// Moves the folder `draft`, which has the digest `wanted`, to `path`. A folder that is there already stays if it has
+/// that digest too, and otherwise changes places with the draft.
+pub fn install(draft: &Path, path: &Path, wanted: &str) -> io::Result<()> {
+    match fs::rename(draft, path) {
+        Err(_) if digest(path).is_ok_and(|found| found == wanted) => Ok(()),
+        Err(_) if path.exists() => Ok(renameat_with(CWD, draft, CWD, path, RenameFlags::EXCHANGE)?),
+        moved => moved,
+    }
 }

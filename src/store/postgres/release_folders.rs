@@ -1,14 +1,14 @@
 //! Releases' files in the database. Each node's `registry/` folder is a cache of them.
 
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::path::Path;
 
 use crate::base::folders;
-use crate::result::{Code, Failure};
+use crate::result::Failure;
 use crate::store::error::folder_error;
 use crate::store::package::{archive, snapshot};
 use crate::store::row::first;
-use crate::store::{Database, Tx};
+use crate::store::{Database, Release, Tx};
 
 const PART_BYTES: u64 = 4 << 20;
 
@@ -49,8 +49,10 @@ impl Tx<'_> {
 }
 
 impl Database {
-    /// Creates the folder `path` atomically, and only if the downloaded files have this digest.
-    pub(in crate::store) fn download(&self, digest: &str, path: &Path) -> Result<(), Failure> {
+    /// Downloads a release's files, and checks their digest. They replace the folder `path` atomically if that is
+    /// missing or damaged.
+    pub(in crate::store) fn download(&self, release: &Release, path: &Path) -> Result<(), Failure> {
+        let digest = release.digest.as_str();
         let parent = path.parent().unwrap_or(path);
         let failed = |error: io::Error| self.folder_error(error);
         folders::create_private(parent).map_err(failed)?;
@@ -65,18 +67,24 @@ impl Database {
             )
         })?;
         let folder = draft.path().join(digest);
-        file.rewind()
-            .and_then(|()| archive::unpack(&file, &folder, archive::Modes::ReadOnly))
-            .map_err(failed)?;
-        if snapshot::digest(&folder).map_err(failed)? != digest {
-            return Err(Code::INVALID_MANIFEST.because(format!(
-                "the files that the database has for {digest} are missing, or have another digest"
-            )));
+        file.rewind().map_err(failed)?;
+        let unpacked = archive::unpack(&file, &folder, archive::Modes::ReadOnly);
+        let is_whole = match unpacked.and_then(|()| snapshot::digest(&folder)) {
+            Ok(found) => found == digest,
+            // The archive is damaged, and not this machine.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::Other | ErrorKind::InvalidData | ErrorKind::UnexpectedEof
+                ) =>
+            {
+                false
+            }
+            Err(error) => return Err(failed(error)),
+        };
+        if !is_whole {
+            return Err(release.damaged("its files in the database"));
         }
-        match std::fs::rename(folder, path) {
-            // Another process has got here first.
-            Err(_) if path.exists() => Ok(()),
-            renamed => renamed.map_err(failed),
-        }
+        snapshot::install(&folder, path, digest).map_err(failed)
     }
 }

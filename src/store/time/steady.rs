@@ -72,9 +72,9 @@ pub struct SteadyClock {
     /// The `latest` time at which that downtime is confirmed.
     #[serde(rename = "confirmed_at")]
     confirmed_at: i64,
-    /// How far the wall clock has gone back. When it comes forward by as much again, that is no downtime.
-    #[serde(rename = "behind")]
-    behind: i64,
+    /// Whether the wall clock has gone back. Its next jump forward is then a correction, and no downtime.
+    #[serde(rename = "went_back")]
+    went_back: bool,
     /// Whether the last downtime was longer than [`MAX_USUAL_DOWNTIME`].
     #[serde(rename = "was_long")]
     was_long: bool,
@@ -122,15 +122,16 @@ impl SteadyClock {
         let jump = by_wall - passed;
         let mut downtime = 0;
         if jump < -JITTER {
-            next.go_back(-jump);
-        } else if jump > JITTER {
-            let ahead = next.go_forward(jump);
-            if !is_same_boot {
-                let is_long = ahead > MAX_USUAL_DOWNTIME;
-                if !is_long || self.was_long {
-                    downtime = ahead;
-                }
-                next.was_long = is_long;
+            // The wall clock takes back the downtime that it had claimed.
+            next.unconfirmed = (self.unconfirmed + jump).max(0);
+            next.went_back |= jump < -SETTLE_TIME;
+        } else if self.went_back && jump > SETTLE_TIME {
+            next.went_back = false;
+            next.was_long = false;
+        } else if jump > JITTER && !is_same_boot {
+            next.was_long = jump > MAX_USUAL_DOWNTIME;
+            if !next.was_long || self.was_long {
+                downtime = jump;
             }
         }
         next.add_downtime(downtime);
@@ -143,25 +144,6 @@ impl SteadyClock {
         passed >= SAVE_INTERVAL
             || (self.wall - stored.wall - passed).abs() > JITTER
             || self.unconfirmed != stored.unconfirmed
-    }
-
-    /// The wall clock takes back the downtime that it had claimed, and is behind by the rest.
-    fn go_back(&mut self, by: i64) {
-        let taken_back = by.min(self.unconfirmed);
-        self.unconfirmed -= taken_back;
-        self.behind += by - taken_back;
-        if self.behind > MAX_USUAL_DOWNTIME {
-            // The way forward again will be too long to pass for a downtime.
-            self.behind = 0;
-            self.was_long = false;
-        }
-    }
-
-    /// Returns how much of the jump is left once the wall clock has caught up.
-    fn go_forward(&mut self, by: i64) -> i64 {
-        let caught_up = by.min(self.behind);
-        self.behind -= caught_up;
-        by - caught_up
     }
 
     /// Confirms the earlier downtime if that is due, and then begins to wait for this one.
