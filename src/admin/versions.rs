@@ -231,12 +231,11 @@ impl AdminSession<'_> {
         })
     }
 
-    /// An id with no version means every version.
-    pub fn remove(&self, name: &SkillName) -> Result<String, Failure> {
+    /// An id with no version means every version. New calls are refused at once, and the files are deleted when the
+    /// running calls have ended. `on_wait` is called if there are any.
+    pub fn remove(&self, name: &SkillName, on_wait: impl FnOnce()) -> Result<String, Failure> {
         let id = name.id.as_str();
         let action = "remove a version";
-        self.require_admin(action)?;
-        let release_folders = self.store.lock_release_folders()?;
         let unused = self.change(action, Some(id), |tx| {
             let mut aliases = tx.require_aliases(&name.id)?;
             let removed = named_releases(tx, name, &aliases)?;
@@ -272,10 +271,27 @@ impl AdminSession<'_> {
                 .try_for_each(|digest| tx.remove_uploaded_folder(digest))?;
             Ok(unused)
         })?;
-        unused
-            .iter()
-            .try_for_each(|digest| release_folders.remove(digest))?;
+        self.delete_files(&unused, on_wait)?;
         Ok(format!("{name} is removed"))
+    }
+
+    fn delete_files(&self, digests: &[String], on_wait: impl FnOnce()) -> Result<(), Failure> {
+        const POLL_INTERVAL: Duration = Duration::from_millis(50);
+        let is_running = || self.store.read(|tx| tx.is_any_running(digests));
+        if is_running()? {
+            on_wait();
+            while is_running()? {
+                std::thread::sleep(POLL_INTERVAL);
+            }
+        }
+        let release_folders = self.store.lock_release_folders()?;
+        for digest in digests {
+            // The same files may have been published again meanwhile.
+            if !self.store.read(|tx| tx.is_digest_used(digest))? {
+                release_folders.remove(digest)?;
+            }
+        }
+        Ok(())
     }
 
     fn change_aliases(

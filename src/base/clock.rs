@@ -20,18 +20,22 @@ pub fn uptime() -> Duration {
         .unwrap_or_default()
 }
 
-/// A name for the origin of [`uptime`]: this boot of the kernel, and the offsets of this process's time namespace.
+/// A name for this boot of the kernel.
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> = LazyLock::new(|| read_words("/proc/sys/kernel/random/boot_id"));
+    &ID
+}
+
+/// A name for the origin of [`uptime`]: this boot, and the offsets of this process's time namespace.
 pub fn boot() -> &'static str {
-    static BOOT: LazyLock<String> = LazyLock::new(|| {
-        let text = [
-            "/proc/sys/kernel/random/boot_id",
-            "/proc/self/timens_offsets",
-        ]
-        .map(|path| fs::read_to_string(path).unwrap_or_default())
-        .concat();
-        Vec::from_iter(text.split_whitespace()).join(" ")
-    });
+    static BOOT: LazyLock<String> =
+        LazyLock::new(|| format!("{} {}", boot_id(), read_words("/proc/self/timens_offsets")));
     &BOOT
+}
+
+fn read_words(path: &str) -> String {
+    let text = fs::read_to_string(path).unwrap_or_default();
+    Vec::from_iter(text.split_whitespace()).join(" ")
 }
 
 pub fn millis(time: Duration) -> i64 {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::output::print_line;
+use super::output::{eprint_line, print_line};
 use super::target::{self, TokenFlag};
 use crate::admin::AdminSession;
 use crate::base::id::{SkillId, SkillName};
@@ -134,7 +134,9 @@ impl Remove {
                 "write {id}@VERSION for one version, or {id} --all for every one"
             )));
         }
-        change(&self.token, |session| session.remove(&self.skill))
+        let on_wait =
+            || eprint_line("New calls are refused. Waiting for the running calls to end.");
+        change(&self.token, |session| session.remove(&self.skill, on_wait))
     }
 }
 

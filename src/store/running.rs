@@ -44,6 +44,20 @@ impl Tx<'_> {
         }
     }
 
+    /// Whether a call of a release with one of these digests is running.
+    pub fn is_any_running(&self, digests: &[String]) -> Result<bool, Failure> {
+        for record in self.all("SELECT body FROM running", &[], body::<Record>)? {
+            if record
+                .digest
+                .is_some_and(|digest| digests.contains(&digest))
+                && self.is_running(&record.execution_id.unwrap_or_default())?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Writes the audit record of each call whose supervisor has died.
     pub fn record_lost_calls(&self) -> Result<(), Failure> {
         let unleased = "SELECT body FROM running WHERE pg_try_advisory_xact_lock_shared(hashtextextended(execution_id, 0)) FOR UPDATE SKIP LOCKED";

@@ -3,11 +3,12 @@
 mod damage;
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 
 use serde_json::json;
 
 use crate::support::registry::ID;
-use crate::support::{Fixture, assert_holds, host};
+use crate::support::{Fixture, Reply, assert_holds, eventually, host};
 
 const PUBLISH: [&str; 4] = ["publish", "./skill", "--allow-write", "shared"];
 
@@ -176,4 +177,27 @@ fn check_and_test_take_an_id() {
     );
     assert_holds(place.says(&["test", ID], 0), &["1 passed"]);
     assert!(!place.says(&["check", ID], 0).contains("will not run"));
+}
+
+#[test]
+fn removing_a_version_refuses_new_calls_and_lets_a_running_one_finish() {
+    let place = Fixture::empty();
+    place.write("skill/answer", "1");
+    let script = "echo >>$RUNS; while test -e $RUNS.shut; do sleep 0.02; done; cat answer";
+    place.publish("1.0.0", script, "", &["--timeout", "30s"]);
+    let shut = place.write("shared/runs.shut", "");
+    let call = place.start(ID, &[]);
+    eventually(|| !place.runs().is_empty());
+    let mut remove = place.sandbox(&["remove", ID, "--all"]).spawn().unwrap();
+    let mut said = String::new();
+    BufReader::new(remove.stderr.take().unwrap())
+        .read_line(&mut said)
+        .unwrap();
+    assert_holds(said, &["running calls"]);
+    place.dispatch(ID, &[]).fails("SKILL_NOT_FOUND", "");
+
+    fs::remove_file(shut).unwrap();
+    assert_eq!(Reply::from(call).payload(), 1);
+    assert!(remove.wait().unwrap().success());
+    assert_eq!(host(&place.path("home/registry"), "ls"), "");
 }

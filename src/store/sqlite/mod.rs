@@ -2,6 +2,8 @@
 
 mod files;
 pub mod lease;
+mod lock_file;
+mod machine_lock;
 mod open;
 mod pool;
 pub mod statement;

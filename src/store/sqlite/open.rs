@@ -11,7 +11,6 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 
 use super::files::{DATABASE, WAL};
-use crate::base::folders;
 
 /// "sbox", in SQLite's header, so that another program's database is never taken for ours.
 const APPLICATION_ID: i32 = 0x7362_6f78;
@@ -42,10 +41,11 @@ pub enum Error {
         "{DATABASE} was replaced, and {WAL} is still the old one's; delete that, or restore the whole folder"
     )]
     StaleWal,
+    #[error("another machine is using it, and two would corrupt it")]
+    OtherMachine,
 }
 
 pub fn open(folder: &Path) -> Result<Connection, Error> {
-    folders::create_private(folder)?;
     let path = folder.join(DATABASE);
     access(folder, AccessFlags::W_OK).map_err(io::Error::from)?;
     // SQLite would create it readable by all. An existing file is never opened here: closing it

@@ -1,6 +1,7 @@
 //! This process's connections to the database in one state folder. Each transaction first checks that the files are
 //! still those that were opened, because the folder may have been restored, replaced or deleted.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
@@ -10,7 +11,9 @@ use rusqlite::Connection;
 
 use super::files::{Files, WAL};
 use super::lease::Leases;
+use super::machine_lock;
 use super::open::{self, Error};
+use crate::base::folders;
 use crate::base::sync::lock;
 use crate::manifest::folder::Folder;
 
@@ -37,6 +40,8 @@ struct State {
     files: Option<Files>,
     idle: Vec<Connection>,
     taken: usize,
+    /// After `idle`, so that it is held for as long as a connection is open.
+    machine_lock: Option<File>,
     /// A connection that was taken in an earlier generation is closed when it comes back.
     generation: u64,
     /// A commit of this process is under way, and may checkpoint.
@@ -74,6 +79,11 @@ impl Pool {
 
     pub fn take(&self) -> Result<Taken<'_>, Error> {
         let mut state = self.follow_files(lock(&self.state))?;
+        if state.files.is_none() {
+            folders::create_private(&self.folder)?;
+            state.machine_lock =
+                Some(machine_lock::take(&self.folder)?.ok_or(Error::OtherMachine)?);
+        }
         let connection = match state.idle.pop() {
             Some(connection) => connection,
             None => open::open(&self.folder)?,
