@@ -120,3 +120,12 @@ fn verify_finds_a_damaged_database_or_log_and_checks_the_rest() {
     fs::write(path, "not a database at all").unwrap();
     assert_holds(place.says(&["verify"], 1), &["FAILED", "backup"]);
 }
+
+#[test]
+fn verify_does_not_exit_with_0_when_its_answer_is_lost() {
+    let place = published(":");
+    place.says(&["verify"], 0);
+    let full = File::create("/dev/full").unwrap();
+    let output = place.sandbox(&["verify"]).stdout(full).output().unwrap();
+    assert_eq!(output.status.code(), Some(5));
+}
