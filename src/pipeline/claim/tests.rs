@@ -107,6 +107,12 @@ impl World<'_> {
         self.running.clear();
         let downtime = self.pick(&[1000, 14 * HOUR, 2 * DAY]);
         MACHINE.with_borrow_mut(|machine| machine.reboot(downtime));
+        if !self.is_clock_wrong && self.random.random_range(0..4) == 0 {
+            // The clock comes up some days ahead, and NTP corrects it after a few calls.
+            self.set_clock_error(3 * DAY);
+            (0..3).for_each(|_| self.begin_call());
+            return self.change_clock();
+        }
         // Not among these is what no store can tell from a downtime: a clock that comes up some days ahead and stays so.
         let errors = [0, 0, 0, -real_time(), 2 * YEAR, -3 * DAY];
         let choices = if self.is_clock_wrong { 4 } else { errors.len() };
