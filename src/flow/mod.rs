@@ -1,5 +1,6 @@
 //! Runs a flow's plan. The pipeline supplies the functions that call a skill and save the journal.
 
+mod held;
 mod hooks;
 mod journal;
 pub mod mermaid;

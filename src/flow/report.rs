@@ -153,7 +153,7 @@ fn fallback(handler: &CallResult, failure: &Failure) -> Fallback {
     let handler_message = handler.payload.as_ref().and_then(|payload| {
         ["user_message", "message"]
             .iter()
-            .find_map(|key| payload.get(key)?.as_str())
+            .find_map(|key| payload.root().get(key)?.as_str())
     });
     Fallback {
         payload: handler.payload.clone(),
@@ -162,7 +162,7 @@ fn fallback(handler: &CallResult, failure: &Failure) -> Fallback {
         ..Fallback::new(
             Fallback::HANDLER,
             text::shorten(
-                handler_message.unwrap_or(&failure.message),
+                handler_message.as_deref().unwrap_or(&failure.message),
                 Fallback::MAX_MESSAGE_BYTES,
             )
             .into(),

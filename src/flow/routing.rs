@@ -113,6 +113,17 @@ impl<'a> Routing<'a> {
             .rfind(|step| self.states[*step] == StepState::Succeeded)
     }
 
+    /// Whether `step` succeeded, and [`Self::last_success`] will never give it, because a later step on the same route
+    /// succeeded too.
+    pub fn is_superseded(&self, step: Index) -> bool {
+        let has_succeeded = |step: Index| self.states[step] == StepState::Succeeded;
+        let from_step = self.plan.order.iter().skip_while(|other| **other != step);
+        has_succeeded(step)
+            && from_step
+                .skip(1)
+                .any(|later| has_succeeded(*later) && self.causes[*later] == self.causes[step])
+    }
+
     /// `failed` and the failed steps that led to it, latest first, without those that were recovered.
     pub fn unrecovered_chain(&self, failed: Option<Index>) -> impl Iterator<Item = Index> {
         std::iter::successors(failed, |failed| self.causes[*failed])
@@ -205,6 +216,7 @@ mod tests {
             let mut routing = Routing::new(&plan);
             let mut running = Vec::new();
             let mut ended = Vec::new();
+            let mut superseded: Vec<Index> = Vec::new();
             for pick in picks {
                 for step in Vec::from_iter(routing.ready().filter(|_| !routing.is_halted())) {
                     prop_assert!(!ended.contains(&step) && !running.contains(&step));
@@ -218,6 +230,10 @@ mod tests {
                     let step = running.remove(pick.index(running.len()));
                     if specs[step].2 { routing.fail(step, &failure) } else { routing.succeed(step) }
                     ended.push(step);
+                    superseded.extend(ended.iter().filter(|step| routing.is_superseded(**step)));
+                    for failed in ended.iter().copied().map(Some).chain([None]) {
+                        prop_assert!(routing.last_success(failed).is_none_or(|last| !superseded.contains(&last)));
+                    }
                 }
             }
             prop_assert!(running.is_empty() && ended.contains(&0));

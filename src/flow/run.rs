@@ -1,5 +1,6 @@
 //! A flow's main loop: begin the steps that are ready, wait for one to end, and undo them if the flow fails.
 
+use super::held::has_default_undo;
 use super::hooks::{Hooks, StepCall, StepOutcome};
 use super::journal::Journal;
 use super::report::Report;
@@ -40,9 +41,7 @@ where
                 .await
             {
                 Ok(Some(call)) => {
-                    let undo = call.step.undo.as_ref();
-                    let undo_needs_input = undo.is_some_and(|undo| undo.input.is_none());
-                    let input = undo_needs_input.then(|| call.input.clone());
+                    let input = has_default_undo(call.step).then(|| call.input.clone());
                     let outcome = (hooks.call)(call);
                     running.push(async move { (step, input, outcome.await) });
                 }

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeSet;
 
+use super::held::{self, Readers};
 use super::hooks::{StepCall, StepOutcome};
 use super::journal::{Journal, without_large_details};
 use super::routing::Routing;
-use super::values::{self, Values};
+use super::values::Values;
 use crate::base::json::Json;
 use crate::base::units::Unit;
 use crate::manifest::plan::{Action, Index, Plan, Step};
 use crate::result::{CallResult, Code, Failure};
 use crate::schema::Schema;
 
-/// The most memory for the steps' results, together with the inputs of the steps that can be undone.
+/// The most memory for what is kept of the steps' results, together with the inputs that undos will get.
 const MAX_HELD_BYTES: usize = 64 << 20;
 
 /// The refusals that can come before a call finds out that it is a duplicate.
@@ -47,7 +48,9 @@ pub struct RunState<'a> {
     pub unfinished_undos: Vec<Index>,
     /// The journal's `unfinished` steps, as an earlier run left them.
     pub unfinished_earlier: BTreeSet<String>,
-    held_bytes: usize,
+    readers: Readers,
+    /// The bytes of memory that are held for each step.
+    held_bytes: Vec<usize>,
     /// Why the flow stopped, if not because a step failed.
     stopped: Option<Failure>,
 }
@@ -66,7 +69,8 @@ impl<'a> RunState<'a> {
             unfinished_undos: Vec::new(),
             unrepeatable: Vec::new(),
             undone: Vec::new(),
-            held_bytes: 0,
+            readers: Readers::new(plan),
+            held_bytes: vec![0; plan.steps.len()],
             stopped: None,
         }
     }
@@ -163,13 +167,7 @@ impl<'a> RunState<'a> {
         if must_not_repeat {
             self.unrepeatable.push(step);
         }
-        self.held_bytes += values::size(&result) + input.as_ref().map_or(0, values::size);
-        if self.held_bytes > MAX_HELD_BYTES {
-            let limit = Unit::Size.show(MAX_HELD_BYTES as u64);
-            self.stopped.get_or_insert(Code::CALL_LIMIT.because(format!(
-                "the results of the flow's steps are larger than {limit} together"
-            )));
-        }
+        self.held_bytes[step] = held::result_size(&result) + input.as_ref().map_or(0, Json::size);
         let id = &self.plan.steps[step].id.value;
         let is_replay = self.begun_earlier.remove(id) && !self.journal.failures.contains_key(id);
         match &result.error {
@@ -193,14 +191,34 @@ impl<'a> RunState<'a> {
                 if is_unfinished {
                     self.journal.unfinished.insert(id.clone());
                 }
-                self.journal
-                    .failures
-                    .insert(id.clone(), without_large_details(failure));
+                let kept = without_large_details(failure);
+                self.held_bytes[step] += held::failure_size(&kept);
+                self.journal.failures.insert(id.clone(), kept);
                 let saved = save(&self.journal).await;
                 self.stopped = self.stopped.take().or(saved.err());
             }
         }
         self.values.results[step] = Some(result);
+        self.limit_memory();
+    }
+
+    /// Drops the output that nothing can use any more, and stops the flow if the rest is too much.
+    fn limit_memory(&mut self) {
+        for (step, result) in self.values.results.iter_mut().enumerate() {
+            if let Some(result) = result
+                && result.payload.is_some()
+                && self.readers.is_spent(step, &self.routing)
+            {
+                held::drop_output(result);
+                self.held_bytes[step] = held::result_size(result);
+            }
+        }
+        if self.held_bytes.iter().sum::<usize>() > MAX_HELD_BYTES {
+            let limit = Unit::Size.show(MAX_HELD_BYTES as u64);
+            self.stopped.get_or_insert(Code::CALL_LIMIT.because(format!(
+                "the results that the flow must keep take more than {limit} of memory together"
+            )));
+        }
     }
 
     fn failure(&self, step: Index) -> Option<&Failure> {

@@ -1,5 +1,6 @@
 //! Undoes the steps of a flow that has failed.
 
+use super::held;
 use super::hooks::{StepCall, StepOutcome};
 use super::journal::{Journal, without_large_details};
 use super::state::RunState;
@@ -34,7 +35,7 @@ impl<'a> RunState<'a> {
             let input = saved
                 .clone()
                 .and_then(|()| self.undo_input(index, action, input, &failure));
-            let (result, is_unfinished) = match input {
+            let (mut result, is_unfinished) = match input {
                 Ok(input) => {
                     let outcome = call(StepCall {
                         step,
@@ -53,6 +54,7 @@ impl<'a> RunState<'a> {
             if is_unfinished {
                 self.unfinished_undos.push(index);
             }
+            held::drop_output(&mut result);
             self.undone.push((index, result));
         }
     }

@@ -1,21 +1,49 @@
 //! What a running flow's templates can read.
 
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::base::json::{self, Json, JsonRef};
+use crate::base::json::{self, Json, JsonRef, Kind};
 use crate::manifest::json_template::{Absent, JsonTemplate};
 use crate::manifest::plan::{Condition, Index, Origin, Plan, Test};
 use crate::manifest::template::Field;
-use crate::result::{CallResult, Failure};
+use crate::result::{CallResult, Failure, Level, Source};
 
 pub struct Values<'a> {
     plan: &'a Plan,
     input: &'a Json,
     pub results: Vec<Option<CallResult>>,
-    /// Each result's status, files, error and fallback, built when a template first reads one of them.
-    facts: Vec<OnceLock<Json>>,
+}
+
+/// What one template reads. The error and the facts are copies, so each is made only if it is read, and is not kept.
+struct Scope<'a> {
+    values: &'a Values<'a>,
+    failure: Option<&'a Failure>,
+    error: OnceLock<Json>,
+    /// By the step, and by `status`, `error`, `fallback` or `files`.
+    facts: BTreeMap<(Index, String), Option<Json>>,
+}
+
+/// A failure as templates see it. Every key is present, so that a handler's template fits any failure.
+#[derive(Serialize)]
+struct ErrorFacts<'a> {
+    code: &'a str,
+    details: &'a Value,
+    level: Level,
+    message: &'a str,
+    retryable: bool,
+    source: Source,
+    suggestion: &'a str,
+}
+
+/// A file in the form that a file field of a skill's input accepts.
+#[derive(Serialize)]
+struct FileFacts<'a> {
+    base64: Option<&'a str>,
+    name: Option<&'a str>,
 }
 
 impl<'a> Values<'a> {
@@ -24,24 +52,22 @@ impl<'a> Values<'a> {
             plan,
             input,
             results: vec![None; plan.steps.len()],
-            facts: vec![OnceLock::new(); plan.steps.len()],
         }
     }
 
     /// Fills in a template. An error is the rest of a sentence, whose subject the caller supplies.
     pub fn fill(&self, template: &JsonTemplate, failure: Option<&Failure>) -> Result<Json, String> {
-        let error = failure.map(|failure| Json::new(error_json(failure)));
-        template.fill(&|field| self.find(field, error.as_ref()), Absent::Refused)
+        let scope = Scope::new(self, template, failure);
+        template.fill(&|field| scope.find(field), Absent::Refused)
     }
 
+    /// A value that is absent counts as null. The value is not copied, so it can be of any size.
     pub fn holds(&self, Condition { value, test }: &Condition, failure: Option<&Failure>) -> bool {
-        let value = self.fill(value, failure).unwrap_or_default();
-        let equals = |other: &Value| {
-            *value == *other
-                || (value.is_f64() || other.is_f64())
-                    && value.is_number()
-                    && value.as_f64() == other.as_f64()
-        };
+        let scope = Scope::new(self, value, failure);
+        let null = Json::default();
+        let found = value.whole().and_then(|field| scope.find(field));
+        let value = found.unwrap_or(null.root());
+        let equals = |other: &Value| equals(value, other);
         match test {
             Test::Equals(other) => equals(other),
             Test::NotEquals(other) => !equals(other),
@@ -58,54 +84,97 @@ impl<'a> Values<'a> {
         }
     }
 
-    fn find<'b>(&'b self, field: &Field, error: Option<&'b Json>) -> Option<JsonRef<'b>> {
-        let (origin, rest) = self.plan.origin(field).ok()?;
-        let document = match origin {
-            Origin::Input => self.input,
-            Origin::Error => error?,
-            Origin::Payload(step) => self.results[step].as_ref()?.payload.as_ref()?,
-            Origin::Facts(step) => self.facts(step)?,
-        };
-        rest.into_iter().try_fold(document.root(), JsonRef::get)
-    }
-
-    /// The files have the form that a file field of a skill's input accepts.
-    fn facts(&self, step: Index) -> Option<&Json> {
+    fn fact(&self, step: Index, name: &str) -> Option<Json> {
         let result = self.results[step].as_ref()?;
-        Some(self.facts[step].get_or_init(|| {
-            let files = result
-                .files
-                .iter()
-                .map(|file| json!({"name": file.name.rsplit('/').next(), "base64": file.base64}));
-            let mut facts = json!({"status": result.status, "files": Value::from_iter(files)});
-            if let Some(failure) = &result.error {
-                facts["error"] = error_json(failure);
+        match name {
+            "status" => Some(document(&result.status)),
+            "error" => result.error.as_ref().map(error_facts),
+            "fallback" => result.fallback.as_ref()?.payload.clone(),
+            _ => {
+                let files = result.files.iter().map(|file| FileFacts {
+                    base64: file.base64.as_deref(),
+                    name: file.name.rsplit('/').next(),
+                });
+                Some(document(&Vec::from_iter(files)))
             }
-            if let Some(payload) = result
-                .fallback
-                .as_ref()
-                .and_then(|fallback| fallback.payload.as_ref())
-            {
-                facts["fallback"] = Value::clone(payload);
-            }
-            Json::new(facts)
-        }))
+        }
     }
 }
 
-/// A failure as templates see it. Every key is present, so that a handler's template fits any failure.
-fn error_json(failure: &Failure) -> Value {
-    let mut error = json!({"code": failure.code, "level": failure.level, "source": failure.source, "retryable": failure.retryable, "message": failure.message});
-    error["suggestion"] = failure.suggestion.as_deref().unwrap_or_default().into();
-    error["details"] = failure
-        .details
-        .as_deref()
-        .cloned()
-        .unwrap_or_else(|| json!({}));
-    error
+impl<'a> Scope<'a> {
+    fn new(values: &'a Values<'a>, template: &JsonTemplate, failure: Option<&'a Failure>) -> Self {
+        let mut facts = BTreeMap::new();
+        for field in template.fields() {
+            if let Ok((Origin::Facts(step), path)) = values.plan.origin(field) {
+                facts
+                    .entry((step, path[0].to_owned()))
+                    .or_insert_with(|| values.fact(step, path[0]));
+            }
+        }
+        Self {
+            values,
+            failure,
+            error: OnceLock::new(),
+            facts,
+        }
+    }
+
+    fn find(&self, field: &Field) -> Option<JsonRef<'_>> {
+        let (origin, mut path) = self.values.plan.origin(field).ok()?;
+        let document = match origin {
+            Origin::Input => self.values.input,
+            Origin::Error => {
+                let failure = self.failure?;
+                self.error.get_or_init(|| error_facts(failure))
+            }
+            Origin::Payload(step) => self.values.results[step].as_ref()?.payload.as_ref()?,
+            Origin::Facts(step) => {
+                let name = path.remove(0).to_owned();
+                self.facts.get(&(step, name))?.as_ref()?
+            }
+        };
+        path.into_iter().try_fold(document.root(), JsonRef::get)
+    }
 }
 
-/// Roughly how much of the supervisor's memory `value` takes: the length of its JSON.
-pub fn size(value: &impl serde::Serialize) -> usize {
-    json::to_string(value).len()
+fn error_facts(failure: &Failure) -> Json {
+    document(&ErrorFacts {
+        code: &failure.code,
+        details: failure.details.as_deref().unwrap_or(&json!({})),
+        level: failure.level,
+        message: &failure.message,
+        retryable: failure.retryable,
+        source: failure.source,
+        suggestion: failure.suggestion.as_deref().unwrap_or_default(),
+    })
+}
+
+fn document(value: &impl Serialize) -> Json {
+    Json::from_compact(json::to_string(value))
+}
+
+/// Whether `value` is what a condition names. `1` equals `1.0`, at any depth. It builds no tree of `value`, which may be
+/// large.
+fn equals(value: JsonRef, other: &Value) -> bool {
+    match (value.kind(), other) {
+        (Kind::Number, Value::Number(other)) => value.as_number().is_some_and(|number| {
+            let is_fraction = number.is_f64() || other.is_f64();
+            number == *other || (is_fraction && number.as_f64() == other.as_f64())
+        }),
+        (Kind::Array, Value::Array(others)) => {
+            value.elements().count() == others.len()
+                && value
+                    .elements()
+                    .zip(others)
+                    .all(|(item, other)| equals(item, other))
+        }
+        (Kind::Object, Value::Object(others)) => {
+            value.count_fields() == others.len()
+                && others
+                    .iter()
+                    .all(|(key, other)| value.get(key).is_some_and(|field| equals(field, other)))
+        }
+        (Kind::Array | Kind::Object, _) => false,
+        _ => value.to_value() == *other,
+    }
 }

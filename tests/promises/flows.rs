@@ -1,5 +1,7 @@
 //! Which steps of a flow run, what they are given, and what the flow answers.
 
+mod memory;
+
 use serde_json::json;
 
 use crate::support::flow::{ACT, FLOW, step};

@@ -54,6 +54,12 @@ impl Index {
         (index, repeated)
     }
 
+    /// The bytes of memory that this holds.
+    pub fn size(&self) -> usize {
+        let keys = self.sorted_keys.values().map(|keys| size_of_val(&**keys));
+        self.text.capacity() + self.spans.capacity() * size_of::<Span>() + keys.sum::<usize>()
+    }
+
     fn repeated(&self, sorted: &[NodeId]) -> Option<NodeId> {
         let mut pairs = sorted.windows(2);
         let pair = pairs.find(|pair| self.text_of(pair[0]) == self.text_of(pair[1]))?;

@@ -64,6 +64,11 @@ impl Json {
         &self.0.index.text
     }
 
+    /// The bytes of memory that the document holds, until it is dereferenced.
+    pub(crate) fn size(&self) -> usize {
+        self.0.index.size()
+    }
+
     pub(crate) fn is_object(&self) -> bool {
         self.root().is_object()
     }
