@@ -79,6 +79,9 @@ pub struct FailedInput {
     /// Whether it has failed since the skill's last good answer to any input.
     #[serde(rename = "in_streak")]
     pub is_in_streak: bool,
+    /// Whether it counts towards refusing every call. It does not if the skill had already failed for its caller.
+    #[serde(rename = "evidence")]
+    pub is_evidence: bool,
     #[serde(rename = "outage")]
     pub outage: Outage,
 }

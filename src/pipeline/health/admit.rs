@@ -1,6 +1,6 @@
 //! Decides whether a call runs, waits or is refused.
 
-use super::applicant::{Applicant, STRIKES};
+use super::applicant::{Applicant, STRIKES, has_failed_for};
 use crate::store::{HealthState, Outage, Trial};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,9 +42,11 @@ pub fn admit(
     if applicant.is_exempt || applicant.is_tick {
         return Admission::SideTrial;
     }
+    // Others do not wait for a caller for whom the skill has failed. A crash and then a call that hangs would hold them
+    // up, as often as that caller liked.
     if let Some(trial) = &state.trial
         && Some(trial) != waited_for
-        && (trial.caller == applicant.caller || !has_failed_lately(state, trial))
+        && (trial.caller == applicant.caller || !has_failed_for(state, &trial.caller))
     {
         return Admission::Wait(trial.clone());
     }
@@ -77,14 +79,4 @@ fn longest_wait<'a>(
         .chain(everyones)
         .filter(|(_, outage)| outage.is_in_force(now))
         .max_by_key(|(_, outage)| outage.next_trial)
-}
-
-/// Other callers do not wait for such a caller's trial. Otherwise a crash and then a call that hangs would hold them
-/// up, as often as that caller liked.
-fn has_failed_lately(state: &HealthState, trial: &Trial) -> bool {
-    trial.caller.is_some()
-        && state
-            .inputs
-            .iter()
-            .any(|failed| failed.caller == trial.caller)
 }

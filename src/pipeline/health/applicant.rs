@@ -1,6 +1,6 @@
 //! A call, as the rules of health see it.
 
-use crate::store::FailedInput;
+use crate::store::{FailedInput, HealthState};
 
 /// How many failures it takes to refuse a tick, and how many different inputs to refuse more than those inputs.
 pub(super) const STRIKES: usize = 3;
@@ -31,4 +31,9 @@ impl Applicant {
         let is_shared = failed.caller.is_none() || failed.waits == 1;
         self.owns(failed) || (is_shared && failed.input_hash == self.input_hash)
     }
+}
+
+/// Whether a failure on one of `caller`'s inputs is remembered. It is false for the operator.
+pub(super) fn has_failed_for(state: &HealthState, caller: &Option<String>) -> bool {
+    caller.is_some() && state.inputs.iter().any(|failed| failed.caller == *caller)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::admit::Admission;
-use super::applicant::{Applicant, STRIKES};
+use super::applicant::{Applicant, STRIKES, has_failed_for};
 use super::signal::Signal;
 use crate::base::clock::millis;
 use crate::policy::file::HealthRules;
@@ -106,12 +106,10 @@ fn streak(state: &HealthState) -> impl Iterator<Item = &FailedInput> {
     state.inputs.iter().filter(|failed| failed.is_in_streak)
 }
 
-/// Whether the streak shows that the skill itself is broken. All of one caller's inputs count as one, so that no caller
-/// can have the others refused.
+/// Whether the streak shows that the skill itself is broken.
 fn is_broken_for_everyone(state: &HealthState) -> bool {
-    let inputs = BTreeSet::from_iter(streak(state).map(|failed| &failed.input_hash));
-    let sources = streak(state).map(|failed| failed.caller.as_ref().unwrap_or(&failed.input_hash));
-    inputs.len() >= STRIKES && BTreeSet::from_iter(sources).len() >= STRIKES
+    let evidence = streak(state).filter(|failed| failed.is_evidence);
+    BTreeSet::from_iter(evidence.map(|failed| &failed.input_hash)).len() >= STRIKES
 }
 
 /// A call's failure.
@@ -125,9 +123,10 @@ impl Failed<'_> {
     /// Decides who waits: the input, its caller, everyone, or nobody yet.
     fn blame(&self, state: &mut HealthState, applicant: &Applicant, is_unhealthy: bool) {
         let is_callers = |failed: &&FailedInput| failed.caller == applicant.caller;
-        let is_counted_already =
-            applicant.caller.is_some() && streak(state).any(|failed| is_callers(&failed));
-        self.blame_input(state, applicant, is_unhealthy);
+        // A caller's further failures say nothing new about the skill. So no caller can have the others refused, and
+        // several can do so only once.
+        let is_evidence = !has_failed_for(state, &applicant.caller);
+        self.blame_input(state, applicant, is_unhealthy, is_evidence);
         if !is_unhealthy {
             return;
         }
@@ -142,17 +141,26 @@ impl Failed<'_> {
         }
         let old = state.outage.as_ref();
         let is_broken = old.is_some_and(Outage::has_wait) || is_broken_for_everyone(state);
-        if is_broken && !is_counted_already {
+        if is_broken && is_evidence {
             state.outage = Some(self.with_wait(old));
         } else if !is_broken || old.is_none() {
             state.outage = Some(self.without_wait(old));
         }
     }
 
-    fn blame_input(&self, state: &mut HealthState, applicant: &Applicant, is_unhealthy: bool) {
+    fn blame_input(
+        &self,
+        state: &mut HealthState,
+        applicant: &Applicant,
+        is_unhealthy: bool,
+        is_evidence: bool,
+    ) {
         let old = take_first(&mut state.inputs, |failed| applicant.owns(failed));
         let (failures, waits) = old.as_ref().map_or((0, 0), |old| (old.failures, old.waits));
         let failures = failures.saturating_add(1);
+        let was_evidence = old
+            .as_ref()
+            .is_some_and(|old| old.is_in_streak && old.is_evidence);
         let old = old.as_ref().map(|old| &old.outage);
         // A tick repeats without end, so its timeouts add up even while other inputs keep the skill healthy.
         let must_wait = is_unhealthy || (applicant.is_tick && failures >= self.rules.timeouts);
@@ -164,6 +172,7 @@ impl Failed<'_> {
             failures,
             waits: waits.saturating_add(u32::from(must_wait && !is_waiting)),
             is_in_streak: true,
+            is_evidence: is_evidence || was_evidence,
             outage: if must_wait || is_waiting {
                 self.with_wait(old)
             } else {

@@ -131,6 +131,24 @@ fn two_callers_cannot_have_a_third_refused_and_three_can_only_once() {
 }
 
 #[test]
+fn callers_who_keep_failing_do_not_add_up_to_a_broken_skill() {
+    let mut skill = Skill::default();
+    let names = ["eve", "mallory", "trudy"];
+    for name in names {
+        skill.call(user(name, name), crash());
+        skill.call(user("ada", "good"), GOOD);
+    }
+    for round in 0..1000 {
+        skill.now += 1000;
+        for name in names {
+            let input = format!("{name} {round}");
+            assert_eq!(skill.call(user(name, input), crash()), None);
+        }
+        assert_eq!(skill.call(user("ada", "good"), GOOD), None);
+    }
+}
+
+#[test]
 fn a_common_input_that_fails_for_one_caller_costs_the_others_one_wait() {
     let mut skill = Skill::default();
     let mut refused = 0;
