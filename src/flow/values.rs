@@ -64,9 +64,12 @@ impl<'a> Values<'a> {
     /// A value that is absent counts as null. The value is not copied, so it can be of any size.
     pub fn holds(&self, Condition { value, test }: &Condition, failure: Option<&Failure>) -> bool {
         let scope = Scope::new(self, value, failure);
-        let null = Json::default();
+        let constant = match value {
+            JsonTemplate::Constant(constant) => document(constant),
+            _ => Json::default(),
+        };
         let found = value.whole().and_then(|field| scope.find(field));
-        let value = found.unwrap_or(null.root());
+        let value = found.unwrap_or(constant.root());
         let equals = |other: &Value| equals(value, other);
         match test {
             Test::Equals(other) => equals(other),

@@ -104,6 +104,18 @@ fn an_unknown_outcome_follows_only_a_route_that_names_its_code() {
 }
 
 #[test]
+fn a_condition_can_be_a_constant_or_compare_a_whole_value() {
+    let place = Fixture::flow(&steps(&[
+        ("a", "", "when: true"),
+        ("b", "", "when: false"),
+        ("c", "", "when: { value: '{{.}}', equals: { n: [1, x] } }"),
+        ("d", "", "when: { value: '{{.n}}', equals: [1] }"),
+    ]));
+    let reply = place.run_flow(json!({"n": [1.0, "x"]}), &[]);
+    assert_eq!(reply.steps(), "a b:skipped c d:skipped");
+}
+
+#[test]
 fn a_skill_cannot_skip_its_handler_by_saying_that_its_outcome_is_unknown() {
     let error =
         json!({"code": "NO", "beside_unknown_outcome": true, "details": {"outcome": "unknown"}});
