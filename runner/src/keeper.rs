@@ -12,6 +12,7 @@ use crate::affinity::CpuAffinity;
 use crate::error::{Error, Step, internal};
 use crate::init::{self, InitResult};
 use crate::level::Level;
+use crate::no_namespaces::abandoned;
 use crate::no_namespaces::kill::kill_descendants;
 use crate::no_namespaces::slot_folder::SlotFolder;
 use crate::slot_config::{Backend, SlotConfig};
@@ -85,6 +86,8 @@ fn serve_with_namespaces(
 /// Starts one init after another. Each is a full fork, so that the keeper's memory is intact for
 /// the clean-up however init dies.
 fn serve_without_namespaces(config: &SlotConfig, slot_folder: &SlotFolder) -> Result<(), Error> {
+    // If this file system has no locks, no other keeper can take one either.
+    let _in_use = abandoned::lock(slot_folder);
     let mut stack = internal(sys::Stack::new(), "map a stack")?;
     loop {
         let init = sys::fork_sharing(|| {
@@ -104,6 +107,7 @@ fn serve_without_namespaces(config: &SlotConfig, slot_folder: &SlotFolder) -> Re
         }
         internal(slot_folder.remove_call_folder(), "remove the call's folder")?;
         if !keep_slot {
+            abandoned::sweep(slot_folder);
             return Ok(());
         }
     }

@@ -5,18 +5,18 @@
 //! suspended. That is how init gets the seccomp listener, the call, and the reason for a failure,
 //! without a message that the filter could block.
 
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use landlock::RulesetCreated;
 use nix::sched::CloneFlags;
 use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
-use rustix::fs::{CWD, OFlags, openat};
 
 use crate::call_sandbox::CallSandbox;
 use crate::capture::Streams;
@@ -150,8 +150,8 @@ fn become_program(
 
     shared.prestarted = start.prestarted;
     let call = shared.call.insert(start.call.into_owned());
-    let prepared =
-        write_files_and_chdir(call).map_err(|fault| StartError::Other(fault.to_string()));
+    let prepared = write_files_and_chdir(call, config.filter.exec_token)
+        .map_err(|fault| StartError::Other(fault.to_string()));
     prepared.map_err(unstartable)?;
     shared.program = Some(Program::new(call).map_err(unstartable)?);
     rlimits::apply(&config.limits, start.other_tasks).map_err(isolation)?;
@@ -200,16 +200,15 @@ fn confine(config: &SlotConfig, ruleset: Option<RulesetCreated>) -> Result<Optio
     config.filter.load().step("load the seccomp filter")
 }
 
-fn write_files_and_chdir(call: &Call) -> Result<(), Fault> {
+fn write_files_and_chdir(call: &Call, token: u64) -> Result<(), Fault> {
     for (path, content) in &call.files {
-        write_new(path, content).step(format_args!("write {}", path.display()))?;
+        write_new(path, content, token).step(format_args!("write {}", path.display()))?;
     }
     std::env::set_current_dir(&call.cwd).step(format_args!("enter {}", call.cwd.display()))
 }
 
-/// Like `fs::write` for a new file, but always through `openat`. Some libcs use `open`, which the
-/// filter may refuse.
-fn write_new(path: &OsStr, content: &[u8]) -> io::Result<()> {
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-    File::from(openat(CWD, path, flags, 0o444.into())?).write_all(content)
+/// Like `fs::write` for a new file, in a way that the filter always allows.
+fn write_new(path: &OsStr, content: &[u8], token: u64) -> io::Result<()> {
+    let path = CString::new(path.as_bytes())?;
+    File::from(sys::create_file(&path, token)?).write_all(content)
 }

@@ -56,6 +56,7 @@ mod slot;
 mod slot_config;
 mod spawner;
 mod spec;
+mod stalls;
 #[allow(unsafe_code)]
 mod sys;
 mod view;

@@ -13,8 +13,10 @@ pub struct Limits {
     pub memory: u64,
     /// How far beyond `memory` one process may reserve address space that it could write to.
     pub memory_slack: u64,
-    /// Bytes in scratch space, and in any one file elsewhere.
+    /// Bytes in scratch space.
     pub disk: u64,
+    /// Bytes that the call may add to its writable host paths, over all files together.
+    pub disk_growth: u64,
     /// Open descriptors of each process.
     pub open_files: u64,
     /// Processes and threads.
@@ -30,8 +32,19 @@ impl Limits {
         self.disk / BYTES_PER_FILE + SPARE
     }
 
-    /// The size from which init is notified of any mapping. The minimum is above anything that the
-    /// runner itself maps under the filter, when init cannot answer.
+    /// The bytes and the files that the tmpfs of scratch space has room for. That is far above the
+    /// limits, so that the watchdog ends a call long before a write fails. A program could ignore
+    /// that failure, free the space before the next sample, and succeed with a cut file.
+    pub(crate) fn scratch_capacity(&self) -> (u64, u64) {
+        let roomy = Self {
+            disk: self.disk.saturating_add(self.memory),
+            ..*self
+        };
+        (roomy.disk, roomy.files())
+    }
+
+    /// The size from which init is notified of a private mapping, or of an unmapping. The minimum is
+    /// above anything that the runner itself maps under the filter, when init cannot answer.
     pub(crate) fn large_mapping(&self) -> u32 {
         (self.memory / 4).clamp(8 << 20, 1 << 30) as u32
     }

@@ -16,6 +16,21 @@ pub struct Outcome {
     /// The size of the largest allocation that `RLIMIT_DATA` was certain to refuse. A program may
     /// recover from that, so it does not end the call.
     pub refused_allocation: Option<u64>,
+    /// The time in which the program could not get on through no fault of its own: other processes
+    /// had the cores, or its init or its supervisor did not run.
+    pub starved: Duration,
+}
+
+impl Outcome {
+    /// Whether the state of the host, and not the program, explains the ending: a disk was nearly
+    /// full, or the program was starved for more than a third of its `timeout`.
+    pub fn is_due_to_host(&self, timeout: Duration) -> bool {
+        match self.ending {
+            Ending::TimedOut => self.starved > timeout / 3,
+            Ending::Exceeded(Resource::HostDisk) => true,
+            _ => false,
+        }
+    }
 }
 
 /// The reason for a call's end, recorded when it happened.
@@ -45,6 +60,10 @@ pub enum Resource {
     Cpu,
     /// [`Limits::disk`](crate::limits::Limits::disk).
     Disk,
+    /// [`Limits::disk_growth`](crate::limits::Limits::disk_growth).
+    DiskGrowth,
+    /// The last of the free space on a disk of the host.
+    HostDisk,
     /// [`Limits::processes`](crate::limits::Limits::processes), where the kernel cannot refuse one more.
     Processes,
     /// [`Capture::stdout`](crate::capture::Capture::stdout).

@@ -2,11 +2,14 @@
 //! `/proc` they are exactly init's descendants.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
-use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags, openat, readlinkat, statat};
 use rustix::mount::MountAttrFlags;
 use rustix::process::{Pid, getpid, test_kill_process};
 
@@ -121,6 +124,43 @@ impl Procfs {
         pids.get(depth)
             .copied()
             .ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    /// The folder of the thread that has the id `thread` in init's PID namespace.
+    pub fn thread_folder(&self, thread: i32) -> io::Result<String> {
+        let Scope::Host { init, depth: 1.. } = self.scope else {
+            return Ok(thread.to_string());
+        };
+        let threads = |pid| self.numeric_entries(&format!("{pid}/task"));
+        let processes = self.descendants(init, &[])?.into_iter();
+        let mut threads = processes.flat_map(threads).flatten();
+        let found = threads.find(|id| self.local_pid(*id).is_ok_and(|local| local == thread));
+        Ok(found.ok_or(io::ErrorKind::NotFound)?.to_string())
+    }
+
+    /// The links to the files that `pid` has open for writing.
+    pub fn files_open_for_writing(&self, pid: i32) -> impl Iterator<Item = String> {
+        let fds = self
+            .numeric_entries(&format!("{pid}/fd"))
+            .unwrap_or_default();
+        let links = fds.into_iter().map(move |fd| format!("{pid}/fd/{fd}"));
+        links.filter(|link| {
+            let status = statat(&self.folder, link, AtFlags::SYMLINK_NOFOLLOW);
+            status.is_ok_and(|status| status.st_mode & libc::S_IWUSR != 0)
+        })
+    }
+
+    /// Opens what `link` leads to, with `O_PATH`.
+    pub fn follow(&self, link: &str) -> io::Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        Ok(openat(&self.folder, link, flags, Mode::empty())?)
+    }
+
+    /// The path of a file that this process has open.
+    pub fn path_of(&self, file: BorrowedFd) -> io::Result<PathBuf> {
+        let link = format!("self/fd/{}", file.as_raw_fd());
+        let path = readlinkat(&self.folder, link, Vec::new())?;
+        Ok(OsString::from_vec(path.into_bytes()).into())
     }
 
     fn children(&self, pid: i32) -> io::Result<Vec<i32>> {

@@ -1,6 +1,5 @@
-//! A call's rlimits. Those on memory, CPU and disk apply per process or per file, so they sit a
-//! little above the call's limits, as a backstop. The watchdog decides whether a limit was
-//! exceeded.
+//! A call's rlimits. Those on memory and CPU apply per process, so they sit a little above the
+//! call's limits, as a backstop. The watchdog decides whether a limit was exceeded.
 
 use rlimit::Resource;
 
@@ -14,9 +13,6 @@ const HELPERS: u64 = 2;
 /// This is the room left for new ones, and so also the most that a fork bomb gains before the
 /// watchdog's next sample.
 const OTHER_TASKS_SLACK: u64 = 1024;
-/// If `RLIMIT_FSIZE` equalled the disk limit, a file that reached it would not measure as over the
-/// limit.
-const FILE_SLACK: u64 = 1;
 const STACK: u64 = 8 << 20;
 
 /// The most address space that one process may have writable.
@@ -35,7 +31,8 @@ pub fn apply(limits: &Limits, other_tasks: Option<u64>) -> Result<(), Fault> {
         (Resource::CORE, 0),
         (Resource::CPU, cpu),
         (Resource::DATA, data(limits)),
-        (Resource::FSIZE, limits.disk.saturating_add(FILE_SLACK)),
+        // A limit on the size of each file would cut one that is rewritten in a write grant.
+        (Resource::FSIZE, rlimit::INFINITY),
         (Resource::NOFILE, limits.open_files),
         (Resource::NPROC, limits.processes.saturating_add(others)),
         // The program must not get a higher priority than the watchdog.

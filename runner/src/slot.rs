@@ -24,6 +24,7 @@ use crate::runner::{KeeperHandle, Runner};
 use crate::scratch::Scratch;
 use crate::seccomp::Filter;
 use crate::spec::{Call, Input, Spec, Stream};
+use crate::stalls::Stalls;
 use crate::view::{SourceInodes, View, inputs};
 use crate::wire::{self, Activate, Lifetime, MessageReader, Received, Report, SlotRequest, Start};
 
@@ -51,6 +52,7 @@ struct SlotInfo {
     level: Level,
     lifetime: Lifetime,
     takes_inputs: bool,
+    has_egress_ports: bool,
     devices: Vec<DeviceId>,
     sources: SourceInodes,
 }
@@ -179,6 +181,7 @@ impl Slot {
             level,
             lifetime,
             takes_inputs: view.takes_inputs(),
+            has_egress_ports: spec.egress_ports > 0,
             devices: devices.iter().map(Device::id).collect(),
             sources,
         };
@@ -350,9 +353,12 @@ impl Running {
             .timeout
             .and_then(|timeout| Instant::now().checked_add(timeout.checked_add(GRACE)?));
         let mut stopped = None;
+        let needs_supervisor = self.info.has_egress_ports && deadline.is_some();
+        let mut stalls = Stalls::new();
         let report = tokio::select! {
             biased;
             report = self.report(deadline) => report,
+            never = stalls.watch(), if needs_supervisor => match never {},
             reason = stop => {
                 stopped = Some(reason);
                 shutdown(&self.socket, Shutdown::Write).step("stop a call").map_err(Error::Internal)?;
@@ -373,6 +379,9 @@ impl Running {
                     .await?
             }
         };
+        if needs_supervisor {
+            outcome.starved = outcome.starved.max(stalls.total());
+        }
         let Self {
             runner,
             socket,
@@ -430,6 +439,8 @@ impl Running {
             usage: Usage::default(),
             denied: Vec::new(),
             refused_allocation: None,
+            // A program cannot stop its init, so something outside the sandbox did.
+            starved: self.timeout.unwrap_or_default(),
         })
     }
 }

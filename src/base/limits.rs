@@ -18,6 +18,7 @@ pub enum Limit {
     OpenFiles,
     Processes,
     Disk,
+    DiskGrowth,
     Output,
     OutputFiles,
     Connections,
@@ -25,13 +26,14 @@ pub enum Limit {
 }
 
 impl Limit {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Timeout,
         Self::Cpu,
         Self::Memory,
         Self::OpenFiles,
         Self::Processes,
         Self::Disk,
+        Self::DiskGrowth,
         Self::Output,
         Self::OutputFiles,
         Self::Connections,
@@ -47,6 +49,7 @@ impl Limit {
             Self::OpenFiles => "open_files",
             Self::Processes => "processes",
             Self::Disk => "disk",
+            Self::DiskGrowth => "disk_growth",
             Self::Output => "output",
             Self::OutputFiles => "output_files",
             Self::Connections => "connections",
@@ -58,6 +61,7 @@ impl Limit {
     pub fn flag(self) -> &'static str {
         match self {
             Self::OpenFiles => "open-files",
+            Self::DiskGrowth => "disk-growth",
             Self::OutputFiles => "output-files",
             _ => self.key(),
         }
@@ -66,7 +70,7 @@ impl Limit {
     pub fn unit(self) -> Unit {
         match self {
             Self::Timeout | Self::Cpu => Unit::Time,
-            Self::Memory | Self::Disk | Self::Output => Unit::Size,
+            Self::Memory | Self::Disk | Self::DiskGrowth | Self::Output => Unit::Size,
             Self::OpenFiles
             | Self::Processes
             | Self::OutputFiles
@@ -81,7 +85,7 @@ impl Limit {
             Self::Connections => 0,
             Self::OpenFiles => 8,
             Self::Memory => 4 << 20,
-            Self::Disk => 64 << 10,
+            Self::Disk | Self::DiskGrowth => 64 << 10,
             _ => 1,
         };
         if amount < min {
@@ -101,6 +105,9 @@ pub struct Limits {
     amounts: BTreeMap<Limit, u64>,
     pub rate: Option<Rate>,
 }
+
+/// The [`Limit::DiskGrowth`] of a policy that sets none.
+pub const DEFAULT_DISK_GROWTH: u64 = 1 << 30;
 
 /// The key of the rate limit, which is the only limit that is not a single number.
 pub const RATE: &str = "rate";

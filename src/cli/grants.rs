@@ -41,9 +41,12 @@ pub struct GrantFlags {
     /// Processes and threads
     #[arg(long, value_name = "N")]
     processes: Option<String>,
-    /// Scratch space, and the size of any one file
+    /// Scratch space
     #[arg(long, value_name = "SIZE")]
     disk: Option<String>,
+    /// What it may add to its write grants, over all files together
+    #[arg(long, value_name = "SIZE")]
+    disk_growth: Option<String>,
     /// Size of its stdout, and of the files that come back in the result
     #[arg(long, value_name = "SIZE")]
     output: Option<String>,
@@ -70,6 +73,7 @@ impl From<GrantFlags> for Grants {
             (Limit::OpenFiles, flags.open_files),
             (Limit::Processes, flags.processes),
             (Limit::Disk, flags.disk),
+            (Limit::DiskGrowth, flags.disk_growth),
             (Limit::Output, flags.output),
             (Limit::OutputFiles, flags.output_files),
             (Limit::Connections, flags.connections),

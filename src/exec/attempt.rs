@@ -93,8 +93,8 @@ pub struct Observed {
     pub mask: Mask,
     /// How ready the sandbox was, for each attempt that got one.
     pub start_kinds: Vec<StartKind>,
-    /// Whether the attempt used up the time, or the number of calls, that a parent call left it. That is not the
-    /// skill's fault.
+    /// Whether the attempt used up the time, or the number of calls, that a parent call left it, or the host had no
+    /// core or no disk space for it. That is not the skill's fault.
     pub hit_inherited_limit: bool,
 }
 

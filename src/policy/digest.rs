@@ -11,7 +11,7 @@ use super::granted::Granted;
 use super::path::GrantedPath;
 use super::runtime::Runtime;
 use crate::base::digest::sha256;
-use crate::base::limits::{Limit, Limits};
+use crate::base::limits::{DEFAULT_DISK_GROWTH, Limit, Limits};
 use crate::base::names::Variable;
 use crate::manifest::hosts::HostRule;
 
@@ -76,7 +76,10 @@ fn join<T>(items: impl IntoIterator<Item = T>, text: impl Fn(T) -> String) -> St
 }
 
 fn limits_text(limits: &Limits) -> String {
-    let amounts = join(limits.iter(), |(limit, amount)| {
+    // The text has this limit only where it was changed.
+    let implied = (Limit::DiskGrowth, DEFAULT_DISK_GROWTH);
+    let stated = limits.iter().filter(|limit| *limit != implied);
+    let amounts = join(stated, |(limit, amount)| {
         let name = match limit {
             Limit::Timeout => "Timeout",
             Limit::Cpu => "Cpu",
@@ -84,6 +87,7 @@ fn limits_text(limits: &Limits) -> String {
             Limit::OpenFiles => "OpenFiles",
             Limit::Processes => "Processes",
             Limit::Disk => "Disk",
+            Limit::DiskGrowth => "DiskGrowth",
             Limit::Output => "Output",
             Limit::OutputFiles => "OutputFiles",
             Limit::Connections => "Connections",

@@ -12,7 +12,7 @@ use toml::Spanned;
 
 use super::protected::{Pattern, Patterns};
 use crate::base::document::{Document, read_small};
-use crate::base::limits::{Limit, Limits};
+use crate::base::limits::{DEFAULT_DISK_GROWTH, Limit, Limits};
 use crate::base::names::{HostPath, SyscallName};
 use crate::base::text;
 use crate::base::units::{size, time};
@@ -180,7 +180,11 @@ impl Policy {
     /// A built-in policy by its name, or the operator's by a path that holds a `/` or ends in `.toml`.
     /// A file that `files` lacks is read from the host, and added.
     pub fn load(name: &Path, files: &mut PolicyFiles) -> Result<Self, String> {
-        let policy = Self::layered(name, Path::new(""), MAX_EXTENDS, files)?;
+        let mut policy = Self::layered(name, Path::new(""), MAX_EXTENDS, files)?;
+        // A policy that is stored with a published version may have no such key.
+        if policy.limits.get(Limit::DiskGrowth).is_none() {
+            policy.limits.set(Limit::DiskGrowth, DEFAULT_DISK_GROWTH);
+        }
         let hint = "begin it with extends = \"default\"";
         if let Some(limit) = Limit::ALL
             .into_iter()

@@ -1,8 +1,10 @@
 //! A call ends on time, and leaves nothing.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
+use std::time::{Duration, SystemTime};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -179,16 +181,66 @@ fn a_skill_never_sees_its_input_end_because_the_supervisor_died() {
     let skill = Fixture::empty();
     let log = skill.write("data/log", "");
     let noted = || fs::read_to_string(&log).unwrap();
-    skill.set_probe(
-        &format!("slurp {log}"),
-        &format!("prestart = true\nneeds.write = [{:?}]", skill.path("data")),
-    );
-    let server = skill.serve(&["skill", "--allow-write", "data"]);
-    let answer = server.call("test.skill", 1.into(), &[]).json;
-    assert_eq!(answer["payload"]["errno"], 0, "{answer}");
-    // The first program had its whole input. The second waits for its call.
-    eventually(|| noted() == "reading endedreading ");
-    drop(server);
+    skill.set_probe(&format!("hangup {log}"), "");
+    let flags = ["--input", "@input.json", "--allow-write", "data"];
+    skill.write("input.json", "1");
+    assert_eq!(skill.exec(&flags).errno(), 0);
+    assert_eq!(noted(), "waiting, closed");
+
+    // More than a pipe holds, so the input is not complete.
+    skill.write("input.json", format!("\"{}\"", "x".repeat(2 << 20)));
+    let mut supervisor = skill.exec_command(&flags).spawn().unwrap();
+    eventually(|| noted() == "waiting");
+    supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
     eventually(|| processes(&log).is_empty());
-    assert_eq!(noted(), "reading endedreading ");
+    assert_eq!(noted(), "waiting");
+}
+
+#[test]
+fn a_scratch_folder_whose_keeper_is_gone_is_removed_by_a_later_call() {
+    let mut place = Fixture::sh("echo 1", "").lacking("namespaces");
+    let tmp = tempfile::tempdir().unwrap();
+    fs::set_permissions(&tmp, fs::Permissions::from_mode(0o777)).unwrap();
+    place
+        .env
+        .insert("TMPDIR", tmp.path().to_str().unwrap().into());
+    let folders = || {
+        Vec::from_iter(
+            fs::read_dir(&tmp)
+                .unwrap()
+                .map(|entry| entry.unwrap().path()),
+        )
+    };
+    let weak = "--allow-weak-isolation";
+    let server = place.serve(&["skill", weak]);
+    assert_eq!(server.call("test.skill", 1.into(), &[]).json["payload"], 1);
+    eventually(|| server.tree().len() == 5 && folders()[0].join("call").exists());
+    let [folder] = &folders()[..] else {
+        panic!("{:?}", folders());
+    };
+    let sweep = || {
+        let old = SystemTime::now() - Duration::from_secs(3600);
+        fs::File::open(folder).unwrap().set_modified(old).unwrap();
+        place.exec(&[weak]).payload();
+    };
+    sweep();
+    assert!(folder.exists());
+
+    // The server, the spawner, the keeper, init and the waiting program, in that order.
+    let helpers = &server.tree()[2..];
+    for helper in helpers {
+        let pid = helper
+            .file_name()
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .parse()
+            .unwrap();
+        let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    }
+    assert!(folder.exists());
+    eventually(|| {
+        sweep();
+        !folder.exists()
+    });
 }

@@ -1,8 +1,13 @@
 //! Each limit, for the whole process tree. Every skill here stops by itself.
 
+mod disk;
+mod starvation;
+
+use std::process::Command;
+
 use serde_json::json;
 
-use crate::support::{Fixture, has};
+use crate::support::{Fixture, assert_holds, has};
 
 /// The same skill succeeds with the first amount, and fails with `code` under the second.
 #[track_caller]
@@ -14,6 +19,20 @@ fn needs_more(skill: &Fixture, flag: &str, [enough, too_little]: [&str; 2], code
         too_little
     );
     assert_eq!(reply.json["health"], "unhealthy");
+}
+
+/// Adds `command` to the arguments of `launcher`, which gets its variables and its folder.
+pub fn launched_by<'a>(launcher: &'a mut Command, command: &Command) -> &'a mut Command {
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => launcher.env(name, value),
+            None => launcher.env_remove(name),
+        };
+    }
+    launcher
+        .arg(command.get_program())
+        .args(command.get_args())
+        .current_dir(command.get_current_dir().unwrap())
 }
 
 #[test]
@@ -81,12 +100,36 @@ fn untouched_address_space_and_mapped_files_are_free() {
 }
 
 #[test]
-fn a_crash_after_the_backstop_refused_an_allocation_is_the_memory_limit() {
-    let reply = Fixture::probe("reserve 8000", "").exec(&[]);
-    assert_eq!(
-        reply.fails("MEMORY_LIMIT", "256MiB")["details"]["requested_bytes"],
-        8000u64 << 20
+fn many_mapped_files_are_never_taken_for_a_spike() {
+    let skill = Fixture::probe("maps small 64", "limits.memory = '16MiB'");
+    skill.write("skill/small", vec![1; 2 << 20]);
+    for _ in 0..10 {
+        assert_eq!(skill.exec(&[]).errno(), 0);
+    }
+}
+
+#[test]
+fn the_size_of_the_sandboxs_own_processes_is_not_charged() {
+    let skill = Fixture::probe("reserve 1", "limits.memory = '4MiB'");
+    assert_eq!(skill.exec(&[]).errno(), 0);
+}
+
+#[test]
+fn a_shared_mapping_that_is_gone_is_not_charged_again() {
+    needs_more(
+        &Fixture::probe("remap 40", ""),
+        "--memory",
+        ["64MiB", "32MiB"],
+        "MEMORY_LIMIT",
     );
+}
+
+#[test]
+fn a_crash_after_a_refused_allocation_is_a_crash_that_names_it() {
+    let reply = Fixture::probe("reserve 8000", "").exec(&[]);
+    let error = reply.fails("EXECUTION_CRASHED", "SIGABRT");
+    assert_eq!(error["details"]["requested_bytes"], 8000u64 << 20);
+    assert_holds(&error["suggestion"], &["--memory"]);
 }
 
 #[test]
@@ -157,26 +200,6 @@ fn disk_bounds_the_number_of_files() {
         "limits = { timeout = '60s', cpu = '60s' }",
     );
     needs_more(&skill, "--disk", ["16MiB", "1MiB"], "DISK_LIMIT");
-}
-
-#[test]
-fn disk_bounds_each_file_in_a_granted_folder() {
-    let skill = Fixture::empty();
-    let file = skill.write("data/big", "");
-    skill.set(
-        &[
-            "dd",
-            "if=/dev/zero",
-            &format!("of={file}"),
-            "bs=1M",
-            "count=4",
-        ],
-        "limits.disk = '1MiB'",
-    );
-    skill
-        .exec(&["--allow-write", "data"])
-        .fails("DISK_LIMIT", "1MiB");
-    assert_eq!(std::fs::metadata(file).unwrap().len(), (1 << 20) + 1);
 }
 
 #[test]

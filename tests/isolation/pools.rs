@@ -173,17 +173,8 @@ fn more_skills_than_descriptors_are_all_served() {
     }
     let serve = place.sandbox(&["serve", "skills", "--listen", "0"]);
     let mut limited = std::process::Command::new("sh");
-    limited
-        .args(["-c", r#"ulimit -n 128 && exec "$@""#, "sh"])
-        .arg(serve.get_program())
-        .args(serve.get_args())
-        .current_dir(place.path(""));
-    for (name, value) in serve.get_envs() {
-        match value {
-            Some(value) => limited.env(name, value),
-            None => limited.env_remove(name),
-        };
-    }
+    limited.args(["-c", r#"ulimit -n 128 && exec "$@""#, "sh"]);
+    crate::limits::launched_by(&mut limited, &serve);
     let server = Served::start(&mut limited, &place.path("serve.log"));
     for number in (0..SKILLS).chain([SKILLS - 1]) {
         let answer = server.call(&format!("s{number}"), json!(1), &[]).json;

@@ -1,5 +1,8 @@
 //! The filter's four answers, on the real kernel.
 
+use std::fs;
+use std::os::unix::net::UnixListener;
+
 use nix::libc;
 use sandbox::{Grants, Sandbox};
 use serde_json::json;
@@ -216,4 +219,20 @@ fn strict_allows_one_process_no_exec_and_no_socket() {
         assert_ne!(skill.exec(&[]).errno(), libc::EPERM);
         assert_eq!(skill.exec(&strict).errno(), libc::EPERM);
     }
+}
+
+#[test]
+fn a_socket_in_the_skills_own_folder_cannot_be_reached_without_landlock() {
+    needs!("namespaces");
+    let skill = Fixture::empty().lacking("landlock");
+    fs::create_dir(skill.path("skill/run")).unwrap();
+    let socket = skill.path("skill/run/service");
+    let _service = UnixListener::bind(&socket).unwrap();
+    skill.set_probe("connect run/service", "");
+    let outside = skill.outside(&format!("connect {}", socket.display()));
+    assert_eq!(outside["errno"], 0);
+    assert_eq!(skill.exec(&[]).errno(), libc::EPERM);
+    // With no socket there, the skill can make sockets of its own.
+    fs::remove_file(socket).unwrap();
+    assert_eq!(skill.exec(&[]).errno(), libc::ENOENT);
 }

@@ -6,6 +6,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stddef.h>
@@ -230,6 +231,42 @@ static int map(void) {
     return report((long)mmap(0, lseek(fd, 0, SEEK_END), PROT_READ, MAP_PRIVATE | MAP_POPULATE, fd, 0));
 }
 
+/* maps PATH COUNT: has that many mappings of a file resident, and ends at once. */
+static int maps(void) {
+    int failed = 0;
+    for (int i = 0; i < number(1); i++) {
+        int fd = open(args[0], O_RDONLY);
+        failed |= mmap(0, lseek(fd, 0, SEEK_END), PROT_READ, MAP_PRIVATE | MAP_POPULATE, fd, 0) == MAP_FAILED;
+    }
+    return report(-failed);
+}
+
+/* remap MIB: gives up a shared mapping of that size, and then holds a small one and that much of its own. */
+static int remap(void) {
+    munmap(touch(number(0), MAP_SHARED), number(0) * MIB);
+    touch(1, MAP_SHARED), touch(number(0), MAP_PRIVATE);
+    return usleep(100000), report(0);
+}
+
+/* store plain|hidden|nameless|mapped|reserved PATH MIB: puts that much in a file, and ignores every error. */
+static int store(void) {
+    static char block[MIB];
+    long size = number(2) * MIB;
+    signal(SIGXFSZ, SIG_IGN);
+    if (!strcmp(args[0], "hidden")) prctl(PR_SET_DUMPABLE, 0);
+    int fd = open(args[1], O_RDWR | O_CREAT, 0600);
+    if (fd < 0) return report(fd);
+    if (!strcmp(args[0], "nameless")) unlink(args[1]);
+    if (!strcmp(args[0], "reserved")) return fallocate(fd, 0, 0, size), report(0);
+    if (!strcmp(args[0], "mapped") && !ftruncate(fd, size)) {
+        char *memory = mmap(0, size, PROT_WRITE, MAP_SHARED, fd, 0);
+        return close(fd), memset(memory, 1, size), report(0);
+    }
+    for (int i = 0; i < number(2) && write(fd, block, MIB) == MIB; i++) {}
+    if (!strcmp(args[0], "nameless")) sleep(1);
+    return report(0);
+}
+
 /* spin MILLIS PROCESSES: one after another, and reaped by the kernel, so that rusage has none of it. */
 static int spin(void) {
     signal(SIGCHLD, SIG_IGN);
@@ -239,6 +276,9 @@ static int spin(void) {
     }
     return report(0);
 }
+
+/* burn MILLIS: in a session of its own, which some schedulers give a share of its own. */
+static int burn_alone(void) { return setsid(), burn(number(0)), report(0); }
 
 static void *rest(void *unused) { return sleep(LIFETIME), unused; }
 
@@ -303,15 +343,14 @@ static int echo(void) {
     return 0;
 }
 
-/* slurp PATH: reads its input, never sleeping, and notes in PATH when it begins and ends. */
-static int slurp(void) {
-    char buffer[4096];
+/* hangup PATH: waits, never sleeping, for its stdin to be closed. Notes in PATH when it begins and ends. */
+static int hangup(void) {
+    struct pollfd input = {0};
+    int log = open(args[0], O_WRONLY | O_TRUNC);
     alarm(LIFETIME);
-    int done = open(args[0], O_WRONLY | O_APPEND);
-    fcntl(0, F_SETFL, O_NONBLOCK);
-    if (write(done, "reading ", 8) != 8) return 1;
-    while (read(0, buffer, sizeof buffer)) {}
-    return report(write(done, "ended", 5));
+    if (write(log, "waiting", 7) != 7) return 1;
+    while (!poll(&input, 1, 0)) {}
+    return report(write(log, ", closed", 8));
 }
 
 int main(int argc, char **argv) {
@@ -324,7 +363,8 @@ int main(int argc, char **argv) {
         {"map", map},     {"reserve", reserve},   {"spin", spin},       {"count", count},        {"linger", linger},
         {"echo", echo},   {"stall", stall},       {"hop", hop},         {"flood", flood},        {"nest", nest},
         {"ioctl", control}, {"send", send_to},     {"talk", talk},       {"sneak", sneak},
-        {"slurp", slurp},
+        {"hangup", hangup}, {"maps", maps},         {"remap", remap},     {"store", store},
+        {"burn", burn_alone},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

@@ -23,6 +23,13 @@ pub struct DiskUsage {
     seen: HashSet<(u64, u64)>,
 }
 
+/// The bytes that a regular file takes on its disk. The file system's own metadata blocks are not
+/// charged to the program.
+pub fn stored_bytes(status: &Stat) -> u64 {
+    let pages = (status.st_size as u64).next_multiple_of(8 * BLOCK);
+    pages.min(status.st_blocks as u64 * BLOCK)
+}
+
 impl DiskUsage {
     /// Counts everything in `root` except the folder `inputs`, and also the deleted files that
     /// `pids` still have open.
@@ -61,7 +68,7 @@ impl DiskUsage {
         Ok(usage)
     }
 
-    pub fn is_out_of_files(&self) -> bool {
+    fn is_out_of_files(&self) -> bool {
         self.files >= self.max_files
     }
 
@@ -107,9 +114,7 @@ impl DiskUsage {
         self.files += 1;
         let is_new = self.is_new(status);
         if is_new && FileType::from_raw_mode(status.st_mode).is_file() {
-            // The file system's own metadata blocks are not charged to the program.
-            let pages = (status.st_size as u64).next_multiple_of(8 * BLOCK);
-            self.bytes += pages.min(status.st_blocks as u64 * BLOCK);
+            self.bytes += stored_bytes(status);
         }
         is_new
     }

@@ -5,6 +5,7 @@
 //! kill leftover processes (`kill`). Seccomp blocks the rest, and passes to init the system calls
 //! that a filter cannot judge (`attributes`).
 
+pub mod abandoned;
 pub mod allowed_paths;
 pub mod attributes;
 pub mod disk;

@@ -2,12 +2,12 @@
 
 use libc::{EAFNOSUPPORT, ENOSYS};
 
-use super::common::{DENY, SOCKET_TYPE_MASK, deny_set_id};
+use super::common::{DENY, SOCKET_TYPE_MASK, by_size, deny_set_id, with_token};
 use super::context::RuleContext;
 use super::policy::{Action, Syscalls};
-use super::tree::Word::{High, Low};
+use super::tree::Word::Low;
 use super::tree::{Answer, Event, Tree};
-use super::{ioctl, no_namespaces};
+use super::{changes, ioctl, no_namespaces};
 
 const NAMESPACES: u32 = (libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWIPC
@@ -21,16 +21,23 @@ const NAMESPACES: u32 = (libc::CLONE_NEWCGROUP
 /// arguments.
 pub fn rule(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
     match (name, syscalls.get(name)) {
-        ("execve", action) => first_exec(context.exec_token, answer(action)),
+        // The program itself has to be started under the filter, whatever the policy says.
+        ("execve", action) => with_token(3, context.exec_token, answer(action).into()),
         (_, Action::Allow) => {
             let usual = allowed(name, syscalls, context);
-            match context.no_namespaces {
+            let usual = changes::rule(name, usual, context);
+            let rule = match context.no_namespaces {
                 Some(landlock) => match no_namespaces::egress_rule(name) {
                     Some(rule) if context.has_egress_ports => rule,
                     _ => no_namespaces::rule(name, usual, landlock),
                 },
                 None => usual,
+            };
+            if name == "openat" && (context.has_write_grant || context.init_opens_devices) {
+                // The runner's own `openat` comes before init can answer a notification.
+                return with_token(4, context.exec_token, rule);
             }
+            rule
         }
         (_, action) => answer(action).into(),
     }
@@ -59,6 +66,7 @@ fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         "ioctl" => ioctl::rule(context),
         "fcntl" if context.shares_terminal() => no_async(),
         "mmap" => mmap(context.large_mapping),
+        "munmap" => when_large(context.large_mapping, Event::Unmapping),
         "fallocate" => no_space_past_the_end(),
         "chmod" | "fchmod" | "creat" | "mknod" => deny_set_id(1, Answer::Allow),
         "fchmodat" | "fchmodat2" | "mknodat" => deny_set_id(2, Answer::Allow),
@@ -67,17 +75,8 @@ fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         // Protect init's limits (pid 1). Init has the program's uid, which is all that the kernel
         // checks here.
         "prlimit64" => Tree::one_of(Low(0), [(1, DENY)], Answer::Allow),
-        "kill" | "tkill" | "rt_sigqueueinfo" | "pidfd_send_signal" => signal(1),
-        "tgkill" | "rt_tgsigqueueinfo" => signal(2),
         _ => Answer::Allow.into(),
     }
-}
-
-/// The program itself has to be started under the filter, whatever the policy says of `execve`. So
-/// an `execve` that carries `token` is always allowed.
-fn first_exec(token: u64, otherwise: Answer) -> Tree {
-    let high = Tree::one_of(High(3), [((token >> 32) as u32, Answer::Allow)], otherwise);
-    Tree::one_of(Low(3), [(token as u32, high)], otherwise)
 }
 
 /// libc forks through `clone`, so a `clone` that makes a process gets the answer for `fork`.
@@ -135,20 +134,23 @@ fn no_async() -> Tree {
     Tree::one_of(Low(1), [(libc::F_SETFL as u32, set_flags)], Answer::Allow)
 }
 
-fn mmap(large: u32) -> Tree {
-    let note = Answer::Note(Event::Mapping);
-    let by_size = Tree::at_least(Low(1), large, note, Answer::Allow);
-    let by_size = Tree::at_least(High(1), 1, note, by_size);
-    let shared_anonymous = (libc::MAP_SHARED | libc::MAP_ANONYMOUS) as u32;
-    Tree::masked(
-        Low(3),
-        shared_anonymous,
-        [(shared_anonymous, note)],
-        by_size,
-    )
+/// Notes `event` if the length of the mapping is `large` or more.
+fn when_large(large: u32, event: Event) -> Tree {
+    by_size(1, large, Answer::Note(event).into(), Answer::Allow.into())
 }
 
-/// `RLIMIT_FSIZE` does not apply to blocks that are allocated beyond the end of a file.
+fn mmap(large: u32) -> Tree {
+    let note = Answer::Note(Event::Mapping);
+    let private_anonymous = when_large(large, Event::Mapping);
+    let shared_anonymous = (libc::MAP_SHARED | libc::MAP_ANONYMOUS) as u32;
+    let cases = [
+        (libc::MAP_ANONYMOUS as u32, private_anonymous),
+        (shared_anonymous, note.into()),
+    ];
+    Tree::masked(Low(3), shared_anonymous, cases, Answer::Allow)
+}
+
+/// The watchdog does not count blocks that are allocated beyond the end of a file.
 fn no_space_past_the_end() -> Tree {
     let keep_size = libc::FALLOC_FL_KEEP_SIZE as u32;
     let punch = libc::FALLOC_FL_PUNCH_HOLE as u32;
@@ -158,11 +160,7 @@ fn no_space_past_the_end() -> Tree {
 
 fn opening(flags: usize, context: &RuleContext) -> Tree {
     let then = if context.init_opens_devices {
-        // The runner's own `open` comes before init can answer a notification. It has
-        // `O_CREAT | O_EXCL`, which cannot open a device, so that is allowed directly.
-        let fresh = (libc::O_CREAT | libc::O_EXCL) as u32;
         let note = Answer::Note(Event::Open(flags));
-        let note = Tree::masked(Low(flags), fresh, [(fresh, Answer::Allow)], note);
         let no_device = (libc::O_DIRECTORY | libc::O_PATH) as u32;
         Tree::any_bit(Low(flags), no_device, Answer::Allow, note)
     } else {
@@ -173,9 +171,4 @@ fn opening(flags: usize, context: &RuleContext) -> Tree {
     let new_file = libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY);
     let creating = deny_set_id(flags + 1, then.clone());
     Tree::any_bit(Low(flags), new_file as u32, creating, then)
-}
-
-fn signal(number: usize) -> Tree {
-    let file_size = (libc::SIGXFSZ as u32, Answer::Note(Event::FileSizeSignal));
-    Tree::one_of(Low(number), [file_size], Answer::Allow)
 }

@@ -5,8 +5,10 @@
 
 mod arguments;
 mod bpf;
+mod changes;
 mod common;
 mod context;
+mod host_sockets;
 mod ioctl;
 mod no_namespaces;
 pub mod policy;
@@ -26,11 +28,12 @@ use crate::landlock;
 use crate::level::Level;
 use crate::spec::{Spec, Stream};
 use crate::sys::{self, Instruction};
-use crate::view::View;
+use crate::view::{Access, View};
+pub use changes::WRITING;
 use context::RuleContext;
 use policy::Syscalls;
 use table::Arch;
-pub use tree::{Answer, Event, Question};
+pub use tree::{Answer, Change, Event, Operand, Question};
 use tree::{Tree, Word};
 
 /// A policy, compiled for one slot.
@@ -39,7 +42,7 @@ pub struct Filter {
     tree: Tree,
     program: Vec<Instruction>,
     pub has_listener: bool,
-    /// The random number that lets the first `execve` through when the policy allows no other.
+    /// The random number that lets the runner's own `execve` and `openat` through.
     pub exec_token: u64,
 }
 
@@ -59,8 +62,11 @@ impl Filter {
             exec_token: u64::from_ne_bytes(token),
             large_mapping: spec.limits.large_mapping(),
             host_sockets_exposed: level != Level::Full
-                || (view.has_grants() && landlock < Some(landlock::GUARDS_SOCKETS)),
+                || (landlock < Some(landlock::GUARDS_SOCKETS) && host_sockets::may_be_in(view)),
             no_namespaces: (level != Level::Full).then_some(landlock.unwrap_or(0)),
+            has_write_grant: view
+                .binds()
+                .any(|(_, _, access, _)| access == Access::Write),
             has_egress_ports: spec.egress_ports > 0,
             has_serial_port: has(DeviceKind::Serial),
             has_gpio_chip: has(DeviceKind::Gpio),
@@ -107,7 +113,7 @@ impl Filter {
     /// The closest filter that needs no listener. The system calls that init would have decided are
     /// refused.
     pub fn without_listener(self) -> Self {
-        let tree = self.tree.map(|answer| match answer {
+        let tree = self.tree.map(&|answer| match answer {
             Answer::Deny(errno) => Answer::Fail(errno),
             Answer::Ask(_) => Answer::Fail(libc::EPERM),
             Answer::Kill => Answer::KillProcess,

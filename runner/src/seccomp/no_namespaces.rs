@@ -43,8 +43,9 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
         }
 
         // Other processes of the same user.
-        "kill" | "tkill" | "rt_sigqueueinfo" if unscoped => Answer::Ask(Question::Signal(1)).into(),
-        "tgkill" | "rt_tgsigqueueinfo" if unscoped => Answer::Ask(Question::Signal(2)).into(),
+        "kill" | "tkill" | "tgkill" | "rt_sigqueueinfo" | "rt_tgsigqueueinfo" if unscoped => {
+            Answer::Ask(Question::Signal).into()
+        }
         "pidfd_open" | "pidfd_send_signal" if unscoped => Answer::Fail(ENOSYS).into(),
         // A descriptor sends signals to its owner, which could be set to another process.
         "fcntl" if unscoped => {

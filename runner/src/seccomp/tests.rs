@@ -17,6 +17,7 @@ const CONTEXT: RuleContext = RuleContext {
     host_sockets_exposed: false,
     has_terminal: false,
     no_namespaces: None,
+    has_write_grant: false,
     has_egress_ports: false,
     has_serial_port: false,
     has_gpio_chip: false,
@@ -239,11 +240,47 @@ fn arguments_decide_on_both_architectures() {
         ),
         (
             "mmap",
-            &[0, high, 0, MAP_PRIVATE as _],
+            &[0, high, 0, (MAP_PRIVATE | MAP_ANONYMOUS) as _],
             Note(Event::Mapping),
         ),
+        ("mmap", &[0, high, 0, MAP_PRIVATE as _], Allow),
+        ("munmap", &[0, 4096], Allow),
+        ("munmap", &[0, high], Note(Event::Unmapping)),
     ];
     check(&policy(&[Action::Allow]), &CONTEXT, cases);
+}
+
+#[test]
+fn with_a_write_grant_init_sees_each_change_but_the_runners_own() {
+    use Answer::{Allow, Deny};
+    use Operand::At;
+    use libc::*;
+    let context = RuleContext {
+        has_write_grant: true,
+        ..CONTEXT
+    };
+    let note = |change| Answer::Note(Event::Change(change));
+    let token = CONTEXT.exec_token as i64;
+    let cases: &[(&str, &[i64], Answer)] = &[
+        ("openat", &[0, 0, O_RDONLY as _], Allow),
+        ("openat", &[0, 0, O_RDWR as _], note(Change::Open(2))),
+        ("openat", &[0, 0, O_CREAT as _, 0o4755], Deny(EPERM)),
+        ("openat", &[0, 0, O_CREAT as _, 0, token], Allow),
+        (
+            "openat",
+            &[0, 0, O_CREAT as _, 0, token ^ 1],
+            note(Change::Open(2)),
+        ),
+        ("unlinkat", &[], note(Change::Remove(At(0)))),
+        ("renameat2", &[], note(Change::Move(At(0), At(2)))),
+        (
+            "renameat2",
+            &[0, 0, 0, 0, RENAME_EXCHANGE as _],
+            note(Change::Link(At(0), At(2))),
+        ),
+        ("fallocate", &[0, 0, 0, 1 << 32], note(Change::Allocate)),
+    ];
+    check(&policy(&[Action::Allow]), &context, cases);
 }
 
 #[test]

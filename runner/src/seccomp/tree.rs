@@ -25,9 +25,8 @@ pub enum Answer {
 pub enum Question {
     /// Whether the pid in this argument is one of the call's processes.
     Process(usize),
-    /// Whether the process or group in the first argument belongs to the call. This argument has
-    /// the signal.
-    Signal(usize),
+    /// Whether the process or group in the first argument belongs to the call.
+    Signal,
     /// Whether the process group to be joined is not init's.
     Group,
     /// Whether the call is still running. Init does not answer while it is killing processes, so
@@ -44,15 +43,44 @@ pub enum Question {
 /// An allowed system call that init needs to know about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
-    /// An `mmap` that is shared and anonymous, or large.
+    /// An anonymous `mmap` that is shared or large.
     Mapping,
+    /// A large `munmap`, which may be the end of a spike in memory.
+    Unmapping,
+    /// A change to a file.
+    Change(Change),
     /// A socket in the slot's network namespace.
     Network,
-    /// The signal that the kernel uses for an oversized file, sent by the program itself.
-    FileSizeSignal,
     /// An `open` that may be of a device that only init can provide. This argument has the flags,
     /// and the argument before it has the path.
     Open(usize),
+}
+
+/// What a system call does to files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// Opens one for writing. This argument has the flags, and those before it name the file.
+    Open(usize),
+    /// Sets the size of one, which it may create.
+    Write(Operand),
+    /// Makes a folder, a symlink or a FIFO.
+    Create(Operand),
+    Remove(Operand),
+    /// Gives the first a second name, which no file loses for good.
+    Link(Operand, Operand),
+    /// Gives the first the name of the second, which is removed.
+    Move(Operand, Operand),
+    /// `fallocate`.
+    Allocate,
+}
+
+/// Where a system call names a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operand {
+    /// This argument has the path.
+    Path(usize),
+    /// This argument has the folder, and the next has a path from there.
+    At(usize),
 }
 
 /// A 32-bit word of `struct seccomp_data`, which is all that BPF can load at once.
@@ -166,7 +194,7 @@ impl Tree {
     }
 
     /// The same decisions, with each answer changed.
-    pub fn map(&self, change: fn(Answer) -> Answer) -> Self {
+    pub fn map(&self, change: &impl Fn(Answer) -> Answer) -> Self {
         match self {
             Self::Leaf(answer) => Self::Leaf(change(*answer)),
             Self::Switch { word, mask, ranges } => {

@@ -1,7 +1,8 @@
-//! Single system calls on mounts, Landlock, the network and other processes.
+//! Single system calls on files, mounts, Landlock, the network and other processes.
 
+use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::mount::MountAttrFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
@@ -46,6 +47,18 @@ pub fn set_mount_attributes(mount: BorrowedFd, attributes: MountAttributes) -> i
         )
     })
     .map(drop)
+}
+
+/// Makes a read-only file, and opens it for writing. `token` goes in the fifth argument of `openat`,
+/// which the kernel ignores and a seccomp filter can read.
+pub fn create_file(path: &CStr, token: u64) -> io::Result<OwnedFd> {
+    let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL | libc::O_CLOEXEC;
+    let here = libc::AT_FDCWD;
+    // SAFETY: the kernel only reads the path, which ends in a null.
+    let fd = unsafe { libc::syscall(libc::SYS_openat, here, path.as_ptr(), flags, 0o444, token) };
+    let fd = check(fd)?;
+    // SAFETY: `openat` returned a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
 /// The kernel's Landlock ABI version. The `landlock` crate keeps its own query private.

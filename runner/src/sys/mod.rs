@@ -8,11 +8,11 @@ mod process;
 mod seccomp;
 
 pub use kernel::{
-    MountAttributes, bring_up_loopback, keep_capabilities, landlock_version, same_memory,
-    set_mount_attributes,
+    MountAttributes, bring_up_loopback, create_file, keep_capabilities, landlock_version,
+    same_memory, set_mount_attributes,
 };
 pub use process::{Argv, Stack, execve, fork, fork_sharing, ignore_children, reset_signals, vfork};
 pub use seccomp::{
     Instruction, Notification, Reply, is_filtered, load_filter, load_listening_filter,
-    receive_notification, reply,
+    receive_notification, reply, wake_on_same_core,
 };

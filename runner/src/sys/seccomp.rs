@@ -54,6 +54,15 @@ fn load(program: &[Instruction], flags: libc::c_ulong) -> io::Result<i64> {
     check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })
 }
 
+/// Has a waiting thread and the listener's reader hand one core back and forth. That is quicker, and
+/// so leaves a signal less time to interrupt the system call. Linux before 6.6 refuses this.
+pub fn wake_on_same_core(listener: BorrowedFd) -> io::Result<()> {
+    const SYNC_WAKE_UP: libc::c_ulong = 1;
+    let request = libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS;
+    // SAFETY: this request takes its flags by value, and touches no memory.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), request as _, SYNC_WAKE_UP) }).map(drop)
+}
+
 /// A system call that waits for the listener's reply.
 pub type Notification = libc::seccomp_notif;
 

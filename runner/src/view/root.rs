@@ -18,9 +18,6 @@ use crate::error::{Error, Fault, Step};
 use crate::limits::Limits;
 use crate::procfs::Procfs;
 
-/// The tmpfs is this much larger than the disk limit, so that the watchdog can measure usage above
-/// the limit.
-const DISK_SLACK: u64 = 1 << 20;
 /// These show the host's boot arguments, and the names of the operator's keys.
 const HIDDEN_IN_PROC: [&str; 2] = ["proc/cmdline", "proc/keys"];
 
@@ -36,6 +33,9 @@ pub fn enter(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>)
             .step(format_args!("place {} in the sandbox", path.display()))
             .map_err(Error::view)?;
     }
+    check_room(&entered.0, limits)
+        .step("place the program's files in the sandbox")
+        .map_err(Error::view)?;
     rustix::process::chroot(".")
         .step("change the root")
         .map_err(Error::isolation)?;
@@ -43,14 +43,24 @@ pub fn enter(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>)
 }
 
 fn begin(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>), Fault> {
-    let size = limits.disk.saturating_add(DISK_SLACK).to_string();
-    let inodes = limits.files().to_string();
+    let (size, inodes) = limits.scratch_capacity();
+    let [size, inodes] = [size, inodes].map(|number| number.to_string());
     let root = new_tmpfs(&[("size", &size), ("nr_inodes", &inodes)]).step("mount scratch space")?;
     // Mount the new root on top of the stage, so that no `..` leads to the stage. Until the
     // `chroot`, absolute paths still start in the stage, and relative paths in the new root.
     attach(&root, Path::new("/")).step("attach scratch space")?;
     rustix::process::fchdir(&root).step("enter scratch space")?;
     Ok((root, mount_proc(stage).step("mount /proc")?))
+}
+
+/// Fails if what was placed is over the disk limit already. The tmpfs has room beyond that limit.
+fn check_room(root: &OwnedFd, limits: &Limits) -> io::Result<()> {
+    let status = rustix::fs::fstatvfs(root)?;
+    let bytes = (status.f_blocks - status.f_bfree) * status.f_frsize;
+    if bytes > limits.disk || status.f_files - status.f_ffree >= limits.files() {
+        return Err(io::Error::other("they take more than the disk limit"));
+    }
+    Ok(())
 }
 
 fn place(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {

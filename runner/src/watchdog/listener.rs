@@ -5,13 +5,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::process::{Pid, getpgid, getpid};
 
-use super::memory::Memory;
+use super::disk::Decision;
+use super::sampler::Sampler;
 use crate::call_sandbox::CallSandbox;
 use crate::calling_thread::CallingThread;
 use crate::egress::PortForwarder;
 use crate::launch::Launched;
 use crate::no_namespaces::attributes;
-use crate::seccomp::{self, Answer, Event, Filter, Question};
+use crate::outcome::{Ending, Resource};
+use crate::seccomp::{self, Answer, Change, Event, Filter, Question};
 use crate::sys::{self, Notification, Reply};
 
 /// The most denied system calls that an outcome names.
@@ -23,18 +25,19 @@ pub struct Listener<'a> {
     program: &'a Launched,
     pub denied: Vec<String>,
     pub used_network: bool,
-    pub sent_file_size_signal: bool,
 }
 
 impl<'a> Listener<'a> {
     pub fn new(filter: &'a Filter, sandbox: &'a CallSandbox, program: &'a Launched) -> Self {
+        if let Some(listener) = &program.listener {
+            let _ = sys::wake_on_same_core(listener.as_fd());
+        }
         Self {
             filter,
             sandbox,
             program,
             denied: Vec::new(),
             used_network: false,
-            sent_file_size_signal: false,
         }
     }
 
@@ -42,12 +45,12 @@ impl<'a> Listener<'a> {
         self.program.listener.as_ref().map(AsFd::as_fd)
     }
 
-    /// Answers one waiting system call. A forbidden one is left waiting, and its name is returned.
+    /// Answers one waiting system call. If it ends the call, it is left waiting.
     pub fn answer(
         &mut self,
-        memory: &mut Memory,
+        sampler: &mut Sampler,
         forwarder: Option<&mut PortForwarder>,
-    ) -> io::Result<Option<String>> {
+    ) -> io::Result<Option<Ending>> {
         let Some(fd) = self.fd() else {
             return Ok(None);
         };
@@ -57,7 +60,10 @@ impl<'a> Listener<'a> {
         let call = &waiting.data;
         let reply = match self.filter.answer(call) {
             Answer::Deny(errno) => self.deny(call, errno),
-            Answer::Note(event) => self.note(event, &waiting, memory)?,
+            Answer::Note(event) => match self.note(event, &waiting, sampler)? {
+                Ok(reply) => reply,
+                Err(resource) => return Ok(Some(Ending::Exceeded(resource))),
+            },
             Answer::Ask(question @ (Question::Socket | Question::Connect)) => {
                 self.answer_egress(question, &waiting, forwarder)
             }
@@ -65,7 +71,7 @@ impl<'a> Listener<'a> {
             // The kernel handles the last three by itself, so they arrive here only if the filter
             // is wrong.
             Answer::Kill | Answer::Allow | Answer::Fail(_) | Answer::KillProcess => {
-                return Ok(Some(seccomp::name(call)));
+                return Ok(Some(Ending::Forbidden(Some(seccomp::name(call)))));
             }
         };
         unless_gone(sys::reply(fd, &waiting, reply))?;
@@ -80,16 +86,22 @@ impl<'a> Listener<'a> {
         Reply::Fail(errno)
     }
 
+    /// The inner error is a limit that the call is over, or that this system call would pass.
     fn note(
         &mut self,
         event: Event,
         waiting: &Notification,
-        memory: &mut Memory,
-    ) -> io::Result<Reply<'a>> {
+        sampler: &mut Sampler,
+    ) -> io::Result<Result<Reply<'a>, Resource>> {
         let args = waiting.data.args;
         match event {
-            Event::Mapping => memory.note_mapping(args[1], args[2] as i32, args[3] as i32),
-            Event::FileSizeSignal => self.sent_file_size_signal = true,
+            Event::Mapping => sampler.before_mapping(waiting)?,
+            Event::Unmapping => return Ok(sampler.sample()?.map_or(Ok(Reply::Continue), Err)),
+            Event::Change(change) => match sampler.before_change(change, waiting)? {
+                Decision::Allow => {}
+                Decision::Deny => return Ok(Ok(Reply::Fail(libc::EPERM))),
+                Decision::End(resource) => return Ok(Err(resource)),
+            },
             // Loopback comes up with the first socket. Most programs open none, and need not pay
             // for it.
             Event::Network if !self.used_network => {
@@ -109,14 +121,14 @@ impl<'a> Listener<'a> {
                     .iter()
                     .find(|device| device.is_at(&path))
                 {
-                    return Ok(Reply::AddFd(
-                        device.open(args[flags] as i32)?,
-                        args[flags] as i32,
-                    ));
+                    let flags = args[flags] as i32;
+                    return Ok(Ok(Reply::AddFd(device.open(flags)?, flags)));
+                } else if args[flags] as i32 & seccomp::WRITING != 0 {
+                    return self.note(Event::Change(Change::Open(flags)), waiting, sampler);
                 }
             }
         }
-        Ok(Reply::Continue)
+        Ok(Ok(Reply::Continue))
     }
 
     /// Carries out `socket` or `connect` for a program that has egress ports and no network
@@ -154,8 +166,7 @@ impl<'a> Listener<'a> {
         let argument = |index: usize| call.args[index] as i32;
         let is_ours = match question {
             Question::Process(index) => procfs.is_descendant(argument(index), init),
-            Question::Signal(index) => {
-                self.sent_file_size_signal |= argument(index) == libc::SIGXFSZ;
+            Question::Signal => {
                 match argument(0) {
                     -1 => return Ok(self.deny(call, libc::EPERM)),
                     // The sender's own process group, which is never init's.

@@ -1,8 +1,11 @@
 //! Measures the memory that a process tree uses, without a cgroup: anonymous pages, swap, page
 //! tables, shared anonymous mappings and scratch files. Pages of host files do not count, because
 //! the kernel can drop them at any time.
+//!
+//! The kernel's high-water mark of a process includes those pages, and nothing says how many. So
+//! no verdict uses it.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
 use nix::time::ClockId;
@@ -29,15 +32,8 @@ pub struct Memory {
     /// Whether init is notified of mappings. If not, shared memory counts only while it is mapped.
     has_listener: bool,
     /// The most that any sample has found.
-    sampled_peak: u64,
-    /// The kernel's high-water mark for any one process. It misses no spike, but includes files.
-    resident_peak: u64,
-    /// The most bytes of resident file pages that any one process was seen with.
-    files_seen: u64,
-    /// The sizes of the large file mappings, whose pages could have been resident between two
-    /// samples.
-    files_mapped: BTreeSet<u64>,
-    /// The sizes of the shared anonymous mappings ever made, largest first.
+    pub peak: u64,
+    /// The sizes of the shared anonymous mappings that may still exist, largest first.
     shared_sizes: Vec<u64>,
     /// The largest allocation that the backstop was sure to refuse.
     pub refused: Option<u64>,
@@ -49,41 +45,19 @@ impl Memory {
             has_listener,
             limit: limits.memory,
             backstop: rlimits::data(limits),
-            sampled_peak: 0,
-            resident_peak: 0,
-            files_seen: 0,
-            files_mapped: BTreeSet::new(),
+            peak: 0,
             shared_sizes: Vec::new(),
             refused: None,
         }
     }
 
-    pub fn peak(&self) -> u64 {
-        let mapped = self
-            .files_mapped
-            .iter()
-            .fold(0, |sum: u64, size| sum.saturating_add(*size));
-        let spike = self
-            .resident_peak
-            .saturating_sub(self.files_seen.max(mapped));
-        self.sampled_peak.max(spike)
-    }
-
     pub fn note_used(&mut self, bytes: u64) {
-        self.sampled_peak = self.sampled_peak.max(bytes);
+        self.peak = self.peak.max(bytes);
     }
 
-    pub fn note_resident_peak(&mut self, bytes: u64) {
-        self.resident_peak = self.resident_peak.max(bytes);
-    }
-
-    /// Records an `mmap` that is about to run.
+    /// Records an anonymous `mmap` that is about to run.
     pub fn note_mapping(&mut self, size: u64, protection: i32, flags: i32) {
-        if flags & libc::MAP_ANONYMOUS == 0 {
-            if self.files_mapped.len() < KEPT_SIZES {
-                self.files_mapped.insert(size);
-            }
-        } else if flags & libc::MAP_SHARED != 0 && size < IMPOSSIBLE {
+        if flags & libc::MAP_SHARED != 0 && size < IMPOSSIBLE {
             let place = self.shared_sizes.partition_point(|larger| *larger > size);
             self.shared_sizes.insert(place, size);
             self.shared_sizes.truncate(KEPT_SIZES);
@@ -92,13 +66,25 @@ impl Memory {
         }
     }
 
+    /// Whether a new shared mapping of `size` bytes could be taken for a far larger one.
+    pub fn could_overcharge(&self, size: u64) -> bool {
+        let largest = self.shared_sizes.first();
+        largest.is_some_and(|largest| largest.saturating_sub(size) > self.limit / 16)
+    }
+
+    /// Forgets the sizes of earlier shared mappings if none is left. `process` must be the call's
+    /// only one, with one thread that waits for init, so that no mapping can be made or moved.
+    pub fn forget_unmapped(&mut self, procfs: &Procfs, process: &Process) {
+        let mut budget = MAPS_BUDGET;
+        let alive = procfs.shared_mappings(process, &mut budget);
+        if alive.is_some_and(|inodes| inodes.is_empty()) {
+            self.shared_sizes.clear();
+        }
+    }
+
     /// Measures `processes`, and returns the bytes that they use now, including `scratch` bytes in
     /// files.
     pub fn sample(&mut self, procfs: &Procfs, processes: &[Process], scratch: u64) -> u64 {
-        for process in processes {
-            self.files_seen = self.files_seen.max(process.memory.files);
-            self.note_resident_peak(process.memory.resident_peak);
-        }
         let common = scratch.saturating_add(self.shared(procfs, processes));
         let sum = |own: &dyn Fn(&Process) -> u64| {
             processes.iter().map(own).fold(common, u64::saturating_add)
@@ -106,7 +92,7 @@ impl Memory {
         let mut used = sum(&|process| process.memory.anonymous + process.memory.other);
         // That sum counts the pages that forked processes share more than once. The exact figure is
         // slow to get, so it is read only when it could be a new peak.
-        if processes.len() > 1 && used > self.sampled_peak {
+        if processes.len() > 1 && used > self.peak {
             let until = cpu_time() + EXACT_BUDGET * self.limit.div_ceil(1 << 30) as u32;
             let own = |process: &Process| {
                 if cpu_time() < until {

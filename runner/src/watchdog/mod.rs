@@ -3,10 +3,12 @@
 //! here, as it happens.
 
 mod cpu;
+mod disk;
 mod listener;
 mod memory;
 mod process;
 mod sampler;
+mod starvation;
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -71,6 +73,9 @@ pub fn run(
         SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).step("watch children")?;
     let mut listener = Listener::new(&config.filter, sandbox, program);
     let mut sampler = Sampler::new(config, sandbox, program.cgroup.as_ref(), started);
+    if deadline.is_some() {
+        sampler.start_timeout();
+    }
     let mut children = Children {
         program: program.pid.as_raw(),
         status: None,
@@ -94,11 +99,11 @@ pub fn run(
             forwarder.forward_pending();
         }
         if syscall_waiting
-            && let Some(name) = listener
-                .answer(&mut sampler.memory, forwarder.as_deref_mut())
+            && let Some(ending) = listener
+                .answer(&mut sampler, forwarder.as_deref_mut())
                 .step("answer a system call")?
         {
-            break Ending::Forbidden(Some(name));
+            break ending;
         }
         if child_exited {
             child_exits.read_signal().step("watch children")?;
@@ -113,9 +118,6 @@ pub fn run(
         }
         if let Some(status) = children.status {
             break match status.terminating_signal() {
-                Some(libc::SIGXFSZ) if !listener.sent_file_size_signal => {
-                    Ending::Exceeded(Resource::Disk)
-                }
                 Some(libc::SIGSYS) if !config.filter.has_listener => Ending::Forbidden(None),
                 Some(signal) => Ending::Signaled(signal),
                 None => Ending::Exited(status.exit_status().unwrap_or(-1)),
@@ -128,6 +130,7 @@ pub fn run(
         {
             prestarted = false;
             deadline = from_now();
+            sampler.start_timeout();
         } else if supervisor_readable {
             break Ending::Cancelled;
         }
@@ -159,7 +162,8 @@ pub fn run(
         ending,
         usage: sampler.usage(),
         denied: listener.denied,
-        refused_allocation: sampler.memory.refused,
+        refused_allocation: sampler.refused_allocation(),
+        starved: sampler.starved(),
     };
     Ok(WatchdogResult {
         outcome,

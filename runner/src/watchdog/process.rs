@@ -18,6 +18,8 @@ const VFORK_WINDOW: Duration = Duration::from_millis(100);
 
 pub struct Process {
     pub threads: u64,
+    /// Whether the first thread is running, or waits for a core.
+    is_runnable: bool,
     /// The process's folder in /proc, or a live thread's if its first thread has exited.
     folder: String,
     pub cpu: CpuSample,
@@ -31,10 +33,8 @@ pub struct Footprint {
     pub anonymous: u64,
     /// Page tables and huge pages.
     pub other: u64,
-    pub files: u64,
     /// The pages of shared memory and of tmpfs files that the process has mapped now.
     pub shared: u64,
-    pub resident_peak: u64,
 }
 
 impl Procfs {
@@ -69,10 +69,22 @@ impl Procfs {
             .unwrap_or_default();
         Ok(Process {
             threads: field(20),
+            is_runnable: is_runnable(&stat),
             folder,
             cpu,
             memory,
         })
+    }
+
+    /// Whether any thread of `process` is running, or waits for a core.
+    pub fn has_runnable_thread(&self, process: &Process) -> bool {
+        if process.is_runnable || process.threads == 1 {
+            return process.is_runnable;
+        }
+        let folder = format!("{}/task", process.cpu.pid);
+        let threads = self.numeric_entries(&folder).unwrap_or_default();
+        let stat = |thread| self.read(&format!("{folder}/{thread}/stat"));
+        threads.iter().flat_map(stat).any(|stat| is_runnable(&stat))
     }
 
     /// Whether `pid` shares its parent's address space. If `kcmp` is denied, a very young child of
@@ -169,11 +181,15 @@ impl Footprint {
         Some(Self {
             anonymous: size(status, "RssAnon:")? + optional("VmSwap:"),
             other: optional("VmPTE:") + optional("HugetlbPages:"),
-            files: optional("RssFile:"),
             shared: optional("RssShmem:"),
-            resident_peak: optional("VmHWM:"),
         })
     }
+}
+
+/// The state follows the name, which ends at the last parenthesis.
+fn is_runnable(stat: &[u8]) -> bool {
+    let rest = stat.rsplit(|byte| *byte == b')').next();
+    rest.is_some_and(|rest| rest.starts_with(b" R"))
 }
 
 fn ticks(count: u64) -> Duration {

@@ -1,20 +1,22 @@
 //! Samples the process tree: decides when the next sample is due, and whether a limit is exceeded.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
 use super::cpu::CpuCounter;
+use super::disk::{Decision, Disk};
 use super::memory::Memory;
+use super::starvation::Starvation;
 use crate::call_sandbox::CallSandbox;
 use crate::cgroup::CgroupHandles;
-use crate::no_namespaces::disk::DiskUsage;
 use crate::outcome::{Resource, Usage};
 use crate::procfs::Procfs;
+use crate::seccomp::Change;
 use crate::slot_config::{Backend, SlotConfig};
+use crate::sys::Notification;
 
 /// The bounds on the time between samples. The closer a call is to a limit, the shorter that time
 /// is.
@@ -24,24 +26,21 @@ const MAX_INTERVAL: Duration = Duration::from_millis(20);
 const FIRST_SAMPLE_DELAY: Duration = Duration::from_millis(3);
 /// How fast a program is assumed to be able to fill memory, in bytes per microsecond.
 const FILL_RATE: u64 = 8000;
-/// Roughly the kernel memory that one file in a tmpfs uses.
-const INODE_BYTES: u64 = 1024;
-/// Walking a host folder can be slow, so the pause after a walk is this many times the walk's
-/// duration.
-const WALK_PAUSE_FACTOR: u32 = 4;
 
 pub struct Sampler<'a> {
     config: &'a SlotConfig,
-    sandbox: &'a CallSandbox,
     cgroup: Option<&'a CgroupHandles>,
-    /// Init's own `/proc`, mounted at the first sample unless the sandbox has the host's.
-    procfs: Option<Procfs>,
+    procfs: LazyProcfs<'a>,
     started: Instant,
     due: Instant,
-    pub memory: Memory,
+    memory: Memory,
+    /// The largest resident size of any reaped process, until a sample has found a live one. It
+    /// includes mapped files.
+    unsampled_peak: Option<u64>,
     cpu: CpuCounter,
-    disk: Disk,
-    disk_due: Instant,
+    disk: Disk<'a>,
+    /// `None` while no timeout is running.
+    starvation: Option<Starvation>,
     /// The processes of the last sample, and their total number of threads.
     pids: Vec<i32>,
     threads: u64,
@@ -49,12 +48,24 @@ pub struct Sampler<'a> {
     out_of_memory: Option<bool>,
 }
 
-/// The usage of scratch space.
-#[derive(Default)]
-struct Disk {
-    bytes: u64,
-    files: u64,
-    out_of_files: bool,
+/// The host's `/proc` if the sandbox has it, and otherwise init's own, mounted when first needed.
+struct LazyProcfs<'a> {
+    config: &'a SlotConfig,
+    host: Option<&'a Procfs>,
+    own: Option<Procfs>,
+}
+
+impl LazyProcfs<'_> {
+    fn get(&mut self) -> io::Result<&Procfs> {
+        if let (None, Backend::Namespaces { stage, .. }) = (self.if_open(), &self.config.backend) {
+            self.own = Some(Procfs::mount(stage.proc_attributes)?);
+        }
+        self.if_open().ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn if_open(&self) -> Option<&Procfs> {
+        self.host.or(self.own.as_ref())
+    }
 }
 
 impl<'a> Sampler<'a> {
@@ -66,15 +77,19 @@ impl<'a> Sampler<'a> {
     ) -> Self {
         Self {
             config,
-            sandbox,
             cgroup,
-            procfs: None,
+            procfs: LazyProcfs {
+                config,
+                host: sandbox.procfs.as_ref(),
+                own: None,
+            },
             started,
             due: started + FIRST_SAMPLE_DELAY,
             memory: Memory::new(&config.limits, config.filter.has_listener),
             cpu: CpuCounter::default(),
-            disk: Disk::default(),
-            disk_due: started,
+            unsampled_peak: Some(0),
+            disk: Disk::new(config, sandbox, started),
+            starvation: None,
             pids: Vec::new(),
             threads: 0,
             out_of_memory: None,
@@ -85,11 +100,53 @@ impl<'a> Sampler<'a> {
         self.due
     }
 
+    /// Starts to measure the time that the host takes from the call.
+    pub fn start_timeout(&mut self) {
+        self.starvation = Some(Starvation::new(Instant::now(), self.cpu.total()));
+    }
+
+    pub fn starved(&self) -> Duration {
+        let starvation = self.starvation.as_ref();
+        starvation.map_or(Duration::ZERO, |starvation| starvation.lost)
+    }
+
+    pub fn refused_allocation(&self) -> Option<u64> {
+        self.memory.refused
+    }
+
+    /// Takes note of an anonymous `mmap` that is about to run.
+    pub fn before_mapping(&mut self, waiting: &Notification) -> io::Result<()> {
+        let [_, size, protection, flags, ..] = waiting.data.args;
+        if flags as i32 & libc::MAP_SHARED != 0 && self.memory.could_overcharge(size) {
+            let procfs = self.procfs.get()?;
+            // The second list shows a process that was born, or adopted, while the first was read.
+            if let [only] = &procfs.processes(&self.pids)?[..]
+                && only.threads == 1
+                && procfs.call_pids(&self.pids)?.len() == 1
+            {
+                self.memory.forget_unmapped(procfs, only);
+            }
+        }
+        self.memory
+            .note_mapping(size, protection as i32, flags as i32);
+        Ok(())
+    }
+
+    /// Takes note of a system call that is about to change a file.
+    pub fn before_change(
+        &mut self,
+        change: Change,
+        waiting: &Notification,
+    ) -> io::Result<Decision> {
+        self.disk.before(change, waiting, self.procfs.get()?)
+    }
+
     /// What the call has used. A cgroup's own peak includes cached files, so the watchdog's peak is
     /// reported even with a cgroup.
     pub fn usage(&self) -> Usage {
-        let peak = self.memory.peak();
         let limit = self.config.limits.memory;
+        let unsampled = self.unsampled_peak.unwrap_or(0).min(limit);
+        let peak = self.memory.peak.max(unsampled);
         Usage {
             cpu: self.cpu.total(),
             peak_memory: match self.out_of_memory {
@@ -103,17 +160,8 @@ impl<'a> Sampler<'a> {
     /// Samples every process, and returns the limit that the tree is over, if any.
     pub fn sample(&mut self) -> io::Result<Option<Resource>> {
         let began = Instant::now();
-        if began >= self.disk_due {
-            self.measure_disk()?;
-        }
-        let procfs = match (&self.sandbox.procfs, &mut self.procfs, &self.config.backend) {
-            (Some(procfs), ..) => procfs,
-            (_, Some(procfs), _) => procfs,
-            (_, none, Backend::Namespaces { stage, .. }) => {
-                none.insert(Procfs::mount(stage.proc_attributes)?)
-            }
-            (.., Backend::NoNamespaces(_)) => return Err(io::ErrorKind::NotFound.into()),
-        };
+        let procfs = self.procfs.get()?;
+        let disk_exceeded = self.disk.measure(Some(procfs), &self.pids)?;
         // Read the usage of reaped processes first, so that no process counts as both reaped and
         // running.
         let (reaped_cpu, reaped_peak) = reaped_usage()?;
@@ -123,42 +171,50 @@ impl<'a> Sampler<'a> {
         self.cpu
             .record(reaped_cpu, processes.iter().map(|process| process.cpu));
         let used = self.memory.sample(procfs, &processes, self.disk.memory());
-        self.memory.note_resident_peak(reaped_peak);
+        if let Some(cgroup) = self.cgroup {
+            self.cpu.record_exact(cgroup.cpu()?);
+        }
+        if processes.iter().any(|process| process.memory.anonymous > 0) {
+            self.unsampled_peak = None;
+        }
+        self.unsampled_peak = self.unsampled_peak.and(Some(reaped_peak));
+        if let Some(starvation) = &mut self.starvation {
+            let late = began.saturating_duration_since(self.due);
+            let is_runnable = || processes.iter().any(|one| procfs.has_runnable_thread(one));
+            starvation.record(began, late, self.cpu.total(), is_runnable);
+        }
 
         let limits = &self.config.limits;
-        let headroom = limits
-            .memory
-            .saturating_sub(used)
-            .min(limits.disk.saturating_sub(self.disk.bytes));
+        let headroom = limits.memory.saturating_sub(used).min(self.disk.headroom());
         let pause = Duration::from_micros(headroom / FILL_RATE).min(self.started.elapsed());
         // A large tree takes long to sample, and the watchdog should not take a whole core.
         let pause = pause.max(began.elapsed()).clamp(MIN_INTERVAL, MAX_INTERVAL);
         self.due = Instant::now() + pause;
-        self.exceeded()
+        Ok(disk_exceeded.or(self.exceeded()?))
     }
 
-    /// Takes the final sample. If no process is left, only `rusage` and scratch space remain to be
-    /// read.
+    /// Takes the final sample. If no process is left, only `rusage` and the files remain to be read.
     pub fn finish(&mut self, all_reaped: bool) -> io::Result<Option<Resource>> {
+        self.disk.hurry();
         if !all_reaped {
-            // Scratch space is measured now, whenever it was due.
-            self.disk_due = self.started;
             return self.sample();
         }
         self.pids.clear();
-        self.measure_disk()?;
+        let disk_exceeded = self.disk.measure(self.procfs.if_open(), &[])?;
         let (cpu, peak) = reaped_usage()?;
         self.cpu.record(cpu, []);
-        self.memory.note_used(self.disk.memory());
-        self.memory.note_resident_peak(peak);
-        self.exceeded()
-    }
-
-    /// The limit that the call is over, if any. A cgroup's figures for CPU time and memory replace
-    /// the watchdog's.
-    fn exceeded(&mut self) -> io::Result<Option<Resource>> {
         if let Some(cgroup) = self.cgroup {
             self.cpu.record_exact(cgroup.cpu()?);
+        }
+        self.memory.note_used(self.disk.memory());
+        self.unsampled_peak = self.unsampled_peak.and(Some(peak));
+        Ok(disk_exceeded.or(self.exceeded()?))
+    }
+
+    /// The limit on memory, CPU time or processes that the call is over, if any. A cgroup's figures
+    /// replace the watchdog's.
+    fn exceeded(&mut self) -> io::Result<Option<Resource>> {
+        if let Some(cgroup) = self.cgroup {
             self.out_of_memory = cgroup.ran_out_of_memory()?;
         }
         let limits = &self.config.limits;
@@ -167,13 +223,9 @@ impl<'a> Sampler<'a> {
             lacks_namespaces && !self.cgroup.is_some_and(|cgroup| cgroup.controllers.pids);
         let verdicts = [
             (
-                Resource::Disk,
-                self.disk.bytes > limits.disk || self.disk.out_of_files,
-            ),
-            (
                 Resource::Memory,
                 self.out_of_memory
-                    .unwrap_or(self.memory.peak() > limits.memory),
+                    .unwrap_or(self.memory.peak > limits.memory),
             ),
             (
                 Resource::Cpu,
@@ -188,39 +240,6 @@ impl<'a> Sampler<'a> {
             .into_iter()
             .find(|(_, is_over)| *is_over)
             .map(|(resource, _)| resource))
-    }
-
-    fn measure_disk(&mut self) -> io::Result<()> {
-        let scratch = self.sandbox.scratch.as_fd();
-        let began = Instant::now();
-        self.disk = if self.config.slot_folder().is_some() {
-            let usage = DiskUsage::new(
-                scratch,
-                self.config.view.inputs(),
-                &self.pids,
-                self.config.limits.files(),
-            )?;
-            self.disk_due = Instant::now() + began.elapsed() * WALK_PAUSE_FACTOR;
-            Disk {
-                bytes: usage.bytes,
-                files: usage.files,
-                out_of_files: usage.is_out_of_files(),
-            }
-        } else {
-            let status = rustix::fs::fstatvfs(scratch)?;
-            Disk {
-                bytes: (status.f_blocks - status.f_bfree) * status.f_frsize,
-                files: status.f_files - status.f_ffree,
-                out_of_files: status.f_ffree == 0,
-            }
-        };
-        Ok(())
-    }
-}
-
-impl Disk {
-    fn memory(&self) -> u64 {
-        self.bytes + self.files * INODE_BYTES
     }
 }
 

@@ -93,7 +93,8 @@ pub async fn run(
     // However a late program ended, the cause may be the time that its parent call left it.
     let is_late =
         interrupt.is_overdue() || deadline.is_some_and(|deadline| deadline <= Instant::now());
-    observed.hit_inherited_limit = is_late || nested.hit_inherited_limit;
+    observed.hit_inherited_limit =
+        is_late || nested.hit_inherited_limit || finished.outcome.is_due_to_host(timeout);
 
     let Finished {
         mut outcome,

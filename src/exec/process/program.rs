@@ -143,6 +143,7 @@ pub fn pool(
         memory: limits.amount(Limit::Memory),
         memory_slack: *memory_slack,
         disk: limits.amount(Limit::Disk),
+        disk_growth: limits.amount(Limit::DiskGrowth),
         open_files: limits.amount(Limit::OpenFiles),
         processes: limits.amount(Limit::Processes),
     };

@@ -50,7 +50,20 @@ pub fn judge(
     }
     let failure =
         stopped(&outcome.ending, &skill.granted).or_else(|| missing_device(&skill.granted));
-    Err(failure.unwrap_or_else(|| crashed(outcome, limits, log)))
+    let failure = failure.unwrap_or_else(|| crashed(outcome, limits, log));
+    Err(with_starvation(failure, outcome, limits))
+}
+
+/// Says so if the program timed out because the host was too busy to run it.
+fn with_starvation(failure: Failure, outcome: &Outcome, limits: &Limits) -> Failure {
+    let timeout = limits.time(Limit::Timeout).unwrap_or_default();
+    if outcome.ending != Ending::TimedOut || !outcome.is_due_to_host(timeout) {
+        return failure;
+    }
+    let starved = outcome.starved.min(timeout).as_millis() as u64;
+    failure
+        .suggest("This host was too busy to run it for much of that time. Its health is unchanged.")
+        .detail("starved_ms", starved)
 }
 
 /// Suggests the missing grant if the program crashed after a refused connection, which is the likely cause.
@@ -105,8 +118,20 @@ pub fn stopped(ending: &Ending, granted: &Granted) -> Option<Failure> {
             Limit::Disk,
             limits,
             "wrote more than",
-            ", or too many files",
+            " to scratch space, or too many files",
         ),
+        Ending::Exceeded(Resource::DiskGrowth) => limit_exceeded(
+            Code::DISK_LIMIT,
+            Limit::DiskGrowth,
+            limits,
+            "would add more than",
+            " to its write grants",
+        ),
+        Ending::Exceeded(Resource::HostDisk) => Code::DISK_LIMIT
+            .because(
+                "the program would take the last of the free space on one of this host's disks",
+            )
+            .suggest("Free some space on the disk that it writes to."),
         Ending::Exceeded(Resource::Output) => limit_exceeded(
             Code::OUTPUT_LIMIT,
             Limit::Output,
@@ -165,16 +190,6 @@ fn missing_device(granted: &Granted) -> Option<Failure> {
 }
 
 fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
-    if let Some(bytes) = outcome.refused_allocation {
-        let failure = limit_exceeded(
-            Code::MEMORY_LIMIT,
-            Limit::Memory,
-            limits,
-            "asked at once for far more than",
-            " of memory",
-        );
-        return failure.detail("requested_bytes", bytes);
-    }
     let failure = match outcome.ending {
         Ending::Signaled(number) => {
             let name = Signal::try_from(number)
@@ -190,6 +205,16 @@ fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
             .detail("exit_code", code),
         _ => Code::EXECUTION_CRASHED.because("the program crashed"),
     };
+    // A program may recover from a refused allocation, and then crash for another reason.
+    if let Some(bytes) = outcome.refused_allocation {
+        let suggestion = format!(
+            "It was refused {} of memory at once, which may be why. If it needs that, pass --memory, \
+             or raise limits.memory in a manifest.",
+            Unit::Size.show(bytes)
+        );
+        let failure = failure.suggest(suggestion).detail("requested_bytes", bytes);
+        return failure.detail("limit", limits.show(Limit::Memory));
+    }
     match (hints::from_log(log), &outcome.denied[..], &outcome.ending) {
         (Some(hint), ..) => failure.suggest(hint),
         (_, denied @ [_, ..], _) => failure.suggest(format!(
