@@ -1,7 +1,8 @@
 //! `sandbox run`.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 
 use crate::support::{Fixture, feed, needs};
@@ -30,6 +31,32 @@ fn stdio_and_the_exit_code_pass_through_and_no_state_is_kept() {
         (Some(7), &b"log\n"[..])
     );
     assert!(!place.path("home").exists());
+}
+
+#[test]
+fn what_the_program_does_not_read_stays_in_stdin() {
+    let place = Fixture::empty();
+    let text = String::from_iter((0..3000).map(|number| format!("line {number}\n")));
+    let path = place.write("list", &text);
+    for count in [0, 7, 5000] {
+        let (pipe, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(text.as_bytes()).unwrap();
+        drop(writer);
+        for mut stdin in [File::open(&path).unwrap(), OwnedFd::from(pipe).into()] {
+            let count_flag = format!("count={count}");
+            let mut run = place.sandbox(&["run", "--", "dd", "bs=1", &count_flag]);
+            let output = run.stdin(stdin.try_clone().unwrap()).output().unwrap();
+            assert_eq!(output.stdout, text.as_bytes()[..count]);
+            let mut rest = String::new();
+            stdin.read_to_string(&mut rest).unwrap();
+            assert!(rest == text[count..], "{} bytes are left", rest.len());
+        }
+    }
+
+    let large = text.repeat(50);
+    let mut run = place.sandbox(&["run", "--", "cat"]);
+    run.stdin(File::open(place.write("list", &large)).unwrap());
+    assert!(run.output().unwrap().stdout == large.as_bytes());
 }
 
 #[test]

@@ -4,6 +4,8 @@
 //! the command change that file's mode, or read past where it was opened. The copying blocks, on threads: stdio is
 //! shared with other processes, so it cannot be made non-blocking.
 
+mod loan;
+
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
@@ -17,6 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::output;
 use crate::base::mask::Mask;
+use loan::{Lender, SettleOnDrop};
 
 const STDIN: usize = 0;
 const STDOUT: usize = 1;
@@ -62,6 +65,7 @@ pub struct Relay {
     within_limit: io::Result<bool>,
     /// Whether a secret has been masked in an output.
     pub has_masked: Arc<AtomicBool>,
+    _stdin: SettleOnDrop,
 }
 
 #[derive(Default)]
@@ -76,6 +80,7 @@ impl Relay {
         let has_masked = Arc::default();
         let (report, results) = mpsc::unbounded_channel();
         let mut pipe_senders = [None, None, None];
+        let lender = Lender::default();
         let ours = [
             duplicate(io::stdin())?,
             duplicate(io::stdout())?,
@@ -93,6 +98,7 @@ impl Relay {
             };
             // Nobody waits for stdin's thread, whose input may never end.
             let report = (fd != STDIN).then(|| report.clone());
+            let lender = lender.clone();
             let masking = Masking {
                 mask: mask.clone(),
                 has_masked: Arc::clone(&has_masked),
@@ -101,7 +107,11 @@ impl Relay {
                 (Ok(pipe), Some(report)) => {
                     drop(report.send(copy_output(fd, pipe, ours, limit, masking)))
                 }
-                (Ok(pipe), None) => drop(copy(ours, pipe, limit, Masking::default())),
+                (Ok(pipe), None) => {
+                    if lender.lend(&ours, &pipe).is_ok() {
+                        let _ = copy(ours, pipe, limit, Masking::default());
+                    }
+                }
                 (Err(_), _) => {}
             })?;
         }
@@ -110,6 +120,7 @@ impl Relay {
             results,
             within_limit: Ok(true),
             has_masked,
+            _stdin: SettleOnDrop(lender),
         })
     }
 
