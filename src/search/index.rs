@@ -159,7 +159,7 @@ impl Index {
                 .iter()
                 .all(|name| caller.holds(name))
         }));
-        let lexical_scores = self.lexical.scores(query);
+        let lexical_scores = self.lexical.scores(query, &allowed);
         let cosine = |index: &usize| cosines?[*index];
         let max_lexical = allowed
             .iter()

@@ -81,15 +81,15 @@ pub fn stop_terms(words: &[String]) -> Vec<(String, f32)> {
         .collect()
 }
 
-/// Splits a word of an id, such as `airquality`, into the `known` words that it runs together.
-pub fn split_compound(word: &str, known: &HashSet<&str>) -> Vec<String> {
+/// Splits a word of an id, such as `airquality`, into the known words that it runs together.
+pub fn split_compound(word: &str, is_known: impl Fn(&str) -> bool) -> Vec<String> {
     let mut parts = Vec::new();
     let mut start = 0;
-    while start < word.len() && !known.contains(word) {
+    while start < word.len() && !is_known(word) {
         // A match of three letters in the middle of a word is usually chance.
         let is_word = |end: &usize| {
             word.get(start..*end).is_some_and(|part| {
-                known.contains(part) && (part.len() > 3 || start == 0 || *end == word.len())
+                is_known(part) && (part.len() > 3 || start == 0 || *end == word.len())
             })
         };
         let end = (start + 3..=word.len().min(start + 20)).rfind(is_word);
@@ -130,10 +130,10 @@ mod tests {
             ["convert", "imag", "查天", "天气"]
         );
         assert_eq!(
-            split_compound(
-                "airqualityxforecast",
-                &["air", "quality", "forecast", "for"].into()
-            ),
+            split_compound("airqualityxforecast", |word| [
+                "air", "quality", "forecast", "for"
+            ]
+            .contains(&word)),
             ["air", "quality", "forecast"]
         );
     }
