@@ -170,6 +170,14 @@ fn an_image_comes_back_as_one_and_with_out_each_file_is_saved_and_linked() {
 }
 
 #[test]
+fn the_model_is_shown_a_calls_warnings() {
+    let place = Fixture::empty();
+    place.offer("bytes", r"printf '\377'", "output.format = 'text'");
+    let answer = Session::start(&place, &[], json!({})).call("bytes", json!({}));
+    assert_holds(&answer["content"][1]["text"], &["stdout is not UTF-8"]);
+}
+
+#[test]
 fn a_downloaded_skill_takes_import_and_mcp() {
     let place = Fixture::empty();
     place.write(

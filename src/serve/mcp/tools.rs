@@ -96,6 +96,7 @@ pub fn result(result: CallResult, card: Option<&Card>) -> CallToolResult {
     let content = [ContentBlock::text(text)]
         .into_iter()
         .chain(result.files.iter().flat_map(file_blocks))
+        .chain(warnings_block(&result))
         .collect();
     let mut answer = if result.error.is_some() {
         CallToolResult::error(content)
@@ -133,6 +134,12 @@ fn error_text(result: &CallResult) -> String {
     }));
     fields.retain(|_, value| !value.is_null() && *value != "" && *value != json!([]));
     json::to_string(&fields)
+}
+
+/// A client does not show its model `_meta`, and a warning can say that a file is missing or a step was not undone.
+fn warnings_block(result: &CallResult) -> Option<ContentBlock> {
+    let text = || json::to_string(&json!({"warnings": result.warnings}));
+    (!result.warnings.is_empty()).then(|| ContentBlock::text(text()))
 }
 
 /// An image or a sound is sent as such. A saved file gets a link, and any other file is embedded.
