@@ -135,9 +135,14 @@ fn what_cannot_be_called_is_left_out_and_a_skill_can_be_weighed_down() {
         &["--permission", "money"],
     );
     assert_eq!(place.finds("sort", &[]).as_array().unwrap().len(), 6);
-    place
-        .dispatch("test.skill", &[])
-        .fails("EXECUTION_CRASHED", "");
+    // It refuses every call once three different inputs have crashed it.
+    let crash_thrice = || {
+        for input in ["1", "2", "3"] {
+            let reply = place.dispatch("test.skill", &["--input", input]);
+            reply.fails("EXECUTION_CRASHED", "");
+        }
+    };
+    crash_thrice();
     place.says(&["deprecate", "old@0.0.0"], 0);
     place.write(
         "home/config.toml",
@@ -152,9 +157,7 @@ fn what_cannot_be_called_is_left_out_and_a_skill_can_be_weighed_down() {
         "skills.'test.skill'.health.wait = '1ms'",
     );
     place.says(&["health", "reset", "test.skill"], 0);
-    place
-        .dispatch("test.skill", &[])
-        .fails("EXECUTION_CRASHED", "");
+    crash_thrice();
     eventually(|| place.finds("test", &[]) == json!(["test.skill"]));
 }
 
