@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::support::flow::step;
 use crate::support::registry::ID;
-use crate::support::{Fixture, Reply, assert_holds};
+use crate::support::{Fixture, Reply, assert_holds, needs};
 
 const NO_ANSWER: Option<i32> = Some(5);
 
@@ -138,4 +138,24 @@ fn a_temporary_failure_asks_for_another_try_only_if_no_work_can_have_been_done()
     assert_eq!(exit_code(&place, &[]), Some(3));
     place.version("1.0.0", &busy, "fallback.skill = 'spare'");
     assert_eq!(exit_code(&place, &["--allow-skill", "spare"]), NO_ANSWER);
+}
+
+#[test]
+fn a_record_that_cannot_be_written_does_not_turn_work_into_a_reason_to_call_again() {
+    needs!("sqlite");
+    for config in ["", "audit.record = 'failures'"] {
+        let unrecorded = |script: &str, timeout: &str| {
+            let place = Fixture::sh(script, "fallback.user_message = 'Later.'");
+            place.write("home/config.toml", config);
+            place.says(&["token", "create", "agent"], 0);
+            place.sql(
+                "CREATE TRIGGER broken BEFORE INSERT ON audit BEGIN SELECT RAISE(FAIL, 'no'); END",
+            );
+            place.exec(&["--timeout", timeout])
+        };
+        unrecorded("echo 1", "10s").payload();
+        let reply = unrecorded("sleep 20", "200ms");
+        assert_eq!(reply.fails("TIMEOUT", "")["details"]["outcome"], "unknown");
+        assert_holds(&reply.json["warnings"], &["not recorded"]);
+    }
 }
