@@ -109,7 +109,7 @@ pub fn count_error(
             let details = json!({
                 "reason": reason,
                 "precheck": rule.precheck.as_ref().map(ToString::to_string),
-                "until": clock::timestamp(now.to_wall(now.latest + active_ms(rule))),
+                "until": clock::timestamp(now.wall + active_ms(rule)),
             });
             let record =
                 Record::new(Kind::Rule, Record::OURSELVES).about(skill.id(), skill.version());

@@ -42,11 +42,6 @@ pub struct Now {
 }
 
 impl Now {
-    /// The wall clock's time for a `time` that was taken from `latest`.
-    pub fn to_wall(self, time: i64) -> i64 {
-        self.wall + (time - self.latest)
-    }
-
     /// Whether both clocks agree that a period is not over. It is `wall` by the wall clock, and ends at `deadline` by
     /// the store's. A wall clock that is before the period cannot say how much of it has passed.
     pub fn is_within(self, wall: std::ops::Range<i64>, deadline: i64) -> bool {
