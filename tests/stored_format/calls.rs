@@ -35,8 +35,13 @@ pub fn a_key_gives_its_first_result_and_nothing_runs(old: OldStore) {
         "undone",
         "resumed",
     ];
+    // Of a file that went to `--out` only the path was stored, so a duplicate reads it there.
+    old.write("out/made", "made\n");
     for name in names {
         let mut first = old.facts["calls"][name]["result"].clone();
+        if name == "out" {
+            first["files"] = old.with_new_paths(&first["files"]);
+        }
         // The alert is for the first caller, and is not stored.
         if let Some(alert) = first.pointer_mut("/fallback/alert") {
             alert.take();

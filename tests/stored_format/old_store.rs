@@ -67,8 +67,9 @@ impl OldStore {
         Self { place, facts }
     }
 
-    /// Rewrites the three things in `dump` that depend on the folder that it was made in: the paths in a release's
-    /// terms, the health key of a skill that was run by its path, and the digest of grants that name paths.
+    /// Rewrites the things in `dump` that depend on the folder that it was made in: the paths in a release's terms and of
+    /// a result's saved files, the health key of a skill that was run by its path, and the digest of grants that name
+    /// paths.
     fn relocate(&self, dump: &str) -> String {
         let new_root = root(self);
         let grants_digest = |root: &str| sha256(&RICH_GRANTS.trim_end().replace(OLD_ROOT, root));
@@ -77,6 +78,9 @@ impl OldStore {
             let table = line.strip_prefix("INSERT INTO ").unwrap_or_default();
             match table.trim_start_matches("public.").split(' ').next() {
                 Some("releases") => line.replace(OLD_ROOT, &new_root),
+                Some("kept") => {
+                    line.replace(&format!("{OLD_ROOT}/out/"), &format!("{new_root}/out/"))
+                }
                 Some("health") => line
                     .replace(&hex::encode(OLD_ROOT), &hex::encode(&new_root))
                     .replace(&grants_digest(OLD_ROOT), &grants_digest(&new_root)),
