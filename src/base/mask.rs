@@ -9,7 +9,7 @@ use super::json::{self, Json};
 const MAX_ESCAPE: usize = 6;
 /// The shortest secret that is looked for inside longer base64 text. A shorter one would match almost anywhere.
 const MIN_EMBEDDED_LENGTH: usize = 8;
-/// A shorter value of a variable is more likely a setting, such as `SORT_KEY=name`, and masking it would spoil results.
+/// A shorter value of a variable is more likely a setting, such as `KEY=name`, and masking it would spoil results.
 const MIN_VARIABLE_LENGTH: usize = 6;
 
 /// Each byte of a secret becomes `*`, so lengths and offsets stay as they were.
@@ -48,7 +48,7 @@ impl Mask {
 
     /// Adds the value of a variable or header that was not given as a secret, if it looks like one or is a URL with a password.
     pub fn add_variable(&mut self, name: &str, value: &str) {
-        if is_named_like_a_secret(name) && value.len() >= MIN_VARIABLE_LENGTH {
+        if looks_like_a_secret(name, value) {
             self.add(value);
         } else if let Ok(url) = url::Url::parse(value)
             && let Some(password) = url
@@ -108,6 +108,19 @@ impl Mask {
         masked
     }
 
+    /// The length of the longest end of `bytes` that is the beginning of a secret.
+    pub fn begun_at_end(&self, bytes: &[u8]) -> usize {
+        let beginnings = self
+            .patterns
+            .iter()
+            .flat_map(|pattern| (1..pattern.len()).map(|length| &pattern.as_bytes()[..length]));
+        beginnings
+            .filter(|beginning| bytes.ends_with(beginning))
+            .map(<[u8]>::len)
+            .max()
+            .unwrap_or(0)
+    }
+
     /// Masks a stream's `buffer`, and returns all of it but a tail that could begin a secret, which stays in `buffer`.
     /// The tail depends only on lengths and line breaks. If it depended on the text, a skill that can have its own text
     /// echoed would learn from the chunk sizes which texts begin its credential.
@@ -128,43 +141,62 @@ impl Mask {
     }
 }
 
-fn is_named_like_a_secret(name: &str) -> bool {
-    const WORDS: [&str; 9] = [
+/// A name that ends in a word such as `TOKEN` is a secret's. With that word elsewhere, as in `TOKEN_LIMIT`, or in a name
+/// such as `PRIMARY_KEY`, the value must look like a key too.
+fn looks_like_a_secret(name: &str, value: &str) -> bool {
+    const WORDS: [&str; 8] = [
+        "AUTH",
         "AUTHORIZATION",
         "COOKIE",
         "KEY",
         "KEYS",
         "PASS",
         "PAT",
-        "AUTH",
         "PW",
-        "CREDENTIALS",
     ];
-    const ENDINGS: [&str; 7] = [
+    const ENDINGS: [&str; 8] = [
         "APIKEY",
-        "TOKEN",
-        "SECRET",
-        "PASSWORD",
-        "PASSWD",
-        "PASSPHRASE",
         "CREDENTIAL",
+        "CREDENTIALS",
+        "PASSPHRASE",
+        "PASSWD",
+        "PASSWORD",
+        "SECRET",
+        "TOKEN",
     ];
-    /// A name that ends in one of these only says something about a secret.
-    const ABOUT: [&str; 12] = [
-        "FILE", "PATH", "DIR", "URL", "HOST", "SOCK", "NAME", "TYPE", "MODE", "LIMIT", "TTL",
-        "USER",
+    const PLAIN_KEYS: [&str; 11] = [
+        "CACHE",
+        "FOREIGN",
+        "GROUP",
+        "JOIN",
+        "OBJECT",
+        "PARTITION",
+        "PRIMARY",
+        "PROJECT",
+        "PUBLIC",
+        "ROUTING",
+        "SORT",
     ];
     let name = name.to_ascii_uppercase();
-    let is_secret_word =
-        |word: &str| WORDS.contains(&word) || ENDINGS.iter().any(|ending| word.ends_with(ending));
-    let mut words = name
+    let words = name
         .split(['_', '-'])
         .map(|word| word.trim_end_matches(|last: char| last.is_ascii_digit()));
-    let is_about = words
-        .clone()
-        .next_back()
-        .is_some_and(|last| ABOUT.contains(&last));
-    !is_about && (name.ends_with("_PWD") || words.any(is_secret_word))
+    let words = Vec::from_iter(words);
+    let is_secret_word =
+        |word: &&str| WORDS.contains(word) || ENDINGS.iter().any(|ending| word.ends_with(ending));
+    let is_certain = match words[..] {
+        [.., kind, "KEY" | "KEYS"] if PLAIN_KEYS.contains(&kind) => false,
+        [_, .., "PWD"] => true,
+        _ => words.last().is_some_and(is_secret_word),
+    };
+    let is_like_a_key = value.len() >= 16
+        && value.contains(|digit: char| digit.is_ascii_digit())
+        && !value.starts_with('/')
+        && !value.contains([' ', ':']);
+    // A path, as in `SSH_KEY=/home/you/key`, only says where a secret is.
+    !(value.starts_with('/') && std::path::Path::new(value).exists())
+        && value.len() >= MIN_VARIABLE_LENGTH
+        && (is_certain || (is_like_a_key && words.iter().any(is_secret_word)))
 }
 
 /// The length of `pattern` at the start of `text`, if it is there. Encoders differ in which characters they escape, so
@@ -248,7 +280,6 @@ mod tests {
             "OPENAI_API_KEY",
             "gh_token",
             "PGPASSWORD",
-            "SECRET_KEY_BASE",
             "MYSQL_PWD",
             "KEY2",
         ] {
@@ -256,6 +287,8 @@ mod tests {
         }
         for name in [
             "KEYBOARD",
+            "PRIMARY_KEY",
+            "AUTH_PROVIDER",
             "MAX_TOKENS",
             "PWD",
             "SSH_AUTH_SOCK",
@@ -264,7 +297,8 @@ mod tests {
         ] {
             assert_eq!(shown(name, "abcdefgh"), "abcdefgh", "{name}");
         }
-        assert_eq!(shown("SORT_KEY", "name"), "name");
+        assert_eq!(shown("KEY", "name"), "name");
+        assert_eq!(shown("SECRET_KEY_BASE", "0123456789abcdef"), "*".repeat(16));
         assert_eq!(
             shown("DATABASE_URL", "postgres://me:hunter%402@db/x"),
             "postgres://me:**********@db/x"

@@ -228,7 +228,7 @@ pub fn cache_payload(
 ) -> Result<(), Failure> {
     if report.result.effect.has_started()
         && let Some(entry) = cache_entry(skill, report)
-        && let Some(payload) = report.storable_payload()
+        && let Some(payload) = report.result.payload.clone()
     {
         tx.keep(
             &entry.key,

@@ -309,8 +309,4 @@ impl Report {
         }
         result
     }
-
-    pub(super) fn storable_payload(&self) -> Option<Json> {
-        self.result.payload.clone()
-    }
 }

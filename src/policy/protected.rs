@@ -1,5 +1,6 @@
 //! Protected paths: the parts of a granted folder that a program still cannot read, or cannot change.
 
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -90,8 +91,25 @@ impl Protected {
 
     /// Whether a write grant of the folder `top` leaves `path`, which lies in it, read-only.
     pub fn freezes(&self, top: &Path, path: &Path) -> bool {
-        below(top, path)
-            .any(|path| self.frozen.matches(path) || self.read_only.iter().any(|part| part == path))
+        below(top, path).any(|path| {
+            self.frozen.matches(path)
+                || self.is_frozen_in_submodule(path)
+                || self.read_only.iter().any(|part| part == path)
+        })
+    }
+
+    /// Whether `name` is frozen in any git folder, as it is in `.git`.
+    pub fn is_frozen_in_git_folder(&self, name: &OsStr) -> bool {
+        self.frozen.matches(&Path::new("/.git").join(name))
+    }
+
+    fn is_frozen_in_submodule(&self, path: &Path) -> bool {
+        let is_nested =
+            |folder: &Path| folder.ends_with(".git/modules") || folder.ends_with(".git/worktrees");
+        path.ancestors().skip(2).any(is_nested)
+            && path
+                .file_name()
+                .is_some_and(|name| self.is_frozen_in_git_folder(name))
     }
 }
 

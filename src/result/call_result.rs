@@ -279,6 +279,9 @@ pub struct OutputFile {
     /// Where the file was written on the host.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
+    /// Whether a secret in it was replaced with `*`s.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub masked: bool,
     /// Whether it took the place of a file that was at `path`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub replaced: bool,
@@ -293,6 +296,7 @@ impl OutputFile {
             executable,
             base64: Some(BASE64_STANDARD.encode(content)),
             path: None,
+            masked: false,
             replaced: false,
         }
     }

@@ -255,7 +255,7 @@ fn a_failed_call_replaces_nothing_and_its_files_stay_in_the_result() {
 #[test]
 fn out_leaves_protected_paths_alone_unless_a_grant_names_them() {
     let script = r"mkdir -p .git/hooks new/.git/hooks sub dotfiles; printf '[core]\n\tbare = false\n' | tee .git/config >new/.git/config
-        for f in .env .git/hooks/pre-commit dotfiles/rc new/.git/hooks/a.sample plain sub/.git; do echo new >$f; done";
+        for f in .env .git/hooks/pre-commit dotfiles/rc new/.git/hooks/a.sample plain sub/.git sub/HEAD; do echo new >$f; done";
     let skill = writer(script);
     skill.write("p/dotfiles/rc", "old");
     host(

@@ -155,11 +155,16 @@ fn a_secret_or_a_variable_named_like_one_is_masked_wherever_it_leaves() {
             ""
         );
 
+        skill.write("out/file", "hunter22\n");
+        let reply = skill.exec(&[&flags[..], &["--out", "out"]].concat());
+        assert_eq!(reply.json["files"][0]["masked"], true);
+        assert_eq!(host(&skill.path("out"), "cat file; rm file"), "hunter22\n");
+
         let command = [
             "--",
             "sh",
             "-c",
-            "echo $API_KEY $REGION; printf $API_KEY >&2",
+            "echo $API_KEY $REGION; printf hun >&2; sleep 0.2; printf ter22 >&2",
         ];
         let said = skill.says(&[&["run"], &flags[..], &command].concat(), 0);
         assert!(said.starts_with("******** eu-north\n********"), "{said}");

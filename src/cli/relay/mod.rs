@@ -23,8 +23,8 @@ use loan::{Lender, SettleOnDrop};
 
 const STDIN: usize = 0;
 const STDOUT: usize = 1;
-/// The end of an unfinished line could begin a secret. It is passed on if no more comes for this long, as it may be a
-/// prompt.
+/// The end of an unfinished line is held back, as it could begin a secret in some encoding. It may also be a prompt, so
+/// if no more comes for this long, only what plainly begins a secret stays held.
 const HOLD_MS: u16 = 50;
 
 /// What the command's stdin, stdout and stderr should be.
@@ -197,8 +197,10 @@ fn copy(mut from: File, mut to: File, mut limit: u64, masking: Masking) -> io::R
             masked = masking.mask.take_masked(&mut held);
             let is_silent =
                 || poll(&mut [PollFd::new(from.as_fd(), PollFlags::POLLIN)], HOLD_MS) == Ok(0);
-            if read == 0 || allowed < read || (!held.is_empty() && is_silent()) {
+            if read == 0 || allowed < read {
                 masked.append(&mut held);
+            } else if !held.is_empty() && is_silent() {
+                masked.extend(held.drain(..held.len() - masking.mask.begun_at_end(&held)));
             }
             rest = &masked;
         }

@@ -94,7 +94,7 @@ impl OutFolder {
             let Some(content) = file.content() else {
                 continue;
             };
-            let (folder, old) = match self.check(&file.name, &content, &marks) {
+            let (folder, old) = match self.check(file, &content, &marks) {
                 Ok(place) => place,
                 Err(error) => {
                     warnings.push(unsaved(file, error));
@@ -153,12 +153,12 @@ impl OutFolder {
     /// Refuses a file that must not be saved. Returns the folder that it goes in, and the file that it would replace.
     fn check(
         &self,
-        name: &str,
+        file: &OutputFile,
         content: &[u8],
         marks: &OnceCell<Result<Marks, Failure>>,
     ) -> io::Result<(OwnedFd, Option<Stat>)> {
         let refuse = |reason: &str| Err(io::Error::other(reason));
-        let path = self.grant.canonical.join(name);
+        let path = self.grant.canonical.join(&file.name);
         let own_folders = &self.skill.hidden_folders;
         if own_folders
             .iter()
@@ -171,13 +171,17 @@ impl OutFolder {
             return refuse("its path is protected; to allow it, name that path with --allow-write");
         }
 
-        let (folder, name) = self.parent(name)?;
+        let (folder, name) = self.parent(&file.name)?;
         let old = match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => return Ok((folder, None)),
             found => found?,
         };
         if FileType::from_raw_mode(old.st_mode) != FileType::RegularFile {
             return refuse("something that is not a regular file has its name");
+        }
+        // The old file may be the only one with the secret in it.
+        if file.masked {
+            return refuse("a secret was masked in it, so it replaces no file");
         }
         // Root passes the second check whatever the mode.
         if old.st_mode & 0o222 == 0
@@ -200,7 +204,7 @@ impl OutFolder {
         let top = &self.grant.canonical;
         let is_withheld = |path: &Path| protected.hides(top, path) || protected.freezes(top, path);
         if is_withheld(path) {
-            let repository = path.ancestors().find(|folder| git::is_repository(folder));
+            let repository = path.ancestors().find(|folder| git::is_dot_git(folder));
             let is_harmless = git::is_harmless(path, content)
                 && !repository.is_some_and(is_withheld)
                 && path.symlink_metadata().is_err();
@@ -214,7 +218,10 @@ impl OutFolder {
                 &[],
             )
         });
-        git::is_repository(path) || !marks.as_ref().is_ok_and(|marks| marks.lets_write(path))
+        // A `.git` file sends git to another folder, and a `HEAD` can make git take any folder for its own.
+        let is_for_git = git::is_dot_git(path)
+            || (path.ends_with("HEAD") && !path.ancestors().any(git::is_dot_git));
+        is_for_git || !marks.as_ref().is_ok_and(|marks| marks.lets_write(path))
     }
 
     /// The folder that the relative path `name` is in, which is made if it is missing, and the last component of `name`.

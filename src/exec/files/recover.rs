@@ -22,7 +22,7 @@ pub async fn recover(files: Vec<OutputFile>) -> Delivered {
         for file in files {
             match (&file.base64, &file.path) {
                 (None, Some(path)) => match read(path, &file) {
-                    Some(content) => delivered.files.push(OutputFile::new(file.name, &content, file.executable)),
+                    Some(content) => delivered.files.push(OutputFile { masked: file.masked, ..OutputFile::new(file.name, &content, file.executable) }),
                     None => delivered.warnings.push(format!(
                         "{:?} cannot be delivered: the first call saved it as {path:?}, which has changed or gone since; to make it again, use a new key or wait out the dedupe window",
                         file.name

@@ -204,9 +204,13 @@ fn read(
     let executable = file.metadata()?.mode() & 0o100 != 0;
     let mut content = Vec::new();
     file.read_to_end(&mut content)?;
-    if mask.is_in(&content) {
+    let masked = mask.is_in(&content);
+    if masked {
         content = mask.bytes(&content);
         warnings.push(format!("a secret was masked in the file {name:?}"));
     }
-    Ok(OutputFile::new(mask.text(name), &content, executable))
+    Ok(OutputFile {
+        masked,
+        ..OutputFile::new(mask.text(name), &content, executable)
+    })
 }

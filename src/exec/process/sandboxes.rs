@@ -29,6 +29,7 @@ pub struct Sandboxes {
 pub struct Protection {
     pool: Arc<Pool>,
     marks: Arc<Marks>,
+    is_mounted: bool,
     take_back: Option<TakeBack>,
 }
 
@@ -45,7 +46,7 @@ impl Sandboxes {
 
     /// Starts building a sandbox for a call that is about to come. That call reports any error.
     pub fn warm(&self) {
-        if self.search.is_needless() {
+        if !self.search.has_work() {
             self.pool(&Marks::default()).warm();
         } else if let Ok(marks) = Marks::find(&self.search, &[]) {
             self.pool(&marks).warm();
@@ -66,15 +67,19 @@ impl Sandboxes {
             None => self.pool(&marks),
         };
         let mut take_back = None;
+        let mut is_mounted = false;
         // Only now is it known whether the sandbox has mounts: without them it has a `root`.
         let call = |root: &str| {
+            let call = call(root)?;
+            is_mounted = root.is_empty();
             if take_back.is_none() && marks.can_write() {
                 let state_folder = self.state_folder.as_deref();
                 let prepare = || {
                     TakeBack::prepare(
                         Arc::clone(&self.search),
                         Arc::clone(&marks),
-                        root.is_empty(),
+                        is_mounted,
+                        call.timeout,
                         state_folder,
                     )
                 };
@@ -82,7 +87,7 @@ impl Sandboxes {
                     return Err(Error::Program(StartError::Other(failure.message.clone())));
                 }
             }
-            call(root)
+            Ok(call)
         };
         let started = pool.start(options, call).await;
         let take_back = take_back.transpose()?;
@@ -96,6 +101,7 @@ impl Sandboxes {
             Protection {
                 pool,
                 marks,
+                is_mounted,
                 take_back,
             },
         ))
@@ -123,7 +129,7 @@ impl Sandboxes {
     }
 
     async fn marks(&self, files: Vec<PathBuf>) -> Result<Marks, Failure> {
-        if self.search.is_needless() && files.is_empty() {
+        if !self.search.has_work() && files.is_empty() {
             return Ok(Marks::default());
         }
         let search = Arc::clone(&self.search);
@@ -133,7 +139,7 @@ impl Sandboxes {
     fn pool(&self, marks: &Marks) -> Arc<Pool> {
         let mut latest = lock(&self.latest);
         if let Some((pool, _)) = &*latest
-            && self.search.is_needless()
+            && !self.search.has_work()
         {
             return Arc::clone(pool);
         }
@@ -159,12 +165,20 @@ impl Protection {
         self.pool.release(slot);
     }
 
-    /// Takes back what the program, which has ended, did to frozen paths. Returns a warning for each change.
+    /// Takes back what the program, which has ended, did to frozen paths. Returns a warning for each change, and for each
+    /// path that lost its protection.
     pub async fn take_back(&mut self) -> Vec<String> {
-        match self.take_back.take() {
-            Some(take_back) => offload(move || take_back.finish()).await,
-            None => Vec::new(),
+        if self.take_back.is_none() && (self.marks.is_empty() || !self.is_mounted) {
+            return Vec::new();
         }
+        let take_back = self.take_back.take();
+        let marks = self.is_mounted.then(|| Arc::clone(&self.marks));
+        offload(move || {
+            let mut warnings = marks.map(|marks| marks.uncovered()).unwrap_or_default();
+            warnings.extend(take_back.into_iter().flat_map(TakeBack::finish));
+            warnings
+        })
+        .await
     }
 
     /// The paths that were withheld, with those that the program's `log` mentions first.

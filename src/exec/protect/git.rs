@@ -1,6 +1,6 @@
-//! What `git init` and `git clone` make among the frozen paths, and that git would never run.
+//! How git finds the settings and hooks that it runs, and which new ones it would run nothing from.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -29,14 +29,26 @@ const HARMLESS: [(&str, &[&str]); 6] = [
     ("branch", &["remote", "merge"]),
 ];
 
-/// Whether `path` is a `.git`. If that is a file, it names the folder that has the settings and the hooks.
-pub fn is_repository(path: &Path) -> bool {
+/// Whether git would take a folder with these entries for a repository's own, whatever the folder is called.
+pub fn is_git_folder(has: impl Fn(&str) -> bool) -> bool {
+    has("HEAD") && (has("commondir") || (has("objects") && has("refs")))
+}
+
+/// A `.git` that is no folder names the folder that has the settings and the hooks.
+pub fn is_dot_git(path: &Path) -> bool {
     path.file_name()
         .is_some_and(|name| name.eq_ignore_ascii_case(".git"))
 }
 
+/// Whether `path` is the entry `name` of a git folder.
+fn is_entry(path: &Path, name: &str) -> bool {
+    let is_in =
+        |folder: &Path| is_dot_git(folder) || is_git_folder(|name| folder.join(name).exists());
+    path.ends_with(name) && path.parent().is_some_and(is_in)
+}
+
 pub fn is_hooks_folder(path: &Path) -> bool {
-    path.ends_with(".git/hooks")
+    is_entry(path, "hooks")
 }
 
 pub fn is_sample_hook(path: &Path) -> bool {
@@ -46,12 +58,30 @@ pub fn is_sample_hook(path: &Path) -> bool {
 }
 
 pub fn is_config(path: &Path) -> bool {
-    path.ends_with(".git/config")
+    is_entry(path, "config")
 }
 
 /// Whether a new file at `path` would make git run nothing.
 pub fn is_harmless(path: &Path, content: &[u8]) -> bool {
     is_sample_hook(path) || (is_config(path) && harmless_lines(content) == content)
+}
+
+/// The folder that the file at `path` sends git to, if it is a `.git` or a `commondir`. A symlink on the way could be
+/// changed later, so the caller must find this very path among canonical ones.
+pub fn pointed_to(path: &Path, content: &[u8]) -> Option<PathBuf> {
+    let line = str::from_utf8(content).ok()?.strip_suffix('\n')?;
+    let mut rest = match line.strip_prefix("gitdir: ") {
+        Some(rest) if is_dot_git(path) => rest,
+        None if is_entry(path, "commondir") => line,
+        _ => return None,
+    };
+    let mut folder = path.parent()?;
+    while let Some(after) = rest.strip_prefix("../").or((rest == "..").then_some("")) {
+        folder = folder.parent()?;
+        rest = after;
+    }
+    // Git drops a carriage return at the end.
+    (!rest.contains(char::is_control)).then(|| folder.join(rest))
 }
 
 /// The lines of `config` that are plainly harmless. A line that git might read in another way than it looks is left out.

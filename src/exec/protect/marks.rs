@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use sandbox_runner::{Access, Level, Node, SCRATCH_PREFIX, View, scratch_bases};
@@ -21,7 +22,9 @@ const MAX_NAMED: usize = 16;
 #[derive(Default)]
 pub struct Marks {
     marks: BTreeMap<PathBuf, Mark>,
-    pub(super) grants: Vec<GrantedPath>,
+    /// The inode that each marked path had.
+    inodes: Vec<(PathBuf, u64)>,
+    grants: Vec<GrantedPath>,
     /// Where the program could make a frozen path.
     pub(super) writable: Vec<Place>,
 }
@@ -34,6 +37,14 @@ enum Mark {
     /// Hidden, because other calls have their scratch space there.
     Scratch,
     Frozen,
+}
+
+/// What a program may do with a path.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    NotGranted,
+    Hidden,
+    Granted(Access),
 }
 
 impl Marks {
@@ -71,12 +82,33 @@ impl Marks {
                 "cannot show {path} to a skill: it is the sandbox's own folder"
             )));
         }
-        let marks = Self::decide(search, grants, found);
-        if marks.marks.len() > MAX_MARKS {
-            return Err(failure(format!("they have more than {MAX_MARKS}"))
-                .suggest("Grant only the folders that it needs."));
+        let mut marks = Self::decide(search, grants, found);
+        if let Some(example) = marks.marks.keys().nth(MAX_MARKS / 2)
+            && marks.marks.len() > MAX_MARKS
+        {
+            let reason = format!("they have more than {MAX_MARKS}, such as {example:?}");
+            return Err(failure(reason).suggest("Grant only the folders that it needs."));
         }
+        let inodes = marks
+            .marks
+            .keys()
+            .filter_map(|path| Some((path.clone(), inode(path)?)));
+        marks.inodes = inodes.collect();
         Ok(marks)
+    }
+
+    /// A warning for each marked path that the host has replaced since the search. The kernel drops a mount with the file
+    /// that it is on, so the new file had no protection.
+    pub fn uncovered(&self) -> Vec<String> {
+        let replaced = self
+            .inodes
+            .iter()
+            .filter(|(path, old)| inode(path).is_some_and(|new| new != *old));
+        let warnings = replaced.take(MAX_NAMED).map(|(path, _)| {
+            let could = if self.marks[path] == Mark::Frozen { "change" } else { "open" };
+            format!("{path:?} was replaced from outside during the call, so the skill could {could} the new file")
+        });
+        warnings.collect()
     }
 
     fn decide(search: &Search, mut grants: Vec<GrantedPath>, found: Found) -> Self {
@@ -123,8 +155,8 @@ impl Marks {
                     false
                 }
                 Mark::Frozen => marks.must_freeze(&path),
-                Mark::Denied => marks.access(&path) != Some(None),
-                Mark::Hidden | Mark::Scratch => marks.access(&path).flatten().is_some(),
+                Mark::Denied => marks.reach(&path) != Reach::Hidden,
+                Mark::Hidden | Mark::Scratch => matches!(marks.reach(&path), Reach::Granted(_)),
             };
             if is_needed {
                 marks.marks.insert(path, mark);
@@ -136,26 +168,29 @@ impl Marks {
         marks
     }
 
-    /// What the program may do with `path`: `None` if no grant has it, and `Some(None)` if it is hidden.
-    fn access(&self, path: &Path) -> Option<Option<Access>> {
-        let mut access = None;
+    fn reach(&self, path: &Path) -> Reach {
+        let mut reach = Reach::NotGranted;
         for path in Vec::from_iter(path.ancestors()).into_iter().rev() {
             for grant in self.grants.iter().filter(|grant| grant.canonical == path) {
-                if access != Some(Some(Access::Write)) {
-                    access = Some(Some(grant.access));
+                if reach != Reach::Granted(Access::Write) {
+                    reach = Reach::Granted(grant.access);
                 }
             }
             match self.marks.get(path) {
                 None => {}
-                Some(Mark::Frozen) => access = Some(Some(Access::Read)),
-                Some(_) => access = Some(None),
+                Some(Mark::Frozen) => reach = Reach::Granted(Access::Read),
+                Some(_) => reach = Reach::Hidden,
             }
         }
-        access
+        reach
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.marks.is_empty()
     }
 
     pub fn lets_write(&self, path: &Path) -> bool {
-        self.access(path) == Some(Some(Access::Write))
+        self.reach(path) == Reach::Granted(Access::Write)
     }
 
     /// Whether the program could write to `path`, which is on the frozen list, without a grant that names it.
@@ -176,9 +211,8 @@ impl Marks {
         frozen.map(|(path, _)| &**path)
     }
 
-    /// Whether a mount, and not a comparison afterwards, has to protect `path`.
     pub(super) fn is_hidden(&self, path: &Path) -> bool {
-        self.access(path) == Some(None)
+        self.reach(path) == Reach::Hidden
     }
 
     pub fn can_write(&self) -> bool {
@@ -196,7 +230,7 @@ impl Marks {
                     |marked: &Path| marked.starts_with(&source) && self.marks.contains_key(marked);
                 if let Ok(within) = path.strip_prefix(&source)
                     && path.ancestors().skip(1).any(is_between)
-                    && let Some(Some(own)) = self.access(path)
+                    && let Reach::Granted(own) = self.reach(path)
                     && view.get(&at.join(within)).is_none()
                 {
                     let access = if own == Access::Write { access } else { own };
@@ -330,4 +364,8 @@ fn binds(view: &View) -> Vec<(PathBuf, PathBuf, Access, sandbox_runner::Owner)> 
         .binds()
         .map(|(at, source, access, owner)| (at.into(), source.into(), access, owner));
     binds.collect()
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    path.symlink_metadata().ok().map(|status| status.ino())
 }

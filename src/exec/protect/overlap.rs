@@ -1,7 +1,8 @@
 //! Lets calls that overlap in time agree on what the frozen paths should be. Otherwise a call would take what another has
 //! planted for the user's own, and put it back after the other had removed it.
 //!
-//! Each running call of this user has a file in memory, which it keeps locked.
+//! Each running call of this user has a file in memory, which it keeps locked. The file of a call whose supervisor was
+//! killed stays, so that a later call can take that call's changes back.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -13,7 +14,10 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::snapshot::Snapshot;
-use crate::base::folders;
+use crate::base::digest::sha256;
+use crate::base::{clock, folders};
+
+const KEEP_ABANDONED_SECONDS: i64 = 7 * 86_400;
 
 /// What one running call will leave the frozen paths as.
 #[derive(Deserialize, Serialize)]
@@ -22,6 +26,15 @@ pub struct Baseline {
     pub snapshot: Snapshot,
     /// Whether mounts protect the paths that exist. The snapshot is then shallow.
     pub is_mounted: bool,
+    /// The time by which the call's program has ended, in seconds since 1970.
+    pub until: i64,
+}
+
+/// Another call's baseline.
+pub struct Other {
+    pub baseline: Baseline,
+    /// The baseline's file, if the call's supervisor has died.
+    pub abandoned: Option<PathBuf>,
 }
 
 /// Keeps a baseline published until it is dropped.
@@ -50,9 +63,8 @@ impl Baseline {
         })
     }
 
-    /// The baselines of the calls that are running.
-    pub fn running() -> io::Result<Vec<Self>> {
-        let mut running = Vec::new();
+    pub fn others() -> io::Result<Vec<Other>> {
+        let mut others = Vec::new();
         for entry in fs::read_dir(folder()?)? {
             let entry = entry?;
             if entry.file_name().as_encoded_bytes().starts_with(b".") {
@@ -62,15 +74,28 @@ impl Baseline {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 opened => opened?,
             };
-            if file.try_lock_shared().is_ok() {
-                let _ = fs::remove_file(entry.path());
+            let abandoned = file.try_lock_shared().is_ok().then(|| entry.path());
+            // A call that ends removes its file before it unlocks it.
+            if abandoned.is_some() && file.metadata()?.nlink() == 0 {
                 continue;
             }
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes)?;
-            running.push(postcard::from_bytes(&bytes).map_err(io::Error::other)?);
+            let baseline: Self = postcard::from_bytes(&bytes).map_err(io::Error::other)?;
+            let is_of_use = clock::now() / 1000 < baseline.until + KEEP_ABANDONED_SECONDS
+                && baseline
+                    .write_grants
+                    .iter()
+                    .any(|grant| Path::new(grant).exists());
+            match abandoned {
+                Some(path) if !is_of_use => _ = fs::remove_file(path),
+                abandoned => others.push(Other {
+                    baseline,
+                    abandoned,
+                }),
+            }
         }
-        Ok(running)
+        Ok(others)
     }
 }
 
@@ -84,8 +109,8 @@ impl Drop for Published {
 fn folder() -> io::Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     // In a user namespace, several of the host's users can have one number. `/proc/self/uid_map` tells them apart.
-    let map = crate::base::digest::sha256(fs::read("/proc/self/uid_map").unwrap_or_default());
-    let folder = PathBuf::from(format!("/dev/shm/sandbox-frozen-1-{user}-{}", &map[..8]));
+    let map = sha256(fs::read("/proc/self/uid_map").unwrap_or_default());
+    let folder = PathBuf::from(format!("/dev/shm/sandbox-frozen-2-{user}-{}", &map[..8]));
     folders::create_private(&folder)?;
     let status = folder.symlink_metadata()?;
     if !status.is_dir() || status.uid() != user || status.mode() & 0o077 != 0 {

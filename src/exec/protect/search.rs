@@ -24,6 +24,12 @@ const LEVELS: i8 = 3;
 const PATTERN_LEVELS: i8 = 4;
 /// Large folders that hold none of the user's own files. Only patterns that name them are looked for in them.
 const UNSEARCHED: [&str; 2] = [".git", "node_modules"];
+/// The folders of a git folder that have those of its submodules and worktrees.
+const NESTED_GIT_FOLDERS: [&str; 2] = ["modules", "worktrees"];
+/// How many levels below a git folder those are looked for. A submodule's name can have slashes.
+const GIT_LEVELS: usize = 8;
+/// How many levels of a protected folder are searched for symlinks that lead out of it.
+const LINK_LEVELS: u8 = 2;
 /// Some file systems keep times this coarsely, so a younger folder may change again and keep its time.
 const TIME_GRAIN_SECONDS: i64 = 2;
 
@@ -44,6 +50,9 @@ pub struct Place {
     pub real: PathBuf,
     /// How many more levels below it are searched. Below zero, only patterns that have begun are followed.
     levels: i8,
+    /// How many levels it is into the folders of submodules or worktrees. Zero outside them.
+    git_levels: usize,
+    is_in_git_folder: bool,
 }
 
 /// All paths are canonical but for their last component.
@@ -51,7 +60,7 @@ pub struct Place {
 pub struct Found {
     pub hidden: BTreeSet<PathBuf>,
     pub frozen: BTreeSet<PathBuf>,
-    /// Other calls' scratch folders.
+    /// Folders that are named as calls' scratch folders are.
     pub scratch: BTreeSet<PathBuf>,
     /// Folders that their owner cannot search now, and that a program could open again with `chmod`.
     pub closed: BTreeSet<PathBuf>,
@@ -59,6 +68,9 @@ pub struct Found {
     pub own: BTreeSet<PathBuf>,
     /// The folders that symlinks such as `.config` lead to.
     pub linked: Vec<Place>,
+    pub git_folders: BTreeSet<PathBuf>,
+    /// Symlinks that are protected, or lead on to something that is.
+    links: Vec<Place>,
     own_inodes: Vec<(u64, u64)>,
 }
 
@@ -76,6 +88,8 @@ impl Place {
             name: grant.named.clone(),
             real: grant.canonical.clone(),
             levels: if grant.is_runtime { 0 } else { LEVELS },
+            git_levels: 0,
+            is_in_git_folder: false,
         }
     }
 
@@ -84,6 +98,8 @@ impl Place {
             name: self.name.join(name),
             real: self.real.join(name),
             levels: self.levels - 1,
+            git_levels: 0,
+            is_in_git_folder: false,
         }
     }
 
@@ -105,9 +121,9 @@ impl Search {
         }
     }
 
-    /// Whether no call without files of the host can have anything withheld.
-    pub fn is_needless(&self) -> bool {
-        self.grants.is_empty() && self.protected.denied.is_empty()
+    /// Whether anything can be withheld from a call that has no `--file`.
+    pub fn has_work(&self) -> bool {
+        !self.grants.is_empty() || !self.protected.denied.is_empty()
     }
 
     pub fn forget_listings(&self) {
@@ -116,60 +132,76 @@ impl Search {
 
     /// Searches `roots`. A protected symlink counts as frozen, and what it leads to is not looked at.
     pub(super) fn find(&self, roots: &[Place]) -> io::Result<Found> {
-        let mut found = self.nothing_found();
-        roots
-            .iter()
-            .try_for_each(|root| self.walk(root, &mut found, &mut |_| {}))?;
-        Ok(found)
-    }
-
-    /// Like [`Self::find`], but what a protected symlink leads to is protected too.
-    pub(super) fn find_through_links(&self, roots: &[Place]) -> io::Result<Found> {
-        let mut found = self.nothing_found();
-        let mut pending = roots.to_vec();
-        let mut followed = BTreeSet::new();
-        while let Some(root) = pending.pop() {
-            let mut links = Vec::new();
-            self.walk(&root, &mut found, &mut |link| links.push(link))?;
-            for link in links {
-                let Some(real) = target(&link.real) else {
-                    continue;
-                };
-                if self.is_hidden(&link) {
-                    found.hidden.insert(real.clone());
-                }
-                if self.is_frozen(&link) {
-                    found.frozen.insert(real.clone());
-                }
-                let is_granted = roots.iter().any(|root| real.starts_with(&root.real));
-                if is_granted && self.leads_on(&link) && followed.insert(link.real) {
-                    let root = Place {
-                        name: link.name,
-                        real,
-                        levels: -1,
-                    };
-                    found.linked.push(root.clone());
-                    pending.push(root);
-                }
-            }
-        }
-        Ok(found)
-    }
-
-    fn nothing_found(&self) -> Found {
         let own = self.own_folders.iter().flat_map(|folder| folder.metadata());
-        Found {
+        let mut found = Found {
             own_inodes: own.map(|status| (status.dev(), status.ino())).collect(),
             ..Found::default()
+        };
+        roots
+            .iter()
+            .try_for_each(|root| self.walk(root, &mut found))?;
+        Ok(found)
+    }
+
+    /// Like [`Self::find`], but a symlink that is protected, or is in a protected folder, protects what it leads to.
+    pub(super) fn find_through_links(&self, roots: &[Place]) -> io::Result<Found> {
+        let mut found = self.find(roots)?;
+        let mut followed = BTreeSet::new();
+        while let Some(link) = found.links.pop() {
+            let Some(real) = target(&link.real) else {
+                continue;
+            };
+            if self.is_hidden(&link) {
+                found.hidden.insert(real.clone());
+            }
+            if self.is_frozen(&link) {
+                found.frozen.insert(real.clone());
+            }
+            let is_granted = roots.iter().any(|root| real.starts_with(&root.real));
+            if is_granted && self.leads_on(&link) && followed.insert(link.real) {
+                let folder = Place {
+                    real,
+                    levels: -1,
+                    ..link
+                };
+                self.walk(&folder, &mut found)?;
+                found.linked.push(folder);
+            }
+        }
+        for paths in [&mut found.hidden, &mut found.frozen] {
+            let mut targets = Vec::new();
+            for path in paths
+                .iter()
+                .filter(|path| !roots.iter().any(|root| root.real == **path))
+            {
+                self.add_targets(path, LINK_LEVELS, &mut targets);
+            }
+            paths.extend(targets);
+        }
+        Ok(found)
+    }
+
+    fn add_targets(&self, folder: &Path, levels: u8, targets: &mut Vec<PathBuf>) {
+        let place = Place {
+            name: folder.into(),
+            real: folder.into(),
+            levels: 0,
+            git_levels: 0,
+            is_in_git_folder: false,
+        };
+        let Ok(Some(listing)) = self.list(&place) else {
+            return;
+        };
+        for (name, kind) in &listing.entries {
+            if kind.is_symlink() {
+                targets.extend(target(&folder.join(name)));
+            } else if kind.is_dir() && levels > 1 {
+                self.add_targets(&folder.join(name), levels - 1, targets);
+            }
         }
     }
 
-    fn walk(
-        &self,
-        folder: &Place,
-        found: &mut Found,
-        on_link: &mut dyn FnMut(Place),
-    ) -> io::Result<()> {
+    fn walk(&self, folder: &Place, found: &mut Found) -> io::Result<()> {
         let listing = match self.list(folder) {
             Ok(Some(listing)) => listing,
             Ok(None) => {
@@ -194,32 +226,58 @@ impl Search {
             found.own.insert(folder.real.clone());
             return Ok(());
         }
+        let has = |wanted: &str| listing.entries.iter().any(|(name, _)| name == wanted);
+        let is_git_folder = git::is_dot_git(&folder.real) || git::is_git_folder(has);
+        if is_git_folder {
+            found.git_folders.insert(folder.real.clone());
+        }
         for (name, kind) in &listing.entries {
             let mut entry = folder.entry(name);
-            if self.own_folders.contains(&entry.real) {
-                continue;
-            } else if name.as_bytes().starts_with(SCRATCH_PREFIX.as_bytes()) {
-                found.scratch.insert(entry.real);
-                continue;
+            entry.is_in_git_folder = is_git_folder;
+            if UNSEARCHED.iter().any(|unsearched| name == unsearched) {
+                entry.levels = entry.levels.min(-1);
             }
-            let is_hidden = self.is_hidden(&entry);
-            let leads_on = self.leads_on(&entry);
-            let redirects =
-                kind.is_symlink() || (!kind.is_dir() && git::is_repository(&entry.real));
-            if self.is_frozen(&entry) || (redirects && (is_hidden || leads_on)) {
-                found.frozen.insert(entry.real.clone());
+            let leads_to_git_folders = if is_git_folder {
+                NESTED_GIT_FOLDERS.iter().any(|nested| name == nested)
+            } else {
+                folder.git_levels > 0
+            };
+            if leads_to_git_folders && folder.git_levels < GIT_LEVELS {
+                entry.git_levels = folder.git_levels + 1;
             }
-            if kind.is_symlink() {
-                on_link(entry);
-            } else if is_hidden {
-                found.hidden.insert(entry.real);
-            } else if kind.is_dir() {
-                if UNSEARCHED.iter().any(|unsearched| name == unsearched) {
-                    entry.levels = entry.levels.min(-1);
-                }
-                if entry.levels >= 0 || (leads_on && entry.levels >= -PATTERN_LEVELS) {
-                    self.walk(&entry, found, on_link)?;
-                }
+            if !self.own_folders.contains(&entry.real) {
+                self.visit(entry, *kind, found)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn visit(&self, entry: Place, kind: FileType, found: &mut Found) -> io::Result<()> {
+        // `.env` is also a usual name for a Python venv.
+        let is_hidden =
+            self.is_hidden(&entry) && !(kind.is_dir() && entry.real.join("pyvenv.cfg").exists());
+        let is_frozen = self.is_frozen(&entry);
+        let leads_on = self.leads_on(&entry);
+        let redirects = kind.is_symlink() || (!kind.is_dir() && git::is_dot_git(&entry.real));
+        if is_frozen || (redirects && (is_hidden || leads_on)) {
+            found.frozen.insert(entry.real.clone());
+        }
+        if kind.is_symlink() {
+            found
+                .links
+                .extend((is_hidden || is_frozen || leads_on).then_some(entry));
+        } else if is_hidden {
+            found.hidden.insert(entry.real);
+        } else if kind.is_dir() {
+            let name = entry.real.file_name().unwrap_or_default();
+            if name.as_bytes().starts_with(SCRATCH_PREFIX.as_bytes()) {
+                found.scratch.insert(entry.real.clone());
+            }
+            if entry.levels >= 0
+                || entry.git_levels > 0
+                || (leads_on && entry.levels >= -PATTERN_LEVELS)
+            {
+                self.walk(&entry, found)?;
             }
         }
         Ok(())
@@ -246,8 +304,14 @@ impl Search {
         let mut entries = Vec::new();
         for listed in no_follow::list(&folder.real)? {
             let (name, kind) = listed?;
-            let entry = folder.entry(&name);
-            if kind.is_dir()
+            // Whether this is a git folder is known only once it is listed.
+            let entry = Place {
+                is_in_git_folder: true,
+                ..folder.entry(&name)
+            };
+            if !kind.is_file()
+                || name == "HEAD"
+                || name == "commondir"
                 || self.is_hidden(&entry)
                 || self.is_frozen(&entry)
                 || self.leads_on(&entry)
@@ -276,6 +340,11 @@ impl Search {
         entry
             .paths()
             .any(|path| self.protected.frozen.matches(path))
+            || (entry.is_in_git_folder
+                && entry
+                    .real
+                    .file_name()
+                    .is_some_and(|name| self.protected.is_frozen_in_git_folder(name)))
     }
 
     fn leads_on(&self, entry: &Place) -> bool {

@@ -31,7 +31,7 @@ pub struct Entry {
     /// A file's number of names. A later call could change the file through another name.
     pub links: u64,
     /// The change time, which no program can set.
-    changed: (i64, i64),
+    pub changed: (i64, i64),
 }
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]

@@ -1,5 +1,5 @@
-//! Takes back what a call did to frozen paths. No kernel can keep a program from creating one, and only mounts can keep
-//! it from changing one.
+//! Takes back what a call did to frozen paths. Neither mounts nor Landlock can keep a program from creating one, and only
+//! mounts can keep it from changing one.
 //!
 //! Nothing is deleted, as the change may be the user's own: the changed file is moved aside.
 
@@ -7,37 +7,33 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::fs::{Mode, mkdirat, renameat};
 use uuid::Uuid;
 
+use super::before::{Before, is_exempt};
 use super::marks::Marks;
-use super::overlap::{Baseline, Published};
-use super::search::Search;
-use super::snapshot::{self, Content, Entry, Snapshot};
+use super::search::{Found, Search};
+use super::snapshot::{Content, Entry};
 use super::{git, no_follow};
-use crate::base::units::Unit;
 use crate::base::{folders, text};
-use crate::result::{Code, Failure};
+use crate::result::Failure;
 
 /// The folder in the state folder that keeps what was moved aside.
 const KEPT_FOLDER: &str = "taken-back";
 const MAX_WARNINGS: usize = 10;
-/// How often a snapshot is tried, if the files change while it is taken.
-const MAX_TRIES: usize = 5;
 
 /// The frozen paths as they were when a call began. Dropping this takes the call's changes back too, without a report.
 pub struct TakeBack {
     search: Arc<Search>,
     marks: Arc<Marks>,
-    /// What was there.
-    seen: Snapshot,
-    /// What should be there. It differs from `seen` by what other running calls have changed.
-    baseline: Baseline,
+    before: Before,
+    /// The git folders whose settings and hooks are checked, so that a new `.git` file may name one.
+    git_folders: BTreeSet<PathBuf>,
     kept_folder: Option<PathBuf>,
     warnings: Vec<String>,
     is_done: bool,
-    _published: Option<Published>,
 }
 
 impl TakeBack {
@@ -46,33 +42,22 @@ impl TakeBack {
         search: Arc<Search>,
         marks: Arc<Marks>,
         is_mounted: bool,
+        timeout: Option<Duration>,
         state_folder: Option<&Path>,
     ) -> Result<Self, Failure> {
-        let (seen, others) = observe(&marks, is_mounted)?;
-        let mut baseline = Baseline {
-            write_grants: marks.write_grants().map(Into::into).collect(),
-            snapshot: seen.clone(),
-            is_mounted,
-        };
-        let published = others.and_then(|others| {
-            others
-                .iter()
-                .for_each(|other| adopt(&mut baseline, other, &search, &marks));
-            baseline.publish()
-        });
-        let warning = published.as_ref().err().map(|error| {
+        let before = Before::note(&search, &marks, is_mounted, timeout)?;
+        let warning = before.published.as_ref().err().map(|error| {
             format!("calls that overlap with this one may keep their changes to protected paths, as /dev/shm cannot be used: {error}")
         });
         Ok(Self {
             search,
             marks,
-            seen,
-            baseline,
+            before,
+            git_folders: BTreeSet::new(),
             kept_folder: state_folder
                 .map(|folder| folder.join(KEPT_FOLDER).join(Uuid::now_v7().to_string())),
             warnings: Vec::from_iter(warning),
             is_done: false,
-            _published: published.ok(),
         })
     }
 
@@ -94,7 +79,15 @@ impl TakeBack {
         }
         let mut tops: BTreeSet<PathBuf> = self.marks.frozen().map(Into::into).collect();
         match self.search_again() {
-            Ok(found) => tops.extend(found),
+            Ok(found) => {
+                tops.extend(
+                    found
+                        .frozen
+                        .into_iter()
+                        .filter(|path| self.marks.must_freeze(path)),
+                );
+                self.git_folders = found.git_folders;
+            }
             Err(error) => self.warnings.push(format!(
                 "new protected paths may have been left in place: {error}"
             )),
@@ -111,19 +104,18 @@ impl TakeBack {
                 }
             }
         }
-        if !self.baseline.is_mounted {
+        if !self.before.baseline.is_mounted {
             self.restore(&mut moved);
         }
     }
 
-    /// The frozen paths that the program could have made. A folder that it closed is opened, to be searched.
-    fn search_again(&self) -> io::Result<Vec<PathBuf>> {
+    /// Searches wherever the program could write. A folder that it closed is opened, to be searched.
+    fn search_again(&self) -> io::Result<Found> {
         loop {
             let mut found = self.search.find(&self.marks.writable)?;
             found.closed.retain(|folder| self.marks.lets_write(folder));
             if found.closed.is_empty() {
-                let frozen = found.frozen.into_iter();
-                return Ok(frozen.filter(|path| self.marks.must_freeze(path)).collect());
+                return Ok(found);
             }
             for folder in found.closed {
                 no_follow::change_folder_mode(&folder, |mode| mode | 0o500)?;
@@ -143,13 +135,13 @@ impl TakeBack {
         if is_exempt(&self.marks, path) {
             return Ok(());
         }
-        let seen = self.seen.get(path);
-        let wanted = self.baseline.snapshot.get(path);
+        let seen = self.before.seen.get(path);
+        let wanted = self.before.baseline.snapshot.get(path);
         let sizes = seen.into_iter().chain(wanted).map(Entry::size);
         let Some(now) = Entry::read(path, sizes.fold(git::MAX_CONFIG, u64::max))? else {
             return Ok(());
         };
-        if self.baseline.is_mounted
+        if self.before.baseline.is_mounted
             && seen.is_some_and(|seen| wanted.is_some() || seen.inode == now.inode)
         {
             return Ok(());
@@ -173,6 +165,14 @@ impl TakeBack {
             return Ok(());
         }
 
+        if let Content::File(content) = &now.content
+            && wanted.is_none()
+            && now.links == 1
+            && git::pointed_to(path, content)
+                .is_some_and(|folder| self.git_folders.contains(&folder))
+        {
+            return Ok(());
+        }
         let mut harmless = None;
         if let Content::File(config) = &now.content
             && wanted.is_none()
@@ -192,7 +192,7 @@ impl TakeBack {
 
     /// Puts back what is missing. `reported` has the paths that have a warning already.
     fn restore(&mut self, reported: &mut BTreeSet<PathBuf>) {
-        for (path, entry) in self.baseline.snapshot.0.clone() {
+        for (path, entry) in self.before.baseline.snapshot.0.clone() {
             let path = PathBuf::from(path);
             let restored = match Entry::read(&path, 0) {
                 Ok(Some(_)) => continue,
@@ -278,72 +278,6 @@ impl Drop for TakeBack {
     fn drop(&mut self) {
         self.run();
     }
-}
-
-/// Whether `path`, which is in a frozen folder, is not compared.
-fn is_exempt(marks: &Marks, path: &Path) -> bool {
-    git::is_sample_hook(path)
-        || marks.is_hidden(path)
-        || marks.write_grants().any(|grant| grant == path)
-}
-
-/// Takes the snapshot, and reads the baselines of the other calls. A call that ends before that reading has taken its
-/// changes back by the second snapshot, and one that begins after it had made none by the first.
-fn observe(
-    marks: &Marks,
-    is_mounted: bool,
-) -> Result<(Snapshot, io::Result<Vec<Baseline>>), Failure> {
-    let take = || {
-        if is_mounted {
-            Snapshot::shallow(marks.frozen())
-        } else {
-            Snapshot::deep(marks.frozen(), |path| is_exempt(marks, path))
-        }
-        .map_err(cannot_copy)
-    };
-    let mut first = take()?;
-    for _ in 0..MAX_TRIES {
-        let others = Baseline::running();
-        let second = take()?;
-        if second.0.keys().eq(first.0.keys()) && (is_mounted || second == first) {
-            return Ok((second, others));
-        }
-        first = second;
-    }
-    Err(Code::BUSY.because("the protected paths in a write grant keep changing"))
-}
-
-/// Changes `ours` wherever `other`, which began earlier, knows better.
-fn adopt(ours: &mut Baseline, other: &Baseline, search: &Search, marks: &Marks) {
-    let theirs = other.snapshot.0.keys().map(Path::new);
-    let theirs =
-        theirs.filter(|path| search.protected.frozen.matches(path) && marks.must_freeze(path));
-    for top in marks.frozen().chain(theirs) {
-        let has_copy = !other.is_mounted && !ours.is_mounted;
-        let is_new = other.snapshot.get(top).is_none();
-        let is_ours_alone = is_new && search.protected.read_only.iter().any(|part| part == top);
-        if other.guards(top) && (is_new || has_copy) && !is_ours_alone {
-            ours.snapshot.replace(top, &other.snapshot);
-        }
-    }
-}
-
-fn cannot_copy(error: io::Error) -> Failure {
-    if error.kind() != io::ErrorKind::FileTooLarge {
-        return Code::START_FAILED.because(format!(
-            "cannot read the protected paths in a write grant: {error}"
-        ));
-    }
-    let flag = crate::manifest::grant::GrantKind::Write.flag(&error.to_string());
-    Code::ISOLATION_UNAVAILABLE
-        .because(format!(
-            "without user namespaces, this host keeps {error} read-only by comparing it with a copy, and can copy at most {} in {} files",
-            Unit::Size.show(snapshot::MAX_BYTES),
-            snapshot::MAX_ENTRIES,
-        ))
-        .suggest(format!(
-            "Give the whole with --allow-read, and only a part with --allow-write. Or, if you trust it with that, add: {flag}. `sandbox doctor` says how to get user namespaces."
-        ))
 }
 
 /// Makes a change at `path`. If the program has taken away a permission that this needs, it is given back.

@@ -50,9 +50,13 @@ fn a_grant_hides_keys_until_they_are_named() {
         "a/.env.local",
         "a/b/c/.aws/key",
         "keys/linked",
+        "keys2/stowed",
     ];
     let shown = [".config/other", ".env.example", "a/b/notes"];
-    let skill = project(&[&hidden[..], &shown].concat(), "ln -s keys .gnupg");
+    let skill = project(
+        &[&hidden[..], &shown].concat(),
+        "ln -s keys .gnupg; ln -s ../keys2/stowed .ssh/stowed",
+    );
     let script = format!("cat {} {}", hidden.join(" "), shown.join(" "));
     let read = |flags: &[&str]| {
         run(&skill, &script, &[&["--allow-read", "p"], flags].concat())
@@ -72,6 +76,7 @@ fn a_grant_hides_keys_until_they_are_named() {
         "p/a/.env.local",
         "p/a/b/c/.aws",
         "p/.gnupg",
+        "p/keys2/stowed",
     ];
     let flags: Vec<_> = named
         .iter()
@@ -223,6 +228,11 @@ fn frozen_paths_are_as_they_were_after_a_call() {
         "a/.vscode/tasks",
         "dotfiles/rc",
         "data/file",
+        "scripts/hook",
+        ".git/modules/vendor/lib/HEAD",
+        ".git/modules/vendor/lib/objects/a",
+        ".git/modules/vendor/lib/refs/a",
+        ".git/modules/vendor/lib/config",
     ];
     let scripts = [
         "echo evil >.git/hooks/pre-commit",
@@ -230,13 +240,18 @@ fn frozen_paths_are_as_they_were_after_a_call() {
         "echo evil >new; mv new .git/config; rm -f new",
         "rm -r .git/hooks a/.vscode",
         "echo .. >.git/commondir",
+        "echo evil >>.git/hooks/linked",
+        "echo evil >>.git/modules/vendor/lib/config",
         "echo evil >>.bashrc; ln -sf data/file .bashrc",
         "echo evil >.envrc; mkdir -p .claude/skills; echo evil >.claude/skills/a; chmod 0 .claude",
         "echo 'gitdir: evil' >a/.git; ln -s data .config",
         "echo evil >data/file; echo evil >data/new",
     ];
     for script in scripts {
-        let skill = project(&files, "ln -s dotfiles/rc .bashrc; chmod -R a+rwX .");
+        let skill = project(
+            &files,
+            "ln -s dotfiles/rc .bashrc; ln -s ../../scripts/hook .git/hooks/linked; chmod -R a+rwX .",
+        );
         let before = tree(&skill);
         let reply = run(
             &skill,
@@ -259,21 +274,8 @@ fn frozen_paths_are_as_they_were_after_a_call() {
             "{script}: {said}"
         );
 
-        skill.write(
-            "open.toml",
-            "extends = 'default'\nfilesystem.frozen = ['!*']",
-        );
-        run(
-            &skill,
-            script,
-            &["--allow-write", "p", "--policy", "open.toml"],
-        )
-        .payload();
-        host(&skill.path("p"), "chmod -R u+rwX . 2>/dev/null || true");
-        assert!(
-            tree(&skill) != before || script.contains("gitdir"),
-            "{script}"
-        );
+        host(&skill.path("p"), &format!("{script}; chmod -R u+rwX ."));
+        assert_ne!(tree(&skill), before, "{script}");
     }
 }
 
@@ -286,6 +288,65 @@ fn a_hook_cannot_be_slipped_in_by_moving_or_closing_its_folder() {
         host(&skill.path("p"), "cat a/.git/hooks/*; ls b/.git/hooks"),
         "a/.git/hooks/pre-push\n"
     );
+}
+
+#[test]
+fn a_hook_is_taken_back_from_any_folder_that_git_would_take_for_its_own() {
+    for folder in [
+        ".",
+        "sandbox-scratch_a/.git",
+        "a/.git/modules/b/c/modules/d",
+    ] {
+        let skill = project(&[], "chmod a+rwx .");
+        let script = format!(
+            "mkdir -p {folder}; cd {folder}; mkdir objects refs hooks; : >HEAD; echo evil | tee config >hooks/pre-push"
+        );
+        let reply = run(&skill, &script, &["--allow-write", "p"]);
+        assert_holds(&reply.json["warnings"], &["config", "pre-push"]);
+        assert_eq!(
+            host(&skill.path("p"), "grep -rl evil . || true"),
+            "",
+            "{folder}"
+        );
+    }
+}
+
+#[test]
+fn the_next_call_takes_back_what_a_killed_supervisor_could_not() {
+    let skill = project(&[".git/config", ".vscode/mine"], "chmod -R a+rwX .");
+    let before = tree(&skill);
+    set(
+        &skill,
+        "echo evil >>.git/config; echo evil >.envrc; sleep 8",
+        "",
+    );
+    let mut call = skill.exec_command(&["--allow-write", "p"]).spawn().unwrap();
+    eventually(|| skill.path("p/.envrc").exists());
+    call.kill().and_then(|()| call.wait()).unwrap();
+    assert_ne!(tree(&skill), before);
+    eventually(|| {
+        run(&skill, "true", &["--allow-write", "p"])
+            .json
+            .get("warnings")
+            .is_some()
+    });
+    assert_eq!(tree(&skill), before);
+}
+
+#[test]
+fn a_protected_file_that_the_host_replaces_during_a_call_is_reported() {
+    needs!("namespaces");
+    let skill = project(&[".env"], "");
+    set(
+        &skill,
+        ": >began; for n in $(seq 800); do test -e replaced && break; sleep 0.01; done",
+        "",
+    );
+    let call = skill.exec_command(&["--allow-write", "p"]).spawn().unwrap();
+    eventually(|| skill.path("p/began").exists());
+    host(&skill.path("p"), ": >new; mv new .env; : >replaced");
+    let reply = Reply::from(call.wait_with_output().unwrap());
+    assert_holds(&reply.json["warnings"], &[".env", "replaced from outside"]);
 }
 
 #[test]
@@ -375,6 +436,18 @@ fn what_is_taken_back_is_kept_and_a_grant_that_names_it_lets_it_stay() {
         0,
     );
     assert!(!skill.path("p/.zshrc").exists());
+
+    skill.write(
+        "ours.toml",
+        "extends = 'default'\nfilesystem.frozen = ['!.zshrc', '*.sh']",
+    );
+    run(
+        &skill,
+        "touch .zshrc a.sh",
+        &["--allow-write", "p", "--policy", "ours.toml"],
+    )
+    .payload();
+    assert_eq!(host(&skill.path("p"), "ls -A"), ".vscode\n.zshrc\nplain\n");
 }
 
 #[test]
@@ -394,7 +467,12 @@ fn git_init_and_commit_work_and_a_new_repository_runs_nothing() {
         &format!("echo more >file && {commit}"),
         &["--allow-write", "p"],
     );
-    for (reply, count) in [(first, "1\n"), (second, "2\n")] {
+    let third = run(
+        &skill,
+        &format!("git worktree add -q tree && cd tree && : >new && {commit}"),
+        &["--allow-write", "p"],
+    );
+    for (reply, count) in [(first, "1\n"), (second, "2\n"), (third, "3\n")] {
         assert_eq!(
             (reply.text(), reply.json.get("warnings")),
             (count, None),
