@@ -240,16 +240,17 @@ pub fn line_after<'a>(file: &'a [u8], key: &str) -> Option<&'a [u8]> {
         .find_map(|line| line.strip_prefix(key.as_bytes()))
 }
 
-/// A numeric field of `/proc/PID/stat`, numbered as in proc_pid_stat(5). The second field is a name
-/// that the process chose, which may hold anything, so the count starts after its last parenthesis.
-pub fn stat_field(stat: &[u8], number: usize) -> Option<u64> {
+/// A field of `/proc/PID/stat`, numbered as in proc_pid_stat(5). The second field is a name that the
+/// process chose, which may hold anything, so the count starts after its last parenthesis.
+pub fn stat_text(stat: &[u8], number: usize) -> Option<&str> {
     let rest = stat.rsplit(|byte| *byte == b')').next()?;
-    str::from_utf8(rest)
-        .ok()?
-        .split_ascii_whitespace()
-        .nth(number - 3)?
-        .parse()
-        .ok()
+    let mut fields = str::from_utf8(rest).ok()?.split_ascii_whitespace();
+    fields.nth(number - 3)
+}
+
+/// Like [`stat_text`], for a number.
+pub fn stat_field(stat: &[u8], number: usize) -> Option<u64> {
+    stat_text(stat, number)?.parse().ok()
 }
 
 /// A process's pid in each PID namespace, from the namespace of this `/proc` inwards.

@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::{Shutdown, UCred, shutdown};
@@ -20,6 +21,7 @@ use crate::level::{Isolation, Level};
 use crate::no_namespaces;
 use crate::outcome::{Ending, Outcome, Usage};
 use crate::pipes::Pipes;
+use crate::process_tree::ProcessTree;
 use crate::runner::{KeeperHandle, Runner};
 use crate::scratch::Scratch;
 use crate::seccomp::Filter;
@@ -80,7 +82,7 @@ pub struct Running {
     socket: UnixStream,
     reader: MessageReader,
     /// A pidfd of init, whose death ends the call.
-    init: OwnedFd,
+    init: Arc<OwnedFd>,
     scratch: Scratch,
     captured: Captured,
     isolation: Isolation,
@@ -230,7 +232,7 @@ impl Slot {
             reader,
             // If init has died and its pid is another's by now, the slot takes no call, and so this
             // is never signalled.
-            init: pidfd_open(init.pid, PidfdFlags::empty()).map_err(helper_lost)?,
+            init: Arc::new(pidfd_open(init.pid, PidfdFlags::empty()).map_err(helper_lost)?),
             scratch: Scratch(None),
             captured: Captured::default(),
             isolation,
@@ -325,6 +327,11 @@ impl Ready {
 }
 
 impl Running {
+    /// A handle on the call's processes, for another thread to look at.
+    pub fn processes(&self) -> ProcessTree {
+        ProcessTree::new(&self.init)
+    }
+
     pub(crate) fn is_current(&self, sources: &SourceInodes) -> bool {
         self.info.sources == *sources
     }

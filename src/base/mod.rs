@@ -1,5 +1,6 @@
 //! Plumbing that every other module may use. Nothing here knows about calls or skills' files.
 
+pub mod caller_limiter;
 pub mod clock;
 pub mod digest;
 pub mod document;
@@ -9,9 +10,11 @@ pub mod id;
 pub mod json;
 pub mod limits;
 pub mod mask;
+pub mod memory;
 pub mod names;
 pub mod progress;
 pub mod rate_limiter;
+pub mod share;
 pub mod signals;
 pub mod stats;
 pub mod sync;

@@ -20,6 +20,9 @@ pub struct Serve {
     /// The maximum sum of the memory limits of all running calls.
     #[serde(deserialize_with = "size")]
     pub memory: Option<u64>,
+    /// The most memory that the server itself uses for its clients.
+    #[serde(deserialize_with = "size")]
+    pub own_memory: Option<u64>,
     pub rate: Option<Rate>,
     pub caller: PerCaller,
     pub queue: usize,
@@ -29,7 +32,8 @@ pub struct Serve {
     pub pool_memory: Option<u64>,
     #[serde(deserialize_with = "time")]
     pub pool_idle: Duration,
-    /// How long a request's head may take to arrive. Its body then gets as long again.
+    /// How long a request's head may take to arrive. Its body then gets as long again, and its answer may go unread
+    /// for as long.
     #[serde(deserialize_with = "time")]
     pub request_timeout: Duration,
     #[serde(deserialize_with = "time")]
@@ -96,12 +100,14 @@ impl Default for Serve {
     fn default() -> Self {
         Self {
             hosts: Vec::new(),
-            concurrency: NonZeroU32::MIN.saturating_add(127),
+            concurrency: NonZeroU32::MIN.saturating_add(255),
             memory: None,
+            own_memory: None,
             rate: None,
             caller: PerCaller::default(),
             queue: 256,
-            queue_wait: Duration::from_secs(5),
+            // Longer than a call's default timeout, so that the call which is next in line gets its turn.
+            queue_wait: Duration::from_secs(15),
             pool_memory: None,
             pool_idle: Duration::from_secs(30),
             request_timeout: Duration::from_secs(10),

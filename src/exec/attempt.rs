@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::api::AnswerApi;
 use super::definition::Definition;
+use super::footprint::Footprint;
 use super::input::Input;
 use super::interrupt::Interrupt;
 use crate::base::json::Json;
@@ -41,6 +42,8 @@ pub struct Attempt<'a> {
     /// Whether the call has `--out`, so that its files may be larger than a result can be.
     pub has_out_folder: bool,
     pub answer_api: AnswerApi<'a>,
+    /// The executor reports its processes here, and waits here for memory before it reads an output.
+    pub footprint: &'a Footprint,
 }
 
 /// What a skill is told about its call. A program finds it in `$SKILL_CONTEXT`, with its timeout.

@@ -1,10 +1,12 @@
 //! Runs one attempt of a skill. [`Executor`] is the seam between the pipeline and each kind of skill.
 
+mod activity;
 mod api;
 mod attempt;
 mod definition;
 mod executor;
 mod files;
+mod footprint;
 mod host;
 mod input;
 mod interrupt;
@@ -12,6 +14,7 @@ mod names;
 pub mod process;
 mod protect;
 
+pub use activity::Activity;
 pub use api::NestedCall;
 pub use attempt::{Attempt, Attempted, Context, Observed, Output, Warmup};
 pub use definition::{Definition, Published};
@@ -19,6 +22,7 @@ pub use executor::Executor;
 pub use files::out_folder::{Delivered, OutFolder};
 pub use files::paths::resolve;
 pub use files::recover::recover;
+pub use footprint::Footprint;
 pub use host::Host;
 pub use input::Input;
 pub use interrupt::{Interrupt, cancelled_early};

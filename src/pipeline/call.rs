@@ -6,12 +6,13 @@ use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
 use super::limiter::PermitId;
+use super::memory;
 use super::nesting::CallCounts;
 use super::report::Report;
 use super::request::{Request, Target};
 use super::supervisor::Supervisor;
 use crate::base::id::SkillName;
-use crate::exec::{Definition, Interrupt, Warmup};
+use crate::exec::{Definition, Footprint, Interrupt, Warmup};
 use crate::policy::Grants;
 use crate::policy::access::{Caller, Credential};
 use crate::registry::Lookup;
@@ -28,6 +29,7 @@ pub struct Call<'a> {
     pub execution_id: String,
     pub trace_id: String,
     pub cancel: CancellationToken,
+    pub footprint: Footprint,
     span_id: String,
     /// The counts of the calls that this one leads to, unless it is nested and shares its parent's.
     counts: OnceLock<Arc<CallCounts>>,
@@ -49,6 +51,7 @@ impl<'a> Call<'a> {
             execution_id: report.result.execution_id.clone(),
             trace_id: report.result.trace_id.clone(),
             cancel,
+            footprint: Footprint::new(request.memory.clone()),
             span_id: report.span_id(),
             counts: OnceLock::new(),
             run_nested,
@@ -101,13 +104,20 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Makes a call within this one, through the whole pipeline. `request` begins as [`Self::child`] makes it.
+    /// Makes a call within this one, through the whole pipeline. `request` begins as [`Self::child`] makes it. The
+    /// call has its own part of this one's memory, which ends with it.
     pub async fn make(
         &self,
         target: Target,
         request: &Request,
         cancel: CancellationToken,
     ) -> CallResult {
-        (self.run_nested)(self.supervisor, target, request, cancel).await
+        let request = Request {
+            memory: self.request.memory.part(),
+            ..request.clone()
+        };
+        let bytes = memory::for_input(request.input.len());
+        request.memory.grow_for_work(bytes).await;
+        (self.run_nested)(self.supervisor, target, &request, cancel).await
     }
 }

@@ -6,6 +6,7 @@ mod api;
 mod authenticate;
 mod authorize;
 mod call;
+mod capacity;
 mod claim;
 pub mod contract;
 mod counts;
@@ -17,6 +18,7 @@ mod health_record;
 #[cfg(feature = "redis")]
 pub mod job;
 mod limiter;
+pub mod memory;
 mod nesting;
 mod permit;
 mod pins;
@@ -34,6 +36,7 @@ mod trial;
 mod undo_time;
 
 pub use authenticate::{Authenticated, authenticate, authenticate_blocking};
+pub use capacity::Capacity;
 pub use report::Report;
 pub(crate) use request::Purpose;
 pub use request::{Request, Target};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::call::Call;
-use super::limiter::{Permit, ServerLimits};
+use super::limiter::{Demand, Permit, ServerLimits, SkillDemand};
 use super::resolve::Resolved;
 use crate::registry::Choice;
 use crate::result::{Code, Failure};
@@ -21,14 +21,18 @@ pub async fn acquire<'a>(
     let supervisor = call.supervisor;
     let config = supervisor.host.config()?;
     let limits = match &supervisor.server {
-        Some(server) => ServerLimits::new(&config.serve, server.machine_memory),
+        Some(server) => ServerLimits::new(&config.serve, &server.capacity),
         None => ServerLimits::NONE,
     };
-    let parent_permit = call.request.nesting.parent_permit;
-    let acquire =
-        supervisor
-            .limiter
-            .acquire(&skill.definition, &call.caller, limits, parent_permit);
+    let demand = Demand {
+        skill: SkillDemand::of(&skill.definition),
+        caller: call.caller.name.clone(),
+        limits,
+        parent_permit: call.request.nesting.parent_permit,
+        is_undo: call.request.nesting.is_undo,
+        activity: call.footprint.activity.clone(),
+    };
+    let acquire = supervisor.limiter.acquire(demand);
     let permit = call.interrupt().guard(acquire).await?;
     // The call may have waited here, for the store, or for the call that it repeats.
     let has_waited =

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::nesting::Nesting;
 use crate::base::json;
+use crate::base::memory::Reservation;
 use crate::manifest::SkillLabel;
 use crate::policy::Grants;
 use crate::policy::access::Credential;
@@ -56,6 +57,8 @@ pub struct Request {
     pub(crate) nesting: Nesting,
     /// The job's id, if a worker makes this call for a job.
     pub(crate) job: Option<String>,
+    /// What the call holds of a server's memory budget.
+    pub(crate) memory: Reservation,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -186,6 +186,7 @@ impl Attempts<'_> {
             state_folder: self.ticket.store().map(|store| store.folder()),
             has_out_folder: request.out.is_some(),
             answer_api: &answer_api,
+            footprint: &call.footprint,
         };
         self.executor.attempt(&call.supervisor.host, attempt).await
     }

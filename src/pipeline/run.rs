@@ -18,7 +18,7 @@ use super::request::{Request, Target};
 use super::resolve::{self, Resolved};
 use super::retry::Attempts;
 use super::supervisor::Supervisor;
-use super::{admission, authorize, contract, fallback, flow_run, rules};
+use super::{admission, authorize, contract, fallback, flow_run, memory, rules};
 use crate::base::clock;
 use crate::base::json::Json;
 use crate::exec::{Definition, OutFolder, recover};
@@ -103,9 +103,13 @@ async fn answer(
     call.request.nesting.check(skill)?;
     authorize::all(call, resolved)?;
 
+    let turn = call.supervisor.turn_to_check(&call.caller.name).await;
     let checked = contract::check_input(&resolved.skill, call.request).await;
+    drop(turn);
     report.audit_fields = checked.audit_fields;
     let input = checked.input?;
+    let reserved = &call.request.memory;
+    memory::count_defaults(reserved, call.request.input.len(), &input.document);
     let hashed = contract::hash_input(skill, &input, call.request);
     let (input_hash, timeout_left) = call.interrupt().guard(hashed).await?;
     report.result.input_hash = Some(input_hash.clone());
@@ -114,7 +118,12 @@ async fn answer(
 
     // The claim comes before admission. Otherwise a duplicate of a payment that was made would be told that the skill
     // is unhealthy now, and its fallback could pay again.
-    match claim::claim(call, resolved, &input_hash, report.if_lost()).await? {
+    let claim = || claim::claim(call, resolved, &input_hash, report.if_lost());
+    let claimed = memory::read_stored(reserved, claim, |claimed| match claimed {
+        Ok(Claimed::Duplicate(first)) => Some(first),
+        _ => None,
+    });
+    match claimed.await? {
         Claimed::Unrecorded { warning } => report.result.warnings.extend(warning),
         Claimed::Ours {
             lease,

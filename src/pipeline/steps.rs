@@ -3,6 +3,7 @@
 use tokio_util::sync::CancellationToken;
 
 use super::call::Call;
+use super::memory;
 use super::nesting::Pins;
 use super::request::{Request, Target};
 use super::undo_time::UndoTime;
@@ -106,6 +107,8 @@ impl<'a> Steps<'a> {
             let cancel = self.call.cancel.clone();
             self.call.make(target, &request, cancel).await
         };
+        // The flow keeps each result until its end.
+        self.call.request.memory.add(memory::result_size(&result));
         let mut outcome = answer(result, is_idempotent);
         outcome.is_unfinished |=
             is_undo && self.first_run.is_some() && can_be_tried_again(&outcome);

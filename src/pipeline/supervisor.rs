@@ -4,13 +4,15 @@ use std::sync::{Arc, OnceLock};
 
 use sandbox_runner::Runner;
 
+use super::capacity::Capacity;
 use super::counts::SuccessCounts;
 use super::limiter::ConcurrencyLimiter;
 use super::report::Report;
+use crate::base::caller_limiter::{CallerLimiter, Permits};
 use crate::config::home::Home;
 use crate::exec::{Definition, Host};
 use crate::registry::Registry;
-use crate::result::{CallResult, Failure};
+use crate::result::{CallResult, Code, Failure};
 use crate::store::{self, Database, Store};
 
 /// Outside a server, at most this many published skills stay loaded with no call running. A server unloads them by
@@ -22,6 +24,8 @@ pub struct Supervisor {
     pub registry: Registry,
     pub limiter: ConcurrencyLimiter,
     pub(super) server: Option<ServerContext>,
+    /// In a server, bounds the checks of inputs, which use the cores before their calls are admitted.
+    checks: Option<CallerLimiter>,
     storage: Storage,
     store: OnceLock<Result<Store, Failure>>,
     counts: SuccessCounts,
@@ -30,7 +34,7 @@ pub struct Supervisor {
 /// What a server adds to the pipeline.
 pub struct ServerContext {
     pub observer: Observer,
-    pub machine_memory: u64,
+    pub capacity: Capacity,
 }
 
 /// Called for each call that has ended, with the call's skill if it had one.
@@ -51,8 +55,13 @@ impl Supervisor {
         Self::assemble(Host::new(runner, home), storage, None)
     }
 
-    pub fn for_server(host: Host, server: ServerContext) -> Self {
-        Self::assemble(host, Storage::Everything, Some(server))
+    pub fn for_server(host: Host, server: ServerContext) -> Result<Self, Failure> {
+        let cores = server.capacity.cores;
+        let mut supervisor = Self::assemble(host, Storage::Everything, Some(server));
+        supervisor.limiter = ConcurrencyLimiter::for_server(cores)
+            .map_err(|error| Code::INTERNAL.because(format!("cannot start a thread: {error}")))?;
+        supervisor.checks = Some(CallerLimiter::new(8 * cores, cores));
+        Ok(supervisor)
     }
 
     fn assemble(host: Host, storage: Storage, server: Option<ServerContext>) -> Self {
@@ -67,10 +76,16 @@ impl Supervisor {
             host,
             limiter: ConcurrencyLimiter::default(),
             server,
+            checks: None,
             storage,
             store: OnceLock::new(),
             counts: SuccessCounts::default(),
         }
+    }
+
+    /// Waits for `caller`'s turn to have an input checked.
+    pub(super) async fn turn_to_check(&self, caller: &str) -> Option<Permits> {
+        Some(self.checks.as_ref()?.acquire(caller).await)
     }
 
     /// `None` if the operator chose to keep nothing. An error if there should be a store, and there is no place for it.

@@ -40,14 +40,7 @@ pub fn equals(value: JsonRef, expected: &Value) -> bool {
 pub fn has_unique_items(array: JsonRef) -> bool {
     let first = RandomState::new();
     let second = RandomState::new();
-    let mut hashed = Vec::from_iter(
-        array
-            .elements()
-            .map(|item| (hash(item, &first) as u32, item.id())),
-    );
-    hashed.sort_unstable();
-    let groups = hashed.chunk_by(|one, other| one.0 == other.0);
-    groups.filter(|group| group.len() > 1).all(|group| {
+    let is_unique = |group: &[(u32, u32)]| {
         let mut seen = Vec::new();
         group.iter().all(|(_, id)| {
             let hash = hash(array.with_id(*id), &second);
@@ -55,7 +48,20 @@ pub fn has_unique_items(array: JsonRef) -> bool {
             seen.push(hash);
             is_new
         })
-    })
+    };
+    let mut items = array.elements().peekable();
+    let mut hashed = Vec::new();
+    // Each round takes as many items as all before it. So a long array of tiny items, which must repeat, ends early.
+    while items.peek().is_some() {
+        let round = items.by_ref().take(hashed.len().max(1024));
+        hashed.extend(round.map(|item| (hash(item, &first) as u32, item.id())));
+        hashed.sort_unstable();
+        let groups = hashed.chunk_by(|one, other| one.0 == other.0);
+        if !groups.filter(|group| group.len() > 1).all(is_unique) {
+            return false;
+        }
+    }
+    true
 }
 
 fn hash(value: JsonRef, key: &RandomState) -> u64 {

@@ -198,6 +198,15 @@ fn a_large_document_of_small_containers_is_checked_with_a_small_cache() {
     );
 }
 
+#[test]
+fn a_repeated_item_is_found_however_far_from_its_twin() {
+    let mut items = Vec::from_iter((0..5000).map(|number| json!(number)));
+    let schema = json!({"uniqueItems": true});
+    assert_eq!(problems(schema.clone(), json!(items)), [""; 0]);
+    items.push(json!(7.0));
+    assert_eq!(problems(schema, json!(items)).len(), 1);
+}
+
 /// Few and small values, so that equal ones are often drawn.
 fn small_document() -> impl Strategy<Value = String> {
     let scalar = r#"null|true|false|-?(0|1|10)(\.0|\.1)?(e1|E-1)?|"(a|\\u0061|\\n|1)""#;

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -11,6 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustls::ServerConfig;
@@ -18,7 +21,6 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
@@ -27,16 +29,18 @@ use tower_service::Service;
 use tracing::{info, warn};
 
 use super::auth::{self, Auth};
+use super::connections::{Connection, Connections};
 use super::http;
 use super::mcp::ToolMode;
 use super::server::Server;
+use super::slow_readers::Paced;
 use crate::base::sync::offload;
 use crate::result::{Code, Failure};
 
-/// Further connections wait in the kernel's backlog.
-const MAX_CONNECTIONS: usize = 2048;
+/// How many connections may wait in the kernel until the server has a place for them.
+const BACKLOG: u16 = 2048;
 const MAX_HEAD_BYTES: usize = 64 << 10;
-/// How long a peer may leave what it was sent unread.
+/// How long the kernel keeps bytes that a peer does not take, even after the connection is closed.
 const SEND_TIMEOUT_MS: u32 = 30_000;
 /// How long the last responses have to go out, once every call has ended.
 const LINGER: Duration = Duration::from_secs(2);
@@ -62,8 +66,8 @@ enum Listener {
     Unix(UnixListener, PathBuf),
 }
 
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
+trait Socket: AsyncRead + AsyncWrite + AsFd + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + AsFd + Send + Unpin> Socket for T {}
 
 /// Returns once the server has been told to stop, and has drained.
 pub async fn serve(server: Arc<Server>, options: Options) -> Result<(), Failure> {
@@ -130,38 +134,46 @@ async fn accept_until_closing(
     tls: Option<TlsAcceptor>,
     router: Router,
 ) -> TaskTracker {
-    let connections = TaskTracker::new();
-    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    let accept = || async {
-        let permit = Arc::clone(&permits).acquire_owned().await;
-        (permit, listener.accept().await)
+    let tasks = TaskTracker::new();
+    let connections = Connections::new(server.capacity.connections);
+    let accept = async || {
+        let socket = listener.accept().await?;
+        io::Result::Ok((socket, connections.add().await))
     };
-    while let Some((permit, accepted)) = server.closing.run_until_cancelled(accept()).await {
-        match accepted {
-            Ok(stream) => {
-                let connection =
-                    serve_connection(Arc::clone(server), stream, tls.clone(), router.clone());
-                connections.spawn(async move {
-                    connection.await;
-                    drop(permit);
-                });
-            }
-            // Most likely the process is out of descriptors, until a connection ends.
-            Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
-        }
+    while let Some(accepted) = server.closing.run_until_cancelled(accept()).await {
+        // Most likely the process is out of descriptors, until a connection ends.
+        let Ok((socket, place)) = accepted else {
+            sleep(ACCEPT_RETRY_DELAY).await;
+            continue;
+        };
+        let replaced = place.replaced.clone();
+        let served = serve_connection(
+            Arc::clone(server),
+            socket,
+            place,
+            tls.clone(),
+            router.clone(),
+        );
+        tasks.spawn(replaced.run_until_cancelled_owned(served));
     }
-    connections.close();
-    connections
+    tasks.close();
+    tasks
 }
 
 /// Passes each request to `router`. An error here is the peer's doing, and ends only its connection.
 async fn serve_connection(
     server: Arc<Server>,
-    stream: impl Stream,
+    socket: Box<dyn Socket>,
+    place: Arc<Connection>,
     tls: Option<TlsAcceptor>,
     router: Router,
 ) -> Option<()> {
     let request_timeout = server.config().ok()?.serve.request_timeout;
+    let holds_up_others = || {
+        let caller = place.caller();
+        caller.is_some_and(|caller| server.memory.is_hogged_by(&caller))
+    };
+    let stream = Paced::new(socket, request_timeout, holds_up_others);
     let stream = match tls {
         Some(tls) => Either::Left(
             timeout(request_timeout, tls.accept(stream))
@@ -172,14 +184,17 @@ async fn serve_connection(
         None => Either::Right(stream),
     };
     let mut builder = hyper::server::conn::http1::Builder::new();
+    // With `writev`, hyper keeps an answer's own bytes until they are written, so they stay counted. Otherwise it copies.
     builder
         .timer(TokioTimer::new())
         .header_read_timeout(request_timeout)
-        .max_buf_size(MAX_HEAD_BYTES);
-    let mut connection = std::pin::pin!(builder.serve_connection(
-        TokioIo::new(stream),
-        service_fn(|request| router.clone().call(request))
-    ));
+        .max_buf_size(MAX_HEAD_BYTES)
+        .writev(true);
+    let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(Arc::clone(&place));
+        router.clone().call(request)
+    });
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
     if server
         .closing
         .run_until_cancelled(&mut connection)
@@ -198,7 +213,7 @@ impl Listener {
         match address {
             Address::Tcp(address) => {
                 let listener = TcpListener::bind(address).await?;
-                rustix::net::listen(&listener, MAX_CONNECTIONS as i32)?;
+                rustix::net::listen(&listener, BACKLOG.into())?;
                 listener
                     .local_addr()
                     .map(|address| (Self::Tcp(listener), Address::Tcp(address)))
@@ -219,21 +234,21 @@ impl Listener {
                 socket.bind(path)?;
                 fs::set_permissions(path, Permissions::from_mode(0o600))?;
                 Ok((
-                    Self::Unix(socket.listen(MAX_CONNECTIONS as u32)?, path.clone()),
+                    Self::Unix(socket.listen(BACKLOG.into())?, path.clone()),
                     address.clone(),
                 ))
             }
         }
     }
 
-    async fn accept(&self) -> io::Result<impl Stream + use<>> {
+    async fn accept(&self) -> io::Result<Box<dyn Socket>> {
         Ok(match self {
-            Self::Unix(listener, _) => Either::Left(listener.accept().await?.0),
+            Self::Unix(listener, _) => Box::new(listener.accept().await?.0),
             Self::Tcp(listener) => {
                 let (stream, _) = listener.accept().await?;
                 let _ = stream.set_nodelay(true);
                 let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, SEND_TIMEOUT_MS);
-                Either::Right(stream)
+                Box::new(stream)
             }
         })
     }

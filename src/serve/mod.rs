@@ -6,7 +6,8 @@
 //! `POST /dispatch` goes this way:
 //!
 //! 1. [`listen::serve`] accepts the connection, and hands each of its requests to [`http::router`].
-//! 2. `http/middleware.rs` checks the origin, authenticates the caller through `auth.rs`, and reads the body.
+//! 2. `http/middleware.rs` checks the origin, authenticates the caller through `auth.rs`, and has `http/body.rs` read
+//!    the body once the memory budget has room for it.
 //! 3. `http/dispatch.rs` parses the body into a `pipeline::Request`.
 //! 4. [`Server::call`], where the calls of all front ends meet, passes that to `pipeline::run_until`, which is
 //!    `pipeline::run` with a way to cancel it.
@@ -18,6 +19,7 @@
 //! [`Server::with_session`], or on the maintenance thread.
 
 mod auth;
+mod connections;
 mod event;
 #[cfg(feature = "redis")]
 pub mod fleet;
@@ -28,9 +30,10 @@ pub mod listen;
 pub mod log;
 mod maintenance;
 pub mod mcp;
+mod memory;
 mod search;
-mod search_limiter;
 mod server;
+mod slow_readers;
 mod start;
 mod telemetry;
 

@@ -7,33 +7,28 @@ use std::task::{Context, Poll};
 use indicatif::ProgressBar;
 use sandbox_runner::Runner;
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::info;
 
 #[cfg(feature = "redis")]
 use super::fleet::Redis;
-use super::log;
-use super::search_limiter::SearchLimiter;
 use super::telemetry::Telemetry;
+use super::{log, memory};
 use crate::admin::AdminSession;
+use crate::base::caller_limiter::{CallerLimiter, Permits};
+use crate::base::memory::{Budget, REQUEST_BYTES};
 use crate::base::sync::{offload, try_offload};
 use crate::config::Config;
 use crate::config::home::Home;
-use crate::config::serve::machine_memory;
 use crate::exec::{Definition, Host};
-use crate::pipeline::{self, Report, Request, Supervisor, Target};
+use crate::pipeline::memory::for_input;
+use crate::pipeline::{self, Capacity, Report, Request, Supervisor, Target};
 use crate::policy::access::{Caller, Credential};
 use crate::result::{CallResult, Code, Failure};
 use crate::search::Searcher;
 use crate::store::Database;
-
-/// The inputs of all calls in the pipeline together. A call outlives a caller who hangs up, until it is recorded, so
-/// the front ends' own bounds would not stop such calls from piling up behind a locked store.
-const MAX_BYTES_IN_FLIGHT: usize = 256 << 20;
-/// Each call counts for at least this much, which bounds their number.
-const MIN_BYTES_PER_CALL: usize = 32 << 10;
 
 pub struct Server {
     pub(super) supervisor: Supervisor,
@@ -45,14 +40,20 @@ pub struct Server {
     /// Goes up each time that the set of skills may have changed.
     pub(super) skills_generation: watch::Sender<u64>,
     pub(super) searcher: Searcher,
-    pub(super) search_limiter: SearchLimiter,
+    /// A search takes a thread, and with a model every core that it can get.
+    pub(super) search_limiter: CallerLimiter,
+    pub(super) capacity: Capacity,
+    pub(super) memory: Arc<Budget>,
     /// Once this is cancelled, the server takes no new work.
     pub(super) closing: CancellationToken,
     /// Cancels the calls that are still running.
     pub(super) abort: CancellationToken,
     calls: TaskTracker,
-    /// What is left of [`MAX_BYTES_IN_FLIGHT`].
-    room: Arc<Semaphore>,
+    /// A refusal outlives a caller who hangs up, until it is recorded. This keeps such refusals from piling up behind a
+    /// locked store. They reserve no memory, as the lack of it may be their cause.
+    refusals: CallerLimiter,
+    /// Bounds the threads of [`Self::with_session`].
+    sessions: CallerLimiter,
 }
 
 impl Server {
@@ -60,22 +61,22 @@ impl Server {
     pub(super) fn new() -> Result<Self, Failure> {
         let mut host = Host::new(Runner::new(), Home::find());
         let config = host.config()?;
-        let machine_memory = machine_memory();
-        host.runner =
-            Runner::new().with_budget(config.serve.pool_memory.unwrap_or(machine_memory / 4));
+        let capacity = Capacity::of_this_host(&config.serve);
+        sandbox_runner::release_large_buffers_when_freed();
+        host.runner = Runner::new().with_budget(
+            config
+                .serve
+                .pool_memory
+                .unwrap_or(capacity.machine_memory / 4),
+        );
 
         let telemetry = Arc::new(Telemetry::new(&config)?);
         let observer = Box::new({
             let telemetry = Arc::clone(&telemetry);
             move |report: &Report, skill: Option<&Definition>| telemetry.observe(report, skill)
         });
-        let supervisor = Supervisor::for_server(
-            host,
-            pipeline::ServerContext {
-                observer,
-                machine_memory,
-            },
-        );
+        let supervisor =
+            Supervisor::for_server(host, pipeline::ServerContext { observer, capacity })?;
         let database = supervisor.required_store()?.database();
         database.check()?;
         check_features(&config)?;
@@ -87,11 +88,14 @@ impl Server {
             telemetry,
             skills_generation: Default::default(),
             searcher: Searcher::new(ProgressBar::hidden()),
-            search_limiter: SearchLimiter::default(),
+            search_limiter: CallerLimiter::new(8, 4),
+            capacity,
+            memory: Budget::new(capacity.request_memory),
             closing: CancellationToken::new(),
             abort: CancellationToken::new(),
             calls: TaskTracker::new(),
-            room: Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT)),
+            refusals: CallerLimiter::new(256, 32),
+            sessions: CallerLimiter::new(128, 16),
         })
     }
 
@@ -99,41 +103,56 @@ impl Server {
     pub(super) async fn call(
         self: &Arc<Self>,
         name: String,
-        request: Request,
+        mut request: Request,
         cancel: &CancellationToken,
     ) -> CallResult {
-        let mut result = self.run(Target::name(name), request, cancel).await;
+        let target = match self.reserve_memory(&mut request).await {
+            Ok(()) => Target::name(name),
+            Err(refusal) => Target::Refused(None, refusal),
+        };
+        let mut result = self.run(target, request, cancel, None).await;
         result.error = result.error.map(with_server_suggestion);
         result
     }
 
+    /// A request over HTTP has its memory already, from before its body was read.
+    async fn reserve_memory(&self, request: &mut Request) -> Result<(), Failure> {
+        if request.memory.is_counted() {
+            return Ok(());
+        }
+        request.memory = self.memory.open(match &request.credential {
+            Credential::Known(caller) => &caller.name,
+            _ => "",
+        });
+        let bytes = REQUEST_BYTES + for_input(request.input.len());
+        memory::admit(&request.memory, bytes, &self.config()?.serve).await
+    }
+
     /// Records a call that its front end has refused, and returns its result.
     pub(super) async fn refuse(self: &Arc<Self>, caller: Caller, refusal: Failure) -> CallResult {
+        let permits = self.refusals.acquire(&caller.name).await;
         let request = Request {
             credential: Credential::Known(caller),
             ..Request::default()
         };
-        self.run(Target::Refused(None, refusal), request, &self.abort)
-            .await
+        self.run(
+            Target::Refused(None, refusal),
+            request,
+            &self.abort,
+            Some(permits),
+        )
+        .await
     }
 
-    /// Takes a call through the pipeline, once there is room for it. From then on it goes to its end, even if this
-    /// future is dropped.
+    /// Takes a call through the pipeline. It goes to its end even if this future is dropped, and keeps `held` until
+    /// then.
     async fn run(
         self: &Arc<Self>,
         target: Target,
         request: Request,
         cancel: &CancellationToken,
+        held: Option<Permits>,
     ) -> CallResult {
-        let bytes = request
-            .input
-            .len()
-            .clamp(MIN_BYTES_PER_CALL, MAX_BYTES_IN_FLIGHT);
-        let room = Arc::clone(&self.room)
-            .acquire_many_owned(bytes as u32)
-            .await;
-        let room = room.expect("the semaphore is never closed");
-
         let server = Arc::clone(self);
         let cancel = cancel.child_token();
         let _cancel_on_drop = cancel.clone().drop_guard();
@@ -147,7 +166,7 @@ impl Server {
             let cancelled =
                 async { _ = cancel.run_until_cancelled(server.abort.cancelled()).await };
             let result = pipeline::run_until(&server.supervisor, target, &request, cancelled).await;
-            drop(room);
+            drop(held);
             result
         });
         SpawnOnDrop(Some(Box::pin(call))).await
@@ -160,7 +179,12 @@ impl Server {
         work: impl FnOnce(&AdminSession) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let server = Arc::clone(self);
-        let joined = try_offload(move || work(&server.session(caller))).await;
+        let permits = self.sessions.acquire(&caller.name).await;
+        let joined = try_offload(move || {
+            let _permits = permits;
+            work(&server.session(caller))
+        })
+        .await;
         joined.map_err(|error| Code::INTERNAL.because(error.to_string()))?
     }
 

@@ -1,5 +1,9 @@
 //! A server under load, and at its end.
 
+mod cores;
+mod memory;
+mod shares;
+
 use std::fs;
 use std::net::TcpStream;
 
@@ -10,6 +14,8 @@ use serde_json::json;
 use crate::support::http::{Connection, Served};
 use crate::support::registry::each;
 use crate::support::{Fixture, assert_holds, eventually};
+pub use memory::peak;
+pub use shares::serve_with_descriptors;
 
 /// A script that answers once the test has removed `shared/runs.shut`.
 const WAITS: &str = "echo >>$RUNS; while test -e $RUNS.shut; do sleep 0.02; done; echo 1";
@@ -34,6 +40,18 @@ fn begin(server: &Served, id: &str, headers: &[&str]) -> Connection {
     let mut connection = server.connect();
     connection.send(&server.dispatch(id, json!({}), headers));
     connection
+}
+
+/// How many calls are running, and how many waiting.
+fn in_progress(server: &Served) -> [usize; 2] {
+    let metrics = server.get("/metrics", &[]).text;
+    ["running", "waiting"].map(|state| {
+        let label = format!("{{state=\"{state}\"}} ");
+        let mut lines = metrics.lines();
+        lines
+            .find_map(|line| line.split_once(&label)?.1.parse().ok())
+            .unwrap()
+    })
 }
 
 fn signal(server: &Served, signal: Signal) {

@@ -1,5 +1,7 @@
 //! Many calls of every kind. `SOAK_CALLS` says how many; docs/performance.md has a long run.
 
+mod neighbours;
+
 use std::collections::BTreeMap;
 use std::fs;
 

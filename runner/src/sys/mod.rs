@@ -1,5 +1,6 @@
 //! All of the project's `unsafe`: the few kernel calls that no crate wraps safely.
 
+mod allocator;
 // Not re-exported: the hook calls the spawner, which itself uses the wrappers below.
 pub mod entry;
 mod errno;
@@ -7,6 +8,7 @@ mod kernel;
 mod process;
 mod seccomp;
 
+pub use allocator::release_large_buffers_when_freed;
 pub use kernel::{
     MountAttributes, bring_up_loopback, create_file, keep_capabilities, landlock_version,
     same_memory, set_mount_attributes,

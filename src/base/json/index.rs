@@ -54,16 +54,16 @@ impl Index {
         (index, repeated)
     }
 
-    /// The bytes of memory that this holds.
-    pub fn size(&self) -> usize {
-        let keys = self.sorted_keys.values().map(|keys| size_of_val(&**keys));
-        self.text.capacity() + self.spans.capacity() * size_of::<Span>() + keys.sum::<usize>()
-    }
-
     fn repeated(&self, sorted: &[NodeId]) -> Option<NodeId> {
         let mut pairs = sorted.windows(2);
         let pair = pairs.find(|pair| self.text_of(pair[0]) == self.text_of(pair[1]))?;
         Some(pair[1])
+    }
+
+    /// The bytes that this holds besides the text.
+    pub fn size(&self) -> usize {
+        let sorted = self.sorted_keys.values().map(|keys| size_of_val(&**keys));
+        self.spans.capacity() * size_of::<Span>() + sorted.sum::<usize>()
     }
 
     pub fn text_of(&self, node: NodeId) -> &str {

@@ -71,6 +71,10 @@ pub async fn run(
     let (started, mut protection) = interrupt
         .guard(start(program, attempt, &egress, state.as_ref(), timeout))
         .await?;
+    let footprint = attempt.footprint;
+    footprint
+        .activity
+        .program_started(started.running.processes());
     observed.start_kinds.push(started.running.start_kind);
     if let Some(ending) = &started.running.failed_prestart {
         observed.warnings.push(prestart_warning(ending, skill));
@@ -78,6 +82,7 @@ pub async fn run(
 
     let deadline = shorter_timeout.map(|timeout| Instant::now() + timeout);
     let (ended, nested) = exchange(started, attempt, &mut egress, deadline).await;
+    footprint.activity.work_begins(Instant::now().into());
     observed.warnings.extend(protection.take_back().await);
     let mut finished = match ended {
         Ok(ended) => ended,
@@ -103,6 +108,7 @@ pub async fn run(
         captured: Captured { stdout, stderr },
         ..
     } = finished;
+    footprint.make_room_for_stdout(stdout.len()).await;
     let stdout = match stdout.read() {
         Ok(stdout) => stdout,
         Err(error) => {

@@ -47,6 +47,7 @@ pub async fn collect(
         scan.walk(Path::new(view::CWD), "")?;
     }
     scan.check_size(stdout, attempt.has_out_folder)?;
+    attempt.footprint.make_room_for_files(scan.bytes).await;
     let Scan {
         files, left_out, ..
     } = scan;

@@ -3,9 +3,9 @@
 
 use nix::sys::signal::Signal;
 use sandbox_runner::{Action, Ending, Error, Outcome, Resource, StartError};
-use serde_json::Value;
 
 use super::hints;
+use crate::base::json::{JsonRef, Kind};
 use crate::base::limits::{Limit, Limits};
 use crate::base::text;
 use crate::base::units::Unit;
@@ -17,6 +17,8 @@ use crate::result::{Code, Denied, Failure, Level, Source};
 
 /// The most bytes kept of a skill's message or suggestion.
 const MAX_MESSAGE_BYTES: usize = 4096;
+/// A skill's `details` with more values and keys than this are kept as their JSON text, as their tree would be large.
+const MAX_DETAILS_NODES: usize = 5000;
 /// How many bytes from the end of a program's output are used as its error message.
 const MAX_TAIL_BYTES: usize = 1024;
 
@@ -31,7 +33,10 @@ pub fn judge(
     let manifest = &skill.source.manifest;
     let limits = &skill.granted.limits;
     if let Ending::Exited(exit) = outcome.ending {
-        let reported = || reported_error(&skill.parse_output(&stdout()).ok()?["error"], manifest);
+        let reported = || {
+            let output = skill.parse_output(&stdout()).ok()?;
+            reported_error(output.root().get("error")?, manifest)
+        };
         let failure = match manifest.exit_codes.outcome(exit) {
             Some(ExitOutcome::Success) => return Ok(exit),
             Some(ExitOutcome::Failure(code)) => {
@@ -239,29 +244,32 @@ pub fn flag_for(denied: &[String]) -> &'static str {
 }
 
 /// Parses the error object that a skill printed. Only `code` is required.
-fn reported_error(error: &Value, manifest: &Manifest) -> Option<Failure> {
-    let code = match &error["code"] {
-        Value::Number(number) => number.as_str(),
-        code => code.as_str()?,
-    };
-    if !is_error_code(code) {
+fn reported_error(error: JsonRef, manifest: &Manifest) -> Option<Failure> {
+    let code = error.get("code")?;
+    if !matches!(code.kind(), Kind::Number | Kind::String) || !is_error_code(&code.text()) {
         return None;
     }
-    let default_level = if error["retryable"] == true {
+    let code = code.text();
+    let default_level = if error.get("retryable").and_then(JsonRef::as_bool) == Some(true) {
         Level::Transient
     } else {
         Level::Recoverable
     };
-    let message = error["message"].as_str().unwrap_or(code);
-    let mut failure = skill_failure(code, default_level, message, manifest);
-    if let Some(suggestion) = error["suggestion"].as_str() {
-        failure.suggestion = Some(text::shorten(suggestion, MAX_MESSAGE_BYTES).into());
+    let string = |key| error.get(key).and_then(JsonRef::as_str);
+    let message = string("message");
+    let message = message.as_deref().unwrap_or(&code);
+    let mut failure = skill_failure(&code, default_level, message, manifest);
+    if let Some(suggestion) = string("suggestion") {
+        failure.suggestion = Some(text::shorten(&suggestion, MAX_MESSAGE_BYTES).into());
     }
-    failure.details = error
-        .get("details")
-        .filter(|details| !details.is_null())
-        .cloned()
-        .map(Box::new);
+    let details = error.get("details").filter(|details| !details.is_null());
+    failure.details = details.map(|details| {
+        Box::new(if details.descendants().len() > MAX_DETAILS_NODES {
+            details.as_text().into()
+        } else {
+            details.to_value()
+        })
+    });
     Some(failure)
 }
 

@@ -135,13 +135,13 @@ impl Subscription {
     }
 
     /// The events since the last time, each with its id. If there are none, it waits up to [`BLOCK_MS`] for one.
-    pub async fn next(&mut self) -> Result<Vec<(String, Event)>, Failure> {
+    pub async fn next(&mut self, batch: u32) -> Result<Vec<(String, Event)>, Failure> {
         let read: Option<StreamReadReply> = self
             .redis
             .query(
                 cmd("XREAD")
                     .arg("COUNT")
-                    .arg(MAX_BATCH)
+                    .arg(batch)
                     .arg("BLOCK")
                     .arg(BLOCK_MS)
                     .arg(&["STREAMS", STREAM, &self.last_id]),

@@ -7,7 +7,9 @@ use hyper::HeaderMap;
 
 use super::response::result_response;
 use super::state::State;
+use crate::base::memory::Reservation;
 use crate::base::sync::offload_if_large;
+use crate::pipeline::memory::result_length;
 use crate::pipeline::{self, Request};
 use crate::policy::access::{Caller, Credential};
 use crate::result::Failure;
@@ -15,6 +17,7 @@ use crate::result::Failure;
 pub async fn dispatch(
     app: State,
     Extension(caller): Extension<Caller>,
+    Extension(memory): Extension<Reservation>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
@@ -23,13 +26,14 @@ pub async fn dispatch(
         Ok((name, request)) => {
             let request = Request {
                 credential: Credential::Known(caller),
+                memory,
                 ..request
             };
             server.call(name, request, &server.abort).await
         }
         Err(refusal) => server.refuse(caller, refusal).await,
     };
-    result_response(&result)
+    offload_if_large(result_length(&result), move || result_response(&result)).await
 }
 
 /// The skill's name, and a request that still needs its credential.

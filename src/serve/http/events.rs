@@ -25,7 +25,9 @@ use crate::serve::fleet::Subscription;
 use crate::serve::server::Server;
 use crate::store::{Cursor, Database, Filter, Kind};
 
-const MAX_BATCH: u32 = 1000;
+const MAX_CALLS: u32 = 1000;
+/// A stream reads this many events at a time, and no more until its client has taken them.
+const MAX_BATCH: u32 = 32;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A comment is sent after this long without an event, so that no proxy closes the stream.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -56,7 +58,7 @@ pub async fn calls(
     let filter = Filter {
         skill: skill_id,
         kind: Some(Kind::Call),
-        limit: Some(limit.unwrap_or(100).min(MAX_BATCH)),
+        limit: Some(limit.unwrap_or(100).min(MAX_CALLS)),
         caller: (!caller.is_admin()).then(|| caller.name.clone()),
         ..Filter::default()
     };
@@ -117,11 +119,14 @@ async fn next_chunk(
                 json::to_string(&event)
             ))
         };
+        let is_behind = events.len() >= MAX_BATCH as usize;
         let lines = String::from_iter(events.into_iter().filter_map(line));
         if !lines.is_empty() {
             return Ok(lines);
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
+        if !is_behind {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
     }
     Ok(COMMENT.into())
 }
@@ -148,7 +153,7 @@ impl Feed {
     async fn next(&mut self, server: &Arc<Server>) -> Result<Vec<(String, Event)>, Failure> {
         match self {
             #[cfg(feature = "redis")]
-            Self::Redis(subscription) => subscription.next().await,
+            Self::Redis(subscription) => subscription.next(MAX_BATCH).await,
             Self::Database(cursor) => {
                 let start = cursor.clone();
                 let read = server.with_session(Caller::ourselves(), move |session| {

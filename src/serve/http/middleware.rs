@@ -1,33 +1,28 @@
-//! The checks that come before a request's handler: its origin, its token, and the bounds on its body.
+//! The checks that come before a request's handler: its origin, its token, and its caller's share of connections and memory.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Body;
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use http_body_util::BodyExt;
-use hyper::body::Body as _;
+use hyper::Method;
 use hyper::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, HOST, HeaderMap, HeaderValue, ORIGIN,
+    CACHE_CONTROL, CONNECTION, CONTENT_SECURITY_POLICY, HOST, HeaderMap, HeaderValue, ORIGIN,
     X_CONTENT_TYPE_OPTIONS,
 };
 use hyper::http::uri::Authority;
-use tokio::sync::OwnedSemaphorePermit;
 
+use super::body;
 use super::response::{ErrorResponse, result_response};
-use super::state::{AppState, State};
+use super::state::State;
 use crate::base::sync::lock;
-use crate::base::units::{Rate, Unit};
+use crate::base::units::Rate;
 use crate::pipeline::Authenticated;
-use crate::result::{Code, Failure};
+use crate::result::Code;
+use crate::serve::connections::Connection;
 
-/// The largest input, and some more for the JSON around it.
-pub const MAX_BODY_BYTES: usize = crate::pipeline::Request::MAX_INPUT + (64 << 10);
-/// For the bodies of all requests that are being served.
-pub const MAX_TOTAL_BODY_BYTES: usize = 8 * MAX_BODY_BYTES;
 /// Above this rate, an unauthenticated request is refused without a record. Otherwise anybody could push the real
 /// records out of the audit log.
 const UNAUTHENTICATED_RECORD_RATE: Rate = Rate {
@@ -100,10 +95,13 @@ fn is_ours(headers: &HeaderMap, listed: &[String]) -> bool {
     (cannot_be_rebound || is_listed(&host)) && headers.get_all(ORIGIN).iter().all(is_our_origin)
 }
 
-/// Authenticates the request, and only then reads its body. The handler finds the `Caller` among the request's
-/// extensions, and the whole body in memory.
+/// Authenticates the request, and only then reads its body. The handler finds the `Caller` and the `Reservation` of
+/// memory among the request's extensions, and the whole body in memory.
 pub async fn authenticate_and_buffer(app: State, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
+    // It is taken out, because a call can keep its request's extensions after the connection has closed.
+    let connection = head.extensions.remove::<Arc<Connection>>();
+    let connection = connection.expect("the listener gives each request its connection");
     let Authenticated { caller, outcome } = app.auth.authenticate(&app.server, &head.headers).await;
     if let Err(failure) = outcome {
         let is_recorded = lock(&app.unauthenticated_records)
@@ -115,57 +113,30 @@ pub async fn authenticate_and_buffer(app: State, request: Request, next: Next) -
             ErrorResponse(failure).into_response()
         };
     }
-    match buffer_body(&app, body).await {
-        Err(failure) => result_response(&app.server.refuse(caller, failure).await),
-        Ok((body, permits)) => {
-            // A call over MCP goes on after its response's head is sent. It keeps the extensions, and so the permits.
-            let permits = Arc::new(permits);
-            head.extensions.insert(Arc::clone(&permits));
+    let in_use = match connection.begin_request(&caller.name) {
+        Ok(in_use) => in_use,
+        Err(failure) => {
+            let mut response = result_response(&app.server.refuse(caller, failure).await);
+            let close = HeaderValue::from_static("close");
+            response.headers_mut().insert(CONNECTION, close);
+            return response;
+        }
+    };
+    let memory = app.server.memory.open(&caller.name);
+    // A call over MCP goes on after its response's head is sent.
+    let awaits_call = head.method == Method::POST;
+    let response = match body::read(&app.server, &memory, body).await {
+        Err(failure) => {
+            memory.shrink_to(0);
+            result_response(&app.server.refuse(caller, failure).await)
+        }
+        Ok(body) => {
+            head.extensions.insert(memory.clone());
             head.extensions.insert(caller);
             next.run(Request::from_parts(head, body.into())).await
         }
-    }
-}
-
-/// Reads the whole body. Returns it with the permits that it takes from the server's budget.
-async fn buffer_body(
-    app: &AppState,
-    mut body: Body,
-) -> Result<(Vec<u8>, Vec<OwnedSemaphorePermit>), Failure> {
-    let too_large = || {
-        Code::REQUEST_TOO_LARGE.because(format!(
-            "an input can have {} at most",
-            Unit::Size.show(crate::pipeline::Request::MAX_INPUT as u64)
-        ))
     };
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(too_large());
-    }
-    let read_all = async {
-        let mut bytes = Vec::new();
-        let mut permits = Vec::new();
-        while let Some(frame) = body.frame().await {
-            let frame =
-                frame.map_err(|_| Code::BAD_REQUEST.because("the request's body broke off"))?;
-            let before = bytes.len();
-            bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-            if bytes.len() > MAX_BODY_BYTES {
-                return Err(too_large());
-            }
-            let new_kib = (bytes.len() >> 10) - (before >> 10);
-            if new_kib > 0 {
-                let taken = Arc::clone(&app.body_budget).try_acquire_many_owned(new_kib as u32);
-                permits.push(taken.map_err(|_| {
-                    Code::BUSY.because("the server has no room for another large request")
-                })?);
-            }
-        }
-        Ok((bytes, permits))
-    };
-    let request_timeout = app.server.config()?.serve.request_timeout;
-    tokio::time::timeout(request_timeout, read_all)
-        .await
-        .map_err(|_| Code::BAD_REQUEST.because("the request's body came too slowly"))?
+    body::counted(response, memory, in_use, awaits_call)
 }
 
 #[cfg(test)]

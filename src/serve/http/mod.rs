@@ -7,6 +7,7 @@
 //!
 //! To add a route, write its handler and add it to that table, which also makes the OpenAPI document.
 
+mod body;
 mod catalog;
 mod dispatch;
 mod events;

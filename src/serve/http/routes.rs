@@ -7,12 +7,11 @@ use axum::routing::{MethodRouter, any, get, post};
 use axum::{Extension, Router};
 use hyper::header::CONTENT_TYPE;
 use schemars::SchemaGenerator;
-use tokio::sync::Semaphore;
 
 use super::response::{ErrorResponse, json_response};
 use super::route::{ResponseBody, Route};
 use super::state::AppState;
-use super::{catalog, dispatch, events, middleware, monitoring, openapi};
+use super::{body, catalog, dispatch, events, middleware, monitoring, openapi};
 use crate::admin::catalog::{Details, Listing};
 use crate::pipeline::dispatch::Dispatch;
 use crate::result::{CallResult, Code};
@@ -193,10 +192,9 @@ pub fn router(server: &Arc<Server>, auth: Auth, checks_host: bool, tool_mode: To
         server: Arc::clone(server),
         auth,
         checks_host,
-        body_budget: Arc::new(Semaphore::new(middleware::MAX_TOTAL_BODY_BYTES >> 10)),
         unauthenticated_records: Mutex::default(),
     });
-    let mcp = Arc::new(Sessions::new(server, tool_mode, middleware::MAX_BODY_BYTES));
+    let mcp = Arc::new(Sessions::new(server, tool_mode, body::MAX_BODY_BYTES));
     let mut private = Router::new().route(
         "/mcp",
         any(async move |Extension(caller), request| mcp.handle(caller, request).await),

@@ -2,8 +2,6 @@
 
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::Semaphore;
-
 use crate::base::rate_limiter::RateLimiter;
 use crate::serve::auth::Auth;
 use crate::serve::server::Server;
@@ -15,8 +13,6 @@ pub struct AppState {
     pub auth: Auth,
     /// Whether `Host` and `Origin` are checked. A browser can be led to a port, but not to a socket file.
     pub checks_host: bool,
-    /// A request holds one permit for each KiB of its body while it is served.
-    pub body_budget: Arc<Semaphore>,
     /// Limits how fast unauthenticated requests add to the audit log.
     pub unauthenticated_records: Mutex<RateLimiter>,
 }

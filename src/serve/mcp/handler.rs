@@ -18,17 +18,20 @@ use uuid::Uuid;
 
 use super::confirm::{self, Answer};
 use super::message::Arguments;
-use super::{search_tools, tools};
+use super::{answer_memory, search_tools, tools};
 use crate::admin::AdminSession;
 use crate::admin::catalog::Listing;
+use crate::base::memory::Reservation;
 use crate::base::sync::offload_if_large;
 use crate::base::text;
 use crate::pipeline::Request;
 use crate::pipeline::dispatch::trace_parent;
+use crate::pipeline::memory::result_length;
 use crate::policy::access::{Caller, Credential};
 use crate::registry::card::Card;
 use crate::registry::tool;
 use crate::result::{CallResult, Code, Failure};
+use crate::serve::memory::LISTING_BYTES;
 use crate::serve::server::Server;
 
 /// How many tools or resources one response lists.
@@ -92,6 +95,7 @@ impl Handler {
     ) -> Result<(Vec<T>, Option<String>), ErrorData> {
         let after = page.and_then(|page| page.cursor).unwrap_or_default();
         let caller = self.caller(context).await?;
+        memory(context).grow_for_request(LISTING_BYTES).await;
         let listed = self.server.with_session(caller, move |session| {
             let mut rest = session.list(false)?;
             rest.retain(|listing| listing.skill_id > after);
@@ -225,6 +229,7 @@ impl ServerHandler for Handler {
                 .is_some_and(|value| value.eq_ignore_ascii_case("true")),
             parent,
             input: input.clone(),
+            memory: memory(&context),
             ..Request::default()
         };
         let mut result = self.call_skill(&id, request.clone(), &context).await;
@@ -242,6 +247,8 @@ impl ServerHandler for Handler {
                 .error
                 .map(|failure| failure.suggest(format!("Use {}.", search_tools::SEARCH)));
         }
+        let is_in_session = http_header(&context, "mcp-session-id").is_some();
+        answer_memory::reserve(&memory(&context), &result, is_in_session).await;
         Ok(tool_result(result, card).await.into())
     }
 
@@ -357,6 +364,11 @@ fn http_header<'a>(context: &'a Context, name: &str) -> Option<&'a str> {
         .ok()
 }
 
+/// What the request holds of the server's memory budget. Over stdio that is nothing yet, and a call reserves its own.
+fn memory(context: &Context) -> Reservation {
+    extension(context, "memory").unwrap_or_default()
+}
+
 /// The caller's trace id and span id, from the request's `_meta` or else from its HTTP header.
 fn parent_span(context: &Context) -> Option<(String, String)> {
     let in_meta = context
@@ -371,7 +383,8 @@ fn parent_span(context: &Context) -> Option<(String, String)> {
 /// Converting a result reads and encodes its files, so large ones are done off the async threads.
 async fn tool_result(result: CallResult, card: Option<Card>) -> CallToolResult {
     let bytes: u64 = result.files.iter().map(|file| file.size).sum();
-    offload_if_large(bytes as usize, move || tools::result(result, card.as_ref())).await
+    let bytes = bytes as usize + result_length(&result);
+    offload_if_large(bytes, move || tools::result(result, card.as_ref())).await
 }
 
 fn unknown_tool(name: &str) -> ErrorData {

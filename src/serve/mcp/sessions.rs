@@ -1,6 +1,7 @@
 //! MCP over HTTP. Protocol revisions before 2026-07-28 have sessions, and only the caller who began one may use it.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use axum::body::Body;
@@ -11,6 +12,7 @@ use rmcp::transport::streamable_http_server::session::local::LocalSessionManager
 use rmcp::transport::streamable_http_server::session::{SessionId, SessionManager};
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 
+use super::answer_memory::RESUME_TIME;
 use super::handler::{Handler, ToolMode};
 use super::message::{Message, Outline, PARSE_ERROR};
 use crate::base::sync::{lock, offload_if_large};
@@ -31,7 +33,9 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(server: &Arc<Server>, tool_mode: ToolMode, max_body: usize) -> Self {
         let server = Arc::clone(server);
-        let manager = Arc::<LocalSessionManager>::default();
+        let mut manager = LocalSessionManager::default();
+        manager.session_config.completed_cache_ttl = RESUME_TIME;
+        let manager = Arc::new(manager);
         // The middleware has checked Host and Origin, as it does for every route.
         let config = StreamableHttpServerConfig::default()
             .disable_allowed_hosts()
@@ -110,11 +114,21 @@ impl Sessions {
         let evicted = if callers.len() >= MAX_SESSIONS_PER_CALLER {
             Some(callers[0])
         } else {
-            (owners.len() >= MAX_SESSIONS).then_some(0)
+            (owners.len() >= MAX_SESSIONS).then(|| oldest_of_largest_owner(&owners))
         };
         owners.push_back((session, caller.name));
         owners.remove(evicted?).map(|(id, _)| id)
     }
+}
+
+/// The least recently used session of the caller who has the most.
+fn oldest_of_largest_owner(owners: &VecDeque<(SessionId, String)>) -> usize {
+    let mut counts = HashMap::<&str, usize>::new();
+    for (_, owner) in owners {
+        *counts.entry(owner).or_default() += 1;
+    }
+    let oldest = (0..owners.len()).min_by_key(|index| Reverse(counts[&*owners[*index].1]));
+    oldest.unwrap_or_default()
 }
 
 fn session_id(headers: &HeaderMap) -> Option<SessionId> {

@@ -88,7 +88,8 @@ pub fn unwrap_input(arguments: Arguments) -> Bytes {
 pub fn result(result: CallResult, card: Option<&Card>) -> CallToolResult {
     let text = match &result.payload {
         Some(payload) if card.is_some_and(|card| card.text_output) => {
-            payload["text"].as_str().unwrap_or_default().into()
+            let text = payload.root().get("text");
+            text.map(|text| text.text()).unwrap_or_default()
         }
         Some(payload) => payload.root().text(),
         None => error_text(&result),
@@ -107,9 +108,9 @@ pub fn result(result: CallResult, card: Option<&Card>) -> CallToolResult {
     if is_structured {
         answer.structured_content = result
             .payload
-            .as_deref()
+            .as_ref()
             .filter(|payload| payload.is_object())
-            .cloned();
+            .map(|payload| payload.root().to_value());
     }
     let meta = CallResult {
         payload: None,

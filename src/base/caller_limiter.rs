@@ -1,33 +1,32 @@
-//! The limit on concurrent searches.
+//! A limit on concurrent work of one kind, of which one caller gets only a part.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::base::sync::lock;
+use super::sync::lock;
 
-/// A search takes a thread, and with a model every core that it can get.
-const MAX_SEARCHES: usize = 8;
-const MAX_SEARCHES_PER_CALLER: usize = MAX_SEARCHES / 2;
-
-pub struct SearchLimiter {
+pub struct CallerLimiter {
     total: Arc<Semaphore>,
+    per_caller: usize,
     by_caller: Mutex<HashMap<String, Weak<Semaphore>>>,
 }
 
-impl Default for SearchLimiter {
-    fn default() -> Self {
+/// The work may go on until this is dropped.
+pub type Permits = [Option<OwnedSemaphorePermit>; 2];
+
+impl CallerLimiter {
+    pub fn new(total: usize, per_caller: usize) -> Self {
         Self {
-            total: Arc::new(Semaphore::new(MAX_SEARCHES)),
+            total: Arc::new(Semaphore::new(total)),
+            per_caller,
             by_caller: Mutex::default(),
         }
     }
-}
 
-impl SearchLimiter {
     /// Waits for one of the caller's permits, and then for one of the server's. Neither semaphore is ever closed.
-    pub async fn acquire(&self, caller: &str) -> [Option<OwnedSemaphorePermit>; 2] {
+    pub async fn acquire(&self, caller: &str) -> Permits {
         let callers = self.semaphore_of(caller).acquire_owned().await.ok();
         let servers = Arc::clone(&self.total).acquire_owned().await.ok();
         [callers, servers]
@@ -35,11 +34,11 @@ impl SearchLimiter {
 
     fn semaphore_of(&self, caller: &str) -> Arc<Semaphore> {
         let mut by_caller = lock(&self.by_caller);
-        by_caller.retain(|_, semaphore| semaphore.strong_count() > 0);
         if let Some(semaphore) = by_caller.get(caller).and_then(Weak::upgrade) {
             return semaphore;
         }
-        let semaphore = Arc::new(Semaphore::new(MAX_SEARCHES_PER_CALLER));
+        by_caller.retain(|_, semaphore| semaphore.strong_count() > 0);
+        let semaphore = Arc::new(Semaphore::new(self.per_caller));
         by_caller.insert(caller.into(), Arc::downgrade(&semaphore));
         semaphore
     }
@@ -53,7 +52,7 @@ mod tests {
 
     #[test]
     fn one_caller_cannot_take_every_permit() {
-        let limiter = SearchLimiter::default();
+        let limiter = CallerLimiter::new(8, 4);
         let fill = |caller| {
             Vec::from_iter(std::iter::from_fn(|| {
                 limiter.acquire(caller).now_or_never()
