@@ -155,8 +155,8 @@ impl Pool {
     /// Starts a program for a later call, if the budget has room for all the memory that the
     /// program may use. Its limits apply from now, except for its timeout. It is given only to a
     /// call that equals `call`, apart from its stdin and from having more files. Errors are ignored:
-    /// the later call meets them again and reports them.
-    pub async fn prestart(&self, call: impl FnOnce(&str) -> Call) {
+    /// the later call meets them again and reports them. If `call` gives `None`, nothing is started.
+    pub async fn prestart(&self, call: impl FnOnce(&str) -> Option<Call>) {
         let can_wait = self.spec.devices.is_empty()
             && !self.spec.view.takes_inputs()
             && !self.misbehaved.load(Ordering::Relaxed);
@@ -174,7 +174,9 @@ impl Pool {
             return;
         };
         let root = ready.root().to_owned();
-        let call = call(ready.root());
+        let Some(call) = call(ready.root()) else {
+            return;
+        };
         if let Ok((running, pipes)) = ready.start(&self.spec, &call, &[], &[], true).await {
             let prestarted = Prestarted {
                 running,

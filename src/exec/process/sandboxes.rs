@@ -1,11 +1,13 @@
 //! A program's sandboxes. What is protected in its granted folders can change between calls, and the sandboxes that were
 //! built before such a change must serve no later call.
 
+use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use sandbox_runner::{
-    Call, CallOptions, Error, Pipes, Pool, Runner, Running, Slot, Spec, StartError, View,
+    Call, CallOptions, Error, Pipes, Pool, Runner, Running, Slot, Spec, StartError, StartKind, View,
 };
 
 use super::verdict;
@@ -21,16 +23,26 @@ pub struct Sandboxes {
     spec: Spec,
     search: Arc<Search>,
     state_folder: Option<PathBuf>,
-    /// The pool of the latest call, and its view.
-    latest: Mutex<Option<(Arc<Pool>, View)>>,
+    /// The pool of the latest call.
+    latest: Mutex<Option<Arc<ViewPool>>>,
+}
+
+/// The sandboxes that have one view.
+struct ViewPool {
+    pool: Pool,
+    view: View,
+    /// One for each prestarted program that can write to a folder, oldest first. They are declared after the pool, so
+    /// that the programs are ended first.
+    waiting: Mutex<VecDeque<TakeBack>>,
 }
 
 /// What a call that has started must still do for its sandbox.
 pub struct Protection {
-    pool: Arc<Pool>,
+    pool: Arc<ViewPool>,
     marks: Arc<Marks>,
     is_mounted: bool,
-    take_back: Option<TakeBack>,
+    /// The call's own comes last, after those of programs that were prestarted.
+    take_backs: Vec<TakeBack>,
 }
 
 impl Sandboxes {
@@ -47,9 +59,9 @@ impl Sandboxes {
     /// Starts building a sandbox for a call that is about to come. That call reports any error.
     pub fn warm(&self) {
         if !self.search.has_work() {
-            self.pool(&Marks::default()).warm();
+            self.pool(&Marks::default()).pool.warm();
         } else if let Ok(marks) = Marks::find(&self.search, &[]) {
-            self.pool(&marks).warm();
+            self.pool(&marks).pool.warm();
         }
     }
 
@@ -72,29 +84,30 @@ impl Sandboxes {
         let call = |root: &str| {
             let call = call(root)?;
             is_mounted = root.is_empty();
-            if take_back.is_none() && marks.can_write() {
-                let state_folder = self.state_folder.as_deref();
-                let prepare = || {
-                    TakeBack::prepare(
-                        Arc::clone(&self.search),
-                        Arc::clone(&marks),
-                        is_mounted,
-                        call.timeout,
-                        state_folder,
-                    )
-                };
-                if let Err(failure) = take_back.insert(block(prepare)) {
-                    return Err(Error::Program(StartError::Other(failure.message.clone())));
-                }
+            if take_back.is_none()
+                && marks.can_write()
+                && let Err(failure) =
+                    take_back.insert(self.prepare(&marks, is_mounted, call.timeout))
+            {
+                return Err(Error::Program(StartError::Other(failure.message.clone())));
             }
             Ok(call)
         };
-        let started = pool.start(options, call).await;
+        let waiting = lock(&pool.waiting).len();
+        let started = pool.pool.start(options, call).await;
         let take_back = take_back.transpose()?;
         let (running, pipes) = started.map_err(|error| match error {
             Error::TooWeak { best, .. } if best >= self.spec.min_level => marks.refusal(best),
             error => verdict::from_runner_error(error),
         })?;
+        // A call that got no prestarted program shows that those which were waiting have all gone.
+        let ended = if running.start_kind == StartKind::Prestarted {
+            1
+        } else {
+            waiting
+        };
+        let mut take_backs = pool.take_waiting(ended);
+        take_backs.extend(take_back);
         Ok((
             running,
             pipes,
@@ -102,30 +115,53 @@ impl Sandboxes {
                 pool,
                 marks,
                 is_mounted,
-                take_back,
+                take_backs,
             },
         ))
     }
 
-    /// Like [`Pool::prestart`]. A program that can write to a folder is not started early, as no call would take back what
-    /// it did while it waited.
+    /// Like [`Pool::prestart`].
     pub async fn prestart(&self, call: impl FnOnce(&str) -> Call) {
-        if let Ok(marks) = self.marks(Vec::new()).await
-            && !marks.can_write()
-        {
-            self.pool(&marks).prestart(call).await;
-        }
+        let Ok(marks) = self.marks(Vec::new()).await.map(Arc::new) else {
+            return;
+        };
+        let pool = self.pool(&marks);
+        let mut take_back = None;
+        let call = |root: &str| {
+            let call = call(root);
+            if marks.can_write() {
+                // The program may wait for longer than its timeout.
+                take_back = Some(self.prepare(&marks, root.is_empty(), None).ok()?);
+            }
+            Some(call)
+        };
+        pool.pool.prestart(call).await;
+        lock(&pool.waiting).extend(take_back);
     }
 
     /// Like [`Pool::shrink`].
     pub fn shrink(&self) -> bool {
-        let has_any = lock(&self.latest)
-            .as_ref()
-            .is_some_and(|(pool, _)| pool.shrink());
+        let Some(latest) = lock(&self.latest).clone() else {
+            return false;
+        };
+        let waiting = lock(&latest.waiting).len();
+        let has_any = latest.pool.shrink();
         if !has_any {
+            drop(latest.take_waiting(waiting));
             self.search.forget_listings();
         }
         has_any
+    }
+
+    fn prepare(
+        &self,
+        marks: &Arc<Marks>,
+        is_mounted: bool,
+        timeout: Option<Duration>,
+    ) -> Result<TakeBack, Failure> {
+        let search = Arc::clone(&self.search);
+        let state_folder = self.state_folder.as_deref();
+        block(|| TakeBack::prepare(search, Arc::clone(marks), is_mounted, timeout, state_folder))
     }
 
     async fn marks(&self, files: Vec<PathBuf>) -> Result<Marks, Failure> {
@@ -136,46 +172,57 @@ impl Sandboxes {
         offload(move || Marks::find(&search, &files)).await
     }
 
-    fn pool(&self, marks: &Marks) -> Arc<Pool> {
+    fn pool(&self, marks: &Marks) -> Arc<ViewPool> {
         let mut latest = lock(&self.latest);
-        if let Some((pool, _)) = &*latest
+        if let Some(pool) = &*latest
             && !self.search.has_work()
         {
             return Arc::clone(pool);
         }
         let view = marks.apply(&self.spec.view);
-        latest.take_if(|(_, old)| *old != view);
-        let (pool, _) = latest.get_or_insert_with(|| (self.new_pool(view.clone(), marks), view));
-        Arc::clone(pool)
+        latest.take_if(|old| old.view != view);
+        Arc::clone(latest.get_or_insert_with(|| self.new_pool(view, marks)))
     }
 
-    fn new_pool(&self, view: View, marks: &Marks) -> Arc<Pool> {
+    fn new_pool(&self, view: View, marks: &Marks) -> Arc<ViewPool> {
         let spec = Spec {
-            view,
+            view: view.clone(),
             min_level: self.spec.min_level.max(marks.min_level()),
             ..self.spec.clone()
         };
-        Pool::new(self.runner.clone(), spec).into()
+        Arc::new(ViewPool {
+            pool: Pool::new(self.runner.clone(), spec),
+            view,
+            waiting: Mutex::default(),
+        })
+    }
+}
+
+impl ViewPool {
+    fn take_waiting(&self, count: usize) -> Vec<TakeBack> {
+        let mut waiting = lock(&self.waiting);
+        let count = count.min(waiting.len());
+        waiting.drain(..count).collect()
     }
 }
 
 impl Protection {
     /// Keeps the call's slot for another call.
     pub fn release(&self, slot: Slot) {
-        self.pool.release(slot);
+        self.pool.pool.release(slot);
     }
 
     /// Takes back what the program, which has ended, did to frozen paths. Returns a warning for each change, and for each
     /// path that lost its protection.
     pub async fn take_back(&mut self) -> Vec<String> {
-        if self.take_back.is_none() && (self.marks.is_empty() || !self.is_mounted) {
+        if self.take_backs.is_empty() && (self.marks.is_empty() || !self.is_mounted) {
             return Vec::new();
         }
-        let take_back = self.take_back.take();
+        let take_backs = std::mem::take(&mut self.take_backs);
         let marks = self.is_mounted.then(|| Arc::clone(&self.marks));
         offload(move || {
             let mut warnings = marks.map(|marks| marks.uncovered()).unwrap_or_default();
-            warnings.extend(take_back.into_iter().flat_map(TakeBack::finish));
+            warnings.extend(take_backs.into_iter().flat_map(TakeBack::finish));
             warnings
         })
         .await

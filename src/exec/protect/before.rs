@@ -25,16 +25,16 @@ pub struct Before {
     pub seen: Snapshot,
     /// What should be there. It differs from `seen` by what other calls have changed.
     pub baseline: Baseline,
-    pub published: io::Result<Published>,
 }
 
 impl Before {
+    /// Also publishes the baseline to other calls.
     pub fn note(
         search: &Search,
         marks: &Marks,
         is_mounted: bool,
         timeout: Option<Duration>,
-    ) -> Result<Self, Failure> {
+    ) -> Result<(Self, io::Result<Published>), Failure> {
         let (mut seen, others) = observe(marks, is_mounted)?;
         let ends = clock::now().saturating_add(clock::millis(timeout.unwrap_or(ASSUMED_RUN)));
         let mut baseline = Baseline {
@@ -61,11 +61,7 @@ impl Before {
             }
             Ok(published)
         });
-        Ok(Self {
-            seen,
-            baseline,
-            published,
-        })
+        Ok((Self { seen, baseline }, published))
     }
 }
 

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use rustix::fs::{Mode, mkdirat, renameat};
@@ -14,6 +15,7 @@ use uuid::Uuid;
 
 use super::before::{Before, is_exempt};
 use super::marks::Marks;
+use super::overlap::Published;
 use super::search::{Found, Search};
 use super::snapshot::{Content, Entry};
 use super::{git, no_follow};
@@ -23,9 +25,17 @@ use crate::result::Failure;
 /// The folder in the state folder that keeps what was moved aside.
 const KEPT_FOLDER: &str = "taken-back";
 const MAX_WARNINGS: usize = 10;
+/// How long a program is given to die after its sandbox is dropped.
+const KILL_TIME: Duration = Duration::from_millis(500);
 
-/// The frozen paths as they were when a call began. Dropping this takes the call's changes back too, without a report.
+/// The frozen paths as they were when a call began. Dropping this takes the call's changes back too, and logs them.
 pub struct TakeBack {
+    /// `None` once the work is done.
+    work: Option<Work>,
+    _published: Option<Published>,
+}
+
+struct Work {
     search: Arc<Search>,
     marks: Arc<Marks>,
     before: Before,
@@ -33,7 +43,6 @@ pub struct TakeBack {
     git_folders: BTreeSet<PathBuf>,
     kept_folder: Option<PathBuf>,
     warnings: Vec<String>,
-    is_done: bool,
 }
 
 impl TakeBack {
@@ -45,11 +54,11 @@ impl TakeBack {
         timeout: Option<Duration>,
         state_folder: Option<&Path>,
     ) -> Result<Self, Failure> {
-        let before = Before::note(&search, &marks, is_mounted, timeout)?;
-        let warning = before.published.as_ref().err().map(|error| {
+        let (before, published) = Before::note(&search, &marks, is_mounted, timeout)?;
+        let warning = published.as_ref().err().map(|error| {
             format!("calls that overlap with this one may keep their changes to protected paths, as /dev/shm cannot be used: {error}")
         });
-        Ok(Self {
+        let work = Work {
             search,
             marks,
             before,
@@ -57,13 +66,44 @@ impl TakeBack {
             kept_folder: state_folder
                 .map(|folder| folder.join(KEPT_FOLDER).join(Uuid::now_v7().to_string())),
             warnings: Vec::from_iter(warning),
-            is_done: false,
+        };
+        Ok(Self {
+            work: Some(work),
+            _published: published.ok(),
         })
     }
 
     /// Call this once the program's processes are all gone. Returns a warning for each change.
     pub fn finish(mut self) -> Vec<String> {
-        self.run();
+        self.work
+            .take()
+            .map(|mut work| work.run())
+            .unwrap_or_default()
+    }
+}
+
+impl Drop for TakeBack {
+    /// The program is being killed, and may not have ended yet. So this looks twice.
+    fn drop(&mut self) {
+        let Some(mut work) = self.work.take() else {
+            return;
+        };
+        let mut run = move || {
+            for warning in work.run() {
+                tracing::warn!(event = "taken_back", "{warning}");
+            }
+        };
+        run();
+        let _ = thread::Builder::new().spawn(move || {
+            thread::sleep(KILL_TIME);
+            run();
+        });
+    }
+}
+
+impl Work {
+    fn run(&mut self) -> Vec<String> {
+        self.take_back();
         let mut warnings = std::mem::take(&mut self.warnings);
         let more = warnings.len().saturating_sub(MAX_WARNINGS);
         warnings.truncate(MAX_WARNINGS);
@@ -73,10 +113,7 @@ impl TakeBack {
         warnings
     }
 
-    fn run(&mut self) {
-        if std::mem::replace(&mut self.is_done, true) {
-            return;
-        }
+    fn take_back(&mut self) {
         let mut tops: BTreeSet<PathBuf> = self.marks.frozen().map(Into::into).collect();
         match self.search_again() {
             Ok(found) => {
@@ -271,12 +308,6 @@ impl TakeBack {
             "{:?} is protected, {rest}",
             text::shorten(&path, 1024)
         ));
-    }
-}
-
-impl Drop for TakeBack {
-    fn drop(&mut self) {
-        self.run();
     }
 }
 
