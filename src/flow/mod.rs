@@ -12,7 +12,9 @@ mod state;
 mod undo;
 mod values;
 
+pub use held::result_size;
 pub use hooks::{Hooks, StepCall, StepOutcome};
 pub use journal::Journal;
 pub use report::Report;
 pub use run::run;
+pub use state::MAX_HELD_BYTES;

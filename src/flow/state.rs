@@ -14,7 +14,7 @@ use crate::result::{CallResult, Code, Failure};
 use crate::schema::Schema;
 
 /// The most memory for what is kept of the steps' results, together with the inputs that undos will get.
-const MAX_HELD_BYTES: usize = 64 << 20;
+pub const MAX_HELD_BYTES: usize = 64 << 20;
 
 /// The refusals that can come before a call finds out that it is a duplicate.
 const REFUSALS_BEFORE_CLAIM: [Code; 8] = [

@@ -100,6 +100,7 @@ impl<'a> Call<'a> {
             parent: Some((self.trace_id.clone(), self.span_id.clone())),
             session_id: self.request.session_id.clone(),
             nesting: nesting.within(skill, Arc::clone(counts), permit),
+            memory: self.request.memory.part(),
             ..Request::default()
         }
     }

@@ -8,7 +8,7 @@ use super::call::Call;
 use super::report::Report;
 use super::request::{Purpose, Request, Target};
 use super::resolve::Resolved;
-use super::{claim, contract};
+use super::{claim, contract, memory};
 use crate::base::id::SkillName;
 use crate::base::json::{self, Json};
 use crate::base::{clock, text};
@@ -109,7 +109,14 @@ async fn cached(call: &Call<'_>, skill: &Definition, report: &Report) -> Option<
     let CacheEntry { key, max_age } = cache_entry(skill, report)?;
     let store = call.supervisor.store_of(skill).ok()??;
     // The payload may be an earlier version's, which had a longer cache or another schema.
-    let read = store.read(move |tx| tx.kept_if_fresh::<Json>(&key, max_age));
+    let read = || {
+        let key = key.clone();
+        store.read(move |tx| tx.kept_if_fresh::<Json>(&key, max_age))
+    };
+    let read = memory::read_stored(&call.request.memory, read, |found| match found {
+        Ok(Some((payload, _))) => memory::for_input(payload.as_text().len()),
+        _ => 0,
+    });
     let (payload, time) = read.await.ok()??;
     check_schema(skill, &payload).ok()?;
     let as_of = clock::timestamp(time);

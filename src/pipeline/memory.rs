@@ -2,6 +2,7 @@
 
 use crate::base::json::Json;
 use crate::base::memory::Reservation;
+use crate::flow::{MAX_HELD_BYTES, result_size};
 use crate::result::CallResult;
 
 /// A document and its index take up to five times its text. The rest is for the text as it came, and for the program's
@@ -21,36 +22,38 @@ pub fn count_defaults(memory: &Reservation, length: usize, filled: &Json) {
 
 /// The length of the parts of a result that can be large.
 pub fn result_length(result: &CallResult) -> usize {
-    let files = result.files.iter().filter_map(|file| file.base64.as_ref());
-    let documents = documents(result).map(|document| document.as_text().len());
-    documents.chain(files.map(String::len)).sum()
-}
-
-/// The memory that those parts hold, with the documents' indexes.
-pub fn result_size(result: &CallResult) -> usize {
-    result_length(result) + documents(result).map(Json::index_size).sum::<usize>()
-}
-
-fn documents(result: &CallResult) -> impl Iterator<Item = &Json> {
     let fallback = result
         .fallback
         .iter()
         .flat_map(|fallback| &fallback.payload);
-    result.payload.iter().chain(fallback)
+    let documents = result.payload.iter().chain(fallback).map(Json::as_text);
+    let files = result
+        .files
+        .iter()
+        .filter_map(|file| file.base64.as_deref());
+    documents.chain(files).map(str::len).sum()
 }
 
-/// Gets something from the store whose size is known only once it has been read. If the budget has no room for it, it is
-/// dropped, and read again when there is. `stored` is the result within it, if it has one.
+/// Counts a step's result in `kept`. The flow may drop it later, and never holds more than its own limit.
+pub fn count_step(kept: &Reservation, result: &CallResult) {
+    kept.add(result_size(result));
+    kept.shrink_to(MAX_HELD_BYTES);
+}
+
+/// For a stored result that is to be an answer: as it was read, as it is held, and as it is written.
+pub fn for_answer(result: &CallResult) -> usize {
+    result_size(result) + 2 * result_length(result)
+}
+
+/// Gets something from the store whose `size` is known only once it has been read. If the budget has no room for it, it
+/// is dropped, and read again when there is.
 pub async fn read_stored<T, Read: Future<Output = T>>(
     memory: &Reservation,
     read: impl Fn() -> Read,
-    stored: fn(&T) -> Option<&CallResult>,
+    size: fn(&T) -> usize,
 ) -> T {
     let found = read().await;
-    let Some(result) = stored(&found) else {
-        return found;
-    };
-    let bytes = result_size(result) + 2 * result_length(result);
+    let bytes = size(&found);
     if memory.try_grow_for_work(bytes) {
         return found;
     }

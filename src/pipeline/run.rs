@@ -120,8 +120,8 @@ async fn answer(
     // is unhealthy now, and its fallback could pay again.
     let claim = || claim::claim(call, resolved, &input_hash, report.if_lost());
     let claimed = memory::read_stored(reserved, claim, |claimed| match claimed {
-        Ok(Claimed::Duplicate(first)) => Some(first),
-        _ => None,
+        Ok(Claimed::Duplicate(first)) => memory::for_answer(first),
+        _ => 0,
     });
     match claimed.await? {
         Claimed::Unrecorded { warning } => report.result.warnings.extend(warning),

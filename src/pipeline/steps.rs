@@ -107,8 +107,7 @@ impl<'a> Steps<'a> {
             let cancel = self.call.cancel.clone();
             self.call.make(target, &request, cancel).await
         };
-        // The flow keeps each result until its end.
-        self.call.request.memory.add(memory::result_size(&result));
+        memory::count_step(&self.request.memory, &result);
         let mut outcome = answer(result, is_idempotent);
         outcome.is_unfinished |=
             is_undo && self.first_run.is_some() && can_be_tried_again(&outcome);

@@ -66,12 +66,7 @@ impl Json {
 
     /// The bytes of memory that the document holds, until it is dereferenced.
     pub(crate) fn size(&self) -> usize {
-        self.0.index.text.capacity() + self.index_size()
-    }
-
-    /// The memory that the document holds besides its text.
-    pub(crate) fn index_size(&self) -> usize {
-        self.0.index.size()
+        self.0.index.text.capacity() + self.0.index.size()
     }
 
     pub(crate) fn is_object(&self) -> bool {

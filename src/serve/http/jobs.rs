@@ -10,6 +10,8 @@ use hyper::{HeaderMap, StatusCode};
 use super::dispatch::parse_call;
 use super::response::{ErrorResponse, json_response, result_response};
 use super::state::State;
+use crate::base::memory::Reservation;
+use crate::pipeline::memory::{for_answer, read_stored};
 use crate::policy::access::Caller;
 use crate::serve::fleet::jobs::{self, JobState};
 
@@ -37,9 +39,15 @@ pub async fn submit(
 pub async fn state(
     app: State,
     Extension(caller): Extension<Caller>,
+    Extension(memory): Extension<Reservation>,
     Path(id): Path<String>,
 ) -> Result<Response, ErrorResponse> {
-    let state = jobs::state(&app.server, caller, id).await?;
+    let read = || jobs::state(&app.server, caller.clone(), id.clone());
+    let state = read_stored(&memory, read, |state| match state {
+        Ok(JobState::Ended { result, .. }) => for_answer(result),
+        _ => 0,
+    });
+    let state = state.await?;
     let status = if matches!(state, JobState::Pending(_)) {
         StatusCode::ACCEPTED
     } else {

@@ -1,7 +1,8 @@
 //! The HTTP front end. `serve/listen.rs` hands each request to [`router`], and from there it passes:
 //!
 //! 1. [`middleware::check_origin`], for every route.
-//! 2. [`middleware::authenticate_and_buffer`], unless the route is public.
+//! 2. [`middleware::authenticate_and_buffer`], unless the route is public. It has `body.rs` count the request and its
+//!    answer against the memory budget.
 //! 3. The handler that the table in `routes.rs` names. For `POST /dispatch` that is [`dispatch::dispatch`], which goes
 //!    on to `Server::call` in `serve/server.rs`, and from there to `pipeline::run`.
 //!

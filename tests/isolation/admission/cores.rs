@@ -64,14 +64,20 @@ fn calls_that_only_sleep_run_by_the_hundred() {
     for id in ids {
         place.offer(
             id,
-            "exec sleep 25",
-            "limits = { timeout = '30s', memory = '64MiB' }",
+            "exec sleep 58",
+            "limits = { timeout = '60s', memory = '64MiB' }",
         );
     }
-    place.write("home/config.toml", "serve.memory = '64GiB'");
+    place.write(
+        "home/config.toml",
+        "serve = { memory = '64GiB', queue_wait = '60s' }",
+    );
     let server = place.serve(&["skills"]);
     let _calls = Vec::from_iter(ids.repeat(25).into_iter().map(|id| begin(&server, id, &[])));
-    eventually(|| in_progress(&server) == [100, 0]);
+    // In a debug build, a hundred watchdogs are work enough to make the last calls slow to start.
+    for running in (10..=100).step_by(10) {
+        eventually(|| in_progress(&server)[0] >= running);
+    }
 }
 
 #[test]

@@ -17,8 +17,10 @@ use crate::support::{Fixture, needs};
 const GOOD_CALLS: usize = 2000;
 const GOOD_CONNECTIONS: usize = 4;
 const OWN_MEMORY: usize = 128 << 20;
-/// The neighbours stop by themselves after this long, whatever becomes of the good caller.
+/// A run ends after this long, and the good calls that were not made count as failed.
 const MAX_TIME: Duration = Duration::from_secs(300);
+/// On a fast machine, the neighbours go on until each has had its turn.
+const MIN_TIME: Duration = Duration::from_secs(20);
 
 struct Neighbours<'a> {
     place: &'a Fixture,
@@ -121,7 +123,11 @@ fn soak(descriptors: Option<u32>, skills: usize) {
     place.offer("crash", "kill -SEGV $$", "");
     place.offer("hang", "exec sleep 20", "limits.timeout = '4s'");
     place.offer("spin", "while :; do :; done", "limits.timeout = '1s'");
-    place.offer("nap", "sleep 3; echo 1", "");
+    place.offer(
+        "nap",
+        "exec sleep 9",
+        "limits.concurrency = 20\noutput.format = 'text'",
+    );
     place.offer(
         "big",
         "head -c 6000000 /dev/zero | tr '\\0' a",
@@ -174,18 +180,21 @@ fn soak(descriptors: Option<u32>, skills: usize) {
     let lock = || all.lock_the_store();
 
     let failures = std::thread::scope(|scope| {
-        all.start(scope, ("crash", 1, 200), &crash);
-        all.start(scope, ("hang", 12, 200), &hang);
-        all.start(scope, ("spin", 6, 50), &spin);
-        all.start(scope, ("flood", 160, 1000), &flood);
-        all.start(scope, ("upload", 12, 200), &upload);
-        all.start(scope, ("read", 6, 200), &read);
-        all.start(scope, ("idle", 60, 200), &idle);
-        all.start(scope, ("lock", 1, 10_000), &lock);
+        all.start(scope, ("crash", 1, 1000), &crash);
+        all.start(scope, ("hang", 4, 1000), &hang);
+        all.start(scope, ("spin", 6, 10_000), &spin);
+        all.start(scope, ("flood", 80, 5000), &flood);
+        all.start(scope, ("upload", 12, 1000), &upload);
+        all.start(scope, ("read", 2, 5000), &read);
+        all.start(scope, ("idle", 100, 200), &idle);
+        all.start(scope, ("lock", 1, 8000), &lock);
         let call_all = |first: usize| {
             let mut connection = server.connect();
             let numbers = (first..GOOD_CALLS).step_by(GOOD_CONNECTIONS);
             let failures = numbers.filter_map(|number| {
+                if !all.goes_on() {
+                    return Some("the time ran out".into());
+                }
                 let skill = format!("echo{}", number % skills);
                 let answer = connection.ask(&server.dispatch(&skill, json!(number), &[&good]));
                 (answer.json["payload"] != number).then_some(answer.text)
@@ -202,6 +211,7 @@ fn soak(descriptors: Option<u32>, skills: usize) {
                     .unwrap_or_else(|_| vec!["a connection was lost".into()])
             }))
         });
+        sleep(MIN_TIME.saturating_sub(all.began.elapsed()));
         all.is_over.store(true, Ordering::Relaxed);
         failures
     });
