@@ -87,6 +87,13 @@ fn a_spike_between_two_looks_is_still_over_the_limit() {
 }
 
 #[test]
+fn a_skill_that_has_slept_is_measured_when_it_wakes() {
+    let skill = Fixture::probe("echo", "");
+    skill.set(&["sh", "-c", "sleep 0.3; exec ./probe flood 96"], "");
+    needs_more(&skill, "--memory", ["128MiB", "16MiB"], "MEMORY_LIMIT");
+}
+
+#[test]
 fn untouched_address_space_and_mapped_files_are_free() {
     assert_eq!(
         Fixture::probe("reserve 1500", "limits.memory = '16MiB'")

@@ -7,6 +7,7 @@ mod disk;
 mod listener;
 mod memory;
 mod process;
+mod rest;
 mod sampler;
 mod starvation;
 
@@ -138,7 +139,7 @@ pub fn run(
             break Ending::TimedOut;
         }
         if now >= sampler.due()
-            && let Some(resource) = sampler.sample().step("measure the processes")?
+            && let Some(resource) = sampler.sample_if_changed().step("measure the processes")?
         {
             break Ending::Exceeded(resource);
         }

@@ -22,6 +22,7 @@ pub struct Process {
     is_runnable: bool,
     /// The process's folder in /proc, or a live thread's if its first thread has exited.
     folder: String,
+    pub clock: ClockId,
     pub cpu: CpuSample,
     pub memory: Footprint,
 }
@@ -53,9 +54,9 @@ impl Procfs {
         let parent = field(4) as i32;
         let waited_for = field(16) + field(17);
         let children = ticks(waited_for);
-        let own =
-            clock_getcpuclockid(Pid::from_raw(self.local_pid(pid)?)).and_then(|clock| clock.now());
-        let own = own.map_err(|_| io::ErrorKind::NotFound)?.into();
+        let gone = |_| io::ErrorKind::NotFound;
+        let clock = clock_getcpuclockid(Pid::from_raw(self.local_pid(pid)?)).map_err(gone)?;
+        let own = clock.now().map_err(gone)?.into();
         let cpu = CpuSample { pid, own, children };
 
         // Between `vfork` and `execve` a child shows its parent's memory as its own, so that memory
@@ -71,6 +72,7 @@ impl Procfs {
             threads: field(20),
             is_runnable: is_runnable(&stat),
             folder,
+            clock,
             cpu,
             memory,
         })

@@ -9,6 +9,7 @@ use nix::sys::time::TimeValLike;
 use super::cpu::CpuCounter;
 use super::disk::{Decision, Disk};
 use super::memory::Memory;
+use super::rest::Rest;
 use super::starvation::Starvation;
 use crate::call_sandbox::CallSandbox;
 use crate::cgroup::CgroupHandles;
@@ -33,11 +34,14 @@ pub struct Sampler<'a> {
     procfs: LazyProcfs<'a>,
     started: Instant,
     due: Instant,
+    /// The time from the last sample to the next.
+    pause: Duration,
     memory: Memory,
     /// The largest resident size of any reaped process, until a sample has found a live one. It
     /// includes mapped files.
     unsampled_peak: Option<u64>,
     cpu: CpuCounter,
+    rest: Rest,
     disk: Disk<'a>,
     /// `None` while no timeout is running.
     starvation: Option<Starvation>,
@@ -85,8 +89,10 @@ impl<'a> Sampler<'a> {
             },
             started,
             due: started + FIRST_SAMPLE_DELAY,
+            pause: FIRST_SAMPLE_DELAY,
             memory: Memory::new(&config.limits, config.filter.has_listener),
             cpu: CpuCounter::default(),
+            rest: Rest::default(),
             unsampled_peak: Some(0),
             disk: Disk::new(config, sandbox, started),
             starvation: None,
@@ -157,6 +163,20 @@ impl<'a> Sampler<'a> {
         }
     }
 
+    /// Takes the sample that is due, unless no process has run since the last one.
+    pub fn sample_if_changed(&mut self) -> io::Result<Option<Resource>> {
+        if !self.rest.goes_on(reaped_usage()?.0) {
+            return self.sample();
+        }
+        let now = Instant::now();
+        if let Some(starvation) = &mut self.starvation {
+            let late = now.saturating_duration_since(self.due);
+            starvation.record(now, late, self.cpu.total(), || false);
+        }
+        self.due = now + self.pause;
+        Ok(None)
+    }
+
     /// Samples every process, and returns the limit that the tree is over, if any.
     pub fn sample(&mut self) -> io::Result<Option<Resource>> {
         let began = Instant::now();
@@ -178,9 +198,10 @@ impl<'a> Sampler<'a> {
             self.unsampled_peak = None;
         }
         self.unsampled_peak = self.unsampled_peak.and(Some(reaped_peak));
+        let is_runnable = || processes.iter().any(|one| procfs.has_runnable_thread(one));
+        self.rest.record(reaped_cpu, &processes, is_runnable);
         if let Some(starvation) = &mut self.starvation {
             let late = began.saturating_duration_since(self.due);
-            let is_runnable = || processes.iter().any(|one| procfs.has_runnable_thread(one));
             starvation.record(began, late, self.cpu.total(), is_runnable);
         }
 
@@ -188,8 +209,8 @@ impl<'a> Sampler<'a> {
         let headroom = limits.memory.saturating_sub(used).min(self.disk.headroom());
         let pause = Duration::from_micros(headroom / FILL_RATE).min(self.started.elapsed());
         // A large tree takes long to sample, and the watchdog should not take a whole core.
-        let pause = pause.max(began.elapsed()).clamp(MIN_INTERVAL, MAX_INTERVAL);
-        self.due = Instant::now() + pause;
+        self.pause = pause.max(began.elapsed()).clamp(MIN_INTERVAL, MAX_INTERVAL);
+        self.due = Instant::now() + self.pause;
         Ok(disk_exceeded.or(self.exceeded()?))
     }
 
