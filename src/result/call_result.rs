@@ -190,7 +190,7 @@ impl Status {
     }
 }
 
-/// Whether a skill takes calls.
+/// Whether a skill has lately failed badly.
 // Stored, so its JSON names must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -198,7 +198,7 @@ impl Status {
 pub enum Health {
     /// The skill takes calls.
     Healthy,
-    /// Calls to the skill are refused until its next trial.
+    /// The skill's last call failed badly. Its next call is a trial, or is refused.
     Unhealthy,
 }
 
