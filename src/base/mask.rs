@@ -46,7 +46,8 @@ impl Mask {
         self.patterns.iter().map(String::len).max().unwrap_or(0) * MAX_ESCAPE
     }
 
-    /// Adds the value of a variable or header that was not given as a secret, if it looks like one or is a URL with a password.
+    /// Adds the value of a variable or header that was not given as a secret, if it looks like one or is a URL with a
+    /// password.
     pub fn add_variable(&mut self, name: &str, value: &str) {
         if looks_like_a_secret(name, value) {
             self.add(value);
@@ -141,8 +142,8 @@ impl Mask {
     }
 }
 
-/// A name that ends in a word such as `TOKEN` is a secret's. With that word elsewhere, as in `TOKEN_LIMIT`, or in a name
-/// such as `PRIMARY_KEY`, the value must look like a key too.
+/// A name that ends in a word such as `TOKEN` is a secret's. With that word elsewhere, as in `TOKEN_LIMIT`, or in a
+/// name such as `PRIMARY_KEY`, the value must look like a key too.
 fn looks_like_a_secret(name: &str, value: &str) -> bool {
     const WORDS: [&str; 8] = [
         "AUTH",

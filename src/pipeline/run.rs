@@ -1,7 +1,8 @@
 //! One call, from top to bottom.
 //!
 //! Each stage is given what it needs and returns what it decided. Only this file changes the call's [`Report`], and it
-//! shows each write to the store: the claim, the skill's health, the count of successes, and all the rest in [`commit`].
+//! shows each write to the store: the claim, the skill's health, the count of successes, and all the rest in
+//! [`commit`].
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -190,7 +191,8 @@ async fn answer(
     answer
 }
 
-/// Moves a successful call's files to its `--out`. Those of a call that failed may be half-written, so they replace nothing.
+/// Moves a successful call's files to its `--out`. Those of a call that failed may be half-written, so they replace
+/// nothing.
 async fn save_files(out: Option<OutFolder>, answer: &Result<Json, Failure>, report: &mut Report) {
     let result = &mut report.result;
     let Some(out) = out.filter(|_| !result.files.is_empty()) else {

@@ -1,5 +1,5 @@
-//! `--out`: the host folder where a successful call's files are saved. The skill chose their names, so each path component
-//! is opened relative to a descriptor and no symlink is followed.
+//! `--out`: the host folder where a successful call's files are saved. The skill chose their names, so each path
+//! component is opened relative to a descriptor and no symlink is followed.
 
 use std::cell::OnceCell;
 use std::fs::{self, File};
@@ -192,7 +192,8 @@ impl OutFolder {
         Ok((folder, Some(old)))
     }
 
-    /// Whether a write grant of this folder would withhold `path`. `marks` is searched for once, when it is first needed.
+    /// Whether a write grant of this folder would withhold `path`. `marks` is searched for once, when it is first
+    /// needed.
     fn is_protected(
         &self,
         path: &Path,
@@ -224,7 +225,8 @@ impl OutFolder {
         is_for_git || !marks.as_ref().is_ok_and(|marks| marks.lets_write(path))
     }
 
-    /// The folder that the relative path `name` is in, which is made if it is missing, and the last component of `name`.
+    /// The folder that the relative path `name` is in, which is made if it is missing, and the last component of
+    /// `name`.
     fn parent<'a>(&self, name: &'a str) -> io::Result<(OwnedFd, &'a str)> {
         let mut parts = name.split('/');
         let name = parts.next_back().unwrap_or_default();
@@ -241,8 +243,8 @@ impl OutFolder {
     }
 }
 
-/// Writes a new file. If it is to replace `old`, it gets that file's mode and owner, and is on the disk when this returns,
-/// so that a power cut leaves one of the two whole.
+/// Writes a new file. If it is to replace `old`, it gets that file's mode and owner, and is on the disk when this
+/// returns, so that a power cut leaves one of the two whole.
 fn write(
     folder: &OwnedFd,
     name: &str,

@@ -1,5 +1,5 @@
-//! A program's sandboxes. What is protected in its granted folders can change between calls, and the sandboxes that were
-//! built before such a change must serve no later call.
+//! A program's sandboxes. What is protected in its granted folders can change between calls, and the sandboxes that
+//! were built before such a change must serve no later call.
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -212,8 +212,8 @@ impl Protection {
         self.pool.pool.release(slot);
     }
 
-    /// Takes back what the program, which has ended, did to frozen paths. Returns a warning for each change, and for each
-    /// path that lost its protection.
+    /// Takes back what the program, which has ended, did to frozen paths. Returns a warning for each change, and for
+    /// each path that lost its protection.
     pub async fn take_back(&mut self) -> Vec<String> {
         if self.take_backs.is_empty() && (self.marks.is_empty() || !self.is_mounted) {
             return Vec::new();

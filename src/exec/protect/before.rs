@@ -110,8 +110,8 @@ fn adopt(ours: &mut Baseline, other: &Baseline, search: &Search, marks: &Marks) 
     }
 }
 
-/// Takes over the work of a call whose supervisor was killed: what changed while that call could run counts as changed by
-/// this one.
+/// Takes over the work of a call whose supervisor was killed: what changed while that call could run counts as changed
+/// by this one.
 fn inherit(ours: &mut Baseline, seen: &mut Snapshot, dead: &Baseline, search: &Search) {
     if dead.is_mounted != ours.is_mounted {
         return;

@@ -84,7 +84,8 @@ pub fn pointed_to(path: &Path, content: &[u8]) -> Option<PathBuf> {
     (!rest.contains(char::is_control)).then(|| folder.join(rest))
 }
 
-/// The lines of `config` that are plainly harmless. A line that git might read in another way than it looks is left out.
+/// The lines of `config` that are plainly harmless. A line that git might read in another way than it looks is left
+/// out.
 pub fn harmless_lines(config: &[u8]) -> Vec<u8> {
     static SECTION: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"^\[([a-z]+)( "[^"\\[:cntrl:]]*")?\]\n$"#).expect("it is a constant")

@@ -97,8 +97,8 @@ impl Marks {
         Ok(marks)
     }
 
-    /// A warning for each marked path that the host has replaced since the search. The kernel drops a mount with the file
-    /// that it is on, so the new file had no protection.
+    /// A warning for each marked path that the host has replaced since the search. The kernel drops a mount with the
+    /// file that it is on, so the new file had no protection.
     pub fn uncovered(&self) -> Vec<String> {
         let replaced = self
             .inodes
@@ -268,8 +268,8 @@ impl Marks {
         levels.max().unwrap_or(Level::Weak)
     }
 
-    /// Landlock cannot take a right away inside a folder. It can give the rest of a read-only folder entry by entry, but
-    /// not the entries that a program would make in a writable one.
+    /// Landlock cannot take a right away inside a folder. It can give the rest of a read-only folder entry by entry,
+    /// but not the entries that a program would make in a writable one.
     fn level_for(&self, path: &Path) -> Level {
         match self.marks[path] {
             Mark::Frozen => Level::Weak,

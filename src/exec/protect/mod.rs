@@ -1,5 +1,5 @@
-//! Enforces protected paths. Before each call the granted folders are searched for them (`search`), and what is found is
-//! marked in the call's view (`marks`). What the kernel cannot keep from changing is copied (`before`), compared
+//! Enforces protected paths. Before each call the granted folders are searched for them (`search`), and what is found
+//! is marked in the call's view (`marks`). What the kernel cannot keep from changing is copied (`before`), compared
 //! afterwards, and taken back (`take_back`).
 
 mod before;

@@ -1,5 +1,5 @@
-//! Lets calls that overlap in time agree on what the frozen paths should be. Otherwise a call would take what another has
-//! planted for the user's own, and put it back after the other had removed it.
+//! Lets calls that overlap in time agree on what the frozen paths should be. Otherwise a call would take what another
+//! has planted for the user's own, and put it back after the other had removed it.
 //!
 //! Each running call of this user has a file in memory, which it keeps locked. The file of a call whose supervisor was
 //! killed stays, so that a later call can take that call's changes back.

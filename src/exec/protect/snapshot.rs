@@ -55,8 +55,8 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// Copies `paths` and all that is in them, but for what is `skipped`. Past a limit, the error is `FileTooLarge` with
-    /// one of `paths` as its message.
+    /// Copies `paths` and all that is in them, but for what is `skipped`. Past a limit, the error is `FileTooLarge`
+    /// with one of `paths` as its message.
     pub fn deep<'a>(
         paths: impl Iterator<Item = &'a Path>,
         skipped: impl Fn(&Path) -> bool,

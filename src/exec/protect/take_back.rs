@@ -1,5 +1,5 @@
-//! Takes back what a call did to frozen paths. Neither mounts nor Landlock can keep a program from creating one, and only
-//! mounts can keep it from changing one.
+//! Takes back what a call did to frozen paths. Neither mounts nor Landlock can keep a program from creating one, and
+//! only mounts can keep it from changing one.
 //!
 //! Nothing is deleted, as the change may be the user's own: the changed file is moved aside.
 
