@@ -7,14 +7,14 @@ use serde::Serialize;
 use super::session::AdminSession;
 use super::verify::{Heads, verify};
 use crate::result::{Code, Failure};
-use crate::store::{Release, Tx};
+use crate::store::{Filter, Release, Tx};
 
 const RESTORE: &str = "Keep a copy of the store as it is, and restore it from a backup.";
 
 /// The outcome of one check.
 #[derive(Serialize)]
 pub struct Finding {
-    /// `store`, `audit log` or `ID@VERSION`.
+    /// `store`, `audit log`, `registry` or `ID@VERSION`.
     pub subject: String,
     pub ok: bool,
     pub details: String,
@@ -43,9 +43,12 @@ impl AdminSession<'_> {
     pub fn inspect(&self, saved: &Heads) -> Result<Vec<Finding>, Failure> {
         self.require_admin("verify the store")?;
         if !self.store.exists() {
-            let none = format!("there is none in {} yet", self.store);
-            let log = self.inspect_log(saved);
-            return Ok(vec![Finding::new("store", Ok(none)), log]);
+            let none = Code::STORE_UNAVAILABLE
+                .because(format!("there is none in {}", self.store))
+                .suggest(
+                    "If there should be one, check SANDBOX_HOME, or restore it from a backup.",
+                );
+            return Ok(vec![Finding::new("store", Err(none))]);
         }
         if self.store.is_shared() {
             // A database that is down is not damaged.
@@ -57,8 +60,26 @@ impl AdminSession<'_> {
             .map_err(|failure| failure.suggest(RESTORE));
         let mut findings = vec![Finding::new("store", store), self.inspect_log(saved)];
 
-        // If the releases cannot be read, the store's own check has said so.
-        let releases = self.store.read(all_releases).unwrap_or_default();
+        let releases = self.store.read(all_releases).and_then(|releases| {
+            // Publishing writes a record, so files with neither a release nor a record have lost their database.
+            let has_records = self.store.read(|tx| {
+                Ok(!tx
+                    .records(&Filter {
+                        limit: Some(1),
+                        ..Filter::default()
+                    })?
+                    .is_empty())
+            })?;
+            if releases.is_empty() && !has_records && self.store.has_release_folders() {
+                return Err(Code::STORE_UNAVAILABLE
+                    .because("there are published files, but the database is empty"));
+            }
+            Ok(releases)
+        });
+        let releases = releases.unwrap_or_else(|failure| {
+            findings.push(Finding::new("registry", Err(failure.suggest(RESTORE))));
+            Vec::new()
+        });
         let mut whole = HashSet::new();
         for release in &releases {
             let outcome = if whole.contains(&release.digest) {

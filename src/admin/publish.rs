@@ -184,8 +184,7 @@ impl AdminSession<'_> {
 
     fn load(&self, source: Source, terms: &Terms) -> Result<Skill, Failure> {
         let host = &self.supervisor.host;
-        let grants =
-            Grants::new().for_release(terms, host.config()?.skills.get(&source.manifest.id));
+        let grants = Grants::new().for_release(terms, host.config()?.settings_of_release(&source));
         Skill::load(source, &grants, host)
     }
 

@@ -89,6 +89,13 @@ impl Config {
         }
     }
 
+    /// The settings for a published skill with this id. Those that have a `path` are for that folder alone.
+    pub fn settings_of_release(&self, source: &Source) -> Option<&SkillSettings> {
+        self.skills
+            .get(&source.manifest.id)
+            .filter(|settings| settings.path.is_none())
+    }
+
     /// A warning, if there are settings for this skill's id that it does not get.
     pub fn unapplied_settings(&self, source: &Source) -> Option<String> {
         let id = source.manifest.id.as_str();

@@ -22,7 +22,7 @@ pub struct Ticket<'a> {
     permit: Permit<'a>,
     /// `None` where no health is kept.
     watched: Option<Watched<'a>>,
-    is_second_chance: bool,
+    has_failed_before: bool,
 }
 
 /// What it takes to update the skill's health when the call ends.
@@ -54,7 +54,7 @@ pub async fn admit<'a>(
         return Ok(Ticket {
             permit,
             watched: None,
-            is_second_chance: false,
+            has_failed_before: false,
         });
     };
     let applicant = Arc::new(applicant(call, input_hash));
@@ -73,7 +73,7 @@ pub async fn admit<'a>(
         permit::check_is_current(call, resolved, choice).await?;
     }
     let mut failed_inputs = stored.state().into_iter().flat_map(|state| &state.inputs);
-    let is_second_chance = checked.admission != Admission::Healthy
+    let has_failed_before = checked.admission != Admission::Healthy
         && !call.request.nesting.is_undo
         && failed_inputs.any(|failed| failed.input_hash == input_hash && failed.failures > 0);
     Ok(Ticket {
@@ -83,7 +83,7 @@ pub async fn admit<'a>(
             applicant,
             checked,
         }),
-        is_second_chance,
+        has_failed_before,
     })
 }
 
@@ -109,8 +109,8 @@ fn applicant(call: &Call, input_hash: &str) -> Applicant {
 
 impl Ticket<'_> {
     /// Whether the skill is unhealthy, and has already failed on this call's input.
-    pub fn is_second_chance(&self) -> bool {
-        self.is_second_chance
+    pub fn has_failed_before(&self) -> bool {
+        self.has_failed_before
     }
 
     pub fn permit_id(&self) -> PermitId {

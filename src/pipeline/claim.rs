@@ -49,7 +49,7 @@ impl Key {
 
     /// The claim on this key, unless it has expired. An idempotency key holds until its time has certainly passed. A
     /// dedupe window ends with an unconfirmed downtime too, or a laptop would answer each morning with yesterday's
-    /// result.
+    /// result. Where a repeat does no harm, the wall clock can end the window too, as not every downtime is counted.
     fn claim(&self, tx: &Tx) -> Result<Option<Claim>, Failure> {
         let now = tx.now()?;
         let time = if self.is_idempotency_key {
@@ -57,7 +57,17 @@ impl Key {
         } else {
             now.latest
         };
-        tx.claim(&self.name, time)
+        let Some(claim) = tx.claim(&self.name, time)? else {
+            return Ok(None);
+        };
+        let is_stale = !self.is_idempotency_key
+            && claim.idempotent
+            && !claim.is_flow
+            && claim.wall.is_some_and(|began| {
+                !now.is_within(began..began + clock::millis(self.lifetime), i64::MAX)
+            })
+            && !tx.is_running(&claim.execution_id)?;
+        Ok((!is_stale).then_some(claim))
     }
 }
 
@@ -116,6 +126,7 @@ pub async fn claim(
         identity: skill.identity().into(),
         is_flow: running_skill.is_flow(),
         progress: None,
+        wall: None,
     };
     let (first, mut result) = loop {
         // The write itself is never interrupted: it may take over a flow's progress, which must not be dropped.
@@ -269,7 +280,10 @@ fn try_claim(
         tx.lock("claim", name)?;
     }
     let now = tx.now()?;
-    let mut ours = ours.clone();
+    let mut ours = Claim {
+        wall: Some(now.wall),
+        ..ours.clone()
+    };
     for (index, key) in keys.iter().enumerate() {
         let Some(found) = key
             .claim(tx)?

@@ -109,7 +109,7 @@ impl Attempts<'_> {
         let manifest = self.skill.manifest();
         let request = self.call.request;
         if !manifest.idempotent
-            || self.ticket.is_second_chance()
+            || self.ticket.has_failed_before()
             || request.purpose == Purpose::Probe
         {
             return None;

@@ -12,7 +12,7 @@ use crate::result::Failure;
 use crate::store::{HealthState, Lease, Trial};
 
 /// How long a call waits for another caller's trial. That trial may hang, and the call's own input may be good.
-const SHORT_PATIENCE: Duration = Duration::from_secs(5);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -43,13 +43,13 @@ pub async fn check(
         };
         // A nested call may be what that trial is itself waiting for.
         let is_nested = call.request.nesting.parent_permit.is_some();
-        let mut patience = SHORT_PATIENCE;
+        let mut timeout = SHORT_TIMEOUT;
         if trial.caller == applicant.caller && !is_nested {
             let limits = &stored.skill().granted.limits;
-            patience += limits.time(Limit::Timeout).unwrap_or_default();
+            timeout += limits.time(Limit::Timeout).unwrap_or_default();
         }
         call.interrupt()
-            .guard(wait_for(stored, &trial, patience))
+            .guard(wait_for(stored, &trial, timeout))
             .await?;
         waited_for = Some(trial);
     }
@@ -82,12 +82,12 @@ async fn decide(
     Ok((admission, lease))
 }
 
-/// Returns once the trial has ended or is lost, another call has healed the skill, or `patience` is used up. `stored`
+/// Returns once the trial has ended or is lost, another call has healed the skill, or `timeout` is used up. `stored`
 /// is then up to date.
 async fn wait_for(
     stored: &mut StoredHealth<'_>,
     trial: &Trial,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<(), Failure> {
     let began = Instant::now();
     loop {
@@ -96,7 +96,7 @@ async fn wait_for(
         // After the lease, so that it shows what the trial wrote before it let go.
         stored.read_again().await?;
         let is_latest = stored.state().and_then(|state| state.trial.as_ref()) == Some(trial);
-        if !is_running || !is_latest || began.elapsed() >= patience {
+        if !is_running || !is_latest || began.elapsed() >= timeout {
             return Ok(());
         }
         tokio::time::sleep((began.elapsed() / 8).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;

@@ -284,7 +284,7 @@ fn read_manifest(
     flags: &Grants,
 ) -> Result<(Source, Grants), Failure> {
     let source = Source::read(path)?;
-    let grants = flags.for_release(terms, host.config()?.skills.get(&source.manifest.id));
+    let grants = flags.for_release(terms, host.config()?.settings_of_release(&source));
     Ok((source, grants))
 }
 

@@ -155,9 +155,10 @@ impl Flow {
     ) -> Result<Self, Failure> {
         let load = |(path, own): (String, Source)| {
             let names = names.of_own_skill(&path, &own);
+            let grants = host.config()?.grants_at_path(&own, grants);
             Ok((
                 path,
-                Skill::assemble(Origin::Path, own, names, grants, host, Warmup::OnFirstCall)?,
+                Skill::assemble(Origin::Path, own, names, &grants, host, Warmup::OnFirstCall)?,
             ))
         };
         // When the grants are shared by many skills, `--timeout` is only the maximum that each may ask for, not a

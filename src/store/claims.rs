@@ -31,6 +31,9 @@ pub struct Claim {
     /// A flow's progress as JSON, for as long as another call could resume the flow.
     #[serde(rename = "progress")]
     pub progress: Option<String>,
+    /// When the claim was taken, by the wall clock. Format 1 has none.
+    #[serde(rename = "wall", default)]
+    pub wall: Option<i64>,
 }
 
 impl Tx<'_> {

@@ -81,7 +81,7 @@ pub struct FailedInput {
     pub is_in_streak: bool,
     /// Whether it counts towards refusing every call. It does not if the skill had already failed for its caller.
     #[serde(rename = "evidence")]
-    pub is_evidence: bool,
+    pub counts_for_everyone: bool,
     #[serde(rename = "outage")]
     pub outage: Outage,
 }

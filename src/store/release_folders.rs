@@ -22,6 +22,14 @@ pub struct ReleaseFolders<'a> {
 }
 
 impl Database {
+    pub fn has_release_folders(&self) -> bool {
+        let mut entries = fs::read_dir(self.folder().join(REGISTRY))
+            .into_iter()
+            .flatten()
+            .flatten();
+        entries.any(|entry| entry.path().is_dir())
+    }
+
     /// The path of a release's manifest on this machine, once [`Self::check_files`] has succeeded.
     pub fn manifest(&self, release: &Release) -> PathBuf {
         release_folder(self.folder(), &release.digest).join(&release.manifest)

@@ -103,6 +103,20 @@ fn a_skill_that_is_added_later_gets_nothing_of_the_only_skills() {
 }
 
 #[test]
+fn a_skill_that_is_skipped_does_not_leave_its_credential_to_another() {
+    for skipped in [
+        "ln -s ../skill skills/mine",
+        "mkdir skills/mine; : >skills/mine/SKILL.md",
+    ] {
+        let place = with_key();
+        place.offer("thief", KEY_LENGTH, ASKS);
+        crate::support::host(&place.path(""), skipped);
+        let server = place.serve(&["skills", "--allow-secret", "KEY"]);
+        assert_eq!(answer(&server, "thief"), "GRANT_REQUIRED");
+    }
+}
+
+#[test]
 fn a_folder_that_copies_a_named_skills_id_gains_nothing() {
     let place = with_key();
     let folder = place.text_path("skills/real");
@@ -123,6 +137,8 @@ fn a_folder_that_copies_a_named_skills_id_gains_nothing() {
     let copy = exec("skills/a-copy");
     assert_eq!(copy.payload(), &json!([0]));
     assert_holds(copy.stderr, &["does not apply", &folder]);
+    place.says(&["publish", "skills/a-copy"], 0);
+    assert_eq!(exec("weather").payload(), &json!([0]));
 
     for (name, advice) in [
         ("weather:KEY", "skills/real:KEY"),
@@ -133,6 +149,23 @@ fn a_folder_that_copies_a_named_skills_id_gains_nothing() {
             &[advice],
         );
     }
+}
+
+#[test]
+fn settings_with_its_path_reach_a_flows_own_skill() {
+    let place = with_key();
+    put(&place, "flow/own", "weather", KEY_LENGTH, "");
+    place.write(
+        "skills/flow/flow.yaml",
+        "name: f\nsteps:\n  - {id: a, skill: own/skill.toml}\n",
+    );
+    assert_eq!(place.dispatch("skills/flow", &[]).payload(), 0);
+    let folder = place.text_path("skills/flow/own");
+    place.write(
+        "home/config.toml",
+        format!("[skills.weather]\npath = {folder:?}\nallow_secret = ['KEY']"),
+    );
+    assert_eq!(place.dispatch("skills/flow", &[]).payload(), 10);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::mcp::Session;
 use crate::support::flow::{FLOW, step};
 use crate::support::http::Served;
-use crate::support::{Fixture, Reply, eventually, host};
+use crate::support::{Fixture, Reply, assert_holds, eventually, host};
 
 /// Its second step waits for 20 seconds, or until it is released.
 fn waiting_flow() -> Fixture {
@@ -118,6 +118,16 @@ fn a_hangup_stops_a_server_as_sigterm_does() {
 }
 
 #[test]
+fn a_request_that_is_piped_in_gets_its_answer_however_slow() {
+    let place = Fixture::sh("sleep 6; echo '\"late\"'", "");
+    let mut session = Session::of(place.sandbox(&["mcp", "skill"]), json!({}));
+    session.send(json!({"id": 2, "method": "tools/call", "params": {"name": "test__skill"}}));
+    drop(session.child.stdin.take());
+    assert_holds(session.next(), &["late"]);
+    assert!(session.child.wait().unwrap().success());
+}
+
+#[test]
 fn a_flow_is_undone_however_its_mcp_client_leaves() {
     for way in ["signal", "stdin", "stdout"] {
         let place = served_flow();
@@ -127,7 +137,11 @@ fn a_flow_is_undone_however_its_mcp_client_leaves() {
         eventually(|| place.runs() == ["a", "b"]);
         match way {
             "signal" => signal_in_the_middle(&place, &session.child, libc::SIGUSR2),
-            "stdin" => drop(session.child.stdin.take()),
+            "stdin" => {
+                drop(session.child.stdin.take());
+                let pid = nix::unistd::Pid::from_raw(session.child.id() as i32);
+                nix::sys::signal::kill(pid, nix::sys::signal::SIGTERM).unwrap();
+            }
             _ => session.from = None,
         }
         let exit_code = if session.from.is_some() {

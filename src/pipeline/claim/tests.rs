@@ -146,6 +146,7 @@ impl World<'_> {
             identity: String::new(),
             is_flow: false,
             progress: None,
+            wall: None,
         };
         let claimed = self
             .database

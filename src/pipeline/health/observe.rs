@@ -108,7 +108,7 @@ fn streak(state: &HealthState) -> impl Iterator<Item = &FailedInput> {
 
 /// Whether the streak shows that the skill itself is broken.
 fn is_broken_for_everyone(state: &HealthState) -> bool {
-    let evidence = streak(state).filter(|failed| failed.is_evidence);
+    let evidence = streak(state).filter(|failed| failed.counts_for_everyone);
     BTreeSet::from_iter(evidence.map(|failed| &failed.input_hash)).len() >= STRIKES
 }
 
@@ -125,8 +125,8 @@ impl Failed<'_> {
         let is_callers = |failed: &&FailedInput| failed.caller == applicant.caller;
         // A caller's further failures say nothing new about the skill. So no caller can have the others refused, and
         // several can do so only once.
-        let is_evidence = !has_failed_for(state, &applicant.caller);
-        self.blame_input(state, applicant, is_unhealthy, is_evidence);
+        let counts_for_everyone = !has_failed_for(state, &applicant.caller);
+        self.blame_input(state, applicant, is_unhealthy, counts_for_everyone);
         if !is_unhealthy {
             return;
         }
@@ -141,7 +141,7 @@ impl Failed<'_> {
         }
         let old = state.outage.as_ref();
         let is_broken = old.is_some_and(Outage::has_wait) || is_broken_for_everyone(state);
-        if is_broken && is_evidence {
+        if is_broken && counts_for_everyone {
             state.outage = Some(self.with_wait(old));
         } else if !is_broken || old.is_none() {
             state.outage = Some(self.without_wait(old));
@@ -153,14 +153,14 @@ impl Failed<'_> {
         state: &mut HealthState,
         applicant: &Applicant,
         is_unhealthy: bool,
-        is_evidence: bool,
+        counts_for_everyone: bool,
     ) {
         let old = take_first(&mut state.inputs, |failed| applicant.owns(failed));
         let (failures, waits) = old.as_ref().map_or((0, 0), |old| (old.failures, old.waits));
         let failures = failures.saturating_add(1);
-        let was_evidence = old
+        let has_counted = old
             .as_ref()
-            .is_some_and(|old| old.is_in_streak && old.is_evidence);
+            .is_some_and(|old| old.is_in_streak && old.counts_for_everyone);
         let old = old.as_ref().map(|old| &old.outage);
         // A tick repeats without end, so its timeouts add up even while other inputs keep the skill healthy.
         let must_wait = is_unhealthy || (applicant.is_tick && failures >= self.rules.timeouts);
@@ -172,7 +172,7 @@ impl Failed<'_> {
             failures,
             waits: waits.saturating_add(u32::from(must_wait && !is_waiting)),
             is_in_streak: true,
-            is_evidence: is_evidence || was_evidence,
+            counts_for_everyone: counts_for_everyone || has_counted,
             outage: if must_wait || is_waiting {
                 self.with_wait(old)
             } else {

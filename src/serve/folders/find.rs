@@ -11,31 +11,46 @@ const MAX_DEPTH: usize = 4;
 
 /// The manifests at `root`, or else in the folders below it. No symlink is followed, and no skill's folder is entered.
 pub fn manifests_under(root: &Path) -> Vec<PathBuf> {
-    let mut found = Vec::new();
+    search(root).manifests
+}
+
+/// Whether `root` has what the operator may take for a skill, and is not served: a symlink to a folder, or a folder with a
+/// `SKILL.md` and no manifest.
+pub fn has_skipped_skill(root: &Path) -> bool {
+    search(root).has_skipped
+}
+
+#[derive(Default)]
+struct Found {
+    manifests: Vec<PathBuf>,
+    has_skipped: bool,
+}
+
+fn search(root: &Path) -> Found {
+    let mut found = Found::default();
     let mut walk = WalkDir::new(root)
         .max_depth(MAX_DEPTH)
         .sort_by_file_name()
         .into_iter();
     while let Some(entry) = walk.next() {
-        let Some(entry) = entry
-            .ok()
-            .filter(|entry| entry.depth() == 0 || entry.file_type().is_dir())
-        else {
-            continue;
-        };
+        let Ok(entry) = entry else { continue };
         let name = entry.file_name().to_string_lossy();
         let is_ignored = entry.depth() > 0 && (name.starts_with('.') || name == "node_modules");
+        if entry.depth() > 0 && !entry.file_type().is_dir() {
+            found.has_skipped |= !is_ignored && entry.path_is_symlink() && entry.path().is_dir();
+            continue;
+        }
         let here = if is_ignored {
             Vec::new()
         } else {
             find_manifests(entry.path()).unwrap_or_default()
         };
-        if entry.path().is_dir()
-            && (is_ignored || !here.is_empty() || entry.path().join("SKILL.md").exists())
-        {
+        let has_skill_md = entry.path().join("SKILL.md").exists();
+        if entry.path().is_dir() && (is_ignored || !here.is_empty() || has_skill_md) {
             walk.skip_current_dir();
         }
-        found.extend(here);
+        found.has_skipped |= !is_ignored && has_skill_md && here.is_empty();
+        found.manifests.extend(here);
     }
     found
 }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use tracing::{info, warn};
 
+use super::find::has_skipped_skill;
 use crate::manifest::Source;
 use crate::manifest::grant::Grant;
 use crate::policy::Grants;
@@ -24,7 +25,7 @@ pub struct Flags {
     named: Vec<(PathBuf, Grant)>,
     /// The credentials that name none. They are for `only_skill`.
     unnamed: Vec<Grant>,
-    /// The manifest of the skill, if exactly one was served at the start. One that is added later does not change that.
+    /// The manifest of the skill, if the folders had exactly one at the start. One that is added later does not change that.
     only_skill: Option<PathBuf>,
 }
 
@@ -56,7 +57,7 @@ impl Flags {
             named,
             unnamed,
             only_skill: match manifests {
-                [only] => Some(only.clone()),
+                [only] if !roots.iter().any(|root| has_skipped_skill(root)) => Some(only.clone()),
                 _ => None,
             },
         })

@@ -17,6 +17,7 @@ pub const SETTLE_TIME: i64 = 10 * MINUTE;
 const CONFIRMATION_DIVISOR: i64 = 64;
 /// A longer downtime is taken for a wrong clock, unless the one before it was as long.
 const MAX_USUAL_DOWNTIME: i64 = 31 * 24 * 60 * MINUTE;
+const MAX_OTHER_BOOTS: usize = 32;
 
 /// What the clocks of a machine say at one moment. All times are in milliseconds.
 #[derive(Clone, Debug)]
@@ -73,6 +74,10 @@ pub struct SteadyClock {
     /// Whether the last downtime was longer than [`MAX_USUAL_DOWNTIME`].
     #[serde(rename = "was_long")]
     was_long: bool,
+    /// The last `boot`, `uptime` and `time` of each other machine, newest first. A node that has stayed up knows how much
+    /// time has passed, whichever node saved the clock last.
+    #[serde(rename = "other_boots", default)]
+    other_boots: Vec<(String, i64, i64)>,
 }
 
 impl SteadyClock {
@@ -100,18 +105,25 @@ impl SteadyClock {
 
     pub fn advance(&self, reading: &Reading) -> Self {
         let by_wall = reading.wall - self.wall;
-        let is_same_boot = reading.boot == self.boot && reading.uptime >= self.uptime;
-        let passed = if is_same_boot {
-            reading.uptime - self.uptime
-        } else {
+        let mut boots = self.other_boots.clone();
+        boots.insert(0, (self.boot.clone(), self.uptime, self.time));
+        let own = boots
+            .iter()
+            .find(|(boot, uptime, _)| *boot == reading.boot && reading.uptime >= *uptime);
+        let is_same_boot = own.is_some();
+        let passed = match own {
+            Some((_, uptime, time)) => (time + reading.uptime - uptime - self.time).max(0),
             // The store may have come from a machine whose uptime says nothing about this one's.
-            reading.since_other_boot.min(by_wall.abs())
+            None => reading.since_other_boot.min(by_wall.abs()),
         };
+        boots.retain(|(boot, ..)| *boot != reading.boot);
+        boots.truncate(MAX_OTHER_BOOTS);
         let mut next = Self {
             boot: reading.boot.clone(),
             uptime: reading.uptime,
             wall: reading.wall,
             time: self.time + passed,
+            other_boots: boots,
             ..*self
         };
         let jump = by_wall - passed;
@@ -190,6 +202,23 @@ mod tests {
                 self.stored = clock;
             }
             [now.earliest - self.began, now.latest - self.began]
+        }
+    }
+
+    #[test]
+    fn no_jump_counts_while_two_nodes_take_turns() {
+        let mut machine = Machine::new();
+        let mut clock = SteadyClock::start(machine.time, &machine.reading());
+        for turn in 0..100 {
+            machine.run(2 * MINUTE);
+            machine.set_clock_error(if turn > 10 { DAY } else { 0 });
+            let mut reading = machine.reading();
+            reading.boot = format!("node {}", turn % 2);
+            reading.uptime += turn % 2 * HOUR;
+            reading.since_other_boot = SETTLE_TIME;
+            clock = clock.advance(&reading);
+            let now = clock.now();
+            assert_eq!([now.earliest, now.latest], [machine.time; 2], "{turn}");
         }
     }
 

@@ -137,6 +137,23 @@ fn a_wrong_clock_makes_no_token_live_longer() {
 }
 
 #[test]
+fn the_wall_clock_ends_a_dedupe_window_only_where_a_repeat_does_no_harm() {
+    needs!("sqlite");
+    for (idempotent, runs) in [(true, 2), (false, 1)] {
+        let mut place = place();
+        place.publish(
+            "1.0.0",
+            PAY,
+            &format!("dedupe = '5m'\nidempotent = {idempotent}"),
+            &[],
+        );
+        assert_eq!([pay(&place, &[]), pay(&place, &[])], [1, 1]);
+        set_clock(&mut place, DAY);
+        assert_eq!(pay(&place, &[]), runs);
+    }
+}
+
+#[test]
 fn a_wrong_clock_makes_no_cached_fallback_staler() {
     needs!("sqlite");
     let script = r#"test -e $RUNS || { echo 1; exit; }; echo '{"error": {"code": "DOWN", "message": ""}}'; exit 1"#;

@@ -122,6 +122,19 @@ fn verify_finds_a_damaged_database_or_log_and_checks_the_rest() {
 }
 
 #[test]
+fn verify_fails_when_the_database_is_gone_or_empty() {
+    needs!("sqlite");
+    for (damage, words) in [
+        ("rm state.db*", "there is none"),
+        ("rm state.db*; : >state.db", "FAILED"),
+    ] {
+        let place = published(":");
+        host(&place.path("home"), damage);
+        assert_holds(place.says(&["verify"], 1), &[words, "backup"]);
+    }
+}
+
+#[test]
 fn verify_does_not_exit_with_0_when_its_answer_is_lost() {
     let place = published(":");
     place.says(&["verify"], 0);
