@@ -46,9 +46,9 @@ fn results_that_must_be_kept_are_bounded() {
 
 #[test]
 fn an_errors_details_count_by_the_memory_that_they_take() {
-    let details = Value::from(vec![json!({"a": 0}); 20_000]);
-    let place = flow_of(30, "cat error.json; exit 1", |number| match number {
-        29 => String::new(),
+    let details = Value::from(vec![json!({"a": 0}); 1600]);
+    let place = flow_of(60, "cat error.json; exit 1", |number| match number {
+        59 => String::new(),
         _ => format!("on_failure: s{}", number + 1),
     });
     let error = json!({"error": {"code": "NO", "details": details}});
@@ -56,7 +56,7 @@ fn an_errors_details_count_by_the_memory_that_they_take() {
     let reply = place.run_flow(json!({}), &[]);
     reply.fails("NO", "");
     let reached = reply.json["steps"].as_array().unwrap().len();
-    assert!((2..10).contains(&reached), "{reached}");
+    assert!((10..50).contains(&reached), "{reached}");
 }
 
 #[test]
