@@ -48,7 +48,7 @@ pub struct Server {
     pub(super) closing: CancellationToken,
     /// Cancels the calls that are still running.
     pub(super) abort: CancellationToken,
-    pub(super) calls: TaskTracker,
+    calls: TaskTracker,
     /// A refusal outlives a caller who hangs up, until it is recorded. This keeps such refusals from piling up behind a
     /// locked store. They reserve no memory, as the lack of it may be their cause.
     refusals: CallerLimiter,

@@ -13,32 +13,8 @@ const KNOWN_IDS: &str = "WITH RECURSIVE logged (id) AS (SELECT min(skill_id) FRO
     UNION SELECT skill_id FROM aliases UNION SELECT skill_id FROM tallies";
 
 impl Tx<'_> {
-    /// Fails if `filter` names a skill, a version or a prefix that is in no record and is not published.
+    /// Fails if `filter` names a skill, or a prefix, that is in no record and is not published.
     pub fn require_known_skill(&self, filter: &Filter) -> Result<(), Failure> {
-        self.require_known_id(filter)?;
-        let (Some(id), Some(version)) = (&filter.skill, &filter.version) else {
-            return Ok(());
-        };
-        let any_record = Filter {
-            skill: Some(id.clone()),
-            version: Some(version.clone()),
-            limit: Some(1),
-            ..Filter::default()
-        };
-        let published = self.all(
-            "SELECT version FROM releases WHERE skill_id = ?",
-            &[id],
-            first::<String>,
-        )?;
-        if published.contains(version) || !self.records(&any_record)?.is_empty() {
-            return Ok(());
-        }
-        Err(Code::SKILL_NOT_FOUND.because(format!(
-            "{id} has no version {version}, and no record of one"
-        )))
-    }
-
-    fn require_known_id(&self, filter: &Filter) -> Result<(), Failure> {
         let Some(written) = filter.skill.as_ref().or(filter.skill_prefix.as_ref()) else {
             return Ok(());
         };

@@ -130,10 +130,6 @@ fn a_skill_filter_takes_a_prefix_and_refuses_an_id_that_never_existed() {
         [ids("local.only"), ids("order.pya")],
         [json!([]), json!([])]
     );
-    assert_holds(
-        place.says(&["audit", "--skill", "order.pay@9.9.9"], 1),
-        &["no version 9.9.9"],
-    );
     for (skill, nearest) in [
         ("order.pyaa", "order.pay"),
         ("order.shp@1.0.0", "order.ship"),

@@ -118,8 +118,8 @@ fn a_hangup_stops_a_server_as_sigterm_does() {
 }
 
 #[test]
-fn a_request_that_is_piped_in_gets_its_answer_however_slow() {
-    let place = Fixture::sh("sleep 6; echo '\"late\"'", "");
+fn a_request_that_is_piped_in_has_time_for_its_answer() {
+    let place = Fixture::sh("sleep 2; echo '\"late\"'", "");
     let mut session = Session::of(place.sandbox(&["mcp", "skill"]), json!({}));
     session.send(json!({"id": 2, "method": "tools/call", "params": {"name": "test__skill"}}));
     drop(session.child.stdin.take());

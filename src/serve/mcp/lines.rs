@@ -24,7 +24,6 @@ const MAX_LINE_BYTES: usize = 2 * Request::MAX_INPUT;
 pub struct Lines {
     messages: mpsc::Receiver<ClientJsonRpcMessage>,
     output: Arc<Mutex<Output>>,
-    finished: CancellationToken,
 }
 
 /// The two ways in which a client leaves.
@@ -34,8 +33,6 @@ pub struct Hangup {
     pub stdin: CancellationToken,
     /// It can take no more answers.
     pub stdout: CancellationToken,
-    /// Ends the session after stdin has ended. The server cancels it once the calls have ended too.
-    pub finished: CancellationToken,
 }
 
 struct Output {
@@ -58,11 +55,7 @@ impl Lines {
         }));
         let (sender, messages) = mpsc::channel(1);
         let refusals = Arc::clone(&output);
-        let Hangup {
-            stdin,
-            stdout,
-            finished,
-        } = hangup.clone();
+        let Hangup { stdin, stdout } = hangup.clone();
         thread::Builder::new().spawn(move || {
             let _hang_up_at_end = stdin.drop_guard();
             read_messages(io::stdin().lock(), &sender, &refusals);
@@ -71,11 +64,7 @@ impl Lines {
             wait_until_stdout_has_no_reader();
             stdout.cancel();
         })?;
-        Ok(Self {
-            messages,
-            output,
-            finished,
-        })
+        Ok(Self { messages, output })
     }
 }
 
@@ -94,11 +83,7 @@ impl Transport<RoleServer> for Lines {
     }
 
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
-        let message = self.messages.recv().await;
-        if message.is_none() {
-            self.finished.cancelled().await;
-        }
-        message
+        self.messages.recv().await
     }
 
     async fn close(&mut self) -> io::Result<()> {

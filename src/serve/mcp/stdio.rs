@@ -15,8 +15,9 @@ use crate::policy::access::Credential;
 use crate::result::{Code, Failure};
 use crate::serve::server::Server;
 
-/// How often the running calls are counted after stdin has ended. The first wait lets the last request become a call.
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How long calls may go on after stdin has ended, for a script that pipes its requests in. A client that is shutting
+/// down sends a signal sooner. That cancels the calls, so that a flow is undone before the client kills the server.
+const GRACE: Duration = Duration::from_secs(5);
 
 /// Returns once the client has gone or a signal has come, and the calls have ended.
 pub async fn over_stdio(
@@ -52,20 +53,10 @@ pub async fn over_stdio(
     Ok(())
 }
 
-/// A script that pipes its requests in still wants the answers, so the end of stdin cancels nothing. A client that is
-/// shutting down goes on to send a signal, and soon kills the server, so a flow must begin to undo at that signal.
 async fn cancel_calls_on(hangup: Hangup, server: Arc<Server>) {
     let no_more_requests = async {
         hangup.stdin.cancelled().await;
-        let finish = async {
-            sleep(POLL_INTERVAL).await;
-            while !server.calls.is_empty() {
-                sleep(POLL_INTERVAL).await;
-            }
-            hangup.finished.cancel();
-        };
-        server.closing.run_until_cancelled(finish).await;
-        server.closing.cancelled().await;
+        server.closing.run_until_cancelled(sleep(GRACE)).await;
     };
     hangup.stdout.run_until_cancelled(no_more_requests).await;
     server.abort.cancel();
