@@ -1,23 +1,35 @@
 //! What a call's input and result take of a server's memory budget. Outside a server nothing is counted.
 
-use crate::base::json::Json;
-use crate::base::memory::Reservation;
+use crate::base::json::{Json, MAX_VALUES};
+use crate::base::memory::{REQUEST_BYTES, Reservation};
 use crate::flow::{MAX_HELD_BYTES, result_size};
 use crate::result::CallResult;
 
-/// A document and its index take up to five times its text. The rest is for the text as it came, and for the program's
-/// stdin or the answer.
-const DOCUMENT_FACTOR: usize = 10;
+/// While an input is parsed, filled with defaults and checked, it takes up to this many times its text.
+const CHECK_FACTOR: usize = 10;
+/// A document's index takes up to four times its text, and up to sixteen bytes for each value.
+const INDEX_FACTOR: usize = 4;
+const MAX_INDEX_BYTES: usize = 16 * MAX_VALUES;
 
-/// For a call whose input has this length, until the call ends.
+/// The most that a call holds of an input of this length while it runs: the text as it came, and the document.
 pub fn for_input(length: usize) -> usize {
-    DOCUMENT_FACTOR * length
+    2 * length + MAX_INDEX_BYTES.min(INDEX_FACTOR * length)
 }
 
-/// Counts what a schema's defaults have added to an input that was reserved for with `length` bytes.
-pub fn count_defaults(memory: &Reservation, length: usize, filled: &Json) {
-    let added = filled.as_text().len().saturating_sub(length);
-    memory.add(for_input(added));
+/// Waits for what checking an input takes beyond [`for_input`]. It is reserved apart and briefly, because it may need the
+/// overdraft, which a call that then sleeps must not keep from others.
+pub async fn reserve_for_check(memory: &Reservation, length: usize) -> Reservation {
+    let checking = memory.part();
+    checking
+        .grow_for_work(CHECK_FACTOR * length - for_input(length))
+        .await;
+    checking
+}
+
+/// Counts what a checked input of `length` bytes really holds. Its files have moved out of the document, and are no
+/// longer than the text that they came in.
+pub fn count_input(memory: &Reservation, length: usize, document: &Json) {
+    memory.set(REQUEST_BYTES + length + document.size().max(length));
 }
 
 /// The length of the parts of a result that can be large.

@@ -104,13 +104,16 @@ async fn answer(
     call.request.nesting.check(skill)?;
     authorize::all(call, resolved)?;
 
+    let reserved = &call.request.memory;
+    let length = call.request.input.len();
+    let checking = memory::reserve_for_check(reserved, length).await;
     let turn = call.supervisor.turn_to_check(&call.caller.name).await;
     let checked = contract::check_input(&resolved.skill, call.request).await;
     drop(turn);
     report.audit_fields = checked.audit_fields;
     let input = checked.input?;
-    let reserved = &call.request.memory;
-    memory::count_defaults(reserved, call.request.input.len(), &input.document);
+    memory::count_input(reserved, length, &input.document);
+    drop(checking);
     let hashed = contract::hash_input(skill, &input, call.request);
     let (input_hash, timeout_left) = call.interrupt().guard(hashed).await?;
     report.result.input_hash = Some(input_hash.clone());

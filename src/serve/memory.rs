@@ -11,6 +11,6 @@ pub const LISTING_BYTES: usize = 1 << 20;
 pub async fn admit(memory: &Reservation, bytes: usize, serve: &Serve) -> Result<(), Failure> {
     let grown = tokio::time::timeout(serve.queue_wait, memory.grow_for_request(bytes)).await;
     grown.map_err(|_| {
-        Code::BUSY.because("the server has no memory for another request of this caller's")
+        Code::BUSY.because("other requests hold the server memory that this one needs")
     })
 }

@@ -14,7 +14,7 @@ const SMALL: u64 = 2 << 20;
 /// Names a request, a part of one, or a place in the queue.
 pub type Id = u64;
 
-/// What memory is wanted for. Work that is under way comes first, as it will soon give back what it holds.
+/// What memory is wanted for. Work that is under way soon gives most of it back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     Work,
@@ -132,7 +132,7 @@ impl<W> Ledger<W> {
         self.resize(part, self.parts[&part].bytes.min(bytes));
     }
 
-    fn resize(&mut self, part: Id, bytes: u64) {
+    pub fn resize(&mut self, part: Id, bytes: u64) {
         let part = self.parts.get_mut(&part).expect("the part is open");
         let before = std::mem::replace(&mut part.bytes, bytes);
         self.total = self.total - before + bytes;
@@ -144,7 +144,7 @@ impl<W> Ledger<W> {
     pub fn settle(&mut self) -> Vec<W> {
         if let Some(owner) = &self.overdrawn {
             let bytes = self.overdraft();
-            if bytes == 0 || self.fits(&owner.caller, bytes) {
+            if bytes == 0 || self.fits(owner, bytes) {
                 self.overdrawn = None;
             }
         }
@@ -155,7 +155,7 @@ impl<W> Ledger<W> {
                 ready.filter(|(_, waiter)| self.can_give(waiter.part, waiter.bytes, waiter.need));
             let first = ready.min_by_key(|(_, waiter)| {
                 let caller = &self.parts[&waiter.part].owner.caller;
-                (waiter.need, self.held_by(caller))
+                (self.held_by(caller), waiter.need)
             });
             let Some((index, _)) = first else {
                 return served;
@@ -176,29 +176,35 @@ impl<W> Ledger<W> {
         let owner = &self.parts[&part].owner;
         let may_overdraw = match &self.overdrawn {
             Some(overdrawn) => overdrawn.request == owner.request,
-            // A caller who holds much can wait for its own requests to end, unless this one holds memory too.
-            None => {
-                need == Need::Work
-                    || self.by_request.contains_key(&owner.request)
-                    || self.held_by(&owner.caller) <= self.capacity / 4
-            }
+            // A new request may keep its memory for long, so its caller must not be one who has a share already.
+            None => need == Need::Work || self.has_little_else(owner),
         };
-        may_overdraw || self.fits(&owner.caller, bytes)
+        may_overdraw || self.fits(owner, bytes)
     }
 
     fn give(&mut self, part: Id, bytes: u64) {
         let owner = &self.parts[&part].owner;
-        if self.overdrawn.is_none() && !self.fits(&owner.caller, bytes) {
+        if self.overdrawn.is_none() && !self.fits(owner, bytes) {
             self.overdrawn = Some(owner.clone());
         }
         self.add(part, bytes);
     }
 
-    fn fits(&self, caller: &str, bytes: u64) -> bool {
+    /// A caller's one large request may be more than its share, so that it does not keep the overdraft from others.
+    fn fits(&self, owner: &Owner, bytes: u64) -> bool {
         let used = self.total - self.overdraft();
-        let own = self.held_by(caller) + bytes;
-        let free = self.capacity.checked_sub(used + bytes);
-        free.is_some_and(|free| own <= SMALL || share::allows(own, free, self.capacity))
+        let own = self.held_by(&owner.caller) + bytes;
+        let Some(free) = self.capacity.checked_sub(used + bytes) else {
+            return false;
+        };
+        let weighed = if self.has_little_else(owner) { 1 } else { own };
+        own <= SMALL || share::allows(weighed, free, self.capacity)
+    }
+
+    /// Whether the caller's other requests hold little.
+    fn has_little_else(&self, owner: &Owner) -> bool {
+        let all = self.by_caller.get(&owner.caller).unwrap_or(&0);
+        all - self.by_request.get(&owner.request).unwrap_or(&0) <= self.capacity / 8
     }
 
     /// Without the overdraft.
@@ -272,6 +278,16 @@ mod tests {
         let mut ledger = Ledger::new(64 * MIB);
         assert_eq!(fill(&mut ledger, "a", 160 * MIB), 1);
         assert_eq!(fill(&mut ledger, "a", MIB), 47);
+    }
+
+    #[test]
+    fn no_caller_keeps_the_overdraft_with_requests_that_only_wait() {
+        for bytes in [10, 20, 27, 48] {
+            let mut ledger = Ledger::new(64 * MIB);
+            assert!(fill(&mut ledger, "a", bytes * MIB) >= 1);
+            assert!(ledger.overdrawn.is_none());
+            assert_eq!(fill(&mut ledger, "b", 48 * MIB), 1);
+        }
     }
 
     proptest! {

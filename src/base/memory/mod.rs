@@ -116,6 +116,14 @@ impl Reservation {
         }
     }
 
+    /// Counts exactly `bytes`, once it is known what is really held.
+    pub fn set(&self, bytes: usize) {
+        if let Some(part) = &self.0 {
+            let resize = |ledger: &mut Ledger<_>| ledger.resize(part.id, bytes as u64);
+            part.budget.change(resize);
+        }
+    }
+
     /// Gives back all but `bytes`.
     pub fn shrink_to(&self, bytes: usize) {
         if let Some(part) = &self.0 {

@@ -95,7 +95,7 @@ impl Handler {
     ) -> Result<(Vec<T>, Option<String>), ErrorData> {
         let after = page.and_then(|page| page.cursor).unwrap_or_default();
         let caller = self.caller(context).await?;
-        memory(context).grow_for_request(LISTING_BYTES).await;
+        memory(context).grow_for_work(LISTING_BYTES).await;
         let listed = self.server.with_session(caller, move |session| {
             let mut rest = session.list(false)?;
             rest.retain(|listing| listing.skill_id > after);

@@ -69,8 +69,10 @@ fn one_callers_sleeping_calls_take_most_of_each_limit_and_never_all() {
 
 #[test]
 fn one_callers_stalled_uploads_leave_memory_for_another() {
-    let (_place, server, other) =
-        server_with("serve = { request_timeout = '60s', queue_wait = '2s' }", "");
+    let (_place, server, other) = server_with(
+        "serve = { own_memory = '128MiB', request_timeout = '60s', queue_wait = '2s' }",
+        "",
+    );
     let head = server.request("POST /dispatch", &["Content-Length: 16000000"], "");
     let uploads = Vec::from_iter((0..12).map(|_| server.connect()));
     std::thread::scope(|scope| {
@@ -82,11 +84,39 @@ fn one_callers_stalled_uploads_leave_memory_for_another() {
         }
     });
     assert!(server.logged("call").len() >= 8);
-    let input = json!(["now", " ".repeat(1 << 20)]);
+    let input = json!(["now", " ".repeat(5_500_000)]);
     assert_eq!(
         server.call("nap", input, &[&other]).outcome(),
         (200, "success")
     );
+}
+
+#[test]
+fn one_callers_large_input_to_a_sleeping_call_holds_up_no_others_input_or_output() {
+    for length in [5_500_000, 16_000_000] {
+        let (place, server, other) =
+            server_with("serve = { own_memory = '128MiB', queue_wait = '3s' }", "");
+        place.offer(
+            "big",
+            "head -c 3500000 /dev/zero | tr '\\0' a",
+            "output.format = 'text'",
+        );
+        let mut sleeping = server.connect();
+        sleeping.send(&server.dispatch("nap", json!(" ".repeat(length)), &[]));
+        eventually(|| {
+            in_progress(&server) == [1, 0] && server.get("/skills/big", &[]).status == 200
+        });
+        let input = json!(["now", " ".repeat(5_500_000)]);
+        assert_eq!(
+            server.call("nap", input, &[&other]).outcome(),
+            (200, "success")
+        );
+        assert_eq!(
+            server.call("big", json!({}), &[&other]).outcome(),
+            (200, "success")
+        );
+        assert_eq!(in_progress(&server), [1, 0]);
+    }
 }
 
 #[test]
