@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 use std::{io, thread};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd;
 
 use crate::call_sandbox::CallSandbox;
@@ -64,6 +65,16 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
             return Ok(InitResult::default());
         }
     }
+    // The grants are measured when the call arrives, which may be long after now.
+    if config
+        .view
+        .binds()
+        .any(|(_, _, access, _)| access == view::Access::Write)
+    {
+        let call = &mut [PollFd::new(config.socket.as_fd(), PollFlags::POLLIN)];
+        internal(poll(call, PollTimeout::NONE), "wait for a call")?;
+    }
+    let baseline = watchdog::Baseline::new(config, &sandbox);
     let Some((program, ends)) = launch::launch(config, &mut sandbox, stack)? else {
         return Ok(InitResult::default());
     };
@@ -79,6 +90,7 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
         config,
         &sandbox,
         &program,
+        baseline,
         streams.as_mut(),
         forwarder.as_mut(),
     )

@@ -43,7 +43,7 @@ impl Limits {
         (roomy.disk, roomy.files())
     }
 
-    /// The size from which init is notified of a private mapping, or of an unmapping. The minimum is
+    /// The size from which init is notified of any mapping. The minimum is
     /// above anything that the runner itself maps under the filter, when init cannot answer.
     pub(crate) fn large_mapping(&self) -> u32 {
         (self.memory / 4).clamp(8 << 20, 1 << 30) as u32

@@ -213,12 +213,16 @@ impl Procfs {
         Ok(numbers)
     }
 
+    pub fn open(&self, path: &str) -> io::Result<File> {
+        Ok(openat(&self.folder, path, OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
     pub fn read(&self, path: &str) -> io::Result<Vec<u8>> {
         self.read_up_to(path, u64::MAX)
     }
 
     pub fn read_up_to(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
-        let file = File::from(openat(&self.folder, path, OFlags::CLOEXEC, Mode::empty())?);
+        let file = self.open(path)?;
         let mut content = Vec::with_capacity(4096);
         file.take(limit).read_to_end(&mut content)?;
         Ok(content)

@@ -19,6 +19,7 @@ use crate::device::{Device, DeviceId, DeviceLock};
 use crate::error::{Error, Fault, StartError, Step, internal};
 use crate::level::{Isolation, Level};
 use crate::no_namespaces;
+use crate::no_namespaces::kill::kill_processes_below;
 use crate::outcome::{Ending, Outcome, Usage};
 use crate::pipes::Pipes;
 use crate::process_tree::ProcessTree;
@@ -83,6 +84,7 @@ pub struct Running {
     reader: MessageReader,
     /// A pidfd of init, whose death ends the call.
     init: Arc<OwnedFd>,
+    init_pid: i32,
     scratch: Scratch,
     captured: Captured,
     isolation: Isolation,
@@ -233,6 +235,7 @@ impl Slot {
             // If init has died and its pid is another's by now, the slot takes no call, and so this
             // is never signalled.
             init: Arc::new(pidfd_open(init.pid, PidfdFlags::empty()).map_err(helper_lost)?),
+            init_pid: init.pid.as_raw_pid(),
             scratch: Scratch(None),
             captured: Captured::default(),
             isolation,
@@ -438,6 +441,8 @@ impl Running {
 
     /// Ends a call whose init does not respond. Init's measurements are lost.
     async fn kill(&mut self, ending: Ending) -> Result<Outcome, Error> {
+        // An init that is stuck in the kernel does not die, and so does not end the program.
+        kill_processes_below(self.init_pid, self.init.as_fd());
         pidfd_send_signal(&self.init, Signal::KILL).map_err(helper_lost)?;
         let closed = async { while self.reader.receive::<Report>(&self.socket).await.is_ok() {} };
         timeout(TEARDOWN_WAIT, closed).await.map_err(helper_lost)?;
@@ -446,8 +451,7 @@ impl Running {
             usage: Usage::default(),
             denied: Vec::new(),
             refused_allocation: None,
-            // A program cannot stop its init, so something outside the sandbox did.
-            starved: self.timeout.unwrap_or_default(),
+            starved: Duration::ZERO,
         })
     }
 }

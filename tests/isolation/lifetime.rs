@@ -68,6 +68,19 @@ fn the_timeout_holds_even_if_init_does_not_answer() {
 }
 
 #[test]
+fn a_skill_cannot_block_its_init_with_the_lock_of_a_pipe() {
+    for how in ["splice", "sendfile"] {
+        let skill = Fixture::probe(&format!("block {how}"), "");
+        assert_eq!(skill.exec(&[]).errno(), nix::libc::EINVAL);
+    }
+    let copy = Fixture::sh(
+        "echo 1 >$TMPDIR/a; cp $TMPDIR/a $TMPDIR/b; cat $TMPDIR/b | cat",
+        "",
+    );
+    assert_eq!(copy.exec(&[]).payload(), 1);
+}
+
+#[test]
 fn orphans_that_hold_the_pipes_neither_delay_nor_outlive_a_call() {
     let (skill, marker) = lingering("abandon", "");
     assert_eq!(skill.exec(&[]).errno(), 0);

@@ -80,9 +80,11 @@ fn scratch_files_count_as_memory() {
 
 #[test]
 fn a_spike_between_two_looks_is_still_over_the_limit() {
-    let skill = Fixture::probe("spike 18", "");
-    for _ in 0..10 {
-        needs_more(&skill, "--memory", ["32MiB", "16MiB"], "MEMORY_LIMIT");
+    for words in ["spike 18", "spike 18 keep"] {
+        let skill = Fixture::probe(words, "");
+        for _ in 0..10 {
+            needs_more(&skill, "--memory", ["32MiB", "16MiB"], "MEMORY_LIMIT");
+        }
     }
 }
 

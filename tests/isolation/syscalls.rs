@@ -53,6 +53,7 @@ async fn every_number_gets_the_default_policys_answer() {
             None => json!([libc::ENOSYS, [format!("call {number}")]]),
             // Their arguments, all zero, are not among those allowed.
             Some(name @ ("socket" | "socketpair")) => json!([libc::EAFNOSUPPORT, [name]]),
+            Some("splice" | "sendfile") => json!([libc::EINVAL, []]),
             Some("ioctl") => json!([libc::ENOTTY, []]),
             Some(name) if listed("kill", name) => json!(["SYSCALL_DENIED", name]),
             Some(name) if listed("allow", name) || listed("absent", name) => {

@@ -211,10 +211,11 @@ static int stall(void) {
     return touch(1, MAP_SHARED), sleep(LIFETIME);
 }
 
-/* spike MIB: over before the watchdog is sure to take a sample. */
+/* spike MIB [keep]: over before the watchdog is sure to take a sample. */
 static int spike(void) {
     long size = number(0) * MIB;
-    munmap(mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0), size);
+    void *memory = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (!args[1]) munmap(memory, size);
     return report(0);
 }
 
@@ -343,6 +344,30 @@ static int echo(void) {
     return 0;
 }
 
+/* block splice|sendfile: waits for a silent socket, for a few seconds, with the lock of its stdout held. */
+static int block(void) {
+    int pair[2];
+    struct timeval wait = {5};
+    socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+    setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &wait, sizeof wait);
+    if (args[0][1] == 'p') return report(splice(pair[0], 0, 1, 0, 1, 0));
+    return report(syscall(SYS_sendfile, 1, pair[0], 0L, 1L));
+}
+
+static void ignore(int unused) { (void)unused; }
+
+/* ticking FOLDER: changes files there, and unmaps, under a fast timer whose signal restarts no system call. */
+static int ticking(void) {
+    struct sigaction action = {.sa_handler = ignore};
+    if (chdir(args[0]) || sigaction(SIGALRM, &action, 0)) return 1;
+    ualarm(200, 200);
+    for (int i = 0; i < 500; i++)
+        if (close(creat("a", 0600)) || rename("a", "b") || unlink("b") || mkdir("d", 0700) || rmdir("d") ||
+            munmap((void *)(1L << 36), 1024 * MIB))
+            return report(-1);
+    return report(0);
+}
+
 /* hangup PATH: waits, never sleeping, for its stdin to be closed. Notes in PATH when it begins and ends. */
 static int hangup(void) {
     struct pollfd input = {0};
@@ -364,7 +389,7 @@ int main(int argc, char **argv) {
         {"echo", echo},   {"stall", stall},       {"hop", hop},         {"flood", flood},        {"nest", nest},
         {"ioctl", control}, {"send", send_to},     {"talk", talk},       {"sneak", sneak},
         {"hangup", hangup}, {"maps", maps},         {"remap", remap},     {"store", store},
-        {"burn", burn_alone},
+        {"burn", burn_alone}, {"block", block}, {"ticking", ticking},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

@@ -25,9 +25,9 @@ pub struct DiskUsage {
 
 /// The bytes that a regular file takes on its disk. The file system's own metadata blocks are not
 /// charged to the program.
-pub fn stored_bytes(status: &Stat) -> u64 {
-    let pages = (status.st_size as u64).next_multiple_of(8 * BLOCK);
-    pages.min(status.st_blocks as u64 * BLOCK)
+pub fn stored_bytes(length: u64, blocks: u64) -> u64 {
+    let pages = length.next_multiple_of(8 * BLOCK);
+    pages.min(blocks * BLOCK)
 }
 
 impl DiskUsage {
@@ -114,7 +114,7 @@ impl DiskUsage {
         self.files += 1;
         let is_new = self.is_new(status);
         if is_new && FileType::from_raw_mode(status.st_mode).is_file() {
-            self.bytes += stored_bytes(status);
+            self.bytes += stored_bytes(status.st_size as u64, status.st_blocks as u64);
         }
         is_new
     }

@@ -1,11 +1,39 @@
 //! Kills a process tree without a PID namespace or a cgroup.
 
+use std::os::fd::BorrowedFd;
 use std::{fs, io};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, getpgid, getpgrp, kill_process, kill_process_group, waitid,
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, getpgid, getpgrp, kill_process,
+    kill_process_group, pidfd_open, pidfd_send_signal, waitid,
 };
+
+use crate::procfs::Procfs;
+
+/// How many times to list another process's descendants, which may fork meanwhile.
+const LISTINGS: usize = 8;
+
+/// Kills what can be found of the descendants of `init`, whose pidfd is `handle`.
+pub fn kill_processes_below(init: i32, handle: BorrowedFd) {
+    let (Ok(()), Ok(procfs)) = (Procfs::check_host(), Procfs::host()) else {
+        return;
+    };
+    let is_alive = || poll(&mut [PollFd::new(handle, PollFlags::POLLIN)], 0u8) == Ok(0);
+    for _ in 0..LISTINGS {
+        for pid in procfs.descendants(init, &[]).unwrap_or_default() {
+            // The pidfd comes first, so that the checks are of the process that gets the signal.
+            if let Some(Ok(process)) =
+                Pid::from_raw(pid).map(|pid| pidfd_open(pid, PidfdFlags::empty()))
+                && procfs.is_descendant(pid, init)
+                && is_alive()
+            {
+                let _ = pidfd_send_signal(process, Signal::KILL);
+            }
+        }
+    }
+}
 
 /// Kills and reaps every descendant of this process, which must be a subreaper with one thread.
 ///

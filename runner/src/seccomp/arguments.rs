@@ -7,8 +7,10 @@ use super::context::RuleContext;
 use super::policy::{Action, Syscalls};
 use super::tree::Word::Low;
 use super::tree::{Answer, Event, Tree};
-use super::{changes, ioctl, no_namespaces};
+use super::{ioctl, no_namespaces};
 
+/// The smallest `fallocate` that init is notified of.
+const LARGE_ALLOCATION: u32 = 1 << 20;
 const NAMESPACES: u32 = (libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWIPC
     | libc::CLONE_NEWNET
@@ -25,7 +27,6 @@ pub fn rule(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         ("execve", action) => with_token(3, context.exec_token, answer(action).into()),
         (_, Action::Allow) => {
             let usual = allowed(name, syscalls, context);
-            let usual = changes::rule(name, usual, context);
             let rule = match context.no_namespaces {
                 Some(landlock) => match no_namespaces::egress_rule(name) {
                     Some(rule) if context.has_egress_ports => rule,
@@ -33,7 +34,7 @@ pub fn rule(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
                 },
                 None => usual,
             };
-            if name == "openat" && (context.has_write_grant || context.init_opens_devices) {
+            if name == "openat" && context.init_opens_devices {
                 // The runner's own `openat` comes before init can answer a notification.
                 return with_token(4, context.exec_token, rule);
             }
@@ -66,7 +67,9 @@ fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         "ioctl" => ioctl::rule(context),
         "fcntl" if context.shares_terminal() => no_async(),
         "mmap" => mmap(context.large_mapping),
-        "munmap" => when_large(context.large_mapping, Event::Unmapping),
+        // These wait for a socket with a pipe's lock held, and init would wait for that lock when it
+        // serves the pipe. With this error, programs go on with `read` and `write`.
+        "splice" | "sendfile" => Answer::Fail(libc::EINVAL).into(),
         "fallocate" => no_space_past_the_end(),
         "chmod" | "fchmod" | "creat" | "mknod" => deny_set_id(1, Answer::Allow),
         "fchmodat" | "fchmodat2" | "mknodat" => deny_set_id(2, Answer::Allow),
@@ -134,20 +137,16 @@ fn no_async() -> Tree {
     Tree::one_of(Low(1), [(libc::F_SETFL as u32, set_flags)], Answer::Allow)
 }
 
-/// Notes `event` if the length of the mapping is `large` or more.
-fn when_large(large: u32, event: Event) -> Tree {
-    by_size(1, large, Answer::Note(event).into(), Answer::Allow.into())
-}
-
 fn mmap(large: u32) -> Tree {
     let note = Answer::Note(Event::Mapping);
-    let private_anonymous = when_large(large, Event::Mapping);
+    let if_large = by_size(1, large, note.into(), Answer::Allow.into());
     let shared_anonymous = (libc::MAP_SHARED | libc::MAP_ANONYMOUS) as u32;
-    let cases = [
-        (libc::MAP_ANONYMOUS as u32, private_anonymous),
-        (shared_anonymous, note.into()),
-    ];
-    Tree::masked(Low(3), shared_anonymous, cases, Answer::Allow)
+    Tree::masked(
+        Low(3),
+        shared_anonymous,
+        [(shared_anonymous, note)],
+        if_large,
+    )
 }
 
 /// The watchdog does not count blocks that are allocated beyond the end of a file.
@@ -155,7 +154,9 @@ fn no_space_past_the_end() -> Tree {
     let keep_size = libc::FALLOC_FL_KEEP_SIZE as u32;
     let punch = libc::FALLOC_FL_PUNCH_HOLE as u32;
     let refused = (keep_size, Answer::Fail(libc::EOPNOTSUPP));
-    Tree::masked(Low(1), keep_size | punch, [refused], Answer::Allow)
+    let note = Answer::Note(Event::Allocation).into();
+    let if_large = by_size(3, LARGE_ALLOCATION, note, Answer::Allow.into());
+    Tree::masked(Low(1), keep_size | punch, [refused], if_large)
 }
 
 fn opening(flags: usize, context: &RuleContext) -> Tree {

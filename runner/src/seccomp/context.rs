@@ -5,7 +5,7 @@ pub struct RuleContext {
     /// A random number that lets the runner's own `execve` and `openat` through. The program never
     /// sees it.
     pub exec_token: u64,
-    /// The smallest private mapping, or unmapping, that init is notified of. Not zero.
+    /// The smallest private or file mapping that init is notified of. Not zero.
     pub large_mapping: u32,
     /// Whether only seccomp can keep the program from connecting to a socket file in a host folder.
     pub host_sockets_exposed: bool,
@@ -14,7 +14,6 @@ pub struct RuleContext {
     /// `Some` if the slot has no namespaces. It holds the Landlock ABI version, or zero without
     /// Landlock.
     pub no_namespaces: Option<u32>,
-    pub has_write_grant: bool,
     pub has_egress_ports: bool,
     pub has_serial_port: bool,
     pub has_gpio_chip: bool,

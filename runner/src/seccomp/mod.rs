@@ -5,7 +5,6 @@
 
 mod arguments;
 mod bpf;
-mod changes;
 mod common;
 mod context;
 mod host_sockets;
@@ -28,12 +27,11 @@ use crate::landlock;
 use crate::level::Level;
 use crate::spec::{Spec, Stream};
 use crate::sys::{self, Instruction};
-use crate::view::{Access, View};
-pub use changes::WRITING;
+use crate::view::View;
 use context::RuleContext;
 use policy::Syscalls;
 use table::Arch;
-pub use tree::{Answer, Change, Event, Operand, Question};
+pub use tree::{Answer, Event, Question};
 use tree::{Tree, Word};
 
 /// A policy, compiled for one slot.
@@ -64,9 +62,6 @@ impl Filter {
             host_sockets_exposed: level != Level::Full
                 || (landlock < Some(landlock::GUARDS_SOCKETS) && host_sockets::may_be_in(view)),
             no_namespaces: (level != Level::Full).then_some(landlock.unwrap_or(0)),
-            has_write_grant: view
-                .binds()
-                .any(|(_, _, access, _)| access == Access::Write),
             has_egress_ports: spec.egress_ports > 0,
             has_serial_port: has(DeviceKind::Serial),
             has_gpio_chip: has(DeviceKind::Gpio),

@@ -17,7 +17,6 @@ const CONTEXT: RuleContext = RuleContext {
     host_sockets_exposed: false,
     has_terminal: false,
     no_namespaces: None,
-    has_write_grant: false,
     has_egress_ports: false,
     has_serial_port: false,
     has_gpio_chip: false,
@@ -25,6 +24,7 @@ const CONTEXT: RuleContext = RuleContext {
 };
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
+const INVALID: u32 = libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32;
 const ABSENT: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 
 fn interpret(program: &[Instruction], call: &seccomp_data) -> u32 {
@@ -77,6 +77,7 @@ fn expected(arch: Arch, policy: &Syscalls, number: u32) -> (seccomp_data, u32) {
         .map_or("", |(_, name)| name);
     let value = match policy.get(name) {
         Action::Allow if ["clone3", "openat2"].contains(&name) => ABSENT,
+        Action::Allow if ["splice", "sendfile"].contains(&name) => INVALID,
         Action::Allow => ALLOW,
         Action::Absent => ABSENT,
         Action::Deny | Action::Kill => NOTIFY,
@@ -152,7 +153,7 @@ fn the_kernel_agrees_with_the_policy_for_every_number() {
     assert!(cc.wait().unwrap().success());
 
     let errno = |value| {
-        1000 + [ALLOW, NOTIFY, ABSENT]
+        1000 + [ALLOW, NOTIFY, ABSENT, INVALID]
             .iter()
             .position(|v| *v == value)
             .unwrap_or(9)
@@ -243,44 +244,11 @@ fn arguments_decide_on_both_architectures() {
             &[0, high, 0, (MAP_PRIVATE | MAP_ANONYMOUS) as _],
             Note(Event::Mapping),
         ),
-        ("mmap", &[0, high, 0, MAP_PRIVATE as _], Allow),
-        ("munmap", &[0, 4096], Allow),
-        ("munmap", &[0, high], Note(Event::Unmapping)),
+        ("munmap", &[0, high], Allow),
+        ("splice", &[], Fail(EINVAL)),
+        ("fallocate", &[0, 0, 0, high], Note(Event::Allocation)),
     ];
     check(&policy(&[Action::Allow]), &CONTEXT, cases);
-}
-
-#[test]
-fn with_a_write_grant_init_sees_each_change_but_the_runners_own() {
-    use Answer::{Allow, Deny};
-    use Operand::At;
-    use libc::*;
-    let context = RuleContext {
-        has_write_grant: true,
-        ..CONTEXT
-    };
-    let note = |change| Answer::Note(Event::Change(change));
-    let token = CONTEXT.exec_token as i64;
-    let cases: &[(&str, &[i64], Answer)] = &[
-        ("openat", &[0, 0, O_RDONLY as _], Allow),
-        ("openat", &[0, 0, O_RDWR as _], note(Change::Open(2))),
-        ("openat", &[0, 0, O_CREAT as _, 0o4755], Deny(EPERM)),
-        ("openat", &[0, 0, O_CREAT as _, 0, token], Allow),
-        (
-            "openat",
-            &[0, 0, O_CREAT as _, 0, token ^ 1],
-            note(Change::Open(2)),
-        ),
-        ("unlinkat", &[], note(Change::Remove(At(0)))),
-        ("renameat2", &[], note(Change::Move(At(0), At(2)))),
-        (
-            "renameat2",
-            &[0, 0, 0, 0, RENAME_EXCHANGE as _],
-            note(Change::Link(At(0), At(2))),
-        ),
-        ("fallocate", &[0, 0, 0, 1 << 32], note(Change::Allocate)),
-    ];
-    check(&policy(&[Action::Allow]), &context, cases);
 }
 
 #[test]

@@ -43,44 +43,15 @@ pub enum Question {
 /// An allowed system call that init needs to know about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
-    /// An anonymous `mmap` that is shared or large.
+    /// An `mmap` that is shared and anonymous, or large.
     Mapping,
-    /// A large `munmap`, which may be the end of a spike in memory.
-    Unmapping,
-    /// A change to a file.
-    Change(Change),
+    /// A large `fallocate`.
+    Allocation,
     /// A socket in the slot's network namespace.
     Network,
     /// An `open` that may be of a device that only init can provide. This argument has the flags,
     /// and the argument before it has the path.
     Open(usize),
-}
-
-/// What a system call does to files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Change {
-    /// Opens one for writing. This argument has the flags, and those before it name the file.
-    Open(usize),
-    /// Sets the size of one, which it may create.
-    Write(Operand),
-    /// Makes a folder, a symlink or a FIFO.
-    Create(Operand),
-    Remove(Operand),
-    /// Gives the first a second name, which no file loses for good.
-    Link(Operand, Operand),
-    /// Gives the first the name of the second, which is removed.
-    Move(Operand, Operand),
-    /// `fallocate`.
-    Allocate,
-}
-
-/// Where a system call names a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Operand {
-    /// This argument has the path.
-    Path(usize),
-    /// This argument has the folder, and the next has a path from there.
-    At(usize),
 }
 
 /// A 32-bit word of `struct seccomp_data`, which is all that BPF can load at once.

@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::process::{Pid, getpgid, getpid};
 
-use super::disk::Decision;
 use super::sampler::Sampler;
 use crate::call_sandbox::CallSandbox;
 use crate::calling_thread::CallingThread;
@@ -13,7 +12,7 @@ use crate::egress::PortForwarder;
 use crate::launch::Launched;
 use crate::no_namespaces::attributes;
 use crate::outcome::{Ending, Resource};
-use crate::seccomp::{self, Answer, Change, Event, Filter, Question};
+use crate::seccomp::{self, Answer, Event, Filter, Question};
 use crate::sys::{self, Notification, Reply};
 
 /// The most denied system calls that an outcome names.
@@ -96,12 +95,11 @@ impl<'a> Listener<'a> {
         let args = waiting.data.args;
         match event {
             Event::Mapping => sampler.before_mapping(waiting)?,
-            Event::Unmapping => return Ok(sampler.sample()?.map_or(Ok(Reply::Continue), Err)),
-            Event::Change(change) => match sampler.before_change(change, waiting)? {
-                Decision::Allow => {}
-                Decision::Deny => return Ok(Ok(Reply::Fail(libc::EPERM))),
-                Decision::End(resource) => return Ok(Err(resource)),
-            },
+            Event::Allocation => {
+                if let Some(resource) = sampler.before_allocating(waiting)? {
+                    return Ok(Err(resource));
+                }
+            }
             // Loopback comes up with the first socket. Most programs open none, and need not pay
             // for it.
             Event::Network if !self.used_network => {
@@ -123,8 +121,6 @@ impl<'a> Listener<'a> {
                 {
                     let flags = args[flags] as i32;
                     return Ok(Ok(Reply::AddFd(device.open(flags)?, flags)));
-                } else if args[flags] as i32 & seccomp::WRITING != 0 {
-                    return self.note(Event::Change(Change::Open(flags)), waiting, sampler);
                 }
             }
         }

@@ -2,8 +2,9 @@
 //! tables, shared anonymous mappings and scratch files. Pages of host files do not count, because
 //! the kernel can drop them at any time.
 //!
-//! The kernel's high-water mark of a process includes those pages, and nothing says how many. So
-//! no verdict uses it.
+//! A spike between two samples shows in the kernel's high-water mark, but so do those pages. So the
+//! mark counts only beyond the files that init knows of, and only as far as a large anonymous
+//! mapping that init has seen could account for it.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -32,7 +33,17 @@ pub struct Memory {
     /// Whether init is notified of mappings. If not, shared memory counts only while it is mapped.
     has_listener: bool,
     /// The most that any sample has found.
-    pub peak: u64,
+    sampled_peak: u64,
+    /// What the last sample found.
+    used: u64,
+    /// The kernel's high-water mark for any one process.
+    resident_peak: u64,
+    /// The most bytes of resident file pages that any one process was seen with.
+    files_seen: u64,
+    /// The sum of all large file mappings, whose pages could have been resident between two samples.
+    files_mapped: u64,
+    /// The most that the call could have held by filling one large anonymous mapping.
+    reachable: u64,
     /// The sizes of the shared anonymous mappings that may still exist, largest first.
     shared_sizes: Vec<u64>,
     /// The largest allocation that the backstop was sure to refuse.
@@ -45,18 +56,41 @@ impl Memory {
             has_listener,
             limit: limits.memory,
             backstop: rlimits::data(limits),
-            peak: 0,
+            sampled_peak: 0,
+            used: 0,
+            resident_peak: 0,
+            files_seen: 0,
+            files_mapped: 0,
+            reachable: 0,
             shared_sizes: Vec::new(),
             refused: None,
         }
     }
 
-    pub fn note_used(&mut self, bytes: u64) {
-        self.peak = self.peak.max(bytes);
+    pub fn peak(&self) -> u64 {
+        let files = self.files_seen.saturating_add(self.files_mapped);
+        let spike = self.resident_peak.saturating_sub(files).min(self.reachable);
+        self.sampled_peak.max(spike)
     }
 
-    /// Records an anonymous `mmap` that is about to run.
+    pub fn note_used(&mut self, bytes: u64) {
+        self.used = bytes;
+        self.sampled_peak = self.sampled_peak.max(bytes);
+    }
+
+    pub fn note_resident_peak(&mut self, bytes: u64) {
+        self.resident_peak = self.resident_peak.max(bytes);
+    }
+
+    /// Records an `mmap` that is about to run.
     pub fn note_mapping(&mut self, size: u64, protection: i32, flags: i32) {
+        if flags & libc::MAP_ANONYMOUS == 0 {
+            self.files_mapped = self.files_mapped.saturating_add(size);
+            return;
+        }
+        if protection & libc::PROT_WRITE != 0 && size <= self.backstop {
+            self.reachable = self.reachable.max(self.used.saturating_add(size));
+        }
         if flags & libc::MAP_SHARED != 0 && size < IMPOSSIBLE {
             let place = self.shared_sizes.partition_point(|larger| *larger > size);
             self.shared_sizes.insert(place, size);
@@ -85,6 +119,10 @@ impl Memory {
     /// Measures `processes`, and returns the bytes that they use now, including `scratch` bytes in
     /// files.
     pub fn sample(&mut self, procfs: &Procfs, processes: &[Process], scratch: u64) -> u64 {
+        for process in processes {
+            self.files_seen = self.files_seen.max(process.memory.files);
+            self.note_resident_peak(process.memory.resident_peak);
+        }
         let common = scratch.saturating_add(self.shared(procfs, processes));
         let sum = |own: &dyn Fn(&Process) -> u64| {
             processes.iter().map(own).fold(common, u64::saturating_add)
@@ -92,7 +130,7 @@ impl Memory {
         let mut used = sum(&|process| process.memory.anonymous + process.memory.other);
         // That sum counts the pages that forked processes share more than once. The exact figure is
         // slow to get, so it is read only when it could be a new peak.
-        if processes.len() > 1 && used > self.peak {
+        if processes.len() > 1 && used > self.sampled_peak {
             let until = cpu_time() + EXACT_BUDGET * self.limit.div_ceil(1 << 30) as u32;
             let own = |process: &Process| {
                 if cpu_time() < until {

@@ -32,6 +32,7 @@ use crate::outcome::{Ending, Outcome, Resource};
 use crate::scratch;
 use crate::slot_config::SlotConfig;
 use crate::wire::{self, Activate, Report};
+pub use disk::Baseline;
 use listener::Listener;
 use sampler::Sampler;
 
@@ -53,6 +54,7 @@ pub fn run(
     config: &SlotConfig,
     sandbox: &CallSandbox,
     program: &Launched,
+    baseline: Baseline,
     mut streams: Option<&mut Streams>,
     mut forwarder: Option<&mut PortForwarder>,
 ) -> Result<WatchdogResult, Fault> {
@@ -73,7 +75,7 @@ pub fn run(
     let child_exits =
         SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).step("watch children")?;
     let mut listener = Listener::new(&config.filter, sandbox, program);
-    let mut sampler = Sampler::new(config, sandbox, program.cgroup.as_ref(), started);
+    let mut sampler = Sampler::new(config, sandbox, program.cgroup.as_ref(), baseline, started);
     if deadline.is_some() {
         sampler.start_timeout();
     }

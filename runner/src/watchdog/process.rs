@@ -34,8 +34,10 @@ pub struct Footprint {
     pub anonymous: u64,
     /// Page tables and huge pages.
     pub other: u64,
+    pub files: u64,
     /// The pages of shared memory and of tmpfs files that the process has mapped now.
     pub shared: u64,
+    pub resident_peak: u64,
 }
 
 impl Procfs {
@@ -183,7 +185,9 @@ impl Footprint {
         Some(Self {
             anonymous: size(status, "RssAnon:")? + optional("VmSwap:"),
             other: optional("VmPTE:") + optional("HugetlbPages:"),
+            files: optional("RssFile:"),
             shared: optional("RssShmem:"),
+            resident_peak: optional("VmHWM:"),
         })
     }
 }

@@ -7,7 +7,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
 use super::cpu::CpuCounter;
-use super::disk::{Decision, Disk};
+use super::disk::{Baseline, Disk};
 use super::memory::Memory;
 use super::rest::Rest;
 use super::starvation::Starvation;
@@ -15,7 +15,6 @@ use crate::call_sandbox::CallSandbox;
 use crate::cgroup::CgroupHandles;
 use crate::outcome::{Resource, Usage};
 use crate::procfs::Procfs;
-use crate::seccomp::Change;
 use crate::slot_config::{Backend, SlotConfig};
 use crate::sys::Notification;
 
@@ -77,6 +76,7 @@ impl<'a> Sampler<'a> {
         config: &'a SlotConfig,
         sandbox: &'a CallSandbox,
         cgroup: Option<&'a CgroupHandles>,
+        baseline: Baseline<'a>,
         started: Instant,
     ) -> Self {
         Self {
@@ -94,7 +94,7 @@ impl<'a> Sampler<'a> {
             cpu: CpuCounter::default(),
             rest: Rest::default(),
             unsampled_peak: Some(0),
-            disk: Disk::new(config, sandbox, started),
+            disk: Disk::new(config, sandbox, baseline),
             starvation: None,
             pids: Vec::new(),
             threads: 0,
@@ -120,10 +120,12 @@ impl<'a> Sampler<'a> {
         self.memory.refused
     }
 
-    /// Takes note of an anonymous `mmap` that is about to run.
+    /// Takes note of an `mmap` that is about to run.
     pub fn before_mapping(&mut self, waiting: &Notification) -> io::Result<()> {
         let [_, size, protection, flags, ..] = waiting.data.args;
-        if flags as i32 & libc::MAP_SHARED != 0 && self.memory.could_overcharge(size) {
+        let shared_anonymous = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
+        if flags as i32 & shared_anonymous == shared_anonymous && self.memory.could_overcharge(size)
+        {
             let procfs = self.procfs.get()?;
             // The second list shows a process that was born, or adopted, while the first was read.
             if let [only] = &procfs.processes(&self.pids)?[..]
@@ -138,13 +140,9 @@ impl<'a> Sampler<'a> {
         Ok(())
     }
 
-    /// Takes note of a system call that is about to change a file.
-    pub fn before_change(
-        &mut self,
-        change: Change,
-        waiting: &Notification,
-    ) -> io::Result<Decision> {
-        self.disk.before(change, waiting, self.procfs.get()?)
+    /// The limit that a waiting `fallocate` would pass, if any.
+    pub fn before_allocating(&mut self, waiting: &Notification) -> io::Result<Option<Resource>> {
+        Ok(self.disk.before_allocating(waiting, self.procfs.get()?))
     }
 
     /// What the call has used. A cgroup's own peak includes cached files, so the watchdog's peak is
@@ -152,7 +150,7 @@ impl<'a> Sampler<'a> {
     pub fn usage(&self) -> Usage {
         let limit = self.config.limits.memory;
         let unsampled = self.unsampled_peak.unwrap_or(0).min(limit);
-        let peak = self.memory.peak.max(unsampled);
+        let peak = self.memory.peak().max(unsampled);
         Usage {
             cpu: self.cpu.total(),
             peak_memory: match self.out_of_memory {
@@ -181,7 +179,6 @@ impl<'a> Sampler<'a> {
     pub fn sample(&mut self) -> io::Result<Option<Resource>> {
         let began = Instant::now();
         let procfs = self.procfs.get()?;
-        let disk_exceeded = self.disk.measure(Some(procfs), &self.pids)?;
         // Read the usage of reaped processes first, so that no process counts as both reaped and
         // running.
         let (reaped_cpu, reaped_peak) = reaped_usage()?;
@@ -190,6 +187,8 @@ impl<'a> Sampler<'a> {
         self.threads = processes.iter().map(|process| process.threads).sum();
         self.cpu
             .record(reaped_cpu, processes.iter().map(|process| process.cpu));
+        let disk_exceeded = self.disk.measure(Some(procfs), &self.pids)?;
+        self.memory.note_resident_peak(reaped_peak);
         let used = self.memory.sample(procfs, &processes, self.disk.memory());
         if let Some(cgroup) = self.cgroup {
             self.cpu.record_exact(cgroup.cpu()?);
@@ -221,13 +220,15 @@ impl<'a> Sampler<'a> {
             return self.sample();
         }
         self.pids.clear();
-        let disk_exceeded = self.disk.measure(self.procfs.if_open(), &[])?;
+        let procfs = self.disk.has_grants().then(|| self.procfs.get());
+        let disk_exceeded = self.disk.measure(procfs.transpose()?, &[])?;
         let (cpu, peak) = reaped_usage()?;
         self.cpu.record(cpu, []);
         if let Some(cgroup) = self.cgroup {
             self.cpu.record_exact(cgroup.cpu()?);
         }
         self.memory.note_used(self.disk.memory());
+        self.memory.note_resident_peak(peak);
         self.unsampled_peak = self.unsampled_peak.and(Some(peak));
         Ok(disk_exceeded.or(self.exceeded()?))
     }
@@ -246,7 +247,7 @@ impl<'a> Sampler<'a> {
             (
                 Resource::Memory,
                 self.out_of_memory
-                    .unwrap_or(self.memory.peak > limits.memory),
+                    .unwrap_or(self.memory.peak() > limits.memory),
             ),
             (
                 Resource::Cpu,

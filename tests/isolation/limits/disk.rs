@@ -1,7 +1,6 @@
 //! What a call may store in its write grants, in scratch space, and on a disk that is nearly full.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
@@ -26,6 +25,15 @@ fn with_growth(skill: &Fixture, limit: &str) -> Reply {
     skill.exec(&[&GRANT[..], &["--disk-growth", limit]].concat())
 }
 
+/// Runs the skill with a private disk of 16 MiB as its grant, after the script `prepare`.
+fn on_small_disk(skill: &Fixture, prepare: &str, flags: &[&str]) -> Reply {
+    let exec = skill.exec_command(&[&GRANT, flags].concat());
+    let mount = format!(r#"mount -t tmpfs -o size=16m none data && {prepare} && exec "$@""#);
+    let mut unshare = Command::new("unshare");
+    unshare.args(["-m", "sh", "-c", &mount, "sh"]);
+    Reply::from(super::launched_by(&mut unshare, &exec).output().unwrap())
+}
+
 #[test]
 fn no_limit_cuts_a_file_that_is_rewritten_or_appended_to() {
     let skill = writer("head -c 3145728 /dev/zero >big && echo end >>big");
@@ -40,8 +48,6 @@ fn what_a_call_adds_to_its_grants_is_limited_over_all_files() {
     for script in [
         "for n in 1 2 3 4 5 6; do head -c 500000 /dev/zero >$n; done",
         "for n in $(seq 300); do head -c 8192 /dev/zero >$n; done",
-        "for n in $(seq 600); do true >$n; done",
-        "mkdir $(seq 600)",
         "head -c 3000000 /dev/zero >>old",
         "head -c 3000000 /dev/zero >new; mv new old",
         "head -c 3000000 /dev/zero >new; ln new other; rm new",
@@ -97,17 +103,10 @@ fn what_others_write_to_the_same_folder_does_not_count() {
 #[test]
 fn a_call_does_not_get_the_last_of_a_disk() {
     needs!("root", "namespaces");
-    let on_small_disk = |script: &str| {
-        let skill = writer(script);
-        let exec = skill.exec_command(&GRANT);
-        let mount = r#"mount -t tmpfs -o size=16m none data && exec "$@""#;
-        let mut unshare = Command::new("unshare");
-        unshare.args(["-m", "sh", "-c", mount, "sh"]);
-        Reply::from(super::launched_by(&mut unshare, &exec).output().unwrap())
-    };
-    on_small_disk("$PROBE store plain f 8").payload();
+    let run = |script: &str| on_small_disk(&writer(script), "true", &[]);
+    run("$PROBE store plain f 8").payload();
     for how in ["plain", "reserved"] {
-        let reply = on_small_disk(&format!("$PROBE store {how} f 20"));
+        let reply = run(&format!("$PROBE store {how} f 20"));
         reply.fails("DISK_LIMIT", "the last of the free space");
         assert_eq!(reply.json["health"], "healthy");
     }
@@ -151,15 +150,18 @@ fn scratch_space_that_fills_between_two_samples_cuts_no_file() {
 }
 
 #[test]
-fn a_set_uid_file_cannot_be_opened_for_mapping() {
-    for (mode, errno) in [(0o755, 0), (0o4755, nix::libc::EPERM)] {
-        let skill = Fixture::empty();
-        let file = skill.write("data/tool", vec![0; MIB]);
-        skill.set_probe(&format!("store mapped {file} 1"), "");
-        // Building the command may change the file's owner, which clears the bit.
-        let mut exec = skill.exec_command(&GRANT);
-        fs::set_permissions(&file, fs::Permissions::from_mode(mode)).unwrap();
-        assert_eq!(Reply::from(exec.output().unwrap()).errno(), errno);
-        assert_eq!(fs::read(file).unwrap()[0], u8::from(errno == 0));
-    }
+fn a_grant_that_is_too_large_to_walk_is_limited_by_what_its_disk_loses() {
+    needs!("root", "namespaces");
+    let fill = "for n in $(seq 1100); do true >data/$n; done";
+    let run = |script| on_small_disk(&writer(script), fill, &["--disk-growth", "2MiB"]);
+    run("for n in 1 2 3 4; do $PROBE store plain f 1; done").payload();
+    run("$PROBE store plain f 4").fails("DISK_LIMIT", "2MiB to its write grants");
+}
+
+#[test]
+fn a_signal_interrupts_no_change_to_a_file() {
+    let skill = Fixture::empty();
+    fs::create_dir(skill.path("data")).unwrap();
+    skill.set_probe(&format!("ticking {}", skill.text_path("data")), "");
+    assert_eq!(skill.exec(&GRANT).errno(), 0);
 }

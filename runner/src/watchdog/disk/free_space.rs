@@ -4,13 +4,12 @@
 //! left is ended. So a small write still works on a disk that is nearly full, and a call is not
 //! ended for a disk that others fill.
 
+use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use nix::sys::resource::{UsageWho, getrusage};
 use rustix::fs::fstatvfs;
 
-use crate::procfs::{Procfs, line_after};
 use crate::view::open_path;
 
 /// The reserve is a tenth of the disk, up to this size.
@@ -34,8 +33,12 @@ struct Space {
 impl FreeSpace {
     /// Watches the disks that hold `paths`, except those that state no size.
     pub fn new<'a>(paths: impl Iterator<Item = &'a Path>) -> Self {
+        let mut devices = HashSet::new();
         let watch = |path| {
             let handle = open_path(path).ok()?;
+            if !devices.insert(rustix::fs::fstat(&handle).ok()?.st_dev) {
+                return None;
+            }
             let now = Space::of(&handle)?;
             Some(Watched {
                 handle,
@@ -52,14 +55,22 @@ impl FreeSpace {
         self.0.iter().map(headroom).min().unwrap_or(u64::MAX)
     }
 
-    /// Measures, and returns whether the call has left a disk short. The call has taken no more of
-    /// a disk than it has `written`, and no more than the disk has lost.
-    pub fn measure(&mut self, written: impl Fn() -> u64) -> bool {
-        self.0.iter_mut().any(|disk| {
+    pub fn measure(&mut self) {
+        for disk in &mut self.0 {
             disk.now = Space::of(&disk.handle).unwrap_or(disk.now);
-            let lost = disk.free_at_start.saturating_sub(disk.now.free);
-            disk.now.is_short(lost) && disk.now.is_short(written())
-        })
+        }
+    }
+
+    /// The free space that the disks have lost since the start, to anyone.
+    pub fn lost(&self) -> u64 {
+        self.0.iter().map(Watched::lost).sum()
+    }
+
+    /// Whether the call has left a disk short. It has taken no more of a disk than it has `written`,
+    /// and no more than the disk has lost.
+    pub fn is_short(&self, written: u64) -> bool {
+        let is_short = |disk: &Watched| disk.now.is_short(disk.lost().min(written));
+        self.0.iter().any(is_short)
     }
 
     /// Whether adding `bytes` to `file` would leave its disk short.
@@ -69,6 +80,12 @@ impl FreeSpace {
             ..space
         };
         !self.0.is_empty() && Space::of(file).is_some_and(|space| after(space).is_short(bytes))
+    }
+}
+
+impl Watched {
+    fn lost(&self) -> u64 {
+        self.free_at_start.saturating_sub(self.now.free)
     }
 }
 
@@ -84,16 +101,4 @@ impl Space {
     fn is_short(self, taken: u64) -> bool {
         self.free < self.reserve.min(taken)
     }
-}
-
-/// The kernel's count of the bytes that the call has sent to any disk. It includes files that the
-/// call has hidden from init, and also bytes that were written more than once.
-pub fn written(procfs: Option<&Procfs>, pids: &[i32]) -> u64 {
-    let reaped = getrusage(UsageWho::RUSAGE_CHILDREN).map_or(0, |usage| usage.block_writes());
-    let of_process = |pid| -> Option<u64> {
-        let counts = procfs?.read(&format!("{pid}/io")).ok()?;
-        let bytes = str::from_utf8(line_after(&counts, "write_bytes:")?).ok()?;
-        bytes.trim().parse().ok()
-    };
-    reaped as u64 * 512 + pids.iter().filter_map(of_process).sum::<u64>()
 }

@@ -1,49 +1,74 @@
 //! The limits on what a call stores: in scratch space, in its write grants, and on the host's disks.
 
-mod caller;
 mod free_space;
 mod growth;
-mod ledger;
 mod scratch;
+mod written;
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Instant;
 
 use crate::call_sandbox::CallSandbox;
 use crate::limits::Limits;
 use crate::outcome::Resource;
 use crate::procfs::Procfs;
-use crate::seccomp::Change;
 use crate::slot_config::SlotConfig;
 use crate::sys::Notification;
-use caller::Caller;
 use free_space::FreeSpace;
 use growth::Growth;
 use scratch::ScratchUsage;
+use written::Written;
+
+/// The state of the host's disks before the program starts.
+pub struct Baseline<'a> {
+    growth: Growth<'a>,
+    free_space: FreeSpace,
+    /// `None` if the call has no write grant, or the kernel keeps no count.
+    written: Option<Written>,
+}
 
 pub struct Disk<'a> {
     limits: &'a Limits,
     scratch: ScratchUsage<'a>,
-    growth: Growth<'a>,
-    free_space: FreeSpace,
+    host: Baseline<'a>,
+    /// The bytes that `fallocate` has reserved in the grants, which are not counted as written.
+    allocated: u64,
+    /// The most that the call had added to its grants at the last [`Self::measure`].
+    added: u64,
 }
 
-/// What becomes of a system call that is about to change a file.
-pub enum Decision {
-    Allow,
-    Deny,
-    End(Resource),
+impl<'a> Baseline<'a> {
+    pub fn new(config: &'a SlotConfig, sandbox: &CallSandbox) -> Self {
+        let growth = Growth::new(config);
+        let host_scratch = config.slot_folder().map(|folder| folder.root.as_ref());
+        let has_no_device = |grant: &Path| {
+            let status = grant.metadata();
+            status.is_ok_and(|status| rustix::fs::major(status.dev()) == 0)
+        };
+        let count = |procfs: &Procfs| Written::new(procfs, growth.grants().any(has_no_device));
+        let written = growth.is_watching().then(|| match &sandbox.procfs {
+            Some(procfs) => count(procfs),
+            None => count(&Procfs::host()?),
+        });
+        Self {
+            free_space: FreeSpace::new(growth.grants().chain(host_scratch)),
+            written: written.and_then(Result::ok),
+            growth,
+        }
+    }
 }
 
 impl<'a> Disk<'a> {
-    pub fn new(config: &'a SlotConfig, sandbox: &'a CallSandbox, started: Instant) -> Self {
-        let growth = Growth::new(config, sandbox);
-        let host_scratch = config.slot_folder().map(|folder| folder.root.as_ref());
+    pub fn new(config: &'a SlotConfig, sandbox: &'a CallSandbox, host: Baseline<'a>) -> Self {
         Self {
             limits: &config.limits,
-            scratch: ScratchUsage::new(config, sandbox, started),
-            free_space: FreeSpace::new(growth.grants().chain(host_scratch)),
-            growth,
+            scratch: ScratchUsage::new(config, sandbox, Instant::now()),
+            host,
+            allocated: 0,
+            added: 0,
         }
     }
 
@@ -52,89 +77,83 @@ impl<'a> Disk<'a> {
         self.scratch.memory()
     }
 
+    pub fn has_grants(&self) -> bool {
+        self.host.growth.is_watching()
+    }
+
     /// The bytes that the call can store before it reaches any of these limits.
     pub fn headroom(&self) -> u64 {
         let mut headroom = self.limits.disk.saturating_sub(self.scratch.bytes);
-        if self.growth.is_watching() {
-            headroom = headroom.min(self.limits.disk_growth.saturating_sub(self.growth.bytes()));
+        if self.has_grants() {
+            headroom = headroom.min(self.limits.disk_growth.saturating_sub(self.added));
         }
-        headroom.min(self.free_space.headroom())
+        headroom.min(self.host.free_space.headroom())
     }
 
-    /// Takes note of a system call that is about to change a file.
-    pub fn before(
+    /// The limit that a waiting `fallocate` would pass, if any. It could fill a disk between two
+    /// samples, or fail with nothing left to measure.
+    pub fn before_allocating(
         &mut self,
-        change: Change,
         waiting: &Notification,
         procfs: &Procfs,
-    ) -> io::Result<Decision> {
-        let caller = Caller::new(waiting, procfs);
-        let decided = match change {
-            Change::Allocate => self.before_allocating(&caller),
-            _ => self.growth.before(change, &caller).map(|is_allowed| {
-                if is_allowed {
-                    Decision::Allow
-                } else {
-                    Decision::Deny
-                }
-            }),
-        };
-        match decided {
-            // What cannot be measured is not allowed.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(Decision::Deny),
-            decided => decided,
-        }
-    }
-
-    fn before_allocating(&mut self, caller: &Caller) -> io::Result<Decision> {
-        let [fd, mode, offset, length, ..] = caller.args;
+    ) -> Option<Resource> {
+        let [fd, mode, offset, length, ..] = waiting.data.args;
         let frees = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE;
-        let is_valid = (offset as i64) >= 0 && (length as i64) > 0;
-        if mode as i32 & frees != 0 || !is_valid {
-            return Ok(Decision::Allow);
+        if mode as i32 & frees != 0 || (offset as i64) < 0 || (length as i64) < 0 {
+            return None;
         }
-        let file = caller.descriptor(fd as i32)?;
-        let Some(file) = file.filter(|file| file.kind().is_file()) else {
-            return Ok(Decision::Allow);
-        };
+        self.allocated = self.allocated.saturating_add(length);
+        let thread = procfs.thread_folder(waiting.pid as i32).ok()?;
+        let file = File::from(procfs.follow(&format!("{thread}/fd/{}", fd as i32)).ok()?);
+        let status = file.metadata().ok().filter(|status| status.is_file())?;
         // The range may cover all the blocks that the file has.
-        let at_least = length.saturating_sub(file.status.st_blocks as u64 * 512);
-        let exceeded = if self.growth.is_granted(&file, caller.procfs)? {
-            self.growth.measure(Some(caller.procfs), &[])?;
-            let added = self.growth.bytes().saturating_add(at_least);
-            (added > self.limits.disk_growth).then_some(Resource::DiskGrowth)
+        let at_least = length.saturating_sub(status.blocks() * 512);
+        let (limit, resource) = if self.host.growth.is_granted(&file, procfs) {
+            (self.limits.disk_growth, Resource::DiskGrowth)
         } else {
-            (at_least > self.limits.disk).then_some(Resource::Disk)
+            (self.limits.disk, Resource::Disk)
         };
-        let is_full = || self.free_space.would_be_short(&file.handle, at_least);
-        Ok(exceeded
-            .or_else(|| is_full().then_some(Resource::HostDisk))
-            .map_or(Decision::Allow, Decision::End))
+        if at_least > limit {
+            return Some(resource);
+        }
+        let is_short = self.host.free_space.would_be_short(&file, at_least);
+        is_short.then_some(Resource::HostDisk)
     }
 
-    /// Measures, and returns the limit that the call is over, if any. `procfs` is `None` only if the
-    /// call is over, and init never needed it.
+    /// Measures, and returns the limit that the call is over, if any. A call with grants needs
+    /// `procfs`.
     pub fn measure(
         &mut self,
         procfs: Option<&Procfs>,
         pids: &[i32],
     ) -> io::Result<Option<Resource>> {
         self.scratch.measure(pids)?;
-        self.growth.measure(procfs, pids)?;
-        let counted = self.scratch.bytes + self.growth.bytes();
-        let written = || counted.max(free_space::written(procfs, pids));
+        self.host.free_space.measure();
+        let mut taken = self.scratch.bytes;
+        if let Some(procfs) = procfs.filter(|_| self.has_grants()) {
+            let written = self.host.written.as_mut();
+            let written = written.and_then(|written| written.total(procfs, pids));
+            self.added = written.unwrap_or(u64::MAX).saturating_add(self.allocated);
+            taken = taken.max(self.added);
+            if self.added > self.limits.disk_growth {
+                let gained = self.host.growth.gained(procfs, pids);
+                let lost = || self.host.free_space.lost();
+                self.added = self.added.min(gained.unwrap_or_else(lost));
+            }
+        }
         Ok(if self.scratch.is_over_limit() {
             Some(Resource::Disk)
-        } else if self.growth.bytes() > self.limits.disk_growth {
+        } else if self.added > self.limits.disk_growth {
             Some(Resource::DiskGrowth)
         } else {
-            let is_short = self.free_space.measure(written);
+            let is_short = self.host.free_space.is_short(taken);
             is_short.then_some(Resource::HostDisk)
         })
     }
 
-    /// Makes the next [`Self::measure`] look at scratch space, whenever that was due.
+    /// Makes the next [`Self::measure`] walk the folders, whenever that was due.
     pub fn hurry(&mut self) {
         self.scratch.due = Instant::now();
+        self.host.growth.due = Instant::now();
     }
 }

@@ -12,7 +12,7 @@ use crate::slot_config::SlotConfig;
 const INODE_BYTES: u64 = 1024;
 /// Walking a host folder can be slow, so the pause after a walk is this many times the walk's
 /// duration.
-const WALK_PAUSE_FACTOR: u32 = 4;
+pub const WALK_PAUSE_FACTOR: u32 = 4;
 
 pub struct ScratchUsage<'a> {
     config: &'a SlotConfig,
