@@ -39,12 +39,14 @@ fn at_rest(server: &Served) -> ([usize; 3], u64) {
         .unwrap()
         .lines()
         .count();
+    // The store opens a connection when it first needs one more. It keeps four, with two files each and one in common.
+    let files = fs::read_dir(own.join("fd")).unwrap().flatten();
+    let files = files.filter_map(|fd| fs::read_link(fd.path()).ok());
+    let (databases, others): (Vec<_>, Vec<_>) =
+        files.partition(|file| file.to_string_lossy().contains("state.db"));
+    assert!(databases.len() <= 9, "{databases:?}");
     (
-        [
-            server.tree().len(),
-            fs::read_dir(own.join("fd")).unwrap().count(),
-            mounts,
-        ],
+        [server.tree().len(), others.len(), mounts],
         kilobytes(&own, "status", "RssAnon:"),
     )
 }
