@@ -49,20 +49,23 @@ pub fn facts(result: &CallResult) -> Vec<String> {
     facts
 }
 
-pub fn denied(all: &[Denied]) -> Option<String> {
-    let one = |Denied { kind, name, flag }: &Denied| {
-        format!(
-            "{kind} {name}{}",
-            flag.as_ref()
-                .map_or(String::new(), |flag| format!(" ({flag})"))
-        )
+/// A line for what a call tried and was refused, and one for the paths that it may or may not have tried.
+pub fn denied(all: &[Denied]) -> Vec<String> {
+    let (paths, refused): (Vec<_>, Vec<_>) = all.iter().partition(|denied| denied.kind == "path");
+    let one = |Denied { kind, name, flag }: &Denied| match flag {
+        Some(flag) => format!("{kind} {name} ({flag})"),
+        None => format!("{kind} {name}"),
     };
-    (!all.is_empty()).then(|| {
+    let lists = [("Denied", refused), ("Withheld", paths)]
+        .into_iter()
+        .filter(|(_, list)| !list.is_empty());
+    let lines = lists.map(|(label, list)| {
         format!(
-            "Denied: {}.",
-            all.iter().map(one).collect::<Vec<_>>().join(", ")
+            "{label}: {}.",
+            Vec::from_iter(list.into_iter().map(one)).join(", ")
         )
-    })
+    });
+    lines.collect()
 }
 
 pub fn used(usage: Usage, limits: &Limits) -> String {
