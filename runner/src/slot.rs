@@ -276,6 +276,10 @@ impl Ready {
         devices: &[Device],
         prestarted: bool,
     ) -> Result<(Running, Pipes), Error> {
+        assert!(
+            spec.allows_capture || call.capture.is_none(),
+            "the filter would let the program block init"
+        );
         let mut running = self.running;
         let call_cgroup = spec
             .cgroup

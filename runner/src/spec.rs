@@ -25,6 +25,9 @@ pub struct Spec {
     pub limits: Limits,
     /// Where the program's stdin, stdout and stderr lead.
     pub stdio: [Stream; 3],
+    /// Whether its calls may have a [`Call::capture`]. Their programs then cannot use `splice` or
+    /// `sendfile`.
+    pub allows_capture: bool,
     /// Serial ports and GPIO chips, by absolute paths that are resolved for each call.
     pub devices: Vec<PathBuf>,
     /// The number of egress ports: loopback addresses that lead from the program to the supervisor.

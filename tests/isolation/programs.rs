@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Fixture, feed, needs};
+use crate::support::{Fixture, assert_holds, feed, needs};
 
 /// Runs `script` with the system's own programs, outside and then inside under 128 MiB.
 #[track_caller]
@@ -149,4 +149,16 @@ fn java() {
         wanted
     );
     assert_eq!(place.exec(&[]).payload(), &wanted);
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn a_command_can_use_sendfile_and_a_skill_is_told_to_fall_back() {
+    let script = "import os; os.sendfile(1, os.open('/bin/sh', os.O_RDONLY), 1, 3)";
+    let skill = Fixture::command(&["python3", "-c", script], "");
+    assert_eq!(
+        skill.says(&["run", "--", "python3", "-c", script], 0),
+        "ELF"
+    );
+    assert_holds(&skill.exec(&[]).json["stderr"], &["Invalid argument"]);
 }

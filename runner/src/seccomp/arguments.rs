@@ -69,7 +69,7 @@ fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         "mmap" => mmap(context.large_mapping),
         // These wait for a socket with a pipe's lock held, and init would wait for that lock when it
         // serves the pipe. With this error, programs go on with `read` and `write`.
-        "splice" | "sendfile" => Answer::Fail(libc::EINVAL).into(),
+        "splice" | "sendfile" if context.allows_capture => Answer::Fail(libc::EINVAL).into(),
         "fallocate" => no_space_past_the_end(),
         "chmod" | "fchmod" | "creat" | "mknod" => deny_set_id(1, Answer::Allow),
         "fchmodat" | "fchmodat2" | "mknodat" => deny_set_id(2, Answer::Allow),

@@ -11,6 +11,8 @@ pub struct RuleContext {
     pub host_sockets_exposed: bool,
     /// Whether the program holds the operator's terminal.
     pub has_terminal: bool,
+    /// Whether init may serve the program's pipes.
+    pub allows_capture: bool,
     /// `Some` if the slot has no namespaces. It holds the Landlock ABI version, or zero without
     /// Landlock.
     pub no_namespaces: Option<u32>,

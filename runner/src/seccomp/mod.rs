@@ -66,6 +66,7 @@ impl Filter {
             has_serial_port: has(DeviceKind::Serial),
             has_gpio_chip: has(DeviceKind::Gpio),
             init_opens_devices: !devices.is_empty() && nix::unistd::geteuid().is_root(),
+            allows_capture: spec.allows_capture,
             has_terminal: spec.stdio.contains(&Stream::Terminal),
         };
         Ok(Self::for_arch(Arch::NATIVE, &spec.syscalls, &context))

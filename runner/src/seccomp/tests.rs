@@ -16,6 +16,7 @@ const CONTEXT: RuleContext = RuleContext {
     large_mapping: 64 << 20,
     host_sockets_exposed: false,
     has_terminal: false,
+    allows_capture: true,
     no_namespaces: None,
     has_egress_ports: false,
     has_serial_port: false,

@@ -61,7 +61,7 @@ impl Command {
         }
         let layout = Layout::new(&granted, None, host)?;
         let egress = host.broker.prepare_egress(&*host.config()?, &granted, "")?;
-        let pool = program::pool(&granted, host, layout.view.clone(), stdio)?;
+        let pool = program::pool(&granted, host, layout.view.clone(), Some(stdio))?;
         pool.warm();
         Ok(Self {
             egress,

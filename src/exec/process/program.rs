@@ -42,7 +42,7 @@ impl Program {
             layout.view.insert(view::STATE, Node::Seeded);
         }
         Ok(Self {
-            pool: pool(granted, host, layout.view.clone(), [Stream::Pipe; 3])?,
+            pool: pool(granted, host, layout.view.clone(), None)?,
             start: script::start(&manifest.command.program, &source.folder),
             layout,
         })
@@ -104,12 +104,12 @@ impl Program {
     }
 }
 
-/// The sandboxes for a program with these grants.
+/// The sandboxes for a program with these grants. Without `stdio`, init feeds it its input and captures its output.
 pub fn pool(
     granted: &Granted,
     host: &Host,
     view: View,
-    stdio: [Stream; 3],
+    stdio: Option<[Stream; 3]>,
 ) -> Result<Sandboxes, Failure> {
     // Every field is named, so that a new kind of grant cannot be left unenforced.
     let Granted {
@@ -151,7 +151,8 @@ pub fn pool(
         view,
         syscalls: syscalls.clone(),
         limits,
-        stdio,
+        stdio: stdio.unwrap_or([Stream::Pipe; 3]),
+        allows_capture: stdio.is_none(),
         devices: devices.iter().cloned().collect(),
         egress_ports: granted.egress_ports(),
         min_level: *min_level,
