@@ -17,6 +17,11 @@ mount -t proc none /proc
 mount -t sysfs none /sys
 mount -t devtmpfs none /dev
 mkdir /dev/pts /dev/shm
+# A small gateway has only /tmp.
+case $tests in
+*on_a_small*) ;;
+*) mkdir -p /var/tmp && mount -t tmpfs none /var/tmp && mount -t tmpfs none /dev/shm ;;
+esac
 mount -t devpts -o ptmxmode=666 none /dev/pts
 ln -s /proc/self/fd /dev/fd
 for stream in 0:in 1:out 2:err; do ln -s "/proc/self/fd/${stream%:*}" "/dev/std${stream#*:}"; done

@@ -26,12 +26,24 @@ pub const SCRATCH_PREFIX: &str = "sandbox-scratch_";
 /// The canonical folders where slots have their folders, best first, for a supervisor whose
 /// temporary folder is `temp_dir`. A view that has one of them must hide [`SCRATCH_PREFIX`] in it.
 ///
-/// `/tmp` is never one, because it is often granted, and Landlock cannot hide a part of a writable
-/// folder.
+/// `/tmp` is one only on a host with no `/var/tmp`, because it is often granted, and Landlock cannot
+/// hide a part of a writable folder.
 pub fn scratch_bases(temp_dir: &Path) -> Vec<PathBuf> {
-    let bases = [temp_dir, Path::new("/var/tmp"), Path::new("/dev/shm")].into_iter();
-    let bases = bases.filter_map(|base| base.canonicalize().ok());
-    bases.filter(|base| base != Path::new("/tmp")).collect()
+    let is_open_to_all = |folder: &Path| {
+        folder
+            .metadata()
+            .is_ok_and(|status| status.permissions().mode() & 0o3 == 0o3)
+            && access(folder, AccessFlags::W_OK).is_ok()
+    };
+    let [tmp, var_tmp, shm] = ["/tmp", "/var/tmp", "/dev/shm"].map(Path::new);
+    let own = temp_dir.canonicalize().ok().filter(|own| own != tmp);
+    let shared = if is_open_to_all(var_tmp) {
+        var_tmp
+    } else {
+        tmp
+    };
+    let others = [shared, shm].into_iter().flat_map(Path::canonicalize);
+    own.into_iter().chain(others).collect()
 }
 
 pub(super) const FOLDER_FLAGS: OFlags = OFlags::DIRECTORY
@@ -51,7 +63,7 @@ impl SlotFolder {
         let mut bases = bases.filter(|base| is_usable_base(base, view));
         let none = || {
             io::Error::other(
-                "each of $TMPDIR, /var/tmp and /dev/shm is closed or granted; set TMPDIR to another folder, but not /tmp",
+                "each temporary folder is closed or granted; set TMPDIR to another than /tmp",
             )
         };
         let made = bases.next().ok_or_else(none).and_then(|base| {
