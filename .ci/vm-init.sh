@@ -20,7 +20,16 @@ mkdir /dev/pts /dev/shm
 # A small gateway has only /tmp.
 case $tests in
 *on_a_small*) ;;
-*) mkdir -p /var/tmp && mount -t tmpfs none /var/tmp && mount -t tmpfs none /dev/shm ;;
+*)
+    mount -t tmpfs none /dev/shm
+    mkdir -p /var/tmp /covered
+    mount --bind /var/tmp /covered
+    mount -t tmpfs none /var/tmp
+    # The test programs are at their paths on the host, which may be in there.
+    for old in /covered/*; do
+        if [ -d "$old" ]; then mkdir "/var/tmp/${old##*/}" && mount --bind "$old" "/var/tmp/${old##*/}"; fi
+    done
+    ;;
 esac
 mount -t devpts -o ptmxmode=666 none /dev/pts
 ln -s /proc/self/fd /dev/fd
