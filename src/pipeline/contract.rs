@@ -65,11 +65,9 @@ pub async fn hash_input(
     request: &Request,
 ) -> Result<(String, Option<Duration>), Failure> {
     let limits = &skill.granted.limits;
-    let Some(timeout) = limits
-        .time(Limit::Timeout)
-        .filter(|_| !request.files.is_empty())
-    else {
-        return Ok((input.hash(skill).await?, None));
+    let timeout = match limits.time(Limit::Timeout) {
+        Some(timeout) if !request.files.is_empty() => timeout,
+        _ => return Ok((input.hash(skill).await?, None)),
     };
     let began = Instant::now();
     let hash = tokio::time::timeout(timeout, input.hash(skill)).await.map_err(|_| {

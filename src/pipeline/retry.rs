@@ -156,7 +156,11 @@ impl Attempts<'_> {
         } else {
             skill.granted.limits.time(Limit::Timeout)
         };
-        let timeout_left = self.timeout_left.filter(|_| position.number == 1);
+        let timeout_left = if position.number == 1 {
+            self.timeout_left
+        } else {
+            None
+        };
         let permit = self.ticket.permit_id();
         let answer_api = move |api_request, cancel| {
             api::answer(call, skill, permit, api_request, cancel).boxed()

@@ -198,9 +198,10 @@ async fn answer(
 /// nothing.
 async fn save_files(out: Option<OutFolder>, answer: &Result<Json, Failure>, report: &mut Report) {
     let result = &mut report.result;
-    let Some(out) = out.filter(|_| !result.files.is_empty()) else {
+    let Some(out) = out else { return };
+    if result.files.is_empty() {
         return;
-    };
+    }
     if answer.is_ok() {
         let saved = out.save(std::mem::take(&mut result.files)).await;
         report.set_files(saved);
