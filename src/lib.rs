@@ -30,9 +30,11 @@ pub mod cli;
 mod config;
 mod exec;
 mod flow;
+mod install;
 mod manifest;
 #[cfg(feature = "oci")]
 mod oci;
+mod packages;
 mod pipeline;
 mod policy;
 mod registry;
@@ -41,6 +43,7 @@ mod schema;
 mod search;
 mod serve;
 mod store;
+mod workspace;
 
 pub use base::json::Json;
 pub use pipeline::{Request, Sandbox};

@@ -13,9 +13,28 @@ use syn::visit::{self, Visit};
 use syn::{Attribute, Item, UseTree};
 
 /// The modules of `src/`, lowest first. docs/architecture.md says what each is for.
-const LAYERS: [&str; 18] = [
-    "base", "result", "schema", "manifest", "policy", "config", "store", "broker", "flow", "exec",
-    "registry", "pipeline", "author", "admin", "search", "oci", "serve", "cli",
+const LAYERS: [&str; 21] = [
+    "base",
+    "result",
+    "schema",
+    "manifest",
+    "policy",
+    "config",
+    "store",
+    "broker",
+    "flow",
+    "workspace",
+    "exec",
+    "packages",
+    "registry",
+    "pipeline",
+    "author",
+    "admin",
+    "search",
+    "oci",
+    "install",
+    "serve",
+    "cli",
 ];
 
 /// A path such as `store::audit`, from the crate's root.

@@ -116,7 +116,7 @@ fn print(report: Report) {
 
 fn probe(host: &Host) -> Result<Isolation, Failure> {
     let grants = Grants::new().limit("timeout", "10s").allow_weak_isolation();
-    let command = Command::new(host, vec!["true".into()], &grants, [Stream::Pipe; 3])?;
+    let command = Command::new(host, vec!["true".into()], &grants, None, [Stream::Pipe; 3])?;
     let finished = runtime()?.block_on(async {
         let (running, _pipes, _) = command.start().await?;
         running

@@ -56,7 +56,7 @@ impl Run {
     fn run(self, runner: Runner) -> Result<u8, Failure> {
         let host = Host::new(runner, Home::find());
         let stdio = relay::streams();
-        let command = Command::new(&host, self.command, &self.grants.into(), stdio)?;
+        let command = Command::new(&host, self.command, &self.grants.into(), None, stdio)?;
         let granted = &command.granted;
         let signals = Signals::catch().map_err(internal)?;
         let mut relay = Relay::new(stdio, granted.limits.get(Limit::Output), command.mask())

@@ -56,6 +56,7 @@ impl Grants {
         }
         refuse_missing(missing)?;
 
+        granted.packages = self.packages.clone();
         granted.api = needs.skills().next().is_some();
         granted.limits.overlay(asked);
         granted.limits.rate = asked

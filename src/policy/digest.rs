@@ -35,6 +35,8 @@ impl Granted {
             secrets,
             clients,
             protected,
+            // The digest of an added skill's folder covers its packages.
+            packages: _,
             min_level: _,
             health: _,
             recovery: _,

@@ -8,6 +8,7 @@ use sandbox_runner::{Access, Action, Level, Syscalls};
 
 use super::file::{HealthRules, Policy, RecoveryCaps};
 use super::hosts::Hosts;
+use super::packages::Packages;
 use super::path::GrantedPath;
 use super::protected::Protected;
 use super::runtime::Runtime;
@@ -27,6 +28,7 @@ pub struct Granted {
     pub min_level: Level,
     pub system: Vec<PathBuf>,
     pub runtimes: Vec<Runtime>,
+    pub packages: Option<Packages>,
     pub paths: Vec<GrantedPath>,
     pub protected: Protected,
     /// Absolute paths. Their symlinks are followed anew for each call.
@@ -70,6 +72,7 @@ impl Granted {
             min_level: policy.isolation.unwrap_or(weakest),
             system: policy.system.clone(),
             runtimes: Vec::new(),
+            packages: None,
             paths: Vec::new(),
             protected: protected(policy, settings)?,
             devices: BTreeSet::new(),
@@ -224,6 +227,7 @@ impl Granted {
             system: _,
             protected: _,
             runtimes: _,
+            packages: _,
             env: _,
             secrets: _,
             syscalls: _,

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{self, Component, Path, PathBuf};
 
 use super::file::{Policy, PolicyFiles};
+use super::packages::Packages;
 use super::settings::{SkillSettings, Terms};
 use super::share::Share;
 use crate::base::limits::{Key, Limit, Limits};
@@ -21,6 +22,8 @@ pub struct Grants {
     pub(crate) policy_files: PolicyFiles,
     /// Set if these are a server's flags, which are for many skills.
     pub(crate) share: Option<Share>,
+    /// Only an added skill has these.
+    pub(crate) packages: Option<Packages>,
 }
 
 impl Grants {
@@ -178,6 +181,7 @@ impl Grants {
             limit_flags: self.limit_flags.clone(),
             policy_files: terms.policy_files.clone(),
             share: None,
+            packages: None,
         };
         for settings in configured.into_iter().chain([&self.settings]) {
             if settings.policy.is_some() {

@@ -10,6 +10,7 @@ pub mod file;
 pub mod granted;
 mod grants;
 pub mod hosts;
+pub mod packages;
 pub mod path;
 pub mod protected;
 mod runtime;

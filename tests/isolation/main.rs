@@ -2,6 +2,7 @@
 //! each isolation level, as root and as an ordinary user. `tests/promises` has the rest.
 
 mod admission;
+mod agent;
 mod clients;
 mod contract;
 mod databases;
@@ -20,6 +21,7 @@ mod limits;
 mod manifests;
 mod nesting;
 mod outputs;
+mod packages;
 mod polling;
 mod pools;
 mod programs;
@@ -35,4 +37,5 @@ mod support;
 mod syscalls;
 mod templates;
 mod vm;
+mod workspace;
 mod world;

@@ -6,6 +6,8 @@ mod authors;
 mod callers;
 mod canaries;
 mod catalog;
+mod clients;
+mod connect;
 mod duplicates;
 mod durability;
 mod exit_codes;
@@ -31,5 +33,6 @@ mod serving;
 mod signals;
 #[path = "../support/mod.rs"]
 mod support;
+mod tool_schemas;
 mod versions;
 mod watching;

@@ -1,8 +1,8 @@
 //! Manifests for the scripts of an Agent Skill: a folder with a `SKILL.md`.
 
-mod python;
-mod scripts;
-mod skill_md;
+pub mod python;
+pub mod scripts;
+pub mod skill_md;
 mod usage;
 
 use std::collections::HashSet;
@@ -17,7 +17,8 @@ use crate::base::text;
 use crate::manifest::folder::Folder;
 use crate::manifest::template::Template;
 use crate::result::{Code, Failure};
-use scripts::{Invocation, Script, Scripts};
+use scripts::Invocation;
+pub use scripts::{Script, Scripts};
 use skill_md::SkillFile;
 
 /// The most bytes in each of an id's two parts, and in a description.

@@ -70,7 +70,7 @@ pub struct Invocation {
 
 /// All of a skill's scripts. An entry is a script that is meant to be run, and so gets a manifest.
 pub struct Scripts {
-    all: Vec<Script>,
+    pub all: Vec<Script>,
     /// The stem of each script that another seems to load.
     loaded: HashSet<String>,
     /// The scripts that a command in `SKILL.md` runs.
@@ -233,7 +233,7 @@ impl Scripts {
     }
 
     /// Whether `folder` holds the module or package that the dotted `name` begins with.
-    fn provides(&self, folder: &Path, name: &str) -> bool {
+    pub fn provides(&self, folder: &Path, name: &str) -> bool {
         let Some(top) = name.split('.').next().filter(|top| !top.is_empty()) else {
             return false;
         };
@@ -311,7 +311,7 @@ impl Script {
         self.path.parent().unwrap_or(Path::new(""))
     }
 
-    fn is_resource(&self) -> bool {
+    pub fn is_resource(&self) -> bool {
         self.folder()
             .iter()
             .any(|folder| RESOURCE_FOLDERS.iter().any(|name| folder == *name))

@@ -11,7 +11,7 @@ use sandbox_runner::{Access, Call, CallOptions, Pipes, Running, Stream};
 use super::environment::{self, environment};
 use super::program;
 use super::sandboxes::{Protection, Sandboxes};
-use super::view::Layout;
+use super::view::{self, Layout};
 use crate::base::limits::Limit;
 use crate::base::mask::Mask;
 use crate::broker::{Egress, Traffic};
@@ -28,16 +28,19 @@ pub struct Command {
     argv: Vec<OsString>,
     /// The current folder, if the command may read it. Otherwise the command starts in its home folder.
     cwd: Option<PathBuf>,
+    has_folder: bool,
     on_terminal: bool,
     egress: Egress,
     pub granted: Granted,
 }
 
 impl Command {
+    /// `folder` is that of the skill which the command is run for, if there is one.
     pub fn new(
         host: &Host,
         mut argv: Vec<OsString>,
         grants: &Grants,
+        folder: Option<&Path>,
         stdio: [Stream; 3],
     ) -> Result<Self, Failure> {
         let mut granted = grants.decide_without_manifest()?;
@@ -59,7 +62,7 @@ impl Command {
         {
             grant_program(program, &mut granted)?;
         }
-        let layout = Layout::new(&granted, None, host)?;
+        let layout = Layout::new(&granted, folder, host)?;
         let egress = host.broker.prepare_egress(&*host.config()?, &granted, "")?;
         let pool = program::pool(&granted, host, layout.view.clone(), Some(stdio))?;
         pool.warm();
@@ -69,6 +72,7 @@ impl Command {
             layout,
             argv,
             cwd,
+            has_folder: folder.is_some(),
             on_terminal: stdio.contains(&Stream::Terminal),
             granted,
         })
@@ -82,6 +86,9 @@ impl Command {
                 && let Some(terminal) = env::var_os("TERM")
             {
                 env.insert("TERM".into(), terminal);
+            }
+            if self.has_folder {
+                env.insert("SKILL_DIR".into(), [root, view::FOLDER].concat().into());
             }
             env.extend(self.egress.env.clone());
             Ok(Call {

@@ -90,6 +90,7 @@ impl Program {
         let mut env =
             environment::environment(&skill.granted, &self.layout, &skill.manifest().env, root);
         let mut paths = vec![
+            ("SKILL_DIR", view::FOLDER),
             ("SKILL_OUT", view::OUT),
             ("SKILL_CONTEXT", view::CONTEXT),
             ("SKILL_METADATA", view::METADATA),
@@ -121,6 +122,7 @@ pub fn pool(
         // In the view: see `view.rs`.
         system: _,
         paths: _,
+        packages: _,
         // For each call: see `sandboxes.rs`.
         protected: _,
         // In the variables: see `environment.rs`.

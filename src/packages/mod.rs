@@ -1,0 +1,1 @@
+//! The Python and Node packages of added skills.

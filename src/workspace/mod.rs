@@ -1,0 +1,1 @@
+//! The folder in which programs work, as a transaction.

@@ -1,0 +1,1 @@
+//! An agent's jobs, through the official MCP client.

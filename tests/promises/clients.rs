@@ -1,0 +1,1 @@
+//! `sandbox client` and `sandbox secret`.

@@ -1,0 +1,1 @@
+//! The schemas and names that clients are shown.
