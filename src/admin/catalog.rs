@@ -11,13 +11,15 @@ use super::session::AdminSession;
 use crate::base::id::SkillName;
 use crate::base::{clock, stats};
 use crate::manifest::Source;
+use crate::manifest::folder::Folder;
 use crate::manifest::search_metadata::SearchMetadata;
 use crate::policy::Grants;
+use crate::policy::granted::Granted;
 use crate::registry::Skill;
 use crate::registry::card::Card;
-use crate::registry::open_release;
+use crate::registry::{open_release, read_release};
 use crate::result::{Code, Failure, Health};
-use crate::store::{Aliases, Filter, Kind, Release, Tx, Withdrawn};
+use crate::store::{Added, Aliases, Filter, Kind, Release, Tx, Withdrawn};
 
 /// One skill. `version`, and the fields that depend on it, are the stable version's unless another was named.
 #[derive(Serialize, JsonSchema)]
@@ -124,6 +126,8 @@ impl AdminSession<'_> {
             if let (Some(skill), None) = (served, tx.aliases(name.id.as_str())?) {
                 return served_listing(tx, skill);
             }
+            let part = name.id.as_str();
+            let name = &tx.owner_of(name)?;
             let aliases = if self.caller.is_admin() {
                 tx.require_aliases(&name.id)?
             } else {
@@ -139,11 +143,40 @@ impl AdminSession<'_> {
                 Some(stable) => stable,
                 None => tx.find_release(name, &aliases)?,
             };
-            published_listing(tx, aliases, release, true)
+            published_listing(tx, aliases, release.part(part)?, true)
         })?;
+        let listing = self.with_own_manifest(listing)?;
         self.caller
             .require(&listing.permissions, &format!("see {}", name.id))?;
         Ok(listing)
+    }
+
+    /// A script's listing begins as that of its skill. This gives it what its own manifest says.
+    fn with_own_manifest(&self, mut listing: Listing) -> Result<Listing, Failure> {
+        if let Some(script) = listing
+            .release()
+            .filter(|release| release.owner() != release.skill_id)
+        {
+            let manifest = self.source(script)?.manifest;
+            listing.description = manifest.description;
+            listing.permissions.extend(manifest.permissions);
+        }
+        Ok(listing)
+    }
+
+    /// The scripts of an added skill that the caller may call. Each one's description has its usage.
+    pub fn scripts(&self, listing: &Listing) -> Result<Vec<Listing>, Failure> {
+        let mut scripts = Vec::new();
+        for id in listing.added().into_iter().flat_map(Added::script_ids) {
+            let name = format!("{id}@{}", listing.version).try_into();
+            match self.find(&name.map_err(|reason| Code::INTERNAL.because(reason))?) {
+                // A published skill may have taken the script's id.
+                Ok(script) if script.added().is_some() => scripts.push(script),
+                Err(failure) if failure.is(Code::STORE_UNAVAILABLE) => return Err(failure),
+                Ok(_) | Err(_) => {}
+            }
+        }
+        Ok(scripts)
     }
 
     /// Like `find`, for a skill that must be published.
@@ -158,7 +191,7 @@ impl AdminSession<'_> {
 
     pub fn source(&self, release: &Release) -> Result<Source, Failure> {
         self.store.check_files(release)?;
-        Source::read(&self.store.manifest(release))
+        read_release(&self.store.release_folder(release), release)
     }
 
     pub fn details(&self, name: &SkillName) -> Result<Details, Failure> {
@@ -187,13 +220,31 @@ impl AdminSession<'_> {
         }
     }
 
+    /// The skill's files.
+    pub fn folder(&self, listing: &Listing) -> Result<Folder, Failure> {
+        let path = match &listing.origin {
+            Origin::Served(skill) => skill.definition.source.folder.path.clone(),
+            Origin::Published(release) => self.source(release)?.folder.path,
+        };
+        Ok(Folder { path })
+    }
+
+    /// What the operator has granted the skill, whatever its manifest asks for.
+    #[allow(dead_code)]
+    pub fn granted(&self, listing: &Listing) -> Result<Granted, Failure> {
+        let release = listing.release().ok_or_else(|| {
+            Code::SKILL_NOT_FOUND.because(format!("{} is not published", listing.skill_id))
+        })?;
+        let grants = self
+            .supervisor
+            .registry
+            .grants_of(release, &Grants::new())?;
+        grants.decide_without_manifest()
+    }
+
     /// The text of the `SKILL.md` beside the skill's manifest.
     pub fn instructions(&self, listing: &Listing) -> Option<String> {
-        let read = |source: &Source| source.folder.read(Path::new("SKILL.md")).ok();
-        let bytes = match &listing.origin {
-            Origin::Served(skill) => read(&skill.definition.source),
-            Origin::Published(release) => read(&self.source(release).ok()?),
-        };
+        let bytes = self.folder(listing).ok()?.read(Path::new("SKILL.md")).ok();
         crate::base::text::decode(&bytes?).ok().map(String::from)
     }
 }
@@ -204,6 +255,11 @@ impl Listing {
             Origin::Published(release) => release.search_metadata.clone(),
             Origin::Served(skill) => SearchMetadata::of(&skill.definition.source.manifest),
         }
+    }
+
+    /// Set for an added skill, and for each of its scripts.
+    pub fn added(&self) -> Option<&Added> {
+        self.release()?.added.as_ref()
     }
 
     pub fn release(&self) -> Option<&Release> {
@@ -220,7 +276,7 @@ fn published_listing(
     release: Release,
     with_deprecated: bool,
 ) -> Result<Listing, Failure> {
-    let all = tx.releases(&release.skill_id)?;
+    let all = tx.releases(release.owner())?;
     let versions = |deprecated| {
         all.iter()
             .filter(move |other| other.deprecated == deprecated)

@@ -94,6 +94,17 @@ impl AdminSession<'_> {
     ) -> Result<Published, Failure> {
         let existing = self.store.read(|tx| ExistingReleases::find(tx, &source))?;
         let stable = existing.stable.as_ref();
+        if let Some(added) = stable.and_then(|stable| stable.added.as_ref()) {
+            let name = &added.name;
+            return Err(Code::CHANGE_REFUSED
+                .because(format!(
+                    "{name} is an added skill, from {}",
+                    added.origin.source
+                ))
+                .suggest(format!(
+                    "Give this skill another id, or first: sandbox remove {name} --all"
+                )));
+        }
         let terms = terms(publication, &existing)?;
         let new_requests = stable.and_then(|stable| self.new_requests_note(&source, stable));
         let with_new_requests = |failure: Failure| match &new_requests {
@@ -184,7 +195,10 @@ impl AdminSession<'_> {
 
     fn load(&self, source: Source, terms: &Terms) -> Result<Skill, Failure> {
         let host = &self.supervisor.host;
-        let grants = Grants::new().for_release(terms, host.config()?.settings_of_release(&source));
+        let grants = Grants::new().for_release(
+            terms,
+            host.config()?.settings_of_release(&source.manifest.id),
+        );
         Skill::load(source, &grants, host)
     }
 
@@ -366,6 +380,7 @@ fn new_release(
         published: same.map_or_else(clock::now, |same| same.published),
         deprecated: same.is_some_and(|same| same.deprecated),
         terms,
+        added: None,
     }
 }
 

@@ -145,6 +145,8 @@ impl AdminSession<'_> {
             require_not_deprecated(&release)?;
             if release.version == aliases.stable {
                 return refuse("stable");
+            } else if release.added.is_some() {
+                return refuse("an added skill, which `update` and `rollback` move as a whole");
             } else if tx
                 .health(&release.health_key())?
                 .is_some_and(|health| health.state.outage.is_some())

@@ -107,6 +107,13 @@ impl SkillName {
         }
     }
 
+    /// The same choice of version, of the id without its last segment.
+    pub fn parent(&self) -> Option<Self> {
+        let (parent, _) = self.id.0.rsplit_once('.')?;
+        let version = self.written.find('@').map_or("", |at| &self.written[at..]);
+        format!("{parent}{version}").try_into().ok()
+    }
+
     /// Whether the name was written with no `@`.
     pub fn is_unversioned(&self) -> bool {
         !self.written.contains('@')

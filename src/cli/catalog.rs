@@ -92,7 +92,10 @@ impl Show {
             release,
             &Grants::new(),
         )?;
-        // Only an admin may see what the skill can reach on the host.
+        let scripts = session.scripts(listing)?;
+        let scripts = Vec::from_iter(scripts.into_iter().map(|script| script.skill_id));
+        // Only an admin may see what the skill can reach on the host, and where it came from.
+        let added = listing.added().filter(|_| session.caller.is_admin());
         let flags = session.caller.is_admin().then(|| grants.settings.flags());
         if self.json {
             let mut all = json!(details);
@@ -100,6 +103,13 @@ impl Show {
                 all["grants"] = json!(flags);
                 all["audit_fields"] = json!(release.terms.audit_fields);
                 all["share_duplicates"] = json!(release.terms.share_duplicates);
+            }
+            if listing.added().is_some() {
+                all["scripts"] = json!(scripts);
+            }
+            if let Some(added) = added {
+                all["source"] = json!(added.origin.source);
+                all["commit"] = json!(added.commit);
             }
             return table::json(&all);
         }
@@ -114,6 +124,7 @@ impl Show {
             ("Description", listing.description.clone()),
             ("Health", Some(listing.health.name().into())),
             ("Published", Some(clock::timestamp(release.published))),
+            ("Scripts", joined(scripts, ", ")),
             ("Digest", Some(release.digest.clone())),
             (
                 "Permissions",

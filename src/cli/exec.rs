@@ -223,7 +223,7 @@ fn read_input(
     let skill = match target {
         Target::Loaded(skill) => Some(skill),
         Target::Name(..) => None,
-        Target::Refused(..) => return Ok(Vec::new()),
+        Target::Command(..) | Target::Refused(..) => return Ok(Vec::new()),
     };
     let stdin = || {
         (

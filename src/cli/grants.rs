@@ -12,7 +12,7 @@ use crate::policy::settings::SkillSettings;
 #[derive(Args)]
 #[command(next_help_heading = "Grants")]
 pub struct GrantFlags {
-    /// default, strict, edge, or a policy file
+    /// default, strict, edge, agent, or a policy file
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<PathBuf>,
     /// A venv, or a pyenv, uv, nvm or conda prefix: read-only, and first on PATH

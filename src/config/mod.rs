@@ -90,9 +90,9 @@ impl Config {
     }
 
     /// The settings for a published skill with this id. Those that have a `path` are for that folder alone.
-    pub fn settings_of_release(&self, source: &Source) -> Option<&SkillSettings> {
+    pub fn settings_of_release(&self, id: &SkillId) -> Option<&SkillSettings> {
         self.skills
-            .get(&source.manifest.id)
+            .get(id)
             .filter(|settings| settings.path.is_none())
     }
 

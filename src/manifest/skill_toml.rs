@@ -63,6 +63,9 @@ pub struct Manifest {
     pub limits: Limits,
     #[serde(default)]
     pub needs: Needs,
+    /// Whether the caller writes the code that runs. How that ends says nothing of the skill's health.
+    #[serde(skip)]
+    pub is_callers_code: bool,
 }
 
 impl Manifest {
@@ -94,6 +97,7 @@ impl Manifest {
             errors: BTreeMap::new(),
             limits: Limits::default(),
             needs: Needs::default(),
+            is_callers_code: false,
         }
     }
 

@@ -1,6 +1,7 @@
 //! A manifest or a flow's file, read and not yet granted anything.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use toml::Spanned;
@@ -55,20 +56,38 @@ impl Source {
         Ok(source)
     }
 
+    /// Like [`Self::read`], for a manifest that may lie deeper in the skill's `folder`.
+    pub fn read_in(folder: &Path, manifest: &Path) -> Result<Self, Failure> {
+        let mut source = Self::read_file(Folder::open(folder), manifest, &folder.join(manifest))?;
+        source.read_own_skills(&mut Budget::default(), &[]);
+        Ok(source)
+    }
+
     /// Reads one manifest, without a flow's own skills.
     fn read_alone(path: &Path) -> Result<Self, Failure> {
-        let manifest_path = folder::find_manifest(path)?;
-        let invalid = |message| Code::INVALID_MANIFEST.because(message);
-        let unreadable =
-            |error| invalid(format!("cannot read {}: {error}", manifest_path.display()));
-        let folder = Folder::of(&manifest_path).map_err(unreadable)?;
-        let name = Path::new(manifest_path.file_name().unwrap_or_default());
+        let path = folder::find_manifest(path)?;
+        let name = Path::new(path.file_name().unwrap_or_default());
+        Self::read_file(Folder::of(&path), name, &path)
+    }
+
+    /// Messages call the manifest `shown`.
+    fn read_file(folder: io::Result<Folder>, name: &Path, shown: &Path) -> Result<Self, Failure> {
+        let unreadable = |error| {
+            Code::INVALID_MANIFEST.because(format!("cannot read {}: {error}", shown.display()))
+        };
+        let folder = folder.map_err(unreadable)?;
         let bytes = folder.read(name).map_err(unreadable)?;
-        let document = Document::new(manifest_path.to_string_lossy(), &bytes).map_err(invalid)?;
+        Self::parse(folder, name, shown, &bytes)
+    }
+
+    /// The manifest with this text, as if it were the file `name` in `folder`.
+    pub fn parse(folder: Folder, name: &Path, shown: &Path, text: &[u8]) -> Result<Self, Failure> {
+        let invalid = |message| Code::INVALID_MANIFEST.because(message);
+        let document = Document::new(shown.to_string_lossy(), text).map_err(invalid)?;
         let (manifest, plan) = if folder::is_flow(name) {
             plan::read(&document).map(|(manifest, plan)| (manifest, Some(plan)))
         } else {
-            parse_skill_toml(&document, &manifest_path).map(|manifest| (manifest, None))
+            parse_skill_toml(&document, shown).map(|manifest| (manifest, None))
         }
         .map_err(invalid)?;
         Ok(Self {

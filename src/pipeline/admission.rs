@@ -57,7 +57,7 @@ pub async fn admit<'a>(
             has_failed_before: false,
         });
     };
-    let applicant = Arc::new(applicant(call, input_hash));
+    let applicant = Arc::new(applicant(call, skill, input_hash));
     let mut stored = StoredHealth::read(store, Arc::clone(skill)).await?;
     let checked = trial::check(call, &mut stored, &applicant).await?;
     if let Admission::Refused(scope, outage) = &checked.admission {
@@ -87,7 +87,7 @@ pub async fn admit<'a>(
     })
 }
 
-fn applicant(call: &Call, input_hash: &str) -> Applicant {
+fn applicant(call: &Call, skill: &Definition, input_hash: &str) -> Applicant {
     let request = call.request;
     let is_probe = request.purpose == Purpose::Probe;
     let caller = if call.caller.user.is_some() && !is_probe {
@@ -101,7 +101,7 @@ fn applicant(call: &Call, input_hash: &str) -> Applicant {
         lease: format!("trial {}", call.execution_id),
         input_hash: input_hash.into(),
         caller,
-        is_exempt: request.force || request.nesting.is_undo,
+        is_exempt: request.force || request.nesting.is_undo || skill.manifest().is_callers_code,
         is_tick: request.nesting.is_tick,
         is_probe,
     }
@@ -140,7 +140,7 @@ impl Ticket<'_> {
         // Each of a flow's steps has its own health, and the flow's handlers must go on running.
         let signal = if skill.is_flow() {
             Signal::KeptContract
-        } else if hit_inherited_limit {
+        } else if hit_inherited_limit || skill.manifest().is_callers_code {
             Signal::Inconclusive
         } else if applicant.is_probe {
             Signal::of_probe(failure)

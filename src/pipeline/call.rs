@@ -77,6 +77,7 @@ impl<'a> Call<'a> {
             name,
             caller: self.caller.clone(),
             flags,
+            is_command: false,
             wants_canary: self.request.canary,
             is_confirmed: self.request.confirm,
             warmup: if nesting.parent_permit.is_some() {

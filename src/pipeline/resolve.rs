@@ -8,8 +8,7 @@ use super::request::{Purpose, Target};
 use crate::base::id::{SkillName, VersionSelector};
 use crate::exec::Definition;
 use crate::manifest::SkillLabel;
-use crate::policy::Grants;
-use crate::registry::{Choice, Resolution, Skill};
+use crate::registry::{Choice, Lookup, Resolution, Skill};
 use crate::result::{Code, Failure};
 
 pub struct Resolved {
@@ -42,6 +41,7 @@ pub async fn resolve(
     target: Target,
     authenticated: Result<(), Failure>,
 ) -> (Subject, Result<Resolved, Failure>) {
+    let is_command = matches!(target, Target::Command(..));
     match target {
         Target::Loaded(skill) => {
             let named = SkillLabel {
@@ -57,7 +57,7 @@ pub async fn resolve(
             named.map(subject_of).unwrap_or_default(),
             authenticated.and(Err(refusal)),
         ),
-        Target::Name(written, flags) => {
+        Target::Name(written, flags) | Target::Command(written, flags) => {
             let name = SkillName::try_from(written).map_err(|reason| {
                 Code::SKILL_NOT_FOUND
                     .because(reason)
@@ -68,7 +68,13 @@ pub async fn resolve(
                 ..Subject::default()
             };
             let resolved = match authenticated.and(name) {
-                Ok(name) => by_name(call, name, flags, &mut subject).await,
+                Ok(name) => {
+                    let lookup = Lookup {
+                        is_command,
+                        ..call.lookup(name, flags)
+                    };
+                    by_name(call, lookup, &mut subject).await
+                }
                 Err(refusal) => Err(refusal),
             };
             (subject, resolved)
@@ -86,15 +92,14 @@ fn subject_of(named: SkillLabel) -> Subject {
 
 async fn by_name(
     call: &Call<'_>,
-    name: SkillName,
-    flags: Grants,
+    lookup: Lookup,
     subject: &mut Subject,
 ) -> Result<Resolved, Failure> {
     let registry = &call.supervisor.registry;
     let store = call.supervisor.store()?;
-    let Resolution { choice, skill } = registry
-        .resolve(store, call.lookup(name.clone(), flags.clone()))
-        .await;
+    let name = lookup.name.clone();
+    let flags = lookup.flags.clone();
+    let Resolution { choice, skill } = registry.resolve(store, lookup).await;
     subject.choice = choice;
     let skill = skill?;
     let Some(standby) = standby(call, &name, &skill.definition) else {
@@ -118,6 +123,7 @@ fn standby(call: &Call, name: &SkillName, skill: &Definition) -> Option<SkillNam
     if name.selector != VersionSelector::Stable
         || request.purpose != Purpose::Ordinary
         || request.nesting.pins.is_some()
+        || skill.manifest().is_callers_code
     {
         return None;
     }

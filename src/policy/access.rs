@@ -11,6 +11,8 @@ use crate::result::{Code, Failure};
 
 /// The permission that includes every other.
 pub const ADMIN: &str = "admin";
+/// The permission to run a shell command with an added skill's packages and grants.
+pub const RUN_CODE: &str = "run_code";
 /// The caller's name for what the supervisor does by itself.
 pub const OURSELVES: &str = "sandbox";
 /// The permission that lets a token make a call for another user.

@@ -7,6 +7,7 @@ use super::granted::Granted;
 use super::grants::Grants;
 use super::settings::SkillSettings;
 use super::share::CREDENTIALS;
+use crate::base::id::SkillId;
 use crate::base::limits::Limits;
 use crate::base::units::Rate;
 use crate::manifest::grant::{Grant, flag};
@@ -29,10 +30,10 @@ impl Grants {
         let grants = self.settings.grants().map_err(invalid)?;
         let mut granted = Granted::new(&policy, &self.settings, &grants).map_err(invalid)?;
         let mut offers = policy.on_request.clone();
+        if self.has_shared_policy {
+            offers.retain(|offer| !CREDENTIALS.contains(&offer.kind()));
+        }
         if let Some(share) = &self.share {
-            if !share.has_own_policy {
-                offers.retain(|offer| !CREDENTIALS.contains(&offer.kind()));
-            }
             offers.extend(as_offers(grants, &granted));
             let own = share.own.grants().map_err(invalid)?;
             granted = Granted::new(&policy, &self.settings, &own).map_err(invalid)?;
@@ -54,7 +55,7 @@ impl Grants {
                 });
             }
         }
-        refuse_missing(missing)?;
+        refuse_missing(missing, self.added.as_ref())?;
 
         granted.packages = self.packages.clone();
         granted.api = needs.skills().next().is_some();
@@ -137,7 +138,7 @@ fn missing_limits(asked: &Limits, policy: &Policy, set: &Limits) -> Vec<String> 
         .collect()
 }
 
-fn refuse_missing(flags: Vec<String>) -> Result<(), Failure> {
+fn refuse_missing(flags: Vec<String>, added: Option<&SkillId>) -> Result<(), Failure> {
     if flags.is_empty() {
         return Ok(());
     }
@@ -145,8 +146,12 @@ fn refuse_missing(flags: Vec<String>) -> Result<(), Failure> {
     let failure = Code::GRANT_REQUIRED.because(format!(
         "the skill asks for more than it was granted: {all}"
     ));
+    let remedy = match added {
+        Some(id) => format!("run: sandbox grant {id} {all}"),
+        None => format!("add: {all}"),
+    };
     Err(failure
-        .suggest(format!("If you trust it with that, add: {all}"))
+        .suggest(format!("If you trust it with that, {remedy}"))
         .detail("flags", flags))
 }
 

@@ -19,10 +19,11 @@ use crate::base::units::{size, time};
 use crate::manifest::grant::Grant;
 use crate::manifest::needs::GrantTable;
 
-const BUILT_IN: [(&str, &str); 3] = [
+const BUILT_IN: [(&str, &str); 4] = [
     ("default", include_str!("../../policies/default.toml")),
     ("strict", include_str!("../../policies/strict.toml")),
     ("edge", include_str!("../../policies/edge.toml")),
+    ("agent", include_str!("../../policies/agent.toml")),
 ];
 const MAX_EXTENDS: usize = 8;
 
@@ -334,7 +335,7 @@ fn read(name: &Path, path: &Path, files: &mut PolicyFiles) -> Result<Document, S
     match BUILT_IN.iter().find(|(known, _)| *known == written) {
         Some((name, text)) => Document::new(*name, text.as_bytes()),
         None => Err(format!(
-            "unknown policy {written:?}: it can be default, strict, edge or the path of a .toml file{}",
+            "unknown policy {written:?}: it can be default, strict, edge, agent or the path of a .toml file{}",
             text::did_you_mean(&written, BUILT_IN.map(|(name, _)| name)),
         )),
     }

@@ -7,6 +7,7 @@ use super::file::{Policy, PolicyFiles};
 use super::packages::Packages;
 use super::settings::{SkillSettings, Terms};
 use super::share::Share;
+use crate::base::id::SkillId;
 use crate::base::limits::{Key, Limit, Limits};
 use crate::manifest::folder::Folder;
 use crate::manifest::grant::GrantKind;
@@ -22,6 +23,10 @@ pub struct Grants {
     pub(crate) policy_files: PolicyFiles,
     /// Set if these are a server's flags, which are for many skills.
     pub(crate) share: Option<Share>,
+    /// Set for an added skill: its id, as `sandbox grant` takes it.
+    pub(crate) added: Option<SkillId>,
+    /// Whether the policy is for other skills too, so that the credentials under its `[on_request]` are not meant for this one.
+    pub(crate) has_shared_policy: bool,
     /// Only an added skill has these.
     pub(crate) packages: Option<Packages>,
 }
@@ -32,7 +37,7 @@ impl Grants {
         Self::default()
     }
 
-    /// Uses `default`, `strict`, `edge`, or a file whose path holds a `/` or ends in `.toml`.
+    /// Uses `default`, `strict`, `edge`, `agent`, or a file whose path holds a `/` or ends in `.toml`.
     pub fn policy(mut self, name_or_file: impl Into<PathBuf>) -> Self {
         self.settings.policy = Some(name_or_file.into());
         self
@@ -120,9 +125,9 @@ impl Grants {
         self
     }
 
-    /// Whether a flag sets `limit`.
+    /// Whether the operator has set `limit`.
     pub(crate) fn sets(&self, limit: Limit) -> bool {
-        self.limit_flags.iter().any(|(key, _)| key == limit.key())
+        self.limits().is_ok_and(|set| set.get(limit).is_some())
     }
 
     /// Every limit that is set.
@@ -180,8 +185,7 @@ impl Grants {
             settings: terms.grants.clone(),
             limit_flags: self.limit_flags.clone(),
             policy_files: terms.policy_files.clone(),
-            share: None,
-            packages: None,
+            ..Self::default()
         };
         for settings in configured.into_iter().chain([&self.settings]) {
             if settings.policy.is_some() {
@@ -195,6 +199,20 @@ impl Grants {
         all
     }
 
+    /// What the added skill `id` gets, if these are its own grants. A server's flags give it limits, runtimes and a
+    /// policy, where it has none of its own, but nothing of the host's.
+    pub(crate) fn for_added(mut self, id: SkillId, server: &Self) -> Self {
+        let mut settings = server.settings.without_grants();
+        settings.limits = server.limits().unwrap_or_default();
+        settings.policy.get_or_insert_with(|| "agent".into());
+        settings.add(&self.settings);
+        settings.health = self.settings.health.clone();
+        self.has_shared_policy = self.settings.policy.is_none();
+        self.settings = settings;
+        self.added = Some(id);
+        self
+    }
+
     /// What a skill in a folder gets, if `config.toml` has these settings for it. Flags for that skill alone win over
     /// the settings, and the settings win over flags that are shared.
     pub(crate) fn with_configured(&self, configured: &SkillSettings) -> Self {
@@ -203,7 +221,7 @@ impl Grants {
             return self.for_release(&Terms::default(), Some(configured));
         };
         share.own.add(configured);
-        share.has_own_policy |= configured.policy.is_some();
+        all.has_shared_policy &= configured.policy.is_none();
         all.settings.add(configured);
         all.settings.health = configured.health.clone();
         all

@@ -59,6 +59,22 @@ pub struct Terms {
     pub share_duplicates: bool,
 }
 
+impl Terms {
+    /// Adds the grants of `more`, each once.
+    pub fn grant(&mut self, more: &Self) {
+        self.revoke(more);
+        self.grants.add(&more.grants);
+        self.policy_files.extend(more.policy_files.clone());
+    }
+
+    pub fn revoke(&mut self, less: &Self) {
+        self.grants.remove(&less.grants);
+        if self.grants.policy.is_none() {
+            self.policy_files.clear();
+        }
+    }
+}
+
 impl SkillSettings {
     /// Adds a grant. The value of a switch is empty.
     pub fn allow(&mut self, kind: GrantKind, value: impl Into<OsString>) {
@@ -71,6 +87,14 @@ impl SkillSettings {
     /// Removes the grants of one kind, and returns their values as they were written.
     pub fn take(&mut self, kind: GrantKind) -> Vec<OsString> {
         self.allowed.remove(&kind).unwrap_or_default()
+    }
+
+    /// The same, with nothing allowed.
+    pub fn without_grants(&self) -> Self {
+        Self {
+            allowed: BTreeMap::new(),
+            ..self.clone()
+        }
     }
 
     pub fn grants(&self) -> Result<Vec<Grant>, String> {
@@ -162,6 +186,28 @@ impl SkillSettings {
         }
         self.allow_weak_isolation |= more.allow_weak_isolation;
         self.limits.overlay(&more.limits);
+    }
+
+    /// Takes out what `less` gives. A limit or a policy goes whatever its value is.
+    pub fn remove(&mut self, less: &Self) {
+        if less.policy.is_some() {
+            self.policy = None;
+        }
+        self.runtime.retain(|path| !less.runtime.contains(path));
+        self.deny.retain(|path| !less.deny.contains(path));
+        for (kind, value) in less.written() {
+            if let Some(values) = self.allowed.get_mut(&kind) {
+                values.retain(|own| kind.parse(own) != kind.parse(value));
+            }
+        }
+        self.allowed.retain(|_, values| !values.is_empty());
+        self.allow_weak_isolation &= !less.allow_weak_isolation;
+        for (limit, _) in less.limits.iter() {
+            self.limits.remove(limit);
+        }
+        if less.limits.rate.is_some() {
+            self.limits.rate = None;
+        }
     }
 
     fn written(&self) -> impl Iterator<Item = (GrantKind, &OsStr)> {

@@ -16,8 +16,6 @@ pub struct Share {
     pub manifest: PathBuf,
     /// The grants and limits that the operator gave this very skill. It has them without asking.
     pub own: SkillSettings,
-    /// Whether its policy is for no other skill, so that the [`CREDENTIALS`] under `[on_request]` are meant for it.
-    pub has_own_policy: bool,
 }
 
 impl Share {

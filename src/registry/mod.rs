@@ -3,11 +3,13 @@
 mod cache;
 pub mod canary;
 pub mod card;
+mod release;
 pub mod reload;
 mod resolve;
 mod served;
 mod skill;
 pub mod tool;
 
-pub use resolve::{Choice, Comparison, Lookup, Registry, Resolution, open_release};
+pub use release::{open_release, read_release};
+pub use resolve::{Choice, Comparison, Lookup, Registry, Resolution};
 pub use skill::{Flow, Origin, Skill, Work};

@@ -1,28 +1,30 @@
 //! Decides which version a name means for one call, and loads it.
 
-use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use semver::Version;
 
 use super::cache::{Cache, LoadedAs};
 use super::canary;
+use super::release::{command_for, grants_of, read_release};
 use super::served::{Served, Standbys};
 use super::skill::{Origin, Skill};
 use crate::base::id::{SkillName, VersionSelector};
 use crate::base::sync::offload;
 use crate::exec::{Host, Published, Warmup};
-use crate::manifest::{SkillLabel, Source};
+use crate::manifest::SkillLabel;
+use crate::policy::Grants;
 use crate::policy::access::Caller;
-use crate::policy::{Grants, Terms};
 use crate::result::{Code, Failure};
-use crate::store::{Aliases, Database, Release, Store, Tx};
+use crate::store::{Aliases, Release, Store, Tx};
 
 pub struct Registry {
     host: Arc<Host>,
     cache: Cache,
     pub served: Served,
     pub standbys: Standbys,
+    /// In a server, its flags.
+    pub server_flags: OnceLock<Grants>,
 }
 
 /// A skill's name, and the facts about its call that decide which version the name resolves to.
@@ -32,6 +34,8 @@ pub struct Lookup {
     pub caller: Caller,
     /// The operator's flags for this call, which add to the version's terms.
     pub flags: Grants,
+    /// Whether the caller brings a shell command, to run in place of the skill's own program.
+    pub is_command: bool,
     pub wants_canary: bool,
     pub is_confirmed: bool,
     /// The version that the call's flow began with.
@@ -83,6 +87,7 @@ impl Registry {
             cache: Cache::new(capacity),
             served: Served::default(),
             standbys: Standbys::default(),
+            server_flags: OnceLock::new(),
         }
     }
 
@@ -107,7 +112,9 @@ impl Registry {
         };
         // Only an admin is told why a folder does not load.
         let served = self.served.get(name.id.as_str());
-        if let Some(served) = served.filter(|served| served.is_ok() || lookup.caller.is_admin()) {
+        if let Some(served) = served.filter(|served| served.is_ok() || lookup.caller.is_admin())
+            && !lookup.is_command
+        {
             let id = name.id.clone();
             if store
                 .read(move |tx| tx.aliases(id.as_str()))
@@ -183,12 +190,22 @@ impl Registry {
         };
         let load = async {
             let host = Arc::clone(&self.host);
-            let manifest = store.database().manifest(&release);
-            let terms = release.terms.clone();
+            let folder = store.database().release_folder(&release);
+            let release = release.clone();
             let origin = Origin::Published(Box::new(published.clone()));
-            let Lookup { flags, warmup, .. } = lookup.clone();
+            let server_flags = self.server_flags.get().cloned().unwrap_or_default();
+            let Lookup {
+                flags,
+                warmup,
+                is_command,
+                ..
+            } = lookup.clone();
             offload(move || {
-                let (source, grants) = read_manifest(&host, &manifest, &terms, &flags)?;
+                let mut source = read_release(&folder, &release)?;
+                if is_command {
+                    source = command_for(source, &release)?;
+                }
+                let grants = grants_of(&host, &release, &flags, &server_flags)?;
                 Skill::load_from(origin, source, &grants, &host, warmup)
             })
             .await
@@ -203,9 +220,11 @@ impl Registry {
                     published: published.clone(),
                     folder,
                 };
-                self.cache
-                    .get_or_load(release.name(), loaded_as, load)
-                    .await
+                let mut key = release.name();
+                if lookup.is_command {
+                    key += " command";
+                }
+                self.cache.get_or_load(key, loaded_as, load).await
             }
             Err(failure) => Err(failure),
         };
@@ -216,6 +235,16 @@ impl Registry {
                 .require(&release.permissions, &format!("call {}", lookup.name.id))?;
             Err(failure)
         })
+    }
+
+    /// What `release` gets under these flags and the server's.
+    pub fn grants_of(&self, release: &Release, flags: &Grants) -> Result<Grants, Failure> {
+        grants_of(
+            &self.host,
+            release,
+            flags,
+            self.server_flags.get().unwrap_or(&Grants::new()),
+        )
     }
 
     /// Whether a call that was given `skill` a while ago would still get it now, with the same grants.
@@ -230,7 +259,10 @@ impl Registry {
         };
         let definition = Arc::clone(&skill.definition);
         let read = store.read(move |tx| {
-            let id = definition.id();
+            let name = SkillName::try_from(definition.id().to_owned());
+            let name = name.map_err(|reason| Code::INTERNAL.because(reason))?;
+            let owner = tx.owner_of(&name)?;
+            let id = owner.id.as_str();
             Ok((tx.aliases(id)?, tx.release(id, definition.version())?))
         });
         let (aliases, release) = read.await?;
@@ -265,48 +297,34 @@ impl Choice {
     }
 }
 
-/// A published version's manifest, and its grants under these flags. A version whose files are damaged is refused.
-/// This blocks, and may fetch the version's files from PostgreSQL.
-pub fn open_release(
-    host: &Host,
-    database: &Database,
-    release: &Release,
-    flags: &Grants,
-) -> Result<(Source, Grants), Failure> {
-    database.check_files(release)?;
-    read_manifest(host, &database.manifest(release), &release.terms, flags)
-}
-
-fn read_manifest(
-    host: &Host,
-    path: &Path,
-    terms: &Terms,
-    flags: &Grants,
-) -> Result<(Source, Grants), Failure> {
-    let source = Source::read(path)?;
-    let grants = flags.for_release(terms, host.config()?.settings_of_release(&source));
-    Ok((source, grants))
-}
-
 fn candidates(tx: &Tx, lookup: &Lookup) -> Result<Candidates, Failure> {
-    let Lookup { name, caller, .. } = lookup;
+    let caller = &lookup.caller;
+    let name = &tx.owner_of(&lookup.name)?;
+    // A command is for the whole skill, whichever of its scripts the caller has named.
+    let part = if lookup.is_command {
+        &name.id
+    } else {
+        &lookup.name.id
+    };
     let aliases = if caller.is_admin() {
         tx.require_aliases(&name.id)?
     } else {
         tx.require_aliases_without_hint(&name.id)?
     };
     if let Some(pinned) = &lookup.pinned {
-        let named = tx.find_release(
-            &name.with_selector(VersionSelector::Exact(pinned.clone())),
-            &aliases,
-        )?;
+        let named = tx
+            .find_release(
+                &name.with_selector(VersionSelector::Exact(pinned.clone())),
+                &aliases,
+            )?
+            .part(part.as_str())?;
         return Ok(Candidates {
             aliases,
             named,
             canary: None,
         });
     }
-    let named = tx.find_release(name, &aliases)?;
+    let named = tx.find_release(name, &aliases)?.part(part.as_str())?;
     let canary = match &aliases.canary {
         Some(canary)
             if name.selector == VersionSelector::Stable

@@ -18,8 +18,9 @@ use crate::store::{Entry, Filter, Kind, LogFollower};
 const TICK: Duration = Duration::from_millis(200);
 const MAX_AUDIT_INTERVAL: Duration = Duration::from_secs(60);
 /// The kinds of record after which the set of skills may have changed.
-const REGISTRY_CHANGES: [Kind; 7] = [
+const REGISTRY_CHANGES: [Kind; 8] = [
     Kind::Publish,
+    Kind::Grant,
     Kind::Promote,
     Kind::Rollback,
     Kind::Canary,

@@ -68,7 +68,12 @@ impl Tx<'_> {
     pub fn append_call(&self, record: Record, attempts: &[Attempt]) -> Result<(), Failure> {
         if matches!(
             record.kind,
-            Kind::Publish | Kind::Promote | Kind::Rollback | Kind::Deprecate | Kind::Remove
+            Kind::Publish
+                | Kind::Grant
+                | Kind::Promote
+                | Kind::Rollback
+                | Kind::Deprecate
+                | Kind::Remove
         ) {
             self.bump_catalog_revision()?;
         }

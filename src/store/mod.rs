@@ -5,6 +5,7 @@
 //! Most rows hold a Rust value as JSON. Each field and variant of such a type has an explicit `#[serde(rename)]`, so
 //! that a rename in Rust cannot lose data. Keep the fields in their order too: the audit chain hashes a record's text.
 
+mod added;
 mod audit;
 mod checked_folders;
 mod claims;
@@ -39,6 +40,7 @@ mod tokens;
 mod tx;
 mod vectors;
 
+pub use added::Added;
 pub use audit::{Cursor, Entry};
 pub use checked_folders::FolderId;
 pub use claims::Claim;

@@ -23,6 +23,8 @@ pub enum Kind {
     Count,
     #[serde(rename = "publish")]
     Publish,
+    #[serde(rename = "grant")]
+    Grant,
     #[serde(rename = "promote")]
     Promote,
     #[serde(rename = "rollback")]

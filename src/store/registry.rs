@@ -9,7 +9,7 @@ use serde_json::json;
 use uuid::Uuid;
 
 use super::row::{body, first};
-use super::{Kind, Record, Tx};
+use super::{Added, Kind, Record, Tx};
 use crate::base::id::{SkillId, SkillName, VersionSelector};
 use crate::base::{json, text};
 use crate::manifest::search_metadata::SearchMetadata;
@@ -45,6 +45,8 @@ pub struct Release {
     pub deprecated: bool,
     #[serde(rename = "terms")]
     pub terms: Terms,
+    #[serde(rename = "added", default, skip_serializing_if = "Option::is_none")]
+    pub added: Option<Added>,
 }
 
 /// Which releases of one skill id are the stable version and the canary.
@@ -156,13 +158,47 @@ impl Release {
         format!("{}@{}", self.skill_id, self.version)
     }
 
+    /// The id under which the registry keeps this release. A script's is that of its skill.
+    pub fn owner(&self) -> &str {
+        self.added
+            .as_ref()
+            .map_or(&self.skill_id, |added| &added.name)
+    }
+
+    /// This release as the skill `id`, which is its own id or that of one of its scripts. A script is never stored.
+    pub fn part(self, id: &str) -> Result<Self, Failure> {
+        let Some(added) = self.added.as_ref().filter(|added| added.name != id) else {
+            return Ok(self);
+        };
+        let script = id.rsplit('.').next().unwrap_or_default();
+        let Some(manifest) = added.scripts.get(script).cloned() else {
+            let hint = text::did_you_mean(script, added.scripts.keys().map(String::as_str));
+            return Err(Code::SKILL_NOT_FOUND
+                .because(format!("{} has no script {script:?}{hint}", self.name()))
+                .suggest(format!("`sandbox show {}` lists its scripts.", added.name)));
+        };
+        Ok(Self {
+            skill_id: id.into(),
+            manifest,
+            ..self
+        })
+    }
+
     /// The failure for files that are not those that were published. `files` says where they are.
     pub(super) fn damaged(&self, files: &str) -> Failure {
         let name = self.name();
+        let restore = match &self.added {
+            Some(added) => format!("`sandbox update {}`", added.name),
+            None => "`sandbox publish` the same folder with the same grants".into(),
+        };
         Code::INVALID_MANIFEST
-            .because(format!("{name} is damaged: {files} are missing, or have another digest"))
+            .because(format!(
+                "{name} is damaged: {files} are missing, or have another digest"
+            ))
             .suggest(format!(
-                "To restore them, `sandbox publish` the same folder with the same grants. Or `sandbox remove {name}`."
+                "To restore them, {restore}. Or `sandbox remove {}@{}`.",
+                self.owner(),
+                self.version
             ))
     }
 
@@ -209,6 +245,27 @@ impl Tx<'_> {
     pub fn aliases(&self, id: &str) -> Result<Option<Aliases>, Failure> {
         self.lock("aliases", id)?;
         self.one("SELECT body FROM aliases WHERE skill_id = ?", &[&id], body)
+    }
+
+    /// The added skill that `name` would be a script of, with the same choice of version. If there is none, or a skill is
+    /// published under that very id, it is `name` itself.
+    pub fn owner_of(&self, name: &SkillName) -> Result<SkillName, Failure> {
+        if let Some(parent) = name.parent()
+            && self.aliases(name.id.as_str())?.is_none()
+            && self
+                .stable_release(parent.id.as_str())?
+                .is_some_and(|stable| stable.added.is_some())
+        {
+            return Ok(parent);
+        }
+        Ok(name.clone())
+    }
+
+    pub fn stable_release(&self, id: &str) -> Result<Option<Release>, Failure> {
+        match self.aliases(id)? {
+            Some(aliases) => self.release(id, &aliases.stable),
+            None => Ok(None),
+        }
     }
 
     /// Like [`Self::aliases`], but an unknown id is an error, which may suggest another skill's id.
@@ -285,6 +342,9 @@ impl Tx<'_> {
             "DELETE FROM releases WHERE skill_id = ? AND version = ?",
             &[&release.skill_id, &release.version.to_string()],
         )?;
+        for script in release.added.iter().flat_map(Added::script_ids) {
+            self.remove_health(&release.clone().part(&script)?.health_key())?;
+        }
         self.remove_health(&release.health_key())
     }
 

@@ -30,9 +30,9 @@ impl Database {
         entries.any(|entry| entry.path().is_dir())
     }
 
-    /// The path of a release's manifest on this machine, once [`Self::check_files`] has succeeded.
-    pub fn manifest(&self, release: &Release) -> PathBuf {
-        release_folder(self.folder(), &release.digest).join(&release.manifest)
+    /// Where a release's files are on this machine, once [`Self::check_files`] has succeeded.
+    pub fn release_folder(&self, release: &Release) -> PathBuf {
+        release_folder(self.folder(), &release.digest)
     }
 
     /// Waits until no other process holds the lock.

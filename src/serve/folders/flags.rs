@@ -93,8 +93,8 @@ impl Flags {
         grants.share = Some(Share {
             manifest: source.path.clone(),
             own,
-            has_own_policy: is_only_skill,
         });
+        grants.has_shared_policy = !is_only_skill;
         grants
     }
 

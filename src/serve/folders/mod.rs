@@ -68,6 +68,10 @@ impl Folders {
             entries: BTreeMap::new(),
             timer: ScanTimer::new(),
         };
+        let registry = &server.supervisor.registry;
+        registry
+            .server_flags
+            .get_or_init(|| folders.flags.shared.clone());
         folders.refresh(server);
         let entries = folders.entries.values();
         let skills = entries.flat_map(|entry| &entry.watched.skill);
