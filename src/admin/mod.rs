@@ -2,6 +2,7 @@
 
 pub mod catalog;
 mod compatibility;
+mod grant;
 mod inspect;
 mod publish;
 mod session;
@@ -11,5 +12,6 @@ mod tokens;
 pub mod verify;
 mod versions;
 
+pub use grant::GrantChange;
 pub use publish::Publication;
 pub use session::AdminSession;

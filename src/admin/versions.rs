@@ -311,7 +311,11 @@ impl AdminSession<'_> {
     }
 }
 
-fn named_releases(tx: &Tx, name: &SkillName, aliases: &Aliases) -> Result<Vec<Release>, Failure> {
+pub(super) fn named_releases(
+    tx: &Tx,
+    name: &SkillName,
+    aliases: &Aliases,
+) -> Result<Vec<Release>, Failure> {
     if name.is_unversioned() {
         tx.releases(name.id.as_str())
     } else {

@@ -8,6 +8,7 @@ mod doctor;
 mod eval;
 mod exec;
 mod explain;
+mod grant;
 mod grants;
 mod health;
 mod import;
@@ -80,6 +81,8 @@ enum Command {
     /// Run the jobs that servers have taken
     #[cfg(feature = "redis")]
     Worker(serve::Worker),
+    /// Give an added or published skill more, or take it away
+    Grant(grant::Grant),
     /// Write a manifest for each script of a SKILL.md folder
     Import(import::Import),
     /// Start a new skill, with tests
@@ -180,6 +183,7 @@ impl Command {
             Self::Mcp(mcp) => mcp.main().map(|()| 0),
             #[cfg(feature = "redis")]
             Self::Worker(worker) => worker.main().map(|()| 0),
+            Self::Grant(grant) => grant.main().map(|()| 0),
             Self::Import(import) => import.main().map(|()| 0),
             Self::Init(init) => init.main().map(|()| 0),
             Self::Check(check) => check.main(),

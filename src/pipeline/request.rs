@@ -16,10 +16,6 @@ use crate::result::Failure;
 
 /// The skill that a call is for.
 #[derive(Clone)]
-#[expect(
-    clippy::large_enum_variant,
-    reason = "there is one for each call, and it is moved once"
-)]
 pub enum Target {
     /// A skill that was loaded from a path, or is in a flow's folder.
     Loaded(Skill),
