@@ -33,6 +33,9 @@ pub struct Capture {
     pub stdout: u64,
     /// Only this much of the end of its stderr is kept.
     pub stderr: u64,
+    /// With this, the supervisor can read so much of the end of stderr at any time, through
+    /// [`Pipes::live_stderr`](crate::Pipes::live_stderr). A prestarted program does not get it.
+    pub live_stderr: Option<u64>,
 }
 
 /// What a program wrote.
@@ -146,6 +149,8 @@ pub(crate) struct Streams {
     stderr: Output,
     stdout_limit: u64,
     stderr_limit: u64,
+    /// How much of the end of stderr stays in its file.
+    stderr_window: u64,
 }
 
 struct Output {
@@ -162,17 +167,20 @@ impl Streams {
         fds: &mut impl Iterator<Item = OwnedFd>,
     ) -> io::Result<Self> {
         let mut next = || next_fd(fds);
-        Ok(Self {
+        let mut streams = Self {
             stdout: Output::new(next()?),
             stderr: Output::new(next()?),
             stdin: (delivery != Delivery::Written)
                 .then(&mut next)
                 .transpose()?,
-            input: (delivery == Delivery::Now).then(next).transpose()?,
+            input: (delivery == Delivery::Now).then(&mut next).transpose()?,
             fed: 0,
             stdout_limit: capture.stdout,
             stderr_limit: capture.stderr,
-        })
+            stderr_window: capture.stderr.max(capture.live_stderr.unwrap_or(0)),
+        };
+        streams.stderr.file = capture.live_stderr.map(|_| next()).transpose()?;
+        Ok(streams)
     }
 
     /// Gives a prestarted program its input.
@@ -195,7 +203,7 @@ impl Streams {
         self.stdout.collect()?;
         if self.stderr.collect()? > 0
             && let Some(file) = &self.stderr.file
-            && let dropped @ 1.. = self.stderr.length.saturating_sub(self.stderr_limit)
+            && let dropped @ 1.. = self.stderr.length.saturating_sub(self.stderr_window)
         {
             let free = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             fallocate(file, free, 0, dropped)?;

@@ -14,6 +14,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::descriptors::next_fd;
 use crate::egress::EgressPorts;
+use crate::live_stderr::LiveStderr;
 use crate::spec::{Spec, Stream};
 use crate::wire;
 
@@ -25,6 +26,7 @@ pub struct Pipes {
     pub stdout: Option<OwnedFd>,
     pub stderr: Option<OwnedFd>,
     pub egress_ports: Option<EgressPorts>,
+    pub live_stderr: Option<LiveStderr>,
 }
 
 impl Pipes {
@@ -61,6 +63,7 @@ impl Pipes {
             stdout,
             stderr,
             egress_ports,
+            live_stderr: None,
         };
         Ok((pipes, theirs))
     }

@@ -18,6 +18,7 @@ use crate::descriptors::next_fd;
 use crate::device::{Device, DeviceId, DeviceLock};
 use crate::error::{Error, Fault, StartError, Step, internal};
 use crate::level::{Isolation, Level};
+use crate::live_stderr::LiveStderr;
 use crate::no_namespaces;
 use crate::no_namespaces::kill::kill_processes_below;
 use crate::outcome::{Ending, Outcome, Usage};
@@ -294,6 +295,12 @@ impl Ready {
             let ends = [&mut pipes.stdin, &mut pipes.stdout, &mut pipes.stderr].map(Option::take);
             capture.hand_over(ends, prestarted, &mut streams)
         });
+        let window = call
+            .capture
+            .as_ref()
+            .and_then(|capture| capture.live_stderr);
+        let live = window.map(|window| LiveStderr::share(window, &mut streams));
+        pipes.live_stderr = internal(live.transpose(), "share stderr")?;
         let start = Start {
             call: Cow::Borrowed(call),
             delivery: internal(delivery.transpose(), "pass the input")?,

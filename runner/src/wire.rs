@@ -29,8 +29,8 @@ use crate::view::View;
 /// More than the kernel accepts as one program's arguments and environment by default.
 pub const MAX_BODY: usize = 3 << 20;
 const HEADER: usize = size_of::<u32>();
-/// Both ends of three pipes, the file with the input, and the channel of the egress ports.
-const MAX_STREAM_FDS: usize = 8;
+/// Both ends of three pipes, the files of the input and of stderr, and the channel of the egress ports.
+const MAX_STREAM_FDS: usize = 9;
 const MAX_FDS: usize = MAX_STREAM_FDS + MAX_HANDLES + MAX_DEVICES;
 
 /// The supervisor's first message to a keeper: the spec, except for its system calls, which follow

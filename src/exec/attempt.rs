@@ -14,6 +14,7 @@ use super::definition::Definition;
 use super::footprint::Footprint;
 use super::input::Input;
 use super::interrupt::Interrupt;
+use super::transcript::Transcript;
 use crate::base::json::Json;
 use crate::base::mask::Mask;
 use crate::result::{CallResult, Denied, Effect, Failure, Isolation, OutputFile, Usage};
@@ -44,6 +45,8 @@ pub struct Attempt<'a> {
     pub answer_api: AnswerApi<'a>,
     /// The executor reports its processes here, and waits here for memory before it reads an output.
     pub footprint: &'a Footprint,
+    /// Where the program's streams go, if the call's front end shows them.
+    pub transcript: Option<&'a Transcript>,
 }
 
 /// What a skill is told about its call. A program finds it in `$SKILL_CONTEXT`, with its timeout.

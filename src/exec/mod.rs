@@ -13,6 +13,7 @@ mod interrupt;
 mod names;
 pub mod process;
 mod protect;
+mod transcript;
 
 pub use activity::Activity;
 pub use api::NestedCall;
@@ -27,3 +28,4 @@ pub use host::Host;
 pub use input::Input;
 pub use interrupt::{Interrupt, cancelled_early};
 pub use names::Names;
+pub use transcript::Transcript;

@@ -1,6 +1,7 @@
 //! What a caller asks for.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use hyper::body::Bytes;
 use serde_json::Value;
@@ -8,6 +9,7 @@ use serde_json::Value;
 use super::nesting::Nesting;
 use crate::base::json;
 use crate::base::memory::Reservation;
+use crate::exec::Transcript;
 use crate::manifest::SkillLabel;
 use crate::policy::Grants;
 use crate::policy::access::Credential;
@@ -58,6 +60,8 @@ pub struct Request {
     pub(crate) job: Option<String>,
     /// What the call holds of a server's memory budget.
     pub(crate) memory: Reservation,
+    /// Gets the streams of the call's own program. The calls that it makes have none.
+    pub(crate) transcript: Option<Arc<Transcript>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -191,6 +191,7 @@ impl Attempts<'_> {
             has_out_folder: request.out.is_some(),
             answer_api: &answer_api,
             footprint: &call.footprint,
+            transcript: request.transcript.as_deref(),
         };
         self.executor.attempt(&call.supervisor.host, attempt).await
     }

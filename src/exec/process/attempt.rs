@@ -31,6 +31,7 @@ use crate::exec::api::{self, NestedCalls};
 use crate::exec::attempt::{Attempt, Commit, Context, Observed, Output};
 use crate::exec::definition::Definition;
 use crate::exec::host::Host;
+use crate::exec::transcript;
 use crate::result::{Code, Denied, Failure, Isolation, Source, Usage};
 
 const MAX_METADATA: u64 = 16 << 10;
@@ -68,7 +69,7 @@ pub async fn run(
         .inherited_timeout()
         .filter(|left| own_timeout.is_none_or(|own| *left < own));
     let timeout = shorter_timeout.or(own_timeout).unwrap_or_default();
-    let (started, mut protection) = interrupt
+    let (mut started, mut protection) = interrupt
         .guard(start(program, attempt, &egress, state.as_ref(), timeout))
         .await?;
     let footprint = attempt.footprint;
@@ -81,7 +82,10 @@ pub async fn run(
     }
 
     let deadline = shorter_timeout.map(|timeout| Instant::now() + timeout);
-    let (ended, nested) = exchange(started, attempt, &mut egress, deadline).await;
+    let live_stderr = started.pipes.live_stderr.take();
+    let follower = attempt.transcript.zip(live_stderr.as_ref());
+    let exchange = exchange(started, attempt, &mut egress, deadline);
+    let (ended, nested) = transcript::follow(follower, &observed.mask, exchange).await;
     footprint.activity.work_begins(Instant::now().into());
     observed.warnings.extend(protection.take_back().await);
     let mut finished = match ended {
@@ -148,6 +152,12 @@ pub async fn run(
             }
             Err(failure) => exit_code = Err(failure),
         }
+    }
+    if let Some(transcript) = attempt.transcript {
+        let unanswered = exit_code.is_err().then_some(&stdout[..]);
+        transcript
+            .record(unanswered, live_stderr, &observed.mask, footprint)
+            .await;
     }
     if is_slot_reused {
         drop_on_another_thread(scratch);
@@ -229,6 +239,7 @@ async fn start(
         let mut call = program.call(attempt.skill, &invocation.arguments, egress, root);
         if let Some(capture) = &mut call.capture {
             capture.stdin = invocation.stdin.into();
+            capture.live_stderr = attempt.transcript.map(|_| transcript::STDERR_WINDOW);
         }
         call.files.push((
             [root, view::CONTEXT].concat().into(),

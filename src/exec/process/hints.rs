@@ -61,3 +61,9 @@ pub fn from_log(log: &str) -> Option<&'static str> {
         .find(|(patterns, _)| patterns.iter().any(|pattern| tail.contains(pattern)));
     hint.map(|(_, hint)| *hint)
 }
+
+/// Whether `suggestion` is one of these hints, and not a skill's own words.
+#[allow(dead_code, reason = "the MCP front end is about to use it")]
+pub fn is_hint(suggestion: &str) -> bool {
+    HINTS.iter().any(|(_, hint)| *hint == suggestion)
+}

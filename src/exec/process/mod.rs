@@ -4,7 +4,7 @@ mod attempt;
 pub mod command;
 pub mod environment;
 mod executor;
-mod hints;
+pub mod hints;
 mod invocation;
 mod outputs;
 mod program;

@@ -82,6 +82,7 @@ impl Program {
                 stdout: skill.granted.limits.amount(Limit::Output),
                 // The extra bytes are masked and then dropped, so that no part of a secret begins the text that is kept.
                 stderr: (MAX_STDERR + egress.mask.max_length()) as u64,
+                live_stderr: None,
             }),
         }
     }
