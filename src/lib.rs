@@ -50,6 +50,7 @@ pub use pipeline::{Request, Sandbox};
 pub use policy::Grants;
 pub use registry::Skill;
 pub use result::{
-    CallResult, Denied, Failure, Fallback, Health, Isolation, Level, OutputFile, Source, Status,
-    StepResult, Usage,
+    CallResult, Change, ChangedFile, Changes, Denied, Failure, Fallback, Health, Isolation, Level,
+    OutputFile, Source, Status, StepResult, Usage,
 };
+pub use workspace::Workspace;

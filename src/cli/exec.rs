@@ -21,6 +21,7 @@ use super::period::period;
 use super::runtime::runtime;
 use super::signals::Signals;
 use super::target::TokenFlag;
+use super::workspace::WorkspaceFlags;
 use crate::config::home::Home;
 use crate::exec::cancelled_early;
 use crate::pipeline::{Request, Target};
@@ -73,6 +74,8 @@ pub struct Exec {
     #[arg(long)]
     no_state: bool,
     #[command(flatten)]
+    workspace: WorkspaceFlags,
+    #[command(flatten)]
     token: TokenFlag,
     #[command(flatten)]
     grants: GrantFlags,
@@ -104,6 +107,10 @@ impl Exec {
             target = callee.refused(refusal);
             Vec::new()
         });
+        let workspace = self.workspace.open().unwrap_or_else(|refusal| {
+            target = callee.refused(refusal);
+            None
+        });
         let mut request = Request {
             input: input.into(),
             files: self.file,
@@ -115,6 +122,9 @@ impl Exec {
             credential: self.token.credential(),
             ..Request::default()
         };
+        if let Some(workspace) = &workspace {
+            request = request.workspace(workspace);
+        }
         if self.every.is_some() {
             request = request.tick();
         }

@@ -33,6 +33,7 @@ mod test;
 mod token;
 mod verify;
 mod versions;
+mod workspace;
 
 use std::process::ExitCode;
 

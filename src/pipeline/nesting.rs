@@ -12,6 +12,7 @@ use crate::exec::Definition;
 use crate::manifest::recovery::Retry;
 use crate::registry::Skill;
 use crate::result::{Code, Failure};
+use crate::workspace::Workspace;
 
 const MAX_DEPTH: usize = 8;
 /// How many nested calls one call from outside can lead to. Undo calls have a separate allowance of the same size.
@@ -34,6 +35,8 @@ pub struct Nesting {
     pub deadline: Option<Instant>,
     /// The concurrency permit of the nearest parent call that has one.
     pub parent_permit: Option<PermitId>,
+    /// Each call that runs a program is a transaction of its own on it.
+    pub workspace: Option<Workspace>,
     pub pins: Option<Arc<Pins>>,
     /// What a flow sets for this call alone: the step's id, each attempt's timeout, and the retries.
     pub step: Option<String>,
@@ -65,6 +68,7 @@ impl Nesting {
             is_tick: self.is_tick,
             deadline: self.deadline,
             parent_permit: permit.or(self.parent_permit),
+            workspace: self.workspace.clone(),
             ..Self::default()
         }
     }

@@ -15,6 +15,7 @@ use crate::policy::Grants;
 use crate::policy::access::Credential;
 use crate::registry::Skill;
 use crate::result::Failure;
+use crate::workspace::Workspace;
 
 /// The skill that a call is for.
 #[derive(Clone)]
@@ -97,6 +98,12 @@ impl Request {
     /// file's path instead of its content.
     pub fn out(mut self, folder: impl Into<PathBuf>) -> Self {
         self.out = Some(folder.into());
+        self
+    }
+
+    /// Starts the skill in a private copy of `workspace`. The result's `changes` says what it changed there.
+    pub fn workspace(mut self, workspace: &Workspace) -> Self {
+        self.nesting.workspace = Some(workspace.clone());
         self
     }
 

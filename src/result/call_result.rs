@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::changes::Changes;
 use super::effect::Effect;
 use super::failure::{Code, Failure, Level};
 use super::step::StepResult;
@@ -60,6 +61,9 @@ pub struct CallResult {
     /// The files that the skill left in `$SKILL_OUT`, if it exited by itself and did not crash.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<OutputFile>,
+    /// What the call changed in its workspace, if it had one and changed anything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Changes>,
     /// The steps of a flow that were reached, each after the steps that led to it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepResult>,
@@ -325,6 +329,7 @@ impl CallResult {
             isolation: None,
             denied: Vec::new(),
             files: Vec::new(),
+            changes: None,
             steps: Vec::new(),
             precheck: None,
             fallback: None,

@@ -5,11 +5,13 @@
 //! document, so a note for maintainers goes in a plain comment.
 
 mod call_result;
+mod changes;
 mod effect;
 mod failure;
 mod step;
 
 pub use call_result::{CallResult, Denied, Fallback, Health, Isolation, OutputFile, Status, Usage};
+pub use changes::{Change, ChangedFile, Changes};
 pub use effect::Effect;
 pub(crate) use failure::Code;
 pub use failure::{Failure, Level, Source};

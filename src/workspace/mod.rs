@@ -1,1 +1,7 @@
 //! The folder in which programs work, as a transaction.
+
+#![allow(dead_code)]
+
+mod handle;
+
+pub use handle::Workspace;

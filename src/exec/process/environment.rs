@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use sandbox_runner::Level;
 
-use super::view::{Layout, rebase};
+use super::view::{Layout, rebase_list};
 use crate::base::limits::Limit;
 use crate::base::names::{Argument, Variable};
 use crate::policy::granted::Granted;
@@ -58,7 +58,7 @@ pub fn environment(
     env.extend(
         constants
             .iter()
-            .map(|(name, value)| (name.0.clone().into(), rebase(root, &value.0).into())),
+            .map(|(name, value)| (name.0.clone().into(), rebase_list(root, &value.0).into())),
     );
     env.extend(
         granted
@@ -75,6 +75,9 @@ pub fn environment(
         );
         let path = env.entry("PATH".into()).or_default();
         *path = [runtime.bin.as_os_str(), path].join(":".as_ref());
+    }
+    if let Some(packages) = &granted.packages {
+        packages.activate(&mut env, root);
     }
     env
 }

@@ -14,6 +14,7 @@ use crate::base::folders;
 use crate::exec::files::paths::{IN, resolve};
 use crate::exec::host::Host;
 use crate::policy::granted::Granted;
+use crate::policy::packages;
 use crate::policy::path::GrantedPath;
 use crate::result::{Code, Failure};
 
@@ -26,7 +27,16 @@ pub const CONTEXT: &str = "/run/skill/context.json";
 pub const METADATA: &str = "/run/skill/metadata.json";
 
 /// A granted path may neither be inside one of these nor contain one.
-const RESERVED: [&str; 7] = [FOLDER, OUT, IN, "/run/skill", "/proc", "/dev", RELOCATED];
+const RESERVED: [&str; 8] = [
+    FOLDER,
+    OUT,
+    IN,
+    packages::MOUNT,
+    "/run/skill",
+    "/proc",
+    "/dev",
+    RELOCATED,
+];
 /// Private folders that a grant may cover. Each has its usual path, and the path that is used instead in that case.
 const HOME: (&str, &str) = ("/home/skill", "/run/skill/home");
 const TMP: (&str, &str) = ("/tmp", "/run/skill/tmp");
@@ -66,6 +76,9 @@ impl Layout {
     ) -> Result<Self, String> {
         let denied = &granted.protected.denied;
         let mut paths = granted.paths.clone();
+        if let Some(packages) = &granted.packages {
+            paths.extend(packages.paths_outside(&granted.system));
+        }
         paths.retain(|grant| !denied.contains(&grant.canonical));
         let grants = distinct(&paths)?;
         let covered = |path: &str| {
@@ -113,6 +126,14 @@ impl Layout {
                 return Err("a skill's folder cannot be /".into());
             }
             layout.bind(FOLDER, folder, Access::Read, Owner::Program);
+        }
+        if let Some(packages) = &granted.packages {
+            layout.bind(
+                packages::MOUNT,
+                &packages.folder,
+                Access::Read,
+                Owner::Operator,
+            );
         }
         layout.add_grants(&grants, &paths, &private);
         layout.hide_secrets()?;
@@ -324,6 +345,10 @@ impl Layout {
         let real = resolve(folder);
         let mut covers = Vec::new();
         for (at, source, access, owner) in self.view.binds() {
+            // An environment is in the state folder, and holds nothing else of it.
+            if at == Path::new(packages::MOUNT) {
+                continue;
+            }
             let refusal = |why| {
                 format!(
                     "cannot show {} to a skill: {why} the sandbox's own folder, {}",
@@ -425,6 +450,12 @@ fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
         paths.extend(matching.map(|name| parent.join(name)));
     }
     paths
+}
+
+/// Like [`rebase`], for a variable's value, which may be a list of paths such as `PYTHONPATH`.
+pub fn rebase_list(root: &str, value: &str) -> String {
+    let parts = value.split(':').map(|part| rebase(root, part));
+    Vec::from_iter(parts).join(":")
 }
 
 /// Rewrites `word` for a sandbox whose private folders are under `root`. `/in`, `/out` and `/skill` can be named at
