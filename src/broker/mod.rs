@@ -22,7 +22,7 @@ use sandbox_runner::{Pipes, egress_address};
 use tokio::sync::mpsc;
 
 use crate::base::mask::Mask;
-use crate::base::names::ClientName;
+use crate::base::names::{ClientName, Variable};
 use crate::base::sync::lock;
 use crate::base::text;
 use crate::config::clients::Client;
@@ -90,7 +90,7 @@ impl Broker {
                 .secrets
                 .read(name)
                 .inspect(|value| mask.add(value))
-                .map_err(missing_secret)
+                .map_err(|message| missing_secret(config, name, message))
         };
         for name in &granted.secrets {
             env.push((name.0.clone().into(), read(name)?.into()));
@@ -153,13 +153,14 @@ pub fn missing_client(config: &Config, name: &ClientName) -> Failure {
         "the client {name} is missing from {}{hint}",
         config::FILE
     ));
-    failure.suggest(format!("Add [clients.{name}] there, with a url or tcp."))
+    failure.suggest(format!("Add it with: sandbox client add {name} URL"))
 }
 
-fn missing_secret(message: String) -> Failure {
-    let failure = Code::INVALID_CONFIG.because(message);
-    failure.suggest(format!(
-        "Set a variable of its name, or say where it is under [secrets] in {}.",
-        config::FILE
-    ))
+fn missing_secret(config: &Config, name: &Variable, message: String) -> Failure {
+    let suggestion = if config.secrets.is_listed(name) {
+        format!("Mend its entry under [secrets] in {}.", config::FILE)
+    } else {
+        format!("Store it with: sandbox secret set {}", name.0)
+    };
+    Code::INVALID_CONFIG.because(message).suggest(suggestion)
 }

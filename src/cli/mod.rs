@@ -4,6 +4,7 @@ mod audit;
 mod callee;
 mod catalog;
 mod check;
+mod client;
 mod doctor;
 mod eval;
 mod exec;
@@ -17,11 +18,13 @@ mod init;
 mod oci;
 mod output;
 mod period;
+mod prompt;
 mod publish;
 mod relay;
 mod run;
 mod runtime;
 mod search;
+mod secret;
 mod serve;
 mod signals;
 #[cfg(feature = "postgres")]
@@ -120,6 +123,10 @@ enum Command {
     Deprecate(versions::Deprecate),
     /// Delete a version and its files
     Remove(versions::Remove),
+    /// Add, list and remove the APIs that skills can call without seeing a key
+    Client(client::Client),
+    /// Store, list and remove secrets
+    Secret(secret::Secret),
     /// Make, list and revoke callers' tokens
     Token(token::Token),
     /// Say who called what, and check that nobody has changed that
@@ -204,6 +211,8 @@ impl Command {
             Self::Rollback(rollback) => rollback.main().map(|()| 0),
             Self::Deprecate(deprecate) => deprecate.main().map(|()| 0),
             Self::Remove(remove) => remove.main().map(|()| 0),
+            Self::Client(client) => client.main().map(|()| 0),
+            Self::Secret(secret) => secret.main().map(|()| 0),
             Self::Token(token) => token.main().map(|()| 0),
             Self::Audit(audit) => audit.main().map(|()| 0),
             Self::Logs(logs) => logs.main().map(|()| 0),

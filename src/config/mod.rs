@@ -1,6 +1,8 @@
 //! `config.toml`: the operator's settings for this machine.
 
+pub mod client_edits;
 pub mod clients;
+pub mod edit;
 pub mod home;
 pub mod retention;
 pub mod roles;
@@ -8,6 +10,7 @@ pub mod rules;
 pub mod search;
 pub mod secrets;
 pub mod serve;
+pub mod stored_secrets;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -32,6 +35,7 @@ use rules::Rule;
 use search::Search;
 use secrets::{Secrets, WithSecrets};
 use serve::Serve;
+use stored_secrets::StoredSecrets;
 
 pub const FILE: &str = "config.toml";
 
@@ -69,12 +73,20 @@ impl Config {
     pub fn read(folder: &Path) -> Result<Self, String> {
         let path = folder.join(FILE);
         if path.symlink_metadata().is_err() {
-            return Ok(Self::default());
+            let mut config = Self::default();
+            config.secrets.stored = Some(StoredSecrets::new(folder));
+            return Ok(config);
         }
         let bytes = File::open(&path).and_then(read_small);
         let bytes = bytes.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        let document = Document::new(path.to_string_lossy(), &bytes)?.sensitive();
+        Self::parse(folder, &bytes)
+    }
+
+    /// The configuration that `bytes` would give as the file in `folder`.
+    fn parse(folder: &Path, bytes: &[u8]) -> Result<Self, String> {
+        let document = Document::new(folder.join(FILE).to_string_lossy(), bytes)?.sensitive();
         let mut config: Self = document.parse()?;
+        config.secrets.stored = Some(StoredSecrets::new(folder));
         config.clients = validate_clients(take(&mut config.written_clients), &document)?;
         config.skills = validate_skills(take(&mut config.written_skills), &document)?;
         Ok(config)

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::stored_secrets::StoredSecrets;
 use crate::base::document::read_small;
 use crate::base::mask::Mask;
 use crate::base::names::{HostPath, Variable};
@@ -14,12 +15,17 @@ use crate::base::text;
 use crate::manifest::template::{Piece, Template};
 
 /// Half of the kernel's limit on one environment variable.
-const MAX_SECRET_BYTES: usize = 64 << 10;
+pub const MAX_SECRET_BYTES: usize = 64 << 10;
 
-/// Where each secret is kept. One that is not listed is the systemd credential, or else the environment variable, of
-/// the same name.
+/// Where each secret is kept. One that is not listed is the systemd credential of its name, or else the stored secret, or
+/// else the environment variable.
 #[derive(Clone, Default, Deserialize)]
-pub struct Secrets(BTreeMap<Variable, Location>);
+#[serde(transparent)]
+pub struct Secrets {
+    listed: BTreeMap<Variable, Location>,
+    #[serde(skip)]
+    pub(super) stored: Option<StoredSecrets>,
+}
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,47 +55,76 @@ pub fn credentials_folder() -> Option<PathBuf> {
 
 impl Secrets {
     pub fn read(&self, name: &Variable) -> Result<String, String> {
-        let credential = |name: &str| Some(credentials_folder()?.join(name));
         let variable = |name: &str| {
             env::var(name).map_err(|_| format!("the variable {name} is not set, or is not UTF-8"))
         };
-        let value = match self.0.get(name) {
+        let value = match self.listed.get(name) {
             Some(Location::Env(name)) => variable(name),
             Some(Location::File(HostPath(path))) => read_file(path),
-            Some(Location::Credential(name)) => credential(name)
+            Some(Location::Credential(name)) => credentials_folder()
                 .ok_or("systemd has passed no credential".into())
-                .and_then(|path| read_file(&path)),
-            None => credential(&name.0)
-                .filter(|path| path.exists())
-                .map_or_else(|| variable(&name.0), |path| read_file(&path)),
+                .and_then(|folder| read_file(&folder.join(name))),
+            None => match self.file_of(name) {
+                Some(path) => read_file(&path),
+                None => variable(&name.0),
+            },
         };
-        let checked = value.and_then(|value| match value.len() {
-            0 => Err("it is empty".into()),
-            1..=MAX_SECRET_BYTES if !value.contains('\0') => Ok(value),
-            _ => Err(format!(
-                "it holds a NUL, or more than {} KiB",
-                MAX_SECRET_BYTES >> 10
-            )),
-        });
-        checked.map_err(|reason| format!("cannot read the secret {}: {reason}", name.0))
+        value
+            .and_then(check)
+            .map_err(|reason| format!("cannot read the secret {}: {reason}", name.0))
     }
 
-    /// The files that hold secrets.
+    /// The systemd credential or the stored secret of this name, if there is one.
+    fn file_of(&self, name: &Variable) -> Option<PathBuf> {
+        let credential = credentials_folder().map(|folder| folder.join(&name.0));
+        let stored = self.stored.as_ref().map(|stored| stored.path(name));
+        credential
+            .into_iter()
+            .chain(stored)
+            .find(|path| path.exists())
+    }
+
+    /// Whether `[secrets]` says where it is.
+    pub fn is_listed(&self, name: &Variable) -> bool {
+        self.listed.contains_key(name)
+    }
+
+    /// Whether it is anywhere but in a variable of its name, which an agent's client may not pass on.
+    pub fn is_kept(&self, name: &Variable) -> bool {
+        self.is_listed(name) || self.file_of(name).is_some()
+    }
+
+    /// The files that `[secrets]` names.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        self.0.values().filter_map(|location| match location {
+        self.listed.values().filter_map(|location| match location {
             Location::File(HostPath(path)) => Some(path.as_path()),
             _ => None,
         })
     }
 }
 
-/// Drops the line breaks that an editor leaves at the end of the file.
+/// Refuses a value that no environment variable could hold.
+pub fn check(value: String) -> Result<String, String> {
+    match value.len() {
+        0 => Err("it is empty".into()),
+        1..=MAX_SECRET_BYTES if !value.contains('\0') => Ok(value),
+        _ => Err(format!(
+            "it holds a NUL, or more than {} KiB",
+            MAX_SECRET_BYTES >> 10
+        )),
+    }
+}
+
+/// Drops the line breaks that an editor leaves at the end of a file.
+pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+    Ok(text::decode(bytes)?.trim_end_matches(['\r', '\n']).into())
+}
+
 fn read_file(path: &Path) -> Result<String, String> {
     let bytes = File::open(path)
         .and_then(read_small)
         .map_err(|error| format!("{}: {error}", path.display()))?;
-    let text = text::decode(&bytes).map_err(|reason| format!("{} {reason}", path.display()))?;
-    Ok(text.trim_end_matches(['\r', '\n']).into())
+    decode(&bytes).map_err(|reason| format!("{} {reason}", path.display()))
 }
 
 impl WithSecrets {
