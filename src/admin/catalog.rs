@@ -230,7 +230,6 @@ impl AdminSession<'_> {
     }
 
     /// What the operator has granted the skill, whatever its manifest asks for.
-    #[allow(dead_code)]
     pub fn granted(&self, listing: &Listing) -> Result<Granted, Failure> {
         let release = listing.release().ok_or_else(|| {
             Code::SKILL_NOT_FOUND.because(format!("{} is not published", listing.skill_id))

@@ -8,6 +8,7 @@ use clap::Args;
 use super::grants::GrantFlags;
 use super::output::Stdout;
 use super::target::TokenFlag;
+use super::workspace::WorkspaceFlags;
 use crate::result::{Code, Failure};
 use crate::serve::listen::{self, Address, Options};
 use crate::serve::mcp::{self, ToolMode};
@@ -48,18 +49,21 @@ pub struct Serve {
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
     #[command(flatten)]
+    workspace: WorkspaceFlags,
+    #[command(flatten)]
     grants: GrantFlags,
 }
 
 const MCP_EXAMPLES: &str = r#"Examples:
-  sandbox import ~/skills/citations
+  sandbox add OWNER/REPO
+  sandbox mcp --workspace .
   sandbox mcp ~/skills --out ~/results
   sandbox mcp ~/skills --allow-secret ~/skills/weather:WEATHER_KEY
 
 With more than one skill, --allow-secret, --allow-env and --allow-client take FOLDER:NAME, and reach only
 the skill in that folder.
 
-In a client's settings:
+`sandbox connect` puts it in a client's settings. By hand, that is:
   {"mcpServers": {"sandbox": {"command": "sandbox", "args": ["mcp", "/home/me/skills"]}}}"#;
 
 #[derive(Args)]
@@ -77,6 +81,8 @@ pub struct Mcp {
     #[command(flatten)]
     token: TokenFlag,
     #[command(flatten)]
+    workspace: WorkspaceFlags,
+    #[command(flatten)]
     grants: GrantFlags,
 }
 
@@ -93,13 +99,15 @@ pub struct Worker {
     #[arg(long, value_name = "N", default_value = "8")]
     jobs: std::num::NonZeroU16,
     #[command(flatten)]
+    workspace: WorkspaceFlags,
+    #[command(flatten)]
     grants: GrantFlags,
 }
 
 #[cfg(feature = "redis")]
 impl Worker {
     pub fn main(self) -> Result<(), Failure> {
-        run(self.folders, self.grants, |server| {
+        run(self.folders, self.workspace, self.grants, |server| {
             serve::fleet::worker::work(server, self.jobs.get().into())
         })
     }
@@ -113,7 +121,7 @@ impl Serve {
             no_auth: self.no_auth,
             tool_mode: tool_mode(self.search),
         };
-        run(self.folders, self.grants, |server| {
+        run(self.folders, self.workspace, self.grants, |server| {
             listen::serve(server, options)
         })
     }
@@ -127,7 +135,7 @@ impl Mcp {
                     .because(format!("cannot write to --out {}: {error}", out.display()))
             })?;
         }
-        run(self.folders, self.grants, |server| {
+        run(self.folders, self.workspace, self.grants, |server| {
             mcp::over_stdio(
                 server,
                 self.token.credential(),
@@ -150,9 +158,11 @@ fn tool_mode(search: bool) -> ToolMode {
 /// Starts the log, a runtime and a server, and runs `front_end` on them until it returns.
 fn run<F: Future<Output = Result<(), Failure>>>(
     folders: Vec<PathBuf>,
+    workspace: WorkspaceFlags,
     flags: GrantFlags,
     front_end: impl FnOnce(Arc<Server>) -> F,
 ) -> Result<(), Failure> {
+    let workspace = workspace.open()?;
     serve::log::install();
     let threads = std::thread::available_parallelism()
         .map_or(1, usize::from)
@@ -163,8 +173,12 @@ fn run<F: Future<Output = Result<(), Failure>>>(
         .build()
         .map_err(|error| Code::INTERNAL.because(error.to_string()))?;
     let _entered = runtime.enter();
-    let served =
-        serve::start(folders, flags.into()).and_then(|server| runtime.block_on(front_end(server)));
+    let served = serve::start(folders, flags.into()).and_then(|server| {
+        if let Some(workspace) = workspace {
+            server.set_workspace(workspace);
+        }
+        runtime.block_on(front_end(server))
+    });
     // Dropping the runtime would wait for a write to a stalled stdout, which cannot be cancelled.
     runtime.shutdown_background();
     served

@@ -28,4 +28,4 @@ pub use host::Host;
 pub use input::Input;
 pub use interrupt::{Interrupt, cancelled_early};
 pub use names::Names;
-pub use transcript::Transcript;
+pub use transcript::{Streams, Transcript};

@@ -1,8 +1,6 @@
 //! What a call's program prints, for a front end that shows more of it than a result holds. All of it is masked, and
 //! none of it is stored.
 
-#![allow(dead_code, reason = "the MCP front end is about to use it")]
-
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -59,16 +57,14 @@ impl Transcript {
         let written = stderr.as_ref().and_then(|stderr| stderr.written().ok());
         let stderr_bytes = written.unwrap_or(0).min(STDERR_WINDOW);
         footprint.make_room_for_files(stderr_bytes).await;
-        let stdout = stdout.unwrap_or_default().to_vec();
+        let mut stdout = stdout.unwrap_or_default().to_vec();
         let mask = mask.clone();
         let streams = offload_if_large(stdout.len() + stderr_bytes as usize, move || {
             let tail = stderr.and_then(|stderr| masked_tail(&stderr, STDERR_WINDOW, &mask));
             let (stderr_lost, stderr) = tail.unwrap_or_default();
-            let mut stdout = mask.bytes(&stdout);
-            // A limit can end a program in the middle of a secret.
-            stdout.truncate(stdout.len() - mask.begun_at_end(&stdout));
             Streams {
-                stdout,
+                // A limit can end a program in the middle of a secret, so this leaves out an unfinished line.
+                stdout: mask.take_masked(&mut stdout),
                 stderr,
                 stderr_lost,
             }
@@ -95,7 +91,7 @@ pub async fn follow<T>(
         }
         let limit = (SEARCHED_BYTES + 2 * mask.max_length()) as u64;
         let tail = masked_tail(stderr, limit, mask);
-        if let Some(line) = tail.and_then(|(_, mut tail)| last_line(&mask.take_masked(&mut tail)))
+        if let Some(line) = tail.and_then(|(_, tail)| last_line(tail, mask))
             && *transcript.latest_line.borrow() != line
         {
             transcript.latest_line.send_replace(line);
@@ -113,9 +109,13 @@ fn masked_tail(stderr: &LiveStderr, limit: u64, mask: &Mask) -> Option<(u64, Vec
 }
 
 /// The last whole line that is not blank. A progress bar ends its lines with a carriage return.
-fn last_line(bytes: &[u8]) -> Option<String> {
-    let text = String::from_utf8_lossy(bytes);
-    let mut lines = text.rsplit(['\n', '\r']).skip(1).map(str::trim);
+fn last_line(mut masked: Vec<u8>, mask: &Mask) -> Option<String> {
+    for byte in masked.iter_mut().filter(|byte| **byte == b'\r') {
+        *byte = b'\n';
+    }
+    let finished = mask.take_masked(&mut masked);
+    let text = String::from_utf8_lossy(&finished);
+    let mut lines = text.rsplit('\n').skip(1).map(str::trim);
     let line = lines.find(|line| !line.is_empty())?;
     Some(text::printable(&text::shorten(line, MAX_LINE_BYTES)))
 }

@@ -25,7 +25,6 @@ pub enum Target {
     /// A name for the registry to resolve, with the operator's flags for this call.
     Name(String, Grants),
     /// An added skill, for the caller's own shell command. The input is `{"command", "stdin"}`.
-    #[allow(dead_code)]
     Command(String, Grants),
     /// The front end refused the call. The refusal is still recorded, with the skill's name if its manifest could be
     /// read.

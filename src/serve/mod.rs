@@ -35,6 +35,7 @@ mod search;
 mod server;
 mod slow_readers;
 mod start;
+mod suggestions;
 mod telemetry;
 
 pub use server::Server;

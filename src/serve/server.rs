@@ -1,7 +1,8 @@
 //! What a server's front ends share, and their way into the pipeline.
 
+use std::path::PathBuf;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use indicatif::ProgressBar;
@@ -15,7 +16,7 @@ use tracing::info;
 #[cfg(feature = "redis")]
 use super::fleet::Redis;
 use super::telemetry::Telemetry;
-use super::{log, memory};
+use super::{log, memory, suggestions};
 use crate::admin::AdminSession;
 use crate::base::caller_limiter::{CallerLimiter, Permits};
 use crate::base::memory::{Budget, REQUEST_BYTES};
@@ -29,11 +30,14 @@ use crate::policy::access::{Caller, Credential};
 use crate::result::{CallResult, Code, Failure};
 use crate::search::Searcher;
 use crate::store::Database;
+use crate::workspace::Workspace;
 
 pub struct Server {
     pub(super) supervisor: Supervisor,
     /// The store, through other connections than the pipeline's, so that a long query holds up no call. It blocks.
     pub(super) database: Database,
+    pub(super) state_folder: PathBuf,
+    workspace: OnceLock<Workspace>,
     #[cfg(feature = "redis")]
     pub(super) redis: Option<Redis>,
     pub(super) telemetry: Arc<Telemetry>,
@@ -82,6 +86,8 @@ impl Server {
         check_features(&config)?;
         Ok(Self {
             database: database.with_new_connections(),
+            state_folder: supervisor.required_store()?.folder().into(),
+            workspace: OnceLock::new(),
             supervisor,
             #[cfg(feature = "redis")]
             redis: Redis::new(&config)?,
@@ -99,19 +105,43 @@ impl Server {
         })
     }
 
+    /// Gives every call this workspace. It comes before any front end is started.
+    pub fn set_workspace(&self, workspace: Workspace) {
+        self.workspace.get_or_init(|| workspace);
+    }
+
+    pub(super) fn workspace(&self) -> Option<&Workspace> {
+        self.workspace.get()
+    }
+
     /// Calls the skill `name`. Dropping the future cancels the call, which is still recorded.
     pub(super) async fn call(
         self: &Arc<Self>,
         name: String,
+        request: Request,
+        cancel: &CancellationToken,
+    ) -> CallResult {
+        let mut result = self.call_target(Target::name(name), request, cancel).await;
+        result.error = result.error.map(suggestions::without_file_flag);
+        result
+    }
+
+    /// Like [`Self::call`], for a front end that has its own advice on files.
+    pub(super) async fn call_target(
+        self: &Arc<Self>,
+        target: Target,
         mut request: Request,
         cancel: &CancellationToken,
     ) -> CallResult {
+        if let Some(workspace) = self.workspace() {
+            request = request.workspace(workspace);
+        }
         let target = match self.reserve_memory(&mut request).await {
-            Ok(()) => Target::name(name),
+            Ok(()) => target,
             Err(refusal) => Target::Refused(None, refusal),
         };
         let mut result = self.run(target, request, cancel, None).await;
-        result.error = result.error.map(with_server_suggestion);
+        result.error = result.error.map(suggestions::for_remote_caller);
         result
     }
 
@@ -158,7 +188,7 @@ impl Server {
         let _cancel_on_drop = cancel.clone().drop_guard();
         let call = self.calls.track_future(async move {
             let target = match target {
-                Target::Name(..) if server.closing.is_cancelled() => {
+                Target::Name(..) | Target::Command(..) if server.closing.is_cancelled() => {
                     Target::Refused(None, Code::BUSY.because("the server is shutting down"))
                 }
                 target => target,
@@ -282,24 +312,5 @@ impl Drop for SpawnOnDrop {
         if let (Some(call), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
             runtime.spawn(call);
         }
-    }
-}
-
-/// Replaces a suggestion that names a flag or a command, because a server's caller has no command line.
-fn with_server_suggestion(failure: Failure) -> Failure {
-    let suggestions = [
-        (
-            Code::CONFIRMATION_REQUIRED,
-            "If this call is what the user wants, repeat it with context.confirm.",
-        ),
-        (Code::SKILL_UNHEALTHY, "Try again at its next trial."),
-        (
-            Code::SKILL_NOT_FOUND,
-            "GET /skills lists those that you may call.",
-        ),
-    ];
-    match suggestions.into_iter().find(|(code, _)| failure.is(*code)) {
-        Some((_, suggestion)) => failure.suggest(suggestion),
-        None => failure,
     }
 }

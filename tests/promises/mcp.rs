@@ -1,6 +1,9 @@
 //! `sandbox mcp`, message by message. `peers.rs` has the official clients.
 
+mod advice;
+mod lists;
 mod messages;
+mod outputs;
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -39,10 +42,15 @@ impl Session {
     }
 
     pub fn of(command: Command, capabilities: Value) -> Self {
+        Self::greet(command, "test", capabilities).0
+    }
+
+    /// Also returns the server's answer to `initialize`.
+    fn greet(command: Command, client: &str, capabilities: Value) -> (Self, Value) {
         let mut session = Self::open(command);
-        session.ask("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": {"name": "test", "version": "1"}}));
+        let mut greeting = session.ask("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": {"name": client, "version": "1"}}));
         session.send(json!({"method": "notifications/initialized"}));
-        session
+        (session, greeting["result"].take())
     }
 
     pub fn send(&mut self, mut message: Value) {
@@ -70,6 +78,27 @@ impl Session {
     fn call(&mut self, name: &str, arguments: Value) -> Value {
         self.ask("tools/call", json!({"name": name, "arguments": arguments}))["result"].take()
     }
+
+    fn tools(&mut self) -> Vec<Value> {
+        serde_json::from_value(self.ask("tools/list", json!({}))["result"]["tools"].take()).unwrap()
+    }
+
+    fn read(&mut self, uri: &str) -> Value {
+        self.ask("resources/read", json!({"uri": uri}))
+    }
+}
+
+/// The text of a result's first block.
+fn text(result: &Value) -> &str {
+    let text = result["content"][0]["text"].as_str();
+    text.unwrap_or_else(|| panic!("{result}"))
+}
+
+/// The JSON in a result's last block.
+fn notes(result: &Value) -> Value {
+    let last = result["content"].as_array().and_then(|all| all.last());
+    let notes = last.and_then(|block| block["text"].as_str()?.parse().ok());
+    notes.unwrap_or_else(|| panic!("{result}"))
 }
 
 impl Drop for Session {
@@ -160,7 +189,7 @@ fn an_image_comes_back_as_one_and_with_out_each_file_is_saved_and_linked() {
     let saved = content(&["--out", "out"]);
     assert_eq!(
         each(saved.as_array().unwrap(), "type"),
-        json!(["text", "image", "resource_link", "resource_link"])
+        json!(["text", "image", "resource_link", "resource_link", "text"])
     );
     let file = url::Url::parse(saved[2]["uri"].as_str().unwrap())
         .unwrap()

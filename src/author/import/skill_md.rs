@@ -80,6 +80,13 @@ impl SkillFile {
     }
 }
 
+/// Every field of a `SKILL.md`'s front matter, if that is valid YAML as it stands.
+#[allow(dead_code)]
+pub fn front_matter(bytes: &[u8]) -> Option<serde_json::Value> {
+    let text = text::decode(bytes).ok()?.replace("\r\n", "\n");
+    yaml(&split(&text).ok()?.0).ok()
+}
+
 /// Splits `text` into front matter and body. The front matter is padded with empty lines, to keep its line numbers.
 fn split(text: &str) -> Result<(String, String), String> {
     let is_fence = |line: &&str| line.trim_end() == "---";

@@ -63,7 +63,6 @@ pub fn from_log(log: &str) -> Option<&'static str> {
 }
 
 /// Whether `suggestion` is one of these hints, and not a skill's own words.
-#[allow(dead_code, reason = "the MCP front end is about to use it")]
 pub fn is_hint(suggestion: &str) -> bool {
     HINTS.iter().any(|(_, hint)| *hint == suggestion)
 }

@@ -1,17 +1,34 @@
-//! The Model Context Protocol front end, over stdio and Streamable HTTP. Each skill is a tool, and its `SKILL.md` is a
-//! resource. `handler.rs` answers the requests of both transports.
+//! The Model Context Protocol front end, over stdio and Streamable HTTP. A published skill is a tool of its own, and
+//! added skills share a few tools. `handler.rs` answers the requests of both transports.
 
+mod advice;
+mod answer;
 mod answer_memory;
+mod call;
 mod confirm;
+mod context;
+mod endpoint;
+mod excerpt;
+mod files;
 mod finder;
 mod handler;
+mod instructions;
+mod kept;
 mod lines;
+mod links;
 mod message;
-mod search_tools;
+mod pages;
+mod progress;
+mod read_skill;
+mod resources;
 mod sessions;
+mod shared_tools;
+mod skill_files;
+mod skill_guide;
+mod skills_extension;
 mod stdio;
 mod tools;
 
-pub use handler::ToolMode;
+pub use endpoint::ToolMode;
 pub use sessions::Sessions;
 pub use stdio::over_stdio;

@@ -13,7 +13,8 @@ use rmcp::transport::streamable_http_server::session::{SessionId, SessionManager
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 
 use super::answer_memory::RESUME_TIME;
-use super::handler::{Handler, ToolMode};
+use super::endpoint::{Endpoint, ToolMode};
+use super::handler::Handler;
 use super::message::{Message, Outline, PARSE_ERROR};
 use crate::base::sync::{lock, offload_if_large};
 use crate::policy::access::Caller;
@@ -32,7 +33,7 @@ pub struct Sessions {
 
 impl Sessions {
     pub fn new(server: &Arc<Server>, tool_mode: ToolMode, max_body: usize) -> Self {
-        let server = Arc::clone(server);
+        let endpoint = Endpoint::new(server, tool_mode, None);
         let mut manager = LocalSessionManager::default();
         manager.session_config.completed_cache_ttl = RESUME_TIME;
         let manager = Arc::new(manager);
@@ -41,7 +42,7 @@ impl Sessions {
             .disable_allowed_hosts()
             .with_max_request_body_bytes(max_body);
         let service = StreamableHttpService::new(
-            move || Ok(Handler::new(&server, tool_mode, None, None)),
+            move || Ok(Handler::new(&endpoint, None)),
             Arc::clone(&manager),
             config,
         );

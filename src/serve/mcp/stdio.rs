@@ -9,7 +9,8 @@ use rmcp::ServiceExt;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::handler::{Handler, ToolMode};
+use super::endpoint::{Endpoint, ToolMode};
+use super::handler::Handler;
 use super::lines::{Hangup, Lines};
 use crate::policy::access::Credential;
 use crate::result::{Code, Failure};
@@ -31,7 +32,7 @@ pub async fn over_stdio(
     let hangup = Hangup::default();
     let lines = Lines::start(stdout, &hangup)
         .map_err(|error| Code::INTERNAL.because(format!("cannot start a thread: {error}")))?;
-    let handler = Handler::new(&server, tool_mode, Some(credential), out);
+    let handler = Handler::new(&Endpoint::new(&server, tool_mode, out), Some(credential));
     let stop = CancellationToken::new();
     let session = tokio::spawn({
         let stop = stop.clone();

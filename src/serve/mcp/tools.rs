@@ -1,29 +1,16 @@
-//! Converting a skill to an MCP tool, and a call's result to a tool's result.
+//! Converting a skill to an MCP tool.
 
-use std::fs;
 use std::sync::{Arc, LazyLock};
 
 use axum::body::Bytes;
-use base64::prelude::{BASE64_STANDARD, Engine};
 use regex::Regex;
-use rmcp::model::{
-    CallToolResult, ContentBlock, JsonObject, MetaObject, Resource, ResourceContents, Tool,
-    ToolAnnotations,
-};
-use serde_json::{Value, json};
-use url::Url;
+use rmcp::model::{JsonObject, Tool, ToolAnnotations};
+use serde_json::Value;
 
 use super::message::Arguments;
 use crate::admin::catalog::Listing;
-use crate::base::json;
 use crate::registry::card::Card;
 use crate::registry::tool::{self, WRAPPED, portable};
-use crate::result::{CallResult, OutputFile};
-
-/// The key in a tool result's `_meta` that holds the rest of the call's result, for programs.
-const META_KEY: &str = "sandbox/result";
-/// An image or sound that was saved under `--out` is also sent inline, up to this size.
-const MAX_MEDIA_BYTES: u64 = 8 << 20;
 
 pub fn tool(listing: &Listing, card: &Card) -> Tool {
     // A client may run a read-only tool without asking its user, so the skill cannot just declare itself read-only.
@@ -32,9 +19,13 @@ pub fn tool(listing: &Listing, card: &Card) -> Tool {
         .destructive(!card.read_only)
         .open_world(card.open_world)
         .idempotent(card.idempotent);
+    let mut description = card.tool_description(&listing.skill_id, listing.description.as_deref());
+    if !card.files.is_empty() {
+        description += r#" One that an earlier call made is {"uri"}."#;
+    }
     let mut tool = Tool::new(
         tool::name(&listing.skill_id),
-        card.tool_description(&listing.skill_id, listing.description.as_deref()),
+        description,
         object(card.tool_schema()),
     )
     .with_annotations(hints);
@@ -84,121 +75,21 @@ pub fn unwrap_input(arguments: Arguments) -> Bytes {
     }
 }
 
-/// A client checks structured content against the tool's output schema, so an error has none.
-pub fn result(result: CallResult, card: Option<&Card>) -> CallToolResult {
-    let text = match &result.payload {
-        Some(payload) if card.is_some_and(|card| card.text_output) => {
-            let text = payload.root().get("text");
-            text.map(|text| text.text()).unwrap_or_default()
-        }
-        Some(payload) => payload.root().text(),
-        None => error_text(&result),
-    };
-    let content = [ContentBlock::text(text)]
-        .into_iter()
-        .chain(result.files.iter().flat_map(file_blocks))
-        .chain(warnings_block(&result))
-        .collect();
-    let mut answer = if result.error.is_some() {
-        CallToolResult::error(content)
-    } else {
-        CallToolResult::success(content)
-    };
-    let is_structured = card.is_none_or(|card| !card.text_output || card.output_schema.is_some());
-    if is_structured {
-        answer.structured_content = result
-            .payload
-            .as_ref()
-            .filter(|payload| payload.is_object())
-            .map(|payload| payload.root().to_value());
-    }
-    let meta = CallResult {
-        payload: None,
-        error: None,
-        fallback: None,
-        files: Vec::new(),
-        stderr: String::new(),
-        ..result
-    };
-    answer.meta = Some(MetaObject(object(json!({META_KEY: meta}))));
-    answer
-}
-
-/// What a model is told of a call that has no payload. Empty fields are left out.
-fn error_text(result: &CallResult) -> String {
-    let mut fields = object(json!({
-        "status": result.status,
-        "error": result.error,
-        "fallback": result.fallback,
-        "denied": result.denied,
-        "stderr": result.stderr,
-    }));
-    fields.retain(|_, value| !value.is_null() && *value != "" && *value != json!([]));
-    json::to_string(&fields)
-}
-
-/// A client does not show its model `_meta`, and a warning can say that a file is missing or a step was not undone.
-fn warnings_block(result: &CallResult) -> Option<ContentBlock> {
-    let text = || json::to_string(&json!({"warnings": result.warnings}));
-    (!result.warnings.is_empty()).then(|| ContentBlock::text(text()))
-}
-
-/// An image or a sound is sent as such. A saved file gets a link, and any other file is embedded.
-fn file_blocks(file: &OutputFile) -> Vec<ContentBlock> {
-    let content = match (&file.base64, &file.path) {
-        (Some(encoded), _) => BASE64_STANDARD.decode(encoded).ok(),
-        (None, Some(path)) if file.size <= MAX_MEDIA_BYTES => fs::read(path).ok(),
-        (None, _) => None,
-    };
-    let mut blocks = Vec::from_iter(content.as_deref().and_then(media));
-    if let Some(url) = file
-        .path
-        .as_ref()
-        .and_then(|path| Url::from_file_path(path).ok())
-    {
-        blocks.push(ContentBlock::resource_link(
-            Resource::new(url, &file.name).with_size(file.size),
-        ));
-    } else if blocks.is_empty()
-        && let Some(content) = content
-    {
-        let uri = format!(
-            "out:///{}",
-            percent_encoding::utf8_percent_encode(&file.name, URI_ESCAPED)
-        );
-        blocks.push(ContentBlock::resource(match String::from_utf8(content) {
-            Ok(text) => ResourceContents::text(text, uri).with_mime_type("text/plain"),
-            Err(binary) => ResourceContents::blob(BASE64_STANDARD.encode(binary.as_bytes()), uri)
-                .with_mime_type("application/octet-stream"),
-        }));
-    }
-    blocks
-}
-
-const URI_ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
-    .remove(b'/')
-    .remove(b'.')
-    .remove(b'-')
-    .remove(b'_');
-
-/// Recognizes the image and sound formats that models read, by their first bytes.
-fn media(content: &[u8]) -> Option<ContentBlock> {
-    let is_riff = |form: &[u8]| content.starts_with(b"RIFF") && content.get(8..12) == Some(form);
-    let kind = match content {
-        [0x89, b'P', b'N', b'G', ..] => "image/png",
-        [0xff, 0xd8, 0xff, ..] => "image/jpeg",
-        [b'G', b'I', b'F', b'8', ..] => "image/gif",
-        [b'I', b'D', b'3', 2..=4, ..] => "audio/mpeg",
-        _ if is_riff(b"WEBP") => "image/webp",
-        _ if is_riff(b"WAVE") => "audio/wav",
-        _ => return None,
-    };
-    let block = if kind.starts_with("image") {
-        ContentBlock::image
-    } else {
-        ContentBlock::audio
-    };
-    Some(block(BASE64_STANDARD.encode(content), kind))
+/// Whether a payload that meets the tool's output schema still does with one more key.
+pub fn allows_more_keys(card: &Card) -> bool {
+    const HARMLESS: [&str; 9] = [
+        "$schema",
+        "$id",
+        "$defs",
+        "definitions",
+        "title",
+        "description",
+        "type",
+        "properties",
+        "required",
+    ];
+    let keys = card.output_schema.as_ref().and_then(Value::as_object);
+    keys.is_none_or(|keys| keys.keys().all(|key| HARMLESS.contains(&key.as_str())))
 }
 
 pub fn object(value: Value) -> JsonObject {
@@ -210,6 +101,8 @@ pub fn object(value: Value) -> JsonObject {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

@@ -25,8 +25,8 @@ fn server_with_large_answers(config: &str) -> (Fixture, Served) {
     let place = Fixture::empty();
     place.offer(
         "big",
-        "head -c 1000000 /dev/zero | tr '\\0' a",
-        "output.format = 'text'",
+        r#"printf '{"text": "'; head -c 1000000 /dev/zero | tr '\0' a; echo '"}'"#,
+        "",
     );
     place.offer("small", "echo 1", "");
     place.write("home/config.toml", config);

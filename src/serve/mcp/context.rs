@@ -1,0 +1,69 @@
+//! What a request says beside its parameters, on either transport.
+
+use hyper::http::request::Parts;
+use rmcp::service::RequestContext;
+use rmcp::{ErrorData, RoleServer};
+
+use crate::base::memory::Reservation;
+use crate::pipeline::dispatch::trace_parent;
+use crate::result::Failure;
+
+pub type Context = RequestContext<RoleServer>;
+
+/// What a client does with a tool's result.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Client {
+    /// It hands the result to a model, and if there is structured content it drops some or all of the other content.
+    Agent,
+    /// It may be a program that needs all of the data.
+    Other,
+}
+
+impl Client {
+    /// No capability says this, so it goes by the client's name.
+    pub fn of(context: &Context) -> Self {
+        const AGENTS: [&str; 2] = ["codex", "claude-code"];
+        let name = context.client_info().map(|info| info.name);
+        if name.is_some_and(|name| AGENTS.iter().any(|agent| name.starts_with(agent))) {
+            Self::Agent
+        } else {
+            Self::Other
+        }
+    }
+}
+
+/// What the transport has attached to the request.
+pub fn extension<T: Clone + Send + Sync + 'static>(
+    context: &Context,
+    name: &str,
+) -> Result<T, ErrorData> {
+    let over_http = || context.extensions.get::<Parts>()?.extensions.get::<T>();
+    let found = context.extensions.get::<T>().or_else(over_http).cloned();
+    found.ok_or_else(|| ErrorData::internal_error(format!("the request has no {name}"), None))
+}
+
+/// `None` if the header is missing, or the request came over stdio.
+pub fn http_header<'a>(context: &'a Context, name: &str) -> Option<&'a str> {
+    let parts = context.extensions.get::<Parts>()?;
+    parts.headers.get(name)?.to_str().ok()
+}
+
+/// What the request holds of the server's memory budget. Over stdio that is nothing yet, and a call reserves its own.
+pub fn memory(context: &Context) -> Reservation {
+    extension(context, "memory").unwrap_or_default()
+}
+
+/// The caller's trace id and span id, from the request's `_meta` or else from its HTTP header.
+pub fn parent_span(context: &Context) -> Option<(String, String)> {
+    let in_meta = context
+        .meta
+        .get("traceparent")
+        .and_then(|parent| parent.as_str());
+    in_meta
+        .or(http_header(context, "traceparent"))
+        .and_then(trace_parent)
+}
+
+pub fn internal_error(failure: Failure) -> ErrorData {
+    ErrorData::internal_error(failure.to_string(), None)
+}
