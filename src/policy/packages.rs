@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::path::GrantedPath;
+use super::runtime::Runtime;
 
 /// Where a program that has namespaces finds its packages. Without them it uses the host's path.
 pub const MOUNT: &str = "/packages";
@@ -73,10 +74,22 @@ impl Packages {
             prepend("PATH", folder.join(PYTHON).join("bin").into(), ":");
             env.insert("VIRTUAL_ENV".into(), folder.join(PYTHON).into());
         }
-        // It comes last, so that a Node that the operator granted is found first.
+        // Its folder goes before the system's, and after that of a Node that the operator granted.
         if let Some(bin) = self.node.as_deref().and_then(Path::parent) {
             let path = env.entry("PATH".into()).or_default();
-            *path = [path, bin.as_os_str()].join(":".as_ref());
+            let mut folders: Vec<_> = std::env::split_paths(path).collect();
+            if !folders.iter().any(|folder| folder == bin) {
+                let system = folders.iter().position(|folder| folder.starts_with("/usr"));
+                folders.insert(system.unwrap_or(folders.len()), bin.into());
+                *path = std::env::join_paths(folders).unwrap_or(path.clone());
+            }
         }
     }
+}
+
+/// What the interpreter of `venv` needs outside it.
+pub fn python_paths(venv: &Path) -> Result<Vec<GrantedPath>, String> {
+    let (_, mut paths) = Runtime::find(venv)?;
+    paths.retain(|path| !path.canonical.starts_with(venv));
+    Ok(paths)
 }

@@ -1,0 +1,214 @@
+//! The code in SKILL.md: its `pip install` and `npm install` commands, and its Python examples.
+
+use std::path::Path;
+
+use super::files::{self, EDITABLE, INDEX_OPTIONS, OWN_INDEX};
+use super::list::{List, Requirement};
+use crate::manifest::folder::Folder;
+
+const SOURCE: &str = "SKILL.md";
+/// The words that may come before `install` or `add`.
+const LAUNCHERS: [&str; 11] = [
+    "$", "#", "sudo", "python", "python3", "-m", "uv", "pip", "pip3", "!pip", "%pip",
+];
+/// The options that take no value and change nothing for us. A command with any other is not plain.
+const SWITCHES: [&str; 18] = [
+    "-U",
+    "--upgrade",
+    "-q",
+    "--quiet",
+    "--user",
+    "--system",
+    "--no-cache-dir",
+    "--break-system-packages",
+    "-g",
+    "--global",
+    "-D",
+    "--save-dev",
+    "--dev",
+    "-S",
+    "--save",
+    "--no-save",
+    "-E",
+    "--save-exact",
+];
+/// What a writer puts in place of a name. Some of these are registered, by strangers.
+const PLACEHOLDERS: [&str; 14] = [
+    "package",
+    "packages",
+    "package-name",
+    "packagename",
+    "pkg",
+    "name",
+    "library",
+    "module",
+    "foo",
+    "bar",
+    "x",
+    "xxx",
+    "dependencies",
+    "requirements-txt",
+];
+
+pub struct Instructions {
+    commands: Vec<Command>,
+    /// The text of each block of Python.
+    pub examples: Vec<String>,
+}
+
+/// A line of a block of code, or a span of code in a sentence.
+struct Command {
+    text: String,
+    /// Whether its line, the comment or sentence above it, or its heading calls it optional.
+    is_optional: bool,
+}
+
+impl Instructions {
+    pub fn read(markdown: &str) -> Self {
+        let mut instructions = Self {
+            commands: Vec::new(),
+            examples: Vec::new(),
+        };
+        let says_optional = |text: &str| text.to_lowercase().contains("optional");
+        // The fence and the language of the block that the line is in.
+        let mut block: Option<(&str, &str)> = None;
+        let (mut in_heading, mut in_lead) = (false, false);
+        let markdown = markdown.replace("\r\n", "\n").replace("\\\n", " ");
+        for line in markdown.lines() {
+            let content = line.trim();
+            let is_optional = in_heading || says_optional(content);
+            let mut add = |text: &str, is_optional| {
+                if text.contains("install ") || text.contains("uv add ") || text.contains("npm i ")
+                {
+                    instructions.commands.push(Command {
+                        text: text.into(),
+                        is_optional,
+                    });
+                }
+            };
+            let language = content.trim_start_matches(['`', '~']);
+            let fence = &content[..content.len() - language.len()];
+            match block {
+                Some((open, _)) if content.starts_with(open) && language.is_empty() => {
+                    block = None;
+                    in_lead = false;
+                }
+                Some((_, language)) => {
+                    add(content, is_optional || in_lead);
+                    if content.starts_with('#') {
+                        in_lead = says_optional(content);
+                    }
+                    if let ("python" | "py", Some(example)) =
+                        (language, instructions.examples.last_mut())
+                    {
+                        example.extend([line, "\n"]);
+                    }
+                }
+                None if fence.len() >= 3 && !language.contains('`') => {
+                    block = Some((fence, language.trim()));
+                    instructions.examples.push(String::new());
+                }
+                None if content.is_empty() => {}
+                None => {
+                    content
+                        .split('`')
+                        .skip(1)
+                        .step_by(2)
+                        .for_each(|span| add(span, is_optional));
+                    in_lead = says_optional(content);
+                    if content.starts_with('#') {
+                        in_heading = in_lead;
+                    }
+                }
+            }
+        }
+        instructions
+    }
+
+    /// Adds what the commands install. Where several name one package, they are choices, and the first is taken.
+    pub fn add_installs(&self, list: &mut List, folder: &Folder) {
+        for command in &self.commands {
+            let text = command.text.split(" #").next().unwrap_or_default();
+            for part in text.split("&&") {
+                let words = shlex::split(part.trim().trim_start_matches('#')).unwrap_or_default();
+                if let Some((prefix, arguments)) = install_arguments(&words) {
+                    add_install(list, folder, prefix, arguments, command.is_optional);
+                }
+            }
+        }
+    }
+}
+
+/// What follows the verb, if `words` install packages, with the prefix that `--with` has for that installer.
+fn install_arguments(words: &[String]) -> Option<(&'static str, &[String])> {
+    let verb = words
+        .iter()
+        .position(|word| !LAUNCHERS.contains(&word.as_str()) && word != "npm")?;
+    let prefix = match (
+        words[..verb].last()?.trim_start_matches(['!', '%']),
+        words[verb].as_str(),
+    ) {
+        ("pip" | "pip3", "install") | ("uv", "add") => "",
+        ("npm", "install" | "i") => "npm:",
+        _ => return None,
+    };
+    let arguments = &words[verb + 1..];
+    let is_end = |word: &String| {
+        ["|", "||", ";"].contains(&word.as_str()) || word.starts_with("2>") || word.starts_with('>')
+    };
+    Some((prefix, arguments.split(is_end).next()?))
+}
+
+fn add_install(
+    list: &mut List,
+    folder: &Folder,
+    prefix: &str,
+    arguments: &[String],
+    is_optional: bool,
+) {
+    let mut packages = Vec::new();
+    let mut words = arguments.iter();
+    while let Some(word) = words.next() {
+        let option = word.split('=').next().unwrap_or_default();
+        let reason = match option {
+            _ if SWITCHES.contains(&option) => continue,
+            "-r" | "--requirement" => {
+                if let Some(file) = words.next().filter(|_| !is_optional) {
+                    files::read_requirements(list, folder, Path::new(file));
+                }
+                continue;
+            }
+            "-e" | "--editable" => EDITABLE,
+            // The operator's index may have somebody else's package under these names.
+            _ if INDEX_OPTIONS.contains(&option) || option == "--registry" => OWN_INDEX,
+            _ if option.starts_with('-') => "a skill cannot give the installer options",
+            _ if is_placeholder(word) => return,
+            _ => {
+                packages.push(format!("{prefix}{word}"));
+                continue;
+            }
+        };
+        return list.refuse(SOURCE, &arguments.join(" "), reason);
+    }
+    for written in packages {
+        match Requirement::parse(&written) {
+            Ok(requirement) if is_optional || list.has(&requirement.name()) => {
+                if !list.has(&requirement.name()) || written.contains('[') {
+                    list.offer(&written);
+                }
+            }
+            _ => list.add(SOURCE, &written),
+        }
+    }
+}
+
+fn is_placeholder(word: &str) -> bool {
+    let name =
+        crate::packages::requirement::normalize(word.split(['=', '[']).next().unwrap_or_default());
+    word.starts_with(['<', '[', '{', '$', '…'])
+        || word.contains("...")
+        || PLACEHOLDERS.contains(&name.as_str())
+        || ["your-", "my-", "some-"]
+            .iter()
+            .any(|start| name.starts_with(start))
+}

@@ -1,0 +1,155 @@
+//! What both kinds of index know of one package: the files on offer, and why other versions are not.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hyper::body::Bytes;
+use jiff::Timestamp;
+use tokio::sync::OnceCell;
+use url::Url;
+
+use super::upstream::server;
+use crate::base::sync::lock;
+use crate::base::{clock, text};
+use crate::result::{Code, Failure};
+
+#[derive(Default)]
+pub struct Listing {
+    /// What the installer is sent.
+    pub page: Bytes,
+    /// By the names that the page gives them.
+    pub files: BTreeMap<String, File>,
+    /// The versions of which no file is on offer, in the index's order.
+    pub withheld: Vec<(String, Withheld)>,
+}
+
+pub struct File {
+    pub url: Url,
+    pub version: String,
+    /// In bytes. It is 0 if the index does not say.
+    pub size: u64,
+}
+
+/// Why a file is not on offer. Of a version's files, the one that came closest gives the reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Withheld {
+    NoWheel,
+    OtherPython,
+    OutsideDependency,
+    Undated,
+    TooNew,
+}
+
+/// The least age of a file.
+#[derive(Clone, Copy)]
+pub struct MinAge(pub Duration);
+
+impl MinAge {
+    /// Whether a file with this upload time is withheld.
+    pub fn judge(self, uploaded: Option<&str>) -> Option<Withheld> {
+        if self.0.is_zero() {
+            return None;
+        }
+        let parse = |time: &str| time.parse().or_else(|_| format!("{time}Z").parse()).ok();
+        let Some(uploaded): Option<Timestamp> = uploaded.and_then(parse) else {
+            return Some(Withheld::Undated);
+        };
+        let age = clock::now() - uploaded.as_millisecond();
+        (age < clock::millis(self.0)).then_some(Withheld::TooNew)
+    }
+}
+
+impl Listing {
+    /// Refuses a package that only the lack of upload times keeps from being installed.
+    pub fn check_dated(&self, name: &str, index: &Url) -> Result<(), Failure> {
+        let is_undated = |(_, reason): &(String, Withheld)| *reason == Withheld::Undated;
+        if !self.files.is_empty() || !self.withheld.iter().any(is_undated) {
+            return Ok(());
+        }
+        let message = format!(
+            "the package index at {} gives no upload times for {name}, so nothing shows that a release is old enough",
+            server(index)
+        );
+        let failure = Code::INVALID_CONFIG.because(message);
+        Err(failure
+            .suggest("Use an index that gives them, or take releases of any age with --min-age 0."))
+    }
+
+    /// What we withheld that may have caused an installer's error, which has these `words`.
+    fn explain(&self, name: &str, words: &[&str], min_age: MinAge) -> Option<String> {
+        let mut withheld = self.withheld.iter().rev();
+        let named = withheld
+            .clone()
+            .find(|(version, _)| words.contains(&version.as_str()));
+        let (version, reason) = match named {
+            Some(named) => named,
+            None if self.files.is_empty() => {
+                match withheld.min_by_key(|(_, reason)| std::cmp::Reverse(*reason)) {
+                    Some(closest) => closest,
+                    None => return Some(format!("the index has no {name}")),
+                }
+            }
+            None => withheld.find(|(_, reason)| *reason == Withheld::TooNew)?,
+        };
+        let reason = match reason {
+            Withheld::NoWheel => {
+                "has no wheel for Linux, and building it would run its code".into()
+            }
+            Withheld::OtherPython => "has wheels only for other versions of Python".into(),
+            Withheld::OutsideDependency => "has a dependency from git, a URL or a path".into(),
+            Withheld::Undated => "has no upload time (see --min-age)".into(),
+            Withheld::TooNew => format!(
+                "is newer than {} (see --min-age)",
+                humantime::format_duration(min_age.0)
+            ),
+        };
+        Some(format!("{name} {} {reason}", text::shorten(version, 40)))
+    }
+}
+
+/// The listings that were fetched. Each is fetched once, so all the skills of one command see the same releases.
+#[derive(Default)]
+pub struct Listings(Mutex<HashMap<String, Arc<OnceCell<Arc<Listing>>>>>);
+
+impl Listings {
+    pub async fn get(
+        &self,
+        name: &str,
+        fetch: impl Future<Output = Result<Listing, Failure>>,
+    ) -> Result<Arc<Listing>, Failure> {
+        let cell = Arc::clone(lock(&self.0).entry(name.into()).or_default());
+        let listing = cell.get_or_try_init(|| async { fetch.await.map(Arc::new) });
+        listing.await.cloned()
+    }
+
+    pub fn fetched(&self, name: &str) -> Option<Arc<Listing>> {
+        lock(&self.0).get(name)?.get().cloned()
+    }
+
+    /// An installer's `error`, after what we withheld of the packages that it names.
+    pub fn explain(&self, error: &str, min_age: MinAge) -> String {
+        let is_break =
+            |character: char| !character.is_alphanumeric() && !"@/._-".contains(character);
+        let words = error.split(is_break).map(|word| word.trim_end_matches('.'));
+        let words = words
+            .flat_map(|word| <[&str; 2]>::from(crate::packages::requirement::split_node(word)));
+        let words: Vec<_> = words.collect();
+        let mut reasons = Vec::new();
+        for name in &words {
+            if let Some(reason) = self
+                .fetched(name)
+                .and_then(|listing| listing.explain(name, &words, min_age))
+                && !reasons.contains(&reason)
+            {
+                reasons.push(reason);
+            }
+        }
+        reasons.truncate(3);
+        let error = text::shorten(error, 300);
+        if reasons.is_empty() {
+            return error.into();
+        }
+        format!("{} ({error})", reasons.join("; "))
+    }
+}
