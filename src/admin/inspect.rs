@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::session::AdminSession;
 use super::verify::{Heads, verify};
 use crate::result::{Code, Failure};
-use crate::store::{Filter, Release, Tx};
+use crate::store::Filter;
 
 const RESTORE: &str = "Keep a copy of the store as it is, and restore it from a backup.";
 
@@ -60,22 +60,25 @@ impl AdminSession<'_> {
             .map_err(|failure| failure.suggest(RESTORE));
         let mut findings = vec![Finding::new("store", store), self.inspect_log(saved)];
 
-        let releases = self.store.read(all_releases).and_then(|releases| {
-            // Publishing writes a record, so files with neither a release nor a record have lost their database.
-            let has_records = self.store.read(|tx| {
-                Ok(!tx
-                    .records(&Filter {
-                        limit: Some(1),
-                        ..Filter::default()
-                    })?
-                    .is_empty())
-            })?;
-            if releases.is_empty() && !has_records && self.store.has_release_folders() {
-                return Err(Code::STORE_UNAVAILABLE
-                    .because("there are published files, but the database is empty"));
-            }
-            Ok(releases)
-        });
+        let releases = self
+            .store
+            .read(|tx| tx.all_releases())
+            .and_then(|releases| {
+                // Publishing writes a record, so files with neither a release nor a record have lost their database.
+                let has_records = self.store.read(|tx| {
+                    Ok(!tx
+                        .records(&Filter {
+                            limit: Some(1),
+                            ..Filter::default()
+                        })?
+                        .is_empty())
+                })?;
+                if releases.is_empty() && !has_records && self.store.has_release_folders() {
+                    return Err(Code::STORE_UNAVAILABLE
+                        .because("there are published files, but the database is empty"));
+                }
+                Ok(releases)
+            });
         let releases = releases.unwrap_or_else(|failure| {
             findings.push(Finding::new("registry", Err(failure.suggest(RESTORE))));
             Vec::new()
@@ -110,12 +113,4 @@ impl AdminSession<'_> {
         };
         Finding::new("audit log", outcome)
     }
-}
-
-fn all_releases(tx: &Tx) -> Result<Vec<Release>, Failure> {
-    let mut all = Vec::new();
-    for (id, _) in tx.all_aliases()? {
-        all.extend(tx.releases(&id)?);
-    }
-    Ok(all)
 }

@@ -1,5 +1,6 @@
 //! Administering the registry, the tokens and the audit log. Each change is recorded in the transaction that makes it.
 
+mod add;
 pub mod catalog;
 mod compatibility;
 mod grant;
@@ -12,6 +13,7 @@ mod tokens;
 pub mod verify;
 mod versions;
 
+pub use add::NewVersion;
 pub use grant::GrantChange;
 pub use publish::Publication;
 pub use session::AdminSession;

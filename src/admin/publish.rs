@@ -303,7 +303,7 @@ impl AdminSession<'_> {
 
     /// Makes `release` stable if it is the skill's first or `promote` is set. Returns whether it is stable, and a
     /// sentence that says so.
-    fn update_aliases(
+    pub(super) fn update_aliases(
         &self,
         tx: &Tx,
         release: &Release,

@@ -5,6 +5,6 @@ pub mod cases;
 pub mod check;
 mod check_flow;
 pub mod generate;
-mod id;
+pub mod id;
 pub mod import;
 pub mod init;

@@ -142,6 +142,11 @@ impl Mask {
     }
 }
 
+/// Whether a variable of this name holds a secret, whatever its value looks like.
+pub fn is_named_like_a_secret(name: &str) -> bool {
+    looks_like_a_secret(name, &"*".repeat(MIN_VARIABLE_LENGTH))
+}
+
 /// A name that ends in a word such as `TOKEN` is a secret's. With that word elsewhere, as in `TOKEN_LIMIT`, or in a
 /// name such as `PRIMARY_KEY`, the value must look like a key too.
 fn looks_like_a_secret(name: &str, value: &str) -> bool {

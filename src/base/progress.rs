@@ -11,6 +11,11 @@ pub fn bytes(label: &str, total: Option<u64>) -> ProgressBar {
     )
 }
 
+/// For a download whose size is not known.
+pub fn download(label: &str) -> ProgressBar {
+    bar(label, None, "{wide_msg} {bytes} {elapsed:>4}")
+}
+
 pub fn count(label: &str, total: usize) -> ProgressBar {
     bar(
         label,

@@ -26,6 +26,17 @@ pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
     format!("{}…", &text[..text.floor_char_boundary(limit)]).into()
 }
 
+/// The first few of `items`, and how many more there are.
+pub fn some_of(items: &[String]) -> String {
+    const SHOWN: usize = 6;
+    let shown = items.iter().take(SHOWN).map(|item| shorten(item, 200));
+    let list = Vec::from_iter(shown).join(", ");
+    match items.len().saturating_sub(SHOWN) {
+        0 => list,
+        more => format!("{list} and {more} more"),
+    }
+}
+
 /// At most `limit` bytes from the end of `text`.
 pub fn tail(text: &str, limit: usize) -> &str {
     &text[text.ceil_char_boundary(text.len().saturating_sub(limit))..]
@@ -34,6 +45,12 @@ pub fn tail(text: &str, limit: usize) -> &str {
 /// Whether a terminal would act on `character`, or reorder the text around it.
 pub fn is_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `text` with its line breaks, spaces for its tabs, and no other control character.
+pub fn without_controls(text: &str) -> String {
+    let spaced = text.replace('\t', "    ");
+    spaced.replace(|character| character != '\n' && is_control(character), "")
 }
 
 /// `text` on one line, with control characters written as escapes.

@@ -4,6 +4,7 @@ use clap::Args;
 use semver::Version;
 use serde_json::json;
 
+use super::installing::print_needs;
 use super::output::print_line;
 use super::table::{self, or_dash};
 use super::target::{self, TokenFlag};
@@ -13,6 +14,7 @@ use crate::author::asks;
 use crate::base::id::SkillName;
 use crate::base::units::Unit;
 use crate::base::{clock, text};
+use crate::install::{Stored, address};
 use crate::policy::Grants;
 use crate::registry::open_release;
 use crate::result::Failure;
@@ -96,7 +98,8 @@ impl Show {
         let scripts = Vec::from_iter(scripts.into_iter().map(|script| script.skill_id));
         // Only an admin may see what the skill can reach on the host, and where it came from.
         let added = listing.added().filter(|_| session.caller.is_admin());
-        let flags = session.caller.is_admin().then(|| grants.settings.flags());
+        let flags = session.caller.is_admin().then(|| grants.own_flags());
+        let stored = added.map(|_| Stored::read(session, release)).transpose()?;
         if self.json {
             let mut all = json!(details);
             if let Some(flags) = flags {
@@ -124,6 +127,17 @@ impl Show {
             ("Description", listing.description.clone()),
             ("Health", Some(listing.health.name().into())),
             ("Published", Some(clock::timestamp(release.published))),
+            (
+                "Source",
+                added.map(|added| address::arguments(&added.origin, &added.path)),
+            ),
+            ("Commit", added.and_then(|added| added.commit.clone())),
+            (
+                "Packages",
+                stored
+                    .as_ref()
+                    .and_then(|stored| joined(stored.requirements.names(), ", ")),
+            ),
             ("Scripts", joined(scripts, ", ")),
             ("Digest", Some(release.digest.clone())),
             (
@@ -169,6 +183,9 @@ impl Show {
             asks::describe(&source.manifest, &grants)?
                 .iter()
                 .for_each(|sentence| print_line(sentence));
+        }
+        if let Some(stored) = stored {
+            print_needs(release, &stored.needs);
         }
         Ok(())
     }

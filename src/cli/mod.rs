@@ -1,5 +1,6 @@
 //! The command line: arguments and printing. Not part of the library's API.
 
+mod add;
 mod audit;
 mod callee;
 mod catalog;
@@ -14,6 +15,8 @@ mod grants;
 mod health;
 mod import;
 mod init;
+mod installing;
+mod lock;
 #[cfg(feature = "oci")]
 mod oci;
 mod output;
@@ -48,8 +51,8 @@ use crate::result::Failure;
 
 const EXAMPLES: &str = "\
 Examples:
-  sandbox import ./downloaded-skill      Write manifests for a SKILL.md folder's scripts
-  sandbox check ./downloaded-skill       See what it asks of this host
+  sandbox add OWNER/REPO                 Add a collection of skills, with their packages
+  sandbox mcp --workspace .              Let an agent use them in this project
   sandbox exec ./greet --input '{\"name\": \"Ada\"}'
   sandbox run --allow-read . -- sh ./untrusted.sh
   sandbox init ./my-skill && sandbox test ./my-skill
@@ -85,6 +88,14 @@ enum Command {
     /// Run the jobs that servers have taken
     #[cfg(feature = "redis")]
     Worker(serve::Worker),
+    /// Add the skills of a folder, a git repository or an OCI registry, with their packages
+    Add(add::Add),
+    /// Show how added skills have changed in their sources, and take the changes
+    Update(add::Update),
+    /// Print a lock file of the added skills and their packages
+    Lock(lock::Lock),
+    /// Make the added skills match a lock file
+    Sync(lock::Sync),
     /// Give an added or published skill more, or take it away
     Grant(grant::Grant),
     /// Write a manifest for each script of a SKILL.md folder
@@ -191,6 +202,10 @@ impl Command {
             Self::Mcp(mcp) => mcp.main().map(|()| 0),
             #[cfg(feature = "redis")]
             Self::Worker(worker) => worker.main().map(|()| 0),
+            Self::Add(add) => add.main(),
+            Self::Update(update) => update.main(),
+            Self::Lock(lock) => lock.main().map(|()| 0),
+            Self::Sync(sync) => sync.main(),
             Self::Grant(grant) => grant.main().map(|()| 0),
             Self::Import(import) => import.main().map(|()| 0),
             Self::Init(init) => init.main().map(|()| 0),

@@ -14,7 +14,7 @@ pub use crate::manifest::folder::is_path;
 use crate::pipeline::{Storage, Supervisor};
 use crate::policy::Grants;
 use crate::policy::access::Credential;
-use crate::registry::open_release;
+use crate::registry::{open_release, with_packages};
 use crate::result::{Code, Failure};
 
 #[derive(Args)]
@@ -77,11 +77,11 @@ pub fn sources(
     token.with_session(|session| {
         // Only an admin may: the caller will run the skill or show its grants, and neither leaves a record.
         session.require_admin("check or test a published skill")?;
-        Ok(vec![open_release(
-            &session.supervisor.host,
-            session.store,
-            &session.release(&published(skill)?)?,
-            flags,
-        )])
+        let host = &session.supervisor.host;
+        let release = session.release(&published(skill)?)?;
+        let opened = open_release(host, session.store, &release, flags);
+        Ok(vec![opened.and_then(|(source, grants)| {
+            Ok((source, with_packages(host, &release, grants)?))
+        })])
     })
 }

@@ -9,6 +9,7 @@ use super::target::{self, TokenFlag};
 use crate::admin::AdminSession;
 use crate::base::id::{SkillId, SkillName};
 use crate::base::units::Unit;
+use crate::install;
 use crate::result::{Code, Failure};
 
 #[derive(Args)]
@@ -136,7 +137,11 @@ impl Remove {
         }
         let on_wait =
             || eprint_line("New calls are refused. Waiting for the running calls to end.");
-        change(&self.token, |session| session.remove(&self.skill, on_wait))
+        change(&self.token, |session| {
+            let message = session.remove(&self.skill, on_wait)?;
+            install::remove_unused_packages(session)?;
+            Ok(message)
+        })
     }
 }
 

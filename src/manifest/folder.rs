@@ -1,5 +1,6 @@
 //! A skill's folder. Every file in it is hostile, and none may lead a read outside it.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Write};
@@ -31,6 +32,7 @@ pub const MAX_LINKS: usize = 40;
 const MAX_DIGEST_BYTES: u64 = 16 << 20;
 
 /// It holds no descriptor, as a server may have more skills loaded than it can open files.
+#[derive(Clone)]
 pub struct Folder {
     /// The canonical path.
     pub path: PathBuf,
@@ -41,6 +43,15 @@ pub struct Folder {
 pub fn is_path(skill: &Path) -> bool {
     let written = skill.as_os_str().as_bytes();
     written.contains(&b'/') || written == b"." || has_manifest_extension(skill)
+}
+
+pub fn is_manifest_name(name: &OsStr) -> bool {
+    NAMES.iter().any(|ending| {
+        matches!(
+            name.as_bytes().strip_suffix(ending.as_bytes()),
+            Some([] | [.., b'.'])
+        )
+    })
 }
 
 pub fn is_flow(manifest: &Path) -> bool {
@@ -82,16 +93,7 @@ pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
         .map_err(not_found)?
         .flatten()
         .map(|entry| entry.file_name());
-    let mut names: Vec<_> = names
-        .filter(|name| {
-            NAMES.iter().any(|ending| {
-                matches!(
-                    name.as_bytes().strip_suffix(ending.as_bytes()),
-                    Some([] | [.., b'.'])
-                )
-            })
-        })
-        .collect();
+    let mut names: Vec<_> = names.filter(|name| is_manifest_name(name)).collect();
     names.sort_by_key(|name| (NAMES.map(|first| name != first), name.clone()));
     if !names.is_empty() {
         return Ok(names.iter().map(|name| path.join(name)).collect());
@@ -103,7 +105,7 @@ pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
     if path.join("SKILL.md").exists() {
         let folder = path.to_string_lossy();
         return Err(failure.suggest(format!(
-            "To write manifests for its scripts: sandbox import {}",
+            "To add it with its packages: sandbox add {0}. Or to write manifests for its scripts: sandbox import {0}",
             text::shell_word(&folder)
         )));
     }

@@ -149,7 +149,9 @@ impl Registry {
             Modes::Writable,
         )
         .map_err(|error| refused(error.to_string()))?;
-        find_manifests(&folder).map_err(|_| refused("it holds no manifest".into()))?;
+        if !folder.join("SKILL.md").exists() {
+            find_manifests(&folder).map_err(|_| refused("it holds no manifest".into()))?;
+        }
         fs::rename(folder, to).map_err(unusable)?;
         Ok(pinned)
     }

@@ -213,6 +213,15 @@ impl Grants {
         self
     }
 
+    /// The flags for these grants, without the policy that every added skill has.
+    pub(crate) fn own_flags(&self) -> Vec<String> {
+        let mut settings = self.settings.clone();
+        if self.has_shared_policy {
+            settings.policy = None;
+        }
+        settings.flags()
+    }
+
     /// What a skill in a folder gets, if `config.toml` has these settings for it. Flags for that skill alone win over
     /// the settings, and the settings win over flags that are shared.
     pub(crate) fn with_configured(&self, configured: &SkillSettings) -> Self {

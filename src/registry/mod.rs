@@ -10,6 +10,6 @@ mod served;
 mod skill;
 pub mod tool;
 
-pub use release::{open_release, read_release};
+pub use release::{open_release, read_release, with_packages};
 pub use resolve::{Choice, Comparison, Lookup, Registry, Resolution};
 pub use skill::{Flow, Origin, Skill, Work};

@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::base::id::SkillId;
 use crate::exec::Host;
 use crate::manifest::Source;
+use crate::packages;
 use crate::policy::Grants;
 use crate::policy::access::RUN_CODE;
 use crate::result::{Code, Failure};
@@ -48,6 +49,24 @@ pub fn grants_of(
         return Ok(grants);
     }
     Ok(grants.for_added(owner, server))
+}
+
+/// `grants` with the release's packages, for running it. Describing it does not need them.
+pub fn with_packages(
+    host: &Host,
+    release: &Release,
+    mut grants: Grants,
+) -> Result<Grants, Failure> {
+    if let Some(id) = release
+        .added
+        .as_ref()
+        .and_then(|added| added.packages.as_ref())
+    {
+        let restore = format!("To install them: sandbox update {}", release.owner());
+        grants.packages =
+            Some(packages::find(host, id).map_err(|failure| failure.suggest(restore))?);
+    }
+    Ok(grants)
 }
 
 /// The manifest of a caller's shell command for `skill`. Whoever may not call the skill may not do that either.

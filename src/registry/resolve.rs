@@ -6,7 +6,7 @@ use semver::Version;
 
 use super::cache::{Cache, LoadedAs};
 use super::canary;
-use super::release::{command_for, grants_of, read_release};
+use super::release::{command_for, grants_of, read_release, with_packages};
 use super::served::{Served, Standbys};
 use super::skill::{Origin, Skill};
 use crate::base::id::{SkillName, VersionSelector};
@@ -206,6 +206,7 @@ impl Registry {
                     source = command_for(source, &release)?;
                 }
                 let grants = grants_of(&host, &release, &flags, &server_flags)?;
+                let grants = with_packages(&host, &release, grants)?;
                 Skill::load_from(origin, source, &grants, &host, warmup)
             })
             .await

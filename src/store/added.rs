@@ -51,7 +51,6 @@ pub struct Origin {
 
 impl Added {
     /// The folder, among the skill's stored files, for the manifests and the lock of packages that `add` writes.
-    #[allow(dead_code)]
     pub const FOLDER: &str = ".sandbox";
 
     /// The ids of its scripts.

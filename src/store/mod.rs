@@ -40,7 +40,7 @@ mod tokens;
 mod tx;
 mod vectors;
 
-pub use added::Added;
+pub use added::{Added, Origin};
 pub use audit::{Cursor, Entry};
 pub use checked_folders::FolderId;
 pub use claims::Claim;

@@ -323,6 +323,14 @@ impl Tx<'_> {
         Ok(releases)
     }
 
+    pub fn all_releases(&self) -> Result<Vec<Release>, Failure> {
+        let mut all = Vec::new();
+        for (id, _) in self.all_aliases()? {
+            all.extend(self.releases(&id)?);
+        }
+        Ok(all)
+    }
+
     pub fn set_release(&self, release: &Release) -> Result<(), Failure> {
         let sql = "INSERT INTO releases VALUES (?, ?, ?, ?) ON CONFLICT (skill_id, version) DO UPDATE SET digest = excluded.digest, body = excluded.body";
         self.run(

@@ -1,6 +1,7 @@
 //! The promises that do not depend on how a skill is confined, each tried through the `sandbox` command. A test whose
 //! result could differ with the isolation level or the user belongs in `tests/isolation`.
 
+mod adding;
 mod audit;
 mod authors;
 mod callers;

@@ -7,6 +7,7 @@
     reason = "each test binary uses its own part"
 )]
 
+pub mod collection;
 pub mod flow;
 pub mod http;
 pub mod layers;

@@ -16,7 +16,7 @@ use crate::manifest::folder::Folder;
 const MAX_SCRIPTS: usize = 1000;
 const MAX_CODE_BYTES: usize = 32 << 20;
 /// Folders of other people's code.
-const DEPENDENCY_FOLDERS: [&str; 4] = ["__pycache__", "node_modules", "site-packages", "vendor"];
+const DEPENDENCY_FOLDERS: [&str; 3] = ["node_modules", "site-packages", "vendor"];
 /// Folders of files to read or copy. A script there is an entry only if a command in SKILL.md runs it.
 const RESOURCE_FOLDERS: [&str; 9] = [
     "assets",
@@ -29,7 +29,9 @@ const RESOURCE_FOLDERS: [&str; 9] = [
     "test",
     "tests",
 ];
-const JS_PROGRAM_SIGNS: [&str; 6] = [
+const JS_PROGRAM_SIGNS: [&str; 8] = [
+    "parseArgs(",
+    "program.parse",
     "process.argv",
     "process.stdin",
     "require.main",
@@ -65,7 +67,7 @@ pub struct Script {
 /// How a script is started.
 pub struct Invocation {
     pub words: Vec<String>,
-    pub python_path: Option<String>,
+    pub env: Vec<(&'static str, String)>,
 }
 
 /// All of a skill's scripts. An entry is a script that is meant to be run, and so gets a manifest.
@@ -90,6 +92,12 @@ impl Scripts {
             .into_iter()
             .filter(|path| !is_hidden(path))
         {
+            if folder.path.join(&path).is_symlink()
+                && let Err(error) = folder.locate(&path)
+            {
+                warnings.push(format!("{path:?} was left out: {error}"));
+                continue;
+            }
             match Script::read(folder, &path) {
                 Ok(Some(script)) => {
                     code_bytes += script.code.len();
@@ -137,7 +145,9 @@ impl Scripts {
     }
 
     fn is_entry(&self, script: &Script) -> bool {
-        if script.is_resource() {
+        if script.is_typescript() && script.stem().ends_with(".d") {
+            return false;
+        } else if script.is_resource() {
             return self.run_in_instructions.contains(&script.path);
         }
         let has = |signs: &[&str]| signs.iter().any(|sign| script.code.contains(sign));
@@ -157,14 +167,15 @@ impl Scripts {
             }
             _ => (false, true),
         };
-        let may_be_program = has_top_level_work
-            || script.code.starts_with("#!")
-            || self.run_in_instructions.contains(&script.path);
+        // A `#!` line says nothing, as many libraries have one.
+        let may_be_program = has_top_level_work || self.run_in_instructions.contains(&script.path);
         is_program || (may_be_program && !self.loaded.contains(script.stem()))
     }
 
-    pub fn invocation(&self, script: &Script) -> Invocation {
-        let path = script.path.to_string_lossy();
+    /// With `folder`, the path at which the program sees the skill's folder, it can start in any folder.
+    pub fn invocation(&self, script: &Script, folder: Option<&str>) -> Invocation {
+        let path = Path::new(folder.unwrap_or_default()).join(&script.path);
+        let path = path.to_string_lossy();
         let file = [if path.starts_with(['-', '+']) {
             format!("./{path}")
         } else {
@@ -177,7 +188,7 @@ impl Scripts {
         else {
             return Invocation {
                 words: [&script.interpreter[..], &file].concat(),
-                python_path: None,
+                env: Vec::new(),
             };
         };
         let module = script
@@ -203,15 +214,22 @@ impl Scripts {
         if as_module && needs_siblings {
             folders.push(script.folder());
         }
+        let top = Path::new(folder.unwrap_or("."));
         let folders = folders
             .iter()
-            .map(|folder| Path::new(".").join(folder).to_string_lossy().into_owned());
+            .map(|folder| top.join(folder).to_string_lossy().into_owned());
         let python_path = folders.collect::<Vec<_>>().join(":");
-        // -m puts the working folder on the path by itself.
-        let is_implied = as_module && python_path == "./";
+        let mut env = Vec::new();
+        // -m puts the working folder on the path by itself. That is right only if it is the skill's folder.
+        if !as_module || python_path != "./" {
+            env.push(("PYTHONPATH", python_path));
+        }
+        if as_module && folder.is_some() {
+            env.push(("PYTHONSAFEPATH", "1".into()));
+        }
         Invocation {
             words: [&script.interpreter[..], &target].concat(),
-            python_path: (!is_implied).then_some(python_path),
+            env,
         }
     }
 
@@ -291,6 +309,10 @@ impl Script {
         if is_python && !name.starts_with("python") {
             words.truncate(1);
         }
+        // Node runs TypeScript itself, or with a loader that `add` installs.
+        if is_typescript(path) {
+            words = vec!["node".into()];
+        }
         let python = is_python.then(|| Python::read(&code.replace("\r\n", "\n")));
         Ok(Some(Self {
             path: path.into(),
@@ -305,6 +327,10 @@ impl Script {
             .file_stem()
             .and_then(|stem| stem.to_str())
             .unwrap_or_default()
+    }
+
+    pub fn is_typescript(&self) -> bool {
+        is_typescript(&self.path)
     }
 
     pub fn folder(&self) -> &Path {
@@ -357,7 +383,18 @@ fn is_own_folder(folder: &Path) -> bool {
     !is_hidden(folder)
         && !DEPENDENCY_FOLDERS.iter().any(|name| folder.ends_with(name))
         && !has("SKILL.md")
-        && !has("pyvenv.cfg")
+        && !is_generated(folder)
+}
+
+/// Whether `path` is a venv or Python's cache, which hold only for the machine that made them.
+pub fn is_generated(path: &Path) -> bool {
+    path.ends_with("__pycache__")
+        || (!path.is_symlink() && path.join("pyvenv.cfg").symlink_metadata().is_ok())
+}
+
+fn is_typescript(path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|ending| ["ts", "mts", "cts"].iter().any(|known| ending == *known))
 }
 
 fn is_hidden(path: &Path) -> bool {

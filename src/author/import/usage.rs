@@ -5,17 +5,17 @@ use crate::base::text;
 
 const MAX_HEADER: usize = 1500;
 const MAX_ARGUMENTS: usize = 4000;
+const USAGE_WORDS: [&str; 3] = ["Usage:", "usage:", "USAGE:"];
 
 /// Describes `script` in paragraphs of plain text, from its docstring or header and its arguments.
 pub fn describe(script: &Script) -> Vec<String> {
-    let docstring = script
-        .python
-        .as_ref()
-        .map(|python| python.docstring.clone());
-    let header = docstring
-        .filter(|text| !text.trim().is_empty())
-        .unwrap_or_else(|| header(&script.code));
-    let mut paragraphs = vec![text::shorten(header.trim(), MAX_HEADER).into_owned()];
+    let header = introduction(script);
+    let header = text::shorten(&header, MAX_HEADER);
+    // What such a heading introduced was not in the comment.
+    let header = USAGE_WORDS.iter().fold(header.trim_end(), |text, word| {
+        text.strip_suffix(word).unwrap_or(text)
+    });
+    let mut paragraphs = vec![header.trim_end().to_owned()];
     match &script.python {
         Some(python) if !python.arguments.is_empty() => {
             let list = format!("Arguments:\n  {}", python.arguments.join("\n  "));
@@ -26,6 +26,22 @@ pub fn describe(script: &Script) -> Vec<String> {
     }
     paragraphs.retain(|paragraph| !paragraph.is_empty());
     paragraphs
+}
+
+/// The first line that a script says of itself.
+pub fn summary(script: &Script) -> Option<String> {
+    let introduction = introduction(script);
+    let first = introduction.lines().next()?;
+    Some(text::without_controls(&text::shorten(first, 200)))
+}
+
+/// A script's docstring, or else the comment at its top.
+fn introduction(script: &Script) -> String {
+    let docstring = script.python.as_ref().map(|python| python.docstring.trim());
+    match docstring {
+        Some(text) if !text.is_empty() => text.into(),
+        _ => header(&script.code).trim().into(),
+    }
 }
 
 /// The comment at the top of a file.
@@ -47,11 +63,44 @@ fn header(code: &str) -> String {
         .join("\n")
 }
 
-/// The first "Usage: …" in `code`, without the end of the statement that prints it.
+/// The first "Usage: …" in `code`, without the statements that print it. The usage may be on the line after that word.
 fn usage_line(code: &str) -> Option<String> {
-    let start = ["Usage:", "usage:", "USAGE:"]
+    const QUOTES: [char; 3] = ['"', '\'', '`'];
+    let (word, start) = USAGE_WORDS
         .into_iter()
-        .find_map(|word| code.find(word))?;
-    let line = code[start..].split(['\n', '"', '\'', '`', '\\']).next()?;
-    Some(text::shorten(line.trim(), 200).into())
+        .find_map(|word| Some((word, code.find(word)?)))?;
+    let rest = text::shorten(&code[start + word.len()..], 1000).replace("\\n", "\n");
+    let mut lines = rest.lines();
+    let mut usage = lines.next()?.split(QUOTES).next()?.trim();
+    if usage.is_empty() {
+        let next = lines.map(str::trim).find(|line| !line.is_empty())?;
+        let is_printed = ["echo", "print", "console."]
+            .iter()
+            .any(|word| next.starts_with(word));
+        usage = next.split(QUOTES).nth(usize::from(is_printed))?;
+    }
+    let usage = usage
+        .split('\\')
+        .next()?
+        .trim_start_matches(['#', '*', '/'])
+        .trim();
+    (!usage.is_empty()).then(|| format!("{word} {}", text::shorten(usage, 200)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn usage_is_found_on_its_line_or_the_next_and_is_never_bare() {
+        for code in [
+            "print('Usage: a FILE')",
+            "cat <<END\nUsage:\n  a FILE\nEND",
+            "echo \"Usage:\"\n  echo \"  a FILE\"",
+            "console.log('Usage:\\n  a FILE\\n')",
+        ] {
+            assert_eq!(usage_line(code).as_deref(), Some("Usage: a FILE"), "{code}");
+        }
+        assert_eq!(usage_line("echo 'Usage:'\necho ''"), None);
+    }
 }

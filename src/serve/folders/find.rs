@@ -14,16 +14,16 @@ pub fn manifests_under(root: &Path) -> Vec<PathBuf> {
     search(root).manifests
 }
 
-/// Whether `root` has what the operator may take for a skill, and is not served: a symlink to a folder, or a folder with a
+/// What the operator may take for a skill under `root`, and is not served: a symlink to a folder, or a folder with a
 /// `SKILL.md` and no manifest.
-pub fn has_skipped_skill(root: &Path) -> bool {
-    search(root).has_skipped
+pub fn skipped_under(root: &Path) -> Vec<PathBuf> {
+    search(root).skipped
 }
 
 #[derive(Default)]
 struct Found {
     manifests: Vec<PathBuf>,
-    has_skipped: bool,
+    skipped: Vec<PathBuf>,
 }
 
 fn search(root: &Path) -> Found {
@@ -37,7 +37,9 @@ fn search(root: &Path) -> Found {
         let name = entry.file_name().to_string_lossy();
         let is_ignored = entry.depth() > 0 && (name.starts_with('.') || name == "node_modules");
         if entry.depth() > 0 && !entry.file_type().is_dir() {
-            found.has_skipped |= !is_ignored && entry.path_is_symlink() && entry.path().is_dir();
+            if !is_ignored && entry.path_is_symlink() && entry.path().is_dir() {
+                found.skipped.push(entry.into_path());
+            }
             continue;
         }
         let here = if is_ignored {
@@ -49,7 +51,9 @@ fn search(root: &Path) -> Found {
         if entry.path().is_dir() && (is_ignored || !here.is_empty() || has_skill_md) {
             walk.skip_current_dir();
         }
-        found.has_skipped |= !is_ignored && has_skill_md && here.is_empty();
+        if !is_ignored && has_skill_md && here.is_empty() {
+            found.skipped.push(entry.into_path());
+        }
         found.manifests.extend(here);
     }
     found

@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use tracing::{info, warn};
 
-use super::find::has_skipped_skill;
+use super::find::skipped_under;
+use crate::base::text;
 use crate::manifest::Source;
-use crate::manifest::grant::Grant;
+use crate::manifest::grant::{Grant, flag};
 use crate::policy::Grants;
 use crate::policy::settings::SkillSettings;
 use crate::policy::share::{self, CREDENTIALS, Share};
@@ -57,7 +58,9 @@ impl Flags {
             named,
             unnamed,
             only_skill: match manifests {
-                [only] if !roots.iter().any(|root| has_skipped_skill(root)) => Some(only.clone()),
+                [only] if roots.iter().all(|root| skipped_under(root).is_empty()) => {
+                    Some(only.clone())
+                }
                 _ => None,
             },
         })
@@ -105,6 +108,38 @@ impl Flags {
         reaching
     }
 
+    /// Logs a line for each limit that some of the folders' skills do not get. Every added skill gets it.
+    pub fn log_limits(&self, skills: &[&Skill], has_added_skill: bool) {
+        let limits = self.shared.limits().unwrap_or_default();
+        for (limit, amount) in limits.iter() {
+            let lower = skills
+                .iter()
+                .filter(|skill| skill.definition.granted.limits.amount(limit) < amount);
+            let lower = Vec::from_iter(lower.map(|skill| skill.id().to_owned()));
+            let is_asked_for =
+                |skill: &&Skill| skill.definition.manifest().limits.get(limit).is_some();
+            let reaches_one =
+                has_added_skill || lower.len() < skills.len() || skills.iter().any(is_asked_for);
+            let flag = flag(limit.key(), &limits.show(limit));
+            let suggestion = "It sets the limit of an added skill. For a folder's skill it is only the most that the \
+                manifest's [limits] may ask for.";
+            if !reaches_one {
+                warn!(
+                    event = "flag_unused",
+                    flag, suggestion, "{flag} reaches no skill"
+                );
+            } else if !lower.is_empty() {
+                info!(
+                    event = "limit_not_raised",
+                    flag,
+                    suggestion,
+                    "{flag} does not raise the limit of {}",
+                    text::some_of(&lower)
+                );
+            }
+        }
+    }
+
     /// Logs a line for each grant, with the skills that it reaches.
     pub fn log_reach<'a>(&self, skills: impl Iterator<Item = &'a Skill>) {
         let reached: Vec<_> = skills
@@ -134,12 +169,14 @@ impl Flags {
             let ids = reached.iter().filter(|(_, given)| given.contains(&grant));
             let ids = Vec::from_iter(ids.map(|(id, _)| *id));
             let flag = flag_of(&grant);
-            let whom = if ids.is_empty() {
-                "no skill".into()
+            if ids.is_empty() {
+                let suggestion = format!(
+                    "A folder's skill must ask for it. For an added or published skill: sandbox grant NAME {flag}"
+                );
+                warn!(event = "granted", flag, skills.json = %json!(ids), suggestion, "{flag} reaches no skill");
             } else {
-                ids.join(", ")
-            };
-            info!(event = "granted", flag, skills.json = %json!(ids), "{flag} reaches {whom}");
+                info!(event = "granted", flag, skills.json = %json!(ids), "{flag} reaches {}", ids.join(", "));
+            }
         }
     }
 }

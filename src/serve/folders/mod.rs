@@ -11,6 +11,7 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::server::Server;
+use crate::base::text;
 use crate::exec::Warmup;
 use crate::manifest::Source;
 use crate::manifest::folder::find_manifests;
@@ -18,7 +19,7 @@ use crate::policy::Grants;
 use crate::registry::reload::{ConfigWatch, ScanTimer, WatchedSkill};
 use crate::registry::{Origin, Skill};
 use crate::result::{Code, Failure};
-use find::manifests_under;
+use find::{manifests_under, skipped_under};
 use flags::{Flags, flag_of};
 
 const MAX_SKILLS: usize = 10_000;
@@ -60,6 +61,7 @@ impl Folders {
             {
                 log_failure("folder_empty", root, &failure);
             }
+            log_skipped(root);
         }
         let mut folders = Self {
             flags: Flags::new(flags, &roots, &manifests(&roots))?,
@@ -74,8 +76,15 @@ impl Folders {
             .get_or_init(|| folders.flags.shared.clone());
         folders.refresh(server);
         let entries = folders.entries.values();
-        let skills = entries.flat_map(|entry| &entry.watched.skill);
-        folders.flags.log_reach(skills);
+        let skills = Vec::from_iter(entries.flat_map(|entry| &entry.watched.skill));
+        folders.flags.log_reach(skills.iter().copied());
+        if !folders.flags.shared.limit_flags.is_empty() {
+            let releases = server.database.read(|tx| tx.all_releases())?;
+            folders.flags.log_limits(
+                &skills,
+                releases.iter().any(|release| release.added.is_some()),
+            );
+        }
         Ok(folders)
     }
 
@@ -218,6 +227,35 @@ fn scan(roots: &[PathBuf], entries: &mut BTreeMap<PathBuf, Entry>, server: &Serv
 fn manifests(roots: &[PathBuf]) -> Vec<PathBuf> {
     let found = roots.iter().flat_map(|root| manifests_under(root));
     found.take(MAX_SKILLS).collect()
+}
+
+fn log_skipped(root: &Path) {
+    let (links, unimported): (Vec<_>, Vec<_>) = skipped_under(root)
+        .into_iter()
+        .partition(|path| path.is_symlink());
+    let kinds = [
+        (
+            links,
+            "symlinks are not followed",
+            "Name the folder that a link leads to.",
+        ),
+        (
+            unimported,
+            "they have a SKILL.md and no manifest",
+            "Add them: sandbox add FOLDER",
+        ),
+    ];
+    for (paths, reason, suggestion) in kinds {
+        let paths = Vec::from_iter(paths.iter().map(|path| path.display().to_string()));
+        if !paths.is_empty() {
+            warn!(
+                event = "skipped",
+                suggestion,
+                "these are not served, as {reason}: {}",
+                text::some_of(&paths)
+            );
+        }
+    }
 }
 
 fn log_failure(event: &str, path: &Path, failure: &Failure) {

@@ -1,5 +1,6 @@
 //! A copy of a skill's folder, and its digest. No symlink is followed.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher as _};
 use std::io::{self, Read};
@@ -16,10 +17,11 @@ use crate::manifest::folder::{Folder, MAX_ENTRIES};
 
 pub const MAX_BYTES: u64 = 256 << 20;
 pub const MAX_PATH: usize = 1024;
+const FOLDER_TAG: &str = "folder";
 
 /// The entries of a folder, sorted by path.
-pub struct Snapshot<'a> {
-    pub(super) folder: &'a Folder,
+pub struct Snapshot {
+    pub(super) folder: Folder,
     pub(super) entries: Vec<(PathBuf, Kind)>,
     /// The size of all files.
     pub bytes: u64,
@@ -33,13 +35,43 @@ pub(super) enum Kind {
     File { size: u64, executable: bool },
 }
 
-impl<'a> Snapshot<'a> {
+/// What each entry of a folder is and holds, by its path. Of a file's mode, only the owner's execute bit counts.
+#[derive(PartialEq)]
+pub struct Contents(BTreeMap<PathBuf, (&'static str, Vec<u8>)>);
+
+impl Contents {
+    pub fn digest(&self) -> String {
+        let mut hasher = Hasher::default();
+        for (path, (tag, content)) in &self.0 {
+            hasher.add_entry(&[tag.as_bytes(), path.as_os_str().as_bytes(), content]);
+        }
+        hasher.finish()
+    }
+
+    /// The paths of all but the folders.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let files = self.0.iter().filter(|(_, (tag, _))| *tag != FOLDER_TAG);
+        files.map(|(path, _)| path.as_path())
+    }
+
+    pub fn get(&self, path: &Path) -> Option<&impl PartialEq> {
+        self.0.get(path)
+    }
+}
+
+impl Snapshot {
     /// Lists the folder, without `.git` and the canonical paths in `skip`. It reads no file's content, so a folder that
     /// is too large is refused at once.
-    pub fn scan(folder: &'a Folder, skip: &[PathBuf]) -> io::Result<Self> {
-        let wanted = |entry: &DirEntry| {
-            entry.file_name() != ".git" && !skip.iter().any(|path| path == entry.path())
-        };
+    pub fn scan(folder: &Folder, skip: &[PathBuf]) -> io::Result<Self> {
+        Self::scan_except(folder, |path| skip.iter().any(|skipped| skipped == path))
+    }
+
+    /// Like [`Self::scan`], without each entry whose absolute path `is_skipped`.
+    pub fn scan_except(
+        folder: &Folder,
+        mut is_skipped: impl FnMut(&Path) -> bool,
+    ) -> io::Result<Self> {
+        let wanted = |entry: &DirEntry| entry.file_name() != ".git" && !is_skipped(entry.path());
         let mut entries = Vec::new();
         let mut bytes = 0u64;
         let mut stamp = DefaultHasher::new();
@@ -91,7 +123,7 @@ impl<'a> Snapshot<'a> {
         }
         entries.sort_by(|one, other| one.0.cmp(&other.0));
         Ok(Self {
-            folder,
+            folder: folder.clone(),
             entries,
             bytes,
             stamp: stamp.finish(),
@@ -108,12 +140,16 @@ impl<'a> Snapshot<'a> {
         self.entries.iter().map(|(path, _)| &**path)
     }
 
-    /// The digest of the entries' paths and content. Of a file's mode, only the owner's execute bit counts.
     pub fn digest(&self) -> io::Result<String> {
-        let mut hasher = Hasher::default();
+        Ok(self.contents()?.digest())
+    }
+
+    /// This reads every file.
+    pub fn contents(&self) -> io::Result<Contents> {
+        let mut contents = BTreeMap::new();
         for (path, kind) in &self.entries {
             let (tag, content) = match kind {
-                Kind::Folder => ("folder", Vec::new()),
+                Kind::Folder => (FOLDER_TAG, Vec::new()),
                 Kind::Link(target) => ("link", target.as_os_str().as_bytes().into()),
                 Kind::File { size, executable } => {
                     let mut file_hasher = Hasher::default();
@@ -124,9 +160,9 @@ impl<'a> Snapshot<'a> {
                     )
                 }
             };
-            hasher.add_entry(&[tag.as_bytes(), path.as_os_str().as_bytes(), &content]);
+            contents.insert(path.clone(), (tag, content));
         }
-        Ok(hasher.finish())
+        Ok(Contents(contents))
     }
 
     /// Makes the folder `to`, with read-only files, and waits for the disk.
