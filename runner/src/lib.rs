@@ -75,7 +75,7 @@ pub use landlock::landlock_abi;
 pub use level::{Gap, Isolation, Level};
 pub use limits::Limits;
 pub use live_stderr::LiveStderr;
-pub use no_namespaces::slot_folder::{SCRATCH_PREFIX, scratch_bases};
+pub use no_namespaces::slot_folder::{SCRATCH_PREFIX, remove as remove_folder, scratch_bases};
 pub use outcome::{Ending, Outcome, Resource, Usage};
 pub use pipes::Pipes;
 pub use pool::{CallOptions, Pool};

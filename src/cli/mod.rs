@@ -98,6 +98,12 @@ enum Command {
     Sync(lock::Sync),
     /// Give an added or published skill more, or take it away
     Grant(grant::Grant),
+    /// Show what a call changed in its workspace
+    Diff(workspace::Diff),
+    /// Apply the changes that a dry run or a failed call left aside
+    Apply(workspace::Apply),
+    /// Take back what a call changed in its workspace
+    Undo(workspace::Undo),
     /// Write a manifest for each script of a SKILL.md folder
     Import(import::Import),
     /// Start a new skill, with tests
@@ -195,6 +201,7 @@ pub fn main() -> ExitCode {
 impl Command {
     /// Returns the exit code.
     fn run(self, runner: Runner) -> Result<u8, Failure> {
+        workspace::recover();
         match self {
             Self::Exec(exec) => Ok(exec.main(runner)),
             Self::Run(run) => Ok(run.main(runner)),
@@ -207,6 +214,9 @@ impl Command {
             Self::Lock(lock) => lock.main().map(|()| 0),
             Self::Sync(sync) => sync.main(),
             Self::Grant(grant) => grant.main().map(|()| 0),
+            Self::Diff(diff) => diff.main().map(|()| 0),
+            Self::Apply(apply) => apply.main().map(|()| 0),
+            Self::Undo(undo) => undo.main().map(|()| 0),
             Self::Import(import) => import.main().map(|()| 0),
             Self::Init(init) => init.main().map(|()| 0),
             Self::Check(check) => check.main(),

@@ -14,6 +14,7 @@ use super::relay::{self, Relay};
 use super::runtime::runtime;
 use super::signals::{SIGNALED, Signals};
 use super::terminal::Terminal;
+use super::workspace::{self, WorkspaceFlags};
 use crate::base::limits::Limit;
 use crate::broker::Traffic;
 use crate::config::home::Home;
@@ -21,7 +22,8 @@ use crate::exec::Host;
 use crate::exec::process::command::Command;
 use crate::exec::process::verdict;
 use crate::policy::granted::Granted;
-use crate::result::{Failure, Usage};
+use crate::result::{Code, Failure, Usage};
+use uuid::Uuid;
 
 const TIMED_OUT: u8 = 124;
 pub const OUR_FAILURE: u8 = 125;
@@ -30,6 +32,7 @@ const EXAMPLES: &str = "\
 Examples:
   sandbox run -- python3 -c 'print(6 * 7)'
   sandbox run --allow-read . --timeout 30s -- sh ./untrusted.sh
+  sandbox run --workspace . --dry-run -- ./format.sh && sandbox diff
   sandbox run --allow-write ./build --memory 1GiB -- ./tool
 
 There is no wall, CPU or output limit unless you give one. The exit code is the program's, or 124
@@ -41,6 +44,8 @@ pub struct Run {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    workspace: WorkspaceFlags,
     #[command(flatten)]
     grants: GrantFlags,
 }
@@ -56,15 +61,28 @@ impl Run {
     fn run(self, runner: Runner) -> Result<u8, Failure> {
         let host = Host::new(runner, Home::find());
         let stdio = relay::streams();
-        let command = Command::new(&host, self.command, &self.grants.into(), None, stdio)?;
-        let granted = &command.granted;
+        let execution_id = Uuid::now_v7().to_string();
+        let workspace = self.workspace.open()?;
+        let runtime = runtime()?;
+        let grants = self.grants.into();
+        let mut command = match &workspace {
+            Some(workspace) => runtime.block_on(Command::in_workspace(
+                &host,
+                self.command,
+                &grants,
+                None,
+                stdio,
+                workspace,
+            ))?,
+            None => Command::new(&host, self.command, &grants, None, stdio)?,
+        };
         let signals = Signals::catch().map_err(internal)?;
-        let mut relay = Relay::new(stdio, granted.limits.get(Limit::Output), command.mask())
-            .map_err(internal)?;
+        let max_output = command.granted.limits.get(Limit::Output);
+        let mut relay = Relay::new(stdio, max_output, command.mask()).map_err(internal)?;
         let has_masked = Arc::clone(&relay.has_masked);
         let terminal = Terminal::save();
         let mut traffic = Traffic::default();
-        let outcome = runtime()?.block_on(async {
+        let outcome = runtime.block_on(async {
             let (running, pipes, mut protection) = tokio::select! {
                 biased;
                 () = signals.wait() => return Ok(None),
@@ -86,6 +104,7 @@ impl Run {
             traffic.warnings.extend(protection.take_back().await);
             if outcome.ending != Ending::Exited(0) {
                 traffic.denied.extend(protection.withheld(""));
+                traffic.denied.extend(command.withheld());
             }
             // Whoever reads our output may be slow, or may never read.
             tokio::select! {
@@ -96,8 +115,16 @@ impl Run {
                 () = signals.wait() => outcome.ending = Ending::Cancelled,
             }
             Ok::<_, Failure>(Some(outcome))
-        })?;
+        });
         drop(terminal);
+        if outcome
+            .as_ref()
+            .is_err_and(|failure| failure.is(Code::START_FAILED))
+        {
+            // This leaves the workspace's copy fit for the next call.
+            command.conclude(&execution_id, false);
+        }
+        let outcome = outcome?;
         if has_masked.load(Ordering::Relaxed) {
             traffic
                 .warnings
@@ -110,14 +137,20 @@ impl Run {
         {
             eprint_line(&format!("sandbox: {line}"));
         }
-        Ok(
-            match outcome.filter(|outcome| outcome.ending != Ending::Cancelled) {
-                Some(outcome) => report(&outcome, granted),
-                None => signals
-                    .caught()
-                    .map_or(OUR_FAILURE, |signal| SIGNALED + signal),
-            },
-        )
+        let code = match &outcome {
+            Some(outcome) if outcome.ending != Ending::Cancelled => {
+                report(outcome, &command.granted)
+            }
+            _ => signals
+                .caught()
+                .map_or(OUR_FAILURE, |signal| SIGNALED + signal),
+        };
+        if outcome.is_some()
+            && let Some(concluded) = command.conclude(&execution_id, code == 0)
+        {
+            workspace::report(concluded?, &execution_id)?;
+        }
+        Ok(code)
     }
 }
 

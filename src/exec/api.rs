@@ -22,12 +22,15 @@ pub struct NestedCall {
     pub denied: Option<Denied>,
     /// Whether the nested call was refused for a nesting limit that the skill's parent calls may have used up.
     pub hit_inherited_limit: bool,
+    /// Says so if the nested call changed the workspace.
+    pub warning: Option<String>,
 }
 
 /// The sum of every [`NestedCall`] in one attempt.
 #[derive(Default)]
 pub struct NestedCalls {
     pub denied: Vec<Denied>,
+    pub warnings: Vec<String>,
     pub hit_inherited_limit: bool,
 }
 
@@ -60,6 +63,7 @@ pub async fn serve(
 impl NestedCalls {
     fn add(&mut self, call: NestedCall) {
         self.hit_inherited_limit |= call.hit_inherited_limit;
+        self.warnings.extend(call.warning);
         if let Some(denied) = call.denied
             && self.denied.len() < MAX_DENIED
             && !self.denied.contains(&denied)

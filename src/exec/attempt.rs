@@ -17,7 +17,8 @@ use super::interrupt::Interrupt;
 use super::transcript::Transcript;
 use crate::base::json::Json;
 use crate::base::mask::Mask;
-use crate::result::{CallResult, Denied, Effect, Failure, Isolation, OutputFile, Usage};
+use crate::result::{CallResult, Changes, Denied, Effect, Failure, Isolation, OutputFile, Usage};
+use crate::workspace::{Pending, Workspace};
 
 /// Whether an executor gets ready for an attempt as soon as it is loaded.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,10 +37,11 @@ pub struct Attempt<'a> {
     pub interrupt: Interrupt<'a>,
     /// A timeout for this attempt, such as the one that a flow's step sets. It can only shorten the skill's own.
     pub step_timeout: Option<Duration>,
-    /// How long to wait for a device, or for `$SKILL_STATE`, that another call has locked.
+    /// How long to wait for a device, `$SKILL_STATE` or a copy of the workspace that another call has locked.
     pub lock_timeout: Option<Duration>,
     /// The state folder. Without one, `$SKILL_STATE` starts empty and is not kept.
     pub state_folder: Option<&'a Path>,
+    pub workspace: Option<&'a Workspace>,
     /// Whether the call has `--out`, so that its files may be larger than a result can be.
     pub has_out_folder: bool,
     pub answer_api: AnswerApi<'a>,
@@ -68,6 +70,8 @@ pub struct Context<'a> {
 pub struct Attempted {
     pub effect: Effect,
     pub output: Result<Output, Failure>,
+    /// What it changed in its workspace. The pipeline applies that if the output proves valid.
+    pub changes: Option<Pending>,
     pub observed: Observed,
 }
 
@@ -94,6 +98,7 @@ pub struct Observed {
     pub stderr: String,
     pub metadata: Option<Json>,
     pub files: Vec<OutputFile>,
+    pub changes: Option<Changes>,
     pub warnings: Vec<String>,
     /// Hides the secrets that the skill was given.
     pub mask: Mask,
@@ -124,6 +129,7 @@ impl Observed {
         // An attempt that never started has no usage, and must not cost the caller the files of one that did.
         if later.usage.is_some() {
             self.files = later.files;
+            self.changes = later.changes;
         }
         self.warnings.extend(later.warnings);
         self.mask = later.mask;
@@ -131,7 +137,7 @@ impl Observed {
         self.hit_inherited_limit = later.hit_inherited_limit;
     }
 
-    /// Adds what one of a flow's steps used and was denied. The flow's isolation is the weakest of its steps'.
+    /// Adds what one of a flow's steps used, changed and was denied. The flow's isolation is the weakest of its steps'.
     pub fn add_step(&mut self, step: &mut CallResult) {
         self.usage = Usage::sum(self.usage, step.usage);
         let both = self
@@ -146,6 +152,12 @@ impl Observed {
                 Reverse(isolation.missing.len()),
             )
         });
+        if let Some(later) = step.changes.take() {
+            self.changes = Some(match self.changes.take() {
+                Some(earlier) => earlier.followed_by(later),
+                None => later,
+            });
+        }
         step.denied.retain(|denied| !self.denied.contains(denied));
         self.denied.append(&mut step.denied);
     }

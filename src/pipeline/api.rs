@@ -46,12 +46,14 @@ pub async fn answer(
     let is_nested = call.request.nesting.parent_permit.is_some();
     let hit_inherited_limit =
         is_nested && result.is_any(&[Code::CALL_LIMIT, Code::CALL_CYCLE_DETECTED]);
+    let warning = result.changes_warning();
     let _ = api_request
         .reply
         .send(dispatch::response(&without_admin_details(result)));
     NestedCall {
         denied,
         hit_inherited_limit,
+        warning,
     }
 }
 

@@ -14,7 +14,7 @@ use crate::base::sync::offload_if_large;
 use crate::config::retention::{Recorded, Results};
 use crate::exec::Definition;
 use crate::policy::access;
-use crate::result::{CallResult, Code, Effect, Failure};
+use crate::result::{CallResult, Code, Effect, Failure, Source};
 use crate::store::{Claim, Database, Lease, Now, Record, Store, Tx, key_of};
 
 /// The shortest interval at which a duplicate checks whether the first call has ended. The interval grows as it waits.
@@ -223,6 +223,13 @@ async fn input_hashes(request: &Request, input_hash: &str) -> Vec<String> {
         hashes.extend(as_sent.await);
     }
     hashes.dedup();
+    // The same input does other work in another workspace, or in a dry run.
+    if let Some(workspace) = request.program_workspace() {
+        let place = (workspace.path().as_os_str(), workspace.is_dry_run());
+        for hash in &mut hashes {
+            *hash = key_of(&(&*hash, place));
+        }
+    }
     hashes
 }
 
@@ -401,11 +408,21 @@ pub fn settle(
 fn must_not_repeat(skill: &Definition, result: &CallResult) -> bool {
     match result.effect {
         Effect::NotStarted => false,
+        Effect::Unknown => !skill.manifest().idempotent,
+        // Its changes were not applied, and only what it did elsewhere would be repeated.
+        Effect::Answered
+            if result.changes.is_some()
+                && result
+                    .error
+                    .as_ref()
+                    .is_some_and(|failure| failure.source == Source::Sandbox) =>
+        {
+            !skill.manifest().idempotent
+        }
         Effect::Answered => result
             .error
             .as_ref()
             .is_none_or(Failure::is_skills_final_answer),
-        Effect::Unknown => !skill.manifest().idempotent,
     }
 }
 

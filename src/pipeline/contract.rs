@@ -11,7 +11,7 @@ use super::request::Request;
 use crate::base::json::{self, Json, JsonRef};
 use crate::base::limits::Limit;
 use crate::base::mask::Mask;
-use crate::base::sync::{offload, offload_if_large};
+use crate::base::sync::offload_if_large;
 use crate::base::text;
 use crate::base::units::Unit;
 use crate::exec::{Definition, Input, Output};
@@ -126,16 +126,10 @@ fn audited(skill: &Definition, input: &Json) -> BTreeMap<String, String> {
         .collect()
 }
 
-/// The payload of a skill that reported success, with secrets masked. If it is valid, the attempt's changes are made to
-/// last.
-pub async fn check_output(
-    skill: &Arc<Definition>,
-    mut output: Output,
-    mask: Mask,
-) -> CheckedOutput {
-    let commit = output.commit.take();
+/// The payload of a skill that reported success, with secrets masked.
+pub async fn check_output(skill: &Arc<Definition>, output: Output, mask: Mask) -> CheckedOutput {
     let skill = Arc::clone(skill);
-    let mut checked = offload_if_large(output.bytes.len(), move || {
+    offload_if_large(output.bytes.len(), move || {
         let mut warnings = Vec::new();
         if skill.manifest().output.format == Format::Text && str::from_utf8(&output.bytes).is_err() {
             warnings.push("stdout is not UTF-8, and the text has U+FFFD for its bad bytes; binary output belongs in $SKILL_OUT".into());
@@ -147,13 +141,7 @@ pub async fn check_output(
         }
         CheckedOutput { payload, warnings }
     })
-    .await;
-    if let Some(commit) = commit
-        && checked.payload.is_ok()
-    {
-        checked.warnings.extend(offload(commit).await);
-    }
-    checked
+    .await
 }
 
 /// A failure quotes the output, and may cut a secret in two where a mask would not find it. So the failure that is

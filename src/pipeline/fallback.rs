@@ -22,7 +22,7 @@ use crate::store::{Tx, key_of};
 #[derive(Default)]
 pub struct FellBack {
     pub fallback: Option<Fallback>,
-    /// Why the fallback skill gave nothing.
+    /// Why the fallback skill gave nothing, or that it changed the workspace.
     pub warning: Option<String>,
     /// Whether the fallback skill may have done the call's work.
     pub must_not_repeat: bool,
@@ -193,6 +193,7 @@ async fn call_skill(
             .error
             .as_ref()
             .is_none_or(|failure| !failure.retryable);
+    let changed = result.changes_warning();
     let payload = result.payload.unwrap_or_default();
     let usable = match result.error {
         Some(failure) => Err(format!("failed too: {failure}")),
@@ -201,6 +202,7 @@ async fn call_skill(
         }),
     };
     if let Err(why) = usable {
+        let why = changed.map_or(why.clone(), |changed| format!("{why}; {changed}"));
         return FellBack {
             must_not_repeat,
             ..FellBack::failed(name, &why)
@@ -212,7 +214,7 @@ async fn call_skill(
             skill_id: result.skill_id,
             ..tier("skill", Some(payload), message)
         }),
-        warning: None,
+        warning: changed,
         must_not_repeat,
     }
 }
@@ -260,9 +262,15 @@ pub fn cache_entry(skill: &Definition, report: &Report) -> Option<CacheEntry> {
 }
 
 fn allows_fallback(failure: &Failure) -> bool {
-    let is_excluded = [Code::STORE_UNAVAILABLE, Code::INTERNAL, Code::CANCELLED]
-        .into_iter()
-        .any(|code| failure.is(code));
+    let is_excluded = [
+        Code::STORE_UNAVAILABLE,
+        Code::INTERNAL,
+        Code::CANCELLED,
+        Code::WORKSPACE_CONFLICT,
+        Code::WORKSPACE_UNAVAILABLE,
+    ]
+    .into_iter()
+    .any(|code| failure.is(code));
     failure.level != Level::Unrecoverable && !is_excluded
 }
 

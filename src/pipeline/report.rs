@@ -160,6 +160,7 @@ impl Report {
         result.metadata = first.metadata;
         result.fallback = first.fallback;
         result.files = first.files;
+        result.changes = first.changes;
         result.steps = first.steps;
         result.warnings.extend(first.warnings);
         first
@@ -182,6 +183,7 @@ impl Report {
         result.isolation = ran.observed.isolation;
         result.denied = ran.observed.denied;
         result.files = ran.observed.files;
+        result.changes = ran.observed.changes;
         result.steps = ran.steps;
         result.fallback = ran.handler;
         result.metadata = ran.observed.metadata;

@@ -142,6 +142,14 @@ impl Request {
         self.key = Some(key.into());
         self
     }
+
+    /// The workspace that the call's program gets. A probe must change nothing, and has none.
+    pub(super) fn program_workspace(&self) -> Option<&Workspace> {
+        self.nesting
+            .workspace
+            .as_ref()
+            .filter(|_| self.purpose != Purpose::Probe)
+    }
 }
 
 impl From<Value> for Request {

@@ -15,10 +15,11 @@ use super::{api, contract};
 use crate::base::clock;
 use crate::base::json::Json;
 use crate::base::limits::Limit;
+use crate::base::sync::offload;
 use crate::exec::{Attempt, Attempted, Context, Definition, Executor, Input, Observed};
 use crate::manifest::recovery::{Backoff, Retry};
 use crate::policy::file::RecoveryCaps;
-use crate::result::{Code, Effect, Failure, Status};
+use crate::result::{Code, Effect, Failure, Level, Status};
 use crate::store;
 
 /// How much longer each exponential backoff is than the last.
@@ -123,10 +124,13 @@ impl Attempts<'_> {
         let Attempted {
             mut effect,
             output,
+            changes,
             mut observed,
         } = self.execute(position).await;
-        let answer = match output {
-            Ok(output) => {
+        let mut commit = None;
+        let mut answer = match output {
+            Ok(mut output) => {
+                commit = output.commit.take();
                 let checked =
                     contract::check_output(self.skill, output, observed.mask.clone()).await;
                 observed.warnings.extend(checked.warnings);
@@ -139,6 +143,27 @@ impl Attempts<'_> {
             }
             Err(failure) => Err(failure),
         };
+        if let Some(changes) = changes {
+            let has_succeeded = answer.is_ok();
+            let concluded = offload(move || changes.conclude(has_succeeded)).await;
+            observed.changes = concluded.changes;
+            observed.warnings.extend(concluded.warnings);
+            match concluded.failure {
+                // What the skill did outside the workspace stays done, so this must not invite another call.
+                Some(failure)
+                    if failure.level == Level::Transient && !self.skill.manifest().idempotent =>
+                {
+                    answer = Err(failure.with_unknown_outcome())
+                }
+                Some(failure) => answer = Err(failure),
+                None => {}
+            }
+        }
+        if let Some(commit) = commit
+            && answer.is_ok()
+        {
+            observed.warnings.extend(offload(commit).await);
+        }
         Validated {
             answer,
             effect,
@@ -188,6 +213,7 @@ impl Attempts<'_> {
                 .min(),
             lock_timeout,
             state_folder: self.ticket.store().map(|store| store.folder()),
+            workspace: request.program_workspace(),
             has_out_folder: request.out.is_some(),
             answer_api: &answer_api,
             footprint: &call.footprint,

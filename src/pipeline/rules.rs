@@ -51,10 +51,12 @@ pub async fn precheck(
         } else {
             call.request.input.clone()
         };
-        let request = Request {
+        let mut request = Request {
             input,
             ..call.child(requested, None)
         };
+        // A precheck only judges the input.
+        request.nesting.workspace = None;
         let checked = call
             .make(
                 Target::name(name.to_string()),

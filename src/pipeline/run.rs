@@ -53,7 +53,10 @@ pub async fn run(
 
     let answer = answer(&call, &resolved, &mut report).await;
     report.result.conclude(answer);
-    prestart(supervisor, &resolved.skill, &report.result);
+    // A program cannot be started ahead in a workspace, whose files it would see as they were.
+    if request.program_workspace().is_none() {
+        prestart(supervisor, &resolved.skill, &report.result);
+    }
 
     if let Some(fell_back) = fallback::fall_back(&call, &resolved, &report).await {
         report.result.fallback = fell_back.fallback;

@@ -9,11 +9,13 @@ use tokio_util::sync::CancellationToken;
 use super::request::{Request, Target};
 use super::run::run;
 use super::supervisor::{Storage, Supervisor};
+use crate::base::sync::offload;
 use crate::config::home::Home;
 use crate::manifest::Source;
 use crate::policy::Grants;
 use crate::registry::Skill;
-use crate::result::{CallResult, Failure};
+use crate::result::{CallResult, Changes, Failure};
+use crate::workspace::{Recorded, Wanted};
 
 /// Loads skills and calls them. One is enough for a program, and tasks can share it.
 pub struct Sandbox(Supervisor);
@@ -74,6 +76,34 @@ impl Sandbox {
             &request.into(),
             CancellationToken::new(),
         )
+        .await
+    }
+
+    /// Applies the changes that a dry run or a failed call left aside, as `sandbox apply` does.
+    pub async fn apply(&self, execution_id: &str) -> Result<Changes, Failure> {
+        self.with_changes(execution_id, Recorded::apply).await
+    }
+
+    /// Takes back what a call changed in its workspace, as `sandbox undo` does. Returns what that has changed.
+    pub async fn undo(&self, execution_id: &str) -> Result<Changes, Failure> {
+        self.with_changes(execution_id, Recorded::undo).await
+    }
+
+    async fn with_changes(
+        &self,
+        execution_id: &str,
+        action: fn(&Recorded) -> Result<Changes, Failure>,
+    ) -> Result<Changes, Failure> {
+        let state_folder = self.0.required_store()?.folder().to_owned();
+        let id = execution_id.to_owned();
+        offload(move || {
+            action(&Recorded::find(
+                &state_folder,
+                None,
+                None,
+                Wanted::Call(&id),
+            )?)
+        })
         .await
     }
 }

@@ -363,6 +363,18 @@ impl CallResult {
         };
     }
 
+    /// If this call was made within another, what the other's result says of its changes to the workspace.
+    pub(crate) fn changes_warning(&self) -> Option<String> {
+        self.changes
+            .as_ref()
+            .filter(|changes| changes.applied && !self.deduplicated)?;
+        let skill = self.skill_id.as_deref().unwrap_or_default();
+        Some(format!(
+            "{skill} changed the workspace, in the call {}",
+            self.execution_id
+        ))
+    }
+
     /// Whether the sandbox failed the call with one of `codes`.
     pub(crate) fn is_any(&self, codes: &[Code]) -> bool {
         self.error

@@ -1,5 +1,7 @@
 //! What a result says of the call's workspace.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -42,8 +44,43 @@ pub enum Change {
     Deleted,
 }
 
+impl Changes {
+    /// The most paths that are listed.
+    pub(crate) const MAX_FILES: usize = 1000;
+
+    /// The changes of two steps of a flow together. Those that were applied count before those that were not.
+    pub(crate) fn followed_by(self, later: Self) -> Self {
+        if self.applied != later.applied {
+            return if self.applied { self } else { later };
+        }
+        let mut files: BTreeMap<_, _> = self
+            .files
+            .into_iter()
+            .map(|file| (file.path, file.change))
+            .collect();
+        for ChangedFile { path, change } in later.files {
+            let change = match (files.remove(&path), change) {
+                (Some(Change::Added), Change::Deleted) => continue,
+                (Some(Change::Added), _) => Change::Added,
+                (Some(Change::Deleted), Change::Added) => Change::Modified,
+                _ => change,
+            };
+            files.insert(path, change);
+        }
+        let more = self.more + later.more + files.len().saturating_sub(Self::MAX_FILES);
+        let files = files
+            .into_iter()
+            .take(Self::MAX_FILES)
+            .map(|(path, change)| ChangedFile { path, change });
+        Self {
+            applied: self.applied,
+            files: files.collect(),
+            more,
+        }
+    }
+}
+
 impl Change {
-    #[allow(dead_code)]
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Added => "added",

@@ -94,7 +94,6 @@ pub(crate) struct Code {
 
 macro_rules! codes {
     ($($level:ident: $($name:ident)*;)*) => {
-        #[allow(dead_code)]
         impl Code {
             $($(pub const $name: Self = Self { name: stringify!($name), level: Level::$level };)*)*
         }

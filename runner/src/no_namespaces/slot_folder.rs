@@ -152,7 +152,7 @@ impl Drop for SlotFolder {
 /// Removes `top` and everything in it. A program can nest folders beyond the limits on path length,
 /// stack and descriptors, and can take away their permissions. So this keeps one folder open at a
 /// time, climbs back through `..`, and checks that it arrives where it came from.
-pub(super) fn remove(top: &Path) -> io::Result<()> {
+pub fn remove(top: &Path) -> io::Result<()> {
     let identity = |folder: &OwnedFd| fstat(folder).map(|status| (status.st_dev, status.st_ino));
     let (mut here, name) = open_parent(top)?;
     // `pending` has the subfolders of `here` that are still to be removed. `above` has the same

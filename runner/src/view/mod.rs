@@ -125,6 +125,12 @@ impl View {
         self.0.insert(path, node);
     }
 
+    /// Like [`Self::insert`], and also removes the nodes below `path`.
+    pub fn replace(&mut self, path: &Path, node: Node) {
+        self.0.retain(|other, _| !other.starts_with(path));
+        self.insert(path, node);
+    }
+
     /// Identifies the files that are now at the bound host paths. A slot keeps the files that were
     /// there when it was built, so a different result means that the slot is out of date.
     pub(crate) fn source_inodes(&self) -> SourceInodes {
@@ -210,21 +216,37 @@ impl View {
         })
     }
 
-    /// The host paths that a [`Node::ReadOnlyFolder`] or a [`Node::Hidden`] hides.
+    /// The host paths that a [`Node::ReadOnlyFolder`] or a [`Node::Hidden`] hides, and those that
+    /// a writable bind of another folder lies over.
     pub(crate) fn hidden_host_paths(&self) -> Vec<PathBuf> {
-        self.covered(|node| matches!(node, Node::ReadOnlyFolder | Node::Hidden))
+        let mut hidden = self.covered(|node| matches!(node, Node::ReadOnlyFolder | Node::Hidden));
+        let overlaid = self.covered(|node| {
+            matches!(
+                node,
+                Node::Bind {
+                    access: Access::Write,
+                    ..
+                }
+            )
+        });
+        let is_bound = |path: &PathBuf| self.binds().any(|(_, source, ..)| source == path);
+        hidden.extend(overlaid.into_iter().filter(|path| !is_bound(path)));
+        hidden
     }
 
     /// The host paths that the `wanted` nodes cover.
     fn covered(&self, wanted: impl Fn(&Node) -> bool) -> Vec<PathBuf> {
         let covers = self.iter().filter(|(_, node)| wanted(node));
         let covered = covers.filter_map(|(cover, _)| {
-            cover.ancestors().find_map(|at| match self.get(at)? {
-                Node::Bind { source, .. } => {
-                    Some(Path::new(source).join(cover.strip_prefix(at).ok()?))
-                }
-                _ => None,
-            })
+            cover
+                .ancestors()
+                .skip(1)
+                .find_map(|at| match self.get(at)? {
+                    Node::Bind { source, .. } => {
+                        Some(Path::new(source).join(cover.strip_prefix(at).ok()?))
+                    }
+                    _ => None,
+                })
         });
         covered.collect()
     }

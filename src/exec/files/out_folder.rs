@@ -19,9 +19,10 @@ use uuid::Uuid;
 use super::paths;
 use crate::base::sync::offload;
 use crate::exec::definition::Definition;
-use crate::exec::protect::{Marks, Search, git};
+use crate::exec::protect::{Marks, Search};
 use crate::policy::path::GrantedPath;
 use crate::result::{Code, Failure, OutputFile};
+use crate::workspace::git;
 
 /// How many replaced files the warning names.
 const MAX_NAMED: usize = 10;

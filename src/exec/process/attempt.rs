@@ -87,6 +87,7 @@ pub async fn run(
     let exchange = exchange(started, attempt, &mut egress, deadline);
     let (ended, nested) = transcript::follow(follower, &observed.mask, exchange).await;
     footprint.activity.work_begins(Instant::now().into());
+    observed.warnings.extend(nested.warnings);
     observed.warnings.extend(protection.take_back().await);
     let mut finished = match ended {
         Ok(ended) => ended,
@@ -235,7 +236,9 @@ async fn start(
             files.put_paths(document.to_mut(), root);
         }
         let too_long = |failure: Failure| Error::Program(StartError::Other(failure.message));
-        let invocation = Invocation::new(attempt.skill, &document, root).map_err(too_long)?;
+        let own_files = program.own_files(attempt.skill, root);
+        let invocation =
+            Invocation::new(attempt.skill, &document, root, own_files).map_err(too_long)?;
         let mut call = program.call(attempt.skill, &invocation.arguments, egress, root);
         if let Some(capture) = &mut call.capture {
             capture.stdin = invocation.stdin.into();

@@ -56,6 +56,12 @@ pub fn environment(
             .map(|(name, value)| (name.into(), value.into())),
     );
     env.extend(
+        layout
+            .workspace
+            .iter()
+            .flat_map(|mount| mount.variables(root)),
+    );
+    env.extend(
         constants
             .iter()
             .map(|(name, value)| (name.0.clone().into(), rebase_list(root, &value.0).into())),

@@ -1,15 +1,18 @@
 //! The executor operations for a local program.
 
-use super::attempt;
 use super::invocation::Invocation;
 use super::program::Program;
-use crate::exec::attempt::{Attempt, Attempted, Observed, Warmup};
+use super::{attempt, workspace};
+use crate::base::limits::Limit;
+use crate::base::sync::offload;
+use crate::exec::attempt::{Attempt, Attempted, Observed, Output, Warmup};
 use crate::exec::definition::Definition;
 use crate::exec::host::Host;
 use crate::exec::input::Input;
 use crate::manifest::Source;
 use crate::policy::granted::Granted;
-use crate::result::{Effect, Failure};
+use crate::result::{Code, Effect, Failure};
+use crate::workspace::{Pending, Workspace};
 
 pub struct Process(Program);
 
@@ -20,7 +23,7 @@ impl Process {
         host: &Host,
         warmup: Warmup,
     ) -> Result<Self, Failure> {
-        let program = Program::new(source, granted, host)?;
+        let program = Program::new(source, granted, host, None)?;
         // A call with `--file` gets a sandbox of its own, and would not use this one.
         if warmup == Warmup::Now && source.manifest.input.files.is_empty() {
             program.pool.warm();
@@ -34,7 +37,13 @@ impl Process {
 
     pub async fn attempt(&self, host: &Host, attempt: Attempt<'_>) -> Attempted {
         let mut observed = Observed::default();
-        let ran = attempt::run(&self.0, host, &attempt, &mut observed).await;
+        let (ran, changes) = match attempt.workspace {
+            None => (
+                attempt::run(&self.0, host, &attempt, &mut observed).await,
+                None,
+            ),
+            Some(workspace) => Box::pin(run_in(workspace, host, &attempt, &mut observed)).await,
+        };
         let (effect, output) = match ran {
             Ok(output) => (Effect::of_started(output.as_ref().err()), output),
             Err(not_started) => (Effect::NotStarted, Err(not_started)),
@@ -42,6 +51,7 @@ impl Process {
         Attempted {
             effect,
             output,
+            changes,
             observed,
         }
     }
@@ -63,4 +73,55 @@ impl Process {
     pub fn shrink(&self) -> bool {
         self.0.pool.shrink()
     }
+}
+
+/// Like [`attempt::run`], in a copy of the workspace. Its sandbox is for this call alone, as the copy is.
+async fn run_in(
+    workspace: &Workspace,
+    host: &Host,
+    attempt: &Attempt<'_>,
+    observed: &mut Observed,
+) -> (Result<Result<Output, Failure>, Failure>, Option<Pending>) {
+    let skill = attempt.skill;
+    let granted = &skill.granted;
+    let checking_out = workspace::check_out(
+        workspace,
+        granted,
+        host,
+        attempt.state_folder,
+        attempt.lock_timeout,
+    );
+    let (checkout, mount) = match attempt.interrupt.guard(checking_out).await {
+        Ok(checked_out) => checked_out,
+        Err(failure) => return (Err(failure), None),
+    };
+    let mut ran = match Program::new(&skill.source, granted, host, Some(mount.clone())) {
+        Ok(program) => attempt::run(&program, host, attempt, observed).await,
+        Err(failure) => Err(failure),
+    };
+    // Nothing shows that the program is gone, so the copy is given up.
+    let is_uncertain = |failure: &Failure| {
+        [Code::INTERNAL, Code::CANCELLED, Code::TIMEOUT]
+            .into_iter()
+            .any(|code| failure.is(code))
+    };
+    if observed.usage.is_none()
+        && matches!(&ran, Err(failure) | Ok(Err(failure)) if is_uncertain(failure))
+    {
+        return (ran, None);
+    }
+    observed.withheld.extend(mount.withheld(&observed.stderr));
+
+    let execution_id = attempt.context.execution_id.to_owned();
+    let mask = observed.mask.clone();
+    let max_growth = granted.limits.amount(Limit::DiskGrowth);
+    let finished = offload(move || checkout.finish(&execution_id, &mask, max_growth)).await;
+    match (finished, &mut ran) {
+        (Ok(changes), _) => return (ran, Some(changes)),
+        (Err(failure), Ok(output @ Ok(_))) => *output = Err(failure),
+        (Err(failure), _) => observed
+            .warnings
+            .push(format!("the changes were not kept: {}", failure.message)),
+    }
+    (ran, None)
 }

@@ -1,6 +1,7 @@
 //! Fills a manifest's command and stdin templates from one input. Each value is inserted verbatim: it is never scanned
 //! for placeholders or split into words.
 
+use super::own_files::OwnFiles;
 use super::view;
 use crate::base::json::{Json, JsonRef};
 use crate::base::units::Unit;
@@ -41,8 +42,16 @@ impl Invocation {
     }
 
     /// `root` is the path that the sandbox's private folders are under.
-    pub fn new(skill: &Definition, input: &Json, root: &str) -> Result<Self, Failure> {
-        let mut filler = Filler::new(skill, input, root);
+    pub fn new<'a>(
+        skill: &'a Definition,
+        input: &'a Json,
+        root: &'a str,
+        own_files: Option<OwnFiles<'a>>,
+    ) -> Result<Self, Failure> {
+        let mut filler = Filler {
+            own_files,
+            ..Filler::new(skill, input, root)
+        };
         let stdin = filler
             .fill_all()?
             .unwrap_or_else(|| [input.as_text(), "\n"].concat());
@@ -63,6 +72,7 @@ struct Filler<'a> {
     skill: &'a Definition,
     input: &'a Json,
     root: &'a str,
+    own_files: Option<OwnFiles<'a>>,
     arguments: Vec<String>,
     size: usize,
     /// Whether the manifest's command has had a literal `--`, after which an argument may begin with `-`.
@@ -75,6 +85,7 @@ impl<'a> Filler<'a> {
             skill,
             input,
             root,
+            own_files: None,
             arguments: Vec::new(),
             size: 0,
             options_ended: false,
@@ -97,7 +108,7 @@ impl<'a> Filler<'a> {
         for word in words {
             match word {
                 Word::One(template) => {
-                    self.push(self.fill(template, Destination::Argument)?)?;
+                    self.one(template)?;
                     self.options_ended |= template.constant() == Some("--");
                 }
                 Word::When(field, words) => {
@@ -112,6 +123,19 @@ impl<'a> Filler<'a> {
             }
         }
         Ok(())
+    }
+
+    fn one(&mut self, template: &Template) -> Result<(), Problem> {
+        match (&mut self.own_files, template.constant()) {
+            (Some(own_files), Some(word)) => {
+                let mut arguments = own_files.word(word).into_iter();
+                return arguments
+                    .try_for_each(|argument| self.push(view::rebase(self.root, &argument)));
+            }
+            (Some(own_files), None) => own_files.skip_word(),
+            (None, _) => {}
+        }
+        self.push(self.fill(template, Destination::Argument)?)
     }
 
     fn each(&mut self, field: &Field) -> Result<(), Problem> {
@@ -148,7 +172,11 @@ impl<'a> Filler<'a> {
         for piece in &template.0 {
             match piece {
                 Piece::Text(text) if filled.is_empty() && destination == Destination::Argument => {
-                    filled = view::rebase(self.root, text)
+                    let anchored = self
+                        .own_files
+                        .as_ref()
+                        .map(|own_files| own_files.text(text));
+                    filled = view::rebase(self.root, anchored.as_ref().unwrap_or(text))
                 }
                 Piece::Text(text) => filled += text,
                 Piece::Out => filled.extend([self.root, view::OUT]),

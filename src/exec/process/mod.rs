@@ -7,11 +7,14 @@ mod executor;
 pub mod hints;
 mod invocation;
 mod outputs;
+mod own_files;
 pub mod program;
+mod reserved;
 pub mod sandboxes;
 pub mod script;
 mod state;
 pub mod verdict;
 pub mod view;
+mod workspace;
 
 pub use executor::Process;

@@ -43,7 +43,7 @@ pub async fn collect(
         bytes: 0,
     };
     scan.walk(Path::new(view::OUT), "")?;
-    if skill.manifest().output.cwd {
+    if view.get(Path::new(view::CWD)).is_some() {
         scan.walk(Path::new(view::CWD), "")?;
     }
     scan.check_size(stdout, attempt.has_out_folder)?;

@@ -5,10 +5,13 @@ use std::ffi::OsString;
 
 use sandbox_runner::{Call, Capture, Node, Spec, StartError, Stream, View};
 
+use super::own_files::OwnFiles;
 use super::sandboxes::Sandboxes;
 use super::view::{self, Layout};
+use super::workspace::Mount;
 use super::{environment, script};
 use crate::base::limits::Limit;
+use crate::base::names::{Argument, Variable};
 use crate::broker::Egress;
 use crate::exec::definition::Definition;
 use crate::exec::files::paths;
@@ -28,10 +31,16 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(source: &Source, granted: &Granted, host: &Host) -> Result<Self, Failure> {
+    pub fn new(
+        source: &Source,
+        granted: &Granted,
+        host: &Host,
+        workspace: Option<Mount>,
+    ) -> Result<Self, Failure> {
         let manifest = &source.manifest;
-        let mut layout = Layout::new(granted, Some(&source.folder.path), host)?;
-        if manifest.output.cwd {
+        let mut layout =
+            Layout::with_workspace(granted, Some(&source.folder.path), host, workspace)?;
+        if manifest.output.cwd && layout.workspace.is_none() {
             let added = layout.add_cwd(&source.folder.path);
             added.map_err(|message| Code::INVALID_MANIFEST.because(message))?;
         }
@@ -42,7 +51,8 @@ impl Program {
             layout.view.insert(view::STATE, Node::Seeded);
         }
         Ok(Self {
-            pool: pool(granted, host, layout.view.clone(), None)?,
+            pool: pool(granted, host, layout.view.clone(), None)?
+                .with_workspace(&layout, granted, host),
             start: script::start(&manifest.command.program, &source.folder),
             layout,
         })
@@ -56,25 +66,31 @@ impl Program {
         egress: &Egress,
         root: &str,
     ) -> Call {
-        let cwd = if skill.manifest().output.cwd {
-            view::CWD
-        } else {
-            view::FOLDER
+        let workspace = self.layout.workspace.as_ref();
+        let cwd = match workspace {
+            Some(mount) => mount.path(root).into(),
+            None if skill.manifest().output.cwd => [root, view::CWD].concat().into(),
+            None => [root, view::FOLDER].concat().into(),
         };
-        let start = self
-            .start
-            .iter()
-            .flatten()
-            .map(|word| view::rebase(root, word));
+        let program = &skill.manifest().command.program;
+        let own_files = self.own_files(skill, root);
+        let start = self.start.iter().flatten().map(|word| match &own_files {
+            Some(own_files) if word == program && script::is_in_folder(word) => {
+                own_files.anchored(word)
+            }
+            Some(own_files) => view::rebase(root, &own_files.text(word)),
+            None => view::rebase(root, word),
+        });
+        let arguments = arguments.iter().map(|word| match workspace {
+            Some(mount) => mount.rebase(root, word.into()),
+            None => word.into(),
+        });
         let mut env = self.env(skill, root);
         env.extend(egress.env.iter().cloned());
         Call {
-            argv: start
-                .chain(arguments.iter().cloned())
-                .map(Into::into)
-                .collect(),
+            argv: start.map(Into::into).chain(arguments).collect(),
             env: env.into_iter().collect(),
-            cwd: [root, cwd].concat().into(),
+            cwd,
             files: environment::files(root),
             timeout: skill.granted.limits.time(Limit::Timeout),
             capture: Some(Capture {
@@ -87,9 +103,29 @@ impl Program {
         }
     }
 
+    /// What rewrites the manifest's relative paths, if the program does not start among the skill's own files.
+    pub fn own_files<'a>(&self, skill: &'a Definition, root: &str) -> Option<OwnFiles<'a>> {
+        self.layout.workspace.as_ref()?;
+        Some(OwnFiles::new(
+            &skill.source.folder.path,
+            &skill.manifest().command.program,
+            root,
+        ))
+    }
+
     fn env(&self, skill: &Definition, root: &str) -> BTreeMap<OsString, OsString> {
-        let mut env =
-            environment::environment(&skill.granted, &self.layout, &skill.manifest().env, root);
+        let constants = &skill.manifest().env;
+        let anchored = self.own_files(skill, root).map(|own_files| {
+            let anchor = |(name, value): (&Variable, &Argument)| {
+                (
+                    name.clone(),
+                    Argument(own_files.variable(&name.0, &value.0)),
+                )
+            };
+            constants.iter().map(anchor).collect()
+        });
+        let constants = anchored.as_ref().unwrap_or(constants);
+        let mut env = environment::environment(&skill.granted, &self.layout, constants, root);
         let mut paths = vec![
             ("SKILL_DIR", view::FOLDER),
             ("SKILL_OUT", view::OUT),

@@ -7,10 +7,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use sandbox_runner::{
-    Call, CallOptions, Error, Pipes, Pool, Runner, Running, Slot, Spec, StartError, StartKind, View,
+    Call, CallOptions, Error, Node, Pipes, Pool, Runner, Running, Slot, Spec, StartError,
+    StartKind, View,
 };
 
 use super::verdict;
+use super::view::Layout;
 use crate::base::sync::{block, lock, offload};
 use crate::exec::host::Host;
 use crate::exec::protect::{Marks, Search, TakeBack};
@@ -22,6 +24,8 @@ pub struct Sandboxes {
     /// Its view withholds nothing yet.
     spec: Spec,
     search: Arc<Search>,
+    /// The bind of a workspace's copy, which goes over all else at its path.
+    workspace: Option<(PathBuf, Node)>,
     state_folder: Option<PathBuf>,
     /// The pool of the latest call.
     latest: Mutex<Option<Arc<ViewPool>>>,
@@ -51,9 +55,29 @@ impl Sandboxes {
             runner: host.runner.clone(),
             spec,
             search: Search::new(&granted.protected, &granted.paths, &host.private_folders()).into(),
+            workspace: None,
             state_folder: host.home.as_ref().map(|home| home.state.clone()),
             latest: Mutex::default(),
         }
+    }
+
+    /// Gives the program the workspace of `layout`, if that has one.
+    pub fn with_workspace(mut self, layout: &Layout, granted: &Granted, host: &Host) -> Self {
+        if let Some(mount) = &layout.workspace {
+            let grants = mount.other_grants(&granted.paths);
+            self.search = Search::new(&granted.protected, &grants, &host.private_folders()).into();
+            self.workspace = layout.workspace_bind();
+        }
+        self
+    }
+
+    /// `view` as a call gets it.
+    fn complete(&self, view: &View, marks: &Marks) -> View {
+        let mut view = marks.apply(view);
+        if let Some((path, bind)) = &self.workspace {
+            view.replace(path, bind.clone());
+        }
+        view
     }
 
     /// Starts building a sandbox for a call that is about to come. That call reports any error.
@@ -73,7 +97,7 @@ impl Sandboxes {
         mut call: impl FnMut(&str) -> Result<Call, Error>,
     ) -> Result<(Running, Pipes, Protection), Failure> {
         let marks = Arc::new(self.marks(files).await?);
-        options.view = options.view.map(|view| marks.apply(&view));
+        options.view = options.view.map(|view| self.complete(&view, &marks));
         let pool = match &options.view {
             Some(view) => self.new_pool(view.clone(), &marks),
             None => self.pool(&marks),
@@ -179,7 +203,7 @@ impl Sandboxes {
         {
             return Arc::clone(pool);
         }
-        let view = marks.apply(&self.spec.view);
+        let view = self.complete(&self.spec.view, marks);
         latest.take_if(|old| old.view != view);
         Arc::clone(latest.get_or_insert_with(|| self.new_pool(view, marks)))
     }

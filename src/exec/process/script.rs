@@ -67,6 +67,12 @@ pub fn interpreter(path: &Path) -> Option<&'static str> {
     known.map(|(_, interpreter)| *interpreter)
 }
 
+pub fn is_interpreter(name: &str) -> bool {
+    INTERPRETERS
+        .iter()
+        .any(|(_, interpreter)| *interpreter == name)
+}
+
 /// Whether a command's program is a file in the skill's folder, and not a name or a system path.
 pub fn is_in_folder(program: &str) -> bool {
     program.contains('/') && !program.starts_with('/')

@@ -3,13 +3,15 @@
 use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::io;
-use std::iter::zip;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Component, Path, PathBuf};
 
 use sandbox_runner::{Access, Node, Owner, PROGRAM_UID, View};
 
+pub use super::reserved::{FOLDER, OUT, rebase, rebase_list};
+use super::reserved::{RELOCATED, check_not_reserved};
+use super::workspace::Mount;
 use crate::base::folders;
 use crate::exec::files::paths::{IN, resolve};
 use crate::exec::host::Host;
@@ -18,32 +20,16 @@ use crate::policy::packages;
 use crate::policy::path::GrantedPath;
 use crate::result::{Code, Failure};
 
-pub const FOLDER: &str = "/skill";
-pub const OUT: &str = "/out";
 /// The working folder of a skill with `output.cwd`.
 pub const CWD: &str = "/run/skill/cwd";
 pub const STATE: &str = "/run/skill/state";
 pub const CONTEXT: &str = "/run/skill/context.json";
 pub const METADATA: &str = "/run/skill/metadata.json";
 
-/// A granted path may neither be inside one of these nor contain one.
-const RESERVED: [&str; 8] = [
-    FOLDER,
-    OUT,
-    IN,
-    packages::MOUNT,
-    "/run/skill",
-    "/proc",
-    "/dev",
-    RELOCATED,
-];
 /// Private folders that a grant may cover. Each has its usual path, and the path that is used instead in that case.
 const HOME: (&str, &str) = ("/home/skill", "/run/skill/home");
 const TMP: (&str, &str) = ("/tmp", "/run/skill/tmp");
 const VAR_TMP: &str = "/var/tmp";
-/// Landlock would let a read-only grant inside a private folder inherit the right to write, and with
-/// it the grant's FIFOs. So such a grant is mounted under here, and a symlink leads to it.
-const RELOCATED: &str = "/host";
 
 /// How many entries of the skill's folder are mirrored in its writable working folder, at most.
 const MAX_MIRRORED: usize = 500;
@@ -54,6 +40,9 @@ pub struct Layout {
     pub view: View,
     pub home: &'static str,
     pub tmp: &'static str,
+    /// The workspace is not in `view`, as it has to go over whatever the other grants withhold there.
+    pub workspace: Option<Mount>,
+    workspace_at: Option<PathBuf>,
     /// The supervisor's own folders, which are covered wherever a mount would expose them.
     hidden_folders: Vec<PathBuf>,
     /// The canonical paths of the files that hold the operator's secrets.
@@ -63,14 +52,30 @@ pub struct Layout {
 impl Layout {
     /// `folder` is the skill's folder. `sandbox run` has none.
     pub fn new(granted: &Granted, folder: Option<&Path>, host: &Host) -> Result<Self, Failure> {
+        Self::with_workspace(granted, folder, host, None)
+    }
+
+    pub fn with_workspace(
+        granted: &Granted,
+        folder: Option<&Path>,
+        host: &Host,
+        workspace: Option<Mount>,
+    ) -> Result<Self, Failure> {
         let secret_files = host.config()?.secrets.files().map(resolve).collect();
-        let layout = Self::build(granted, folder, host.private_folders(), secret_files);
+        let layout = Self::build(
+            granted,
+            folder,
+            workspace,
+            host.private_folders(),
+            secret_files,
+        );
         layout.map_err(|message| Code::INVALID_CONFIG.because(message))
     }
 
     fn build(
         granted: &Granted,
         folder: Option<&Path>,
+        workspace: Option<Mount>,
         hidden_folders: Vec<PathBuf>,
         secret_files: Vec<PathBuf>,
     ) -> Result<Self, String> {
@@ -80,6 +85,14 @@ impl Layout {
             paths.extend(packages.paths_outside(&granted.system));
         }
         paths.retain(|grant| !denied.contains(&grant.canonical));
+        let mut in_workspace = Vec::new();
+        if let Some(mount) = &workspace {
+            paths = mount.other_grants(&paths);
+            let is_inside =
+                |grant: &mut GrantedPath| grant.canonical.starts_with(&mount.workspace.canonical);
+            in_workspace.extend(paths.extract_if(.., is_inside));
+            paths.push(mount.workspace.clone());
+        }
         let grants = distinct(&paths)?;
         let covered = |path: &str| {
             grants
@@ -91,6 +104,8 @@ impl Layout {
             view: View::default(),
             home: choose(HOME),
             tmp: choose(TMP),
+            workspace,
+            workspace_at: None,
             hidden_folders,
             secret_files,
         };
@@ -136,6 +151,15 @@ impl Layout {
             );
         }
         layout.add_grants(&grants, &paths, &private);
+        // Without namespaces a program needs these at their own paths, as a runtime's scripts name those.
+        for grant in distinct(&in_workspace)? {
+            layout.bind(
+                relocated(&grant.canonical),
+                &grant.canonical,
+                Access::Read,
+                Owner::Operator,
+            );
+        }
         layout.hide_secrets()?;
         Ok(layout)
     }
@@ -183,6 +207,16 @@ impl Layout {
             }
         }
         Ok(())
+    }
+
+    /// The bind of the workspace's copy, and its path in the view.
+    pub fn workspace_bind(&self) -> Option<(PathBuf, Node)> {
+        let bind = Node::Bind {
+            source: self.workspace.as_ref()?.copy.clone().into(),
+            access: Access::Write,
+            owner: Owner::Operator,
+        };
+        Some((self.workspace_at.clone()?, bind))
     }
 
     /// The view with host files added under `/in`. `files` has the name under `/in` and the canonical path of each.
@@ -318,11 +352,15 @@ impl Layout {
         {
             let mut mount_point = canonical.clone();
             if must_relocate(canonical) {
-                mount_point =
-                    Path::new(RELOCATED).join(canonical.strip_prefix("/").unwrap_or(canonical));
+                mount_point = relocated(canonical);
                 links.push((canonical, mount_point.clone()));
             }
-            self.bind(mount_point, canonical, *access, Owner::Operator);
+            match &self.workspace {
+                Some(mount) if mount.workspace.canonical == *canonical => {
+                    self.workspace_at = Some(mount_point)
+                }
+                _ => self.bind(mount_point, canonical, *access, Owner::Operator),
+            }
         }
         // A path that was named through a symlink works under that name too.
         let renamed = all.iter().filter(|grant| grant.named != grant.canonical);
@@ -386,6 +424,10 @@ impl Layout {
     }
 }
 
+fn relocated(path: &Path) -> PathBuf {
+    Path::new(RELOCATED).join(path.strip_prefix("/").unwrap_or(path))
+}
+
 /// Checks each granted path, and drops those that lie inside another with at least the same access.
 fn distinct(paths: &[GrantedPath]) -> Result<Vec<&GrantedPath>, String> {
     let mut sorted: Vec<_> = paths.iter().collect();
@@ -412,22 +454,6 @@ fn distinct(paths: &[GrantedPath]) -> Result<Vec<&GrantedPath>, String> {
     Ok(kept)
 }
 
-/// Refuses a path that overlaps one of [`RESERVED`].
-fn check_not_reserved(path: &Path) -> Result<(), String> {
-    let shown = path.display();
-    let overlaps =
-        |reserved: &&str| zip(path, Path::new(reserved)).all(|(left, right)| left == right);
-    match RESERVED.into_iter().find(overlaps) {
-        None => Ok(()),
-        Some(reserved) if path.starts_with(reserved) => Err(format!(
-            "cannot grant {shown}: the sandbox has its own {reserved}"
-        )),
-        Some(_) => Err(format!(
-            "cannot grant all of {shown}; name the folders in it that are needed"
-        )),
-    }
-}
-
 /// `patterns`, with each final `*` replaced by the names that it stands for.
 fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
     let mut paths = Vec::new();
@@ -450,26 +476,4 @@ fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
         paths.extend(matching.map(|name| parent.join(name)));
     }
     paths
-}
-
-/// Like [`rebase`], for a variable's value, which may be a list of paths such as `PYTHONPATH`.
-pub fn rebase_list(root: &str, value: &str) -> String {
-    let parts = value.split(':').map(|part| rebase(root, part));
-    Vec::from_iter(parts).join(":")
-}
-
-/// Rewrites `word` for a sandbox whose private folders are under `root`. `/in`, `/out` and `/skill` can be named at
-/// every isolation level, so `root` is put before one of them at the start of the word or after its first `=`.
-pub fn rebase(root: &str, word: &str) -> String {
-    let needs_root = |path: &str| {
-        !path.starts_with(root)
-            && [IN, OUT, FOLDER]
-                .iter()
-                .any(|folder| Path::new(path).starts_with(folder))
-    };
-    match word.split_once('=') {
-        _ if needs_root(word) => [root, word].concat(),
-        Some((option, path)) if needs_root(path) => format!("{option}={root}{path}"),
-        _ => word.into(),
-    }
 }

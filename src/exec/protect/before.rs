@@ -4,7 +4,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::git;
 use super::marks::Marks;
 use super::overlap::{Baseline, Other, Published};
 use super::search::Search;
@@ -13,6 +12,7 @@ use crate::base::clock;
 use crate::base::units::Unit;
 use crate::manifest::grant::GrantKind;
 use crate::result::{Code, Failure};
+use crate::workspace::git;
 
 /// How often a snapshot is tried, if the files change while it is taken.
 const MAX_TRIES: usize = 5;

@@ -3,7 +3,6 @@
 //! afterwards, and taken back (`take_back`).
 
 mod before;
-pub mod git;
 mod marks;
 mod no_follow;
 mod overlap;

@@ -11,12 +11,13 @@ use std::sync::{Arc, Mutex};
 
 use sandbox_runner::SCRATCH_PREFIX;
 
-use super::{git, no_follow};
+use super::no_follow;
 use crate::base::clock;
 use crate::base::sync::lock;
 use crate::exec::files::paths::resolve;
 use crate::policy::path::GrantedPath;
 use crate::policy::protected::Protected;
+use crate::workspace::git;
 
 /// How many levels of folders below a granted folder are searched.
 const LEVELS: i8 = 3;
@@ -128,6 +129,10 @@ impl Search {
 
     pub fn forget_listings(&self) {
         *lock(&self.listings) = HashMap::new();
+    }
+
+    pub fn find_in_grants(&self) -> io::Result<Found> {
+        self.find_through_links(&Vec::from_iter(self.grants.iter().map(Place::of)))
     }
 
     /// Searches `roots`. A protected symlink counts as frozen, and what it leads to is not looked at.

@@ -15,12 +15,13 @@ use uuid::Uuid;
 
 use super::before::{Before, is_exempt};
 use super::marks::Marks;
+use super::no_follow;
 use super::overlap::Published;
 use super::search::{Found, Search};
 use super::snapshot::{Content, Entry};
-use super::{git, no_follow};
 use crate::base::{folders, text};
 use crate::result::Failure;
+use crate::workspace::git;
 
 /// The folder in the state folder that keeps what was moved aside.
 const KEPT_FOLDER: &str = "taken-back";

@@ -1,0 +1,165 @@
+//! Compares steps with the workspace as it is now, and finds those that somebody else's changes are in the way of.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::Path;
+
+use super::change_set::{ChangeSet, have_same_bytes};
+use super::git_index;
+use super::step::{State, Step};
+use super::tree::{Stamp, Tree, at, parent_of};
+
+/// A step that can be taken.
+pub struct Planned {
+    pub step: Step,
+    /// What is at its path now.
+    pub found: Option<Stamp>,
+}
+
+/// A step that has nothing left to do is in neither list.
+#[derive(Default)]
+pub struct Plan {
+    pub steps: Vec<Planned>,
+    pub conflicts: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Change,
+    /// The steps take back a transaction that stopped anywhere, even between removing a file and making its folder.
+    RollBack,
+}
+
+impl Plan {
+    pub fn new(
+        workspace: &Tree,
+        set: &ChangeSet,
+        steps: Vec<Step>,
+        purpose: Purpose,
+    ) -> io::Result<Self> {
+        let mut plan = Self::default();
+        let mut present = Vec::new();
+        // Whether each path of a step so far will be a folder.
+        let mut will_be_folder = HashMap::new();
+        for mut step in steps {
+            let path = step.path.clone();
+            let found = workspace.stamp(&path).map_err(at(&path))?;
+            // An earlier try may have made the folder, and been killed before it set the mode and the owner.
+            if purpose == Purpose::RollBack
+                && step.after.is_folder()
+                && found.is_some_and(|found| found.is_folder())
+            {
+                step.before = step.after.clone();
+            }
+            let is = |state| is_in_state(workspace, set, &path, found.as_ref(), state);
+            let is_ready = is(&step.before);
+            // Two calls may both add a folder, or delete a file. If both made the same edit, one may be a lost update.
+            let is_done =
+                !is_ready && (step.before.is_absent() || step.after.is_absent()) && is(&step.after);
+            let is_halfway =
+                purpose == Purpose::RollBack && found.is_none() && step.removes() && !is_done;
+            if is_halfway {
+                step.before = State::Absent;
+            }
+            let has_folder = step.after.is_absent()
+                || match will_be_folder.get(parent_of(&path)) {
+                    Some(known) => *known,
+                    None => workspace
+                        .stamp(parent_of(&path))?
+                        .is_some_and(|stamp| stamp.is_folder()),
+                };
+            let is_locked = purpose == Purpose::Change && is_locked_by_git(workspace, &path);
+            if is_done {
+                present.extend(found.map(|found| (path, found.inode)));
+            } else if (is_ready || is_halfway) && has_folder && !is_locked {
+                will_be_folder.insert(path, step.after.is_folder());
+                plan.steps.push(Planned { step, found });
+            } else {
+                plan.conflicts.push(path);
+            }
+        }
+        // Where case is ignored, what seems to be there already may be a file that another step removes.
+        let changing: HashSet<_> = plan
+            .steps
+            .iter()
+            .filter_map(|planned| Some(planned.found?.inode))
+            .collect();
+        let aliases = present
+            .into_iter()
+            .filter(|(_, inode)| changing.contains(inode));
+        plan.conflicts.extend(aliases.map(|(path, _)| path));
+        plan.keep_folders_in_use(workspace)?;
+        Ok(plan)
+    }
+
+    /// A folder in which somebody else has put something stays. That is a conflict only if a file is to replace it.
+    fn keep_folders_in_use(&mut self, workspace: &Tree) -> io::Result<()> {
+        let mut removed = HashSet::new();
+        let mut steps = Vec::new();
+        while let Some(planned) = self.steps.pop() {
+            let step = &planned.step;
+            if step.removes() && step.before.is_folder() {
+                let names = workspace.list(&step.path).map_err(at(&step.path))?;
+                if !names
+                    .iter()
+                    .all(|name| removed.contains(Path::new(&step.path).join(name).as_os_str()))
+                {
+                    if !step.after.is_absent() {
+                        self.conflicts.push(planned.step.path);
+                    }
+                    continue;
+                }
+            }
+            if step.after.is_absent() {
+                removed.insert(step.path.clone());
+            }
+            steps.push(planned);
+        }
+        steps.reverse();
+        self.steps = steps;
+        Ok(())
+    }
+}
+
+/// Whether the user's git is about to replace `path`.
+fn is_locked_by_git(workspace: &Tree, path: &OsStr) -> bool {
+    let is_in_git_folder = git_index::git_folder(parent_of(path)).is_some();
+    is_in_git_folder
+        && matches!(
+            workspace.stamp(Path::new(path).with_added_extension("lock").as_os_str()),
+            Ok(Some(_))
+        )
+}
+
+/// What cannot be read is in no state.
+fn is_in_state(
+    workspace: &Tree,
+    set: &ChangeSet,
+    path: &OsStr,
+    found: Option<&Stamp>,
+    state: &State,
+) -> bool {
+    let Some(found) = found else {
+        return state.is_absent();
+    };
+    match state {
+        State::Absent | State::Lost => false,
+        State::Folder { .. } => found.is_folder(),
+        State::Link(target) => workspace.read_link(path).is_ok_and(|now| now == *target),
+        State::File(content) if content.source == Some(*found) => true,
+        State::File(content) => {
+            let compare = || -> io::Result<bool> {
+                if git_index::is_index(path)
+                    && let Some(staged) = git_index::staged(set.reader(content)?)
+                {
+                    return Ok(git_index::staged(workspace.file(path)?) == Some(staged));
+                }
+                Ok(found.size == content.length
+                    && found.permissions() == content.mode & 0o777
+                    && have_same_bytes(workspace.file(path)?, set.reader(content)?)?)
+            };
+            found.is_file() && compare().unwrap_or(false)
+        }
+    }
+}

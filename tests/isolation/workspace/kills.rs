@@ -1,0 +1,123 @@
+//! The command is killed between two of its system calls, by a tracer of the test's own.
+
+use std::process::Command;
+
+use super::{EDITS, FILES, call, id, in_project, project, tree};
+use crate::support::{BINARY, Fixture, assert_holds, has, host, needs};
+
+/// `None` in a virtual machine, which has no compiler.
+fn traced_project() -> Option<Fixture> {
+    if has("vm") {
+        return None;
+    }
+    let skill = project(FILES);
+    skill.write("kill_at.c", include_str!("kill_at.c"));
+    host(&skill.path(""), "cc -o kill_at kill_at.c");
+    Some(skill)
+}
+
+/// Whether the command got as far as its `point`th change to a file, and was killed there.
+fn kill_at(skill: &Fixture, point: u64, words: &[&str]) -> bool {
+    let mut command = Command::new(skill.path("kill_at"));
+    command.arg(point.to_string()).arg(BINARY).args(words);
+    let output = command
+        .env("SANDBOX_HOME", skill.path("home"))
+        .current_dir(skill.path(""))
+        .output()
+        .unwrap();
+    assert!(matches!(output.status.code(), Some(0 | 99)), "{output:?}");
+    !output.status.success()
+}
+
+/// The next of a seeded series of numbers from 1 to `most`.
+fn next(seed: &mut u64, most: u64) -> u64 {
+    *seed = seed
+        .wrapping_mul(6364136223846793005)
+        .wrapping_add(1442695040888963407);
+    (*seed >> 33) % most + 1
+}
+
+#[test]
+fn a_kill_at_any_point_of_an_apply_or_an_undo_never_leaves_it_half_done() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = traced_project() else {
+        return;
+    };
+    let before = tree(&skill);
+    let reply = call(&skill, EDITS, &[]);
+    let after = tree(&skill);
+    let mut seed = 16;
+    for (command, opposite, from, to) in [
+        ("undo", "apply", &after, &before),
+        ("apply", "undo", &before, &after),
+    ] {
+        let mut half_done = 0;
+        let mut point = 1;
+        while kill_at(&skill, point, &[command, id(&reply)]) {
+            half_done += usize::from(![from, to].contains(&&tree(&skill)));
+            // The command that rolls it back is killed too.
+            kill_at(&skill, next(&mut seed, 60), &["diff"]);
+            let is_applied = skill
+                .says(&["diff", "--json"], 0)
+                .contains(r#""applied":true"#);
+            assert_eq!(
+                tree(&skill),
+                if is_applied { &*after } else { &*before },
+                "{command} at {point}"
+            );
+            if is_applied == (command == "apply") {
+                skill.says(&[opposite, id(&reply)], 0);
+            }
+            point += 1;
+        }
+        assert_eq!(tree(&skill), *to);
+        assert!(half_done > 20, "{half_done} of {point}");
+    }
+}
+
+#[test]
+fn a_call_that_is_killed_at_a_seeded_point_is_applied_whole_or_not_at_all() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = traced_project() else {
+        return;
+    };
+    let script = format!("{EDITS}; for n in $(seq 40); do echo >made/$n; done");
+    let run = ["run", "--workspace", "p", "--", "sh", "-c", &script];
+    let before = tree(&skill);
+    skill.says(&run, 0);
+    let after = tree(&skill);
+    let mut seed = 16;
+    let mut half_done = 0;
+    for _ in 0..16 {
+        if tree(&skill) == after {
+            skill.says(&["undo"], 0);
+        }
+        kill_at(&skill, next(&mut seed, 260), &run);
+        half_done += usize::from(![&before, &after].contains(&&tree(&skill)));
+        let seen = call(&skill, "ls | wc -l", &[]);
+        assert!([&before, &after].contains(&&tree(&skill)));
+        assert_eq!(seen.text(), in_project(&skill, "ls | wc -l"));
+    }
+    assert!(half_done > 3, "{half_done}");
+}
+
+#[test]
+fn rolling_back_keeps_what_the_user_wrote_after_the_kill() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = traced_project() else {
+        return;
+    };
+    call(&skill, "echo skill | tee edit gone mode", &["--dry-run"]).payload();
+    let mut point = 1;
+    while in_project(&skill, "cat gone") != "skill\n" {
+        skill.says(&["diff"], 0);
+        assert!(kill_at(&skill, point, &["apply"]));
+        point += 1;
+    }
+    in_project(&skill, "echo user >edit");
+    assert_holds(skill.says(&["list"], 0), &["was rolled back"]);
+    assert_eq!(
+        in_project(&skill, "cat edit gone mode"),
+        "user\ngone\nmode\n"
+    );
+}
