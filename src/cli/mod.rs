@@ -6,6 +6,7 @@ mod callee;
 mod catalog;
 mod check;
 mod client;
+mod connect;
 mod doctor;
 mod eval;
 mod exec;
@@ -85,6 +86,8 @@ enum Command {
     Serve(serve::Serve),
     /// Serve skills as MCP tools, over stdin and stdout
     Mcp(serve::Mcp),
+    /// Add `sandbox mcp` to an agent's settings for this project
+    Connect(connect::Connect),
     /// Run the jobs that servers have taken
     #[cfg(feature = "redis")]
     Worker(serve::Worker),
@@ -236,6 +239,7 @@ impl Command {
             Self::Rollback(rollback) => rollback.main().map(|()| 0),
             Self::Deprecate(deprecate) => deprecate.main().map(|()| 0),
             Self::Remove(remove) => remove.main().map(|()| 0),
+            Self::Connect(connect) => connect.main().map(|()| 0),
             Self::Client(client) => client.main().map(|()| 0),
             Self::Secret(secret) => secret.main().map(|()| 0),
             Self::Token(token) => token.main().map(|()| 0),

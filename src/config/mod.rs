@@ -2,6 +2,7 @@
 
 pub mod client_edits;
 pub mod clients;
+pub mod connect;
 pub mod edit;
 pub mod home;
 pub mod retention;

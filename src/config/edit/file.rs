@@ -13,8 +13,7 @@ use crate::base::text;
 pub struct SettingsFile {
     /// The file, as the user would name it.
     pub name: String,
-    /// Where it is, or will be, with each symlink followed.
-    pub target: PathBuf,
+    target: PathBuf,
     /// Empty if there is no file yet.
     pub text: String,
     /// The encoding that its byte-order mark names.
@@ -23,11 +22,16 @@ pub struct SettingsFile {
 }
 
 impl SettingsFile {
+    /// Where the file at `path` is, or will be, with each symlink followed.
+    pub fn target_of(path: &Path) -> Result<PathBuf, String> {
+        follow_links(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+    }
+
     /// Reads the file at the absolute `path`. It need not exist, and nor need its folder.
     pub fn read(path: &Path) -> Result<Self, String> {
         let name = path.display().to_string();
         let cannot_read = |error| format!("cannot read {name}: {error}");
-        let target = follow_links(path).map_err(cannot_read)?;
+        let target = Self::target_of(path)?;
         let metadata = match fs::metadata(&target) {
             Ok(metadata) => Some(metadata),
             Err(error) if error.kind() == ErrorKind::NotFound => None,
