@@ -18,6 +18,7 @@ use crate::manifest::command::Word;
 use crate::manifest::template::{Field, Template};
 use crate::policy::Grants;
 use crate::policy::granted::Granted;
+use crate::registry::card::Card;
 use crate::result::{Code, Failure};
 use crate::schema::Shape;
 
@@ -61,6 +62,7 @@ pub fn check(
             let shape = Shape::of(schema.as_ref());
             checker.check_field_names(&shape);
             checker.check_field_uses(&shape);
+            checker.check_as_tool(&shape);
         }
         Err(failure) => checker.findings.mistakes.push(failure),
     }
@@ -186,6 +188,27 @@ impl Checker<'_> {
             if root.names().contains(name) && !root.provides(name) {
                 self.warn(format!("a template needs {name:?}, which the schema leaves optional: require it, give it a default, or use `when`"));
             }
+        }
+    }
+
+    /// Warns of what a model cannot be shown or cannot send, when the skill is a tool.
+    fn check_as_tool(&mut self, root: &Shape) {
+        let card = Card::of_source(self.source, None);
+        let listed = card.listed_input();
+        if !listed.refused_names.is_empty() {
+            let names = format!("{:?}", listed.refused_names);
+            self.warn(format!(
+                "a tool cannot list the fields {}, so a model only reads of them in its description; \
+                name a field with up to 64 letters, digits, _, . and -",
+                text::shorten(&names, 200)
+            ));
+        }
+        if listed.is_cut {
+            self.warn("the input's schema is too large or too deep for a tool, so a model is shown only a part".into());
+        }
+        let types = root.types();
+        if !card.is_wrapped() && !types.is_empty() && !types.contains("object") {
+            self.warn("a tool's arguments are an object, which the input's schema refuses; give the schema a `type` at its top".into());
         }
     }
 

@@ -1,17 +1,22 @@
 //! `sandbox search` and `sandbox catalog`.
 
+use std::path::PathBuf;
+
 use clap::Args;
 
 use super::output::{eprint_line, print, warn};
 use super::table::{self, or_dash};
 use super::target::TokenFlag;
 use crate::base::{progress, text};
+use crate::manifest::folder::find_manifests;
 use crate::result::Failure;
-use crate::search::Searcher;
 use crate::search::catalog::{self, Format};
+use crate::search::{Searcher, folders};
+use crate::serve::manifests_under;
 
 const EXAMPLES: &str = r#"Examples:
   sandbox search "will it rain in Oslo"
+  sandbox search "will it rain in Oslo" --folder ./skills
   sandbox search --setup                 Rank by meaning too, with all-MiniLM-L6-v2
   sandbox search --setup sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"#;
 
@@ -21,6 +26,9 @@ pub struct Search {
     /// What is wanted, in any words
     #[arg(required_unless_present = "setup")]
     query: Vec<String>,
+    /// Search this skill's folder, or folder of skills, too; may be repeated
+    #[arg(long, value_name = "DIR", conflicts_with = "setup")]
+    folder: Vec<PathBuf>,
     /// How many hits [default: 5 if the best is a sure match, else 8]
     #[arg(long, value_name = "N")]
     top: Option<usize>,
@@ -36,9 +44,12 @@ pub struct Search {
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  sandbox catalog > SKILLS.md\n  sandbox catalog --format anthropic > tools.json"
+    after_help = "Examples:\n  sandbox catalog > SKILLS.md\n  sandbox catalog ./skills --format anthropic > tools.json"
 )]
 pub struct Catalog {
+    /// Skills to describe beside the published ones: each a skill's folder, or a folder of those
+    #[arg(value_name = "DIR")]
+    folders: Vec<PathBuf>,
     #[arg(long, value_enum, default_value = "markdown")]
     format: Format,
     /// The same as --format json
@@ -52,6 +63,18 @@ pub fn searcher() -> Searcher {
     Searcher::new(progress::count("Embedding skills", 0))
 }
 
+/// The manifests that a server of `folders` would load. A folder with none is an error.
+fn manifests(folders: &[PathBuf]) -> Result<Vec<PathBuf>, Failure> {
+    let mut all = Vec::new();
+    for folder in folders {
+        match manifests_under(folder) {
+            none if none.is_empty() => all.extend(find_manifests(folder)?),
+            found => all.extend(found),
+        }
+    }
+    Ok(all)
+}
+
 impl Search {
     pub fn main(self) -> Result<(), Failure> {
         if let Some(source) = &self.setup {
@@ -63,10 +86,13 @@ impl Search {
             ));
             return Ok(());
         }
+        let manifests = manifests(&self.folder)?;
+        let mut warnings = Vec::new();
         let found = self.token.with_session(|session| {
+            folders::offer(session, &manifests, &mut warnings);
             searcher().search(session, 0, &self.query.join(" "), self.top)
         })?;
-        if let Some(warning) = &found.warning {
+        for warning in warnings.iter().chain(&found.warning) {
             warn(warning);
         }
         let short = |words: &Option<String>| {
@@ -101,10 +127,11 @@ impl Search {
 impl Catalog {
     pub fn main(self) -> Result<(), Failure> {
         let format = if self.json { Format::Json } else { self.format };
+        let manifests = manifests(&self.folders)?;
         let mut warnings = Vec::new();
         let written = self
             .token
-            .with_session(|session| catalog::write(session, format, &mut warnings))?;
+            .with_session(|session| catalog::write(session, &manifests, format, &mut warnings))?;
         for warning in &warnings {
             warn(warning);
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use url::Url;
 
+use super::clients::WebUrl;
 use super::secrets::WithSecrets;
 use crate::base::units::{Rate, size, time};
 
@@ -65,6 +66,11 @@ pub struct Jwt {
     /// The JWT claim that lists a caller's permissions.
     #[serde(default = "scope")]
     pub claim: String,
+    /// The scopes that a client is told to ask the issuer for.
+    #[serde(default)]
+    pub scopes: Vec<String>,
+    /// Where clients reach this server, if a proxy changes the `Host` of their requests.
+    pub public_url: Option<WebUrl>,
 }
 
 fn scope() -> String {

@@ -15,7 +15,7 @@ use crate::result::{CallResult, Code, Failure};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Dispatch {
-    /// An id, alone or with @1.3.0, @1, @stable, @canary or @latest.
+    /// An id, alone or with @1.3.0, @1, @stable, @canary or @latest. A server also takes a tool's name from the catalog.
     skill_id: String,
     /// The skill's input. The default is {}.
     #[serde(default, deserialize_with = "present")]

@@ -9,6 +9,7 @@ mod defaults;
 mod equality;
 mod graph;
 mod instance;
+pub mod listed;
 mod pattern;
 mod problems;
 mod shape;

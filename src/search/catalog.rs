@@ -1,15 +1,20 @@
 //! Writes the catalog of skills: for people, for a prompt, or as tool definitions. The skills wrote its text, so that
 //! text must not be able to inject Markdown headings or links.
 
+use std::path::PathBuf;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::folders;
 use crate::admin::AdminSession;
 use crate::admin::catalog::Listing;
+use crate::base::id::SkillName;
 use crate::base::{json, text};
 use crate::registry::card::Card;
 use crate::registry::tool;
-use crate::result::Failure;
+use crate::result::{Code, Failure};
+use crate::store::Added;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -34,15 +39,21 @@ struct Page {
     card: Card,
 }
 
-/// The catalog of the skills that the caller may call. A skill whose files cannot be read is left out, with a
-/// warning.
+/// The catalog of the skills that the caller may call, with those of the `manifests`. A skill whose files cannot be read
+/// is left out, with a warning.
 pub fn write(
     session: &AdminSession,
+    manifests: &[PathBuf],
     format: Format,
     warnings: &mut Vec<String>,
 ) -> Result<String, Failure> {
-    let pages = session.list(false)?.into_iter().filter_map(|listing| {
-        let card = session.card(&listing).map_err(|failure| {
+    let mut folder_cards = folders::offer(session, manifests, warnings);
+    let pages = callable(session)?.into_iter().filter_map(|listing| {
+        let card = match folder_cards.remove(&listing.skill_id) {
+            Some(card) if listing.release().is_none() => Ok(card),
+            _ => session.card(&listing),
+        };
+        let card = card.map_err(|failure| {
             warnings.push(format!(
                 "{} is left out: {}",
                 listing.skill_id, failure.message
@@ -63,29 +74,54 @@ pub fn write(
     })
 }
 
+/// Each skill that the caller may call, and after an added one its scripts.
+fn callable(session: &AdminSession) -> Result<Vec<Listing>, Failure> {
+    let mut all = Vec::new();
+    for listing in session.list(false)? {
+        let scripts = session.scripts(&listing)?;
+        all.push(listing);
+        all.extend(scripts);
+    }
+    Ok(all)
+}
+
+/// The id of the skill whose tool is called `name`. If there is none it is `name`, which the pipeline will refuse.
+pub fn id_of_tool(session: &AdminSession, name: &str) -> Result<String, Failure> {
+    if let Some(id) = tool::plain_id(name) {
+        return Ok(id);
+    }
+    let listings = session.list(false)?;
+    let mut ids = listings.iter().flat_map(|listing| {
+        let scripts = listing.added().into_iter().flat_map(Added::script_ids);
+        scripts.chain([listing.skill_id.clone()])
+    });
+    let id = ids.find(|id| tool::has_hash_of(name, id));
+    Ok(id.unwrap_or_else(|| name.into()))
+}
+
+/// `name`, unless it is no skill's id and is a tool's name. An id may have `__` in it too, and then it comes first.
+pub fn skill_name(session: &AdminSession, name: &str) -> Result<String, Failure> {
+    let is_known = |name: &str| {
+        SkillName::try_from(name.to_owned()).is_ok_and(|name| {
+            !session
+                .find(&name)
+                .is_err_and(|failure| failure.is(Code::SKILL_NOT_FOUND))
+        })
+    };
+    if !tool::differs_from_id(name) || is_known(name) {
+        return Ok(name.into());
+    }
+    let id = id_of_tool(session, name)?;
+    Ok(if is_known(&id) { id } else { name.into() })
+}
+
 impl Page {
     fn tool(&self, schema_key: &str) -> Value {
-        let id = &self.listing.skill_id;
-        let mut schema = tool::brief(self.card.tool_schema());
-        let mut description = self
+        let listing = &self.listing;
+        let tool = self
             .card
-            .tool_description(id, self.listing.description.as_deref());
-        // Both APIs refuse the whole list if a schema has one of these keywords at its top. Calls are still validated
-        // against them.
-        for key in ["anyOf", "oneOf", "allOf", "enum", "not"] {
-            let rule = schema
-                .as_object_mut()
-                .and_then(|schema| schema.shift_remove(key));
-            if let Some(rule) = rule {
-                description += &format!("\n\nThe arguments must also meet: {}", json!({key: rule}));
-            }
-        }
-        // OpenAI refuses an object schema that has no `properties`.
-        schema["properties"] = schema
-            .get("properties")
-            .cloned()
-            .unwrap_or_else(|| json!({}));
-        json!({"name": tool::name(id), "description": description, schema_key: schema})
+            .tool(&listing.skill_id, listing.description.as_deref());
+        json!({"name": tool.name, "description": tool.description, schema_key: tool.input_schema})
     }
 
     fn for_people(&self) -> String {

@@ -4,6 +4,7 @@ pub mod catalog;
 mod embedder;
 mod entry;
 pub mod eval;
+pub mod folders;
 mod index;
 mod lexical;
 mod searcher;

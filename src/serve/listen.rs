@@ -104,7 +104,7 @@ pub async fn serve(server: Arc<Server>, options: Options) -> Result<(), Failure>
     }
 
     let checks_host = matches!(listener, Listener::Tcp(_));
-    let router = http::router(&server, auth, checks_host, options.tool_mode);
+    let router = http::router(&server, auth, checks_host, scheme, options.tool_mode);
     let connections = accept_until_closing(&server, listener, tls, router).await;
     server.drain().await;
     let _ = timeout(LINGER, connections.wait()).await;

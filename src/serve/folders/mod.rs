@@ -19,7 +19,7 @@ use crate::policy::Grants;
 use crate::registry::reload::{ConfigWatch, ScanTimer, WatchedSkill};
 use crate::registry::{Origin, Skill};
 use crate::result::{Code, Failure};
-use find::{manifests_under, skipped_under};
+pub use find::{manifests_under, skipped_under};
 use flags::{Flags, flag_of};
 
 const MAX_SKILLS: usize = 10_000;

@@ -22,7 +22,7 @@ pub async fn submit(
     body: Body,
 ) -> Response {
     let submitted = async {
-        let (name, request) = parse_call(headers, body).await?;
+        let (name, request) = parse_call(&app.server, &caller, headers, body).await?;
         jobs::submit(&app.server, caller.clone(), name, request).await
     };
     match submitted.await {

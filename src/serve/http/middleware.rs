@@ -10,13 +10,13 @@ use axum::response::{IntoResponse, Response};
 use hyper::Method;
 use hyper::header::{
     CACHE_CONTROL, CONNECTION, CONTENT_SECURITY_POLICY, HOST, HeaderMap, HeaderValue, ORIGIN,
-    X_CONTENT_TYPE_OPTIONS,
+    WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
 use hyper::http::uri::Authority;
 
-use super::body;
 use super::response::{ErrorResponse, result_response};
 use super::state::State;
+use super::{body, sign_in};
 use crate::base::sync::lock;
 use crate::base::units::Rate;
 use crate::pipeline::Authenticated;
@@ -107,11 +107,17 @@ pub async fn authenticate_and_buffer(app: State, request: Request, next: Next) -
         let is_recorded = lock(&app.unauthenticated_records)
             .admit(UNAUTHENTICATED_RECORD_RATE, Instant::now())
             .is_ok();
-        return if is_recorded {
+        let mut response = if is_recorded {
             result_response(&app.server.refuse(caller, failure).await)
         } else {
             ErrorResponse(failure).into_response()
         };
+        if let Some(plain) = response.headers_mut().get_mut(WWW_AUTHENTICATE)
+            && let Some(challenge) = sign_in::challenge(&app, &head.uri, &head.headers)
+        {
+            *plain = challenge;
+        }
+        return response;
     }
     let in_use = match connection.begin_request(&caller.name) {
         Ok(in_use) => in_use,

@@ -20,6 +20,7 @@ mod openapi;
 mod response;
 mod route;
 mod routes;
+mod sign_in;
 mod state;
 
 pub use routes::router;

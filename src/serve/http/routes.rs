@@ -11,7 +11,7 @@ use schemars::SchemaGenerator;
 use super::response::{ErrorResponse, json_response};
 use super::route::{ResponseBody, Route};
 use super::state::AppState;
-use super::{body, catalog, dispatch, events, middleware, monitoring, openapi};
+use super::{body, catalog, dispatch, events, middleware, monitoring, openapi, sign_in};
 use crate::admin::catalog::{Details, Listing};
 use crate::pipeline::dispatch::Dispatch;
 use crate::result::{CallResult, Code};
@@ -187,11 +187,18 @@ fn routes() -> Vec<Route> {
     ]
 }
 
-pub fn router(server: &Arc<Server>, auth: Auth, checks_host: bool, tool_mode: ToolMode) -> Router {
+pub fn router(
+    server: &Arc<Server>,
+    auth: Auth,
+    checks_host: bool,
+    scheme: &'static str,
+    tool_mode: ToolMode,
+) -> Router {
     let app = Arc::new(AppState {
         server: Arc::clone(server),
         auth,
         checks_host,
+        scheme,
         unauthenticated_records: Mutex::default(),
     });
     let mcp = Arc::new(Sessions::new(server, tool_mode, body::MAX_BODY_BYTES));
@@ -200,6 +207,8 @@ pub fn router(server: &Arc<Server>, auth: Auth, checks_host: bool, tool_mode: To
         any(async move |Extension(caller), request| mcp.handle(caller, request).await),
     );
     let mut public = Router::new()
+        .route(sign_in::PATH, get(sign_in::metadata))
+        .route(sign_in::MCP_PATH, get(sign_in::metadata))
         .route(
             "/page.js",
             asset(

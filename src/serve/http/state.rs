@@ -13,6 +13,8 @@ pub struct AppState {
     pub auth: Auth,
     /// Whether `Host` and `Origin` are checked. A browser can be led to a port, but not to a socket file.
     pub checks_host: bool,
+    /// `http` or `https`.
+    pub scheme: &'static str,
     /// Limits how fast unauthenticated requests add to the audit log.
     pub unauthenticated_records: Mutex<RateLimiter>,
 }

@@ -25,6 +25,7 @@ use crate::base::sync::offload_if_large;
 use crate::policy::access::{Caller, Credential};
 use crate::registry::tool;
 use crate::result::Failure;
+use crate::search::catalog::id_of_tool;
 use crate::serve::memory::LISTING_BYTES;
 use crate::workspace::Workspace;
 
@@ -103,11 +104,9 @@ impl Handler {
         if let Some(id) = tool::plain_id(name) {
             return Ok(id);
         }
-        let listings = self.with_session(caller, |_, session| session.list(false));
-        let mut ids = listings.await?.into_iter().map(|listing| listing.skill_id);
-        Ok(ids
-            .find(|id| tool::name(id) == name)
-            .unwrap_or_else(|| name.into()))
+        let name = name.to_owned();
+        self.with_session(caller, move |_, session| id_of_tool(session, &name))
+            .await
     }
 }
 

@@ -100,7 +100,15 @@ fn call_tool() -> Tool {
         CALL,
         "Calls a skill, or one of a skill's scripts, by its id.",
         &["skill_id"],
-        json!({"skill_id": {"type": "string"}, "input": {"description": "JSON that meets the skill's input_schema"}}),
+        json!({
+            "skill_id": {"type": "string"},
+            // A model sends an argument that has no type as a string.
+            "input": {
+                "type": "object",
+                "additionalProperties": true,
+                "description": r#"Meets the skill's input_schema. If that is for no object, send {"input": VALUE}"#,
+            },
+        }),
     )
 }
 

@@ -1,16 +1,15 @@
 //! Converting a skill to an MCP tool.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use axum::body::Bytes;
-use regex::Regex;
 use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 use serde_json::Value;
 
 use super::message::Arguments;
 use crate::admin::catalog::Listing;
 use crate::registry::card::Card;
-use crate::registry::tool::{self, WRAPPED, portable};
+use crate::registry::tool::WRAPPED;
 
 pub fn tool(listing: &Listing, card: &Card) -> Tool {
     // A client may run a read-only tool without asking its user, so the skill cannot just declare itself read-only.
@@ -19,51 +18,16 @@ pub fn tool(listing: &Listing, card: &Card) -> Tool {
         .destructive(!card.read_only)
         .open_world(card.open_world)
         .idempotent(card.idempotent);
-    let mut description = card.tool_description(&listing.skill_id, listing.description.as_deref());
+    let listed = card.tool(&listing.skill_id, listing.description.as_deref());
+    let mut description = listed.description;
     if !card.files.is_empty() {
         description += r#" One that an earlier call made is {"uri"}."#;
     }
-    let mut tool = Tool::new(
-        tool::name(&listing.skill_id),
-        description,
-        object(card.tool_schema()),
-    )
-    .with_annotations(hints);
+    let mut tool =
+        Tool::new(listed.name, description, object(listed.input_schema)).with_annotations(hints);
     tool.title = card.name.clone();
-    tool.output_schema = card
-        .output_schema
-        .clone()
-        .filter(|schema| schema["type"] == "object" && has_portable_patterns(schema))
-        .map(|schema| Arc::new(object(portable(schema))));
+    tool.output_schema = listed.output_schema.map(|schema| Arc::new(object(schema)));
     tool
-}
-
-/// Whether JavaScript can compile every pattern in `schema`. Clients compile a tool's output schema, and our patterns
-/// allow syntax that theirs lack.
-fn has_portable_patterns(schema: &Value) -> bool {
-    static PORTABLE: LazyLock<Regex> = LazyLock::new(|| {
-        let class = r"\[([^\[\]\\]|\\[-dDwWsSnrt^$\\.*+?()\[\]{}|/])+\]";
-        let other = r"\\[dDwWsSbBnrt^$\\.*+?()\[\]{}|/]|\(\?[:=!]|\{\d+(,\d*)?\}|[^\\\[\]{}]";
-        Regex::new(&format!("^({class}|{other})*$")).expect("it is constant")
-    });
-    let is_portable = |pattern: &str| {
-        PORTABLE.is_match(pattern)
-            && pattern
-                .split("(?")
-                .skip(1)
-                .all(|rest| rest.starts_with([':', '=', '!']))
-    };
-    match schema {
-        Value::Array(items) => items.iter().all(has_portable_patterns),
-        Value::Object(keys) => keys.iter().all(|(key, value)| match (key.as_str(), value) {
-            ("pattern", Value::String(pattern)) => is_portable(pattern),
-            ("patternProperties", Value::Object(all)) => {
-                all.keys().all(|pattern| is_portable(pattern)) && has_portable_patterns(value)
-            }
-            _ => has_portable_patterns(value),
-        }),
-        _ => true,
-    }
 }
 
 /// The input of a skill that takes no object. Without that argument the input is all of them, which the pipeline refuses
@@ -96,33 +60,5 @@ pub fn object(value: Value) -> JsonObject {
     match value {
         Value::Object(object) => object,
         _ => JsonObject::new(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn a_schema_is_given_to_clients_only_as_they_can_read_it() {
-        let plain =
-            |pattern| has_portable_patterns(&json!({"properties": {"a": {"pattern": pattern}}}));
-        assert_eq!(
-            [
-                r"^[A-Z\-]{2,3}(?:\.\d+)?$",
-                "(?i)a",
-                r"a\z",
-                "[[:alpha:]]",
-                r"\-"
-            ]
-            .map(plain),
-            [true, false, false, false, false]
-        );
-        assert_eq!(
-            portable(json!({"properties": {"a": true, "b": false}}))["properties"],
-            json!({"a": {}, "b": {"not": {}}})
-        );
     }
 }

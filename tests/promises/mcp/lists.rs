@@ -34,8 +34,8 @@ fn tools_that_fit_in_one_page_are_on_one() {
 #[test]
 fn tools_that_do_not_fit_come_once_each_over_several_pages() {
     let place = Fixture::empty();
-    let ids = Vec::from_iter((10..22).map(|number| format!("s{number}")));
-    let schema = json!({"type": "object", "properties": {"a": {"type": "string", "description": "x".repeat(450_000)}}});
+    let ids = Vec::from_iter((100..450).map(|number| format!("s{number}")));
+    let schema = json!({"type": "object", "properties": {"a": {"type": "string", "description": "x".repeat(15_000)}}});
     for id in &ids {
         place.offer(id, "echo 1", "input.schema = 's.json'");
         place.write(&format!("skills/{id}/s.json"), schema.to_string());
