@@ -6,6 +6,7 @@ mod compatibility;
 mod grant;
 mod inspect;
 mod publish;
+mod run;
 mod session;
 #[cfg(feature = "snapshots")]
 mod snapshots;

@@ -219,3 +219,29 @@ fn a_folder_with_a_key_in_it_is_not_pushed() {
     place.sandbox(&push).output().unwrap();
     assert!(!server.requests().is_empty());
 }
+
+#[test]
+#[ignore = "needs an OCI registry"]
+fn a_pushed_skill_is_added_and_locked_by_its_digest() {
+    let (_service, place, address) = registry();
+    let reference = format!("{address}/team/demo:stable");
+    let push = |answer: &str| {
+        place.set(&["echo", answer], "");
+        place.prints(&["push", "./skill", &reference])
+    };
+    let pinned = push("1");
+    place.says(&["add", &reference], 0);
+    let shown = place.json(&["show", "test.skill"]);
+    assert!(
+        pinned.ends_with(shown["commit"].as_str().unwrap()),
+        "{shown}"
+    );
+    let file = place.write("skills.lock", place.prints(&["lock"]));
+
+    push("2");
+    place.says(&["update", "--yes"], 0);
+    assert_eq!(place.dispatch("test.skill", &[]).payload(), 2);
+    place.says(&["remove", "test.skill", "--all"], 0);
+    place.says(&["sync", &file], 0);
+    assert_eq!(place.dispatch("test.skill", &[]).payload(), 1);
+}

@@ -320,3 +320,30 @@ fn too_much_code_is_refused() {
     }
     assert_holds(skill.says(&["import", "skill"], 2), &["32 MiB"]);
 }
+
+#[test]
+fn what_is_no_program_or_cannot_run_here_is_named() {
+    let skill = folder(&[
+        ("library.py", "#!/usr/bin/env python3\ndef f(): pass"),
+        ("library.js", "#!/usr/bin/env node\nmodule.exports = {}"),
+        ("types.d.ts", "declare const a: number"),
+        ("typed.ts", "#!/usr/bin/env -S npx tsx\nconsole.log(1)"),
+        (
+            "bare.sh",
+            "# Counts.\n# Usage:\ncat <<END\nUsage:\n  bare FILE\nEND",
+        ),
+    ]);
+    skill.write("elsewhere/tool.py", "print(1)");
+    symlink("../elsewhere", skill.path("skill/scripts")).unwrap();
+    assert_holds(
+        skill.says(&["import", "skill"], 0),
+        &[
+            "taken for helpers, with no manifest: library.js, library.py",
+            "\"typed.ts\" is TypeScript, which needs Node 22.18",
+            "\"scripts\" was left out: it leads outside the skill's folder",
+        ],
+    );
+    assert_eq!(import(&skill), ["bare", "typed"]);
+    assert_holds(manifest(&skill, "typed"), &[r#"["node", "typed.ts""#]);
+    assert_holds(manifest(&skill, "bare"), &["Counts.\n\nUsage: bare FILE\n"]);
+}

@@ -1,6 +1,7 @@
 //! The promises that depend on how a skill is confined, each tried through the `sandbox` command. CI runs these at
 //! each isolation level, as root and as an ordinary user. `tests/promises` has the rest.
 
+mod adding;
 mod admission;
 mod agent;
 mod clients;

@@ -226,3 +226,40 @@ fn a_hidden_skill_is_served_as_soon_as_its_id_is_free() {
     fs::remove_dir_all(place.path("skills/first")).unwrap();
     eventually(|| answer(&server, "x") == 2);
 }
+
+#[test]
+fn a_skill_that_is_not_served_and_a_flag_that_reaches_none_are_named_at_the_start() {
+    let place = Fixture::empty();
+    place.offer("plain", "echo 1", "");
+    place.write("skills/downloaded/SKILL.md", "");
+    std::os::unix::fs::symlink("../skill", place.path("skills/linked")).unwrap();
+    let flags = [
+        "skills",
+        "--timeout",
+        "5m",
+        "--memory",
+        "64MiB",
+        "--allow-read",
+        "skill",
+    ];
+    let server = place.serve(&flags);
+    assert_holds(
+        json!(server.logged("skipped")),
+        &["skills/linked", "skills/downloaded", "sandbox add"],
+    );
+    assert_holds(
+        json!(server.logged("granted")),
+        &["--allow-read skill reaches no skill"],
+    );
+    let unused = server.logged("flag_unused");
+    assert_eq!(
+        Vec::from_iter(unused.iter().map(|line| &line["flag"])),
+        ["--timeout 5m"]
+    );
+    drop(server);
+
+    place.offer("slow", "echo 1", "limits.timeout = '2m'");
+    let server = place.serve(&flags);
+    assert!(server.logged("flag_unused").is_empty());
+    assert_holds(json!(server.logged("limit_not_raised")), &["plain"]);
+}

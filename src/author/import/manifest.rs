@@ -25,14 +25,13 @@ pub fn script_manifest(
         .iter()
         .map(|word| Value::from(Template::escape(word)).to_string());
     let env = invocation
-        .env
-        .into_iter()
-        .map(|(name, value)| format!("env.{name} = {}\n", Value::from(value)));
+        .python_path
+        .map(|path| format!("env.PYTHONPATH = {}\n", Value::from(path)));
     format!(
         include_str!("manifest.txt"),
         id = id,
         description = Value::from(description),
         words = words.collect::<Vec<_>>().join(", "),
-        env = env.collect::<String>(),
+        env = env.unwrap_or_default(),
     )
 }

@@ -67,7 +67,7 @@ pub struct Script {
 /// How a script is started.
 pub struct Invocation {
     pub words: Vec<String>,
-    pub env: Vec<(&'static str, String)>,
+    pub python_path: Option<String>,
 }
 
 /// All of a skill's scripts. An entry is a script that is meant to be run, and so gets a manifest.
@@ -188,7 +188,7 @@ impl Scripts {
         else {
             return Invocation {
                 words: [&script.interpreter[..], &file].concat(),
-                env: Vec::new(),
+                python_path: None,
             };
         };
         let module = script
@@ -219,17 +219,11 @@ impl Scripts {
             .iter()
             .map(|folder| top.join(folder).to_string_lossy().into_owned());
         let python_path = folders.collect::<Vec<_>>().join(":");
-        let mut env = Vec::new();
-        // -m puts the working folder on the path by itself. That is right only if it is the skill's folder.
-        if !as_module || python_path != "./" {
-            env.push(("PYTHONPATH", python_path));
-        }
-        if as_module && folder.is_some() {
-            env.push(("PYTHONSAFEPATH", "1".into()));
-        }
+        // -m puts the working folder on the path by itself.
+        let is_implied = as_module && python_path == "./";
         Invocation {
             words: [&script.interpreter[..], &target].concat(),
-            env,
+            python_path: (!is_implied).then_some(python_path),
         }
     }
 

@@ -65,18 +65,29 @@ fn header(code: &str) -> String {
 
 /// The first "Usage: …" in `code`, without the statements that print it. The usage may be on the line after that word.
 fn usage_line(code: &str) -> Option<String> {
-    const QUOTES: [char; 3] = ['"', '\'', '`'];
-    let (word, start) = USAGE_WORDS
+    let mut places = USAGE_WORDS
         .into_iter()
-        .find_map(|word| Some((word, code.find(word)?)))?;
-    let rest = text::shorten(&code[start + word.len()..], 1000).replace("\\n", "\n");
-    let mut lines = rest.lines();
+        .flat_map(|word| code.match_indices(word).take(4));
+    places.find_map(|(start, word)| {
+        let usage = usage_at_start(&code[start + word.len()..])?;
+        Some(format!("{word} {}", text::shorten(&usage, 200)))
+    })
+}
+
+fn usage_at_start(code: &str) -> Option<String> {
+    const QUOTES: [char; 3] = ['"', '\'', '`'];
+    let code = text::shorten(code, 1000).replace("\\n", "\n");
+    let mut lines = code.lines();
     let mut usage = lines.next()?.split(QUOTES).next()?.trim();
     if usage.is_empty() {
-        let next = lines.map(str::trim).find(|line| !line.is_empty())?;
+        let next = lines.find(|line| !line.trim().is_empty())?;
         let is_printed = ["echo", "print", "console."]
             .iter()
-            .any(|word| next.starts_with(word));
+            .any(|word| next.trim_start().starts_with(word));
+        // Any other line that is not indented is code, and not a part of the text.
+        if !is_printed && !next.starts_with([' ', '\t', '#', '/']) {
+            return None;
+        }
         usage = next.split(QUOTES).nth(usize::from(is_printed))?;
     }
     let usage = usage
@@ -84,7 +95,7 @@ fn usage_line(code: &str) -> Option<String> {
         .next()?
         .trim_start_matches(['#', '*', '/'])
         .trim();
-    (!usage.is_empty()).then(|| format!("{word} {}", text::shorten(usage, 200)))
+    (!usage.is_empty()).then(|| usage.into())
 }
 
 #[cfg(test)]

@@ -120,7 +120,12 @@ impl Flags {
                 |skill: &&Skill| skill.definition.manifest().limits.get(limit).is_some();
             let reaches_one =
                 has_added_skill || lower.len() < skills.len() || skills.iter().any(is_asked_for);
-            let flag = flag(limit.key(), &limits.show(limit));
+            let written = self
+                .shared
+                .limit_flags
+                .iter()
+                .find(|(key, _)| key == limit.key());
+            let flag = flag(limit.key(), written.map_or("", |(_, amount)| amount));
             let suggestion = "It sets the limit of an added skill. For a folder's skill it is only the most that the \
                 manifest's [limits] may ask for.";
             if !reaches_one {
