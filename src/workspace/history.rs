@@ -173,7 +173,6 @@ fn last_applied(kept: &Kept, ids: impl Iterator<Item = String>) -> Option<String
 
 impl Workspace {
     /// A file as a call left it, if the call added or modified it and it has at most `max_bytes`. This blocks.
-    #[allow(dead_code, reason = "the MCP front end is about to use it")]
     pub(crate) fn read_changed(
         &self,
         state_folder: &Path,

@@ -1,6 +1,8 @@
 //! `sandbox mcp`, message by message. `peers.rs` has the official clients.
 
+mod added;
 mod advice;
+mod commands;
 mod lists;
 mod messages;
 mod outputs;
@@ -364,6 +366,8 @@ fn a_large_catalogue_can_be_two_tools() {
         session.call("call_skill", json!({"skill_id": "text.echo", "input": [1]}))["content"][0]["text"],
         "[1]"
     );
+    let wrapped = json!({"skill_id": "text.echo", "input": {"input": [1]}});
+    assert_eq!(text(&session.call("call_skill", wrapped)), "[1]");
     let refused = [
         (json!({"skill_id": "sure"}), "CONFIRMATION_REQUIRED"),
         (json!({"skill_id": "sure", "confirm": true}), "BAD_REQUEST"),

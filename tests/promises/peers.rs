@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::support::{self, BINARY, Fixture, assert_holds};
 
 /// The scenarios that apply to a server whose tools are programs. The others want a tool to log, sample,
-/// report progress or ask questions, or want prompts or resources of their own naming.
+/// report progress as numbers or ask questions, or want prompts or resources of their own naming.
 const SCENARIOS: [&str; 13] = [
     "server-initialize",
     "ping",

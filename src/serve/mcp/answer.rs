@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use super::context::Client;
 use super::endpoint::Endpoint;
-use super::files::{Attached, Image};
+use super::files::Attached;
+use super::images::Image;
 use super::kept::Owner;
 use super::tools::{self, object};
 use super::{excerpt, links};
@@ -46,18 +47,14 @@ pub struct Answer {
 
 impl Answer {
     /// This blocks if the call has files, or a stream that must be cut.
-    pub fn write(self) -> CallToolResult {
+    pub fn write(mut self) -> CallToolResult {
         let result = &self.result;
         let mut attached = Attached::default();
         for file in &result.files {
             let kept = &self.endpoint.kept;
             attached.add(file, &result.execution_id, kept, &self.owner, self.client);
         }
-        let images = self.images.iter();
-        let (shown, images): (Vec<_>, Vec<_>) = images
-            .filter_map(|image| Some((&image.path, image.block()?)))
-            .unzip();
-        let mut notes = self.notes(attached.listed, &shown);
+        let mut notes = self.notes(attached.listed);
 
         let payload = self.payload_text();
         let is_cut = payload
@@ -76,7 +73,8 @@ impl Answer {
             }
         };
         let mut content = vec![ContentBlock::text(first)];
-        content.extend(attached.blocks.into_iter().chain(images));
+        content.extend(attached.blocks);
+        content.extend(self.images.drain(..).map(|image| image.block));
         if !notes.is_empty() {
             content.push(ContentBlock::text(json::to_string(&notes)));
         }
@@ -175,7 +173,7 @@ impl Answer {
     }
 
     /// What a model must know of any call, beside its payload or its error.
-    fn notes(&self, mut files: Vec<Value>, images: &[&String]) -> JsonObject {
+    fn notes(&self, mut files: Vec<Value>) -> JsonObject {
         let result = &self.result;
         let more_files = files.len().saturating_sub(MAX_LISTED);
         files.truncate(MAX_LISTED);
@@ -189,7 +187,7 @@ impl Answer {
             "files": files,
             "more_files": (more_files > 0).then_some(more_files),
             "changes": result.changes.as_ref().map(|changes| describe(changes, result)),
-            "images": images,
+            "images": Vec::from_iter(self.images.iter().map(|image| &image.path)),
             "denied": Vec::from_iter(denied),
             "advice": self.advice,
             "warnings": result.warnings,

@@ -29,6 +29,11 @@ pub fn for_file(size: u64) -> usize {
     size as usize * FILE_FACTOR
 }
 
+/// For an image of this size, which is held in base64 and then written.
+pub fn for_media(size: u64) -> usize {
+    size as usize * 3
+}
+
 /// Waits for `bytes`, and holds them as long as the answer is held.
 pub async fn reserve(context: &Context, bytes: usize) {
     let memory = memory(context);

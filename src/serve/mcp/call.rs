@@ -12,11 +12,10 @@ use super::answer::{Answer, STDERR_BYTES, STDOUT_BYTES};
 use super::confirm::{self, Answer as Reply};
 use super::context::{Client, Context, http_header, internal_error, memory, parent_span};
 use super::endpoint::Endpoint;
-use super::files::Image;
 use super::kept::Owner;
 use super::links::{self, Linked};
 use super::message::Arguments;
-use super::{answer_memory, progress, shared_tools, skill_files, tools};
+use super::{answer_memory, images, progress, shared_tools, skill_files, tools};
 use crate::base::sync::{offload, offload_if_large};
 use crate::base::text;
 use crate::exec::{Streams, Transcript};
@@ -25,6 +24,7 @@ use crate::pipeline::{Request, Target};
 use crate::policy::Grants;
 use crate::policy::access::{Caller, Credential};
 use crate::registry::card::Card;
+use crate::registry::tool;
 use crate::result::{CallResult, Code, Failure, Source};
 
 /// By which tool a skill is called, with that call's input.
@@ -50,6 +50,13 @@ impl Call<'_> {
         let input = match via {
             Via::OwnTool(arguments) if card.as_ref().is_some_and(Card::is_wrapped) => {
                 offload_if_large(arguments.0.len(), move || tools::unwrap_input(arguments)).await
+            }
+            Via::CallSkill(input) if card.as_ref().is_some_and(|card| !card.takes_object()) => {
+                let unwrap = move |input: Bytes| match tool::only_argument(&input) {
+                    Some(part) => input.slice_ref(part),
+                    None => input,
+                };
+                offload_if_large(input.len(), move || unwrap(input)).await
             }
             Via::OwnTool(Arguments(input)) | Via::CallSkill(input) | Via::RunCommand(input) => {
                 input
@@ -102,7 +109,7 @@ impl Call<'_> {
         };
         let answer = Answer {
             advice: self.advise(&mut result, &streams).await,
-            images: self.images(&result).await,
+            images: images::written(&self.endpoint.server, &result, self.context).await,
             endpoint: Arc::clone(self.endpoint),
             owner: Owner::of(&self.caller),
             client: Client::of(self.context),
@@ -205,26 +212,12 @@ impl Call<'_> {
         }
     }
 
-    async fn images(&self, result: &CallResult) -> Vec<Image> {
-        match (self.endpoint.server.workspace(), &result.changes) {
-            (Some(workspace), Some(changes)) if Image::named_in(changes).next().is_some() => {
-                let folder = workspace.path().to_owned();
-                let changes = changes.clone();
-                offload(move || Image::written(&folder, &changes)).await
-            }
-            _ => Vec::new(),
-        }
-    }
-
     async fn write(&self, answer: Answer) -> CallToolResult {
         let result = &answer.result;
-        let images = answer.images.iter().map(|image| image.size).sum();
-        let bytes = answer_memory::for_result(result) + answer_memory::for_file(images);
-        answer_memory::reserve(self.context, bytes).await;
+        answer_memory::reserve(self.context, answer_memory::for_result(result)).await;
         let stderr = answer.streams.stderr.len().max(result.stderr.len());
         let is_small = result.error.is_none()
             && result.files.is_empty()
-            && answer.images.is_empty()
             && result_length(result) <= STDOUT_BYTES
             && stderr <= STDERR_BYTES;
         if is_small {

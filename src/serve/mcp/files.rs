@@ -1,29 +1,19 @@
 //! Files as the blocks of a tool's result.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::{ContentBlock, Resource, ResourceContents};
-use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
 use serde_json::{Value, json};
 use url::Url;
 
 use super::context::Client;
 use super::kept::{Kept, Owner};
 use super::links;
-use crate::result::{Change, Changes, OutputFile};
+use crate::result::OutputFile;
 
 /// An image or a sound is sent as such up to this size.
 const MAX_MEDIA_BYTES: usize = 8 << 20;
 /// An agent's model is shown this much of a call's text files. It gets links to the rest.
 const AGENT_TEXT_BYTES: usize = 16 << 10;
-/// How many of the images that a call wrote into the workspace are shown.
-const MAX_IMAGES: usize = 4;
-/// Models' APIs take 5 MB of base64 for an image, and a larger one fails the whole request.
-const MAX_IMAGE_BYTES: u64 = 3_750_000;
-const IMAGE_ENDINGS: [&str; 5] = [".png", ".jpg", ".jpeg", ".gif", ".webp"];
 
 /// A call's output files, as they go into its answer.
 #[derive(Default)]
@@ -90,55 +80,6 @@ impl Attached {
             self.text_bytes += content.len();
         }
         fits
-    }
-}
-
-/// An image that a call has written into the workspace, open and not yet read.
-pub struct Image {
-    pub path: String,
-    pub size: u64,
-    file: File,
-}
-
-impl Image {
-    /// The first few among `changes`. No symlink is followed, as the call chose both the names and the links. This
-    /// blocks.
-    pub fn written(workspace: &Path, changes: &Changes) -> Vec<Self> {
-        let Ok(top) = open(workspace, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else {
-            return Vec::new();
-        };
-        let open = |path: &String| {
-            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-            let beneath = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-            let file = File::from(openat2(&top, path, flags, Mode::empty(), beneath).ok()?);
-            let size = file.metadata().ok().filter(|found| found.is_file())?.len();
-            let path = path.clone();
-            (size <= MAX_IMAGE_BYTES).then_some(Self { path, size, file })
-        };
-        Self::named_in(changes)
-            .filter_map(open)
-            .take(MAX_IMAGES)
-            .collect()
-    }
-
-    /// The paths that a call has written and that end as an image's do.
-    pub fn named_in(changes: &Changes) -> impl Iterator<Item = &String> {
-        let files = changes.files.iter();
-        let written = files.filter(|file| changes.applied && file.change != Change::Deleted);
-        written.map(|file| &file.path).filter(|path| {
-            let path = path.to_ascii_lowercase();
-            IMAGE_ENDINGS.iter().any(|ending| path.ends_with(ending))
-        })
-    }
-
-    /// `None` if it is no image after all. This blocks.
-    pub fn block(&self) -> Option<ContentBlock> {
-        let mut content = Vec::new();
-        (&self.file)
-            .take(self.size)
-            .read_to_end(&mut content)
-            .ok()?;
-        media(&content)
     }
 }
 

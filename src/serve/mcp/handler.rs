@@ -18,16 +18,17 @@ use super::call::{Call, Via, unknown_tool};
 use super::context::{Client, Context, extension, internal_error, memory, parent_span};
 use super::endpoint::{Endpoint, ToolMode};
 use super::message::Arguments;
+use super::pages::{Cursor, Page};
 use super::shared_tools::{self, CALL, READ, RUN, SEARCH};
-use super::{instructions, pages, read_skill, resources, skill_files, skills_extension, tools};
+use super::{instructions, pages, read_skill, resources, skill_files, skills_extension, tool_list};
 use crate::admin::AdminSession;
+use crate::admin::catalog::Listing;
 use crate::base::sync::offload_if_large;
 use crate::policy::access::{Caller, Credential};
 use crate::registry::tool;
 use crate::result::Failure;
 use crate::search::catalog::id_of_tool;
 use crate::serve::memory::LISTING_BYTES;
-use crate::workspace::Workspace;
 
 /// How often the task that sends change notifications checks that its client is still connected.
 const DISCONNECT_POLL_INTERVAL: Duration = Duration::from_secs(30);
@@ -68,6 +69,16 @@ impl Handler {
         let server = &self.endpoint.server;
         let done = server.with_session(caller.clone(), move |session| work(&endpoint, session));
         done.await.map_err(internal_error)
+    }
+
+    async fn page<T: Send + 'static>(
+        &self,
+        params: Option<PaginatedRequestParams>,
+        context: &Context,
+        fill: impl FnOnce(&AdminSession, &[Listing], Cursor) -> Page<T> + Send + 'static,
+    ) -> Result<Page<T>, ErrorData> {
+        let caller = self.caller(context).await?;
+        pages::list(&self.endpoint.server, caller, params, context, fill).await
     }
 
     /// A client can do without them, so a store that cannot be read now does not keep it from connecting.
@@ -145,44 +156,11 @@ impl ServerHandler for Handler {
         params: Option<PaginatedRequestParams>,
         context: Context,
     ) -> Result<ListToolsResult, ErrorData> {
-        let caller = self.caller(&context).await?;
         let client = Client::of(&context);
         let endpoint = Arc::clone(&self.endpoint);
-        let server = &self.endpoint.server;
-        let page = pages::list(
-            server,
-            caller,
-            params,
-            &context,
-            move |session, listings, cursor| {
-                let shared = shared_tools::definitions(&endpoint, &session.caller, listings);
-                let mut page = cursor.page(listings, usize::MAX, |listing| {
-                    let is_reserved =
-                        !shared.is_empty() && shared_tools::NAMES.contains(&&*listing.skill_id);
-                    if endpoint.tool_mode == ToolMode::Search
-                        || listing.added().is_some()
-                        || is_reserved
-                    {
-                        return None;
-                    }
-                    let mut card = session.card(listing).ok()?;
-                    card.read_only &= endpoint
-                        .server
-                        .workspace()
-                        .is_none_or(Workspace::is_dry_run);
-                    let mut tool = tools::tool(listing, &card);
-                    // A tool with an output schema must always give structured content.
-                    if client == Client::Agent {
-                        tool.output_schema = None;
-                    }
-                    Some(tool)
-                });
-                if cursor.is_first() {
-                    page.items.splice(..0, shared);
-                }
-                page
-            },
-        );
+        let page = self.page(params, &context, move |session, listings, cursor| {
+            tool_list::page(&endpoint, session, listings, &cursor, client)
+        });
         let page = page.await?;
         Ok(ListToolsResult {
             tools: page.items,
@@ -245,18 +223,10 @@ impl ServerHandler for Handler {
         params: Option<PaginatedRequestParams>,
         context: Context,
     ) -> Result<ListResourcesResult, ErrorData> {
-        let caller = self.caller(&context).await?;
-        let page = pages::list(
-            &self.endpoint.server,
-            caller,
-            params,
-            &context,
-            |session, listings, cursor| {
-                cursor.page(listings, usize::MAX, |listing| {
-                    resources::describe(session, listing)
-                })
-            },
-        );
+        let page = self.page(params, &context, |session, listings, cursor| {
+            let describe = |listing: &Listing| resources::describe(session, listing);
+            cursor.page(listings, usize::MAX, describe)
+        });
         let page = page.await?;
         Ok(ListResourcesResult {
             resources: page.items,
@@ -280,18 +250,10 @@ impl ServerHandler for Handler {
         params: Option<PaginatedRequestParams>,
         context: Context,
     ) -> Result<ListSkillsResult, ErrorData> {
-        let caller = self.caller(&context).await?;
-        let page = pages::list(
-            &self.endpoint.server,
-            caller,
-            params,
-            &context,
-            |session, listings, cursor| {
-                cursor.page(listings, skills_extension::PAGE_SIZE, |listing| {
-                    skills_extension::entry(session, listing)
-                })
-            },
-        );
+        let page = self.page(params, &context, |session, listings, cursor| {
+            let describe = |listing: &Listing| skills_extension::entry(session, listing);
+            cursor.page(listings, skills_extension::PAGE_SIZE, describe)
+        });
         let page = page.await?;
         Ok(ListSkillsResult {
             skills: page.items,

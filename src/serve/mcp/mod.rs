@@ -12,6 +12,7 @@ mod excerpt;
 mod files;
 mod finder;
 mod handler;
+mod images;
 mod instructions;
 mod kept;
 mod lines;
@@ -27,6 +28,7 @@ mod skill_files;
 mod skill_guide;
 mod skills_extension;
 mod stdio;
+mod tool_list;
 mod tools;
 
 pub use endpoint::ToolMode;

@@ -30,7 +30,10 @@ pub fn folder_uri(id: &str, name: &str) -> String {
     if id == name {
         format!("{SCHEME}{id}/")
     } else {
-        format!("{SCHEME}{RENAMED}{id}/{}/", links::escape(name))
+        format!(
+            "{SCHEME}{RENAMED}{id}/{}/",
+            links::escape(name).replace('/', "%2F")
+        )
     }
 }
 
@@ -143,4 +146,22 @@ pub async fn read_kept(
     answer_memory::reserve(context, answer_memory::for_file(size)).await;
     let content = offload(move || asked.0.kept.read(&asked.1, &asked.2));
     content.await.map_err(explain)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn an_address_gives_back_its_skill_and_path(id in "[ab.]{1,2}", name in "[ab/~é]{1,2}", path in "[a/%2F?# é]{0,8}") {
+            let uri = folder_uri(&id, &name) + &links::escape(&path);
+            prop_assert_eq!(parse_uri(&uri), Some((id, path)));
+        }
+    }
 }

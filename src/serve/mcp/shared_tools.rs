@@ -153,11 +153,14 @@ pub fn whole_number(value: &Value) -> Option<usize> {
 fn describe_hit(session: &AdminSession, hit: &Hit) -> Option<Value> {
     let name = hit.skill_id.clone().try_into().ok()?;
     let listing = session.find(&name).ok()?;
-    let card = session.card(&listing).ok()?;
+    let mut card = session.card(&listing).ok()?;
     let mut described = json!(hit);
     if listing.added().is_some() {
         described["description"] = json!(hit.description.as_deref().map(instructions::one_line));
         described["read_first"] = json!(READ);
+        // Unless it came with a program of its own, it takes no input and is not for calling.
+        card.input_schema
+            .take_if(|schema| schema["properties"] == json!({}));
     }
     if let Some(schema) = card.input_schema {
         described["input_schema"] = tool::brief(schema);

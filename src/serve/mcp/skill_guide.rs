@@ -45,8 +45,9 @@ fn how_to_run(endpoint: &Endpoint, caller: &Caller, id: &str, has_scripts: bool)
         return format!(
             "Run its commands, and code that it tells you to write, with run_command and the skill_id {id:?}. A \
              command starts in the workspace, which is the user's project. The paths in SKILL.md are relative to \
-             $SKILL_DIR, which is read-only: for scripts/x.py, run `python3 \"$SKILL_DIR/scripts/x.py\"`. Its \
-             packages are installed already, and a command cannot install more."
+             $SKILL_DIR, which is read-only: for scripts/x.py, run `python3 \"$SKILL_DIR/scripts/x.py\"`. Skip \
+             any step that installs packages: a command has those that `sandbox add` installed, and only the user can \
+             add more."
         );
     } else if !has_scripts {
         return "It has no script. Follow its instructions with your own tools.".into();

@@ -12,7 +12,7 @@ use tracing::Level;
 use crate::config::Config;
 use crate::exec::Definition;
 use crate::pipeline::Report;
-use crate::result::{Code, Failure};
+use crate::result::{Code, Failure, Source};
 use crate::store::Kind;
 use metrics::Metrics;
 use otlp::Exporter;
@@ -36,13 +36,15 @@ impl Telemetry {
 
     /// The pipeline calls this at the end of every call, on an async thread, so it must be quick.
     pub fn observe(&self, report: &Report, skill: Option<&Definition>) {
-        log_call(report);
+        let is_command = skill.is_some_and(|skill| skill.manifest().is_callers_code);
+        log_call(report, is_command);
         if report.kind != Kind::Probe {
             self.metrics.observe(report, skill);
             if let Some(skill) = skill
                 && !report.is_callers_outage
                 && !report.hit_inherited_limit
                 && !skill.is_own_skill()
+                && !is_command
             {
                 self.slas.observe(skill, &report.result);
             }
@@ -59,7 +61,8 @@ impl Telemetry {
     }
 }
 
-fn log_call(report: &Report) {
+/// A caller's own command that exits with an error is no cause for a warning: a linter does that when it finds something.
+fn log_call(report: &Report, is_command: bool) {
     let result = &report.result;
     let code = result.error.as_ref().map(|failure| failure.code.as_str());
     let warnings = (!result.warnings.is_empty()).then(|| json!(result.warnings).to_string());
@@ -85,7 +88,9 @@ fn log_call(report: &Report) {
             )
         };
     }
+    let source = result.error.as_ref().map(|failure| failure.source);
     match code {
+        Some(code) if is_command && source == Some(Source::Skill) => log!(Level::INFO, code),
         Some(code) => log!(Level::WARN, code),
         None => log!(Level::INFO, "success"),
     }

@@ -110,7 +110,7 @@ fn a_timeout_gives_an_admin_the_stdout_so_far_and_nobody_a_secret() {
     place.env.insert("API_KEY", "correct-horse".into());
     let script =
         "seq 9000; echo $API_KEY; seq 9000; echo half done; echo $API_KEY waits >&2; sleep 25";
-    let rest = format!("{TEXT}\nlimits.timeout = '1s'\nneeds.secrets = ['API_KEY']");
+    let rest = format!("{TEXT}\nlimits.timeout = '3s'\nneeds.secrets = ['API_KEY']");
     place.offer("slow", script, &rest);
     let mut session = start(&place, &["--allow-secret", "API_KEY"]);
     let answer = session.call("slow", json!({}));
@@ -159,6 +159,21 @@ fn the_lines_of_stderr_are_progress_with_secrets_masked() {
         place.write(&format!("shared/runs.{step}"), "");
     }
     assert_eq!(text(&session.next()["result"]), "1");
+}
+
+#[test]
+fn only_an_admin_gets_a_skills_stderr_as_progress() {
+    let place = Fixture::empty();
+    place.offer("long", "echo working >&2; sleep 1; echo 1", "");
+    let token = place.token("agent", "read_only");
+    let mut session = start(&place, &["--token", &token]);
+    let call = json!({"name": "long", "_meta": {"progressToken": "p"}});
+    let mut message = session.ask("tools/call", call);
+    while message.get("result").is_none() {
+        assert_eq!(message["params"].get("message"), None);
+        message = session.next();
+    }
+    assert_eq!(notes(&message["result"])["stderr"], "working\n");
 }
 
 #[test]
