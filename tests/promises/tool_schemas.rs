@@ -179,6 +179,26 @@ fn dispatch_takes_each_call_that_a_model_makes_from_the_catalog() {
 }
 
 #[test]
+fn the_catalog_has_a_tool_for_each_script_of_an_added_skill() {
+    let place = Fixture::empty();
+    let long = format!("scripts/{}.sh", "z".repeat(60));
+    place.agent_skill(
+        "demo",
+        "demo",
+        &[("scripts/say.sh", "echo said $1"), (&long, "echo long $1")],
+    );
+    place.says(&["add", "./source"], 0);
+    let tools = place.prints(&["catalog", "--format", "anthropic"]);
+    let tools: Vec<Value> = serde_json::from_str(&tools).unwrap();
+    assert_eq!(tools.len(), 3);
+    let server = place.serve(&[]);
+    for (tool, said) in tools[1..].iter().zip(["said a\n", "long a\n"]) {
+        let answer = server.call(tool["name"].as_str().unwrap(), json!({"args": ["a"]}), &[]);
+        assert_eq!(answer.json["payload"]["text"], said, "{answer:?}");
+    }
+}
+
+#[test]
 fn catalog_and_search_take_folders_whose_skills_have_no_grants_yet() {
     let place = Fixture::stock(&[("published", "description = 'Adds numbers.'")]);
     let asks =
