@@ -36,7 +36,8 @@ impl<'a> Contender<'a> {
         }
     }
 
-    fn percentile(&self, percent: usize) -> f64 {
+    /// In milliseconds, once the contest is over.
+    pub fn percentile(&self, percent: usize) -> f64 {
         self.times[self.times.len() * percent / 100].as_secs_f64() * 1000.0
     }
 }

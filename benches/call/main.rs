@@ -7,6 +7,7 @@ mod flows;
 mod http;
 mod postgres;
 mod search;
+mod workspace;
 
 use std::fs;
 use std::path::Path;
@@ -57,12 +58,14 @@ fn main() {
         None => {
             calls(scratch, &echo);
             flows::compare(scratch, ROUNDS / 2, SETTLE);
+            workspace::compare(scratch, ROUNDS / 5, SETTLE);
         }
         Some("calls") => calls(scratch, &echo),
         Some("flows") => flows::compare(scratch, ROUNDS / 2, SETTLE),
+        Some("workspace") => workspace::compare(scratch, ROUNDS / 5, SETTLE),
         Some("search") => search::measure(scratch, ROUNDS),
         Some("postgres") => postgres::compare(scratch, ROUNDS, SETTLE),
-        Some(other) => panic!("{other:?} is none of calls, flows, search and postgres"),
+        Some(other) => panic!("{other:?} is none of calls, flows, workspace, search and postgres"),
     }
 }
 

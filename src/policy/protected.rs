@@ -68,16 +68,18 @@ impl TryFrom<String> for Pattern {
 
 impl Patterns {
     pub fn matches(&self, path: &Path) -> bool {
+        let name = last_name(path);
         let mut patterns = self.0.iter().rev();
         patterns
-            .find(|pattern| ends_with(path, &pattern.components))
+            .find(|pattern| ends_with(path, name, &pattern.components))
             .is_some_and(|pattern| !pattern.is_exception)
     }
 
     /// Whether `path` is on the way to a match, as `.git` is to `.git/hooks`.
     pub fn leads_on(&self, path: &Path) -> bool {
+        let name = last_name(path);
         self.0.iter().any(|Pattern { components, .. }| {
-            (1..components.len()).any(|length| ends_with(path, &components[..length]))
+            (1..components.len()).any(|length| ends_with(path, name, &components[..length]))
         })
     }
 }
@@ -118,8 +120,17 @@ fn below<'a>(top: &'a Path, path: &'a Path) -> impl Iterator<Item = &'a Path> {
     path.ancestors().take_while(move |path| *path != top)
 }
 
-/// This is called for each pattern and each file in a granted folder, so it works on bytes.
-fn ends_with(path: &Path, components: &[Name]) -> bool {
+fn last_name(path: &Path) -> &[u8] {
+    let bytes = path.as_os_str().as_bytes();
+    &bytes[memchr::memrchr(b'/', bytes).map_or(0, |slash| slash + 1)..]
+}
+
+/// This is called for each pattern and each file in a granted folder, so it works on bytes, and tries the path's
+/// `last_name` first.
+fn ends_with(path: &Path, last_name: &[u8], components: &[Name]) -> bool {
+    if components.last().is_some_and(|last| !last.fits(last_name)) {
+        return false;
+    }
     let mut rest = path.as_os_str().as_bytes();
     components.iter().rev().all(|component| {
         let Some(slash) = memchr::memrchr(b'/', rest) else {

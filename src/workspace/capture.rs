@@ -1,29 +1,25 @@
 //! Turns what a program left in its copy into steps. Its processes are all gone by now.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Permissions};
+use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use rustix::fs::FileType;
 
 use super::change_set::{Draft, have_same_bytes};
+use super::differences::Differences;
 use super::index::{Copied, Index};
 use super::refresh::{FILE_ACCESS, FOLDER_ACCESS};
 use super::rules::Rules;
 use super::step::{Content, State, Step, shown};
 use super::tree::{Stamp, Tree, at, folders_above};
-use super::walk::{WalkError, walk};
 use super::{git_index, secrets};
 use crate::base::mask::Mask;
 
 /// How many paths get a warning of their own. The rest are only counted.
 const MAX_WARNINGS: usize = 10;
-
-/// What the copy now has at each path whose stamp differs from the index's.
-pub type Differences = BTreeMap<OsString, Option<Stamp>>;
 
 /// A file that has only got another time, as `touch` and `make` give it.
 pub struct Touch {
@@ -55,68 +51,6 @@ enum Verdict {
     Change,
     Masked,
     LeftOut(&'static str),
-}
-
-/// Walks the copy. Whatever the program has closed is opened again.
-pub fn differences(copy: &Tree, index: &Index) -> Result<Differences, WalkError> {
-    let open = |path: &OsStr, mode| {
-        fs::set_permissions(copy.path.join(path), Permissions::from_mode(mode))
-    };
-    fs::set_permissions(&copy.path, Permissions::from_mode(FOLDER_ACCESS))?;
-    let entries = walk(copy, &|path, stamp| {
-        let access = match stamp.kind() {
-            FileType::Directory if index.0.get(path).is_some_and(|copied| copied.is_withheld) => {
-                return true;
-            }
-            FileType::Directory => FOLDER_ACCESS,
-            FileType::RegularFile => FILE_ACCESS,
-            _ => 0,
-        };
-        if stamp.mode & access != access {
-            // If this fails, so does reading it.
-            let _ = open(path, stamp.permissions() | access);
-        }
-        false
-    })?;
-    let mut differences = Differences::new();
-    let mut known = 0;
-    for entry in &entries {
-        let copied = index.0.get(&entry.path);
-        if entry.is_withheld && !copied.is_some_and(|copied| copied.is_withheld) {
-            return Err(at(&entry.path)(io::ErrorKind::PermissionDenied.into()).into());
-        }
-        known += usize::from(copied.is_some());
-        if copied.is_none_or(|copied| copied.copy != entry.stamp) {
-            differences.insert(entry.path.clone(), Some(entry.stamp));
-        }
-    }
-    if known < index.0.len() {
-        let present: HashSet<_> = entries.iter().map(|entry| &entry.path).collect();
-        let gone = index.0.keys().filter(|path| !present.contains(path));
-        differences.extend(gone.map(|path| (path.clone(), None)));
-    }
-    Ok(differences)
-}
-
-/// Removes all differences from the copy, so that the next call sees nothing of them. Its refresh fills the gaps.
-pub fn purge(copy: &Tree, index: &mut Index, differences: &Differences) -> io::Result<()> {
-    for (path, now) in differences {
-        match index.0.get_mut(path) {
-            Some(copied)
-                if copied.copy.is_folder()
-                    && !copied.is_withheld
-                    && now.is_some_and(|now| now.is_folder()) =>
-            {
-                // No folder has this stamp, so the refresh resets this one.
-                copied.original.changed = i64::MIN;
-            }
-            _ => {
-                index.0.remove(path);
-                copy.remove_all(path).map_err(at(path))?;
-            }
-        }
-    }
-    Ok(())
 }
 
 impl Sorted<'_> {

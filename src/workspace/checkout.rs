@@ -3,7 +3,7 @@
 //! A copy has an index only while no program can be using it. One that is found without an index is thrown away.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -14,8 +14,9 @@ use bytesize::ByteSize;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::capture::{self, Capture, Differences};
+use super::capture::Capture;
 use super::change_set::Draft;
+use super::differences::{self, Differences};
 use super::handle::Workspace;
 use super::index::Index;
 use super::kept::Kept;
@@ -26,6 +27,7 @@ use super::transaction::Locked;
 use super::tree::{Stamp, Tree};
 use super::walk::{Entry, MAX_ENTRIES, MAX_PATH, WalkError, walk};
 use crate::base::mask::Mask;
+use crate::base::units::Unit;
 use crate::base::{folders, text};
 use crate::result::{Code, Failure};
 
@@ -229,16 +231,17 @@ impl Checkout {
         let too_much = |what: String| {
             Code::DISK_LIMIT.because(format!("the program left {what} in the workspace"))
         };
-        let differences = capture::differences(&self.copy, &self.index).map_err(|error| {
-            self.slot.discard();
-            match error {
-                WalkError::TooMany => {
-                    too_much(format!("more than {MAX_ENTRIES} files and folders"))
+        let differences =
+            differences::find(&self.workspace, &self.copy, &self.index).map_err(|error| {
+                self.slot.discard();
+                match error {
+                    WalkError::TooMany => {
+                        too_much(format!("more than {MAX_ENTRIES} files and folders"))
+                    }
+                    WalkError::TooDeep => too_much(format!("a path of more than {MAX_PATH} bytes")),
+                    WalkError::Io(error) => kept.failure("read the changes to", &error),
                 }
-                WalkError::TooDeep => too_much(format!("a path of more than {MAX_PATH} bytes")),
-                WalkError::Io(error) => kept.failure("read the changes to", &error),
-            }
-        })?;
+            })?;
         // The watchdog counts blocks, of which a sparse file or a hard link has fewer than its copy will.
         let (before, after) = self.sizes(
             differences
@@ -246,10 +249,7 @@ impl Checkout {
                 .map(|(path, now)| (&**path, now.as_ref())),
         );
         let pending = if after.saturating_sub(before) > max_growth {
-            let failure = too_much(format!(
-                "over {} more",
-                crate::base::units::Unit::Size.show(max_growth)
-            ));
+            let failure = too_much(format!("over {} more", Unit::Size.show(max_growth)));
             Err(failure.suggest("If it needs more, pass --disk-growth."))
         } else {
             self.keep(&differences, execution_id, mask)
@@ -259,7 +259,7 @@ impl Checkout {
                     failure
                 })
         };
-        let purged = capture::purge(&self.copy, &mut self.index, &differences);
+        let purged = differences::purge(&self.copy, &mut self.index, &differences);
         if purged
             .and_then(|()| fs::write(self.slot.folder.join(INDEX), self.index.encode()))
             .is_err()
@@ -271,10 +271,7 @@ impl Checkout {
     }
 
     /// The bytes in these files before the call, and now.
-    fn sizes<'a>(
-        &self,
-        paths: impl Iterator<Item = (&'a std::ffi::OsStr, Option<&'a Stamp>)>,
-    ) -> (u64, u64) {
+    fn sizes<'a>(&self, paths: impl Iterator<Item = (&'a OsStr, Option<&'a Stamp>)>) -> (u64, u64) {
         paths.fold((0, 0), |(before, after), (path, now)| {
             let old = self
                 .index

@@ -22,23 +22,32 @@ pub fn write(set: &ChangeSet, out: &mut impl Write) -> io::Result<()> {
             writeln!(out, "{} {path}", change.name())?;
             continue;
         };
-        let sides = [&step.before, &step.after]
-            .into_iter()
-            .filter(|state| !state.is_absent());
-        writeln!(
-            out,
-            "{} {path} ({})",
-            change.name(),
-            Vec::from_iter(sides.map(describe)).join(" -> ")
-        )?;
-        if let (Some(before), Some(after)) =
-            (text_of(set, &step.before)?, text_of(set, &step.after)?)
-            && before != after
-        {
+        let texts = text_of(set, &step.before)?.zip(text_of(set, &step.after)?);
+        let texts = texts.filter(|(before, after)| before != after);
+        if texts.is_some() && is_only_text(step) {
+            writeln!(out, "{} {path}", change.name())?;
+        } else {
+            let sides = [&step.before, &step.after]
+                .into_iter()
+                .filter(|state| !state.is_absent());
+            let sides = Vec::from_iter(sides.map(describe)).join(" -> ");
+            writeln!(out, "{} {path} ({sides})", change.name())?;
+        }
+        if let Some((before, after)) = texts {
             write_hunks(step, &path, &before, &after, out)?;
         }
     }
     Ok(())
+}
+
+/// Whether the lines of a diff say all that there is to say.
+fn is_only_text(step: &Step) -> bool {
+    match (&step.before, &step.after) {
+        (State::File(before), State::File(after)) => before.mode == after.mode,
+        (State::Absent, State::File(after)) => after.mode == 0o644,
+        (State::File(_), State::Absent) => true,
+        _ => false,
+    }
 }
 
 fn describe(state: &State) -> String {

@@ -8,6 +8,7 @@ mod capture;
 mod change_set;
 mod checkout;
 mod diff;
+mod differences;
 pub mod git;
 mod git_index;
 mod handle;

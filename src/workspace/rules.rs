@@ -21,6 +21,8 @@ pub struct Rules {
     grants: Vec<GrantedPath>,
     hidden: Vec<PathBuf>,
     frozen: Vec<PathBuf>,
+    /// Symlinks such as `.config`, each with the folder that it leads to.
+    links: Vec<(PathBuf, PathBuf)>,
 }
 
 impl Rules {
@@ -49,7 +51,22 @@ impl Rules {
             grants,
             hidden,
             frozen,
+            links: Vec::new(),
         }
+    }
+
+    /// Also keeps a program from creating what would be a protected path by way of one of `links`.
+    pub fn with_links(self, links: Vec<(PathBuf, PathBuf)>) -> Self {
+        Self { links, ..self }
+    }
+
+    fn is_protected_through_link(&self, path: &Path) -> bool {
+        self.links.iter().any(|(link, folder)| {
+            path.strip_prefix(folder).is_ok_and(|within| {
+                let alias = link.join(within);
+                self.protected.hides(link, &alias) || self.protected.freezes(link, &alias)
+            })
+        })
     }
 
     /// Whether the copy gets only a placeholder for `path`, whose folder it has.
@@ -111,7 +128,7 @@ impl Rules {
     ) -> bool {
         let real = self.top.join(path);
         let copied = copy.path.join(path);
-        if self.hides(&real) {
+        if self.hides(&real) || (is_new && self.is_protected_through_link(&real)) {
             return true;
         }
         if is_new && now.is_some_and(|now| is_harmless_to_git(copy, path, now)) {

@@ -2,11 +2,12 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use rustix::fs::{AtFlags, Dir, statat};
+use rustix::fs::{AtFlags, RawDir, statat};
 use rustix::io::Errno;
 
 use super::tree::{Stamp, Tree, at, is_gone};
@@ -17,6 +18,7 @@ pub const MAX_ENTRIES: u64 = 300_000;
 pub const MAX_PATH: usize = 3000;
 /// Bounds the memory for the paths.
 const MAX_PATH_BYTES: u64 = 64 << 20;
+const LISTING_BYTES: usize = 32 << 10;
 const MAX_THREADS: usize = 4;
 /// Fewer folders than this are not worth another thread.
 const FOLDERS_PER_THREAD: usize = 8;
@@ -123,17 +125,16 @@ pub fn walk(tree: &Tree, withholds: Withholds) -> Result<Vec<Entry>, WalkError> 
 
 impl Walk<'_> {
     fn list(&self, folder: &OsStr, entries: &mut Vec<Entry>) -> Result<(), WalkError> {
-        let mut listing = Dir::new(self.tree.folder(folder)?).map_err(io::Error::from)?;
-        while let Some(listed) = listing.read() {
+        let handle = self.tree.folder(folder)?;
+        let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES];
+        let mut listing = RawDir::new(&handle, &mut buffer);
+        while let Some(listed) = listing.next() {
             let listed = listed.map_err(io::Error::from)?;
             let name = listed.file_name();
             if name == c"." || name == c".." {
                 continue;
             }
-            let stamp = match listing
-                .fd()
-                .and_then(|folder| statat(folder, name, AtFlags::SYMLINK_NOFOLLOW))
-            {
+            let stamp = match statat(&handle, name, AtFlags::SYMLINK_NOFOLLOW) {
                 Ok(status) => Stamp::new(&status),
                 Err(Errno::NOENT) => continue,
                 Err(errno) => return Err(WalkError::Io(errno.into())),

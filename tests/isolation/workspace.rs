@@ -214,6 +214,25 @@ fn an_edit_that_keeps_the_size_and_the_time_is_seen_on_both_sides() {
 }
 
 #[test]
+fn a_write_through_a_mapping_is_seen_even_if_the_state_folder_is_in_memory() {
+    needs!("namespaces_or_landlock");
+    if has("vm") {
+        return;
+    }
+    let mut skill = project("printf aa >f");
+    let memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    for (home, expected) in [(skill.path("home"), "ba"), (memory.path().into(), "ca")] {
+        skill
+            .env
+            .insert("SANDBOX_HOME", home.to_str().unwrap().into());
+        let script =
+            r#"python3 -c 'import mmap; f = open("f", "r+b"); mmap.mmap(f.fileno(), 0)[0] += 1'"#;
+        call(&skill, script, &[]).payload();
+        assert_eq!(in_project(&skill, "cat f"), expected);
+    }
+}
+
+#[test]
 fn times_are_kept_for_make() {
     needs!("namespaces_or_landlock");
     let skill = project("echo >a; echo >b; touch -d @1000 a b");

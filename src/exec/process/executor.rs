@@ -2,7 +2,7 @@
 
 use super::invocation::Invocation;
 use super::program::Program;
-use super::{attempt, workspace};
+use super::{attempt, hints, workspace};
 use crate::base::limits::Limit;
 use crate::base::sync::offload;
 use crate::exec::attempt::{Attempt, Attempted, Observed, Output, Warmup};
@@ -109,6 +109,11 @@ async fn run_in(
         && matches!(&ran, Err(failure) | Ok(Err(failure)) if is_uncertain(failure))
     {
         return (ran, None);
+    }
+    if let Ok(Err(failure)) = &mut ran
+        && let Some(hint) = hints::for_workspace(failure.suggestion.as_deref(), &observed.stderr)
+    {
+        failure.suggestion = Some(hint.into());
     }
     observed.withheld.extend(mount.withheld(&observed.stderr));
 

@@ -54,6 +54,35 @@ const HINTS: [(&[&str], &str); 6] = [
     ),
 ];
 
+/// What a program in a workspace is told in place of the hint that a string triggers.
+const WORKSPACE_HINTS: [(&str, &str); 3] = [
+    (
+        "Read-only file system",
+        "Its own folder and its input files are read-only. Have it write in the workspace, where it starts.",
+    ),
+    (
+        "Permission denied",
+        "It can write only in the workspace, $TMPDIR and $HOME, and cannot open hidden files such as .env. Use \
+         relative paths: on a host without user namespaces the workspace has another path, $SKILL_WORKSPACE.",
+    ),
+    (
+        "No such file or directory",
+        "It starts in the workspace, and its own files are in $SKILL_DIR. It sees no other files of the user's unless \
+         they are granted.",
+    ),
+];
+
+/// The hint that fits a workspace, if `suggestion` is one that does not, or if there is none and `log` has a cause.
+pub fn for_workspace(suggestion: Option<&str>, log: &str) -> Option<&'static str> {
+    // A program with root's rights to files gets this error for a hidden file's placeholder.
+    let suggestion = match suggestion {
+        None if log.contains("No such device or address") => from_log("Permission denied")?,
+        suggestion => suggestion?,
+    };
+    let mut hints = WORKSPACE_HINTS.into_iter();
+    hints.find_map(|(trigger, hint)| (from_log(trigger) == Some(suggestion)).then_some(hint))
+}
+
 pub fn from_log(log: &str) -> Option<&'static str> {
     let tail = crate::base::text::tail(log, TAIL);
     let hint = HINTS

@@ -13,6 +13,7 @@ mod reserved;
 pub mod sandboxes;
 pub mod script;
 mod state;
+mod system_files;
 pub mod verdict;
 pub mod view;
 mod workspace;

@@ -105,7 +105,9 @@ impl Program {
 
     /// What rewrites the manifest's relative paths, if the program does not start among the skill's own files.
     pub fn own_files<'a>(&self, skill: &'a Definition, root: &str) -> Option<OwnFiles<'a>> {
-        self.layout.workspace.as_ref()?;
+        if self.layout.workspace.as_ref()?.workspace.canonical == skill.source.folder.path {
+            return None;
+        }
         Some(OwnFiles::new(
             &skill.source.folder.path,
             &skill.manifest().command.program,

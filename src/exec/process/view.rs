@@ -1,16 +1,17 @@
 //! The files that a program sees: the system's, its own, its private folders and its grants.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Component, Path, PathBuf};
 
-use sandbox_runner::{Access, Node, Owner, PROGRAM_UID, View};
+use sandbox_runner::{Access, Node, Owner, View};
 
 pub use super::reserved::{FOLDER, OUT, rebase, rebase_list};
 use super::reserved::{RELOCATED, check_not_reserved};
+use super::system_files::{add_devices, add_etc, expand};
 use super::workspace::Mount;
 use crate::base::folders;
 use crate::exec::files::paths::{IN, resolve};
@@ -122,8 +123,8 @@ impl Layout {
         for path in &private {
             layout.view.insert(path, Node::Scratch);
         }
-        layout.add_devices();
-        layout.add_etc();
+        add_devices(&mut layout.view);
+        add_etc(&mut layout.view, layout.home);
         for path in expand(&granted.system) {
             let is_granted = grants
                 .iter()
@@ -141,6 +142,7 @@ impl Layout {
                 return Err("a skill's folder cannot be /".into());
             }
             layout.bind(FOLDER, folder, Access::Read, Owner::Program);
+            layout.hide_workspace_files(folder);
         }
         if let Some(packages) = &granted.packages {
             layout.bind(
@@ -209,6 +211,21 @@ impl Layout {
         Ok(())
     }
 
+    /// A skill's folder is shown whole. If the workspace is that folder or is in it, its hidden files are covered.
+    fn hide_workspace_files(&mut self, folder: &Path) {
+        let mounts = self.workspace.iter();
+        for mount in mounts.filter(|mount| mount.workspace.canonical.starts_with(folder)) {
+            for within in mount
+                .withheld
+                .iter()
+                .flat_map(|path| path.strip_prefix(folder))
+            {
+                self.view
+                    .insert(Path::new(FOLDER).join(within), Node::Hidden);
+            }
+        }
+    }
+
     /// The bind of the workspace's copy, and its path in the view.
     pub fn workspace_bind(&self) -> Option<(PathBuf, Node)> {
         let bind = Node::Bind {
@@ -269,54 +286,6 @@ impl Layout {
                 owner,
             },
         );
-    }
-
-    fn add_devices(&mut self) {
-        for device in ["/dev/null", "/dev/full", "/dev/tty"] {
-            self.bind(device, Path::new(device), Access::Device, Owner::System);
-        }
-        // Mapped for writing, /dev/zero would be shared memory that the watchdog never hears of.
-        for device in ["/dev/zero", "/dev/random", "/dev/urandom"] {
-            self.bind(device, Path::new(device), Access::ReadDevice, Owner::System);
-        }
-        self.view.insert("/dev/pts", Node::Terminals);
-        let links = [
-            ("/dev/ptmx", "pts/ptmx"),
-            ("/dev/fd", "/proc/self/fd"),
-            ("/dev/stdin", "/proc/self/fd/0"),
-            ("/dev/stdout", "/proc/self/fd/1"),
-            ("/dev/stderr", "/proc/self/fd/2"),
-        ];
-        for (path, target) in links {
-            self.view.insert(path, Node::Link(target.into()));
-        }
-    }
-
-    fn add_etc(&mut self) {
-        let id = PROGRAM_UID;
-        let home = self.home;
-        let users =
-            format!("skill:x:{id}:{id}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n");
-        let files = [
-            ("passwd", format!("root:x:0:0::/root:/bin/false\n{users}")),
-            (
-                "group",
-                format!("root:x:0:\nskill:x:{id}:\nnogroup:x:65534:\n"),
-            ),
-            (
-                "hosts",
-                "127.0.0.1 localhost sandbox\n::1 localhost\n".into(),
-            ),
-            (
-                "nsswitch.conf",
-                "passwd: files\ngroup: files\nhosts: files\n".into(),
-            ),
-        ];
-        self.view.insert("/etc", Node::ReadOnlyFolder);
-        for (name, text) in files {
-            self.view
-                .insert(Path::new("/etc").join(name), Node::Text(text));
-        }
     }
 
     /// Adds a system path. A symlink is added as a symlink, as `/bin` is with a merged `/usr`. A path that the host
@@ -452,28 +421,4 @@ fn distinct(paths: &[GrantedPath]) -> Result<Vec<&GrantedPath>, String> {
         }
     }
     Ok(kept)
-}
-
-/// `patterns`, with each final `*` replaced by the names that it stands for.
-fn expand(patterns: &[PathBuf]) -> Vec<PathBuf> {
-    let mut paths = Vec::new();
-    let mut listings = HashMap::new();
-    for pattern in patterns {
-        let prefix = pattern
-            .file_name()
-            .and_then(|name| name.as_bytes().strip_suffix(b"*"));
-        let (Some(prefix), Some(parent)) = (prefix, pattern.parent()) else {
-            paths.push(pattern.clone());
-            continue;
-        };
-        let names: &Vec<_> = listings.entry(parent).or_insert_with(|| {
-            let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-            entries.map(|entry| entry.file_name()).collect()
-        });
-        let matching = names
-            .iter()
-            .filter(|name| name.as_bytes().starts_with(prefix));
-        paths.extend(matching.map(|name| parent.join(name)));
-    }
-    paths
 }

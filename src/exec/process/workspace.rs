@@ -33,7 +33,7 @@ pub struct Mount {
     pub workspace: GrantedPath,
     pub copy: PathBuf,
     /// What the program cannot read, and a grant could open.
-    withheld: Vec<PathBuf>,
+    pub withheld: Vec<PathBuf>,
 }
 
 /// Waits up to `timeout` for a copy that is free, and brings it up to date.
@@ -84,6 +84,13 @@ pub async fn check_out(
             &grants,
             hidden.collect(),
             found.frozen.into_iter().collect(),
+        );
+        let rules = rules.with_links(
+            found
+                .linked
+                .into_iter()
+                .map(|link| (link.name, link.real))
+                .collect(),
         );
         let checkout = slot.check_out(rules, &cancel)?;
 

@@ -47,7 +47,7 @@ pub struct Search {
 #[derive(Clone)]
 pub struct Place {
     /// The path that programs know it by, which may lead through a symlink.
-    name: PathBuf,
+    pub name: PathBuf,
     pub real: PathBuf,
     /// How many more levels below it are searched. Below zero, only patterns that have begun are followed.
     levels: i8,

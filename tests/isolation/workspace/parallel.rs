@@ -129,6 +129,27 @@ fn more_calls_than_there_are_copies_all_get_their_turn() {
 }
 
 #[test]
+fn a_server_gives_each_call_the_files_as_they_are_even_if_its_skill_can_be_prestarted() {
+    needs!("namespaces_or_landlock");
+    let skill = project("echo 0 >n");
+    skill.offer(
+        "count",
+        "n=$(cat n); read -r input; echo $((n + 1)) | tee n",
+        "prestart = true",
+    );
+    let server = skill.serve(&["skills", "--workspace", "p"]);
+    for (users, expected) in [("", 1), ("", 2), ("echo 10 >n", 11)] {
+        in_project(&skill, users);
+        let request = server.dispatch("count", serde_json::json!({}), &[]);
+        let result: serde_json::Value = server.connect().ask(&request).text.parse().unwrap();
+        assert_eq!(
+            (&result["payload"], &*listed(&result)),
+            (&expected.into(), "modified n")
+        );
+    }
+}
+
+#[test]
 fn what_a_call_left_when_its_supervisor_was_killed_is_never_seen() {
     needs!("namespaces_or_landlock");
     let skill = project("echo 1 >a");

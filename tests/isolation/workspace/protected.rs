@@ -30,9 +30,26 @@ fn hidden_files_cannot_be_read_until_they_are_named() {
         ""
     );
     let failed = call(&skill, "cat .env", &[]);
+    assert_holds(&failed.json["error"]["suggestion"], &["hidden files"]);
     assert_eq!(
         failed.json["denied"][0]["flag"],
         format!("--allow-read {}", skill.text_path("p/.env"))
+    );
+}
+
+#[test]
+fn a_skill_at_the_top_of_the_workspace_can_edit_it_and_cannot_read_its_keys() {
+    needs!("namespaces_or_landlock");
+    let skill = project("cd ../skill; echo key >.env; echo old >notes.txt");
+    super::set(
+        &skill,
+        "cat $SKILL_DIR/.env || true; echo new >notes.txt || true",
+    );
+    assert_eq!(skill.exec(&[]).text(), "key\n");
+    let reply = skill.exec(&["--workspace", "skill"]);
+    assert_eq!(
+        (reply.text(), &*listed(&reply.json)),
+        ("", "modified notes.txt")
     );
 }
 
@@ -77,7 +94,7 @@ fn protected_paths_special_files_and_links_that_lead_out_are_never_applied() {
     needs!("namespaces_or_landlock");
     let skill = project(
         "mkdir -p .vscode sub data scripts .husky; echo >.vscode/tasks.json; echo key >sub/.env; echo >data/in; \
-        echo >scripts/hook; ln -s ../scripts/hook .husky/pre-commit; ln -s /usr outside",
+        echo >scripts/hook; ln -s ../scripts/hook .husky/pre-commit; ln -s /usr outside; mkdir dotfiles; ln -s ../dotfiles sub/.config",
     );
     let before = tree(&skill);
     for script in [
@@ -97,6 +114,7 @@ fn protected_paths_special_files_and_links_that_lead_out_are_never_applied() {
         "ln -s data/../.. l",
         "ln -s data .config",
         "echo gitdir: data >.git",
+        "mkdir sub/.config/autostart",
         "mkfifo fifo",
     ] {
         let reply = call(&skill, script, &["--allow-read", "p/data"]);
