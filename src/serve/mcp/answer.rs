@@ -72,6 +72,13 @@ impl Answer {
                 self.cut(&payload.unwrap_or_default(), "stdout", STDOUT_BYTES)
             }
         };
+        // An agent passes the block on, and models' APIs refuse one that is empty.
+        let is_blank = self.client == Client::Agent && first.trim().is_empty();
+        let first = if is_blank {
+            "[No output.]".into()
+        } else {
+            first
+        };
         let mut content = vec![ContentBlock::text(first)];
         content.extend(attached.blocks);
         content.extend(self.images.drain(..).map(|image| image.block));

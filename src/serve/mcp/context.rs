@@ -4,7 +4,9 @@ use hyper::http::request::Parts;
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer};
 
+use super::message::Arguments;
 use crate::base::memory::Reservation;
+use crate::base::sync::offload_if_large;
 use crate::pipeline::dispatch::trace_parent;
 use crate::result::Failure;
 
@@ -30,6 +32,17 @@ impl Client {
             Self::Other
         }
     }
+}
+
+/// A call's arguments. Gemini CLI adds one of its own to every tool, which is not for the tool.
+pub async fn arguments(context: &Context) -> Result<Arguments, ErrorData> {
+    let arguments: Arguments = extension(context, "arguments")?;
+    let name = context.client_info().map(|info| info.name);
+    if !name.is_some_and(|name| name.starts_with("gemini-cli")) {
+        return Ok(arguments);
+    }
+    let size = arguments.0.len();
+    Ok(offload_if_large(size, move || arguments.without("wait_for_previous")).await)
 }
 
 /// What the transport has attached to the request.

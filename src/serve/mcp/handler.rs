@@ -15,9 +15,8 @@ use rmcp::{ErrorData, RoleServer, ServerHandler};
 
 use super::answer::refusal;
 use super::call::{Call, Via, unknown_tool};
-use super::context::{Client, Context, extension, internal_error, memory, parent_span};
+use super::context::{Client, Context, arguments, extension, internal_error, memory, parent_span};
 use super::endpoint::{Endpoint, ToolMode};
-use super::message::Arguments;
 use super::pages::{Cursor, Page};
 use super::shared_tools::{self, CALL, READ, RUN, SEARCH};
 use super::{instructions, pages, read_skill, resources, skill_files, skills_extension, tool_list};
@@ -176,7 +175,7 @@ impl ServerHandler for Handler {
     ) -> Result<CallToolResponse, ErrorData> {
         let endpoint = &self.endpoint;
         let caller = self.caller(&context).await?;
-        let arguments: Arguments = extension(&context, "arguments")?;
+        let arguments = arguments(&context).await?;
         let size = arguments.0.len();
         let name = &*params.name;
         let parsed = match (self.is_shared(&caller, name).await?, name) {

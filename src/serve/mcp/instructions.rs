@@ -1,7 +1,8 @@
 //! Tells a model which added skills there are, and how to use them, in few bytes however many there are.
 //!
-//! Claude Code cuts a server's instructions and each tool's description at 2,048 characters, and Codex asks that the
-//! first 512 stand alone. So the rules come first, then every name, and then what else fits.
+//! Claude Code cuts a server's instructions and each tool's description at 2,048 characters. Codex shows about the first
+//! 250 until its model asks for the tools, and can then repeat the whole for each tool. So a few names and the rules
+//! come first, then every name, and then what else fits.
 
 use super::endpoint::Endpoint;
 use crate::admin::catalog::Listing;
@@ -10,7 +11,8 @@ use crate::policy::access::Caller;
 
 /// What every client shows of one text.
 pub const SHOWN_BYTES: usize = 2000;
-const MAX_BYTES: usize = 7000;
+const MAX_BYTES: usize = 4000;
+const FIRST_NAMES_BYTES: usize = 150;
 /// With less room than this for each description, only the names are given.
 const MIN_DESCRIPTION_BYTES: usize = 60;
 const MAX_PATH_BYTES: usize = 200;
@@ -20,17 +22,16 @@ pub fn for_caller(endpoint: &Endpoint, caller: &Caller, listings: &[Listing]) ->
     if !endpoint.shares_tools(listings) {
         return None;
     }
-    let mut text = String::from(
-        "This server has skills: instructions, references and scripts for particular tasks, which run in a sandbox. \
-         If a skill fits your task, read it with read_skill before you use it, and follow it. search_skills finds \
-         skills by task.",
+    let mut text = format!(
+        "{} If one fits your task, read it with read_skill first, and follow it. search_skills finds skills by task.",
+        first_names(listings)
     );
     match endpoint.server.workspace() {
         Some(workspace) if endpoint.runs_commands(caller) => {
             let path = text::printable(&workspace.path().to_string_lossy());
             text += &format!(
-                " run_command runs a skill's scripts, or your own code, with that skill's packages. It starts in the \
-                 workspace, {}: use paths relative to that.",
+                " run_command runs a skill's scripts, or your own code, in a sandbox with that skill's packages. It \
+                 starts in the workspace, {}: use paths relative to that.",
                 text::shorten(&path, MAX_PATH_BYTES)
             );
         }
@@ -46,6 +47,23 @@ pub fn for_caller(endpoint: &Endpoint, caller: &Caller, listings: &[Listing]) ->
     text += "\n\n";
     let shown = SHOWN_BYTES.saturating_sub(text.len());
     Some(text.clone() + &index(listings, shown, MAX_BYTES - text.len()))
+}
+
+/// A model that sees no skill's name has no reason to look for more.
+fn first_names(listings: &[Listing]) -> String {
+    let added = listings.iter().filter(|listing| listing.added().is_some());
+    let names = Vec::from_iter(added.map(|listing| listing.skill_id.as_str()));
+    let mut length = 0;
+    let fits = |name: &&&str| {
+        length += name.len() + 2;
+        length <= FIRST_NAMES_BYTES
+    };
+    let first = &names[..names.iter().take_while(fits).count()];
+    match names.len() - first.len() {
+        _ if first.is_empty() => "This server has skills for particular tasks.".into(),
+        0 => format!("Skills: {}.", first.join(", ")),
+        more => format!("Skills: {} and {more} others.", first.join(", ")),
+    }
 }
 
 /// The added skills among `listings`, in at most `budget` bytes, of which a model may see only the first `shown`.

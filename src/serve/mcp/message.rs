@@ -55,6 +55,17 @@ impl Arguments {
         Json::parse(&self.0, MAX_VALUES).map(Json::into_value)
     }
 
+    /// The same without the argument `key`. Arguments that cannot be parsed stay as they are.
+    pub fn without(self, key: &str) -> Self {
+        let Ok(Value::Object(mut all)) = self.parse() else {
+            return self;
+        };
+        match all.shift_remove(key) {
+            Some(_) => Self(json::to_string(&all).into()),
+            None => self,
+        }
+    }
+
     /// Cuts out the argument `key` unread, and parses the others.
     pub fn split(&self, key: &'static str) -> Result<(Option<Bytes>, Value), String> {
         let Some(range) = finder::find(&self.0, &[key]) else {

@@ -172,7 +172,11 @@ fn show(content: &[u8], offset: usize) -> Result<Vec<ContentBlock>, Failure> {
     let part = excerpt::part(&text, offset).ok_or_else(|| {
         Code::BAD_REQUEST.because(format!("the offset is past the end, which is at {total}"))
     })?;
-    let mut blocks = vec![ContentBlock::text(&text[part.clone()])];
+    let shown = match &text[part.clone()] {
+        blank if blank.trim().is_empty() => "[There is nothing here but white space.]",
+        shown => shown,
+    };
+    let mut blocks = vec![ContentBlock::text(shown)];
     if part.end < total {
         blocks.push(ContentBlock::text(format!(
             "[That was bytes {} to {end} of {total}. For the rest, call again with the offset {end}.]",

@@ -97,6 +97,7 @@ fn three_hundred_added_skills_cost_a_model_under_twelve_kilobytes() {
             &place.text_path("project"),
         ],
     );
+    assert_holds(&instructions[..250], &["Skills: accounting-", "read_skill"]);
     assert_holds(&instructions, &["The 300 skills"]);
     let unnamed = Vec::from_iter(names.iter().filter(|name| !instructions.contains(*name)));
     assert_holds(&instructions, &[&format!("and {} more", unnamed.len())]);

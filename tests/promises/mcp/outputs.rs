@@ -73,6 +73,23 @@ fn files_reach_a_model_whose_client_shows_only_structured_content() {
 }
 
 #[test]
+fn an_agent_gets_no_empty_block_and_its_clients_own_argument_reaches_no_skill() {
+    let place = Fixture::empty();
+    place.offer("quiet", "true", TEXT);
+    place.offer("echo", "cat", "");
+    let call = |client, id| {
+        let (mut session, _) = Session::greet(place.sandbox(&["mcp", "skills"]), client, json!({}));
+        text(&session.call(id, json!({"wait_for_previous": true, "n": 1}))).to_owned()
+    };
+    assert_eq!(
+        [call("test", "quiet"), call("claude-code", "quiet")],
+        ["", "[No output.]"]
+    );
+    assert_eq!(call("test", "echo"), r#"{"wait_for_previous":true,"n":1}"#);
+    assert_eq!(call("gemini-cli-mcp-client", "echo"), r#"{"n":1}"#);
+}
+
+#[test]
 fn a_model_gets_the_ends_of_both_streams_and_can_read_the_rest() {
     let place = Fixture::empty();
     place.offer("loud", "seq 400000; seq 50000 >&2", TEXT);
