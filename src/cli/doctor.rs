@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, IsTerminal};
+use std::path::PathBuf;
 
 use clap::Args;
 use sandbox_runner::{Cgroup, Ending, Level, Runner, Stream, landlock_abi};
@@ -14,6 +15,7 @@ use crate::config::home::Home;
 use crate::exec::Host;
 use crate::exec::process::command::Command;
 use crate::exec::process::verdict;
+use crate::packages::programs;
 use crate::pipeline::{Storage, Supervisor};
 use crate::policy::Grants;
 use crate::result::{Code, Failure, Isolation};
@@ -86,6 +88,8 @@ impl Doctor {
                 .map(|protection| missing(protection)),
         );
         checks.extend([cgroup(&host, probed.as_ref().ok()), state()]);
+        checks.push(installer("uv", programs::uv()));
+        checks.push(installer("npm", programs::npm().map(|npm| npm.script)));
         let report = Report {
             isolation: probed.ok(),
             checks,
@@ -152,6 +156,18 @@ fn isolation(probed: &Result<Isolation, Failure>) -> Check {
             "isolation",
             &failure.message,
             "It takes Linux 5.14 or later, with seccomp and /proc.",
+        ),
+    }
+}
+
+/// Only adding a skill that has packages needs one.
+fn installer(name: &'static str, found: Result<PathBuf, Failure>) -> Check {
+    match found {
+        Ok(path) => Check::passed(name, path.to_string_lossy()),
+        Err(failure) => Check::failed(
+            name,
+            failure.message,
+            failure.suggestion.unwrap_or_default(),
         ),
     }
 }

@@ -1,0 +1,118 @@
+//! Environments on disk: shared, whole, and removed.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+
+use serde_json::json;
+
+use super::index::{Index, release, wheel};
+use crate::support::{assert_holds, host, needs};
+
+const REQUIREMENTS: &str = "requirements.txt";
+
+fn counts(index: &Index) -> [usize; 3] {
+    ["environments", "wheels", "work"].map(|part| index.stored(part).len())
+}
+
+#[test]
+#[ignore = "needs uv, on PATH or in $TEST_VENV"]
+fn environments_share_their_wheels_and_go_with_their_last_skill() {
+    needs!("namespaces_or_landlock");
+    let index = Index::new(&[wheel("one", "1.0"), wheel("two", "1.0")]);
+    for (name, requirements) in [("a", "one"), ("b", "one>=1"), ("c", "one\ntwo")] {
+        index.add(name, &[(REQUIREMENTS, requirements)], &[], 0);
+    }
+    assert_eq!(counts(&index), [2, 2, 0]);
+    let links = "find environments -name 'one.*pyc' -printf '%n '";
+    assert_eq!(host(&index.fixture.path("home/packages"), links), "3 3 ");
+
+    index.fixture.write("home/packages/work/killed/half", "");
+    for (name, left) in [("c", [1, 1, 0]), ("a", [1, 1, 0]), ("b", [0, 0, 0])] {
+        assert_eq!(index.run("b", "one"), "command 1.0\n");
+        index.fixture.says(&["remove", name], 0);
+        assert_eq!(counts(&index), left, "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs uv, on PATH or in $TEST_VENV"]
+fn an_environment_stays_while_a_call_uses_it() {
+    needs!("namespaces_or_landlock");
+    let index = Index::new(&[wheel("one", "1.0")]);
+    index.add("a", &[(REQUIREMENTS, "one")], &[], 0);
+    index.add("b", &[], &[], 0);
+    let mut command = index.fixture.sandbox(&[
+        "run",
+        "--skill",
+        "a",
+        "--",
+        "sh",
+        "-c",
+        "echo; read go; one",
+    ]);
+    let mut call = command.stdin(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(call.stdout.take().unwrap()).lines();
+    lines.next().unwrap().unwrap();
+
+    index.fixture.says(&["remove", "a"], 0);
+    writeln!(call.stdin.take().unwrap()).unwrap();
+    assert_eq!(lines.next().unwrap().unwrap(), "command 1.0");
+    call.wait().unwrap();
+    index.fixture.says(&["remove", "b"], 0);
+    assert_eq!(counts(&index), [0, 0, 0]);
+}
+
+#[test]
+#[ignore = "needs npm, and uv on PATH or in $TEST_VENV"]
+fn a_file_with_a_wrong_hash_leaves_no_environment() {
+    needs!("namespaces_or_landlock");
+    let index = Index::new(&[]);
+    let cases = [
+        ("wheel", (REQUIREMENTS, "good\nbad"), "Hash mismatch"),
+        (
+            "npm",
+            ("package.json", r#"{"dependencies": {"bad": "1"}}"#),
+            "EINTEGRITY",
+        ),
+    ];
+    for (kind, file, words) in cases {
+        let before = index.stored("environments");
+        let bad = json!({"tampered": true, "files": {"extra.txt": "more"}});
+        index.offer(&[wheel("good", "1.0"), release(kind, "bad", "1.0.0", bad)]);
+        assert_holds(index.add(kind, &[file], &[], 1), &["cannot install", words]);
+        assert_eq!(index.stored("environments"), before);
+
+        index.offer(&[
+            wheel("good", "1.0"),
+            release(kind, "bad", "1.0.0", json!({})),
+        ]);
+        index.add(kind, &[file], &[], 0);
+    }
+}
+
+#[test]
+#[ignore = "needs uv, on PATH or in $TEST_VENV"]
+fn an_environment_whose_python_has_gone_is_refused_until_it_is_built_again() {
+    needs!("namespaces_or_landlock");
+    let mut index = Index::new(&[wheel("one", "1.0")]);
+    let copy = "name=$(basename $(realpath /usr/bin/python3)); mkdir -p own/bin own/lib; \
+        cp /usr/bin/$name own/bin; cp -rL /usr/lib/$name own/lib; echo own/bin/$name";
+    let python = index
+        .fixture
+        .text_path(host(&index.fixture.path(""), copy).trim());
+    index.fixture.env.insert("UV_PYTHON", python.clone());
+    index.add("a", &[(REQUIREMENTS, "one")], &[], 0);
+    assert_holds(
+        index.run("a", "python -c 'import one, os; print(os.__file__)'"),
+        &["own/lib"],
+    );
+
+    fs::remove_file(&python).unwrap();
+    let refused = index
+        .fixture
+        .says(&["run", "--skill", "a", "--", "one"], 125);
+    assert_holds(refused, &[&python, "which is gone", "sandbox update"]);
+    index.fixture.says(&["update", "--yes"], 0);
+    assert_eq!(index.run("a", "one"), "command 1.0\n");
+}
