@@ -57,7 +57,7 @@ pub struct NodeLock {
 
 pub type Ranges = BTreeMap<String, String>;
 
-/// What npm needs of an entry of `package-lock.json`, under its names there.
+/// What npm needs of an entry of `package-lock.json`, under its names there. Those names are stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct NodePackage {
@@ -235,6 +235,11 @@ fn refuse(what: &str, why: &str) -> String {
 mod tests {
     use super::*;
 
+    const NODE: &str = concat!(
+        r#""node":{"dependencies":{"a":"^1"},"packages":{"node_modules/a":"#,
+        r#"{"version":"1.2.3","integrity":"sha512-AAAA","bin":{"a":"cli.js"},"dependencies":{"b":"~2"}}}}"#
+    );
+
     fn sample() -> String {
         format!(
             "[python]\nversion = '3.11'\npackages.six = {{ version = '1.17.0', sha256 = ['{}'] }}\n\
@@ -250,6 +255,11 @@ mod tests {
         let lock: Lock = toml::from_str(&sample()).unwrap();
         let again: Lock = toml::from_str(&toml::to_string(&lock).unwrap()).unwrap();
         assert_eq!((again.id(), again.len()), (lock.id(), 2));
+        let stored = format!(
+            r#"{{"python":{{"version":"3.11","packages":{{"six":{{"version":"1.17.0","sha256":["{}"]}}}}}},{NODE}}}"#,
+            "0".repeat(64)
+        );
+        assert_eq!(lock.id(), digest::sha256(stored));
         let other: Lock = toml::from_str(&sample().replace("1.17", "1.16")).unwrap();
         assert_ne!(other.id(), lock.id());
     }

@@ -3,8 +3,6 @@
 //! An [`Installer`] resolves a skill's [`Requirements`] to a [`Lock`], and builds an environment from that. It runs uv
 //! and npm in a sandbox (`confined`), whose only peer is an index that we serve (`gateway`).
 
-#![allow(dead_code, unused_imports)]
-
 mod confined;
 mod environments;
 mod gateway;

@@ -116,7 +116,8 @@ impl Npm {
         // A git dependency is built even under --ignore-scripts. The gateway lists none, and there is no git for one.
         let arguments = format!(
             "{arguments} --ignore-scripts --git=/bin/false --no-audit --no-fund --no-update-notifier --loglevel=error \
-             --logs-max=0 --prefix=. --cache=cache --globalconfig=/dev/null --registry={}/",
+             --logs-max=0 --fetch-retry-mintimeout=200 --fetch-retry-maxtimeout=2000 \
+             --prefix=. --cache=cache --globalconfig=/dev/null --registry={}/",
             base_url()
         );
         let programs::Npm { node, script } = &self.programs;

@@ -47,10 +47,6 @@ pub struct Requirements {
 }
 
 impl Requirements {
-    pub fn is_empty(&self) -> bool {
-        self.python.is_empty() && self.node.is_empty()
-    }
-
     /// Each package's name, as `--with` takes it.
     pub fn names(&self) -> Vec<String> {
         let python = self.python.iter().map(PythonRequirement::name);

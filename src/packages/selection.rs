@@ -2,6 +2,9 @@
 
 use crate::result::Failure;
 
+/// Once so many requirements were left out, a group that fails is left out whole.
+const MAX_LEFT_OUT: usize = 20;
+
 /// What some requirements resolve to, or why they do not.
 pub type Resolved<T> = Result<T, String>;
 
@@ -32,6 +35,12 @@ pub fn select<T, R: Clone>(
             }
             (Err(_), []) => {}
             (Err(reason), [one]) => selection.left_out.push((one.clone(), reason)),
+            (Err(_), _) if selection.left_out.len() >= MAX_LEFT_OUT => {
+                let reason = "too many others had failed to try it alone";
+                selection
+                    .left_out
+                    .extend(group.iter().map(|one| (one.clone(), reason.into())));
+            }
             (Err(_), _) => {
                 let (first, second) = group.split_at(group.len() / 2);
                 groups.extend([second, first]);

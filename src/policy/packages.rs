@@ -1,7 +1,5 @@
 //! An added skill's packages, as a program is given them.
 
-#![allow(dead_code)]
-
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;

@@ -5,7 +5,9 @@ use std::path::Path;
 use super::files::{self, EDITABLE, INDEX_OPTIONS, OWN_INDEX};
 use super::list::{List, Requirement};
 use crate::manifest::folder::Folder;
+use crate::packages::requirement::normalize;
 
+const MAX_COMMANDS: usize = 200;
 const SOURCE: &str = "SKILL.md";
 /// The words that may come before `install` or `add`.
 const LAUNCHERS: [&str; 11] = [
@@ -127,7 +129,12 @@ impl Instructions {
 
     /// Adds what the commands install. Where several name one package, they are choices, and the first is taken.
     pub fn add_installs(&self, list: &mut List, folder: &Folder) {
-        for command in &self.commands {
+        if self.commands.len() > MAX_COMMANDS {
+            list.note(format!(
+                "{SOURCE}: only its first {MAX_COMMANDS} install commands were read"
+            ));
+        }
+        for command in self.commands.iter().take(MAX_COMMANDS) {
             let text = command.text.split(" #").next().unwrap_or_default();
             for part in text.split("&&") {
                 let words = shlex::split(part.trim().trim_start_matches('#')).unwrap_or_default();
@@ -203,8 +210,7 @@ fn add_install(
 }
 
 fn is_placeholder(word: &str) -> bool {
-    let name =
-        crate::packages::requirement::normalize(word.split(['=', '[']).next().unwrap_or_default());
+    let name = normalize(word.split(['=', '[']).next().unwrap_or_default());
     word.starts_with(['<', '[', '{', '$', '…'])
         || word.contains("...")
         || PLACEHOLDERS.contains(&name.as_str())

@@ -4,13 +4,16 @@ use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::list::List;
+use super::list::{List, Requirement};
 use crate::author::import::Script;
 use crate::base::text;
 use crate::manifest::folder::Folder;
+use crate::packages::requirement::normalize;
 
 /// The most files that one requirements file may bring in, with itself.
 const MAX_INCLUDED: usize = 20;
+/// How much is read of all of a skill's files of requirements together.
+const MAX_BYTES: usize = 4 << 20;
 pub const INDEX_OPTIONS: [&str; 7] = [
     "-i",
     "--index-url",
@@ -44,7 +47,17 @@ pub fn read(list: &mut List, folder: &Folder, scripts: &[&Script]) {
 
 /// `None` if there is no such file, or with a note if it cannot be read.
 fn read_text(list: &mut List, folder: &Folder, path: &Path) -> Option<String> {
-    let reason = match folder.read(path) {
+    if list.bytes_read > MAX_BYTES {
+        list.note(format!(
+            "only {} MiB of its requirements were read",
+            MAX_BYTES >> 20
+        ));
+        return None;
+    }
+    let read = folder
+        .read(path)
+        .inspect(|bytes| list.bytes_read += bytes.len());
+    let reason = match read {
         Ok(bytes) => match text::decode(&bytes) {
             Ok(text) => return Some(text.replace("\r\n", "\n")),
             Err(reason) => format!("it {reason}"),
@@ -91,7 +104,7 @@ pub fn read_requirements(list: &mut List, folder: &Folder, first: &Path) {
                 "" => {}
                 "-r" | "--requirement" => {
                     let included = path.with_file_name(value.trim());
-                    if !files.contains(&included) {
+                    if files.len() <= MAX_INCLUDED && !files.contains(&included) {
                         files.push(included);
                     }
                 }
@@ -146,7 +159,7 @@ fn read_project(list: &mut List, path: &Path, text: &str, within: Option<&str>) 
     let elsewhere: BTreeSet<_> = sources
         .into_iter()
         .flatten()
-        .map(|(name, _)| crate::packages::requirement::normalize(name))
+        .map(|(name, _)| normalize(name))
         .collect();
     let source = path.to_string_lossy();
     let dependencies = field("dependencies").and_then(toml::Value::as_array);
@@ -155,9 +168,7 @@ fn read_project(list: &mut List, path: &Path, text: &str, within: Option<&str>) 
         .flatten()
         .filter_map(toml::Value::as_str)
     {
-        if super::list::Requirement::parse(written)
-            .is_ok_and(|each| elsewhere.contains(&each.name()))
-        {
+        if Requirement::parse(written).is_ok_and(|each| elsewhere.contains(&each.name())) {
             list.refuse(
                 &source,
                 written,

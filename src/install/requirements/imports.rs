@@ -1,6 +1,6 @@
 //! The packages that a skill imports without naming them. Only a well-known one is installed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -21,6 +21,14 @@ const STANDARD_NODE: &str = "assert async_hooks buffer child_process cluster con
 /// The loader with which Node runs TypeScript.
 const TYPESCRIPT_LOADER: &str = "npm:tsx";
 
+/// The projects that provide each well-known module. The first is the one to install.
+static PROVIDERS: LazyLock<BTreeMap<&str, Vec<String>>> = LazyLock::new(|| {
+    let lines = KNOWN_PYTHON.lines().filter(|line| !line.starts_with('#'));
+    let pairs = lines.map(|line| line.split_once(' ').unwrap_or((line, line)));
+    pairs
+        .map(|(module, projects)| (module, projects.split(' ').map(normalize).collect()))
+        .collect()
+});
 static NODE_IMPORT: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r#"(?m)(?:^(?:import|export|\})[^'"\n]*\bfrom|^import|\b(?:require|import)\() *['"]((?:@[\w.-]+/)?[\w.-]+)[/'"]"#;
     Regex::new(pattern).expect("the pattern is constant")
@@ -52,10 +60,9 @@ pub fn read(list: &mut List, scripts: &[&Script], instructions: &Instructions) {
             (None, _) => {}
         }
     }
+    let standard: BTreeSet<_> = STANDARD_PYTHON.split_whitespace().collect();
     for module in python {
-        let is_standard = STANDARD_PYTHON
-            .split_whitespace()
-            .any(|name| name == module);
+        let is_standard = standard.contains(module.as_str());
         if !is_standard && !add_known(list, &module) && !list.has(&normalize(&module)) {
             list.suggest(&module);
         }
@@ -75,12 +82,9 @@ pub fn read(list: &mut List, scripts: &[&Script], instructions: &Instructions) {
 
 /// Adds the project that provides `module`, unless the skill names one. Returns whether the module is well known.
 fn add_known(list: &mut List, module: &str) -> bool {
-    let mut lines = KNOWN_PYTHON.lines().filter(|line| !line.starts_with('#'));
-    let Some(line) = lines.find(|line| line.split(' ').next() == Some(module)) else {
+    let Some(projects) = PROVIDERS.get(module) else {
         return false;
     };
-    let projects = line.split_once(' ').map_or(line, |(_, projects)| projects);
-    let projects: Vec<_> = projects.split(' ').map(normalize).collect();
     if !projects.iter().any(|project| list.has(project)) {
         list.add("an import", &projects[0]);
     }

@@ -47,6 +47,8 @@ pub struct List {
     names: BTreeSet<String>,
     /// What SKILL.md offers as a choice.
     optional: Vec<String>,
+    /// How much has been read of the skill's files.
+    pub bytes_read: usize,
 }
 
 impl List {

@@ -1,7 +1,5 @@
 //! Which packages a skill asks for. This reads files, and neither runs nor fetches anything.
 
-#![allow(dead_code, unused_imports)]
-
 mod commands;
 mod files;
 mod imports;

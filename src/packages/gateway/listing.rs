@@ -12,6 +12,7 @@ use url::Url;
 use super::upstream::server;
 use crate::base::sync::lock;
 use crate::base::{clock, text};
+use crate::packages::requirement::split_node;
 use crate::result::{Code, Failure};
 
 #[derive(Default)]
@@ -82,15 +83,16 @@ impl Listing {
         let named = withheld
             .clone()
             .find(|(version, _)| words.contains(&version.as_str()));
-        let (version, reason) = match named {
-            Some(named) => named,
-            None if self.files.is_empty() => {
-                match withheld.min_by_key(|(_, reason)| std::cmp::Reverse(*reason)) {
-                    Some(closest) => closest,
-                    None => return Some(format!("the index has no {name}")),
-                }
-            }
-            None => withheld.find(|(_, reason)| *reason == Withheld::TooNew)?,
+        let with_version = |(version, reason): &(String, Withheld)| {
+            (format!("{name} {}", text::shorten(version, 40)), *reason)
+        };
+        let (what, reason) = match named {
+            Some(named) => with_version(named),
+            None if self.files.is_empty() => match withheld.map(|(_, reason)| *reason).max() {
+                Some(closest) => (name.into(), closest),
+                None => return Some(format!("the index has no {name}")),
+            },
+            None => with_version(withheld.find(|(_, reason)| *reason == Withheld::TooNew)?),
         };
         let reason = match reason {
             Withheld::NoWheel => {
@@ -104,7 +106,7 @@ impl Listing {
                 humantime::format_duration(min_age.0)
             ),
         };
-        Some(format!("{name} {} {reason}", text::shorten(version, 40)))
+        Some(format!("{what} {reason}"))
     }
 }
 
@@ -127,25 +129,29 @@ impl Listings {
         lock(&self.0).get(name)?.get().cloned()
     }
 
-    /// An installer's `error`, after what we withheld of the packages that it names.
+    /// What we withheld of the packages that an installer's `error` names. The error follows, unless one of them has
+    /// nothing on offer, which says it all.
     pub fn explain(&self, error: &str, min_age: MinAge) -> String {
         let is_break =
             |character: char| !character.is_alphanumeric() && !"@/._-".contains(character);
         let words = error.split(is_break).map(|word| word.trim_end_matches('.'));
-        let words = words
-            .flat_map(|word| <[&str; 2]>::from(crate::packages::requirement::split_node(word)));
+        let words = words.flat_map(|word| <[&str; 2]>::from(split_node(word)));
         let words: Vec<_> = words.collect();
         let mut reasons = Vec::new();
+        let mut is_cause = false;
         for name in &words {
-            if let Some(reason) = self
-                .fetched(name)
-                .and_then(|listing| listing.explain(name, &words, min_age))
+            if let Some(listing) = self.fetched(name)
+                && let Some(reason) = listing.explain(name, &words, min_age)
                 && !reasons.contains(&reason)
             {
+                is_cause |= listing.files.is_empty();
                 reasons.push(reason);
             }
         }
         reasons.truncate(3);
+        if is_cause {
+            return reasons.join("; ");
+        }
         let error = text::shorten(error, 300);
         if reasons.is_empty() {
             return error.into();

@@ -6,7 +6,6 @@ mod npm;
 mod python;
 mod sources;
 
-pub use credentials::Credentials;
 pub use npm::NodeSettings;
 pub use python::PythonSettings;
 pub use sources::{Connection, Sources};

@@ -1,7 +1,8 @@
 """A package index for pip and npm on loopback, which makes its packages from FOLDER/releases.json.
 
 It prints its port, and logs each request to FOLDER/requests. A file's URL redirects to a second port, as to another
-host. If FOLDER/credential exists, the first port wants that as `Authorization`.
+host. If FOLDER/credential exists, the first port wants that as `Authorization`. If
+FOLDER/identity.pem exists, the first port speaks TLS. It also answers as a proxy, for any host.
 """
 
 import base64
@@ -9,14 +10,15 @@ import gzip
 import hashlib
 import io
 import json
+import ssl
 import sys
 import tarfile
 import threading
 import zipfile
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 FOLDER = Path(sys.argv[1])
 
@@ -64,7 +66,7 @@ def build(release):
 
 def uploaded(release):
     days = release.get("days_old", 30)
-    return None if days is None else (datetime.now(timezone.utc) - timedelta(days=days)).isoformat()
+    return None if days is None else (datetime.now(UTC) - timedelta(days=days)).isoformat()
 
 
 def promised(release):
@@ -90,7 +92,10 @@ def npm_page(releases, host):
     def entry(release):
         name, content = promised(release)
         integrity = "sha512-" + base64.b64encode(hashlib.sha512(content).digest()).decode()
-        return {**manifest(release), "dist": {"tarball": f"http://{host}/files/{name}", "integrity": integrity}}
+        return {
+            **manifest(release),
+            "dist": {"tarball": f"http://{host}/files/{name}", "integrity": integrity},
+        }
 
     return {
         "name": releases[0]["name"],
@@ -106,8 +111,12 @@ class Handler(BaseHTTPRequestHandler):
         with (FOLDER / "requests").open("a") as log:
             log.write(f"{self.command} {self.path} {given}\n")
         releases = json.loads((FOLDER / "releases.json").read_text())
-        area, name = unquote(self.path).strip("/").split("/", 1)
-        named = [each for each in releases if each["name"] == name and (each["kind"] == "npm") == (area == "npm")]
+        area, name = unquote(urlsplit(self.path).path).strip("/").split("/", 1)
+        named = [
+            each
+            for each in releases
+            if each["name"] == name and (each["kind"] == "npm") == (area == "npm")
+        ]
         credential = FOLDER / "credential"
         if area == "stored":
             self.answer(200, dict(map(build, releases))[name])
@@ -119,7 +128,11 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(404)
         else:
             page = npm_page(named, self.headers["Host"]) if area == "npm" else python_page(named)
-            self.answer(200, json.dumps(page).encode(), **{"Content-Type": "application/vnd.pypi.simple.v1+json"})
+            self.answer(
+                200,
+                json.dumps(page).encode(),
+                **{"Content-Type": "application/vnd.pypi.simple.v1+json"},
+            )
 
     do_HEAD = do_GET
 
@@ -136,6 +149,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 index, storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+if (FOLDER / "identity.pem").exists():
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(FOLDER / "identity.pem")
+    index.socket = context.wrap_socket(index.socket, server_side=True)
 for server in index, storage:
     threading.Thread(target=server.serve_forever, daemon=True).start()
 print(index.server_port, flush=True)

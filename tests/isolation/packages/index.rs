@@ -30,7 +30,22 @@ pub fn wheel(name: &str, version: &str) -> Value {
 
 impl Index {
     pub fn new(releases: &[Value]) -> Self {
-        let mut fixture = Fixture::empty();
+        Self::start(Fixture::empty(), "http", releases)
+    }
+
+    /// An index on HTTPS, with a certificate that nobody trusts, in `index/certificate.pem`.
+    pub fn secure(releases: &[Value]) -> Self {
+        let fixture = Fixture::empty();
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        fixture.write("index/certificate.pem", made.cert.pem());
+        fixture.write(
+            "index/identity.pem",
+            made.cert.pem() + &made.signing_key.serialize_pem(),
+        );
+        Self::start(fixture, "https", releases)
+    }
+
+    fn start(mut fixture: Fixture, scheme: &str, releases: &[Value]) -> Self {
         let script = fixture.write("index/index.py", include_str!("index.py"));
         let mut server = Command::new("/usr/bin/python3");
         let server = server.arg(script).arg(fixture.path("index"));
@@ -53,9 +68,9 @@ impl Index {
             ("UV_NO_CONFIG", "1".into()),
             ("UV_DEFAULT_INDEX", String::new()),
             ("UV_INDEX_URL", String::new()),
-            ("PIP_INDEX_URL", format!("http://{address}/simple")),
+            ("PIP_INDEX_URL", format!("{scheme}://{address}/simple")),
             ("PIP_FIND_LINKS", String::new()),
-            ("npm_config_registry", format!("http://{address}/npm")),
+            ("npm_config_registry", format!("{scheme}://{address}/npm")),
         ]);
         let index = Self {
             fixture,

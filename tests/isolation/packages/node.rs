@@ -99,7 +99,7 @@ fn no_install_script_runs_and_no_dependency_comes_from_git_or_a_url() {
         0,
     );
     let outside = ["linked", "cloned"]
-        .map(|name| format!("{name} 1.0.0 has a dependency from git, a URL or a path"));
+        .map(|name| format!("{name} has a dependency from git, a URL or a path"));
     assert_holds(
         said,
         &[

@@ -58,7 +58,7 @@ fn a_package_that_cannot_be_had_is_named_and_costs_no_other() {
     assert_holds(
         said,
         &[
-            "source was left out: source 1.0 has no wheel",
+            "source was left out: source has no wheel",
             "clash was left out",
             "linked was left out",
             "huge is 3000 MB",
@@ -113,7 +113,9 @@ fn a_release_is_taken_only_once_it_is_known_to_be_seven_days_old() {
         &["no upload times", "--min-age 0"],
     );
 
-    index.add("c", &[], &["--min-age", "0"], 0);
+    index
+        .fixture
+        .says(&["update", "c", "--yes", "--min-age", "0"], 0);
     assert_eq!(
         index.run("c", "tool; undated"),
         "command 2.0\ncommand 1.0\n"
@@ -198,6 +200,30 @@ fn the_operators_settings_choose_the_index_and_its_credential_stays_with_us() {
         ),
         ""
     );
+}
+
+#[test]
+#[ignore = "needs uv, on PATH or in $TEST_VENV"]
+fn the_operators_certificate_and_proxy_are_used() {
+    needs!("namespaces_or_landlock");
+    let files = [(REQUIREMENTS, "tool")];
+    let mut index = Index::secure(&[wheel("tool", "1.0")]);
+    assert_holds(
+        index.add("a", &files, &[], 1),
+        &["invalid peer certificate"],
+    );
+    let certificate = index.fixture.text_path("index/certificate.pem");
+    index.fixture.env.insert("PIP_CERT", certificate);
+    index.add("b", &files, &[], 0);
+    assert_eq!(index.run("b", "tool"), "command 1.0\n");
+
+    let proxy = Index::new(&[wheel("tool", "2.0")]);
+    index.fixture.env.extend([
+        ("PIP_INDEX_URL", format!("http://{}/simple", index.address)),
+        ("PIP_PROXY", format!("http://{}", proxy.address)),
+    ]);
+    index.add("c", &files, &[], 0);
+    assert_eq!(index.run("c", "tool"), "command 2.0\n");
 }
 
 #[test]

@@ -116,3 +116,47 @@ fn an_environment_whose_python_has_gone_is_refused_until_it_is_built_again() {
     index.fixture.says(&["update", "--yes"], 0);
     assert_eq!(index.run("a", "one"), "command 1.0\n");
 }
+
+#[test]
+#[ignore = "needs npm, and uv on PATH or in $TEST_VENV"]
+fn a_lock_file_gives_the_same_packages_behind_another_mirror_and_rollback_the_earlier_ones() {
+    needs!("namespaces_or_landlock");
+    let node = |version: &str| {
+        release(
+            "npm",
+            "two",
+            version,
+            json!({"files": {"index.js": format!("console.log('{version}')")}}),
+        )
+    };
+    let all = [
+        wheel("one", "1.0"),
+        node("1.0.0"),
+        wheel("one", "2.0"),
+        node("2.0.0"),
+    ];
+    let index = Index::new(&all[..2]);
+    index.add("a", &[(REQUIREMENTS, "one")], &["--with", "npm:two"], 0);
+    let locked = index.fixture.says(&["lock"], 0);
+    let versions = |index: &Index| index.run("a", "one; node -e 'require(`two`)'");
+
+    let mirror = Index::new(&all);
+    let sync = |text: &str, exit| {
+        mirror.fixture.says(
+            &["sync", &mirror.fixture.write("skills.lock", text), "--yes"],
+            exit,
+        )
+    };
+    let hostile = locked.replace("\"1.0\"", "\"1.0 --index-url x\"");
+    assert_holds(sync(&hostile, 2), &["needs a plain name and one version"]);
+    assert_eq!(mirror.requests(), "");
+    sync(&locked, 0);
+    assert_eq!(versions(&mirror), "command 1.0\n1.0.0\n");
+
+    mirror
+        .fixture
+        .says(&["update", "--upgrade-packages", "--yes"], 0);
+    assert_eq!(versions(&mirror), "command 2.0\n2.0.0\n");
+    mirror.fixture.says(&["rollback", "a"], 0);
+    assert_eq!(versions(&mirror), "command 1.0\n1.0.0\n");
+}
