@@ -99,8 +99,13 @@ impl Confined<'_> {
                 }),
             })
         };
-        let (running, pipes, _protection) =
-            pool.start(CallOptions::default(), Vec::new(), call).await?;
+        let started = pool.start(CallOptions::default(), Vec::new(), call).await;
+        let (running, pipes, _protection) = started.map_err(|failure| {
+            if !failure.is(Code::ISOLATION_UNAVAILABLE) {
+                return failure;
+            }
+            failure.suggest("An installer needs namespaces or Landlock; see `sandbox doctor`.")
+        })?;
         let ports = pipes.egress_ports.expect("the sandbox has an egress port");
         let index_failure = Mutex::new(None);
         let finished = tokio::select! {

@@ -139,7 +139,8 @@ impl<'a> Installer<'a> {
                 uv.resolve(self.host, some, self.options.max_size)
             })
         };
-        let mut best = select_for(pythons[0])?;
+        let mut chosen = pythons[0];
+        let mut best = select_for(chosen)?;
         for python in pythons.iter().take(MAX_PYTHONS).skip(1) {
             if best
                 .left_out
@@ -149,6 +150,7 @@ impl<'a> Installer<'a> {
                 let other = select_for(python)?;
                 if other.left_out.len() < best.left_out.len() {
                     best = other;
+                    chosen = python;
                 }
             }
         }
@@ -157,6 +159,12 @@ impl<'a> Installer<'a> {
                 .iter()
                 .map(|(each, reason)| format!("{} was left out: {reason}", each.as_str())),
         );
+        if let Some(lock) = &best.resolved {
+            notes.extend(
+                self.uv(chosen)?
+                    .note_old_versions(&requirements.python, lock),
+            );
+        }
         Ok(best.resolved.filter(|lock| !lock.packages.is_empty()))
     }
 

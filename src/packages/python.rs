@@ -20,6 +20,7 @@ use crate::result::{Code, Failure};
 pub const INSTALLED: &str = "installed";
 /// uv only ever runs the Python of this empty venv, so no package's `.pth` file or `sitecustomize` runs.
 const VENV: &str = "venv";
+const MAX_YEARS_BEHIND: i64 = 2;
 
 /// uv, for one Python.
 pub struct Uv {
@@ -67,6 +68,30 @@ impl Uv {
             self.check_size(&lock, max_size)?;
             Ok(lock)
         }))
+    }
+
+    /// uv goes back as far as it must to find wheels that fit together, and says nothing. This names each package
+    /// that was asked for without a version, and got a very old one.
+    pub fn note_old_versions(
+        &self,
+        requirements: &[PythonRequirement],
+        lock: &PythonLock,
+    ) -> Vec<String> {
+        let note = |requirement: &PythonRequirement| {
+            let name = requirement.name();
+            let version = &lock.packages.get(&name)?.version;
+            let years = self.index.years_behind(&name, version)?;
+            (years >= MAX_YEARS_BEHIND).then(|| {
+                format!(
+                    "{name} {version} is {years} years older than its last release; to see what keeps a newer one \
+                     out: --with '{name}>{version}'"
+                )
+            })
+        };
+        let unpinned = requirements
+            .iter()
+            .filter(|each| !each.as_str().contains(['=', '<']));
+        unpinned.filter_map(note).collect()
     }
 
     fn check_size(&self, lock: &PythonLock, max_size: u64) -> Result<(), String> {

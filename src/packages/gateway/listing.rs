@@ -23,6 +23,8 @@ pub struct Listing {
     pub files: BTreeMap<String, File>,
     /// The versions of which no file is on offer, in the index's order.
     pub withheld: Vec<(String, Withheld)>,
+    /// When the last file was uploaded, whether or not it is on offer.
+    pub last_upload: Option<Timestamp>,
 }
 
 pub struct File {
@@ -30,6 +32,7 @@ pub struct File {
     pub version: String,
     /// In bytes. It is 0 if the index does not say.
     pub size: u64,
+    pub uploaded: Option<Timestamp>,
 }
 
 /// Why a file is not on offer. Of a version's files, the one that came closest gives the reason.
@@ -42,18 +45,26 @@ pub enum Withheld {
     TooNew,
 }
 
+/// An upload time, which is in UTC if it names no zone.
+pub fn upload_time(written: Option<&str>) -> Option<Timestamp> {
+    let written = written?;
+    written
+        .parse()
+        .or_else(|_| format!("{written}Z").parse())
+        .ok()
+}
+
 /// The least age of a file.
 #[derive(Clone, Copy)]
 pub struct MinAge(pub Duration);
 
 impl MinAge {
     /// Whether a file with this upload time is withheld.
-    pub fn judge(self, uploaded: Option<&str>) -> Option<Withheld> {
+    pub fn judge(self, uploaded: Option<Timestamp>) -> Option<Withheld> {
         if self.0.is_zero() {
             return None;
         }
-        let parse = |time: &str| time.parse().or_else(|_| format!("{time}Z").parse()).ok();
-        let Some(uploaded): Option<Timestamp> = uploaded.and_then(parse) else {
+        let Some(uploaded) = uploaded else {
             return Some(Withheld::Undated);
         };
         let age = clock::now() - uploaded.as_millisecond();

@@ -9,7 +9,7 @@ use semver::Version;
 use serde_json::{Map, Value, json};
 use url::Url;
 
-use super::listing::{File, Listing, Listings, MinAge, Withheld};
+use super::listing::{File, Listing, Listings, MinAge, Withheld, upload_time};
 use super::server::{Index, base_url};
 use super::upstream::{Upstream, unreachable};
 use crate::packages::requirement::{is_node_name, is_node_range};
@@ -82,8 +82,8 @@ impl NodeIndex {
             let Some(url) = tarball.filter(|url| url.scheme().starts_with("http")) else {
                 continue;
             };
-            let reason = judge_dependencies(manifest)
-                .or(self.min_age.judge(document["time"][version].as_str()));
+            let uploaded = upload_time(document["time"][version].as_str());
+            let reason = judge_dependencies(manifest).or(self.min_age.judge(uploaded));
             if let Some(reason) = reason {
                 listing.withheld.push((version.clone(), reason));
                 continue;
@@ -93,6 +93,7 @@ impl NodeIndex {
                 url: through(registry, url),
                 version: version.clone(),
                 size: 0,
+                uploaded,
             };
             listing.files.insert(format!("{version}.tgz"), file);
         }

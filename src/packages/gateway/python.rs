@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use url::Url;
 
-use super::listing::{File, Listing, Listings, MinAge, Withheld};
+use super::listing::{File, Listing, Listings, MinAge, Withheld, upload_time};
 use super::server::{Index, base_url};
 use super::upstream::{Upstream, unreachable};
 use crate::packages::requirement::{is_python_name, normalize};
@@ -82,6 +82,22 @@ impl PythonIndex {
         wheels.map(|(_, file)| file.size).max().unwrap_or(0)
     }
 
+    /// By how many whole years a version that was resolved is older than the project's last upload.
+    pub fn years_behind(&self, name: &str, version: &str) -> Option<i64> {
+        let listing = self.listings.fetched(name)?;
+        let file = listing
+            .files
+            .values()
+            .find(|file| file.version == version)?;
+        Some(
+            listing
+                .last_upload?
+                .duration_since(file.uploaded?)
+                .as_hours()
+                / (365 * 24),
+        )
+    }
+
     async fn fetch(&self, name: &str) -> Result<Listing, Failure> {
         let mut pages = Vec::new();
         for index in &self.indexes {
@@ -107,13 +123,15 @@ impl PythonIndex {
                     continue;
                 };
                 url.set_fragment(None);
+                let uploaded = upload_time(entry.upload_time.as_deref());
+                listing.last_upload = listing.last_upload.max(uploaded);
                 // Only a folder of the operator's may list this machine's files, and those have no upload time.
                 let is_local = url.scheme() == "file";
                 let mut reason = judge_tags(&entry.filename, &self.python);
                 if is_local && from.scheme() != "file" {
                     continue;
                 } else if !is_local {
-                    reason = reason.or(self.min_age.judge(entry.upload_time.as_deref()));
+                    reason = reason.or(self.min_age.judge(uploaded));
                 }
                 match (
                     reason,
@@ -128,6 +146,7 @@ impl PythonIndex {
                             url,
                             version: version.into(),
                             size: entry.size.unwrap_or(0),
+                            uploaded,
                         };
                         listing.files.insert(entry.filename.clone(), file);
                     }

@@ -141,7 +141,7 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if body and self.command == "GET":
             self.wfile.write(body)
 
     def log_message(self, *_):

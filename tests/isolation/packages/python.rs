@@ -41,6 +41,8 @@ fn a_package_that_cannot_be_had_is_named_and_costs_no_other() {
         wheel("good", "1.0"),
         wheel("good", "2.0"),
         wheel("direct", "1.0"),
+        release("wheel", "stale", "1.0", json!({"days_old": 1200})),
+        release("sdist", "stale", "2.0", json!({})),
         release("sdist", "source", "1.0", json!({})),
         release("wheel", "clash", "1.0", json!({"requires": ["good<2"]})),
         release("wheel", "linked", "1.0", json!({"requires": [url]})),
@@ -88,6 +90,8 @@ fn a_package_that_cannot_be_had_is_named_and_costs_no_other() {
         index.run("b", "good; huge; direct"),
         "command 1.0\n".repeat(3)
     );
+    let said = index.add("c", &[(REQUIREMENTS, "stale")], &[], 0);
+    assert_holds(said, &["stale 1.0 is 3 years older than its last release"]);
 }
 
 #[test]

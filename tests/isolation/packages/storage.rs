@@ -30,7 +30,7 @@ fn environments_share_their_wheels_and_go_with_their_last_skill() {
     index.fixture.write("home/packages/work/killed/half", "");
     for (name, left) in [("c", [1, 1, 0]), ("a", [1, 1, 0]), ("b", [0, 0, 0])] {
         assert_eq!(index.run("b", "one"), "command 1.0\n");
-        index.fixture.says(&["remove", name], 0);
+        index.fixture.says(&["remove", name, "--all"], 0);
         assert_eq!(counts(&index), left, "{name}");
     }
 }
@@ -55,11 +55,11 @@ fn an_environment_stays_while_a_call_uses_it() {
     let mut lines = BufReader::new(call.stdout.take().unwrap()).lines();
     lines.next().unwrap().unwrap();
 
-    index.fixture.says(&["remove", "a"], 0);
+    index.fixture.says(&["remove", "a", "--all"], 0);
     writeln!(call.stdin.take().unwrap()).unwrap();
     assert_eq!(lines.next().unwrap().unwrap(), "command 1.0");
     call.wait().unwrap();
-    index.fixture.says(&["remove", "b"], 0);
+    index.fixture.says(&["remove", "b", "--all"], 0);
     assert_eq!(counts(&index), [0, 0, 0]);
 }
 
@@ -141,6 +141,10 @@ fn a_lock_file_gives_the_same_packages_behind_another_mirror_and_rollback_the_ea
     let versions = |index: &Index| index.run("a", "one; node -e 'require(`two`)'");
 
     let mirror = Index::new(&all);
+    host(
+        &index.fixture.path(""),
+        &format!("cp -r a {}", mirror.fixture.text_path("a")),
+    );
     let sync = |text: &str, exit| {
         mirror.fixture.says(
             &["sync", &mirror.fixture.write("skills.lock", text), "--yes"],
