@@ -59,7 +59,7 @@ fn read_text(list: &mut List, folder: &Folder, path: &Path) -> Option<String> {
         .inspect(|bytes| list.bytes_read += bytes.len());
     let reason = match read {
         Ok(bytes) => match text::decode(&bytes) {
-            Ok(text) => return Some(text.replace("\r\n", "\n")),
+            Ok(text) => return Some(text.replace("\r\n", "\n").replace('\r', "\n")),
             Err(reason) => format!("it {reason}"),
         },
         Err(error) if error.kind() == ErrorKind::NotFound => return None,
