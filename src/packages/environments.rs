@@ -209,3 +209,41 @@ fn sweep(root: &Path, in_use: &BTreeSet<String>) -> io::Result<()> {
         .iter()
         .try_for_each(|entry| fs::remove_dir_all(entry.path()))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use sandbox_runner::Runner;
+
+    use super::*;
+    use crate::config::home::Home;
+
+    #[test]
+    fn an_unused_environment_stays_while_an_installer_lives_or_a_skill_has_it_loaded() {
+        let home = tempfile::tempdir().unwrap();
+        let host = Host::new(Runner::new(), Some(Home::at(home.path().into())));
+        let id = "0".repeat(64);
+        let survives = || {
+            remove_unused(&host, || Ok(BTreeSet::new())).unwrap();
+            is_built(&host, &id)
+        };
+        let installing = Environments::open(&host).unwrap();
+        let built = installing.work_folder().unwrap();
+        installing
+            .keep(built.path(), &Record::default(), &id)
+            .unwrap();
+        assert!(survives());
+
+        let loaded = find(&host, &id).unwrap();
+        drop(installing);
+        assert!(survives());
+        drop(loaded);
+        // A process that another test is starting holds copies of our locks for a moment.
+        let is_gone = |_| {
+            std::thread::sleep(Duration::from_millis(10));
+            !survives()
+        };
+        assert!((0..500).any(is_gone));
+    }
+}

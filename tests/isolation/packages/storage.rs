@@ -55,12 +55,18 @@ fn an_environment_stays_while_a_call_uses_it() {
     let mut lines = BufReader::new(call.stdout.take().unwrap()).lines();
     lines.next().unwrap().unwrap();
 
-    index.fixture.says(&["remove", "a", "--all"], 0);
+    let mut removal = index
+        .fixture
+        .sandbox(&["remove", "a", "--all"])
+        .spawn()
+        .unwrap();
+    let mut said = BufReader::new(removal.stderr.take().unwrap()).lines();
+    assert_holds(said.next().unwrap().unwrap(), &["Waiting"]);
+    index.fixture.says(&["remove", "b", "--all"], 0);
     writeln!(call.stdin.take().unwrap()).unwrap();
     assert_eq!(lines.next().unwrap().unwrap(), "command 1.0");
     call.wait().unwrap();
-    index.fixture.says(&["remove", "b", "--all"], 0);
-    assert_eq!(counts(&index), [0, 0, 0]);
+    assert!(removal.wait().unwrap().success());
 }
 
 #[test]
