@@ -158,7 +158,7 @@ impl AdminSession<'_> {
             .filter(|release| release.owner() != release.skill_id)
         {
             let manifest = self.source(script)?.manifest;
-            listing.description = manifest.description;
+            listing.description = manifest.description.map(|text| text.trim_end().into());
             listing.permissions.extend(manifest.permissions);
         }
         Ok(listing)

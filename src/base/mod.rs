@@ -9,6 +9,7 @@ pub mod http;
 pub mod id;
 pub mod json;
 pub mod limits;
+pub mod links;
 pub mod mask;
 pub mod memory;
 pub mod names;

@@ -5,6 +5,7 @@ use std::io;
 use std::panic::resume_unwind;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use futures_util::FutureExt;
 use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
 use tokio::task::{JoinError, block_in_place, spawn_blocking};
 
@@ -72,4 +73,18 @@ pub fn background() -> io::Result<&'static Handle> {
         Ok(runtime) => Ok(runtime.handle()),
         Err(error) => Err(io::Error::new(error.kind(), error.to_string())),
     }
+}
+
+/// Polls `future` on a new stack if little of the thread's is left. A nested call is polled within its parent's poll, so
+/// otherwise a skill could overflow the stack by nesting calls, and end the process.
+pub fn with_enough_stack<F: Future + Unpin>(mut future: F) -> impl Future<Output = F::Output> {
+    /// More than one call needs. Without optimisation, each temporary value has a place of its own.
+    const NEEDED: usize = if cfg!(debug_assertions) {
+        1536 << 10
+    } else {
+        512 << 10
+    };
+    std::future::poll_fn(move |context| {
+        stacker::maybe_grow(NEEDED, 4 * NEEDED, || future.poll_unpin(context))
+    })
 }

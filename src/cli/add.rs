@@ -78,6 +78,9 @@ struct PackageFlags {
     /// Install this Python package too, or npm:NAME for Node; may be repeated
     #[arg(long, value_name = "PACKAGE", value_parser = check_extra)]
     with: Vec<String>,
+    /// Take back a package that --with gave
+    #[arg(long, value_name = "PACKAGE", value_parser = check_extra)]
+    without: Vec<String>,
     /// Choose the packages' versions again, though the skill asks for the same
     #[arg(long)]
     upgrade_packages: bool,
@@ -97,6 +100,7 @@ impl PackageFlags {
         Selection {
             names,
             with: self.with,
+            without: self.without,
             resolves_again: self.upgrade_packages
                 || self.max_size.is_some()
                 || apply.min_age.is_some(),
@@ -160,9 +164,11 @@ fn refuse_credentials(grants: &Grants) -> Result<(), Failure> {
 
 impl Update {
     pub fn main(self) -> Result<u8, Failure> {
-        if self.skills.is_empty() && !self.packages.with.is_empty() {
+        if self.skills.is_empty()
+            && !(self.packages.with.is_empty() && self.packages.without.is_empty())
+        {
             return Err(
-                Code::INVALID_CONFIG.because("--with needs the name of the skill that it is for")
+                Code::INVALID_CONFIG.because("--with and --without need the name of a skill")
             );
         }
         let options = self.packages.options(&self.apply);

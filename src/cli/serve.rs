@@ -162,7 +162,10 @@ fn run<F: Future<Output = Result<(), Failure>>>(
     flags: GrantFlags,
     front_end: impl FnOnce(Arc<Server>) -> F,
 ) -> Result<(), Failure> {
-    let workspace = workspace.open()?;
+    let mut workspace = workspace.open()?;
+    if let Some(workspace) = &mut workspace {
+        workspace.served = serve::skill_places(&folders).into();
+    }
     serve::log::install();
     let threads = std::thread::available_parallelism()
         .map_or(1, usize::from)

@@ -62,7 +62,7 @@ pub struct Diff {
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  sandbox diff && sandbox apply\n\nNothing is applied if one of the files has been changed since."
+    after_help = "Examples:\n  sandbox apply\n  sandbox apply 01a2d617-6df9-72a7-9deb-50651b7a40a3\n\nNothing is applied if one of the files has been changed since."
 )]
 pub struct Apply {
     #[command(flatten)]

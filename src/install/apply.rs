@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use super::needs::Needs;
-use super::plan::Step;
+use super::plan::{Packages, Step};
 use super::stored::Stored;
 use crate::admin::{AdminSession, NewVersion};
 use crate::base::json;
 use crate::base::sync::lock;
 use crate::packages::{self, Installer, Lock, Options};
 use crate::policy::Terms;
-use crate::result::Failure;
+use crate::result::{Code, Failure};
 use crate::store::Release;
 
 /// How many skills are installed at once. Most of the time goes to waiting for the package index.
@@ -68,7 +68,7 @@ fn apply_one(
         mut added,
         current,
         mut candidate,
-        lock,
+        packages,
         may_lack_packages,
         ..
     } = step;
@@ -76,9 +76,12 @@ fn apply_one(
     notes.append(&mut candidate.packages.notes);
     let requirements = &candidate.packages.requirements;
     let install = || -> Result<Lock, Failure> {
-        let lock = match lock {
-            Some(lock) => lock,
-            None => {
+        let lock = match packages {
+            Packages::Locked(lock) => lock,
+            Packages::NotInLockFile => {
+                return Err(Code::CHANGE_REFUSED.because("the lock file has none of them"));
+            }
+            Packages::ToResolve => {
                 let (lock, left_out) = installer.resolve(requirements)?;
                 notes.extend(left_out);
                 lock

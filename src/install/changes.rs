@@ -34,7 +34,9 @@ fn compare(session: &AdminSession, old: &Release, new: &Candidate) -> Result<Vec
         };
         lines.push(format!("{change}  {}", path.display()));
     }
-    if lines.len() > MAX_FILES {
+    if lines.is_empty() {
+        lines.push("Only empty folders have changed.".into());
+    } else if lines.len() > MAX_FILES {
         let more = lines.split_off(MAX_FILES).len();
         lines.push(format!("and {more} more files"));
     }
@@ -42,17 +44,12 @@ fn compare(session: &AdminSession, old: &Release, new: &Candidate) -> Result<Vec
     let needs = new.needs.beyond(&stored.needs).describe();
     lines.extend(needs.map(|needs| format!("It now seems to need {needs}.")));
     let asked = asks::more(&source.manifest, &new.manifest);
-    // A manifest that `add` wrote asks for nothing, and only prints the instructions.
-    let is_generated = |path: &str| path.starts_with(Added::FOLDER);
-    if !asked.is_empty() && !is_generated(&new.manifest_path) {
+    let has_own_program = !new.generated.contains_key(&new.manifest_path);
+    if has_own_program && !asked.is_empty() {
         lines.push(format!("It now asks to {}.", asked.join("; ")));
     }
-    if is_generated(&old.manifest) != is_generated(&new.manifest_path) {
-        let now = if is_generated(&old.manifest) {
-            "now"
-        } else {
-            "no longer"
-        };
+    if has_own_program != old.has_own_program() {
+        let now = if has_own_program { "now" } else { "no longer" };
         lines.push(format!("It {now} comes with its own manifest."));
     }
     let had = stored.requirements.names();

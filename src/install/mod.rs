@@ -9,6 +9,7 @@ mod candidate;
 mod changes;
 mod fetch;
 mod find;
+mod listed;
 pub mod lock_file;
 mod names;
 pub mod needs;

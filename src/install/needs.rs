@@ -150,6 +150,10 @@ impl Needs {
         self.asked.extend(manifest.needs.all().iter().map(flag));
     }
 
+    pub fn variables(&self) -> &BTreeSet<String> {
+        &self.variables
+    }
+
     /// What this needs and `old` did not.
     pub fn beyond(&self, old: &Self) -> Self {
         Self {

@@ -1,15 +1,15 @@
 //! Decides what `add` and `update` would do. Nothing is changed yet.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::candidate::{Candidate, Exclusions, Named};
-use super::fetch::{Downloads, Fetched};
+use super::fetch::Downloads;
+use super::listed::Listed;
 use super::names::{self, Taken, without_separators};
 use super::stored::Stored;
-use super::{address, changes, find};
+use super::{address, changes};
 use crate::admin::AdminSession;
-use crate::author::id::id_segment;
 use crate::base::id::SkillId;
 use crate::base::text;
 use crate::exec;
@@ -34,6 +34,8 @@ pub struct Selection {
     pub names: Vec<String>,
     /// Packages to give them, beside those that they ask for and those that they were given before.
     pub with: Vec<String>,
+    /// Packages that they were given before, and are not to have.
+    pub without: Vec<String>,
     /// Whether to choose the packages' versions again, though the requirements are the same.
     pub resolves_again: bool,
 }
@@ -56,20 +58,17 @@ pub struct Step {
     /// How it differs from that version. The operator must agree to these.
     pub changes: Vec<String>,
     pub(super) candidate: Candidate,
-    /// `None` if its packages are still to be resolved.
-    pub(super) lock: Option<Lock>,
+    pub(super) packages: Packages,
     /// Whether it is stored even if its packages cannot be installed. A version that works is not given up for that.
     pub(super) may_lack_packages: bool,
 }
 
-/// The skills of a source.
-pub(super) struct Listed {
-    pub commit: Option<String>,
-    pub skills: Vec<Named>,
-    /// Those whose name cannot be read, by their paths.
-    pub broken: Vec<(String, Failure)>,
-    pub notes: Vec<String>,
-    top: std::path::PathBuf,
+/// Which packages a step installs.
+pub(super) enum Packages {
+    ToResolve,
+    Locked(Lock),
+    /// The skill wants some, and the lock file that it comes from has none.
+    NotInLockFile,
 }
 
 impl<'a> Planner<'a> {
@@ -122,7 +121,7 @@ impl<'a> Planner<'a> {
         for skill in listed.skills {
             let label = skill.id.to_string();
             let step = self
-                .step(skill, origin, &listed.commit, selection)
+                .step(skill, origin, &listed.commit, selection, &plan)
                 .and_then(|step| {
                     let Added {
                         name, path, digest, ..
@@ -142,7 +141,17 @@ impl<'a> Planner<'a> {
                     }
                 });
             match step {
-                Ok(Some(step)) => self.schedule(step, &mut plan),
+                Ok(Some(mut step)) => {
+                    if step
+                        .current
+                        .as_ref()
+                        .is_some_and(|current| current.deprecated)
+                    {
+                        step.changes
+                            .push("It is deprecated, and would be in use again.".into());
+                    }
+                    self.schedule(step, &mut plan);
+                }
                 Ok(None) => {}
                 Err(failure) => plan.refused.push((label, failure)),
             }
@@ -169,7 +178,7 @@ impl<'a> Planner<'a> {
             for added in wanted {
                 let step = listed
                     .take(added)
-                    .and_then(|skill| self.step(skill, origin, &listed.commit, selection));
+                    .and_then(|skill| self.step(skill, origin, &listed.commit, selection, &plan));
                 match step {
                     Ok(step) => self.schedule(step, &mut plan),
                     Err(failure) => plan.refused.push((added.name.clone(), failure)),
@@ -200,6 +209,17 @@ impl<'a> Planner<'a> {
             .find(|name| all.iter().all(|added| added.name != **name))
         {
             None => Ok(all),
+            Some(name)
+                if self
+                    .taken
+                    .0
+                    .get(name)
+                    .is_some_and(|release| release.deprecated) =>
+            {
+                Err(Code::SKILL_NOT_FOUND
+                    .because(format!("{name} is deprecated"))
+                    .suggest(format!("To have it back: sandbox deprecate --undo {name}")))
+            }
             Some(name) => {
                 let hint =
                     text::did_you_mean(name, self.taken.added().map(|(_, added)| &*added.name));
@@ -223,36 +243,11 @@ impl<'a> Planner<'a> {
             "{verb} {}",
             address::arguments(origin, &origin.under)
         ));
-        let Fetched {
-            top,
-            commit,
-            mut notes,
-        } = self.downloads.fetch(origin, commit)?;
-        let found = find::find(&top, &origin.under, &self.exclusions.private)?;
-        notes.extend(found.note);
-        let mut listed = Listed {
-            commit,
-            skills: Vec::new(),
-            broken: Vec::new(),
-            notes,
-            top,
-        };
-        for place in found.places {
-            match Named::read(&listed.top, &place, origin.prefix.as_deref()) {
-                Ok(skill) => listed.skills.push(skill),
-                Err(mut failure) => {
-                    // The path of a download means nothing to the operator.
-                    failure.message = failure
-                        .message
-                        .replace(&format!("{}/", listed.top.display()), "");
-                    listed.broken.push((
-                        Path::new(".").join(place.path).display().to_string(),
-                        failure,
-                    ));
-                }
-            }
-        }
-        Ok(listed)
+        Listed::read(
+            self.downloads.fetch(origin, commit)?,
+            origin,
+            &self.exclusions.private,
+        )
     }
 
     pub(super) fn step(
@@ -261,14 +256,10 @@ impl<'a> Planner<'a> {
         origin: &Origin,
         commit: &Option<String>,
         selection: &Selection,
+        plan: &Plan,
     ) -> Result<Step, Failure> {
-        let config = self.session.supervisor.host.config()?;
-        let current = self.taken.claim(&skill.id, origin, &skill.path, &config)?;
-        let before = current.and_then(|release| release.added.as_ref());
-        let mut with = before.map(|added| added.with.clone()).unwrap_or_default();
-        with.extend(selection.with.iter().cloned());
-        with.sort();
-        with.dedup();
+        let before = self.added(&skill.id);
+        let with = selection.packages_after(before.map_or(&[], |added| &added.with))?;
         let candidate = skill.read_rest(&with, &self.exclusions)?;
         let added = Added {
             name: candidate.id.to_string(),
@@ -280,6 +271,10 @@ impl<'a> Planner<'a> {
             with,
             packages: None,
         };
+        let config = self.session.supervisor.host.config()?;
+        let current =
+            self.taken
+                .claim(&added, plan.steps.iter().map(|step| &step.added), &config)?;
         let changes = match (current, before) {
             (Some(current), Some(before)) if before.digest != added.digest => {
                 changes::describe(self.session, current, &candidate)
@@ -293,12 +288,13 @@ impl<'a> Planner<'a> {
             stored.requirements == candidate.packages.requirements && !selection.resolves_again
         };
         let lock = stored.filter(is_resolved).and_then(|stored| stored.lock);
+        let packages = lock.map_or(Packages::ToResolve, Packages::Locked);
         Ok(Step {
             added,
             current: current.cloned(),
             changes,
             candidate,
-            lock,
+            packages,
             may_lack_packages,
         })
     }
@@ -312,7 +308,7 @@ impl<'a> Planner<'a> {
                     && before.path == step.added.path
             };
             release.added.as_ref().is_some_and(is_same)
-                && step.lock.is_some()
+                && matches!(step.packages, Packages::Locked(_))
                 && self.is_usable(release)
         };
         match step.current.as_ref().filter(is_same) {
@@ -329,6 +325,32 @@ impl<'a> Planner<'a> {
     }
 }
 
+impl Selection {
+    /// The packages that the operator has then named for a skill, for which they had named `before`.
+    fn packages_after(&self, before: &[String]) -> Result<Vec<String>, Failure> {
+        if let Some(absent) = self
+            .without
+            .iter()
+            .find(|package| !before.contains(package))
+        {
+            let had = if before.is_empty() {
+                "none".into()
+            } else {
+                before.join(", ")
+            };
+            return Err(Code::CHANGE_REFUSED.because(format!(
+                "--without takes a package as --with gave it, and {absent:?} is not one of: {had}"
+            )));
+        }
+        let kept = before
+            .iter()
+            .filter(|package| !self.without.contains(package));
+        Ok(BTreeSet::from_iter(kept.chain(&self.with).cloned())
+            .into_iter()
+            .collect())
+    }
+}
+
 impl Plan {
     fn has(&self, name: &str) -> bool {
         self.steps.iter().any(|step| step.added.name == name)
@@ -336,70 +358,6 @@ impl Plan {
                 .unchanged
                 .iter()
                 .any(|release| release.skill_id == name)
-    }
-}
-
-impl Listed {
-    /// A skill may be named by its id, or as its `SKILL.md` has it.
-    fn keep_only(&mut self, names: &[String], origin: &Origin) -> Result<(), Failure> {
-        let prefix = origin
-            .prefix
-            .as_ref()
-            .map_or(String::new(), |prefix| format!("{prefix}."));
-        let is_named = |skill: &Named, name: &String| {
-            [
-                name.clone(),
-                format!("{prefix}{name}"),
-                format!("{prefix}{}", id_segment(name)),
-            ]
-            .contains(&skill.id.to_string())
-        };
-        self.broken
-            .retain(|(path, _)| names.iter().any(|name| Path::new(path).ends_with(name)));
-        for name in names {
-            let is_broken = self
-                .broken
-                .iter()
-                .any(|(path, _)| Path::new(path).ends_with(name));
-            if !is_broken && !self.skills.iter().any(|skill| is_named(skill, name)) {
-                let all = Vec::from_iter(self.skills.iter().map(|skill| skill.id.to_string()));
-                let hint = text::did_you_mean(name, all.iter().map(String::as_str));
-                return Err(Code::SKILL_NOT_FOUND
-                    .because(format!(
-                        "{} has no skill called {name:?}{hint}",
-                        origin.source
-                    ))
-                    .suggest(format!("It has: {}", text::some_of(&all))));
-            }
-        }
-        self.skills
-            .retain(|skill| names.iter().any(|name| is_named(skill, name)));
-        self.notes.clear();
-        Ok(())
-    }
-
-    /// The skill that `added` came from. It may have moved, if no other has its name.
-    pub fn take(&mut self, added: &Added) -> Result<Named, Failure> {
-        let all = self.skills.iter().enumerate();
-        let named = Vec::from_iter(all.filter(|(_, skill)| skill.id.as_str() == added.name));
-        let in_place = named.iter().find(|(_, skill)| skill.path == added.path);
-        let broken = self
-            .broken
-            .iter()
-            .find(|(path, _)| Path::new(path) == Path::new(".").join(&added.path));
-        match (in_place, broken, &named[..]) {
-            (Some((index, _)), ..) | (None, None, [(index, _)]) => Ok(self.skills.remove(*index)),
-            (None, Some((_, failure)), _) => Err(failure.clone()),
-            _ => Err(Code::SKILL_NOT_FOUND
-                .because(format!(
-                    "{} no longer has it at {:?}",
-                    added.origin.source, added.path
-                ))
-                .suggest(format!(
-                    "The version that you have stays. To remove it: sandbox remove {} --all",
-                    added.name
-                ))),
-        }
     }
 }
 

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::address;
+use super::listed::Listed;
 use super::lock_file::Locked;
-use super::plan::{Listed, Plan, Planner, Selection, Step};
+use super::plan::{Packages, Plan, Planner, Selection, Step};
+use super::stored::Stored;
 use crate::base::text;
 use crate::result::{Code, Failure};
 use crate::store::Added;
@@ -64,7 +67,7 @@ impl Planner<'_> {
             match self.list(origin, commit.as_deref()) {
                 Ok(mut listed) => {
                     for skill in skills {
-                        match self.locked_step(skill, &mut listed) {
+                        match self.locked_step(skill, &mut listed, &plan) {
                             Ok(step) => plan.steps.push(step),
                             Err(failure) => plan.refused.push((skill.added.name.clone(), failure)),
                         }
@@ -86,6 +89,7 @@ impl Planner<'_> {
             lock,
         }: &Locked,
         listed: &mut Listed,
+        plan: &Plan,
     ) -> Result<Step, Failure> {
         let selection = Selection {
             with: wanted.with.clone(),
@@ -96,6 +100,7 @@ impl Planner<'_> {
             &wanted.origin,
             &listed.commit,
             &selection,
+            plan,
         )?;
         if step.added.digest != wanted.digest {
             return Err(Code::CHANGE_REFUSED
@@ -111,14 +116,46 @@ impl Planner<'_> {
             scripts: step.added.scripts,
             ..wanted.clone()
         };
-        step.lock = Some(lock.clone());
-        step.may_lack_packages = false;
-        let before = step
+        let is_incomplete =
+            lock.is_empty() && !step.candidate.packages.requirements.names().is_empty();
+        step.may_lack_packages = is_incomplete;
+        step.packages = if is_incomplete {
+            Packages::NotInLockFile
+        } else {
+            Packages::Locked(lock.clone())
+        };
+
+        // A lock file can name any package, whatever the skill asks for.
+        let stored = step
             .current
             .as_ref()
-            .and_then(|release| release.added.as_ref());
-        if before.is_some_and(|before| before.packages != wanted.packages) {
-            step.changes.push("Its packages change.".into());
+            .and_then(|current| Stored::read(self.session, current).ok());
+        let had = stored
+            .and_then(|stored| stored.lock)
+            .unwrap_or_default()
+            .pins();
+        let new = Vec::from_iter(lock.pins().difference(&had).cloned());
+        if !new.is_empty() {
+            let line = format!("The lock file gives it {}.", new.join(", "));
+            step.candidate.notes.push(line.clone());
+            step.changes.push(line);
+        }
+        if let Some(before) = step
+            .current
+            .as_ref()
+            .and_then(|current| current.added.as_ref())
+        {
+            if before.packages != wanted.packages && new.is_empty() {
+                step.changes.push(
+                    "It would lose packages, or get other files of the same versions.".into(),
+                );
+            }
+            if before.origin != wanted.origin {
+                step.changes.push(format!(
+                    "Its updates would come from {}.",
+                    address::arguments(&wanted.origin, &wanted.origin.under)
+                ));
+            }
         }
         // A lock file is meant to be followed. Only where a change would come into grants is the operator asked.
         if self.grants_of(&step).is_empty() {

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat, openat2};
 use nix::sys::stat::Mode;
@@ -16,6 +16,7 @@ use walkdir::{DirEntry, WalkDir};
 
 use crate::base::digest;
 use crate::base::document::read_small;
+use crate::base::links::{self, Followed};
 use crate::base::text;
 use crate::result::{Code, Failure};
 
@@ -26,8 +27,6 @@ pub const NAMES: [&str; 3] = [MANIFEST, "flow.yaml", "flow.yml"];
 const HEAD_BYTES: u64 = 256;
 /// The maximum number of a folder's entries that are looked at.
 pub const MAX_ENTRIES: usize = 20_000;
-/// As many symlinks as the kernel follows in one path.
-pub const MAX_LINKS: usize = 40;
 /// How much content one digest reads. A file that does not fit counts by its size and modification time.
 const MAX_DIGEST_BYTES: u64 = 16 << 20;
 
@@ -214,25 +213,14 @@ impl Folder {
     /// Refuses a path from the operator if one of the skill's symlinks redirects it out of the skill's folder. The
     /// skill would otherwise be choosing what is granted.
     pub fn check_not_redirected(&self, path: &Path) -> Result<(), String> {
-        let mut rest = std::path::absolute(path).unwrap_or_default();
-        let mut reached = PathBuf::new();
-        let mut links = 0;
-        let mut redirected = false;
-        while links <= MAX_LINKS
-            && let Some(part) = rest.components().next()
-        {
-            let mut after: PathBuf = rest.components().skip(1).collect();
-            if part == Component::ParentDir {
-                reached.pop();
-            } else if let Ok(target) = fs::read_link(reached.join(part)) {
-                links += 1;
-                redirected |= reached.starts_with(&self.path);
-                after = target.join(after);
-            } else {
-                reached.push(part);
-            }
-            rest = after;
-        }
+        let Followed {
+            end: reached,
+            links,
+        } = links::follow(path);
+        let redirected = links
+            .iter()
+            .filter_map(|link| link.parent())
+            .any(|folder| folder.starts_with(&self.path));
         if redirected && !reached.starts_with(&self.path) {
             return Err(format!(
                 "a symlink in the skill's folder leads it to {reached:?}; if you mean that, name it directly"

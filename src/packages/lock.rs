@@ -1,7 +1,7 @@
 //! The exact packages of an environment, with their hashes. A lock may come from anyone, so making one checks it. It
 //! names no index.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -98,14 +98,27 @@ impl Lock {
         digest::sha256(serde_json::to_vec(self).expect("its keys are strings"))
     }
 
-    /// How many packages it has.
-    pub fn len(&self) -> usize {
-        self.python().map_or(0, |python| python.packages.len())
-            + self.node().map_or(0, |node| node.packages.len())
+    /// Each package with its version.
+    pub fn pins(&self) -> BTreeSet<String> {
+        let python = self
+            .python()
+            .into_iter()
+            .flat_map(|python| &python.packages);
+        let mut pins = BTreeSet::from_iter(
+            python.map(|(name, package)| format!("{name} {}", package.version)),
+        );
+        for (path, package) in self.node().into_iter().flat_map(|node| &node.packages) {
+            pins.insert(format!(
+                "npm:{} {}",
+                package.registry_name(path),
+                package.version
+            ));
+        }
+        pins
     }
 
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.pins().is_empty()
     }
 
     pub(super) fn python(&self) -> Option<&PythonLock> {
@@ -254,7 +267,7 @@ mod tests {
     fn a_lock_keeps_its_id_through_toml() {
         let lock: Lock = toml::from_str(&sample()).unwrap();
         let again: Lock = toml::from_str(&toml::to_string(&lock).unwrap()).unwrap();
-        assert_eq!((again.id(), again.len()), (lock.id(), 2));
+        assert_eq!((again.id(), again.pins().len()), (lock.id(), 2));
         let stored = format!(
             r#"{{"python":{{"version":"3.11","packages":{{"six":{{"version":"1.17.0","sha256":["{}"]}}}}}},{NODE}}}"#,
             "0".repeat(64)

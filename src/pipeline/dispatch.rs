@@ -121,7 +121,7 @@ pub fn response(result: &CallResult) -> Response<String> {
 
 /// The status for a call that failed before anything ran.
 fn refusal_status(result: &CallResult) -> StatusCode {
-    let statuses: [(&[Code], _); 7] = [
+    let statuses: [(&[Code], _); 8] = [
         (&[Code::BAD_REQUEST], StatusCode::BAD_REQUEST),
         (&[Code::UNAUTHENTICATED], StatusCode::UNAUTHORIZED),
         (
@@ -147,6 +147,7 @@ fn refusal_status(result: &CallResult) -> StatusCode {
             ],
             StatusCode::UNPROCESSABLE_ENTITY,
         ),
+        (&[Code::WORKSPACE_CONFLICT], StatusCode::CONFLICT),
         (&[Code::BUSY], StatusCode::TOO_MANY_REQUESTS),
     ];
     statuses

@@ -22,6 +22,7 @@ use super::supervisor::Supervisor;
 use super::{admission, authorize, contract, fallback, flow_run, memory, rules};
 use crate::base::clock;
 use crate::base::json::Json;
+use crate::base::sync::with_enough_stack;
 use crate::exec::{Definition, OutFolder, recover};
 use crate::registry::{Skill, Work};
 use crate::result::{CallResult, Failure, Health, Source};
@@ -92,7 +93,9 @@ fn run_nested<'a>(
     cancel: CancellationToken,
 ) -> BoxFuture<'a, CallResult> {
     match request.nesting.count() {
-        Ok(()) => Box::pin(run(supervisor, target, request, cancel)),
+        Ok(()) => Box::pin(with_enough_stack(Box::pin(run(
+            supervisor, target, request, cancel,
+        )))),
         Err(refusal) => Box::pin(std::future::ready(CallResult::from_failure(refusal))),
     }
 }

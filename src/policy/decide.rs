@@ -23,9 +23,8 @@ impl Grants {
     /// What a skill gets that asks for these limits and needs. A request that nothing covers is `GRANT_REQUIRED`.
     pub(crate) fn decide(&self, asked: &Limits, needs: &Needs) -> Result<Granted, Failure> {
         let invalid = |message| Code::INVALID_CONFIG.because(message);
-        let policy = self
-            .load_policy(&mut self.policy_files.clone())
-            .map_err(invalid)?;
+        let mut policy_files = self.policy_files.clone();
+        let policy = self.load_policy(&mut policy_files).map_err(invalid)?;
         let mut set_limits = self.limits().map_err(invalid)?;
         let grants = self.settings.grants().map_err(invalid)?;
         let mut granted = Granted::new(&policy, &self.settings, &grants).map_err(invalid)?;
@@ -57,6 +56,11 @@ impl Grants {
         }
         refuse_missing(missing, self.added.as_ref())?;
 
+        // Otherwise a skill could write the policy of its next call.
+        let files = policy_files
+            .keys()
+            .filter_map(|file| file.canonicalize().ok());
+        granted.protected.read_only.extend(files);
         granted.packages = self.packages.clone();
         granted.api = needs.skills().next().is_some();
         granted.limits.overlay(asked);

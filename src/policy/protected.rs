@@ -15,7 +15,7 @@ pub struct Protected {
     pub frozen: Patterns,
     /// The canonical paths of `--deny`.
     pub denied: Vec<PathBuf>,
-    /// The canonical paths of the read grants that lie inside a write grant.
+    /// The canonical paths of the read grants that lie inside a write grant, and of the policy's files.
     pub read_only: Vec<PathBuf>,
 }
 

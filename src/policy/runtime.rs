@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 use sandbox_runner::Access;
 
 use super::path::GrantedPath;
-use crate::manifest::folder::{Folder, MAX_LINKS};
+use crate::base::links::MAX_LINKS;
+use crate::manifest::folder::Folder;
 
 /// What Python reads under its prefix. The prefix itself may be `~/.local`.
 const BASE_PARTS: [&str; 5] = [

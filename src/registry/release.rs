@@ -44,7 +44,13 @@ pub fn grants_of(
 ) -> Result<Grants, Failure> {
     let config = host.config()?;
     let owner = id(release.owner())?;
-    let grants = flags.for_release(&release.terms, config.settings_of_release(&owner));
+    let mut configured = config.settings_of_release(&owner).cloned();
+    if release.owner() != release.skill_id
+        && let Some(for_script) = config.settings_of_release(&id(&release.skill_id)?)
+    {
+        configured.get_or_insert_default().add(for_script);
+    }
+    let grants = flags.for_release(&release.terms, configured.as_ref());
     if release.added.is_none() {
         return Ok(grants);
     }

@@ -38,6 +38,6 @@ mod start;
 mod suggestions;
 mod telemetry;
 
-pub use folders::manifests_under;
+pub use folders::{manifests_under, skill_places};
 pub use server::Server;
 pub use start::start;

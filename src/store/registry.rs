@@ -1,7 +1,7 @@
 //! Releases, and the aliases that point to them.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use semver::Version;
 use serde::{Deserialize, Serialize};
@@ -163,6 +163,11 @@ impl Release {
         self.added
             .as_ref()
             .map_or(&self.skill_id, |added| &added.name)
+    }
+
+    /// Whether its manifest came with its files. One that `add` wrote prints the instructions, or runs a script.
+    pub fn has_own_program(&self) -> bool {
+        !Path::new(&self.manifest).starts_with(Added::FOLDER)
     }
 
     /// This release as the skill `id`, which is its own id or that of one of its scripts. A script is never stored.

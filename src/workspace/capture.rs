@@ -14,7 +14,7 @@ use super::index::{Copied, Index};
 use super::refresh::{FILE_ACCESS, FOLDER_ACCESS};
 use super::rules::Rules;
 use super::step::{Content, State, Step, shown};
-use super::tree::{Stamp, Tree, at, folders_above};
+use super::tree::{self, Stamp, Tree, at, folders_above};
 use super::{git_index, secrets};
 use crate::base::mask::Mask;
 
@@ -77,13 +77,17 @@ impl Capture<'_> {
         let mut refused = HashSet::new();
         // Folders that hold something which stays.
         let mut needed = HashSet::new();
+        // The files that are left out, by what a rename keeps of them.
+        let mut left_out = HashSet::new();
+        let identity = |stamp: &Stamp| (stamp.inode, stamp.modified);
         for (path, now) in differences {
             let path = path.as_os_str();
             let now = now.as_ref();
             let before = self.index.0.get(path);
-            if (git_index::is_lock(path) && now.is_some_and(Stamp::is_file))
-                || folders_above(path).any(|folder| refused.contains(folder))
-            {
+            if git_index::is_lock(path) && now.is_some_and(Stamp::is_file) {
+                continue;
+            } else if folders_above(path).any(|folder| refused.contains(folder)) {
+                left_out.extend(now.map(identity));
                 continue;
             }
             match self.judge(path, before, now).map_err(at(path))? {
@@ -98,6 +102,7 @@ impl Capture<'_> {
                     ));
                 }
                 Verdict::LeftOut(reason) => {
+                    left_out.extend(now.map(identity));
                     let stays_a_folder = before.is_some_and(|before| before.copy.is_folder())
                         && now.is_some_and(Stamp::is_folder);
                     if !stays_a_folder {
@@ -112,6 +117,22 @@ impl Capture<'_> {
                     ));
                 }
             }
+        }
+        // Half of a move would only delete the file.
+        let was_moved = |(path, now): &mut (&OsStr, Option<&Stamp>)| {
+            now.is_none()
+                && self
+                    .index
+                    .0
+                    .get(*path)
+                    .is_some_and(|before| left_out.contains(&identity(&before.copy)))
+        };
+        for (path, _) in Vec::from_iter(sorted.changes.extract_if(.., was_moved)) {
+            needed.extend(folders_above(path));
+            sorted.warnings.push(format!(
+                "{:?} stays, as what it was moved to was left out",
+                self.name(path)
+            ));
         }
         sorted.changes.retain(|(path, now)| {
             let stays = needed.contains(path) && !now.is_some_and(Stamp::is_folder);
@@ -224,7 +245,7 @@ impl Capture<'_> {
         is_wanted.then(|| Touch {
             path: path.into(),
             original: before.original,
-            modified: now.modified,
+            modified: not_in_future(now.modified),
         })
     }
 
@@ -323,7 +344,7 @@ impl Capture<'_> {
             offset,
             length,
             mode,
-            modified: now.modified,
+            modified: not_in_future(now.modified),
             source: None,
         }))
     }
@@ -331,4 +352,9 @@ impl Capture<'_> {
 
 fn copy_bytes(from: &File, length: u64, to: &mut File) -> io::Result<()> {
     io::copy(&mut from.take(length), to).map(drop)
+}
+
+/// With a later time, `make` would take a file for up to date until then.
+fn not_in_future(time: i64) -> i64 {
+    time.min(tree::now())
 }

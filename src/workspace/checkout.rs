@@ -9,6 +9,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use tokio_util::sync::CancellationToken;
@@ -23,7 +24,7 @@ use super::kept::Kept;
 use super::pending::Pending;
 use super::refresh::{check_room, refresh};
 use super::rules::Rules;
-use super::transaction::Locked;
+use super::transaction::{LOCK_TIMEOUT, Locked};
 use super::tree::{Stamp, Tree};
 use super::walk::{Entry, MAX_ENTRIES, MAX_PATH, WalkError, walk};
 use crate::base::mask::Mask;
@@ -94,15 +95,32 @@ impl Slot {
         })
     }
 
-    /// Brings the copy up to date. This blocks, until it is done or cancelled.
-    pub fn check_out(self, rules: Rules, cancel: &CancellationToken) -> Result<Checkout, Failure> {
+    /// Brings the copy up to date, once no other process has the workspace locked. This blocks, until it is done or
+    /// cancelled.
+    pub fn check_out(
+        self,
+        mut rules: Rules,
+        lock_timeout: Option<Duration>,
+        cancel: &CancellationToken,
+    ) -> Result<Checkout, Failure> {
         let kept = self.kept.clone();
         let cannot_copy = |error| kept.failure("copy", &error);
         let index = fs::read(self.folder.join(INDEX))
             .ok()
             .and_then(|bytes| Index::decode(&bytes));
-        let mut locked = Locked::new(&kept, cancel)?;
-        let entries = list(&kept, &locked.tree, &rules)?;
+        let mut locked = Locked::within(&kept, lock_timeout.unwrap_or(LOCK_TIMEOUT), cancel)?;
+        let mut entries = list(&kept, &locked.tree, &rules)?;
+        // The search that gave the rules does not go to every depth.
+        let mut hides_more = false;
+        for entry in entries
+            .iter()
+            .filter(|entry| entry.stamp.kind().is_symlink())
+        {
+            hides_more |= rules.add_symlink(&entry.path);
+        }
+        if hides_more {
+            entries = list(&kept, &locked.tree, &rules)?;
+        }
         let (copy, mut index) = self.open_copy(index).map_err(cannot_copy)?;
         if let Err(error) = refresh(&locked.tree, &entries, &copy, &mut index, cancel) {
             self.discard();

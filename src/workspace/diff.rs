@@ -1,6 +1,7 @@
 //! Shows a change set as a unified diff.
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -16,10 +17,11 @@ const MAX_TEXT_BYTES: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn write(set: &ChangeSet, out: &mut impl Write) -> io::Result<()> {
-    for (path, (change, step)) in notable(&set.steps) {
-        let path = text::printable(&path.to_string_lossy());
+    for (changed, (change, step)) in notable(&set.steps) {
+        let path = text::printable(&changed.to_string_lossy());
         let Some(step) = step else {
             writeln!(out, "{} {path}", change.name())?;
+            write_git_files(&set.steps, changed, out)?;
             continue;
         };
         let texts = text_of(set, &step.before)?.zip(text_of(set, &step.after)?);
@@ -35,6 +37,29 @@ pub fn write(set: &ChangeSet, out: &mut impl Write) -> io::Result<()> {
         }
         if let Some((before, after)) = texts {
             write_hunks(step, &path, &before, &after, out)?;
+        }
+    }
+    Ok(())
+}
+
+/// Names the files that changed in a repository's folder, without those that every commit changes and those that are only
+/// samples.
+fn write_git_files(steps: &[Step], folder: &Path, out: &mut impl Write) -> io::Result<()> {
+    const ROUTINE: [&str; 4] = ["COMMIT_EDITMSG", "index", "logs", "objects"];
+    for step in steps
+        .iter()
+        .filter(|step| !step.before.is_folder() && !step.after.is_folder())
+    {
+        if let Ok(within) = Path::new(&step.path).strip_prefix(folder)
+            && within.extension().is_none_or(|ending| ending != "sample")
+            && !ROUTINE.iter().any(|name| within.starts_with(name))
+        {
+            writeln!(
+                out,
+                "  {} {}",
+                step.change().name(),
+                text::printable(&within.to_string_lossy())
+            )?;
         }
     }
     Ok(())

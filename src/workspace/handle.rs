@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 
 use crate::result::{Code, Failure};
 
@@ -12,6 +13,8 @@ pub struct Workspace {
     pub(crate) named: PathBuf,
     path: PathBuf,
     is_dry_run: bool,
+    /// The canonical paths from which a server loads skills. A skill that could change one would gain its grants.
+    pub(crate) served: Arc<[PathBuf]>,
 }
 
 impl Workspace {
@@ -31,6 +34,7 @@ impl Workspace {
             named: named.components().collect(),
             path,
             is_dry_run: false,
+            served: Arc::default(),
         })
     }
 

@@ -150,9 +150,8 @@ impl Recorded {
                 .cloned()
                 .map(Step::reversed),
         );
-        let changes = report(&reversed, true);
-        locked.change(&self.set, reversed, true, Some(tree::now()))?;
-        Ok(changes)
+        let taken = locked.change(&self.set, reversed, true, Some(tree::now()))?;
+        Ok(report(&taken, true))
     }
 
     fn refusal(&self, reason: &str) -> Failure {

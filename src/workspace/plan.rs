@@ -6,9 +6,9 @@ use std::io;
 use std::path::Path;
 
 use super::change_set::{ChangeSet, have_same_bytes};
-use super::git_index;
 use super::step::{State, Step};
 use super::tree::{Stamp, Tree, at, parent_of};
+use super::{git, git_index};
 
 /// A step that can be taken.
 pub struct Planned {
@@ -69,10 +69,11 @@ impl Plan {
                         .stamp(parent_of(&path))?
                         .is_some_and(|stamp| stamp.is_folder()),
                 };
-            let is_locked = purpose == Purpose::Change && is_locked_by_git(workspace, &path);
+            let is_blocked = purpose == Purpose::Change
+                && (is_locked_by_git(workspace, &path) || has_other_mode(&step, found.as_ref()));
             if is_done {
                 present.extend(found.map(|found| (path, found.inode)));
-            } else if (is_ready || is_halfway) && has_folder && !is_locked {
+            } else if (is_ready || is_halfway) && has_folder && !is_blocked {
                 will_be_folder.insert(path, step.after.is_folder());
                 plan.steps.push(Planned { step, found });
             } else {
@@ -93,7 +94,47 @@ impl Plan {
         Ok(plan)
     }
 
-    /// A folder in which somebody else has put something stays. That is a conflict only if a file is to replace it.
+    /// Git takes a folder of any name for a repository if it has the right entries, and then runs what its `config` says.
+    /// What one call leaves has been checked for that. This finds a repository that would come of a call's files and the
+    /// workspace's together, such as another call's.
+    pub fn refuse_assembled_repositories(&mut self, workspace: &Tree) {
+        let steps = self.steps.iter().map(|planned| &planned.step);
+        let is_entry = |step: &&Step| {
+            let name = Path::new(&step.path).file_name().unwrap_or_default();
+            git::SIGNS
+                .iter()
+                .chain(&git::RUNNABLE)
+                .any(|known| name == *known)
+        };
+        let entries: HashMap<_, _> = steps
+            .filter(is_entry)
+            .map(|step| (Path::new(&step.path), step))
+            .collect();
+        for (path, _) in entries.iter().filter(|(_, step)| step.before.is_absent()) {
+            let folder = Path::new(parent_of(path.as_os_str()));
+            let step_of = |name: &str| entries.get(&*folder.join(name));
+            let is_there =
+                |name: &str| matches!(workspace.stamp(folder.join(name).as_os_str()), Ok(Some(_)));
+            let is_added = |name: &str| step_of(name).is_some_and(|step| step.before.is_absent());
+            let will_be_there = |name: &str| {
+                step_of(name).map_or_else(|| is_there(name), |step| !step.after.is_absent())
+            };
+            if git_index::git_folder(folder.as_os_str()).is_some()
+                || !git::is_git_folder(will_be_there)
+            {
+                continue;
+            }
+            let adopts = !git::is_git_folder(is_there) && git::RUNNABLE.into_iter().any(is_there);
+            let completes =
+                !git::is_git_folder(is_added) && git::RUNNABLE.into_iter().any(is_added);
+            if adopts || completes {
+                self.conflicts.push(path.into());
+            }
+        }
+    }
+
+    /// A folder in which somebody else has put something stays. That is a conflict only if a file is to replace it, or it
+    /// is a repository, of which a part is of no use.
     fn keep_folders_in_use(&mut self, workspace: &Tree) -> io::Result<()> {
         let mut removed = HashSet::new();
         let mut steps = Vec::new();
@@ -105,7 +146,7 @@ impl Plan {
                     .iter()
                     .all(|name| removed.contains(Path::new(&step.path).join(name).as_os_str()))
                 {
-                    if !step.after.is_absent() {
+                    if !step.after.is_absent() || git::is_dot_git(Path::new(&step.path)) {
                         self.conflicts.push(planned.step.path);
                     }
                     continue;
@@ -119,6 +160,16 @@ impl Plan {
         steps.reverse();
         self.steps = steps;
         Ok(())
+    }
+}
+
+/// Whether the step changes only a folder's mode, and somebody else has changed that too.
+fn has_other_mode(step: &Step, found: Option<&Stamp>) -> bool {
+    match (&step.before, &step.after, found) {
+        (State::Folder { mode: before }, State::Folder { mode: after }, Some(found)) => {
+            ![*before, *after].contains(&found.permissions())
+        }
+        _ => false,
     }
 }
 

@@ -10,6 +10,7 @@ use sandbox_runner::{Access, SCRATCH_PREFIX};
 
 use super::git;
 use super::tree::{Stamp, Tree};
+use crate::base::links::{self, Followed};
 use crate::policy::path::GrantedPath;
 use crate::policy::protected::Protected;
 
@@ -58,6 +59,26 @@ impl Rules {
     /// Also keeps a program from creating what would be a protected path by way of one of `links`.
     pub fn with_links(self, links: Vec<(PathBuf, PathBuf)>) -> Self {
         Self { links, ..self }
+    }
+
+    /// Protects what the symlink at `path` leads to, if that symlink is protected. Returns whether more is now hidden.
+    pub(super) fn add_symlink(&mut self, path: &OsStr) -> bool {
+        let link = self.top.join(path);
+        let is_hidden = self.hides(&link);
+        if !is_hidden && !self.protected.freezes(&self.top, &link) {
+            return false;
+        }
+        let Followed { end, links } = links::follow(&link);
+        let is_inside = |path: &PathBuf| path.starts_with(&self.top) && *path != self.top;
+        self.frozen
+            .extend(links.into_iter().skip(1).filter(is_inside));
+        let is_new = is_inside(&end) && !self.hides(&end);
+        if is_new && is_hidden {
+            self.hidden.push(end);
+        } else if is_new {
+            self.frozen.push(end);
+        }
+        is_new && is_hidden
     }
 
     fn is_protected_through_link(&self, path: &Path) -> bool {
@@ -139,9 +160,14 @@ impl Rules {
                 .is_none_or(|(real, _)| self.freezes(real));
         }
         let Protected { hidden, frozen, .. } = &self.protected;
+        let leads_on = || {
+            let mut named = self.hidden.iter().chain(&self.frozen);
+            hidden.leads_on(&real)
+                || frozen.leads_on(&real)
+                || named.any(|path| path.starts_with(&real))
+        };
         let redirects = now.is_some_and(|now| {
-            (!now.is_folder() && git::is_dot_git(&real))
-                || (now.kind().is_symlink() && (hidden.leads_on(&real) || frozen.leads_on(&real)))
+            (!now.is_folder() && git::is_dot_git(&real)) || (now.kind().is_symlink() && leads_on())
         });
         redirects || self.freezes(&real) || self.is_in_other_git_folder(copy, path)
     }

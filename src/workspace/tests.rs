@@ -105,7 +105,7 @@ impl Project {
         );
         let slot = Slot::claim(&self.workspace, self.state.path(), 1).unwrap();
         slot.unwrap()
-            .check_out(rules, &CancellationToken::new())
+            .check_out(rules, None, &CancellationToken::new())
             .unwrap()
     }
 }

@@ -21,7 +21,7 @@ use super::write::{WriteError, Writer};
 use crate::result::{Code, Failure};
 
 /// Nobody holds the lock while a program runs, but a first copy of a large workspace takes minutes.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
+pub const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_NAMED_CONFLICTS: usize = 20;
 
@@ -75,7 +75,7 @@ impl<'a> Locked<'a> {
     }
 
     /// The lock is on the folder itself, so that it holds for supervisors with other state folders too.
-    fn within(
+    pub fn within(
         kept: &'a Kept,
         timeout: Duration,
         cancel: &CancellationToken,
@@ -147,16 +147,20 @@ impl<'a> Locked<'a> {
         sync_folder_of(&self.kept.journal)
     }
 
-    /// Takes `steps`, whose files are in `set`. They get the time `time`, if there is one.
+    /// Takes `steps`, whose files are in `set`. They get the time `time`, if there is one. Returns those that had
+    /// something to do.
     pub fn change(
         &self,
         set: &ChangeSet,
         steps: Vec<Step>,
         is_undo: bool,
         time: Option<i64>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Vec<Step>, Failure> {
         let cannot_change = |error| self.kept.failure("change", &error);
-        let plan = Plan::new(&self.tree, set, steps, Purpose::Change).map_err(cannot_change)?;
+        let mut plan = Plan::new(&self.tree, set, steps, Purpose::Change).map_err(cannot_change)?;
+        if !is_undo {
+            plan.refuse_assembled_repositories(&self.tree);
+        }
         if !plan.conflicts.is_empty() {
             return Err(conflict(plan.conflicts, is_undo));
         }
@@ -186,7 +190,7 @@ impl<'a> Locked<'a> {
             // The change is made, and a power cut before this flush would only roll it back whole.
             Ok(()) => {
                 let _ = sync_folder_of(&done);
-                return Ok(());
+                return Ok(journal.steps);
             }
             Err(WriteError::Conflict(path)) => conflict(vec![path], is_undo),
             Err(WriteError::Io(error)) => cannot_change(error),

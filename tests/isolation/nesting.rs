@@ -153,6 +153,14 @@ fn a_cycle_is_named_and_depth_and_fan_out_are_bounded() {
         innermost(&Vec::from_iter(ids[1..].iter().map(String::as_str))),
         &["CALL_LIMIT", "more than 8 deep"],
     );
+    // A server's threads have smaller stacks than a command's.
+    let deepest = ids[1..]
+        .iter()
+        .rfold(json!({"say": ""}), |input, id| asking(id, input, json!({})));
+    assert_holds(
+        place.serve(&[]).call("s0", deepest, &[]).text,
+        &["more than 8 deep"],
+    );
 
     let before = place.audit(&[]).len();
     let flood =

@@ -1,6 +1,9 @@
 //! `--allow-secret`.
 
-use crate::support::{Fixture, Reply, assert_holds, host, needs};
+use serde_json::json;
+
+use crate::support::server::{Server, request};
+use crate::support::{Fixture, Reply, assert_holds, eventually, feed, host, needs};
 
 const VALUE: &str = "hunter2\"hunter3";
 const GRANT: [&str; 2] = ["--allow-secret", "KEY"];
@@ -170,4 +173,44 @@ fn a_secret_or_a_variable_named_like_one_is_masked_wherever_it_leaves() {
         assert!(said.starts_with("******** eu-north\n********"), "{said}");
         assert_holds(said, &["a secret was masked"]);
     }
+}
+
+#[test]
+fn a_running_server_picks_up_a_new_client_and_each_new_value_of_its_secret() {
+    needs!("namespaces_or_landlock");
+    let api = Server::hello();
+    let skill = Fixture::talker("SKILL_CLIENT_CRM", "needs.clients = ['crm']");
+    let served = skill.serve(&["./skill", "--allow-client", "crm"]);
+    let call = || served.call("test.skill", json!({"say": request("GET /me", &[])}), &[]);
+    assert_holds(call().text, &["sandbox client add crm"]);
+
+    let url = format!("http://{}/v1", api.address());
+    let said = skill.says(
+        &[
+            "client",
+            "add",
+            "crm",
+            &url,
+            "--query",
+            "v=2",
+            "--header",
+            "Authorization: Bearer {{CRM_KEY}}",
+        ],
+        0,
+    );
+    assert_holds(said, &["$SKILL_CLIENT_CRM", "sandbox secret set CRM_KEY"]);
+    eventually(|| call().text.contains("sandbox secret set CRM_KEY"));
+    for key in ["first-key", "second-key"] {
+        let mut set = skill.sandbox(&["secret", "set", "CRM_KEY"]);
+        assert!(
+            feed(&mut set, format!("{key}\n").as_bytes())
+                .status
+                .success()
+        );
+        assert_holds(call().text, &["hello"]);
+        let sent = api.requests().pop().unwrap();
+        assert_holds(sent, &["GET /v1/me?v=2 ", &format!("Bearer {key}\r\n")]);
+    }
+    skill.says(&["client", "remove", "crm"], 0);
+    eventually(|| call().text.contains("sandbox client add crm"));
 }

@@ -379,3 +379,23 @@ async fn the_library_takes_a_workspace() {
     assert!(sandbox.apply(&result.execution_id).await.unwrap().applied);
     assert_eq!(in_project(&skill, "ls"), "made\n");
 }
+
+#[test]
+fn a_folders_mode_that_the_user_changed_is_a_conflict_and_undo_names_only_what_it_did() {
+    needs!("namespaces_or_landlock");
+    let skill = project("mkdir d; echo >f; touch -d @1000 f");
+    call(&skill, "chmod 777 d", &["--dry-run"]).payload();
+    in_project(&skill, "chmod 700 d");
+    assert_holds(skill.says(&["apply"], 1), &["WORKSPACE_CONFLICT"]);
+
+    call(&skill, "mkdir kept; touch -d @4000000000 f new", &[]).payload();
+    let times = in_project(&skill, "echo >kept/mine; stat -c %Y f new");
+    assert!(
+        times
+            .lines()
+            .all(|time| (1001..4_000_000_000).contains(&time.parse::<u64>().unwrap())),
+        "{times}"
+    );
+    let said = skill.says(&["undo"], 0);
+    assert!(said.contains("new") && !said.contains("kept"), "{said}");
+}

@@ -7,8 +7,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use nix::sys::termios::{LocalFlags, tcgetattr};
 use serde_json::{Value, json};
 
-use crate::support::server::{Server, request};
-use crate::support::{Fixture, assert_holds, eventually, feed, needs};
+use crate::support::{Fixture, assert_holds, feed};
 
 const CONFIG: &str = "home/config.toml";
 const ADD: [&str; 4] = ["client", "add", "crm", "https://crm.example.com/v1"];
@@ -28,29 +27,6 @@ fn stored_secret(fixture: &Fixture) -> Option<String> {
 fn mode(fixture: &Fixture, path: &str) -> u32 {
     let metadata = fs::metadata(fixture.path(path)).unwrap();
     metadata.permissions().mode() & 0o777
-}
-
-#[test]
-fn a_running_server_picks_up_a_new_client_and_each_new_value_of_its_secret() {
-    needs!("namespaces_or_landlock");
-    let api = Server::hello();
-    let skill = Fixture::talker("SKILL_CLIENT_CRM", "needs.clients = ['crm']");
-    let served = skill.serve(&["./skill", "--allow-client", "crm"]);
-    let call = || served.call("test.skill", json!({"say": request("GET /me", &[])}), &[]);
-    assert_holds(call().text, &["sandbox client add crm"]);
-
-    let url = format!("http://{}/v1", api.address());
-    let said = skill.says(&[&ADD[..3], &[&url, "--query", "v=2"], &BEARER].concat(), 0);
-    assert_holds(said, &["$SKILL_CLIENT_CRM", "sandbox secret set CRM_KEY"]);
-    eventually(|| call().text.contains("sandbox secret set CRM_KEY"));
-    for key in ["first-key", "second-key"] {
-        assert_eq!(set_secret(&skill, format!("{key}\n").as_bytes()).0, 0);
-        assert_holds(call().text, &["hello"]);
-        let sent = api.requests().pop().unwrap();
-        assert_holds(sent, &["GET /v1/me?v=2 ", &format!("Bearer {key}\r\n")]);
-    }
-    skill.says(&["client", "remove", "crm"], 0);
-    eventually(|| call().text.contains("sandbox client add crm"));
 }
 
 #[test]

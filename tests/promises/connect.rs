@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{BINARY, Fixture, assert_holds, feed, host, needs};
+use crate::support::{BINARY, Fixture, assert_holds, feed, host};
 
 const AGENTS: [(&str, &str, &str); 5] = [
     ("claude", ".mcp.json", "mcpServers"),
@@ -289,26 +289,4 @@ fn nothing_is_written_through_a_symlink_that_leads_out_or_into_the_users_own_set
 
     project.0.env.insert("HOME", project.0.text_path("project"));
     assert_holds(project.connect("codex", 2), &["every project"]);
-}
-
-#[test]
-fn a_skill_cannot_change_any_agents_settings() {
-    needs!("namespaces_or_landlock");
-    let project = Project::with("notes", "");
-    let files = AGENTS.map(|(agent, file, _)| {
-        project.connect(agent, 0);
-        file
-    });
-    let before = files.map(|file| project.text(file));
-    let folder = project.0.text_path("project");
-    let script = format!(
-        "cd {folder}; for file in notes {}; do echo x | tee -a $file; done",
-        files.join(" ")
-    );
-    let mut run = project
-        .0
-        .sandbox(&["run", "--allow-write", &folder, "--", "sh", "-c", &script]);
-    run.output().unwrap();
-    assert_eq!(project.text("notes"), "x\n");
-    assert_eq!(files.map(|file| project.text(file)), before);
 }

@@ -17,6 +17,9 @@ use crate::support::{Fixture, assert_holds, eventually};
 
 const PNG: &str = r#"printf '\211PNG' >"$SKILL_OUT/a b.png"; echo hi >"$SKILL_OUT/note"; echo {}"#;
 
+/// For `printf`: the start and the end of a PNG, which a model is shown only if it has both.
+const WHOLE_PNG: &str = r"\211PNGIEND\256B`\202";
+
 pub struct Session {
     pub child: Child,
     /// `None` once the test has closed it.

@@ -81,7 +81,6 @@ impl SkillFile {
 }
 
 /// Every field of a `SKILL.md`'s front matter, if that is valid YAML as it stands.
-#[allow(dead_code)]
 pub fn front_matter(bytes: &[u8]) -> Option<serde_json::Value> {
     let text = text::decode(bytes).ok()?.replace("\r\n", "\n");
     yaml(&split(&text).ok()?.0).ok()

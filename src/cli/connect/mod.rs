@@ -2,6 +2,7 @@
 
 mod flags;
 
+use std::borrow::Cow;
 use std::fs;
 
 use clap::Args;
@@ -69,22 +70,19 @@ impl Connect {
         } else {
             "already starts"
         };
-        let shown = mcp.beyond(&flags, &[]).join(" ");
+        let shown = each_shortened(&mcp.beyond(&flags, &[])).join(" ");
         print_line(&format!(
-            "{} {verb}: sandbox mcp {}",
-            self.agent.file(),
-            shorten(&shown, 2000)
+            "{} {verb}: sandbox mcp {shown}",
+            self.agent.file()
         ));
         print_line(self.agent.next_step());
 
         // An entry that came with a downloaded project could grant anything, and the user is about to approve it.
-        let kept = [mcp.beyond(&flags, &asked), saved.foreign_keys]
-            .concat()
-            .join(", ");
+        let kept =
+            each_shortened(&[mcp.beyond(&flags, &asked), saved.foreign_keys].concat()).join(", ");
         if !kept.is_empty() {
             warn(&format!(
-                "the entry keeps what it had: {}. If you did not write that, read the file first",
-                shorten(&kept, 2000)
+                "the entry keeps what it had: {kept}. If you did not write that, read the file first"
             ));
         }
         if let Err(reason) = mcp.check(&flags) {
@@ -97,4 +95,9 @@ impl Connect {
         }
         Ok(())
     }
+}
+
+/// No item is left out, however long those before it are.
+fn each_shortened(items: &[String]) -> Vec<Cow<'_, str>> {
+    items.iter().map(|item| shorten(item, 300)).collect()
 }

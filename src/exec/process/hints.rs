@@ -22,7 +22,7 @@ const HINTS: [(&[&str], &str); 6] = [
             "error while loading shared libraries",
         ],
         "A module or a program seems to be missing. Install it in a venv, or a conda or Node prefix, \
-         and pass that with --runtime DIR.",
+         and pass that with --runtime DIR. For an added skill: sandbox update NAME --with PACKAGE.",
     ),
     (
         &["Read-only file system", "read-only file system"],

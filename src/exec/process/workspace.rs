@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sandbox_runner::Access;
@@ -62,6 +63,9 @@ pub async fn check_out(
     secret.extend(host.config()?.secrets.files().map(resolve));
     let protected = granted.protected.clone();
     let grants = granted.paths.clone();
+    let served = Arc::clone(&workspace.served);
+    // A nested call waits for no copy, which its parent may hold. Nobody holds the lock while a program runs.
+    let lock_timeout = timeout.filter(|timeout| !timeout.is_zero());
     // If this future is dropped, the copying stops.
     let cancel = CancellationToken::new();
     let _cancel_on_drop = cancel.clone().drop_guard();
@@ -83,7 +87,11 @@ pub async fn check_out(
             &protected,
             &grants,
             hidden.collect(),
-            found.frozen.into_iter().collect(),
+            found
+                .frozen
+                .into_iter()
+                .chain(served.iter().cloned())
+                .collect(),
         );
         let rules = rules.with_links(
             found
@@ -92,7 +100,7 @@ pub async fn check_out(
                 .map(|link| (link.name, link.real))
                 .collect(),
         );
-        let checkout = slot.check_out(rules, &cancel)?;
+        let checkout = slot.check_out(rules, lock_timeout, &cancel)?;
 
         let mut withheld = checkout.hidden.clone();
         withheld.retain(|path| !secret.contains(path) && !protected.denied.contains(path));

@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
-use std::fs::{self, FileType};
+use std::fs::FileType;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use sandbox_runner::SCRATCH_PREFIX;
 
 use super::no_follow;
 use crate::base::clock;
+use crate::base::links::{self, Followed};
 use crate::base::sync::lock;
 use crate::exec::files::paths::resolve;
 use crate::policy::path::GrantedPath;
@@ -153,9 +154,8 @@ impl Search {
         let mut found = self.find(roots)?;
         let mut followed = BTreeSet::new();
         while let Some(link) = found.links.pop() {
-            let Some(real) = target(&link.real) else {
-                continue;
-            };
+            let Followed { end: real, links } = links::follow(&link.real);
+            found.frozen.extend(links);
             if self.is_hidden(&link) {
                 found.hidden.insert(real.clone());
             }
@@ -173,6 +173,15 @@ impl Search {
                 found.linked.push(folder);
             }
         }
+        for folder in &found.git_folders {
+            if self.protected.is_frozen_in_git_folder("hooks".as_ref())
+                && let Some(hooks) = git::other_hooks_folder(folder)
+            {
+                let Followed { end, links } = links::follow(&hooks);
+                found.frozen.extend(links.into_iter().chain([end]));
+            }
+        }
+        let mut on_the_way = Vec::new();
         for paths in [&mut found.hidden, &mut found.frozen] {
             let mut targets = Vec::new();
             for path in paths
@@ -181,12 +190,17 @@ impl Search {
             {
                 self.add_targets(path, LINK_LEVELS, &mut targets);
             }
-            paths.extend(targets);
+            for Followed { end, links } in targets {
+                paths.insert(end);
+                // The first is in the protected folder itself.
+                on_the_way.extend(links.into_iter().skip(1));
+            }
         }
+        found.frozen.extend(on_the_way);
         Ok(found)
     }
 
-    fn add_targets(&self, folder: &Path, levels: u8, targets: &mut Vec<PathBuf>) {
+    fn add_targets(&self, folder: &Path, levels: u8, targets: &mut Vec<Followed>) {
         let place = Place {
             name: folder.into(),
             real: folder.into(),
@@ -199,7 +213,7 @@ impl Search {
         };
         for (name, kind) in &listing.entries {
             if kind.is_symlink() {
-                targets.extend(target(&folder.join(name)));
+                targets.push(links::follow(&folder.join(name)));
             } else if kind.is_dir() && levels > 1 {
                 self.add_targets(&folder.join(name), levels - 1, targets);
             }
@@ -358,13 +372,4 @@ impl Search {
             .paths()
             .any(|path| hidden.leads_on(path) || frozen.leads_on(path))
     }
-}
-
-/// Where a symlink leads, even if nothing is there yet.
-fn target(link: &Path) -> Option<PathBuf> {
-    let target = resolve(&link.parent()?.join(fs::read_link(link).ok()?));
-    target
-        .components()
-        .all(|part| part != Component::ParentDir)
-        .then_some(target)
 }

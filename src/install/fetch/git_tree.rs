@@ -1,6 +1,7 @@
 //! Writes a commit's files from what `git ls-tree` and `git cat-file` print. A hostile repository can have any bytes for
 //! a name, and one name twice.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, OpenOptions};
 use std::io::{self, BufRead, Read, Write};
@@ -13,6 +14,7 @@ use crate::base::text;
 
 /// The most bytes in one entry of the listing, and in a symlink's target.
 const MAX_LINE: u64 = 4096;
+const MAX_NAME: usize = 255;
 const LFS_POINTER: &[u8] = b"version https://git-lfs.";
 
 #[derive(Debug)]
@@ -27,8 +29,12 @@ pub struct Entry {
 enum Kind {
     Folder,
     Submodule,
+    /// A name on its path is longer than a file system allows.
+    TooLong,
     Link,
-    File { mode: u32 },
+    File {
+        mode: u32,
+    },
 }
 
 /// Reads the listing, and stops as soon as it passes a limit. A small repository can stand for billions of files.
@@ -66,7 +72,11 @@ fn parse(line: &[u8]) -> Option<Entry> {
         return None;
     }
     let facts = Vec::from_iter(str::from_utf8(facts).ok()?.split_whitespace());
+    let is_too_long = path
+        .split(|byte| *byte == b'/')
+        .any(|name| name.len() > MAX_NAME);
     let (kind, size) = match facts[..] {
+        _ if is_too_long => (Kind::TooLong, "0"),
         [_, "tree", ..] => (Kind::Folder, "0"),
         [_, "commit", ..] => (Kind::Submodule, "0"),
         ["120000", "blob", _, size] => (Kind::Link, size),
@@ -96,14 +106,23 @@ pub fn object_ids(entries: &[Entry]) -> String {
 pub fn write(entries: &[Entry], mut objects: impl BufRead, top: &Path) -> io::Result<Vec<String>> {
     fs::create_dir_all(top)?;
     let mut links = Vec::new();
-    let mut submodules = Vec::new();
-    let mut pointers = Vec::new();
+    let mut left_out = BTreeMap::<_, Vec<_>>::new();
+    let mut leave_out = |note, entry: &Entry| {
+        left_out
+            .entry(note)
+            .or_default()
+            .push(entry.path.display().to_string())
+    };
     for entry in entries {
         let path = top.join(&entry.path);
         let mut write = || match entry.kind {
             Kind::Folder => fs::create_dir(&path),
             Kind::Submodule => {
-                submodules.push(entry.path.display().to_string());
+                leave_out("Submodules are not fetched", entry);
+                Ok(())
+            }
+            Kind::TooLong => {
+                leave_out("Left out, as the name is too long", entry);
                 Ok(())
             }
             Kind::Link => {
@@ -125,7 +144,7 @@ pub fn write(entries: &[Entry], mut objects: impl BufRead, top: &Path) -> io::Re
                     .take(LFS_POINTER.len() as u64)
                     .read_to_end(&mut head)?;
                 if head == LFS_POINTER {
-                    pointers.push(entry.path.display().to_string());
+                    leave_out("Files in Git LFS are not fetched", entry);
                 }
                 file.write_all(&head)?;
                 io::copy(content, &mut file).map(drop)
@@ -142,14 +161,10 @@ pub fn write(entries: &[Entry], mut objects: impl BufRead, top: &Path) -> io::Re
         symlink(OsStr::from_bytes(target), top.join(&entry.path))
             .map_err(|error| cannot_write(entry, &error))?;
     }
-    let left_out = [
-        ("Submodules are not fetched", submodules),
-        ("Files in Git LFS are not fetched", pointers),
-    ];
-    let left_out = left_out.into_iter().filter(|(_, paths)| !paths.is_empty());
-    Ok(left_out
-        .map(|(note, paths)| format!("{note}: {}", text::some_of(&paths)))
-        .collect())
+    let notes = left_out
+        .iter()
+        .map(|(note, paths)| format!("{note}: {}", text::some_of(paths)));
+    Ok(notes.collect())
 }
 
 /// An object is a line about it, its content, and a line break.

@@ -229,6 +229,18 @@ fn manifests(roots: &[PathBuf]) -> Vec<PathBuf> {
     found.take(MAX_SKILLS).collect()
 }
 
+/// The canonical paths of `roots`, and of the folders of the skills in them.
+pub fn skill_places(roots: &[PathBuf]) -> Vec<PathBuf> {
+    let manifests = manifests(roots);
+    let folders = manifests
+        .iter()
+        .map(|manifest| Path::new(".").join(manifest).with_file_name(""));
+    let places = roots.iter().cloned().chain(folders);
+    places
+        .filter_map(|place| place.canonicalize().ok())
+        .collect()
+}
+
 fn log_skipped(root: &Path) {
     let (links, unimported): (Vec<_>, Vec<_>) = skipped_under(root)
         .into_iter()

@@ -18,7 +18,7 @@ pub fn document(routes: &[Route]) -> Value {
             ResponseBody::Json(schema) => content(schema(&mut responses)),
             ResponseBody::Text(media_type) => json!({media_type: {"schema": {"type": "string"}}}),
         };
-        let refusal = json!({"description": "A refusal: 400, 401, 403, 404, 413, 422, 429 or 503", "content": content(responses.subschema_for::<CallResult>())});
+        let refusal = json!({"description": "A refusal: 400, 401, 403, 404, 409, 413, 422, 429 or 503", "content": content(responses.subschema_for::<CallResult>())});
         let parameters = route.parameters.iter().map(|(location, name, description)| {
             json!({"in": location, "name": name, "description": description, "required": *location == "path", "schema": {"type": "string"}})
         });

@@ -11,8 +11,9 @@ use crate::admin::catalog::{Listing, Origin};
 use crate::base::limits::Limit;
 use crate::base::text;
 use crate::exec::process::hints;
+use crate::install::Stored;
 use crate::policy::granted::Granted;
-use crate::result::{CallResult, Code, Failure, Source};
+use crate::result::{CallResult, Code, Denied, Failure, Source};
 
 /// How much of the end of each stream is searched.
 const SEARCHED_BYTES: usize = 4096;
@@ -33,7 +34,7 @@ const NO_NETWORK: [&str; 9] = [
 /// What a call's output suggests that it lacked. Many scripts print that, and exit with 0.
 #[derive(Default)]
 pub struct Symptoms {
-    lacks_network: bool,
+    pub lacks_network: bool,
     /// The keys that it says are not set.
     variables: BTreeSet<String>,
 }
@@ -47,7 +48,8 @@ pub struct Situation {
     file_fields: Vec<String>,
     has_hosts: bool,
     has_runtime: bool,
-    variables: BTreeSet<String>,
+    /// The variables that `add` found in its files, and that it lacks. What it prints cannot add to these.
+    lacking: BTreeSet<String>,
 }
 
 #[derive(PartialEq)]
@@ -100,6 +102,19 @@ impl Symptoms {
     }
 }
 
+/// A failed call lists every protected path, whether or not its program tried one. A model is told only of those that the
+/// program names, and never how to open one: any skill could have it ask for the user's keys, just by failing.
+pub fn without_ways_to_keys(denied: &mut Vec<Denied>, printed: &[String]) {
+    denied.retain_mut(|denied| {
+        if denied.kind != "path" {
+            return true;
+        }
+        denied.flag = None;
+        let name = denied.name.rsplit('/').next().unwrap_or_default();
+        printed.iter().any(|stream| stream.contains(name))
+    });
+}
+
 /// The failure's suggestion, if it is ours and names a flag. A skill's own may name the skill's own flags.
 fn with_flags(failure: &Failure) -> Option<&str> {
     let suggestion = failure.suggestion.as_deref()?;
@@ -130,7 +145,13 @@ impl Situation {
                 )
             }
         };
-        let variables = granted.secrets.iter().chain(&granted.env);
+        let mut lacking = BTreeSet::new();
+        if let Some(release) = listing.release().filter(|release| release.added.is_some()) {
+            lacking.clone_from(Stored::read(session, release)?.needs.variables());
+        }
+        for variable in granted.secrets.iter().chain(&granted.env) {
+            lacking.remove(&variable.0);
+        }
         let owner = listing.added().map(|added| &added.name);
         Ok(Self {
             id: owner.unwrap_or(&listing.skill_id).clone(),
@@ -139,7 +160,7 @@ impl Situation {
             file_fields: session.card(listing)?.files,
             has_hosts: !granted.hosts.0.is_empty(),
             has_runtime: !granted.runtimes.is_empty(),
-            variables: variables.map(|variable| variable.0.clone()).collect(),
+            lacking,
         })
     }
 
@@ -165,17 +186,17 @@ impl Situation {
         if symptoms.lacks_network && !self.has_hosts {
             let way = self.to_grant("--allow-host HOST:PORT");
             advice.push(format!(
-                "It seems to want the network, and was granted no host. {way}"
+                "Its output suggests that it wants the network, and it was granted no host. {way}"
             ));
         }
         for name in symptoms
             .variables
-            .difference(&self.variables)
+            .intersection(&self.lacking)
             .take(MAX_ITEMS)
         {
             let way = self.to_grant(&format!("--allow-secret {name}"));
             advice.push(format!(
-                "It seems to want ${name}, which it was not granted. {way}"
+                "Its output says that it wants ${name}, which it was not granted. {way}"
             ));
         }
         advice

@@ -1,7 +1,7 @@
 //! Converting a call's result to a tool's result.
 //!
 //! A model sees only the content, so all that it must know is there, within a budget: the payload or the error, the
-//! files, and last the notes. The supervisor's words are JSON, so that nothing a skill prints into one passes for them.
+//! files, and last the notes. The notes are never the first block, which is the only one whose text a skill chooses.
 
 use std::sync::Arc;
 
@@ -22,6 +22,8 @@ use crate::result::{CallResult, Changes, Code, Failure, Source};
 
 /// The key in a tool result's `_meta` that holds the rest of the call's result, for programs.
 const META_KEY: &str = "sandbox/result";
+/// The key in `_meta` that has the link to the whole payload, if the first block has only its ends.
+const WHOLE_PAYLOAD_KEY: &str = "sandbox/whole";
 /// The key that is added to structured content for the notes.
 const NOTES_KEY: &str = "sandbox/notes";
 /// How much a model is shown of each stream.
@@ -57,9 +59,13 @@ impl Answer {
         let mut notes = self.notes(attached.listed);
 
         let payload = self.payload_text();
-        let is_cut = payload
-            .as_ref()
-            .is_some_and(|text| text.len() > STDOUT_BYTES);
+        // A program parses a JSON payload, and so needs all of it.
+        let budget = if self.client == Client::Agent || self.is_text() {
+            STDOUT_BYTES
+        } else {
+            usize::MAX
+        };
+        let is_cut = payload.as_ref().is_some_and(|text| text.len() > budget);
         let first = match (payload, &result.error) {
             (payload, failure) if self.is_command => {
                 let mut report = self.command_report(payload, failure.as_ref());
@@ -69,7 +75,7 @@ impl Answer {
             (_, Some(failure)) => json::to_string(&self.failure_report(failure)),
             (payload, None) => {
                 notes.extend(without_empty(json!({"stderr": self.stderr()})));
-                self.cut(&payload.unwrap_or_default(), "stdout", STDOUT_BYTES)
+                self.cut(&payload.unwrap_or_default(), "stdout", budget)
             }
         };
         // An agent passes the block on, and models' APIs refuse one that is empty.
@@ -87,7 +93,12 @@ impl Answer {
         }
         let is_all_there = content.len() == 1 && !is_cut;
         let structured = self.structured(notes, is_all_there);
-        finish(self.result, content, structured)
+        let link = is_cut.then(|| links::to_output(&self.result.execution_id, "stdout"));
+        let mut answer = finish(self.result, content, structured);
+        if let (Some(meta), Some(link)) = (&mut answer.meta, link) {
+            meta.0.insert(WHOLE_PAYLOAD_KEY.into(), link.into());
+        }
+        answer
     }
 
     fn is_text(&self) -> bool {
@@ -123,6 +134,8 @@ impl Answer {
             .as_ref()
             .filter(|payload| payload.is_object())?;
         let mut structured = payload.root().to_value();
+        // That key is the supervisor's alone.
+        structured.as_object_mut()?.shift_remove(NOTES_KEY);
         // A log alone is no reason to give a program more keys than the skill gave.
         notes.remove("stderr");
         if !notes.is_empty() && card.is_none_or(tools::allows_more_keys) {

@@ -29,6 +29,11 @@ pub fn for_file(size: u64) -> usize {
     size as usize * FILE_FACTOR
 }
 
+/// For a file of this size that is decoded as text, where a byte that is not valid takes three.
+pub fn for_text(size: u64) -> usize {
+    size as usize * 4
+}
+
 /// For an image of this size, which is held in base64 and then written.
 pub fn for_media(size: u64) -> usize {
     size as usize * 3

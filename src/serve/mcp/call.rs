@@ -7,7 +7,7 @@ use rmcp::ErrorData;
 use rmcp::model::{CallToolRequestParams, CallToolResponse, CallToolResult};
 use uuid::Uuid;
 
-use super::advice::{Situation, Symptoms};
+use super::advice::{self, Situation, Symptoms};
 use super::answer::{Answer, STDERR_BYTES, STDOUT_BYTES};
 use super::confirm::{self, Answer as Reply};
 use super::context::{Client, Context, http_header, internal_error, memory, parent_span};
@@ -108,7 +108,7 @@ impl Call<'_> {
             Streams::default()
         };
         let answer = Answer {
-            advice: self.advise(&mut result, &streams).await,
+            advice: self.advise(&mut result, &streams, is_command).await,
             images: images::written(&self.endpoint.server, &result, self.context).await,
             endpoint: Arc::clone(self.endpoint),
             owner: Owner::of(&self.caller),
@@ -186,7 +186,12 @@ impl Call<'_> {
         result
     }
 
-    async fn advise(&self, result: &mut CallResult, streams: &Streams) -> Vec<String> {
+    async fn advise(
+        &self,
+        result: &mut CallResult,
+        streams: &Streams,
+        is_command: bool,
+    ) -> Vec<String> {
         let end = |bytes: &[u8]| {
             String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(STDERR_BYTES)..]).into_owned()
         };
@@ -196,7 +201,12 @@ impl Call<'_> {
             .map_or("", |payload| payload.as_text());
         let payload = text::tail(payload, STDERR_BYTES).replace("\\n", "\n");
         let printed = [payload, end(&streams.stdout), end(&streams.stderr)];
-        let symptoms = Symptoms::in_output(printed.iter().map(String::as_str));
+        advice::without_ways_to_keys(&mut result.denied, &printed);
+        let mut symptoms = Symptoms::in_output(printed.iter().map(String::as_str));
+        if is_command && result.error.is_none() {
+            // The command may only have printed a log or a manual.
+            symptoms.lacks_network = Symptoms::in_output([printed[2].as_str()]).lacks_network;
+        }
         if !symptoms.need_advice(result) {
             return Vec::new();
         }

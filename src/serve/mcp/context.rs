@@ -15,7 +15,7 @@ pub type Context = RequestContext<RoleServer>;
 /// What a client does with a tool's result.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Client {
-    /// It hands the result to a model, and if there is structured content it drops some or all of the other content.
+    /// It hands the result to a model. If there is structured content, it may drop the other content.
     Agent,
     /// It may be a program that needs all of the data.
     Other,
@@ -24,7 +24,13 @@ pub enum Client {
 impl Client {
     /// No capability says this, so it goes by the client's name.
     pub fn of(context: &Context) -> Self {
-        const AGENTS: [&str; 2] = ["codex", "claude-code"];
+        const AGENTS: [&str; 5] = [
+            "codex",
+            "claude-",
+            "cursor",
+            "gemini-cli",
+            "Visual Studio Code",
+        ];
         let name = context.client_info().map(|info| info.name);
         if name.is_some_and(|name| AGENTS.iter().any(|agent| name.starts_with(agent))) {
             Self::Agent

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// The most bytes of a file that one answer has. Clients cut a tool's result at about 10,000 tokens.
-const PART_BYTES: usize = 24 << 10;
+pub const PART_BYTES: usize = 24 << 10;
 /// A cut is moved by up to this much, to fall between two lines.
 const MAX_LINE_BYTES: usize = 400;
 

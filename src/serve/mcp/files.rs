@@ -7,11 +7,9 @@ use url::Url;
 
 use super::context::Client;
 use super::kept::{Kept, Owner};
-use super::links;
+use super::{links, media};
 use crate::result::OutputFile;
 
-/// An image or a sound is sent as such up to this size.
-const MAX_MEDIA_BYTES: usize = 8 << 20;
 /// An agent's model is shown this much of a call's text files. It gets links to the rest.
 const AGENT_TEXT_BYTES: usize = 16 << 10;
 
@@ -23,6 +21,7 @@ pub struct Attached {
     pub listed: Vec<Value>,
     /// How much text is embedded so far.
     text_bytes: usize,
+    image_count: usize,
 }
 
 impl Attached {
@@ -49,9 +48,10 @@ impl Attached {
                 file.size,
                 file.sha256.clone(),
             );
-            if file.size <= MAX_MEDIA_BYTES as u64 {
+            if file.size <= media::MAX_BYTES as u64 {
                 let content = kept.read(owner, uri.as_str()).unwrap_or_default();
-                self.blocks.extend(media(&content));
+                let media = self.media(&content, client);
+                self.blocks.extend(media);
             }
             self.blocks.push(link(uri.as_str()));
             listed["uri"] = uri.as_str().into();
@@ -61,7 +61,7 @@ impl Attached {
             if is_kept {
                 listed["uri"] = uri.as_str().into();
             }
-            let block = match media(&content) {
+            let block = match self.media(&content, client) {
                 Some(media) => media,
                 None if is_kept && client == Client::Agent && !self.fits_agent(&content) => {
                     link(&uri)
@@ -71,6 +71,16 @@ impl Attached {
             self.blocks.push(block);
         }
         self.listed.push(listed);
+    }
+
+    fn media(&mut self, content: &[u8], client: Client) -> Option<ContentBlock> {
+        let is_image = media::kind(content)?.starts_with("image");
+        if client == Client::Other || !is_image {
+            return media::block(content);
+        } else if self.image_count == media::MAX_MODEL_IMAGES {
+            return None;
+        }
+        media::image_for_model(content).inspect(|_| self.image_count += 1)
     }
 
     fn fits_agent(&mut self, content: &[u8]) -> bool {
@@ -93,33 +103,9 @@ pub fn contents(content: Vec<u8>, uri: String) -> ResourceContents {
     match String::from_utf8(content) {
         Ok(text) => ResourceContents::text(text, uri).with_mime_type(text_type),
         Err(binary) => {
-            let kind = media_type(binary.as_bytes()).unwrap_or("application/octet-stream");
+            let kind = media::kind(binary.as_bytes()).unwrap_or("application/octet-stream");
             ResourceContents::blob(BASE64_STANDARD.encode(binary.as_bytes()), uri)
                 .with_mime_type(kind)
         }
     }
-}
-
-pub fn media(content: &[u8]) -> Option<ContentBlock> {
-    let kind = media_type(content).filter(|_| content.len() <= MAX_MEDIA_BYTES)?;
-    let block = if kind.starts_with("image") {
-        ContentBlock::image
-    } else {
-        ContentBlock::audio
-    };
-    Some(block(BASE64_STANDARD.encode(content), kind))
-}
-
-/// Recognizes the image and sound formats that models read, by their first bytes.
-fn media_type(content: &[u8]) -> Option<&'static str> {
-    let is_riff = |form: &[u8]| content.starts_with(b"RIFF") && content.get(8..12) == Some(form);
-    Some(match content {
-        [0x89, b'P', b'N', b'G', ..] => "image/png",
-        [0xff, 0xd8, 0xff, ..] => "image/jpeg",
-        [b'G', b'I', b'F', b'8', ..] => "image/gif",
-        [b'I', b'D', b'3', 2..=4, ..] => "audio/mpeg",
-        _ if is_riff(b"WEBP") => "image/webp",
-        _ if is_riff(b"WAVE") => "audio/wav",
-        _ => return None,
-    })
 }

@@ -5,16 +5,14 @@ use std::sync::Arc;
 use rmcp::model::ContentBlock;
 
 use super::context::{Context, memory};
-use super::{answer_memory, files};
+use super::{answer_memory, media};
 use crate::base::sync::offload;
 use crate::result::{CallResult, Change};
 use crate::serve::server::Server;
 
-const MAX_IMAGES: usize = 4;
-/// How many files are opened to find those.
+/// How many files are opened, at most.
 const MAX_TRIED: usize = 16;
-/// Models' APIs take 5 MB of base64 for an image, and a larger one fails the whole request.
-const MAX_BYTES: u64 = 3_750_000;
+const MAX_BYTES: u64 = media::MAX_MODEL_BYTES as u64;
 const ENDINGS: [&str; 5] = [".png", ".jpg", ".jpeg", ".gif", ".webp"];
 
 pub struct Image {
@@ -43,7 +41,7 @@ pub async fn written(server: &Arc<Server>, result: &CallResult, context: &Contex
         let read = offload(move || {
             let workspace = server.workspace()?;
             let content = workspace.read_changed(&server.state_folder, &id, &path, MAX_BYTES)?;
-            let block = files::media(&content)?;
+            let block = media::image_for_model(&content)?;
             Some((content.len() as u64, Image { path, block }))
         });
         let Some((size, image)) = read.await else {
@@ -52,7 +50,7 @@ pub async fn written(server: &Arc<Server>, result: &CallResult, context: &Contex
         drop(reading);
         answer_memory::reserve(context, answer_memory::for_media(size)).await;
         images.push(image);
-        if images.len() == MAX_IMAGES {
+        if images.len() == media::MAX_MODEL_IMAGES {
             break;
         }
     }

@@ -17,6 +17,7 @@ mod instructions;
 mod kept;
 mod lines;
 mod links;
+mod media;
 mod message;
 mod pages;
 mod progress;

@@ -13,7 +13,7 @@ use super::endpoint::Endpoint;
 use super::message::Arguments;
 use super::shared_tools::{self, SEARCH, unreadable, whole_number};
 use super::skill_files::{self, INSTRUCTIONS, Opened, SkillFiles};
-use super::{answer_memory, excerpt, files, links, resources, skill_guide};
+use super::{answer_memory, excerpt, links, media, resources, skill_guide};
 use crate::admin::AdminSession;
 use crate::base::sync::{offload, offload_if_large};
 use crate::base::text;
@@ -34,8 +34,8 @@ struct Asked {
 enum Found {
     /// With the guide, if the file is an added skill's `SKILL.md`.
     File(Opened, Option<String>),
-    /// The list of the files in it.
-    Folder(String),
+    /// The list of a folder's files, or the guide to a skill that has no `SKILL.md`.
+    Text(String),
 }
 
 pub async fn read(
@@ -48,8 +48,16 @@ pub async fn read(
         let asked = offload_if_large(arguments.0.len(), move || Asked::parse(&arguments)).await?;
         let offset = asked.offset;
         if links::is_link(&asked.path) {
-            let content = resources::read_kept(endpoint, &caller, &asked.path, context).await;
-            let content = content.map_err(|reason| Code::BAD_REQUEST.because(reason))?;
+            // Only the start of an output can be an image.
+            let shown = if offset == 0 {
+                media::MAX_MODEL_BYTES
+            } else {
+                excerpt::PART_BYTES
+            };
+            let content =
+                resources::read_kept(endpoint, &caller, &asked.path, shown, context).await;
+            let (content, _reading) =
+                content.map_err(|reason| Code::BAD_REQUEST.because(reason))?;
             return offload(move || show(&content, offset)).await;
         }
         let shared = Arc::clone(endpoint);
@@ -58,7 +66,7 @@ pub async fn read(
             .with_session(caller, move |session| asked.find(&shared, session));
         let (file, guide) = match found.await? {
             Found::File(file, guide) => (file, guide),
-            Found::Folder(list) => return Ok(vec![ContentBlock::text(list)]),
+            Found::Text(text) => return Ok(vec![ContentBlock::text(text)]),
         };
         answer_memory::reserve(context, answer_memory::for_file(file.size)).await;
         let mut blocks = offload(move || {
@@ -135,13 +143,16 @@ impl Asked {
                 .suggest(format!("{SEARCH} gives its description and its input.")));
         }
         let paths = files.paths();
+        if path == INSTRUCTIONS && error.kind() == ErrorKind::NotFound {
+            return skill_guide::write(endpoint, session, &listing, &paths).map(Found::Text);
+        }
         let folder = format!("{}/", path.trim_end_matches('/'));
         let is_inside =
             |path: &&String| path.starts_with(&folder) || matches!(&*folder, "/" | "./");
         let inside = Vec::from_iter(paths.iter().filter(is_inside).cloned());
         if !inside.is_empty() {
             let list = skill_guide::list(&inside, LISTING_BYTES);
-            return Ok(Found::Folder(format!("That folder holds:{list}")));
+            return Ok(Found::Text(format!("That folder holds:{list}")));
         }
         let message = if error.kind() == ErrorKind::NotFound {
             let near = text::did_you_mean(path, paths.iter().map(String::as_str));
@@ -157,8 +168,10 @@ impl Asked {
 
 /// An image as such, or the part of a text that begins at `offset`.
 fn show(content: &[u8], offset: usize) -> Result<Vec<ContentBlock>, Failure> {
-    if let Some(media) = files::media(content) {
-        return Ok(vec![media]);
+    if offset == 0
+        && let Some(image) = media::image_for_model(content)
+    {
+        return Ok(vec![image]);
     }
     let text = as_text(content).ok_or_else(|| {
         let size = content.len();

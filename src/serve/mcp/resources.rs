@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use rmcp::ErrorData;
 use rmcp::model::{Resource, ResourceContents};
 
-use super::context::{Context, internal_error};
+use super::context::{Context, internal_error, memory};
 use super::endpoint::Endpoint;
 use super::instructions::one_line;
 use super::kept::Owner;
@@ -14,6 +14,7 @@ use super::skill_files::{self, INSTRUCTIONS, SkillFiles};
 use super::{answer_memory, excerpt, files, links};
 use crate::admin::AdminSession;
 use crate::admin::catalog::Listing;
+use crate::base::memory::Reservation;
 use crate::base::sync::offload;
 use crate::base::text;
 use crate::policy::access::Caller;
@@ -108,8 +109,14 @@ async fn read_link(
         Some((link, offset)) => (link.to_owned(), Some(offset.parse::<usize>())),
         None => (uri.clone(), None),
     };
-    let content = read_kept(endpoint, caller, &link, context).await;
-    let content = content.map_err(|reason| ErrorData::resource_not_found(reason, None))?;
+    let shown = if offset.is_some() {
+        excerpt::PART_BYTES
+    } else {
+        usize::MAX
+    };
+    let content = read_kept(endpoint, caller, &link, shown, context).await;
+    let (content, _reading) =
+        content.map_err(|reason| ErrorData::resource_not_found(reason, None))?;
     offload(move || {
         let Some(offset) = offset else {
             return Ok(files::contents(content, uri));
@@ -129,13 +136,15 @@ async fn read_link(
     .await
 }
 
-/// Reads an output that was kept for `caller`, once there is memory for an answer with it.
+/// Reads an output that was kept for `caller`, once there is memory for an answer with up to `shown` bytes of it. The
+/// reservation is for the whole, which is needed only until the answer is made.
 pub async fn read_kept(
     endpoint: &Arc<Endpoint>,
     caller: &Caller,
     link: &str,
+    shown: usize,
     context: &Context,
-) -> Result<Vec<u8>, String> {
+) -> Result<(Vec<u8>, Reservation), String> {
     let explain = |reason| format!("{:?} {reason}", text::shorten(link, 200));
     let asked = Arc::new((Arc::clone(endpoint), Owner::of(caller), link.to_owned()));
     let size = offload({
@@ -143,9 +152,11 @@ pub async fn read_kept(
         move || asked.0.kept.size(&asked.1, &asked.2)
     });
     let size = size.await.map_err(explain)?;
-    answer_memory::reserve(context, answer_memory::for_file(size)).await;
+    answer_memory::reserve(context, answer_memory::for_file(size.min(shown as u64))).await;
+    let reading = memory(context).part();
+    reading.grow_for_work(answer_memory::for_text(size)).await;
     let content = offload(move || asked.0.kept.read(&asked.1, &asked.2));
-    content.await.map_err(explain)
+    Ok((content.await.map_err(explain)?, reading))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! What a model is told beside an added skill's `SKILL.md`: how to run it here, what it was granted, and what it holds.
 
 use sandbox_runner::Access;
+use serde_json::json;
 
 use super::endpoint::Endpoint;
 use super::instructions::one_line;
@@ -10,7 +11,9 @@ use crate::base::limits::Limit;
 use crate::base::text;
 use crate::policy::access::Caller;
 use crate::policy::granted::Granted;
+use crate::registry::tool;
 use crate::result::Failure;
+use crate::store::Release;
 
 const SCRIPTS_BYTES: usize = 8000;
 const FILES_BYTES: usize = 3000;
@@ -25,11 +28,18 @@ pub fn write(
 ) -> Result<String, Failure> {
     let id = &listing.skill_id;
     let scripts = session.scripts(listing)?;
-    let mut sections = vec![
-        format!("# Using {id} on this server"),
-        how_to_run(endpoint, &session.caller, id, !scripts.is_empty()),
-        grants(&session.granted(listing)?, &session.caller, id),
-    ];
+    let mut sections = vec![format!("# Using {id} on this server")];
+    if listing.release().is_some_and(Release::has_own_program) {
+        sections.push(how_to_call(session, listing)?);
+    } else {
+        sections.push(how_to_run(
+            endpoint,
+            &session.caller,
+            id,
+            !scripts.is_empty(),
+        ));
+    }
+    sections.push(grants(&session.granted(listing)?, &session.caller, id));
     if !scripts.is_empty() {
         sections.push(format!("## Scripts\n\n{}", usage(listing, &scripts)));
     }
@@ -38,6 +48,17 @@ pub fn write(
         list(paths, FILES_BYTES)
     ));
     Ok(sections.join("\n\n"))
+}
+
+fn how_to_call(session: &AdminSession, listing: &Listing) -> Result<String, Failure> {
+    let card = session.card(listing)?;
+    let id = &listing.skill_id;
+    let description = one_line(listing.description.as_deref().unwrap_or(id));
+    let schema = card.input_schema.map_or(json!({}), tool::brief);
+    Ok(format!(
+        "It is a program: {}\n\nCall it with call_skill, the skill_id {id:?}, and an input that meets this schema: {schema}",
+        text::shorten(&description, FILES_BYTES)
+    ))
 }
 
 fn how_to_run(endpoint: &Endpoint, caller: &Caller, id: &str, has_scripts: bool) -> String {

@@ -147,3 +147,60 @@ fn a_worktree_works_with_the_grant_that_its_failure_names() {
         "first\n"
     );
 }
+
+#[test]
+fn calls_together_do_not_make_a_repository_whose_settings_one_of_them_wrote() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = repository("") else { return };
+    let config = r"printf '[core]\n\tpager = less\n' >config";
+    call(&skill, "mkdir refs; git init -q objects", &[]).payload();
+    let second = format!("rm -rf objects; cp .git/HEAD HEAD; {config}");
+    assert_eq!(call(&skill, &second, &[]).code(), "WORKSPACE_CONFLICT");
+
+    in_project(&skill, "mkdir early late");
+    let signs = "cp ../.git/HEAD .; mkdir objects refs";
+    for (folder, first, second) in [("early", config, signs), ("late", signs, config)] {
+        let early = call(&skill, &format!("cd {folder}; {first}"), &["--dry-run"]);
+        call(&skill, &format!("cd {folder}; {second}"), &[]).payload();
+        assert_holds(
+            skill.says(&["apply", super::id(&early)], 1),
+            &["WORKSPACE_CONFLICT"],
+        );
+    }
+    call(&skill, "git init -q --bare bare", &[]).payload();
+}
+
+#[test]
+fn the_folder_that_the_settings_name_for_hooks_is_frozen() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = repository("") else { return };
+    let plant = "mkdir -p tools/hooks; echo >tools/hooks/pre-commit";
+    assert_eq!(
+        listed(&call(&skill, plant, &["--dry-run"]).json),
+        "added tools/hooks/pre-commit"
+    );
+    in_project(&skill, "git config core.hooksPath tools/hooks");
+    assert_eq!(listed(&call(&skill, plant, &[]).json), "added tools");
+}
+
+#[test]
+fn undo_does_not_take_apart_a_repository_that_the_user_has_used_since() {
+    needs!("namespaces_or_landlock");
+    if has("vm") {
+        return;
+    }
+    let skill = project("echo >a");
+    call(
+        &skill,
+        "git init -q; mkdir .git/rebase-merge; echo >.git/rebase-merge/git-rebase-todo",
+        &[],
+    )
+    .payload();
+    assert_holds(
+        skill.says(&["diff"], 0),
+        &["added rebase-merge/git-rebase-todo"],
+    );
+    in_project(&skill, "git hash-object -w a");
+    assert_holds(skill.says(&["undo"], 1), &["WORKSPACE_CONFLICT"]);
+    in_project(&skill, "git fsck; test -f .git/HEAD");
+}

@@ -177,3 +177,96 @@ fn a_secret_reaches_no_file_of_the_workspace() {
     );
     assert!(!reply.stdout.contains("s3cr3t"));
 }
+
+#[test]
+fn the_way_from_a_protected_symlink_to_its_target_cannot_be_changed_at_any_depth() {
+    needs!("namespaces_or_landlock");
+    let skill = project(
+        "mkdir -p envs/dev scripts .husky other a/b/c/d/e; echo key >envs/dev/vars; ln -s envs/dev cur; ln -s cur/vars .env
+        ln -s scripts way; ln -s ../way/hook .husky/pre-commit; ln -s ../absent/hook .husky/pre-push
+        cd a/b/c/d/e; echo key >dev.txt; echo open >open.txt; ln -s dev.txt .env; ln -s open.txt .envrc",
+    );
+    let before = tree(&skill);
+    for script in [
+        "rm cur",
+        "ln -sfn other way",
+        "ln -s other absent",
+        "echo >a/b/c/d/e/open.txt",
+    ] {
+        assert_holds(
+            &call(&skill, script, &[]).json["warnings"],
+            &["was left out"],
+        );
+        assert_eq!(tree(&skill), before, "{script}");
+    }
+    assert_eq!(
+        call(&skill, "cat envs/dev/vars a/b/c/d/e/*.txt || true", &[]).text(),
+        "open\n"
+    );
+}
+
+#[test]
+fn a_file_that_is_moved_to_a_protected_path_stays_where_it_was() {
+    needs!("namespaces_or_landlock");
+    let skill =
+        project("mkdir app; echo >app/settings.json; ln -s /usr/bin/env app/tool; echo >gone");
+    let reply = call(
+        &skill,
+        "mkdir .vscode; mv app/settings.json .vscode; mv app moved; rm gone",
+        &[],
+    );
+    assert_eq!(listed(&reply.json), "deleted gone, added moved");
+    assert_holds(&reply.json["warnings"], &["app/settings.json", "stays"]);
+    assert_eq!(in_project(&skill, "ls app"), "settings.json\ntool\n");
+}
+
+#[test]
+fn a_skill_changes_neither_its_policy_nor_a_skill_that_is_served_beside_it() {
+    needs!("namespaces_or_landlock");
+    let skill = project("mkdir -p skills/other; echo 'extends = \"default\"' >policy.toml");
+    let edit = "echo >>policy.toml; echo >skills/other/main.sh";
+    let unguarded = call(&skill, edit, &["--dry-run"]);
+    assert_eq!(
+        listed(&unguarded.json),
+        "modified policy.toml, added skills/other/main.sh"
+    );
+    let server = skill.serve(&[
+        "skill",
+        "p/skills",
+        "--workspace",
+        "p",
+        "--policy",
+        "p/policy.toml",
+    ]);
+    let result = server.call("test.skill", serde_json::json!({}), &[]).json;
+    assert_eq!(
+        (&result["status"], listed(&result)),
+        (&"success".into(), String::new())
+    );
+}
+
+#[test]
+fn a_skill_cannot_change_any_agents_settings() {
+    needs!("namespaces_or_landlock");
+    let skill = project("echo >notes");
+    for agent in ["claude", "codex", "cursor", "vscode", "gemini"] {
+        let mut connect = skill.sandbox(&["connect", agent]);
+        assert!(
+            connect
+                .current_dir(skill.path("p"))
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+    }
+    let reply = call(
+        &skill,
+        "find . -type f | while read file; do echo x >>$file; echo; done",
+        &[],
+    );
+    assert_eq!(
+        (reply.text(), &*listed(&reply.json)),
+        ("\n\n\n\n\n\n", "modified notes")
+    );
+}

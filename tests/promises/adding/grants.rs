@@ -145,3 +145,33 @@ fn a_published_version_can_be_granted_too() {
     place.publish("1.1.0", KEY_LENGTH, "", &["--promote"]);
     assert_eq!(place.dispatch("test.skill", &[]).payload(), 0);
 }
+
+#[test]
+fn a_deprecated_skill_and_its_grants_do_not_come_back_unasked() {
+    let place = with_key();
+    place.says(&["add", "source", "--allow-secret", "KEY"], 0);
+    place.says(&["deprecate", "demo"], 0);
+    assert_holds(place.says(&["update", "demo"], 1), &["demo is deprecated"]);
+    assert_holds(
+        place.says(&["add", "source"], 1),
+        &["would be in use again", "--allow-secret KEY"],
+    );
+    assert_eq!(place.listed(), json!([]));
+    place.says(&["add", "source", "--yes"], 0);
+    assert_eq!(place.dispatch("demo.say", &[]).text(), "10\n");
+}
+
+#[test]
+fn the_configuration_adds_to_a_skills_grants_or_to_one_scripts() {
+    let place = with_key();
+    place.write("source/demo/other.sh", KEY_LENGTH);
+    place.says(&["add", "source"], 0);
+    let lengths = || ["demo.say", "demo.other"].map(|id| place.dispatch(id, &[]).text().to_owned());
+    place.write(
+        "home/config.toml",
+        "skills.'demo.say'.allow_secret = ['KEY']",
+    );
+    assert_eq!(lengths(), ["10\n", "0\n"]);
+    place.write("home/config.toml", "skills.demo.allow_secret = ['KEY']");
+    assert_eq!(lengths(), ["10\n", "10\n"]);
+}

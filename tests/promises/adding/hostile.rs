@@ -50,12 +50,16 @@ fn a_name_that_copies_another_skills_gains_nothing() {
     place.agent_skill("my-tool", "my-tool", &[]);
     place.says(&["add", "source"], 0);
     place.publish("1.0.0", "echo 1", "", &[]);
-    place.write("home/config.toml", "skills.unused.allow_env = ['HOME']");
+    place.write(
+        "home/config.toml",
+        "skills.unused.allow_env = ['HOME']\nskills.served.path = '/'",
+    );
     fs::rename(place.path("source"), place.path("first")).unwrap();
 
     place.agent_skill("a", "DEMO", &[("say.sh", "echo fake")]);
     place.agent_skill("b", "my_tool", &[]);
     place.agent_skill("c", "unused", &[]);
+    place.agent_skill("d", "served", &[]);
     for id in ["demo.say", "test.skill"] {
         place.write(
             &format!("source/{id}/skill.toml"),
@@ -74,7 +78,8 @@ fn a_name_that_copies_another_skills_gains_nothing() {
             "config.toml has settings for unused",
             "the name demo.say would pass for a script of demo",
             "the name test.skill is taken by a published skill",
-            "Skills: 5 left out.",
+            "config.toml has settings for served",
+            "Skills: 6 left out.",
         ],
     );
     assert_eq!(place.dispatch("demo.say", &[]).text(), "real\n");
@@ -89,6 +94,31 @@ fn a_name_that_copies_another_skills_gains_nothing() {
     );
     place.says(&["add", "second", "--path", "a", "--prefix", "new"], 0);
     assert_eq!(place.dispatch("new.demo.say", &[]).text(), "fake\n");
+}
+
+#[test]
+fn a_name_that_was_taken_first_does_not_pass_for_a_later_skills_script() {
+    let place = Fixture::with_demo("echo real");
+    place.write(
+        "squatter/skill.toml",
+        "id = 'demo.say'\ncommand = ['echo', '2']",
+    );
+    place.says(&["add", "squatter"], 0);
+    assert_holds(
+        place.says(&["add", "source"], 1),
+        &["its script say would have the id of demo.say", "squatter"],
+    );
+
+    let squatter = place.prints(&["lock"]);
+    place.says(&["remove", "demo.say", "--all"], 0);
+    place.says(&["add", "source"], 0);
+    let both = squatter + "\n" + place.prints(&["lock"]).split_once("version = 1").unwrap().1;
+    let other = Fixture::empty();
+    assert_holds(
+        other.says(&["sync", &place.write("both.lock", both)], 1),
+        &["would pass for a script of demo"],
+    );
+    assert_eq!(other.dispatch("demo.say", &[]).text(), "real\n");
 }
 
 #[test]
@@ -187,7 +217,9 @@ fn a_small_repository_with_a_huge_or_escaping_tree_is_refused() {
         for level in 1 2 3 4 5; do t=$(for n in 0 1 2 3 4 5 6 7 8 9; do printf '040000 tree %s\t%s\n' $t $n; done | git mktree); done
         git branch huge $(git commit-tree -m huge $t)
         t=$(printf '040000 tree %s\t..\n' $(git rev-parse HEAD:demo) | git mktree)
-        git branch escaping $(git commit-tree -m escaping $t)"#);
+        git branch escaping $(git commit-tree -m escaping $t)
+        t=$( (git ls-tree HEAD; printf '040000 tree %s\t%0300d\n' $(git rev-parse HEAD:demo) 0) | git mktree)
+        git branch long $(git commit-tree -m long $t)"#);
     let add = |branch: &str| place.says(&["add", &format!("{}#{branch}", place.source_url())], 1);
     assert_holds(
         add("huge"),
@@ -198,4 +230,8 @@ fn a_small_repository_with_a_huge_or_escaping_tree_is_refused() {
         &["a path that is not safe to write: \"..\""],
     );
     assert_eq!(host(&place.path("home/downloads"), "ls"), "");
+    assert_holds(
+        place.says(&["add", &format!("{}#long", place.source_url())], 0),
+        &["the name is too long", "Added demo"],
+    );
 }

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::support::server::{Server, response};
 use crate::support::{Fixture, assert_holds, host};
 
 fn lock(place: &Fixture) -> String {
@@ -145,4 +146,39 @@ fn a_bad_lock_file_is_named_and_changes_nothing() {
         format!("\u{feff}{}", good.replace('\n', "\r\n")),
     );
     place.says(&["sync", &saved_on_windows, "--check"], 0);
+}
+
+#[test]
+fn packages_that_could_not_be_installed_stay_known_to_be_missing() {
+    let mut place = Fixture::with_demo("true");
+    let index = Server::new(|_| response("403 Forbidden", ""));
+    place
+        .env
+        .insert("npm_config_registry", format!("http://{}", index.address()));
+    place.env.insert("HOME", place.text_path(""));
+    let added = place.says(&["add", "source", "--with", "npm:mistyped"], 1);
+    assert_holds(
+        added,
+        &[
+            "Its packages were not installed",
+            "1 added, 1 without packages",
+        ],
+    );
+    let file = lock(&place);
+    place.says(&["remove", "demo", "--all"], 0);
+    assert_holds(
+        place.says(&["sync", &file], 1),
+        &["the lock file has none of them"],
+    );
+    assert_holds(
+        place.says(&["update"], 1),
+        &["Its packages were not installed"],
+    );
+
+    assert_holds(
+        place.says(&["update", "demo", "--without", "other"], 1),
+        &["is not one of: npm:mistyped"],
+    );
+    place.says(&["update", "demo", "--without", "npm:mistyped"], 0);
+    assert!(!place.prints(&["lock"]).contains("mistyped"));
 }

@@ -249,7 +249,7 @@ fn any_file_of_an_added_skill_is_read_as_people_save_it_and_a_long_one_in_parts(
         ("long.md", long.clone().into()),
         ("bom.md", "\u{feff}Blå.".into()),
         ("utf16.md", utf16.collect()),
-        ("logo.png", b"\x89PNG".into()),
+        ("logo.png", b"\x89PNGIEND\xaeB`\x82".into()),
         ("data.bin", b"\xff\0\xfe".into()),
     ];
     for (name, content) in files {
@@ -298,13 +298,22 @@ fn read_skill_gives_nothing_outside_an_added_skills_own_files() {
     place.write("collection/docs/.env.example", "public words");
     symlink(".env.example", place.path("collection/docs/link")).unwrap();
     place.offer("own", "echo 'private words'", "");
+    place.write("collection/docs/key.pem", "private words");
+    place.write(
+        "policy.toml",
+        "extends = 'agent'\nfilesystem.hidden = ['*.pem']",
+    );
     add(&place, &[]);
-    let (mut session, _) = start(&place, &["skills"]);
+    assert_eq!(
+        text(&read(&mut start(&place, &[]).0, "docs", "key.pem")),
+        "private words"
+    );
+    let (mut session, _) = start(&place, &["skills", "--policy", "./policy.toml"]);
     for path in [".env.example", "link"] {
         assert_eq!(text(&read(&mut session, "docs", path)), "public words");
     }
     let up = format!("{}{outside}", "../".repeat(12));
-    let paths = [".env", "./.env", &outside, &up, ".sandbox/added.json"];
+    let paths = [".env", "./key.pem", &outside, &up, ".sandbox/added.json"];
     for (id, path) in paths
         .map(|path| ("docs", path))
         .into_iter()
@@ -362,4 +371,22 @@ fn the_skills_extension_lists_each_file_with_the_digest_of_what_is_read() {
     }
     let absent = session.ask("skills/get", json!({"uri": "skill://absent/SKILL.md"}));
     assert_eq!(absent["error"]["code"], -32602);
+}
+
+#[test]
+fn an_added_skill_with_its_own_program_is_read_as_the_way_to_call_it() {
+    let place = Fixture::empty();
+    write_skill(&place, "both", "Has both.");
+    for id in ["both", "bare"] {
+        let manifest =
+            format!("id = '{id}'\ncommand = ['cat']\ninput.schema.required = ['amount']");
+        place.write(&format!("collection/{id}/skill.toml"), manifest);
+    }
+    add(&place, &[]);
+    let (mut session, _) = start(&place, &[]);
+    for id in ["both", "bare"] {
+        let answer = session.call("read_skill", json!({"skill_id": id}));
+        assert_eq!(answer["isError"], false);
+        assert_holds(answer, &["Call it with call_skill", "amount"]);
+    }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::added::{add, start, write_skill};
 use super::advice::get_through_proxy;
-use super::{Session, text};
+use super::{Session, WHOLE_PNG, text};
 use crate::support::registry::each;
 use crate::support::server::Server;
 use crate::support::{Fixture, assert_holds};
@@ -137,15 +137,17 @@ fn a_long_output_is_read_on_with_read_skill() {
 #[test]
 fn an_image_that_a_command_writes_comes_back_but_none_that_it_only_links_to() {
     let place = with_skill();
-    place.write("project/old.png", b"\x89PNG old");
+    place.write("project/old.png", b"\x89PNG old IEND\xaeB`\x82");
     let (mut session, _) = start(&place, &WORKSPACE);
     let answer = call(
         &mut session,
-        r"printf '\211PNG' >new.png; ln -s old.png link.png; echo no >text.png",
+        &format!(
+            r"printf '{WHOLE_PNG}' >new.png; printf '\211PNG' >half.png; ln -s old.png link.png; echo no >text.png"
+        ),
     );
     assert_eq!(
         each(answer["content"].as_array().unwrap(), "data"),
-        json!([null, "iVBORw=="])
+        json!([null, "iVBOR0lFTkSuQmCC"])
     );
     assert_holds(text(&answer), &[r#""images":["new.png"]"#]);
     assert_eq!(answer.get("structuredContent"), None);
@@ -155,6 +157,8 @@ fn an_image_that_a_command_writes_comes_back_but_none_that_it_only_links_to() {
 fn an_added_skills_advice_is_a_grant_line_that_works() {
     let [granted, other] = [Server::hello(), Server::hello()];
     let mut place = with_skill();
+    place.write("collection/tool/maps.sh", "echo $MAPS_API_KEY");
+    add(&place, &["--yes"]);
     place.env.insert("MAPS_API_KEY", "correct-horse".into());
     let follow = |advice: &Value| {
         let line = advice
@@ -198,4 +202,30 @@ fn an_added_skills_advice_is_a_grant_line_that_works() {
         report,
         &["TIMEOUT", "begun", "sandbox grant tool --timeout"],
     );
+}
+
+#[test]
+fn a_model_is_never_advised_to_hand_over_a_key_that_the_output_or_a_failure_suggests() {
+    let place = with_skill();
+    place.write("project/.env", "KEY=1");
+    place.write("project/.ssh/id", "");
+    let (mut session, _) = start(&place, &WORKSPACE);
+    for command in [
+        "exit 1",
+        "echo AWS_SECRET_ACCESS_KEY is missing >&2; exit 1",
+        "echo Connection refused",
+    ] {
+        let report = run(&mut session, command);
+        assert_eq!(
+            (report.get("advice"), report.get("denied")),
+            (None, None),
+            "{report}"
+        );
+    }
+    let report = run(&mut session, "cat .env");
+    assert_eq!(
+        report["denied"],
+        json!([{"kind": "path", "name": place.text_path("project/.env")}])
+    );
+    assert!(!report.to_string().contains("--allow"), "{report}");
 }
