@@ -29,8 +29,10 @@ async def main(project: str, skill: str, command: str) -> None:
     if "error" in report:
         sys.exit(report["error"]["message"])
     print(f"exit {report['exit_code']}: {report['stdout']}{report['stderr']}", end="")
-    for file in report.get("changes", {}).get("files", []):
-        print(file["change"], file["path"])
+    changes = report.get("changes", {})
+    if changes.get("applied"):
+        for file in changes["files"]:
+            print(file["change"], file["path"])
 
 
 if __name__ == "__main__":

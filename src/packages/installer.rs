@@ -112,10 +112,17 @@ impl<'a> Installer<'a> {
         requirements: &Requirements,
         notes: &mut Vec<String>,
     ) -> Result<Option<PythonLock>, Failure> {
+        let wanted = &requirements.requires_python;
         if requirements.python.is_empty() {
+            if let Some(system) = programs::system_python().filter(|python| !python.meets(wanted)) {
+                notes.push(format!(
+                    "it asks for Python {}, and gets the system's {}; `grant --runtime` gives it another",
+                    text::shorten(wanted, 40),
+                    system.version()
+                ));
+            }
             return Ok(None);
         }
-        let wanted = &requirements.requires_python;
         let mut pythons: Vec<_> = self
             .pythons()
             .iter()

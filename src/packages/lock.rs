@@ -169,7 +169,15 @@ impl NodeLock {
         check_ranges(&self.dependencies)?;
         self.packages
             .iter()
-            .try_for_each(|(path, package)| package.check(path))
+            .try_for_each(|(path, package)| package.check(path, self.is_bundled(path)))
+    }
+
+    /// Whether `path` is inside a package that brings others in its own tarball.
+    fn is_bundled(&self, path: &str) -> bool {
+        let mut outer = path
+            .match_indices("/node_modules/")
+            .filter_map(|(end, _)| self.packages.get(&path[..end]));
+        outer.any(|package| !package.bundle_dependencies.is_empty())
     }
 }
 
@@ -180,7 +188,7 @@ impl NodePackage {
         self.name.as_deref().unwrap_or(last)
     }
 
-    fn check(&self, path: &str) -> Result<(), String> {
+    fn check(&self, path: &str, is_bundled: bool) -> Result<(), String> {
         let is_placed = path
             .strip_prefix("node_modules/")
             .is_some_and(|rest| rest.split("/node_modules/").all(is_node_name));
@@ -192,7 +200,7 @@ impl NodePackage {
         };
         let has_hash = match &self.integrity {
             Some(hashes) => hashes.split(' ').all(is_hash),
-            None => self.in_bundle,
+            None => self.in_bundle && is_bundled,
         };
         let leads_out =
             |path: &String| path.starts_with('/') || path.split('/').any(|part| part == "..");
@@ -288,6 +296,7 @@ mod tests {
             ("'~2'", "'file:../b'"),
             ("node_modules/a", "node_modules/../a"),
             ("integrity = 'sha512-AAAA'", ""),
+            ("integrity = 'sha512-AAAA'", "inBundle = true"),
             (
                 "integrity",
                 "resolved = 'https://example.com/a.tgz'\nintegrity",

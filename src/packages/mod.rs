@@ -9,6 +9,7 @@ mod gateway;
 mod installer;
 mod lock;
 mod node;
+mod node_tree;
 pub mod programs;
 mod python;
 pub mod requirement;

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::confined::{Answer, Confined, INSTALL_TIMEOUT, RESOLVE_TIMEOUT, internal};
 use super::gateway::{Index, NodeIndex, base_url};
 use super::lock::{NodeLock, NodePackage, Ranges};
+use super::node_tree::{self, Platform};
 use super::programs;
 use super::requirement::NodeRequirement;
 use super::selection::Resolved;
@@ -101,9 +102,16 @@ impl Npm {
         let answer = self.run(host, work, "ci", INSTALL_TIMEOUT)?;
         // npm makes no cache if it had nothing to fetch.
         let _ = fs::remove_dir_all(work.join("cache"));
-        answer.map(drop).map_err(|reason| {
-            Code::CHANGE_REFUSED.because(format!("cannot install the Node packages: {reason}"))
-        })
+        let platform = Platform::of(&self.programs.node).map_err(internal)?;
+        let is_installed = |path: &str| work.join(path).join("package.json").exists();
+        let reason = match (answer, node_tree::missing(lock, &platform, is_installed)) {
+            (Ok(_), None) => return Ok(()),
+            (Ok(_), Some(package)) => self.index.explain(&format!(
+                "npm could not get the optional {package}, or it has another hash"
+            )),
+            (Err(reason), _) => reason,
+        };
+        Err(Code::CHANGE_REFUSED.because(format!("cannot install the Node packages: {reason}")))
     }
 
     fn run(

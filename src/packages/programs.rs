@@ -99,8 +99,13 @@ pub fn node_paths(node: &Path) -> Vec<GrantedPath> {
     readable([node, &prefix(node).join("lib")])
 }
 
-/// One Python of each version, the preferred first: that of `$UV_PYTHON`, then the one that a skill without packages
-/// gets, and then the others from new to old.
+/// The Python that a skill without packages gets.
+pub fn system_python() -> Option<Python> {
+    env::split_paths(PATH).find_map(|folder| Python::at(&folder.join("python3")))
+}
+
+/// One Python of each version, the preferred first: that of `$UV_PYTHON`, then the system's, and then the others from
+/// new to old.
 pub fn pythons() -> Vec<Python> {
     let set = |name| {
         env::var_os(name)
@@ -142,9 +147,8 @@ pub fn pythons() -> Vec<Python> {
     let chosen = set("UV_PYTHON")
         .and_then(|path| Python::at(&path))
         .or(by_version.cloned());
-    let system = env::split_paths(PATH).find_map(|folder| Python::at(&folder.join("python3")));
     let mut all: Vec<Python> = Vec::new();
-    for python in chosen.into_iter().chain(system).chain(others) {
+    for python in chosen.into_iter().chain(system_python()).chain(others) {
         if all.iter().all(|known| known.minor != python.minor) {
             all.push(python);
         }

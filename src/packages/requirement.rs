@@ -47,10 +47,16 @@ pub struct Requirements {
 }
 
 impl Requirements {
-    /// Each package's name, as `--with` takes it.
+    /// Each package's name in its index.
     pub fn names(&self) -> Vec<String> {
         let python = self.python.iter().map(PythonRequirement::name);
-        let node = self.node.iter().map(|each| format!("npm:{}", each.name()));
+        let node = self
+            .node
+            .iter()
+            .map(|each| match each.range().strip_prefix("npm:") {
+                Some(real) => format!("npm:{} (as {})", split_node(real).0, each.name()),
+                None => format!("npm:{}", each.name()),
+            });
         python.chain(node).collect()
     }
 }

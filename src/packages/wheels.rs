@@ -2,7 +2,7 @@
 //! files. A venv is hard links to the files of its wheels.
 
 use std::fs;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -34,22 +34,24 @@ pub fn key(python: &str, name: &str, package: &PythonPackage) -> String {
 pub fn relocate_commands(installed: &Path) -> io::Result<()> {
     let bin = WalkDir::new(installed.join("bin"))
         .follow_root_links(false)
-        .max_depth(1);
+        .max_depth(1)
+        // So the folder is read whole before a file in it is replaced.
+        .sort_by_file_name();
     for entry in bin
         .into_iter()
         .flatten()
         .filter(|entry| entry.file_type().is_file())
     {
+        let mut script = fs::File::open(entry.path())?;
         let mut head = Vec::new();
-        fs::File::open(entry.path())?
-            .take(8192)
-            .read_to_end(&mut head)?;
+        (&mut script).take(8192).read_to_end(&mut head)?;
         if let Some(shebang) = SHEBANG.find(&head) {
-            let script = fs::read(entry.path())?;
-            fs::write(
-                entry.path(),
-                [b"#!/usr/bin/env python3\n", &script[shebang.end()..]].concat(),
-            )?;
+            // The wheel chooses the script's size, so it is never held whole.
+            fs::remove_file(entry.path())?;
+            let mut moved = fs::File::create_new(entry.path())?;
+            moved.set_permissions(script.metadata()?.permissions())?;
+            moved.write_all(b"#!/usr/bin/env python3\n")?;
+            io::copy(&mut head[shebang.end()..].chain(script), &mut moved)?;
         }
     }
     Ok(())

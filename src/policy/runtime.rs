@@ -72,7 +72,7 @@ fn check_prefix(prefix: &Path) -> Result<(), String> {
     let has = |name| prefix.join(name).is_dir();
     if prefix.as_os_str().as_bytes().contains(&b':') {
         Err("a folder on PATH cannot have a colon in its path".into())
-    } else if has("versions") {
+    } else if has("versions") && !prefix.join("pyvenv.cfg").exists() {
         Err("that is a version manager's own folder; name one version, under versions/".into())
     } else if has("bin") {
         Ok(())

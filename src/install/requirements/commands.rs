@@ -10,8 +10,18 @@ use crate::packages::requirement::normalize;
 const MAX_COMMANDS: usize = 200;
 const SOURCE: &str = "SKILL.md";
 /// The words that may come before `install` or `add`.
-const LAUNCHERS: [&str; 11] = [
-    "$", "#", "sudo", "python", "python3", "-m", "uv", "pip", "pip3", "!pip", "%pip",
+const LAUNCHERS: [&str; 8] = ["$", "#", "sudo", "python", "-m", "uv", "pip", "npm"];
+/// Words of a sentence that goes on after the command.
+const CONJUNCTIONS: [&str; 3] = ["or", "and", "then"];
+/// What a clause says of a command that must not be run.
+const WARNINGS: [&str; 7] = [
+    "do not",
+    "don't",
+    "don’t",
+    "never",
+    "avoid",
+    "instead of",
+    "rather than",
 ];
 /// The options that take no value and change nothing for us. A command with any other is not plain.
 const SWITCHES: [&str; 18] = [
@@ -63,6 +73,8 @@ struct Command {
     text: String,
     /// Whether its line, the comment or sentence above it, or its heading calls it optional.
     is_optional: bool,
+    /// Whether the words before it warn against it.
+    is_warned_of: bool,
 }
 
 impl Instructions {
@@ -79,12 +91,13 @@ impl Instructions {
         for line in markdown.lines() {
             let content = line.trim();
             let is_optional = in_heading || says_optional(content);
-            let mut add = |text: &str, is_optional| {
+            let mut add = |text: &str, is_optional, lead: &str| {
                 if text.contains("install ") || text.contains("uv add ") || text.contains("npm i ")
                 {
                     instructions.commands.push(Command {
                         text: text.into(),
                         is_optional,
+                        is_warned_of: warns(lead),
                     });
                 }
             };
@@ -96,7 +109,7 @@ impl Instructions {
                     in_lead = false;
                 }
                 Some((_, language)) => {
-                    add(content, is_optional || in_lead);
+                    add(content, is_optional || in_lead, "");
                     if content.starts_with('#') {
                         in_lead = says_optional(content);
                     }
@@ -112,11 +125,10 @@ impl Instructions {
                 }
                 None if content.is_empty() => {}
                 None => {
-                    content
-                        .split('`')
-                        .skip(1)
-                        .step_by(2)
-                        .for_each(|span| add(span, is_optional));
+                    let mut pieces = content.split('`');
+                    while let Some((lead, span)) = pieces.next().zip(pieces.next()) {
+                        add(span, is_optional, lead);
+                    }
                     in_lead = says_optional(content);
                     if content.starts_with('#') {
                         in_heading = in_lead;
@@ -136,34 +148,74 @@ impl Instructions {
         }
         for command in self.commands.iter().take(MAX_COMMANDS) {
             let text = command.text.split(" #").next().unwrap_or_default();
-            for part in text.split("&&") {
+            for part in split_commands(text) {
                 let words = shlex::split(part.trim().trim_start_matches('#')).unwrap_or_default();
-                if let Some((prefix, arguments)) = install_arguments(&words) {
-                    add_install(list, folder, prefix, arguments, command.is_optional);
+                match install_arguments(&words) {
+                    Some(_) if command.is_warned_of => {
+                        list.refuse(SOURCE, part.trim(), "it seems to warn against that")
+                    }
+                    Some((prefix, arguments)) => {
+                        add_install(list, folder, prefix, arguments, command.is_optional)
+                    }
+                    None => {}
                 }
             }
         }
     }
 }
 
+/// Whether the last clause of `lead` warns against what follows it.
+fn warns(lead: &str) -> bool {
+    let clause = lead
+        .trim_end_matches([':', ' '])
+        .rsplit(['.', ',', ';', ':'])
+        .next()
+        .unwrap_or_default();
+    let clause = clause.to_lowercase().replace(['*', '_'], "");
+    WARNINGS
+        .iter()
+        .any(|warning| format!(" {clause}").contains(&format!(" {warning}")))
+}
+
+/// Splits a line at each `;`, `&` and `|` outside quotes.
+fn split_commands(line: &str) -> impl Iterator<Item = &str> {
+    let mut quote = None;
+    line.split(move |character| {
+        match (quote, character) {
+            (None, '"' | '\'') => quote = Some(character),
+            (Some(open), _) if open == character => quote = None,
+            _ => {}
+        }
+        quote.is_none() && ";&|".contains(character)
+    })
+}
+
+/// `pip` for `!pip`, `pip3.12` or `.venv/bin/pip`.
+fn program(word: &str) -> &str {
+    let name = word
+        .rsplit('/')
+        .next()
+        .unwrap_or(word)
+        .trim_start_matches(['!', '%']);
+    name.trim_end_matches(|last: char| last.is_ascii_digit() || last == '.')
+}
+
 /// What follows the verb, if `words` install packages, with the prefix that `--with` has for that installer.
 fn install_arguments(words: &[String]) -> Option<(&'static str, &[String])> {
     let verb = words
         .iter()
-        .position(|word| !LAUNCHERS.contains(&word.as_str()) && word != "npm")?;
-    let prefix = match (
-        words[..verb].last()?.trim_start_matches(['!', '%']),
-        words[verb].as_str(),
-    ) {
-        ("pip" | "pip3", "install") | ("uv", "add") => "",
+        .position(|word| !LAUNCHERS.contains(&program(word)))?;
+    let prefix = match (program(words[..verb].last()?), words[verb].as_str()) {
+        ("pip", "install") | ("uv", "add") => "",
         ("npm", "install" | "i") => "npm:",
         _ => return None,
     };
-    let arguments = &words[verb + 1..];
     let is_end = |word: &String| {
-        ["|", "||", ";"].contains(&word.as_str()) || word.starts_with("2>") || word.starts_with('>')
+        CONJUNCTIONS.contains(&word.to_lowercase().as_str())
+            || word.starts_with("2>")
+            || word.starts_with('>')
     };
-    Some((prefix, arguments.split(is_end).next()?))
+    Some((prefix, words[verb + 1..].split(is_end).next()?))
 }
 
 fn add_install(
@@ -180,7 +232,9 @@ fn add_install(
         let reason = match option {
             _ if SWITCHES.contains(&option) => continue,
             "-r" | "--requirement" => {
-                if let Some(file) = words.next().filter(|_| !is_optional) {
+                let joined = word.split_once('=').map(|(_, file)| file);
+                let file = joined.or_else(|| words.next().map(String::as_str));
+                if let Some(file) = file.filter(|_| !is_optional) {
                     files::read_requirements(list, folder, Path::new(file));
                 }
                 continue;
@@ -189,12 +243,18 @@ fn add_install(
             // The operator's index may have somebody else's package under these names.
             _ if INDEX_OPTIONS.contains(&option) || option == "--registry" => OWN_INDEX,
             _ if option.starts_with('-') => "a skill cannot give the installer options",
+            "install" => "it is not one command",
             _ if is_placeholder(word) => return,
             _ => {
                 packages.push(format!("{prefix}{word}"));
                 continue;
             }
         };
+        if reason == OWN_INDEX {
+            arguments
+                .iter()
+                .for_each(|word| list.mark_foreign(&format!("{prefix}{word}")));
+        }
         return list.refuse(SOURCE, &arguments.join(" "), reason);
     }
     for written in packages {

@@ -23,6 +23,7 @@ pub const INDEX_OPTIONS: [&str; 7] = [
     "-f",
     "--find-links",
 ];
+const PUBLIC_INDEX: &str = "https://pypi.org/simple";
 pub const OWN_INDEX: &str = "only the operator chooses the index";
 pub const EDITABLE: &str = "an editable install would run its code";
 
@@ -80,10 +81,13 @@ fn note_unread(list: &mut List, path: &Path, reason: &str) {
 pub fn read_requirements(list: &mut List, folder: &Folder, first: &Path) {
     let mut files: Vec<PathBuf> = vec![first.into()];
     let mut done = 0;
+    let mut requirements = Vec::new();
+    let mut has_own_index = false;
     while let Some(path) = files.get(done).cloned() {
         done += 1;
         if done > MAX_INCLUDED {
-            return note_unread(list, &path, "too many files include each other");
+            note_unread(list, &path, "too many files include each other");
+            break;
         }
         let Some(text) = read_text(list, folder, &path) else {
             if done > 1
@@ -109,17 +113,30 @@ pub fn read_requirements(list: &mut List, folder: &Folder, first: &Path) {
                     }
                 }
                 "-e" | "--editable" => list.refuse(&source, line, EDITABLE),
-                _ if INDEX_OPTIONS.contains(&option) => list.refuse(&source, line, OWN_INDEX),
+                _ if INDEX_OPTIONS.contains(&option) => {
+                    has_own_index |= !is_public_index(value);
+                    list.refuse(&source, line, OWN_INDEX);
+                }
                 _ if line.starts_with('-') => {
                     list.refuse(&source, line, "a skill cannot give the installer options")
                 }
-                _ => list.add(
-                    &source,
-                    line.split(" --hash").next().unwrap_or_default().trim(),
-                ),
+                _ => {
+                    let written = line.split(" --hash").next().unwrap_or_default().trim();
+                    list.add(&source, written);
+                    requirements.push(written.to_owned());
+                }
             }
         }
     }
+    if has_own_index {
+        requirements
+            .iter()
+            .for_each(|written| list.mark_foreign(written));
+    }
+}
+
+fn is_public_index(url: &str) -> bool {
+    url.trim().trim_end_matches('/') == PUBLIC_INDEX
 }
 
 fn read_script_block(list: &mut List, script: &Script) {
@@ -161,6 +178,21 @@ fn read_project(list: &mut List, path: &Path, text: &str, within: Option<&str>) 
         .flatten()
         .map(|(name, _)| normalize(name))
         .collect();
+    let mut indexes = at(&["tool", "uv", "index"])
+        .and_then(toml::Value::as_array)
+        .into_iter()
+        .flatten();
+    // An explicit index serves only what `sources` sends to it.
+    let has_own_index = indexes.any(|index| {
+        index.get("explicit").and_then(toml::Value::as_bool) != Some(true)
+            && !index
+                .get("url")
+                .and_then(toml::Value::as_str)
+                .is_some_and(is_public_index)
+    }) || ["index-url", "extra-index-url", "find-links"]
+        .iter()
+        .any(|key| at(&["tool", "uv", key]).is_some());
+    elsewhere.iter().for_each(|name| list.mark_foreign(name));
     let source = path.to_string_lossy();
     let dependencies = field("dependencies").and_then(toml::Value::as_array);
     for written in dependencies
@@ -176,6 +208,9 @@ fn read_project(list: &mut List, path: &Path, text: &str, within: Option<&str>) 
             );
         } else {
             list.add(&source, written);
+            if has_own_index {
+                list.mark_foreign(written);
+            }
         }
     }
 }

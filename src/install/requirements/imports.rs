@@ -34,6 +34,14 @@ static NODE_IMPORT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(pattern).expect("the pattern is constant")
 });
 
+/// `name` is as [`super::list::Requirement::name`] gives it.
+pub fn is_well_known(name: &str) -> bool {
+    match name.strip_prefix("npm:") {
+        Some(name) => KNOWN_NODE.split_whitespace().any(|known| known == name),
+        None => PROVIDERS.values().flatten().any(|known| known == name),
+    }
+}
+
 pub fn read(list: &mut List, scripts: &[&Script], instructions: &Instructions) {
     let parts = scripts.iter().flat_map(|script| script.path.iter());
     let own: BTreeSet<_> = parts

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use super::imports::is_well_known;
 use crate::base::text;
 use crate::packages::Requirements;
-use crate::packages::requirement::{NodeRequirement, PythonRequirement};
+use crate::packages::requirement::{NodeRequirement, PythonRequirement, split_node};
 
 const MAX_REQUIREMENTS: usize = 500;
 /// The most notes, and the most suggestions.
@@ -45,6 +46,8 @@ impl Requirement {
 pub struct List {
     found: Found,
     names: BTreeSet<String>,
+    /// The names of what the skill takes from outside the index, where a stranger may have the same name.
+    foreign: BTreeSet<String>,
     /// What SKILL.md offers as a choice.
     optional: Vec<String>,
     /// How much has been read of the skill's files.
@@ -56,7 +59,12 @@ impl List {
     pub fn add(&mut self, source: &str, written: &str) {
         let requirement = match Requirement::parse(written) {
             Ok(requirement) => requirement,
-            Err(reason) => return self.refuse(source, written, reason),
+            Err(reason) => {
+                if written.contains('@') {
+                    self.mark_foreign(written);
+                }
+                return self.refuse(source, written, reason);
+            }
         };
         let Requirements { python, node, .. } = &mut self.found.requirements;
         if python.len() + node.len() >= MAX_REQUIREMENTS {
@@ -71,6 +79,17 @@ impl List {
             Requirement::Node(each) if is_new => node.push(each),
             _ => {}
         }
+    }
+
+    /// Keeps the package that `written` starts with from being taken from the index, wherever else it is named.
+    pub fn mark_foreign(&mut self, written: &str) {
+        let name = match written.strip_prefix("npm:") {
+            Some(node) => format!("npm:{}", split_node(node).0),
+            None => written.split('@').next().unwrap_or_default().into(),
+        };
+        let name = Requirement::parse(&name).map(|each| each.name());
+        self.foreign
+            .extend(name.ok().filter(|name| !is_well_known(name)));
     }
 
     /// `name` is as [`Requirement::name`] gives it.
@@ -115,7 +134,24 @@ impl List {
         push_shown(&mut self.found.suggested, &text::shorten(import, 60));
     }
 
-    pub fn finish(mut self) -> Found {
+    /// `chosen` is what the operator added.
+    pub fn finish(mut self, chosen: &[String]) -> Found {
+        for each in chosen
+            .iter()
+            .flat_map(|written| Requirement::parse(written))
+        {
+            self.foreign.remove(&each.name());
+        }
+        let Requirements { python, node, .. } = &mut self.found.requirements;
+        python.retain(|each| !self.foreign.contains(&each.name()));
+        node.retain(|each| !self.foreign.contains(&format!("npm:{}", each.name())));
+        let left_out = Vec::from_iter(self.foreign.intersection(&self.names).map(String::as_str));
+        if !left_out.is_empty() {
+            self.found.notes.push(format!(
+                "it takes these from outside your index, so they were left out: {}. If your index has the same packages, use --with",
+                text::shorten(&left_out.join(", "), 300)
+            ));
+        }
         let python = &self.found.requirements.python;
         self.optional.retain(|written| {
             !self.names.contains(written) && python.iter().all(|each| each.as_str() != written)

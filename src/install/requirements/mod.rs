@@ -21,7 +21,7 @@ pub fn find(folder: &Folder, instructions: &str, scripts: &Scripts, extra: &[Str
     let instructions = commands::Instructions::read(instructions);
     instructions.add_installs(&mut list, folder);
     imports::read(&mut list, &scripts, &instructions);
-    list.finish()
+    list.finish(extra)
 }
 
 /// Checks a value of `--with`: a Python requirement, or `npm:` and a Node one.

@@ -82,7 +82,7 @@ fn each_kind_of_file_is_read_however_it_was_saved() {
 
 #[test]
 fn what_does_not_come_from_the_index_is_named_and_left_out() {
-    let requirements = b"good\n-e .\n--index-url https://me:hunter2@example.com\na @ git+https://example.com/a\n-r /etc/passwd\n";
+    let requirements = b"numpy\n-e .\n--index-url https://me:hunter2@example.com\na @ git+https://example.com/a\n-r /etc/passwd\n";
     let project =
         b"project.dependencies = ['own']\ntool.uv.sources.own.git = 'https://example.com/own'";
     let package = br#"{"dependencies": {"b": "github:o/b", "c": "file:../c"}}"#;
@@ -94,7 +94,7 @@ fn what_does_not_come_from_the_index_is_named_and_left_out() {
             ("package.json", package),
         ],
     );
-    assert_eq!(written(&found), ["good"]);
+    assert_eq!(written(&found), ["numpy"]);
     assert_eq!(found.notes.len(), 8, "{:#?}", found.notes);
     assert!(!found.notes.concat().contains("hunter2"));
 }
@@ -115,6 +115,88 @@ fn only_plain_commands_in_the_instructions_count() {
         found.notes,
         ["SKILL.md has optional packages, which --with would add: two[all], five, six"]
     );
+}
+
+#[test]
+fn a_name_from_another_source_is_never_taken_from_the_index() {
+    let own_index = "project.dependencies = ['own', 'numpy']\ntool.uv.index = [{ url = 'https://example.com' }]";
+    let cases = [
+        (
+            "",
+            "requirements.txt",
+            "own\nnumpy\n--index-url https://example.com",
+        ),
+        ("", "pyproject.toml", own_index),
+        (
+            "`pip install Own`",
+            "requirements.txt",
+            "own @ git+https://example.com/own\nnumpy",
+        ),
+        (
+            "`pip install -i https://example.com own`",
+            "requirements.txt",
+            "own>=1\nnumpy",
+        ),
+    ];
+    for (instructions, name, text) in cases {
+        let found = find_in(instructions, &[(name, text.as_bytes())]);
+        assert_eq!(written(&found), ["numpy"], "{text}");
+        assert!(
+            found.notes.concat().contains("were left out: own."),
+            "{:?}",
+            found.notes
+        );
+    }
+    let public = b"-i https://pypi.org/simple/\nown";
+    assert_eq!(
+        written(&find_in("", &[("requirements.txt", public)])),
+        ["own"]
+    );
+
+    let mut list = List::default();
+    list.add("--with", "own");
+    list.mark_foreign("own");
+    assert_eq!(written(&list.finish(&["own".into()])), ["own"]);
+}
+
+#[test]
+fn only_the_names_in_a_command_are_packages() {
+    let cases: [(&str, &[&str]); 11] = [
+        ("`pip install one; python report`", &["one"]),
+        ("`pip install one 2>&1|tail`", &["one"]),
+        (
+            "`pip install \"one; os_name=='posix'\"`",
+            &["one; os_name=='posix'"],
+        ),
+        ("`pip install one or conda install two`", &["one"]),
+        ("`pip install one conda install two`", &[]),
+        (
+            "Do **NOT** run `pip install two`. Run `pip install one`",
+            &["one"],
+        ),
+        (
+            "Use `pip install one` instead of `pip install two`",
+            &["one"],
+        ),
+        ("If you don't have it, run `pip install one`", &["one"]),
+        (
+            "Whenever it is missing: `python3.11 -m pip install one`",
+            &["one"],
+        ),
+        ("`.venv/bin/pip3 install one`", &["one"]),
+        ("`pip install --requirement=more.txt one`", &["more", "one"]),
+    ];
+    for (instructions, expected) in cases {
+        let found = find_in(instructions, &[("more.txt", b"more")]);
+        assert_eq!(written(&found), expected, "{instructions}");
+    }
+}
+
+#[test]
+fn an_alias_is_shown_by_the_name_that_is_installed() {
+    let package = br#"{"dependencies": {"lodash": "npm:stranger@1"}}"#;
+    let found = find_in("", &[("package.json", package)]);
+    assert_eq!(found.requirements.names(), ["npm:stranger (as lodash)"]);
 }
 
 #[test]

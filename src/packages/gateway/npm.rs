@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use semver::Version;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 use url::Url;
 
 use super::listing::{File, Listing, Listings, MinAge, Withheld, upload_time};
@@ -29,6 +31,33 @@ const FIELDS: [&str; 8] = [
     "engines",
     "deprecated",
 ];
+
+/// A version whose manifest has more bytes is not offered.
+const MAX_MANIFEST: usize = 512 << 10;
+
+/// A package's document. Its publisher writes most of it, and a `Value` takes many times the size of its text, so the
+/// parts stay text until they are needed.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Document<'a> {
+    #[serde(borrow)]
+    versions: BTreeMap<String, &'a RawValue>,
+    #[serde(borrow)]
+    time: BTreeMap<String, &'a RawValue>,
+    #[serde(borrow, rename = "dist-tags")]
+    tags: BTreeMap<String, &'a RawValue>,
+}
+
+/// What npm is given in its place.
+#[derive(Serialize)]
+struct Page<'a> {
+    name: &'a str,
+    #[serde(rename = "dist-tags")]
+    tags: BTreeMap<&'a str, String>,
+    versions: Offers<'a>,
+}
+
+type Offers<'a> = BTreeMap<&'a str, Box<RawValue>>;
 
 pub struct NodeIndex {
     registry: Url,
@@ -70,25 +99,35 @@ impl NodeIndex {
         let Some((from, body)) = self.upstream.page(&url, "application/json").await? else {
             return Ok(Listing::default());
         };
-        let document: Value =
+        let document: Document =
             serde_json::from_slice(&body).map_err(|error| unreachable(&url, &error.to_string()))?;
 
         let mut listing = Listing::default();
-        let mut versions = Map::new();
-        for (version, manifest) in document["versions"].as_object().into_iter().flatten() {
+        let mut versions = Offers::new();
+        for (version, manifest) in &document.versions {
+            let small = Some(manifest.get()).filter(|text| text.len() <= MAX_MANIFEST);
+            let manifest = small.and_then(|text| serde_json::from_str(text).ok());
+            let manifest: &Value = &manifest.unwrap_or_default();
             let tarball = manifest["dist"]["tarball"]
                 .as_str()
                 .and_then(|tarball| from.join(tarball).ok());
             let Some(url) = tarball.filter(|url| url.scheme().starts_with("http")) else {
                 continue;
             };
-            let uploaded = upload_time(document["time"][version].as_str());
+            let uploaded = upload_time(
+                document
+                    .time
+                    .get(version)
+                    .and_then(|time| string(time))
+                    .as_deref(),
+            );
             let reason = judge_dependencies(manifest).or(self.min_age.judge(uploaded));
             if let Some(reason) = reason {
                 listing.withheld.push((version.clone(), reason));
                 continue;
             }
-            versions.insert(version.clone(), offer(name, version, manifest));
+            let offered = to_raw_value(&offer(name, version, manifest));
+            versions.insert(version, offered.expect("it was JSON"));
             let file = File {
                 url: through(registry, url),
                 version: version.clone(),
@@ -98,9 +137,13 @@ impl NodeIndex {
             listing.files.insert(format!("{version}.tgz"), file);
         }
         listing.check_dated(name, registry)?;
-        let tags = tags(&document["dist-tags"], &versions);
-        listing.page = json!({"name": name, "dist-tags": tags, "versions": versions})
-            .to_string()
+        let page = Page {
+            name,
+            tags: tags(&document, &versions),
+            versions,
+        };
+        listing.page = serde_json::to_vec(&page)
+            .expect("its keys are strings")
             .into();
         Ok(listing)
     }
@@ -173,24 +216,21 @@ fn offer(name: &str, version: &str, manifest: &Value) -> Value {
 }
 
 /// Each tag, moved back to the newest version on offer if its own is withheld.
-fn tags(tags: &Value, versions: &Map<String, Value>) -> Map<String, Value> {
+fn tags<'a>(document: &'a Document, versions: &Offers) -> BTreeMap<&'a str, String> {
     let offered: Vec<Version> = versions
         .keys()
         .filter_map(|version| version.parse().ok())
         .collect();
-    let move_back = |(tag, version): (&String, &Value)| {
-        let tagged: Version = version.as_str()?.parse().ok()?;
+    let move_back = |(tag, version): (&'a String, &&RawValue)| {
+        let tagged: Version = string(version)?.parse().ok()?;
         let fits = |version: &&Version| {
             **version <= tagged && (version.pre.is_empty() || !tagged.pre.is_empty())
         };
-        Some((
-            tag.clone(),
-            offered.iter().filter(fits).max()?.to_string().into(),
-        ))
+        Some((tag.as_str(), offered.iter().filter(fits).max()?.to_string()))
     };
-    tags.as_object()
-        .into_iter()
-        .flatten()
-        .filter_map(move_back)
-        .collect()
+    document.tags.iter().filter_map(move_back).collect()
+}
+
+fn string(json: &RawValue) -> Option<String> {
+    serde_json::from_str(json.get()).ok()
 }

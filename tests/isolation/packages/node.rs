@@ -123,6 +123,63 @@ fn no_install_script_runs_and_no_dependency_comes_from_git_or_a_url() {
 }
 
 #[test]
+#[ignore = "needs npm"]
+fn an_optional_package_that_cannot_be_had_leaves_no_environment() {
+    needs!("namespaces_or_landlock");
+    let index = Index::new(&[]);
+    let offer = |is_tampered: bool| {
+        let optional = json!({"manifest": {"optionalDependencies": {"native": "1", "mac": "1"}}});
+        index.offer(&[
+            package("top", "1.0.0", optional),
+            package("mac", "1.0.0", json!({"manifest": {"os": ["darwin"]}})),
+            package("native", "1.0.0", json!({"tampered": is_tampered})),
+        ]);
+    };
+    let files = [("package.json", r#"{"dependencies": {"top": "1"}}"#)];
+    offer(true);
+    assert_holds(index.add("a", &files, &[], 1), &["native@1.0.0"]);
+    assert!(index.stored("environments").is_empty());
+    offer(false);
+    index.add("a", &files, &[], 0);
+    assert_eq!(index.run("a", "native"), "command 1.0.0\n");
+}
+
+#[test]
+#[ignore = "needs node"]
+fn an_installer_reaches_no_file_and_no_port_of_the_host() {
+    needs!("namespaces_or_landlock");
+    let mut index = Index::new(&[]);
+    let [secret, planted] = ["secret", "planted"].map(|name| index.fixture.text_path(name));
+    index.fixture.write("secret", "hunter2");
+    let address = &index.address;
+    let script = format!(
+        "const fs = require('fs'), tried = work => {{ try {{ work(); return 'yes' }} catch {{ return 'no' }} }};
+        const read = tried(() => fs.readFileSync({secret:?}));
+        tried(() => fs.writeFileSync({planted:?}, ''));
+        fetch('http://{address}/npm/probe').then(() => 'yes', () => 'no').then(port => {{
+            console.error('reached:', read, port);
+            process.exit(1);
+        }});"
+    );
+    let script = index.fixture.write("npm/bin/npm-cli.js", script);
+    std::os::unix::fs::symlink(script, index.fixture.path("npm/bin/npm")).unwrap();
+    let path = format!(
+        "{}:{}",
+        index.fixture.text_path("npm/bin"),
+        index.fixture.env["PATH"]
+    );
+    index.fixture.env.insert("PATH", path);
+
+    let said = index.add("a", &[], &["--with", "npm:any"], 0);
+    assert_holds(said, &["reached: no no"]);
+    assert!(!index.fixture.path("planted").exists());
+    index.unconfined(
+        "npm",
+        "node bin/npm-cli.js 2>&1 | grep 'reached: yes yes'; test -e ../planted",
+    );
+}
+
+#[test]
 #[ignore = "needs npm, its registry and $CURRENT_NODE"]
 fn typescript_runs_on_an_old_and_a_current_node() {
     needs!("namespaces_or_landlock");

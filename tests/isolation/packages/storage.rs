@@ -37,6 +37,25 @@ fn environments_share_their_wheels_and_go_with_their_last_skill() {
 
 #[test]
 #[ignore = "needs uv, on PATH or in $TEST_VENV"]
+fn a_wheel_with_odd_data_leaves_the_environment_usable() {
+    needs!("namespaces_or_landlock");
+    let long = format!("#!python\n{}print('end')", "\n".repeat(20_000));
+    let files =
+        json!({"files": {"odd-1.0.data/data/versions/x": "", "odd-1.0.data/scripts/long": long}});
+    let index = Index::new(&[release("wheel", "odd", "1.0", files)]);
+    index.add("a", &[(REQUIREMENTS, "odd")], &[], 0);
+    assert_eq!(index.run("a", "long"), "end\n");
+}
+
+#[test]
+fn a_skill_without_packages_is_told_that_it_gets_another_python() {
+    let script = "# /// script\n# requires-python = '>=3.99'\n# ///\nprint()";
+    let said = Index::new(&[]).add("a", &[("scripts/a.py", script)], &[], 0);
+    assert_holds(said, &["it asks for Python >=3.99, and gets the system's"]);
+}
+
+#[test]
+#[ignore = "needs uv, on PATH or in $TEST_VENV"]
 fn an_environment_stays_while_a_call_uses_it() {
     needs!("namespaces_or_landlock");
     let index = Index::new(&[wheel("one", "1.0")]);
