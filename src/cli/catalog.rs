@@ -97,7 +97,11 @@ impl Show {
         let scripts = session.scripts(listing)?;
         let scripts = Vec::from_iter(scripts.into_iter().map(|script| script.skill_id));
         // Only an admin may see what the skill can reach on the host, and where it came from.
-        let added = listing.added().filter(|_| session.caller.is_admin());
+        let added = if session.caller.is_admin() {
+            listing.added()
+        } else {
+            None
+        };
         let flags = session.caller.is_admin().then(|| grants.own_flags());
         let stored = added.map(|_| Stored::read(session, release)).transpose()?;
         if self.json {

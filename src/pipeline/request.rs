@@ -145,10 +145,10 @@ impl Request {
 
     /// The workspace that the call's program gets. A probe must change nothing, and has none.
     pub(super) fn program_workspace(&self) -> Option<&Workspace> {
-        self.nesting
-            .workspace
-            .as_ref()
-            .filter(|_| self.purpose != Purpose::Probe)
+        if self.purpose == Purpose::Probe {
+            return None;
+        }
+        self.nesting.workspace.as_ref()
     }
 }
 

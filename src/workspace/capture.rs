@@ -283,9 +283,10 @@ impl Capture<'_> {
         } else if original.kind().is_symlink() {
             let target = self.workspace.read_link(path).ok();
             let is_untouched = self.workspace.stamp(path)? == Some(*original);
-            return Ok(target
-                .filter(|_| is_untouched)
-                .map_or(State::Lost, State::Link));
+            return Ok(match target {
+                Some(target) if is_untouched => State::Link(target),
+                _ => State::Lost,
+            });
         }
         let Ok(mut file) = self.workspace.file(path) else {
             return Ok(State::Lost);

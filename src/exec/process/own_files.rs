@@ -86,9 +86,10 @@ impl<'a> OwnFiles<'a> {
 
     /// Rewrites `-m` and `-c`, which may follow other letters and have their value attached.
     fn python_option(&mut self, word: &str) -> Option<Vec<String>> {
-        let position = word
-            .find(['m', 'c', 'W', 'X'])
-            .filter(|_| self.is_python && !word.starts_with("--"))?;
+        if !self.is_python || word.starts_with("--") {
+            return None;
+        }
+        let position = word.find(['m', 'c', 'W', 'X'])?;
         let mut arguments = vec![format!("{}c", &word[..position])];
         match word.as_bytes()[position] {
             b'm' => {

@@ -234,7 +234,9 @@ fn add_install(
             "-r" | "--requirement" => {
                 let joined = word.split_once('=').map(|(_, file)| file);
                 let file = joined.or_else(|| words.next().map(String::as_str));
-                if let Some(file) = file.filter(|_| !is_optional) {
+                if let Some(file) = file
+                    && !is_optional
+                {
                     files::read_requirements(list, folder, Path::new(file));
                 }
                 continue;

@@ -56,9 +56,8 @@ impl NodeSettings {
             }
         }
 
-        for (key, secret) in &values {
-            let Some((server, field)) = key.rsplit_once(':').filter(|_| key.starts_with("//"))
-            else {
+        for (key, secret) in values.iter().filter(|(key, _)| key.starts_with("//")) {
+            let Some((server, field)) = key.rsplit_once(':') else {
                 continue;
             };
             let header = match field {

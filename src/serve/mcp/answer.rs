@@ -200,8 +200,10 @@ impl Answer {
         // A failure lists all that was denied. Most programs that succeed have probed for a system call or two.
         let denied = result.denied.iter();
         let denied = denied.filter(|denied| result.error.is_none() && denied.kind != "syscall");
-        let exit_code = result.payload.as_ref().filter(|_| self.is_text());
-        let exit_code = exit_code.and_then(|payload| payload.root().get("exit_code"));
+        let exit_code = match &result.payload {
+            Some(payload) if self.is_text() => payload.root().get("exit_code"),
+            _ => None,
+        };
         without_empty(json!({
             "exit_code": exit_code.filter(|code| code.as_text() != "0"),
             "files": files,

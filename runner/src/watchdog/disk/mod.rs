@@ -130,7 +130,9 @@ impl<'a> Disk<'a> {
         self.scratch.measure(pids)?;
         self.host.free_space.measure();
         let mut taken = self.scratch.bytes;
-        if let Some(procfs) = procfs.filter(|_| self.has_grants()) {
+        if let Some(procfs) = procfs
+            && self.has_grants()
+        {
             let written = self.host.written.as_mut();
             let written = written.and_then(|written| written.total(procfs, pids));
             self.added = written.unwrap_or(u64::MAX).saturating_add(self.allocated);
