@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::support::{Fixture, assert_holds, host};
+use crate::support::{Fixture, assert_holds, host, needs};
 
 #[test]
 fn an_update_shows_changed_files_and_new_requests_before_it_acts_and_rollback_undoes_it() {
@@ -75,6 +75,8 @@ fn a_skill_that_has_moved_is_followed_and_one_that_is_gone_or_broken_stays() {
 
 #[test]
 fn an_update_restores_damaged_files() {
+    // On PostgreSQL, a node fetches damaged files again by itself.
+    needs!("sqlite");
     let place = Fixture::with_demo("echo one");
     place.says(&["add", "source"], 0);
     host(
