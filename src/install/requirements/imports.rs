@@ -1,46 +1,28 @@
 //! The packages that a skill imports without naming them. Only a well-known one is installed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
 use super::commands::Instructions;
+use super::known::{KNOWN_NODE, PROVIDERS};
 use super::list::List;
 use crate::author::import::Script;
 use crate::author::import::python::Python;
 use crate::packages::requirement::{is_node_name, normalize};
 
-const KNOWN_PYTHON: &str = include_str!("known_imports.txt");
 const STANDARD_PYTHON: &str = include_str!("standard_library.txt");
-const KNOWN_NODE: &str = "ajv axios chalk cheerio commander csv-parse d3 date-fns dayjs docx dotenv exceljs fast-glob glob \
-    js-yaml jszip lodash markdown-it marked minimist node-fetch papaparse pdf-lib pptxgenjs semver sharp uuid ws yaml yargs zod";
 const STANDARD_NODE: &str = "assert async_hooks buffer child_process cluster console constants crypto dgram \
     diagnostics_channel dns domain events fs http http2 https inspector module net os path perf_hooks process punycode \
     querystring readline repl stream string_decoder timers tls tty url util v8 vm wasi worker_threads zlib";
 /// The loader with which Node runs TypeScript.
 const TYPESCRIPT_LOADER: &str = "npm:tsx";
 
-/// The projects that provide each well-known module. The first is the one to install.
-static PROVIDERS: LazyLock<BTreeMap<&str, Vec<String>>> = LazyLock::new(|| {
-    let lines = KNOWN_PYTHON.lines().filter(|line| !line.starts_with('#'));
-    let pairs = lines.map(|line| line.split_once(' ').unwrap_or((line, line)));
-    pairs
-        .map(|(module, projects)| (module, projects.split(' ').map(normalize).collect()))
-        .collect()
-});
 static NODE_IMPORT: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r#"(?m)(?:^(?:import|export|\})[^'"\n]*\bfrom|^import|\b(?:require|import)\() *['"]((?:@[\w.-]+/)?[\w.-]+)[/'"]"#;
     Regex::new(pattern).expect("the pattern is constant")
 });
-
-/// `name` is as [`super::list::Requirement::name`] gives it.
-pub fn is_well_known(name: &str) -> bool {
-    match name.strip_prefix("npm:") {
-        Some(name) => KNOWN_NODE.split_whitespace().any(|known| known == name),
-        None => PROVIDERS.values().flatten().any(|known| known == name),
-    }
-}
 
 pub fn read(list: &mut List, scripts: &[&Script], instructions: &Instructions) {
     let parts = scripts.iter().flat_map(|script| script.path.iter());

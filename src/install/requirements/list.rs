@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::imports::is_well_known;
+use super::known::is_well_known;
 use crate::base::text;
 use crate::packages::Requirements;
 use crate::packages::requirement::{NodeRequirement, PythonRequirement, split_node};

@@ -3,6 +3,7 @@
 mod commands;
 mod files;
 mod imports;
+mod known;
 mod list;
 
 use crate::author::import::Scripts;
