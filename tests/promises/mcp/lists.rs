@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::Session;
 use crate::support::Fixture;
+use crate::support::layers::has;
 use crate::support::registry::each;
 
 #[test]
@@ -57,5 +58,7 @@ fn no_tool_is_read_only_where_it_can_change_a_workspace() {
         let tools = Session::start(&place, flags, json!({})).tools();
         tools.last().unwrap()["annotations"]["readOnlyHint"] == true
     };
-    assert!(is_read_only(&[]) && !is_read_only(&["--workspace", "project"]));
+    // Under weak isolation no tool is read-only.
+    assert_eq!(is_read_only(&[]), has("namespaces_or_landlock"));
+    assert!(!is_read_only(&["--workspace", "project"]));
 }
