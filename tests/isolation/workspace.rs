@@ -7,6 +7,8 @@ mod parallel;
 mod protected;
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
 
 use serde_json::{Value, json};
 
@@ -398,4 +400,34 @@ fn a_folders_mode_that_the_user_changed_is_a_conflict_and_undo_names_only_what_i
     );
     let said = skill.says(&["undo"], 0);
     assert!(said.contains("new") && !said.contains("kept"), "{said}");
+}
+
+#[test]
+fn no_tool_is_read_only_where_it_can_change_a_workspace() {
+    let place = project("touch file");
+    place.offer("a", "echo 1", "");
+    let is_read_only = |flags: &[&str]| {
+        let mut command = place.sandbox(&[&["mcp", "skills"], flags].concat());
+        let mut server = command.stdin(Stdio::piped()).spawn().unwrap();
+        let mut requests = server.stdin.take().unwrap();
+        let mut answers = BufReader::new(server.stdout.take().unwrap()).lines();
+        let client = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}});
+        for mut message in [
+            json!({"id": 1, "method": "initialize", "params": client}),
+            json!({"method": "notifications/initialized"}),
+            json!({"id": 2, "method": "tools/list"}),
+        ] {
+            message["jsonrpc"] = "2.0".into();
+            writeln!(requests, "{message}").unwrap();
+        }
+        let list: Value = serde_json::from_str(&answers.nth(1).unwrap().unwrap()).unwrap();
+        drop(requests);
+        server.wait().unwrap();
+        let tools = list["result"]["tools"].as_array().unwrap();
+        let tool = tools.iter().find(|tool| tool["name"] == "a").unwrap();
+        tool["annotations"]["readOnlyHint"] == true
+    };
+    // Under weak isolation no tool is read-only.
+    assert_eq!(is_read_only(&[]), has("namespaces_or_landlock"));
+    assert!(!is_read_only(&["--workspace", "p"]));
 }

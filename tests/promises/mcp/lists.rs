@@ -4,7 +4,6 @@ use serde_json::json;
 
 use super::Session;
 use crate::support::Fixture;
-use crate::support::layers::has;
 use crate::support::registry::each;
 
 #[test]
@@ -47,18 +46,4 @@ fn tools_that_do_not_fit_come_once_each_over_several_pages() {
     assert_eq!(second.get("nextCursor"), None);
     let tools = [first, second].map(|page| page["tools"].as_array().unwrap().clone());
     assert_eq!(each(&tools.concat(), "name"), json!(ids));
-}
-
-#[test]
-fn no_tool_is_read_only_where_it_can_change_a_workspace() {
-    let place = Fixture::empty();
-    place.offer("a", "echo 1", "");
-    place.write("project/file", "");
-    let is_read_only = |flags: &[&str]| {
-        let tools = Session::start(&place, flags, json!({})).tools();
-        tools.last().unwrap()["annotations"]["readOnlyHint"] == true
-    };
-    // Under weak isolation no tool is read-only.
-    assert_eq!(is_read_only(&[]), has("namespaces_or_landlock"));
-    assert!(!is_read_only(&["--workspace", "project"]));
 }
