@@ -80,12 +80,12 @@ fn one_crash_makes_a_skill_unhealthy_until_it_is_reset() {
 #[test]
 fn three_timeouts_in_a_row_do_too() {
     let skill = obedient();
-    let health = [(); 3].map(|()| {
-        skill
-            .exec(&["--input", "\"hang\"", "--timeout", "50ms"])
-            .json["health"]
-            .clone()
-    });
+    let health: Vec<_> = (0..100)
+        .map(|_| skill.exec(&["--input", "\"hang\"", "--timeout", "50ms"]))
+        .filter(|reply| !reply.was_starved())
+        .take(3)
+        .map(|reply| reply.json["health"].clone())
+        .collect();
     assert_eq!(health, ["healthy", "healthy", "unhealthy"]);
 }
 
@@ -136,12 +136,21 @@ fn parallel_calls_lose_no_count() {
         "p.toml",
         "extends = 'default'\nhealth.timeouts = 100\nlimits.timeout = '50ms'",
     );
-    let replies = at_once(&skill, 20, &["--policy", "p.toml", "--input", "\"hang\""]);
-    assert!(
-        replies.iter().all(|reply| reply.code() == "TIMEOUT"),
-        "{replies:?}"
-    );
-    assert_eq!(listed(&skill)[0]["timeouts"], 20);
+    let mut counted = 0;
+    // So many calls at once can starve one of them, which then does not count.
+    for _ in 0..4 {
+        let replies = at_once(&skill, 20, &["--policy", "p.toml", "--input", "\"hang\""]);
+        assert!(
+            replies.iter().all(|reply| reply.code() == "TIMEOUT"),
+            "{replies:?}"
+        );
+        counted += replies.iter().filter(|reply| !reply.was_starved()).count();
+        assert_eq!(listed(&skill)[0]["timeouts"], counted, "{replies:?}");
+        if counted >= 20 {
+            return;
+        }
+    }
+    panic!("the host starved all but {counted} calls");
 }
 
 #[test]

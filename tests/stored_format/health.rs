@@ -62,10 +62,9 @@ pub fn a_suspect_is_still_refused_and_others_are_not(old: OldStore) {
 
 /// Each has two of the three that make a skill unhealthy.
 pub fn timeouts_and_failed_probes_go_on_counting(old: OldStore) {
-    // A timeout on a host that is too busy to run the skill does not count.
     let third = (0..100)
         .map(|_| old.dispatch("slow", &["--input", r#"{"then": "spin"}"#]))
-        .find(|reply| reply.json["error"]["details"]["starved_ms"].is_null())
+        .find(|reply| !reply.was_starved())
         .unwrap();
     let expected = json!({"error": {"code": "TIMEOUT"}, "health": "unhealthy"});
     assert_keeps(&third.json, &expected, "result");

@@ -374,6 +374,11 @@ impl Reply {
         error
     }
 
+    /// Whether the call timed out because the host was too busy to run it. That does not count against a skill.
+    pub fn was_starved(&self) -> bool {
+        self.json["error"]["details"]["starved_ms"].is_u64()
+    }
+
     /// The errno of the probe's attempt, or 0 if it succeeded.
     #[track_caller]
     pub fn errno(&self) -> i32 {

@@ -36,7 +36,8 @@ fn a_timeout_on_a_core_that_others_keep_busy_spoils_no_health() {
     for mut other in others {
         other.kill().and_then(|()| other.wait()).unwrap();
     }
-    assert!(reply.fails("TIMEOUT", "1s")["details"]["starved_ms"].is_u64());
+    reply.fails("TIMEOUT", "1s");
+    assert!(reply.was_starved(), "{reply:?}");
     assert_eq!(reply.json["health"], "healthy");
 }
 
