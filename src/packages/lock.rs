@@ -181,11 +181,15 @@ impl NodeLock {
     }
 }
 
+/// The name by which other packages import the Node package at `path`.
+pub fn installed_name(path: &str) -> &str {
+    path.rsplit("node_modules/").next().unwrap_or(path)
+}
+
 impl NodePackage {
     /// Its name in the registry, if it is installed at `path`.
     pub fn registry_name<'a>(&'a self, path: &'a str) -> &'a str {
-        let last = path.rsplit("node_modules/").next().unwrap_or(path);
-        self.name.as_deref().unwrap_or(last)
+        self.name.as_deref().unwrap_or(installed_name(path))
     }
 
     fn check(&self, path: &str, is_bundled: bool) -> Result<(), String> {

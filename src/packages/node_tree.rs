@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use super::lock::{NodeLock, NodePackage};
+use super::lock::{NodeLock, NodePackage, installed_name};
 
 /// In npm's words.
 pub struct Platform {
@@ -57,7 +57,7 @@ pub fn missing(
     loop {
         let before = absent.len();
         absent.retain(|&(path, package)| {
-            let name = path.rsplit("node_modules/").next().unwrap_or(path);
+            let name = installed_name(path);
             let needs = || {
                 package
                     .dependencies

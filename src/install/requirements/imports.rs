@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::commands::Instructions;
-use super::known::{KNOWN_NODE, PROVIDERS};
+use super::known::{PROVIDERS, is_well_known};
 use super::list::List;
 use crate::author::import::Script;
 use crate::author::import::python::Python;
@@ -83,11 +83,11 @@ fn add_known(list: &mut List, module: &str) -> bool {
 
 fn add_node_imports(list: &mut List, code: &str) {
     for found in NODE_IMPORT.captures_iter(code) {
-        let is_in = |names: &str| names.split(' ').any(|name| name == &found[1]);
+        let is_standard = STANDARD_NODE.split(' ').any(|name| name == &found[1]);
         let written = format!("npm:{}", &found[1]);
-        if !is_node_name(&found[1]) || is_in(STANDARD_NODE) || list.has(&written) {
+        if !is_node_name(&found[1]) || is_standard || list.has(&written) {
             continue;
-        } else if is_in(KNOWN_NODE) {
+        } else if is_well_known(&written) {
             list.add("an import", &written);
         } else {
             list.suggest(&written);

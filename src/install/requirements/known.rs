@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use crate::packages::requirement::normalize;
 
 const KNOWN_PYTHON: &str = include_str!("known_imports.txt");
-pub const KNOWN_NODE: &str = "ajv axios chalk cheerio commander csv-parse d3 date-fns dayjs docx dotenv exceljs fast-glob glob \
+const KNOWN_NODE: &str = "ajv axios chalk cheerio commander csv-parse d3 date-fns dayjs docx dotenv exceljs fast-glob glob \
     js-yaml jszip lodash markdown-it marked minimist node-fetch papaparse pdf-lib pptxgenjs semver sharp uuid ws yaml yargs zod";
 
 /// The projects that provide each well-known module. The first is the one to install.
