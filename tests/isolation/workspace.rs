@@ -7,11 +7,10 @@ mod parallel;
 mod protected;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::process::Stdio;
 
 use serde_json::{Value, json};
 
+use crate::support::mcp::Session;
 use crate::support::{Fixture, Reply, assert_holds, has, host, needs};
 
 /// A fixture whose folder `p` has what `script` makes there.
@@ -407,23 +406,7 @@ fn no_tool_is_read_only_where_it_can_change_a_workspace() {
     let place = project("touch file");
     place.offer("a", "echo 1", "");
     let is_read_only = |flags: &[&str]| {
-        let mut command = place.sandbox(&[&["mcp", "skills"], flags].concat());
-        let mut server = command.stdin(Stdio::piped()).spawn().unwrap();
-        let mut requests = server.stdin.take().unwrap();
-        let mut answers = BufReader::new(server.stdout.take().unwrap()).lines();
-        let client = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}});
-        for mut message in [
-            json!({"id": 1, "method": "initialize", "params": client}),
-            json!({"method": "notifications/initialized"}),
-            json!({"id": 2, "method": "tools/list"}),
-        ] {
-            message["jsonrpc"] = "2.0".into();
-            writeln!(requests, "{message}").unwrap();
-        }
-        let list: Value = serde_json::from_str(&answers.nth(1).unwrap().unwrap()).unwrap();
-        drop(requests);
-        server.wait().unwrap();
-        let tools = list["result"]["tools"].as_array().unwrap();
+        let tools = Session::start(&place, flags, json!({})).tools();
         let tool = tools.iter().find(|tool| tool["name"] == "a").unwrap();
         tool["annotations"]["readOnlyHint"] == true
     };

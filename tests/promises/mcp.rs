@@ -7,11 +7,9 @@ mod lists;
 mod messages;
 mod outputs;
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
-
 use serde_json::{Value, json};
 
+use crate::support::mcp::Session;
 use crate::support::registry::each;
 use crate::support::{Fixture, assert_holds, eventually};
 
@@ -19,79 +17,6 @@ const PNG: &str = r#"printf '\211PNG' >"$SKILL_OUT/a b.png"; echo hi >"$SKILL_OU
 
 /// For `printf`: the start and the end of a PNG, which a model is shown only if it has both.
 const WHOLE_PNG: &str = r"\211PNGIEND\256B`\202";
-
-pub struct Session {
-    pub child: Child,
-    /// `None` once the test has closed it.
-    pub from: Option<BufReader<ChildStdout>>,
-}
-
-impl Session {
-    fn start(place: &Fixture, flags: &[&str], capabilities: Value) -> Self {
-        Self::of(
-            place.sandbox(&[&["mcp", "skills"], flags].concat()),
-            capabilities,
-        )
-    }
-
-    fn open(mut command: Command) -> Self {
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        Self {
-            from: child.stdout.take().map(BufReader::new),
-            child,
-        }
-    }
-
-    pub fn of(command: Command, capabilities: Value) -> Self {
-        Self::greet(command, "test", capabilities).0
-    }
-
-    /// Also returns the server's answer to `initialize`.
-    fn greet(command: Command, client: &str, capabilities: Value) -> (Self, Value) {
-        let mut session = Self::open(command);
-        let mut greeting = session.ask("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": {"name": client, "version": "1"}}));
-        session.send(json!({"method": "notifications/initialized"}));
-        (session, greeting["result"].take())
-    }
-
-    pub fn send(&mut self, mut message: Value) {
-        message["jsonrpc"] = json!("2.0");
-        writeln!(self.child.stdin.as_mut().unwrap(), "{message}").unwrap();
-    }
-
-    pub fn next(&mut self) -> Value {
-        self.from
-            .as_mut()
-            .unwrap()
-            .lines()
-            .next()
-            .unwrap()
-            .unwrap()
-            .parse()
-            .unwrap()
-    }
-
-    fn ask(&mut self, method: &str, params: Value) -> Value {
-        self.send(json!({"id": 1, "method": method, "params": params}));
-        self.next()
-    }
-
-    fn call(&mut self, name: &str, arguments: Value) -> Value {
-        self.ask("tools/call", json!({"name": name, "arguments": arguments}))["result"].take()
-    }
-
-    fn tools(&mut self) -> Vec<Value> {
-        serde_json::from_value(self.ask("tools/list", json!({}))["result"]["tools"].take()).unwrap()
-    }
-
-    fn read(&mut self, uri: &str) -> Value {
-        self.ask("resources/read", json!({"uri": uri}))
-    }
-}
 
 /// The text of a result's first block.
 fn text(result: &Value) -> &str {
@@ -104,12 +29,6 @@ fn notes(result: &Value) -> Value {
     let last = result["content"].as_array().and_then(|all| all.last());
     let notes = last.and_then(|block| block["text"].as_str()?.parse().ok());
     notes.unwrap_or_else(|| panic!("{result}"))
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        let _ = self.child.kill().and_then(|()| self.child.wait());
-    }
 }
 
 #[test]

@@ -5,9 +5,9 @@ use std::process::{Child, Command, Stdio};
 use nix::libc;
 use serde_json::json;
 
-use crate::mcp::Session;
 use crate::support::flow::{FLOW, step};
 use crate::support::http::Served;
+use crate::support::mcp::Session;
 use crate::support::{Fixture, Reply, assert_holds, eventually, host};
 
 /// Its second step waits for 20 seconds, or until it is released.

@@ -11,6 +11,7 @@ pub mod collection;
 pub mod flow;
 pub mod http;
 pub mod layers;
+pub mod mcp;
 pub mod registry;
 pub mod server;
 pub mod services;
