@@ -64,6 +64,7 @@ mod sys;
 mod view;
 mod watchdog;
 mod wire;
+mod writers;
 
 pub use capture::{Capture, Captured, Stdout};
 pub use cgroup::Cgroup;
@@ -88,3 +89,4 @@ pub use slot::{Finished, Running, Slot, StartKind};
 pub use spec::{Call, Input, Spec, Stream};
 pub use sys::release_large_buffers_when_freed;
 pub use view::{Access, Node, Owner, View};
+pub use writers::is_open_for_writing;

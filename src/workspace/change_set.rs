@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::step::{Content, Step};
+use crate::base::digest::sha256;
 
 /// The last bytes of the file, which name its format.
 const FORMAT: &[u8; 8] = b"changes1";
@@ -97,6 +98,12 @@ impl ChangeSet {
             steps,
             file,
         })
+    }
+
+    /// The name of a file in the workspace that `step` needs for a while. Whoever rolls back must find the same name.
+    pub fn temporary_name(&self, step: &Step, extension: &str) -> String {
+        let digest = sha256([self.execution_id.as_bytes(), step.path.as_encoded_bytes()].concat());
+        format!(".sandbox-{}.{extension}", &digest[..32])
     }
 
     /// Only one reader can be in use at a time.

@@ -9,6 +9,7 @@ mod change_set;
 mod checkout;
 mod diff;
 mod differences;
+mod displace;
 pub mod git;
 mod git_index;
 mod handle;

@@ -17,6 +17,31 @@ pub struct Planned {
     pub found: Option<Stamp>,
 }
 
+/// What somebody else has done to a step's file since the plan was made.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Touch {
+    Changed,
+    /// Whatever they write from now on would go to a file that has lost its name.
+    OpenForWriting,
+}
+
+impl Planned {
+    /// Compares what is at `path` with what the plan found.
+    pub fn touch(&self, workspace: &Tree, path: &OsStr) -> io::Result<Option<Touch>> {
+        // Asked first, so that a write which ends between the two questions shows in the stamp.
+        if workspace.is_open_for_writing(path) {
+            return Ok(Some(Touch::OpenForWriting));
+        }
+        // `changed` is left out, as a rename changes it. So does replacing another of the file's hard links.
+        let essence = |stamp: Stamp| {
+            let rest = (stamp.mode, stamp.size, stamp.modified);
+            (stamp.inode, (!stamp.is_folder()).then_some(rest))
+        };
+        let is_changed = workspace.stamp(path)?.map(essence) != self.found.map(essence);
+        Ok(is_changed.then_some(Touch::Changed))
+    }
+}
+
 /// A step that has nothing left to do is in neither list.
 #[derive(Default)]
 pub struct Plan {
@@ -184,7 +209,7 @@ fn is_locked_by_git(workspace: &Tree, path: &OsStr) -> bool {
 }
 
 /// What cannot be read is in no state.
-fn is_in_state(
+pub fn is_in_state(
     workspace: &Tree,
     set: &ChangeSet,
     path: &OsStr,

@@ -13,10 +13,11 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::change_set::ChangeSet;
+use super::displace::put_back;
 use super::kept::Kept;
-use super::plan::{Plan, Purpose};
+use super::plan::{Plan, Purpose, Touch};
 use super::step::{Step, shown};
-use super::tree::Tree;
+use super::tree::{Tree, at};
 use super::write::{WriteError, Writer};
 use crate::result::{Code, Failure};
 
@@ -121,30 +122,44 @@ impl<'a> Locked<'a> {
             return fs::remove_file(&self.kept.journal).map(|()| None);
         };
         let id = &journal.execution_id;
-        self.roll_back(&ChangeSet::open(&self.kept.changes(), id)?, journal.steps)?;
+        let notes = self.roll_back(&ChangeSet::open(&self.kept.changes(), id)?, journal.steps)?;
         let command = if journal.is_undo { "undo" } else { "apply" };
         Ok(Some(format!(
-            "an interrupted change to {} was rolled back; `sandbox {command} {id}` makes it again",
+            "an interrupted change to {} was rolled back; `sandbox {command} {id}` makes it again{notes}",
             self.kept.workspace.display()
         )))
     }
 
-    /// A path that somebody else has changed since is left as it is.
-    fn roll_back(&self, set: &ChangeSet, steps: Vec<Step>) -> io::Result<()> {
+    /// A path that somebody else has changed since is left as it is. Returns a sentence to add for each file of theirs that
+    /// had to be given a new name.
+    fn roll_back(&self, set: &ChangeSet, steps: Vec<Step>) -> io::Result<String> {
         let writer = Writer {
             workspace: &self.tree,
             set,
             time: None,
         };
         writer.remove_staged(&steps);
+        let mut notes = String::new();
+        for step in &steps {
+            if let Some(kept) = put_back(&self.tree, set, step).map_err(at(&step.path))? {
+                notes += &format!(
+                    ". Somebody wrote to {:?} both before and after it was replaced, and the other version is in {:?}",
+                    shown(&step.path),
+                    shown(kept)
+                );
+            }
+        }
         let reversed = steps.into_iter().map(Step::reversed).collect();
         let plan = Plan::new(&self.tree, set, reversed, Purpose::RollBack)?;
         writer.write(&plan.steps).map_err(|error| match error {
-            WriteError::Conflict(path) => io::Error::other(format!("{path:?} keeps changing")),
+            WriteError::Conflict(path, _) => {
+                io::Error::other(format!("another program is writing to {path:?}{notes}"))
+            }
             WriteError::Io(error) => error,
         })?;
         fs::remove_file(&self.kept.journal)?;
-        sync_folder_of(&self.kept.journal)
+        sync_folder_of(&self.kept.journal)?;
+        Ok(notes)
     }
 
     /// Takes `steps`, whose files are in `set`. They get the time `time`, if there is one. Returns those that had
@@ -162,7 +177,7 @@ impl<'a> Locked<'a> {
             plan.refuse_assembled_repositories(&self.tree);
         }
         if !plan.conflicts.is_empty() {
-            return Err(conflict(plan.conflicts, is_undo));
+            return Err(conflict(plan.conflicts, Touch::Changed, is_undo));
         }
         let journal = Journal {
             execution_id: set.execution_id.clone(),
@@ -192,14 +207,13 @@ impl<'a> Locked<'a> {
                 let _ = sync_folder_of(&done);
                 return Ok(journal.steps);
             }
-            Err(WriteError::Conflict(path)) => conflict(vec![path], is_undo),
+            Err(WriteError::Conflict(path, touch)) => conflict(vec![path], touch, is_undo),
             Err(WriteError::Io(error)) => cannot_change(error),
         };
-        if self.kept.journal.exists()
-            && let Err(error) = self.roll_back(set, journal.steps)
-        {
-            failure.message +=
-                &format!(". Rolling back failed too, and the next command tries again: {error}");
+        if self.kept.journal.exists() {
+            failure.message += &self.roll_back(set, journal.steps).unwrap_or_else(|error| {
+                format!(". Rolling back failed too, and the next command tries again: {error}")
+            });
         }
         Err(failure)
     }
@@ -220,7 +234,7 @@ fn sync_folder_of(path: &Path) -> io::Result<()> {
     File::open(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?.sync_all()
 }
 
-fn conflict(mut paths: Vec<OsString>, is_undo: bool) -> Failure {
+fn conflict(mut paths: Vec<OsString>, touch: Touch, is_undo: bool) -> Failure {
     paths.sort();
     let named = Vec::from_iter(paths.iter().take(MAX_NAMED_CONFLICTS).map(shown));
     let others = match paths.len() - 1 {
@@ -228,22 +242,20 @@ fn conflict(mut paths: Vec<OsString>, is_undo: bool) -> Failure {
         1 => " and 1 other path".into(),
         more => format!(" and {more} other paths"),
     };
-    let (done, suggestion) = if is_undo {
-        (
-            "undone",
-            "Undo the later calls first, or take back your own edits.",
-        )
-    } else {
-        (
-            "applied",
-            "Make the call again, so that it starts from the files as they are now.",
-        )
+    let cause = match touch {
+        Touch::Changed => format!("somebody else has changed {:?}{others} meanwhile", named[0]),
+        Touch::OpenForWriting => format!("another program has {:?} open for writing", named[0]),
     };
+    let suggestion = match (touch, is_undo) {
+        (Touch::OpenForWriting, _) => "Close the file there, or stop that program, and try again.",
+        (Touch::Changed, true) => "Undo the later calls first, or take back your own edits.",
+        (Touch::Changed, false) => {
+            "Make the call again, so that it starts from the files as they are now."
+        }
+    };
+    let done = if is_undo { "undone" } else { "applied" };
     Code::WORKSPACE_CONFLICT
-        .because(format!(
-            "somebody else has changed {:?}{others} meanwhile, so nothing was {done}",
-            named[0]
-        ))
+        .because(format!("{cause}, so nothing was {done}"))
         .suggest(suggestion)
         .detail("paths", named)
 }

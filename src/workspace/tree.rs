@@ -8,7 +8,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, Timespec, Timestamps};
+use rustix::fs::{
+    self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec, Timestamps,
+};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -203,6 +205,24 @@ impl Tree {
             Ok(handle) => Stamp::of(handle).map(Some),
             Err(error) if is_gone(&error) => Ok(None),
             Err(error) => Err(error),
+        }
+    }
+
+    pub fn is_open_for_writing(&self, path: &OsStr) -> bool {
+        self.file(path)
+            .is_ok_and(sandbox_runner::is_open_for_writing)
+    }
+
+    /// Fails if something is at `to`.
+    pub fn rename_to_new(&self, from: &OsStr, to: &OsStr) -> io::Result<()> {
+        let (old_folder, old_name) = self.parent(from)?;
+        let (folder, name) = self.parent(to)?;
+        match fs::renameat_with(&old_folder, old_name, &folder, name, RenameFlags::NOREPLACE) {
+            // NFS has no such flag.
+            Err(Errno::INVAL) if self.stamp(to)?.is_none() => {
+                Ok(fs::renameat(old_folder, old_name, folder, name)?)
+            }
+            renamed => Ok(renamed?),
         }
     }
 

@@ -8,20 +8,24 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
-use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, RenameFlags, Uid, XattrFlags};
+use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid, XattrFlags};
 use rustix::io::Errno;
 
 use super::change_set::ChangeSet;
-use super::plan::Planned;
+use super::displace::displace;
+use super::plan::{Planned, Touch};
 use super::step::{Content, State, Step};
 use super::tree::{Stamp, Tree, at, folders_above, is_gone, modified_at, parent_of};
-use crate::base::digest::sha256;
 
 /// With more steps than this, one flush of the whole file system is quicker than one for each file.
 const MAX_SINGLE_FLUSHES: usize = 32;
 /// The kernel's limit on a file's list of attributes, and on the value of each.
 const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
+const MAX_WAIT_FOR_WRITER: Duration = Duration::from_secs(1);
+const WRITER_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Writer<'a> {
     pub workspace: &'a Tree,
@@ -31,8 +35,7 @@ pub struct Writer<'a> {
 }
 
 pub enum WriteError {
-    /// Somebody else changed this path since the plan was made.
-    Conflict(OsString),
+    Conflict(OsString, Touch),
     Io(io::Error),
 }
 
@@ -85,14 +88,14 @@ impl Writer<'_> {
 
         for planned in plan.iter().rev().filter(|planned| planned.step.removes()) {
             self.check_untouched(planned)?;
-            let (folder, name) = self.workspace.parent(&planned.step.path)?;
-            let flags = if planned.step.before.is_folder() {
-                AtFlags::REMOVEDIR
+            let step = &planned.step;
+            if step.before.is_folder() {
+                let (folder, name) = self.workspace.parent(&step.path)?;
+                fs::unlinkat(folder, name, AtFlags::REMOVEDIR)
+                    .map_err(|errno| refusal(step, errno.into()))?;
             } else {
-                AtFlags::empty()
-            };
-            fs::unlinkat(folder, name, flags)
-                .map_err(|errno| refusal(&planned.step, errno.into()))?;
+                self.displace(planned, None)?;
+            }
         }
         for (planned, folder) in plan.iter().zip(&staged_in) {
             let step = &planned.step;
@@ -100,12 +103,20 @@ impl Writer<'_> {
             if !is_new {
                 self.check_untouched(planned)?;
             }
-            let placed = match (&step.after, folder) {
-                (State::Folder { mode }, _) => self.make_folder(step, *mode, is_new),
-                (_, Some(folder)) => self.put_in_place(step, folder, is_new),
-                _ => Ok(()),
-            };
-            placed.map_err(|error| refusal(step, error))?;
+            let refuse = |error| refusal(step, error);
+            match (&step.after, folder) {
+                (State::Folder { mode }, _) => {
+                    self.make_folder(step, *mode, is_new).map_err(refuse)?
+                }
+                (_, Some(folder)) if is_new => {
+                    let staged = Path::new(folder).join(self.staged_name(step));
+                    self.workspace
+                        .rename_to_new(staged.as_os_str(), &step.path)
+                        .map_err(refuse)?;
+                }
+                (_, Some(_)) => self.displace(planned, Some(&self.staged_name(step)))?,
+                (_, None) => {}
+            }
         }
 
         let parents = plan.iter().map(|planned| parent_of(&planned.step.path));
@@ -118,10 +129,10 @@ impl Writer<'_> {
         Ok(flusher.flush()?)
     }
 
-    /// Removes what an interrupted write left under temporary names.
+    /// Removes the files that an interrupted write had staged.
     pub fn remove_staged(&self, steps: &[Step]) {
         for step in steps {
-            let name = self.temporary_name(step);
+            let name = self.staged_name(step);
             for folder in folders_above(&step.path).chain(["".as_ref()]) {
                 if let Ok(folder) = self.workspace.folder(folder) {
                     let _ = fs::unlinkat(folder, &name, AtFlags::empty());
@@ -130,15 +141,8 @@ impl Writer<'_> {
         }
     }
 
-    fn temporary_name(&self, step: &Step) -> String {
-        let digest = sha256(
-            [
-                self.set.execution_id.as_bytes(),
-                step.path.as_encoded_bytes(),
-            ]
-            .concat(),
-        );
-        format!(".sandbox-{}.tmp", &digest[..32])
+    fn staged_name(&self, step: &Step) -> String {
+        self.set.temporary_name(step, "tmp")
     }
 
     /// Writes a file or a symlink in the nearest folder that exists, and returns that folder.
@@ -151,7 +155,7 @@ impl Writer<'_> {
             .find(is_folder)
             .unwrap_or("".as_ref());
         let folder = self.workspace.folder(path)?;
-        let name = self.temporary_name(step);
+        let name = self.staged_name(step);
         if let State::Link(target) = &step.after {
             fs::symlinkat(target, &folder, &name)?;
             give_to_owner(step, &folder, |user, group| {
@@ -188,19 +192,28 @@ impl Writer<'_> {
         Ok(file)
     }
 
-    /// Staging takes time, so each path is looked at once more. Replacing one of a file's hard links changes `changed`
-    /// for the others, so that is left out.
-    fn check_untouched(&self, Planned { step, found }: &Planned) -> Result<(), WriteError> {
-        let essence = |stamp: Stamp| {
-            (
-                stamp.inode,
-                (!stamp.is_folder()).then_some((stamp.mode, stamp.size, stamp.modified)),
-            )
-        };
-        if self.workspace.stamp(&step.path)?.map(essence) != found.map(essence) {
-            return Err(WriteError::Conflict(step.path.clone()));
+    /// Staging takes time, so each path is looked at once more. A program that has it open gets a moment to finish.
+    fn check_untouched(&self, planned: &Planned) -> Result<(), WriteError> {
+        let path = &planned.step.path;
+        let began = Instant::now();
+        loop {
+            match planned.touch(self.workspace, path)? {
+                None => return Ok(()),
+                Some(Touch::OpenForWriting) if began.elapsed() < MAX_WAIT_FOR_WRITER => {
+                    std::thread::sleep(WRITER_POLL_INTERVAL);
+                }
+                Some(touch) => return Err(WriteError::Conflict(path.clone(), touch)),
+            }
         }
-        Ok(())
+    }
+
+    fn displace(&self, planned: &Planned, staged: Option<&str>) -> Result<(), WriteError> {
+        let step = &planned.step;
+        match displace(self.workspace, self.set, planned, staged) {
+            Ok(None) => Ok(()),
+            Ok(Some(touch)) => Err(WriteError::Conflict(step.path.clone(), touch)),
+            Err(error) => Err(refusal(step, error)),
+        }
     }
 
     fn make_folder(&self, step: &Step, mode: u32, is_new: bool) -> io::Result<()> {
@@ -222,30 +235,12 @@ impl Writer<'_> {
         }
         Ok(())
     }
-
-    fn put_in_place(&self, step: &Step, staged_in: &OsStr, is_new: bool) -> io::Result<()> {
-        let from = self.workspace.folder(staged_in)?;
-        let temporary = self.temporary_name(step);
-        let (to, name) = self.workspace.parent(&step.path)?;
-        let flags = if is_new {
-            RenameFlags::NOREPLACE
-        } else {
-            RenameFlags::empty()
-        };
-        match fs::renameat_with(&from, &temporary, &to, name, flags) {
-            // NFS has no such flag.
-            Err(Errno::INVAL) if self.workspace.stamp(&step.path)?.is_none() => {
-                Ok(fs::renameat(from, temporary, to, name)?)
-            }
-            renamed => Ok(renamed?),
-        }
-    }
 }
 
 fn refusal(step: &Step, error: io::Error) -> WriteError {
     match Errno::from_io_error(&error) {
         Some(Errno::EXIST | Errno::NOTEMPTY | Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {
-            WriteError::Conflict(step.path.clone())
+            WriteError::Conflict(step.path.clone(), Touch::Changed)
         }
         _ => WriteError::Io(at(&step.path)(error)),
     }

@@ -5,6 +5,8 @@ mod kills;
 mod manifests;
 mod parallel;
 mod protected;
+mod races;
+mod tracer;
 
 use std::fs;
 

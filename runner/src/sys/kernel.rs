@@ -102,3 +102,19 @@ pub fn keep_capabilities() -> io::Result<()> {
     // SAFETY: the call sets a flag of this process, and takes no memory.
     check(unsafe { libc::prctl(libc::PR_SET_SECUREBITS, bits) }).map(drop)
 }
+
+/// Takes a read lease on `file` and gives it up. Fails with `EAGAIN` if any process has the file open for writing.
+pub fn try_read_lease(file: BorrowedFd) -> io::Result<()> {
+    // The libc crate lacks it for glibc. It is the same on every architecture that we support.
+    const F_SETSIG: libc::c_int = 10;
+    // A writer that opens the file meanwhile sends us a signal. The usual one, `SIGIO`, would end this process.
+    for (command, argument) in [
+        (F_SETSIG, libc::SIGURG),
+        (libc::F_SETLEASE, libc::F_RDLCK),
+        (libc::F_SETLEASE, libc::F_UNLCK),
+    ] {
+        // SAFETY: each of these commands takes an integer, and touches none of our memory.
+        check(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })?;
+    }
+    Ok(())
+}

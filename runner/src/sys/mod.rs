@@ -11,7 +11,7 @@ mod seccomp;
 pub use allocator::release_large_buffers_when_freed;
 pub use kernel::{
     MountAttributes, bring_up_loopback, create_file, keep_capabilities, landlock_version,
-    same_memory, set_mount_attributes,
+    same_memory, set_mount_attributes, try_read_lease,
 };
 pub use process::{Argv, Stack, execve, fork, fork_sharing, ignore_children, reset_signals, vfork};
 pub use seccomp::{

@@ -1,7 +1,9 @@
 /* kill_at N PROGRAM ARG...: kills the program just before its main thread changes or flushes a file for the Nth time.
-   Exits with 99 if it did that, and else as the program did. */
+   Exits with 99 if it did that, and else as the program did. Before each of the earlier changes it runs the shell
+   command in $MEANWHILE, with that change's number in $POINT. */
 #define _GNU_SOURCE
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
@@ -28,9 +30,16 @@ static int changes_a_file(long number) {
     return 0;
 }
 
+static void run_meanwhile(int point) {
+    char number[16];
+    snprintf(number, sizeof number, "%d", point);
+    setenv("POINT", number, 1);
+    if (getenv("MEANWHILE") && system(getenv("MEANWHILE")) == -1) exit(126);
+}
+
 int main(int count, char **words) {
     (void)count;
-    int left = atoi(words[1]), status, signal = 0;
+    int last = atoi(words[1]), point = 0, status, signal = 0;
     pid_t child = fork();
     if (child == 0) {
         ptrace(PTRACE_TRACEME, 0, 0, 0);
@@ -43,7 +52,11 @@ int main(int count, char **words) {
         signal = WSTOPSIG(status) == (SIGTRAP | 0x80) ? 0 : WSTOPSIG(status);
         struct __ptrace_syscall_info call;
         if (signal == 0 && ptrace(PTRACE_GET_SYSCALL_INFO, child, sizeof call, &call) > 0 &&
-            call.op == PTRACE_SYSCALL_INFO_ENTRY && changes_a_file(call.entry.nr) && --left == 0) {
+            call.op == PTRACE_SYSCALL_INFO_ENTRY && changes_a_file(call.entry.nr)) {
+            if (++point != last) {
+                run_meanwhile(point);
+                continue;
+            }
             kill(child, SIGKILL);
             waitpid(child, &status, 0);
             return 99;

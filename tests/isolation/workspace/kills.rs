@@ -1,33 +1,8 @@
-//! The command is killed between two of its system calls, by a tracer of the test's own.
+//! The command is killed between two of its system calls.
 
-use std::process::Command;
-
-use super::{EDITS, FILES, call, id, in_project, project, tree};
-use crate::support::{BINARY, Fixture, assert_holds, has, host, needs};
-
-/// `None` in a virtual machine, which has no compiler.
-fn traced_project() -> Option<Fixture> {
-    if has("vm") {
-        return None;
-    }
-    let skill = project(FILES);
-    skill.write("kill_at.c", include_str!("kill_at.c"));
-    host(&skill.path(""), "cc -o kill_at kill_at.c");
-    Some(skill)
-}
-
-/// Whether the command got as far as its `point`th change to a file, and was killed there.
-fn kill_at(skill: &Fixture, point: u64, words: &[&str]) -> bool {
-    let mut command = Command::new(skill.path("kill_at"));
-    command.arg(point.to_string()).arg(BINARY).args(words);
-    let output = command
-        .env("SANDBOX_HOME", skill.path("home"))
-        .current_dir(skill.path(""))
-        .output()
-        .unwrap();
-    assert!(matches!(output.status.code(), Some(0 | 99)), "{output:?}");
-    !output.status.success()
-}
+use super::tracer::{kill_at, traced_project};
+use super::{EDITS, call, id, in_project, tree};
+use crate::support::{assert_holds, needs};
 
 /// The next of a seeded series of numbers from 1 to `most`.
 fn next(seed: &mut u64, most: u64) -> u64 {
