@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::files::{self, EDITABLE, INDEX_OPTIONS, OWN_INDEX};
 use super::list::{List, Requirement};
+use super::warnings;
 use crate::manifest::folder::Folder;
 use crate::packages::requirement::normalize;
 
@@ -13,16 +14,7 @@ const SOURCE: &str = "SKILL.md";
 const LAUNCHERS: [&str; 8] = ["$", "#", "sudo", "python", "-m", "uv", "pip", "npm"];
 /// Words of a sentence that goes on after the command.
 const CONJUNCTIONS: [&str; 3] = ["or", "and", "then"];
-/// What a clause says of a command that must not be run.
-const WARNINGS: [&str; 7] = [
-    "do not",
-    "don't",
-    "don’t",
-    "never",
-    "avoid",
-    "instead of",
-    "rather than",
-];
+const FILE_OPTIONS: [&str; 2] = ["-r", "--requirement"];
 /// The options that take no value and change nothing for us. A command with any other is not plain.
 const SWITCHES: [&str; 18] = [
     "-U",
@@ -87,17 +79,18 @@ impl Instructions {
         // The fence and the language of the block that the line is in.
         let mut block: Option<(&str, &str)> = None;
         let (mut in_heading, mut in_lead) = (false, false);
+        let mut is_block_warned_of = false;
         let markdown = markdown.replace("\r\n", "\n").replace("\\\n", " ");
         for line in markdown.lines() {
             let content = line.trim();
             let is_optional = in_heading || says_optional(content);
-            let mut add = |text: &str, is_optional, lead: &str| {
+            let mut add = |text: &str, is_optional, is_warned_of| {
                 if text.contains("install ") || text.contains("uv add ") || text.contains("npm i ")
                 {
                     instructions.commands.push(Command {
                         text: text.into(),
                         is_optional,
-                        is_warned_of: warns(lead),
+                        is_warned_of,
                     });
                 }
             };
@@ -107,9 +100,10 @@ impl Instructions {
                 Some((open, _)) if content.starts_with(open) && language.is_empty() => {
                     block = None;
                     in_lead = false;
+                    is_block_warned_of = false;
                 }
                 Some((_, language)) => {
-                    add(content, is_optional || in_lead, "");
+                    add(content, is_optional || in_lead, is_block_warned_of);
                     if content.starts_with('#') {
                         in_lead = says_optional(content);
                     }
@@ -126,9 +120,13 @@ impl Instructions {
                 None if content.is_empty() => {}
                 None => {
                     let mut pieces = content.split('`');
+                    let mut is_warned_of = false;
                     while let Some((lead, span)) = pieces.next().zip(pieces.next()) {
-                        add(span, is_optional, lead);
+                        is_warned_of = warnings::is_against_span(lead)
+                            || (is_warned_of && warnings::continues(lead));
+                        add(span, is_optional, is_warned_of);
                     }
+                    is_block_warned_of = warnings::is_against_block(content);
                     in_lead = says_optional(content);
                     if content.starts_with('#') {
                         in_heading = in_lead;
@@ -162,19 +160,6 @@ impl Instructions {
             }
         }
     }
-}
-
-/// Whether the last clause of `lead` warns against what follows it.
-fn warns(lead: &str) -> bool {
-    let clause = lead
-        .trim_end_matches([':', ' '])
-        .rsplit(['.', ',', ';', ':'])
-        .next()
-        .unwrap_or_default();
-    let clause = clause.to_lowercase().replace(['*', '_'], "");
-    WARNINGS
-        .iter()
-        .any(|warning| format!(" {clause}").contains(&format!(" {warning}")))
 }
 
 /// Splits a line at each `;`, `&` and `|` outside quotes.
@@ -225,16 +210,31 @@ fn add_install(
     arguments: &[String],
     is_optional: bool,
 ) {
+    if names_own_index(arguments) {
+        // The operator's index may have somebody else's package under these names.
+        let in_files = values_of(arguments, &FILE_OPTIONS)
+            .flat_map(|file| files::read_requirements(list, folder, Path::new(file)));
+        let in_files: Vec<_> = in_files.collect();
+        for word in arguments.iter().chain(&in_files) {
+            list.mark_foreign(&format!("{prefix}{word}"));
+        }
+        return list.refuse(SOURCE, &arguments.join(" "), OWN_INDEX);
+    }
+    arguments
+        .iter()
+        .for_each(|word| list.mark_egg_foreign(word));
     let mut packages = Vec::new();
     let mut words = arguments.iter();
     while let Some(word) = words.next() {
         let option = word.split('=').next().unwrap_or_default();
         let reason = match option {
             _ if SWITCHES.contains(&option) => continue,
-            "-r" | "--requirement" => {
-                let joined = word.split_once('=').map(|(_, file)| file);
-                let file = joined.or_else(|| words.next().map(String::as_str));
-                if let Some(file) = file
+            // Such an index is the public one, which the operator's stands in for.
+            _ if FILE_OPTIONS.contains(&option) || INDEX_OPTIONS.contains(&option) => {
+                let joined = word.split_once('=').map(|(_, value)| value);
+                let value = joined.or_else(|| words.next().map(String::as_str));
+                if let Some(file) = value
+                    && FILE_OPTIONS.contains(&option)
                     && !is_optional
                 {
                     files::read_requirements(list, folder, Path::new(file));
@@ -242,8 +242,6 @@ fn add_install(
                 continue;
             }
             "-e" | "--editable" => EDITABLE,
-            // The operator's index may have somebody else's package under these names.
-            _ if INDEX_OPTIONS.contains(&option) || option == "--registry" => OWN_INDEX,
             _ if option.starts_with('-') => "a skill cannot give the installer options",
             "install" => "it is not one command",
             _ if is_placeholder(word) => return,
@@ -252,11 +250,6 @@ fn add_install(
                 continue;
             }
         };
-        if reason == OWN_INDEX {
-            arguments
-                .iter()
-                .for_each(|word| list.mark_foreign(&format!("{prefix}{word}")));
-        }
         return list.refuse(SOURCE, &arguments.join(" "), reason);
     }
     for written in packages {
@@ -269,6 +262,20 @@ fn add_install(
             _ => list.add(SOURCE, &written),
         }
     }
+}
+
+fn names_own_index(arguments: &[String]) -> bool {
+    values_of(arguments, &INDEX_OPTIONS).any(|index| !files::is_public_index(index))
+        || values_of(arguments, &["--registry"]).next().is_some()
+}
+
+/// The value of each of these options, which follows an `=` or is the next word.
+fn values_of<'a>(arguments: &'a [String], options: &'a [&str]) -> impl Iterator<Item = &'a str> {
+    arguments.iter().enumerate().filter_map(|(position, word)| {
+        let next = arguments.get(position + 1).map_or("", String::as_str);
+        let (option, value) = word.split_once('=').unwrap_or((word, next));
+        options.contains(&option).then_some(value)
+    })
 }
 
 fn is_placeholder(word: &str) -> bool {

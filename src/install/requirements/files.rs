@@ -77,8 +77,8 @@ fn note_unread(list: &mut List, path: &Path, reason: &str) {
     ));
 }
 
-/// Reads a requirements file, and those that it includes.
-pub fn read_requirements(list: &mut List, folder: &Folder, first: &Path) {
+/// Reads a requirements file, and those that it includes. Returns their requirements as they are written.
+pub fn read_requirements(list: &mut List, folder: &Folder, first: &Path) -> Vec<String> {
     let mut files: Vec<PathBuf> = vec![first.into()];
     let mut done = 0;
     let mut requirements = Vec::new();
@@ -112,7 +112,10 @@ pub fn read_requirements(list: &mut List, folder: &Folder, first: &Path) {
                         files.push(included);
                     }
                 }
-                "-e" | "--editable" => list.refuse(&source, line, EDITABLE),
+                "-e" | "--editable" => {
+                    list.mark_egg_foreign(line);
+                    list.refuse(&source, line, EDITABLE);
+                }
                 _ if INDEX_OPTIONS.contains(&option) => {
                     has_own_index |= !is_public_index(value);
                     list.refuse(&source, line, OWN_INDEX);
@@ -133,9 +136,10 @@ pub fn read_requirements(list: &mut List, folder: &Folder, first: &Path) {
             .iter()
             .for_each(|written| list.mark_foreign(written));
     }
+    requirements
 }
 
-fn is_public_index(url: &str) -> bool {
+pub fn is_public_index(url: &str) -> bool {
     url.trim().trim_end_matches('/') == PUBLIC_INDEX
 }
 

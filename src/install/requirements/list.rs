@@ -63,6 +63,7 @@ impl List {
                 if written.contains('@') {
                     self.mark_foreign(written);
                 }
+                self.mark_egg_foreign(written);
                 return self.refuse(source, written, reason);
             }
         };
@@ -90,6 +91,13 @@ impl List {
         let name = Requirement::parse(&name).map(|each| each.name());
         self.foreign
             .extend(name.ok().filter(|name| !is_well_known(name)));
+    }
+
+    /// The same for the project that a URL in `written` names with `#egg=`.
+    pub fn mark_egg_foreign(&mut self, written: &str) {
+        if let Some((_, rest)) = written.split_once("egg=") {
+            self.mark_foreign(rest.split(['&', ' ']).next().unwrap_or_default());
+        }
     }
 
     /// `name` is as [`Requirement::name`] gives it.

@@ -33,3 +33,4 @@ pub fn check_extra(written: &str) -> Result<String, String> {
 
 #[cfg(test)]
 mod tests;
+mod warnings;

@@ -133,6 +133,31 @@ fn a_name_from_another_source_is_never_taken_from_the_index() {
             "own @ git+https://example.com/own\nnumpy",
         ),
         (
+            "`pip install own`",
+            "requirements.txt",
+            "git+https://example.com/a.git#egg=own\nnumpy",
+        ),
+        (
+            "`pip install own`",
+            "requirements.txt",
+            "-e git+https://example.com/a.git#egg=own&subdirectory=a\nnumpy",
+        ),
+        (
+            "`pip install -e git+https://example.com/a.git#egg=own`",
+            "requirements.txt",
+            "own\nnumpy",
+        ),
+        (
+            "`pip install --index-url=https://example.com -r requirements.txt`",
+            "requirements.txt",
+            "own\nnumpy",
+        ),
+        (
+            "`pip install -r requirements.txt --pre -i https://example.com`",
+            "requirements.txt",
+            "own\nnumpy",
+        ),
+        (
             "`pip install -i https://example.com own`",
             "requirements.txt",
             "own>=1\nnumpy",
@@ -152,6 +177,8 @@ fn a_name_from_another_source_is_never_taken_from_the_index() {
         written(&find_in("", &[("requirements.txt", public)])),
         ["own"]
     );
+    let public = "`pip install -i https://pypi.org/simple own`";
+    assert_eq!(written(&find_in(public, &[])), ["own"]);
 
     let mut list = List::default();
     list.add("--with", "own");
@@ -161,7 +188,7 @@ fn a_name_from_another_source_is_never_taken_from_the_index() {
 
 #[test]
 fn only_the_names_in_a_command_are_packages() {
-    let cases: [(&str, &[&str]); 11] = [
+    let cases: [(&str, &[&str]); 17] = [
         ("`pip install one; python report`", &["one"]),
         ("`pip install one 2>&1|tail`", &["one"]),
         (
@@ -183,6 +210,18 @@ fn only_the_names_in_a_command_are_packages() {
             "Whenever it is missing: `python3.11 -m pip install one`",
             &["one"],
         ),
+        ("If you don't have it: `pip install one`", &["one"]),
+        ("Don't forget to run `pip install one`.", &["one"]),
+        (
+            "Never run `pip install two` or `pip install three`. Run `pip install one`",
+            &["one"],
+        ),
+        (
+            "Do not run this:\n\n```\npip install two\n```\n```\npip install one\n```",
+            &["one"],
+        ),
+        ("Use uv rather than pip:\n```\nuv add one\n```", &["one"]),
+        ("If you do not:\n```\npip install one\n```", &["one"]),
         ("`.venv/bin/pip3 install one`", &["one"]),
         ("`pip install --requirement=more.txt one`", &["more", "one"]),
     ];
