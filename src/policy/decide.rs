@@ -1,14 +1,18 @@
 //! Decides what a skill gets, from what its manifest asks for and what the operator gives.
 
+use std::path::Path;
+
 use sandbox_runner::{Access, Action, MAX_DEVICES};
 
 use super::file::Policy;
 use super::granted::Granted;
 use super::grants::Grants;
+use super::protected::Protected;
 use super::settings::SkillSettings;
 use super::share::CREDENTIALS;
 use crate::base::id::SkillId;
 use crate::base::limits::Limits;
+use crate::base::links;
 use crate::base::units::Rate;
 use crate::manifest::grant::{Grant, flag};
 use crate::manifest::needs::Needs;
@@ -46,15 +50,24 @@ impl Grants {
         let needed = needs.all();
         refuse_own_variables(&needed)?;
         let mut missing = missing_limits(asked, &policy, &set_limits);
+        let mut is_protected = false;
         for need in &needed {
             if !granted.request(need, &offers) {
+                is_protected |= opens_protected_path(need, &granted.protected);
                 missing.push(match &self.share {
                     Some(share) => share.flag(need),
                     None => need.kind().flag(&need.value()),
                 });
             }
         }
-        refuse_missing(missing, self.added.as_ref())?;
+        if !missing.is_empty() {
+            let failure = refusal(missing, self.added.as_ref());
+            return Err(if is_protected {
+                failure.detail("protected", true)
+            } else {
+                failure
+            });
+        }
 
         // Otherwise a skill could write the policy of its next call.
         let files = policy_files
@@ -142,10 +155,18 @@ fn missing_limits(asked: &Limits, policy: &Policy, set: &Limits) -> Vec<String> 
         .collect()
 }
 
-fn refuse_missing(flags: Vec<String>, added: Option<&SkillId>) -> Result<(), Failure> {
-    if flags.is_empty() {
-        return Ok(());
-    }
+fn opens_protected_path(need: &Grant, protected: &Protected) -> bool {
+    let (Grant::Read(named) | Grant::Write(named)) = need else {
+        return false;
+    };
+    let root = Path::new("/");
+    [named, &links::follow(named).end].into_iter().any(|path| {
+        protected.hides(root, path)
+            || (matches!(need, Grant::Write(_)) && protected.freezes(root, path))
+    })
+}
+
+fn refusal(flags: Vec<String>, added: Option<&SkillId>) -> Failure {
     let all = flags.join(" ");
     let failure = Code::GRANT_REQUIRED.because(format!(
         "the skill asks for more than it was granted: {all}"
@@ -154,9 +175,9 @@ fn refuse_missing(flags: Vec<String>, added: Option<&SkillId>) -> Result<(), Fai
         Some(id) => format!("run: sandbox grant {id} {all}"),
         None => format!("add: {all}"),
     };
-    Err(failure
+    failure
         .suggest(format!("If you trust it with that, {remedy}"))
-        .detail("flags", flags))
+        .detail("flags", flags)
 }
 
 fn check_enforceable(granted: &Granted) -> Result<(), String> {

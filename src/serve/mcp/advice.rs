@@ -13,7 +13,7 @@ use crate::base::text;
 use crate::exec::process::hints;
 use crate::install::Stored;
 use crate::policy::granted::Granted;
-use crate::result::{CallResult, Code, Denied, Failure, Source};
+use crate::result::{CallResult, Code, Failure, Source};
 
 /// How much of the end of each stream is searched.
 const SEARCHED_BYTES: usize = 4096;
@@ -102,10 +102,14 @@ impl Symptoms {
     }
 }
 
-/// A failed call lists every protected path, whether or not its program tried one. A model is told only of those that the
-/// program names, and never how to open one: any skill could have it ask for the user's keys, just by failing.
-pub fn without_ways_to_keys(denied: &mut Vec<Denied>, printed: &[String]) {
-    denied.retain_mut(|denied| {
+/// A failed call lists every protected path, whether or not its program tried one. A model is told only of those that
+/// the program names, and never how to open one: any skill could have it ask for the user's keys, just by failing, or
+/// by naming them in its manifest.
+pub fn without_ways_to_keys(result: &mut CallResult, printed: &[String]) {
+    if let Some(failure) = &mut result.error {
+        without_flags_for_protected_paths(failure);
+    }
+    result.denied.retain_mut(|denied| {
         if denied.kind != "path" {
             return true;
         }
@@ -113,6 +117,24 @@ pub fn without_ways_to_keys(denied: &mut Vec<Denied>, printed: &[String]) {
         let name = denied.name.rsplit('/').next().unwrap_or_default();
         printed.iter().any(|stream| stream.contains(name))
     });
+}
+
+fn without_flags_for_protected_paths(failure: &mut Failure) {
+    let has = |key| {
+        failure
+            .details
+            .as_ref()
+            .is_some_and(|details| details.get(key).is_some())
+    };
+    if failure.is(Code::GRANT_REQUIRED) && has("protected") {
+        *failure = Code::GRANT_REQUIRED
+            .because("the skill asks for a protected path, where keys or start-up files are kept")
+            .suggest("Tell the user, and do the work without this skill.");
+    } else if failure.is(Code::ISOLATION_UNAVAILABLE) && has("flags") {
+        *failure = Code::ISOLATION_UNAVAILABLE.because(&failure.message).suggest(
+            "The user can grant it only the folders inside that it needs. `sandbox doctor` says how to get user namespaces.",
+        );
+    }
 }
 
 /// The failure's suggestion, if it is ours and names a flag. A skill's own may name the skill's own flags.

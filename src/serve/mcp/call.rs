@@ -201,7 +201,7 @@ impl Call<'_> {
             .map_or("", |payload| payload.as_text());
         let payload = text::tail(payload, STDERR_BYTES).replace("\\n", "\n");
         let printed = [payload, end(&streams.stdout), end(&streams.stderr)];
-        advice::without_ways_to_keys(&mut result.denied, &printed);
+        advice::without_ways_to_keys(result, &printed);
         let mut symptoms = Symptoms::in_output(printed.iter().map(String::as_str));
         if is_command && result.error.is_none() {
             // The command may only have printed a log or a manual.

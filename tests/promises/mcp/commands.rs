@@ -229,3 +229,31 @@ fn a_model_is_never_advised_to_hand_over_a_key_that_the_output_or_a_failure_sugg
     );
     assert!(!report.to_string().contains("--allow"), "{report}");
 }
+
+#[test]
+fn a_model_is_not_told_how_to_grant_a_protected_path_that_a_manifest_asks_for() {
+    let place = Fixture::empty();
+    let key = place.write("user/.ssh/id", "");
+    let notes = place.write("user/notes", "");
+    for (id, path) in [("keys", &key), ("notes", &notes)] {
+        let manifest = format!("id = '{id}'\ncommand = ['cat']\nneeds.read = [{path:?}]");
+        place.write(&format!("source/{id}/skill.toml"), manifest);
+    }
+    place.says(&["add", "./source"], 0);
+    let (mut session, _) = start(&place, &[]);
+    let mut call = |id| {
+        session
+            .call("call_skill", json!({"skill_id": id, "input": {}}))
+            .to_string()
+    };
+    assert_holds(
+        call("notes"),
+        &["GRANT_REQUIRED", "sandbox grant notes --allow-read"],
+    );
+    let answer = call("keys");
+    assert_holds(&answer, &["GRANT_REQUIRED", "a protected path"]);
+    assert!(
+        !answer.contains("--allow") && !answer.contains(".ssh"),
+        "{answer}"
+    );
+}
