@@ -1,6 +1,6 @@
 //! Turns what a program left in its copy into steps. Its processes are all gone by now.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -77,9 +77,8 @@ impl Capture<'_> {
         let mut refused = HashSet::new();
         // Folders that hold something which stays.
         let mut needed = HashSet::new();
-        // The files that are left out, by what a rename keeps of them.
-        let mut left_out = HashSet::new();
-        let identity = |stamp: &Stamp| (stamp.inode, stamp.modified);
+        // The paths that are left out, by their inodes.
+        let mut left_out = HashMap::new();
         for (path, now) in differences {
             let path = path.as_os_str();
             let now = now.as_ref();
@@ -87,7 +86,7 @@ impl Capture<'_> {
             if git_index::is_lock(path) && now.is_some_and(Stamp::is_file) {
                 continue;
             } else if folders_above(path).any(|folder| refused.contains(folder)) {
-                left_out.extend(now.map(identity));
+                left_out.extend(now.map(|now| (now.inode, path)));
                 continue;
             }
             match self.judge(path, before, now).map_err(at(path))? {
@@ -102,7 +101,7 @@ impl Capture<'_> {
                     ));
                 }
                 Verdict::LeftOut(reason) => {
-                    left_out.extend(now.map(identity));
+                    left_out.extend(now.map(|now| (now.inode, path)));
                     let stays_a_folder = before.is_some_and(|before| before.copy.is_folder())
                         && now.is_some_and(Stamp::is_folder);
                     if !stays_a_folder {
@@ -121,11 +120,11 @@ impl Capture<'_> {
         // Half of a move would only delete the file.
         let was_moved = |(path, now): &mut (&OsStr, Option<&Stamp>)| {
             now.is_none()
-                && self
-                    .index
-                    .0
-                    .get(*path)
-                    .is_some_and(|before| left_out.contains(&identity(&before.copy)))
+                && self.index.0.get(*path).is_some_and(|before| {
+                    left_out
+                        .get(&before.copy.inode)
+                        .is_some_and(|to| self.has_existed_since(to, &before.copy))
+                })
         };
         for (path, _) in Vec::from_iter(sorted.changes.extract_if(.., was_moved)) {
             needed.extend(folders_above(path));
@@ -145,6 +144,13 @@ impl Capture<'_> {
             !stays
         });
         Ok(sorted)
+    }
+
+    /// Whether the copy's entry is as old as `stamp`. A new file may get the inode of one that was deleted.
+    fn has_existed_since(&self, path: &OsStr, stamp: &Stamp) -> bool {
+        self.copy
+            .born(path)
+            .is_none_or(|born| born <= stamp.changed)
     }
 
     /// The path for a warning. It is masked before it is cut, which could split a secret.

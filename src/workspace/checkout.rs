@@ -112,11 +112,13 @@ impl Slot {
         let mut entries = list(&kept, &locked.tree, &rules)?;
         // The search that gave the rules does not go to every depth.
         let mut hides_more = false;
-        for entry in entries
-            .iter()
-            .filter(|entry| entry.stamp.kind().is_symlink())
-        {
-            hides_more |= rules.add_symlink(&entry.path);
+        for entry in &entries {
+            if entry.stamp.kind().is_symlink() {
+                hides_more |= rules.add_symlink(&entry.path);
+            }
+            if entry.path.as_encoded_bytes().ends_with(b"config") {
+                rules.add_git_settings(&entry.path);
+            }
         }
         if hides_more {
             entries = list(&kept, &locked.tree, &rules)?;

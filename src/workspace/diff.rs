@@ -42,8 +42,8 @@ pub fn write(set: &ChangeSet, out: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-/// Names the files that changed in a repository's folder, without those that every commit changes and those that are only
-/// samples.
+/// Names the files that changed in a repository's folder, without those that every commit changes and those that are
+/// only samples.
 fn write_git_files(steps: &[Step], folder: &Path, out: &mut impl Write) -> io::Result<()> {
     const ROUTINE: [&str; 4] = ["COMMIT_EDITMSG", "index", "logs", "objects"];
     for step in steps

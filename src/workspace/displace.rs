@@ -1,7 +1,8 @@
 //! Replaces or removes a file that somebody else may be writing at that moment.
 //!
-//! A check before a rename cannot see a write that comes between the two. So the old file is first moved aside, where no
-//! program finds it, and is deleted only if it is still untouched there. Otherwise rolling back puts it in its place again.
+//! A check before a rename cannot see a write that comes between the two. So the old file is first moved aside, where
+//! no program finds it, and is deleted only if it is still untouched there. Otherwise rolling back puts it in its place
+//! again.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -16,8 +17,18 @@ use super::plan::{Planned, Touch, is_in_state};
 use super::step::Step;
 use super::tree::Tree;
 
-/// Moves the step's file aside. The file `staged`, in the same folder, takes its place in the same instant. Returns what
-/// somebody else did to the old file, which then stays aside.
+/// What became of the file that a step had left aside.
+pub enum Aside {
+    /// There was none, or none that the change set lacks.
+    Nothing,
+    /// Somebody had touched it, and it is in its place again.
+    Returned,
+    /// The file in its place holds somebody's work too, so it got this path.
+    Renamed(OsString),
+}
+
+/// Moves the step's file aside. The file `staged`, in the same folder, takes its place in the same instant. Returns
+/// what somebody else did to the old file, which then stays aside.
 pub fn displace(
     workspace: &Tree,
     set: &ChangeSet,
@@ -46,13 +57,11 @@ pub fn displace(
     Ok(touch)
 }
 
-/// Deals with the file that a step left aside, if any. If both it and the file in its place hold somebody else's work, it
-/// is kept under a new name, which is returned.
-pub fn put_back(workspace: &Tree, set: &ChangeSet, step: &Step) -> io::Result<Option<OsString>> {
+pub fn put_back(workspace: &Tree, set: &ChangeSet, step: &Step) -> io::Result<Aside> {
     let aside = aside_name(set, step);
     let aside_path = beside(step, &aside);
     if workspace.stamp(&aside_path)?.is_none() {
-        return Ok(None);
+        return Ok(Aside::Nothing);
     }
     let (folder, name) = workspace.parent(&step.path)?;
     // The change set has a copy of such a file.
@@ -65,23 +74,23 @@ pub fn put_back(workspace: &Tree, set: &ChangeSet, step: &Step) -> io::Result<Op
         let is_folder = found.is_some_and(|found| found.is_folder());
         Ok(!is_folder && (is(&step.before) || is(&step.after)))
     };
-    if !is_spare(&aside_path)? {
-        if workspace.stamp(&step.path)?.is_none() {
-            return workspace
-                .rename_to_new(&aside_path, &step.path)
-                .map(|()| None);
-        }
-        if is_spare(&step.path)? {
-            fs::renameat_with(&folder, &aside, &folder, name, RenameFlags::EXCHANGE)?;
-        }
-    }
+    let delete = || fs::unlinkat(&folder, &aside, AtFlags::empty());
     if is_spare(&aside_path)? {
-        fs::unlinkat(&folder, &aside, AtFlags::empty())?;
-        return Ok(None);
+        delete()?;
+        return Ok(Aside::Nothing);
+    } else if workspace.stamp(&step.path)?.is_none() {
+        workspace.rename_to_new(&aside_path, &step.path)?;
+        return Ok(Aside::Returned);
+    } else if is_spare(&step.path)? {
+        fs::renameat_with(&folder, &aside, &folder, name, RenameFlags::EXCHANGE)?;
+        if is_spare(&aside_path)? {
+            delete()?;
+            return Ok(Aside::Returned);
+        }
     }
     let kept = beside(step, &format!("sandbox-conflict-{}", Uuid::new_v4()));
     workspace.rename_to_new(&aside_path, &kept)?;
-    Ok(Some(kept))
+    Ok(Aside::Renamed(kept))
 }
 
 fn aside_name(set: &ChangeSet, step: &Step) -> String {

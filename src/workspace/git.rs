@@ -5,8 +5,6 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::manifest::folder::Folder;
-
 /// The most bytes of a new `.git/config` that are read.
 pub const MAX_CONFIG: u64 = 64 << 10;
 
@@ -44,30 +42,6 @@ pub fn is_git_folder(has: impl Fn(&str) -> bool) -> bool {
 pub fn is_dot_git(path: &Path) -> bool {
     path.file_name()
         .is_some_and(|name| name.eq_ignore_ascii_case(".git"))
-}
-
-/// The folder that `core.hooksPath` names in the settings of the repository `git_folder`.
-pub fn other_hooks_folder(git_folder: &Path) -> Option<PathBuf> {
-    static SETTING: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r#"(?m)^[ \t]*(?i-u:hookspath)[ \t]*=[ \t]*"?([^"\n#;]+)"#)
-            .expect("it is a constant")
-    });
-    let config = Folder::open(git_folder)
-        .ok()?
-        .read(Path::new("config"))
-        .ok()?;
-    let config = String::from_utf8_lossy(&config);
-    // Most repositories have no such setting, and this spares each call compiling the pattern.
-    if !config.to_ascii_lowercase().contains("hookspath") {
-        return None;
-    }
-    let named = SETTING.captures_iter(&config).last()?;
-    let base = if is_dot_git(git_folder) {
-        git_folder.parent()?
-    } else {
-        git_folder
-    };
-    Some(base.join(named[1].trim()))
 }
 
 /// Whether `path` is the entry `name` of a git folder.

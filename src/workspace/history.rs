@@ -9,11 +9,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::change_set::ChangeSet;
 use super::diff;
-use super::git_index::git_folder;
 use super::handle::Workspace;
+use super::journal::Journal;
 use super::kept::{Kept, MAX_AGE, MAX_SETS};
-use super::step::{State, Step, report};
-use super::transaction::{Journal, Locked};
+use super::step::{State, Step, inverse, report};
+use super::transaction::Locked;
 use super::tree;
 use crate::result::{Changes, Code, Failure};
 
@@ -99,7 +99,9 @@ impl Recorded {
     fn applied_steps(&self) -> Result<Option<Vec<Step>>, Failure> {
         let done = Journal::read(&self.kept.done(self.execution_id()));
         let done = done.map_err(|error| self.kept.failure("read the changes to", &error))?;
-        Ok(done.filter(|done| !done.is_undo).map(|done| done.steps))
+        Ok(done
+            .filter(|(done, _)| !done.is_undo)
+            .map(|(done, _)| done.steps))
     }
 
     pub fn changes(&self) -> Result<Changes, Failure> {
@@ -127,30 +129,7 @@ impl Recorded {
         let steps = self
             .applied_steps()?
             .ok_or_else(|| self.refusal("are not applied"))?;
-        // The user's later commits may need the objects that the call stored, unless it made the whole repository.
-        let new_repositories = Vec::from_iter(
-            steps
-                .iter()
-                .filter(|step| step.before.is_absent())
-                .map(|step| Path::new(&step.path))
-                .filter(|path| git_folder(path.as_os_str()) == Some(path)),
-        );
-        let is_stored_object = |step: &&Step| {
-            git_folder(&step.path).is_some_and(|folder| {
-                let mut within = Path::new(&step.path).iter().skip(folder.iter().count());
-                step.before.is_absent()
-                    && !new_repositories.contains(&folder)
-                    && within.any(|name| name == "objects")
-            })
-        };
-        let reversed = Vec::from_iter(
-            steps
-                .iter()
-                .filter(|step| !is_stored_object(step))
-                .cloned()
-                .map(Step::reversed),
-        );
-        let taken = locked.change(&self.set, reversed, true, Some(tree::now()))?;
+        let taken = locked.change(&self.set, inverse(&steps), true, Some(tree::now()))?;
         Ok(report(&taken, true))
     }
 
@@ -167,7 +146,7 @@ fn last_applied(kept: &Kept, ids: impl Iterator<Item = String>) -> Option<String
     let mut done: Vec<(SystemTime, String)> = ids.filter_map(when).collect();
     done.sort();
     let mut ids = done.into_iter().rev().map(|(_, id)| id);
-    ids.find(|id| matches!(Journal::read(&kept.done(id)), Ok(Some(done)) if !done.is_undo))
+    ids.find(|id| matches!(Journal::read(&kept.done(id)), Ok(Some((done, _))) if !done.is_undo))
 }
 
 impl Workspace {

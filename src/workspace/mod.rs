@@ -2,7 +2,8 @@
 //!
 //! A call gets a private copy of the folder, which is kept between calls (`checkout`). The copy is brought up to date
 //! before the program starts (`refresh`). Afterwards its differences become a change set (`capture`, `change_set`),
-//! which is applied whole or not at all (`transaction`). `history` is the operator's way to the change sets.
+//! which is applied whole or not at all (`transaction`, `roll_back`). `history` is the operator's way to the change
+//! sets.
 
 mod capture;
 mod change_set;
@@ -12,13 +13,16 @@ mod differences;
 mod displace;
 pub mod git;
 mod git_index;
+pub mod git_settings;
 mod handle;
 mod history;
 mod index;
+mod journal;
 mod kept;
 mod pending;
 mod plan;
 mod refresh;
+mod roll_back;
 mod rules;
 mod secrets;
 mod step;

@@ -119,9 +119,9 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Git takes a folder of any name for a repository if it has the right entries, and then runs what its `config` says.
-    /// What one call leaves has been checked for that. This finds a repository that would come of a call's files and the
-    /// workspace's together, such as another call's.
+    /// Git takes a folder of any name for a repository if it has the right entries, and then runs what its `config`
+    /// says. What one call leaves has been checked for that. This finds a repository that would come of a call's files
+    /// and the workspace's together, such as another call's.
     pub fn refuse_assembled_repositories(&mut self, workspace: &Tree) {
         let steps = self.steps.iter().map(|planned| &planned.step);
         let is_entry = |step: &&Step| {
@@ -158,8 +158,8 @@ impl Plan {
         }
     }
 
-    /// A folder in which somebody else has put something stays. That is a conflict only if a file is to replace it, or it
-    /// is a repository, of which a part is of no use.
+    /// A folder in which somebody else has put something stays. That is a conflict only if a file is to replace it, or
+    /// it is a repository, of which a part is of no use.
     fn keep_folders_in_use(&mut self, workspace: &Tree) -> io::Result<()> {
         let mut removed = HashSet::new();
         let mut steps = Vec::new();

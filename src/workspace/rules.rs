@@ -8,8 +8,8 @@ use std::path::{Component, Path, PathBuf};
 
 use sandbox_runner::{Access, SCRATCH_PREFIX};
 
-use super::git;
 use super::tree::{Stamp, Tree};
+use super::{git, git_settings};
 use crate::base::links::{self, Followed};
 use crate::policy::path::GrantedPath;
 use crate::policy::protected::Protected;
@@ -79,6 +79,18 @@ impl Rules {
             self.frozen.push(end);
         }
         is_new && is_hidden
+    }
+
+    /// Freezes what the settings at `path` name, if those are a repository's.
+    pub(super) fn add_git_settings(&mut self, path: &OsStr) {
+        let config = self.top.join(path);
+        if git::is_config(&config)
+            && let Some(git_folder) = config.parent()
+        {
+            let named = git_settings::named_paths(git_folder, &self.protected);
+            let is_inside = |path: &PathBuf| path.starts_with(&self.top) && *path != self.top;
+            self.frozen.extend(named.into_iter().filter(is_inside));
+        }
     }
 
     fn is_protected_through_link(&self, path: &Path) -> bool {

@@ -59,7 +59,7 @@ impl State {
 }
 
 impl Step {
-    pub fn reversed(self) -> Self {
+    fn reversed(self) -> Self {
         Self {
             before: self.after,
             after: self.before,
@@ -80,6 +80,28 @@ impl Step {
             _ => Change::Modified,
         }
     }
+}
+
+/// The steps that take `steps` back. The git objects that those stored stay, as the user's later commits may need them,
+/// unless the whole repository is new.
+pub fn inverse(steps: &[Step]) -> Vec<Step> {
+    let new_repositories = Vec::from_iter(
+        steps
+            .iter()
+            .filter(|step| step.before.is_absent())
+            .map(|step| Path::new(&step.path))
+            .filter(|path| git_folder(path.as_os_str()) == Some(path)),
+    );
+    let is_stored_object = |step: &&Step| {
+        git_folder(&step.path).is_some_and(|folder| {
+            let mut within = Path::new(&step.path).iter().skip(folder.iter().count());
+            step.before.is_absent()
+                && !new_repositories.contains(&folder)
+                && within.any(|name| name == "objects")
+        })
+    };
+    let others = steps.iter().filter(|step| !is_stored_object(step));
+    others.cloned().map(Step::reversed).collect()
 }
 
 /// A path as a result or a message has it.

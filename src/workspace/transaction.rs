@@ -5,19 +5,19 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::change_set::ChangeSet;
-use super::displace::put_back;
+use super::journal::{Journal, Phase, set_phase, sync_folder_of};
 use super::kept::Kept;
 use super::plan::{Plan, Purpose, Touch};
+use super::roll_back::roll_back;
 use super::step::{Step, shown};
-use super::tree::{Tree, at};
+use super::tree::Tree;
 use super::write::{WriteError, Writer};
 use crate::result::{Code, Failure};
 
@@ -25,26 +25,6 @@ use crate::result::{Code, Failure};
 pub const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_NAMED_CONFLICTS: usize = 20;
-
-// Stored, so its fields and their order must not change.
-#[derive(Deserialize, Serialize)]
-pub struct Journal {
-    execution_id: String,
-    pub is_undo: bool,
-    /// Only those that had something to do.
-    pub steps: Vec<Step>,
-}
-
-impl Journal {
-    /// `None` if there is none, or it was not written to its end.
-    pub fn read(path: &Path) -> io::Result<Option<Self>> {
-        match fs::read(path) {
-            Ok(bytes) => Ok(postcard::from_bytes(&bytes).ok()),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
-        }
-    }
-}
 
 /// A workspace that no other supervisor reads or changes, and that has no transaction half done.
 pub struct Locked<'a> {
@@ -115,51 +95,29 @@ impl<'a> Locked<'a> {
     }
 
     fn recover(&self) -> io::Result<Option<String>> {
-        if !self.kept.journal.try_exists()? {
+        let Some((journal, notes)) = self.roll_back()? else {
             return Ok(None);
-        }
-        let Some(journal) = Journal::read(&self.kept.journal)? else {
-            return fs::remove_file(&self.kept.journal).map(|()| None);
         };
-        let id = &journal.execution_id;
-        let notes = self.roll_back(&ChangeSet::open(&self.kept.changes(), id)?, journal.steps)?;
         let command = if journal.is_undo { "undo" } else { "apply" };
         Ok(Some(format!(
-            "an interrupted change to {} was rolled back; `sandbox {command} {id}` makes it again{notes}",
-            self.kept.workspace.display()
+            "an interrupted change to {} was rolled back; `sandbox {command} {}` makes it again{notes}",
+            self.kept.workspace.display(),
+            journal.execution_id
         )))
     }
 
-    /// A path that somebody else has changed since is left as it is. Returns a sentence to add for each file of theirs that
-    /// had to be given a new name.
-    fn roll_back(&self, set: &ChangeSet, steps: Vec<Step>) -> io::Result<String> {
-        let writer = Writer {
-            workspace: &self.tree,
-            set,
-            time: None,
-        };
-        writer.remove_staged(&steps);
-        let mut notes = String::new();
-        for step in &steps {
-            if let Some(kept) = put_back(&self.tree, set, step).map_err(at(&step.path))? {
-                notes += &format!(
-                    ". Somebody wrote to {:?} both before and after it was replaced, and the other version is in {:?}",
-                    shown(&step.path),
-                    shown(kept)
-                );
-            }
+    /// Rolls back the transaction in the journal, if there is one. Returns it, with what to tell the user.
+    fn roll_back(&self) -> io::Result<Option<(Journal, String)>> {
+        let path = &self.kept.journal;
+        if !path.try_exists()? {
+            return Ok(None);
         }
-        let reversed = steps.into_iter().map(Step::reversed).collect();
-        let plan = Plan::new(&self.tree, set, reversed, Purpose::RollBack)?;
-        writer.write(&plan.steps).map_err(|error| match error {
-            WriteError::Conflict(path, _) => {
-                io::Error::other(format!("another program is writing to {path:?}{notes}"))
-            }
-            WriteError::Io(error) => error,
-        })?;
-        fs::remove_file(&self.kept.journal)?;
-        sync_folder_of(&self.kept.journal)?;
-        Ok(notes)
+        let Some((journal, phase)) = Journal::read(path)? else {
+            return fs::remove_file(path).map(|()| None);
+        };
+        let set = ChangeSet::open(&self.kept.changes(), &journal.execution_id)?;
+        let notes = roll_back(&self.tree, &set, path, phase, &journal.steps)?;
+        Ok(Some((journal, notes)))
     }
 
     /// Takes `steps`, whose files are in `set`. They get the time `time`, if there is one. Returns those that had
@@ -192,16 +150,19 @@ impl<'a> Locked<'a> {
         let writer = Writer {
             workspace: &self.tree,
             set,
+            purpose: Purpose::Change,
             time,
         };
-        let written = self
-            .begin(&journal, &done)
-            .map_err(WriteError::Io)
-            .and_then(|()| {
-                writer.write(&plan.steps)?;
-                Ok(fs::rename(&self.kept.journal, &done)?)
-            });
-        let mut failure = match written {
+        let write = || {
+            // The change set must be found after a power cut.
+            sync_folder_of(&done)?;
+            journal.write(&self.kept.journal)?;
+            let staged = writer.stage(&plan.steps)?;
+            set_phase(&self.kept.journal, Phase::Placing)?;
+            writer.place(staged)?;
+            Ok(fs::rename(&self.kept.journal, &done)?)
+        };
+        let mut failure = match write() {
             // The change is made, and a power cut before this flush would only roll it back whole.
             Ok(()) => {
                 let _ = sync_folder_of(&done);
@@ -210,28 +171,14 @@ impl<'a> Locked<'a> {
             Err(WriteError::Conflict(path, touch)) => conflict(vec![path], touch, is_undo),
             Err(WriteError::Io(error)) => cannot_change(error),
         };
-        if self.kept.journal.exists() {
-            failure.message += &self.roll_back(set, journal.steps).unwrap_or_else(|error| {
+        failure.message += &match self.roll_back() {
+            Ok(rolled_back) => rolled_back.map(|(_, notes)| notes).unwrap_or_default(),
+            Err(error) => {
                 format!(". Rolling back failed too, and the next command tries again: {error}")
-            });
-        }
+            }
+        };
         Err(failure)
     }
-
-    fn begin(&self, journal: &Journal, done: &Path) -> io::Result<()> {
-        // The change set must be found after a power cut.
-        sync_folder_of(done)?;
-        let mut file = File::create(&self.kept.journal)?;
-        file.write_all(&postcard::to_stdvec(journal).map_err(io::Error::other)?)?;
-        // `undo` goes by this time, and the file system's own is too coarse to order two transactions.
-        file.set_modified(SystemTime::now())?;
-        file.sync_all()?;
-        sync_folder_of(&self.kept.journal)
-    }
-}
-
-fn sync_folder_of(path: &Path) -> io::Result<()> {
-    File::open(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?.sync_all()
 }
 
 fn conflict(mut paths: Vec<OsString>, touch: Touch, is_undo: bool) -> Failure {
@@ -247,7 +194,9 @@ fn conflict(mut paths: Vec<OsString>, touch: Touch, is_undo: bool) -> Failure {
         Touch::OpenForWriting => format!("another program has {:?} open for writing", named[0]),
     };
     let suggestion = match (touch, is_undo) {
-        (Touch::OpenForWriting, _) => "Close the file there, or stop that program, and try again.",
+        (Touch::OpenForWriting, _) => {
+            "Stop that program, and try again. If the file takes this command's own output, put it outside the workspace."
+        }
         (Touch::Changed, true) => "Undo the later calls first, or take back your own edits.",
         (Touch::Changed, false) => {
             "Make the call again, so that it starts from the files as they are now."

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rustix::fs::{
     self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec, Timestamps,
@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 const SECOND: i64 = 1_000_000_000;
 /// The most that is waited for a file system's clock.
 const MAX_TICK: Duration = Duration::from_millis(2100);
+const MAX_WAIT_FOR_WRITERS: Duration = Duration::from_secs(1);
 
 pub struct Tree {
     pub path: PathBuf,
@@ -102,7 +103,7 @@ pub fn wait_until_settled<'a>(stamps: impl Iterator<Item = &'a Stamp>) {
         .map(Stamp::settles)
         .filter(|time| *time <= horizon)
         .max();
-    let began = std::time::Instant::now();
+    let began = Instant::now();
     while latest.is_some_and(|time| now() < time) && began.elapsed() < MAX_TICK {
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -208,9 +209,32 @@ impl Tree {
         }
     }
 
+    /// When the entry was created, as a time of [`Stamp`]. Not every file system keeps that.
+    pub fn born(&self, path: &OsStr) -> Option<i64> {
+        let handle = self
+            .open_within(path, OFlags::PATH | OFlags::NOFOLLOW)
+            .ok()?;
+        let born = handle.metadata().ok()?.created().ok()?;
+        born.duration_since(UNIX_EPOCH)
+            .ok()?
+            .as_nanos()
+            .try_into()
+            .ok()
+    }
+
     pub fn is_open_for_writing(&self, path: &OsStr) -> bool {
         self.file(path)
             .is_ok_and(sandbox_runner::is_open_for_writing)
+    }
+
+    /// Gives the programs that have any of these files open for writing a moment to finish.
+    pub fn wait_for_writers<'a>(&self, paths: impl Iterator<Item = &'a OsStr>) {
+        let began = Instant::now();
+        for path in paths {
+            while began.elapsed() < MAX_WAIT_FOR_WRITERS && self.is_open_for_writing(path) {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        }
     }
 
     /// Fails if something is at `to`.

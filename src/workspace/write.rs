@@ -9,14 +9,13 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid, XattrFlags};
 use rustix::io::Errno;
 
 use super::change_set::ChangeSet;
 use super::displace::displace;
-use super::plan::{Planned, Touch};
+use super::plan::{Planned, Purpose, Touch};
 use super::step::{Content, State, Step};
 use super::tree::{Stamp, Tree, at, folders_above, is_gone, modified_at, parent_of};
 
@@ -24,14 +23,21 @@ use super::tree::{Stamp, Tree, at, folders_above, is_gone, modified_at, parent_o
 const MAX_SINGLE_FLUSHES: usize = 32;
 /// The kernel's limit on a file's list of attributes, and on the value of each.
 const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
-const MAX_WAIT_FOR_WRITER: Duration = Duration::from_secs(1);
-const WRITER_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Writer<'a> {
     pub workspace: &'a Tree,
     pub set: &'a ChangeSet,
+    pub purpose: Purpose,
     /// The time that the files get, in place of their recorded ones.
     pub time: Option<i64>,
+}
+
+/// A plan whose new files are all on the disk.
+pub struct Staged<'a> {
+    plan: &'a [Planned],
+    /// The folder that has each step's file.
+    staged_in: Vec<Option<&'a OsStr>>,
+    flusher: Flusher,
 }
 
 pub enum WriteError {
@@ -74,18 +80,40 @@ impl Flusher {
 }
 
 impl Writer<'_> {
-    /// After an error, any of the steps may have been taken, and temporary files may be left.
-    pub fn write(&self, plan: &[Planned]) -> Result<(), WriteError> {
+    /// Changes none of the workspace's own files. After an error, staged files may be left.
+    pub fn stage<'a>(&self, plan: &'a [Planned]) -> Result<Staged<'a>, WriteError> {
         let mut flusher = Flusher {
             is_single: plan.len() <= MAX_SINGLE_FLUSHES,
             file_systems: HashMap::new(),
         };
         let mut staged_in = Vec::new();
         for Planned { step, .. } in plan {
-            staged_in.push(self.stage(step, &mut flusher).map_err(at(&step.path))?);
+            staged_in.push(
+                self.stage_step(step, &mut flusher)
+                    .map_err(at(&step.path))?,
+            );
         }
         flusher.flush()?;
+        // Staging takes time, and a conflict that is found now has nothing to roll back.
+        self.workspace
+            .wait_for_writers(plan.iter().map(|planned| &*planned.step.path));
+        for planned in plan {
+            self.check_untouched(planned)?;
+        }
+        Ok(Staged {
+            plan,
+            staged_in,
+            flusher,
+        })
+    }
 
+    /// After an error, any of the steps may have been taken, and temporary files may be left.
+    pub fn place(&self, staged: Staged) -> Result<(), WriteError> {
+        let Staged {
+            plan,
+            staged_in,
+            mut flusher,
+        } = staged;
         for planned in plan.iter().rev().filter(|planned| planned.step.removes()) {
             self.check_untouched(planned)?;
             let step = &planned.step;
@@ -131,22 +159,40 @@ impl Writer<'_> {
 
     /// Removes the files that an interrupted write had staged.
     pub fn remove_staged(&self, steps: &[Step]) {
-        for step in steps {
-            let name = self.staged_name(step);
-            for folder in folders_above(&step.path).chain(["".as_ref()]) {
-                if let Ok(folder) = self.workspace.folder(folder) {
-                    let _ = fs::unlinkat(folder, &name, AtFlags::empty());
-                }
+        for path in steps.iter().flat_map(|step| self.staged_paths(step)) {
+            if let Ok((folder, name)) = self.workspace.parent(&path) {
+                let _ = fs::unlinkat(folder, name, AtFlags::empty());
             }
         }
     }
 
+    /// Whether an interrupted write has left the step's file under its staged name.
+    pub fn is_staged(&self, step: &Step) -> bool {
+        self.staged_paths(step)
+            .any(|path| matches!(self.workspace.stamp(&path), Ok(Some(_))))
+    }
+
+    /// Each path at which the step's file may have been staged.
+    fn staged_paths(&self, step: &Step) -> impl Iterator<Item = OsString> {
+        let name = self.staged_name(step);
+        let folders = Path::new(&step.path).ancestors().skip(1);
+        folders.map(move |folder| folder.join(&name).into())
+    }
+
     fn staged_name(&self, step: &Step) -> String {
-        self.set.temporary_name(step, "tmp")
+        let extension = match self.purpose {
+            Purpose::Change => "tmp",
+            Purpose::RollBack => "back",
+        };
+        self.set.temporary_name(step, extension)
     }
 
     /// Writes a file or a symlink in the nearest folder that exists, and returns that folder.
-    fn stage<'a>(&self, step: &'a Step, flusher: &mut Flusher) -> io::Result<Option<&'a OsStr>> {
+    fn stage_step<'a>(
+        &self,
+        step: &'a Step,
+        flusher: &mut Flusher,
+    ) -> io::Result<Option<&'a OsStr>> {
         if !matches!(step.after, State::File(_) | State::Link(_)) {
             return Ok(None);
         }
@@ -192,18 +238,11 @@ impl Writer<'_> {
         Ok(file)
     }
 
-    /// Staging takes time, so each path is looked at once more. A program that has it open gets a moment to finish.
     fn check_untouched(&self, planned: &Planned) -> Result<(), WriteError> {
         let path = &planned.step.path;
-        let began = Instant::now();
-        loop {
-            match planned.touch(self.workspace, path)? {
-                None => return Ok(()),
-                Some(Touch::OpenForWriting) if began.elapsed() < MAX_WAIT_FOR_WRITER => {
-                    std::thread::sleep(WRITER_POLL_INTERVAL);
-                }
-                Some(touch) => return Err(WriteError::Conflict(path.clone(), touch)),
-            }
+        match planned.touch(self.workspace, path)? {
+            None => Ok(()),
+            Some(touch) => Err(WriteError::Conflict(path.clone(), touch)),
         }
     }
 

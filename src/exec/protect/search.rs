@@ -18,7 +18,7 @@ use crate::base::sync::lock;
 use crate::exec::files::paths::resolve;
 use crate::policy::path::GrantedPath;
 use crate::policy::protected::Protected;
-use crate::workspace::git;
+use crate::workspace::{git, git_settings};
 
 /// How many levels of folders below a granted folder are searched.
 const LEVELS: i8 = 3;
@@ -174,12 +174,9 @@ impl Search {
             }
         }
         for folder in &found.git_folders {
-            if self.protected.is_frozen_in_git_folder("hooks".as_ref())
-                && let Some(hooks) = git::other_hooks_folder(folder)
-            {
-                let Followed { end, links } = links::follow(&hooks);
-                found.frozen.extend(links.into_iter().chain([end]));
-            }
+            found
+                .frozen
+                .extend(git_settings::named_paths(folder, &self.protected));
         }
         let mut on_the_way = Vec::new();
         for paths in [&mut found.hidden, &mut found.frozen] {

@@ -1,6 +1,7 @@
 //! A workspace that is a git repository.
 
 use super::parallel::Paused;
+use super::tracer::{kill_apply_once, traced_project};
 use super::{call, in_project, listed, project};
 use crate::support::{Fixture, assert_holds, has, needs};
 
@@ -181,6 +182,59 @@ fn the_folder_that_the_settings_name_for_hooks_is_frozen() {
     );
     in_project(&skill, "git config core.hooksPath tools/hooks");
     assert_eq!(listed(&call(&skill, plant, &[]).json), "added tools");
+}
+
+#[test]
+fn what_a_repositorys_settings_include_or_run_is_frozen_at_any_depth() {
+    needs!("namespaces_or_landlock");
+    if has("vm") {
+        return;
+    }
+    for top in [".", "a/b/c/d/e"] {
+        let skill = project(&format!(
+            "git init -q {top}; cd {top}; mkdir team run; git config -f team/first core.hooksPath run
+            git config -f team/first includeIf.onbranch:other.path second"
+        ));
+        let plant = format!("cd {top}; echo >>team/first; echo >team/second; echo >run/pre-commit");
+        let changes = |flags| listed(&call(&skill, &plant, flags).json).replace("a/b/c/d/e/", "");
+        assert_eq!(
+            changes(&["--dry-run"]),
+            "added run/pre-commit, modified team/first, added team/second"
+        );
+        in_project(
+            &skill,
+            &format!("git -C {top} config include.path ../team/first"),
+        );
+        assert_eq!(changes(&[]), "");
+    }
+}
+
+#[test]
+fn rolling_back_keeps_the_objects_that_the_users_later_commit_needs() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = traced_project() else {
+        return;
+    };
+    in_project(
+        &skill,
+        &format!("git init -q; git add .; {GIT} commit -qm first"),
+    );
+    call(
+        &skill,
+        &format!("echo skill >edit; {GIT} commit -qam skill"),
+        &["--dry-run"],
+    )
+    .payload();
+    kill_apply_once(&skill, "git -C p log --format=%s | grep -q skill");
+    in_project(
+        &skill,
+        &format!("echo >new; git add new; {GIT} commit -qm user"),
+    );
+    assert_holds(skill.says(&["list"], 0), &["was rolled back"]);
+    assert_eq!(
+        in_project(&skill, "git fsck; git log --format=%s"),
+        "user\nskill\nfirst\n"
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 /* kill_at N PROGRAM ARG...: kills the program just before its main thread changes or flushes a file for the Nth time.
    Exits with 99 if it did that, and else as the program did. Before each of the earlier changes it runs the shell
-   command in $MEANWHILE, with that change's number in $POINT. */
+   command in $MEANWHILE, with that change's number in $POINT and the program's process id in $TRACED. */
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdio.h>
@@ -30,10 +30,14 @@ static int changes_a_file(long number) {
     return 0;
 }
 
-static void run_meanwhile(int point) {
+static void set_number(const char *name, int value) {
     char number[16];
-    snprintf(number, sizeof number, "%d", point);
-    setenv("POINT", number, 1);
+    snprintf(number, sizeof number, "%d", value);
+    setenv(name, number, 1);
+}
+
+static void run_meanwhile(int point) {
+    set_number("POINT", point);
     if (getenv("MEANWHILE") && system(getenv("MEANWHILE")) == -1) exit(126);
 }
 
@@ -46,6 +50,7 @@ int main(int count, char **words) {
         execv(words[2], words + 2);
         _exit(127);
     }
+    set_number("TRACED", child);
     waitpid(child, &status, 0);
     ptrace(PTRACE_SETOPTIONS, child, 0, PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL);
     while (ptrace(PTRACE_SYSCALL, child, 0, signal) == 0 && waitpid(child, &status, 0) == child && WIFSTOPPED(status)) {

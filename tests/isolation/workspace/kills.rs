@@ -1,6 +1,8 @@
 //! The command is killed between two of its system calls.
 
-use super::tracer::{kill_at, traced_project};
+use std::fs::File;
+
+use super::tracer::{kill_apply_once, kill_at, traced_project};
 use super::{EDITS, call, id, in_project, tree};
 use crate::support::{assert_holds, needs};
 
@@ -83,16 +85,60 @@ fn rolling_back_keeps_what_the_user_wrote_after_the_kill() {
         return;
     };
     call(&skill, "echo skill | tee edit gone mode", &["--dry-run"]).payload();
-    let mut point = 1;
-    while in_project(&skill, "cat gone") != "skill\n" {
-        skill.says(&["diff"], 0);
-        assert!(kill_at(&skill, point, &["apply"]));
-        point += 1;
-    }
+    kill_apply_once(&skill, "grep -q skill p/gone");
     in_project(&skill, "echo user >edit");
-    assert_holds(skill.says(&["list"], 0), &["was rolled back"]);
+    assert_holds(
+        skill.says(&["list"], 0),
+        &["was rolled back", r#"["edit"]"#],
+    );
     assert_eq!(
         in_project(&skill, "cat edit gone mode"),
         "user\ngone\nmode\n"
+    );
+}
+
+#[test]
+fn rolling_back_leaves_an_edit_that_equals_a_step_which_was_never_taken() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = traced_project() else {
+        return;
+    };
+    call(&skill, "echo same | tee edit mode new", &["--dry-run"]).payload();
+    for moment in ["ls -A p | grep -q tmp", "grep -q same p/edit"] {
+        kill_apply_once(&skill, moment);
+        in_project(&skill, "echo same | tee mode new");
+        assert_holds(skill.says(&["list"], 0), &["was rolled back"]);
+        assert_eq!(
+            in_project(&skill, "cat edit mode new"),
+            "edit\nsame\nsame\n"
+        );
+        in_project(&skill, "echo mode >mode; rm new");
+    }
+}
+
+#[test]
+fn a_file_that_is_open_for_writing_holds_up_no_rollback() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = traced_project() else {
+        return;
+    };
+    call(&skill, "echo skill | tee edit gone mode", &["--dry-run"]).payload();
+    kill_apply_once(&skill, "grep -q skill p/gone");
+    let _writer = File::options()
+        .append(true)
+        .open(skill.path("p/edit"))
+        .unwrap();
+    assert_holds(
+        skill.says(&["list"], 0),
+        &["was rolled back", r#"["edit"]"#],
+    );
+    assert_eq!(
+        call(
+            &skill,
+            "cat edit gone mode; ls -A | grep sandbox || true",
+            &[]
+        )
+        .text(),
+        "skill\ngone\nmode\n"
     );
 }

@@ -212,7 +212,8 @@ fn a_file_that_is_moved_to_a_protected_path_stays_where_it_was() {
         project("mkdir app; echo >app/settings.json; ln -s /usr/bin/env app/tool; echo >gone");
     let reply = call(
         &skill,
-        "mkdir .vscode; mv app/settings.json .vscode; mv app moved; rm gone",
+        // The new file is likely to get the inode of the one that is deleted.
+        "mkdir .vscode; mv app/settings.json .vscode; echo >>.vscode/settings.json; mv app moved; rm gone; echo >.vscode/new",
         &[],
     );
     assert_eq!(listed(&reply.json), "deleted gone, added moved");

@@ -102,7 +102,9 @@ fn a_file_that_is_opened_just_before_it_is_replaced_still_gets_the_write() {
 fn a_file_that_another_program_has_open_for_writing_is_not_replaced() {
     needs!("namespaces_or_landlock");
     let skill = project(FILES);
-    let before = tree(&skill);
+    let before = [tree(&skill), in_project(&skill, "ls -i")];
+    // So that a file which is written anew cannot get its old inode.
+    in_project(&skill, "ln gone ../link");
     let _reader = File::open(skill.path("p/gone")).unwrap();
     let mut writer = File::options()
         .append(true)
@@ -112,7 +114,7 @@ fn a_file_that_another_program_has_open_for_writing_is_not_replaced() {
         "WORKSPACE_CONFLICT",
         "another program has \"edit\" open for writing",
     );
-    assert_eq!(tree(&skill), before);
+    assert_eq!([tree(&skill), in_project(&skill, "ls -i")], before);
 
     writeln!(writer, "user").unwrap();
     drop(writer);

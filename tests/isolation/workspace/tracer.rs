@@ -47,3 +47,13 @@ pub fn kill_at(skill: &Fixture, point: u64, words: &[&str]) -> bool {
     );
     !output.status.success()
 }
+
+/// Kills `sandbox apply` before its first change at which the shell command `condition` succeeds.
+pub fn kill_apply_once(skill: &Fixture, condition: &str) {
+    let kill = format!("{condition} && kill -KILL $TRACED");
+    let output = trace(skill, Some(&kill), None, &["apply"]);
+    assert!(
+        !output.status.success() && output.stderr.is_empty(),
+        "{output:?}"
+    );
+}
