@@ -6,6 +6,7 @@
 mod address;
 mod from_sqlite;
 mod lease;
+mod reconnect;
 mod release_folders;
 mod session;
 
@@ -13,7 +14,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use uuid::Uuid;
 
@@ -28,12 +29,11 @@ use crate::result::{Code, Failure};
 use address::Address;
 use lease::Lease;
 pub use lease::Leases;
+use reconnect::Attempts;
 pub use session::Session;
 
 /// Entry `n` takes the store from format `n` to format `n + 1`. A released entry never changes.
 const MIGRATIONS: &[&str] = &[include_str!("format-1.sql"), include_str!("format-2.sql")];
-/// For this long after a failure to connect, transactions get the same failure without another attempt.
-const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 /// The file in the state folder that holds this node's default name.
 const NODE_FILE: &str = "node";
 
@@ -42,8 +42,7 @@ pub struct Postgres {
     pub node: String,
     sessions: Connections<Arc<Session>>,
     leases: Leases,
-    /// When and why the last attempt to connect failed.
-    connect_failure: Mutex<Option<(Instant, Failure)>>,
+    attempts: Mutex<Attempts>,
 }
 
 impl Postgres {
@@ -76,7 +75,7 @@ impl Postgres {
             node,
             sessions: Connections::new(),
             leases: Leases::default(),
-            connect_failure: Mutex::default(),
+            attempts: Mutex::default(),
         }
     }
 
@@ -140,17 +139,17 @@ impl Postgres {
     }
 
     fn connect(&self) -> Result<Arc<Session>, Failure> {
-        if let Some((_, failure)) = lock(&self.connect_failure)
-            .as_ref()
-            .filter(|(since, _)| since.elapsed() < RECONNECT_DELAY)
-        {
-            return Err(failure.clone());
+        let began = Instant::now();
+        if let Some(failure) = lock(&self.attempts).recent_failure(began) {
+            return Err(failure);
         }
         let opened = Session::open(&self.address)
             .and_then(|session| self.migrate(&session).map(|()| Arc::new(session)));
-        opened.inspect_err(|failure| {
-            *lock(&self.connect_failure) = Some((Instant::now(), failure.clone()))
-        })
+        match &opened {
+            Ok(_) => lock(&self.attempts).succeeded(Instant::now()),
+            Err(failure) => lock(&self.attempts).failed(began, Instant::now(), failure),
+        }
+        opened
     }
 
     fn migrate(&self, session: &Session) -> Result<(), Failure> {
