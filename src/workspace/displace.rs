@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use uuid::Uuid;
 
 use super::change_set::ChangeSet;
-use super::plan::{Planned, Touch, is_in_state};
+use super::plan::{Interference, Planned, is_in_state};
 use super::step::Step;
 use super::tree::Tree;
 
@@ -34,7 +34,7 @@ pub fn displace(
     set: &ChangeSet,
     planned: &Planned,
     staged: Option<&str>,
-) -> io::Result<Option<Touch>> {
+) -> io::Result<Option<Interference>> {
     let (folder, name) = workspace.parent(&planned.step.path)?;
     let aside = aside_name(set, &planned.step);
     if let Some(staged) = staged {
@@ -50,11 +50,11 @@ pub fn displace(
     } else {
         fs::renameat(&folder, name, &folder, &aside)?;
     }
-    let touch = planned.touch(workspace, &beside(&planned.step, &aside))?;
-    if touch.is_none() {
+    let interference = planned.interference(workspace, &beside(&planned.step, &aside))?;
+    if interference.is_none() {
         fs::unlinkat(&folder, &aside, AtFlags::empty())?;
     }
-    Ok(touch)
+    Ok(interference)
 }
 
 pub fn put_back(workspace: &Tree, set: &ChangeSet, step: &Step) -> io::Result<Aside> {

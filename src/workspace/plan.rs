@@ -19,7 +19,7 @@ pub struct Planned {
 
 /// What somebody else has done to a step's file since the plan was made.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Touch {
+pub enum Interference {
     Changed,
     /// Whatever they write from now on would go to a file that has lost its name.
     OpenForWriting,
@@ -27,10 +27,10 @@ pub enum Touch {
 
 impl Planned {
     /// Compares what is at `path` with what the plan found.
-    pub fn touch(&self, workspace: &Tree, path: &OsStr) -> io::Result<Option<Touch>> {
+    pub fn interference(&self, workspace: &Tree, path: &OsStr) -> io::Result<Option<Interference>> {
         // Asked first, so that a write which ends between the two questions shows in the stamp.
         if workspace.is_open_for_writing(path) {
-            return Ok(Some(Touch::OpenForWriting));
+            return Ok(Some(Interference::OpenForWriting));
         }
         // `changed` is left out, as a rename changes it. So does replacing another of the file's hard links.
         let essence = |stamp: Stamp| {
@@ -38,7 +38,7 @@ impl Planned {
             (stamp.inode, (!stamp.is_folder()).then_some(rest))
         };
         let is_changed = workspace.stamp(path)?.map(essence) != self.found.map(essence);
-        Ok(is_changed.then_some(Touch::Changed))
+        Ok(is_changed.then_some(Interference::Changed))
     }
 }
 

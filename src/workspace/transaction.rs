@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::change_set::ChangeSet;
 use super::journal::{Journal, Phase, set_phase, sync_folder_of};
 use super::kept::Kept;
-use super::plan::{Plan, Purpose, Touch};
+use super::plan::{Interference, Plan, Purpose};
 use super::roll_back::roll_back;
 use super::step::{Step, shown};
 use super::tree::Tree;
@@ -135,7 +135,7 @@ impl<'a> Locked<'a> {
             plan.refuse_assembled_repositories(&self.tree);
         }
         if !plan.conflicts.is_empty() {
-            return Err(conflict(plan.conflicts, Touch::Changed, is_undo));
+            return Err(conflict(plan.conflicts, Interference::Changed, is_undo));
         }
         let journal = Journal {
             execution_id: set.execution_id.clone(),
@@ -168,7 +168,9 @@ impl<'a> Locked<'a> {
                 let _ = sync_folder_of(&done);
                 return Ok(journal.steps);
             }
-            Err(WriteError::Conflict(path, touch)) => conflict(vec![path], touch, is_undo),
+            Err(WriteError::Conflict(path, interference)) => {
+                conflict(vec![path], interference, is_undo)
+            }
             Err(WriteError::Io(error)) => cannot_change(error),
         };
         failure.message += &match self.roll_back() {
@@ -181,7 +183,7 @@ impl<'a> Locked<'a> {
     }
 }
 
-fn conflict(mut paths: Vec<OsString>, touch: Touch, is_undo: bool) -> Failure {
+fn conflict(mut paths: Vec<OsString>, interference: Interference, is_undo: bool) -> Failure {
     paths.sort();
     let named = Vec::from_iter(paths.iter().take(MAX_NAMED_CONFLICTS).map(shown));
     let others = match paths.len() - 1 {
@@ -189,16 +191,20 @@ fn conflict(mut paths: Vec<OsString>, touch: Touch, is_undo: bool) -> Failure {
         1 => " and 1 other path".into(),
         more => format!(" and {more} other paths"),
     };
-    let cause = match touch {
-        Touch::Changed => format!("somebody else has changed {:?}{others} meanwhile", named[0]),
-        Touch::OpenForWriting => format!("another program has {:?} open for writing", named[0]),
+    let cause = match interference {
+        Interference::Changed => {
+            format!("somebody else has changed {:?}{others} meanwhile", named[0])
+        }
+        Interference::OpenForWriting => {
+            format!("another program has {:?} open for writing", named[0])
+        }
     };
-    let suggestion = match (touch, is_undo) {
-        (Touch::OpenForWriting, _) => {
+    let suggestion = match (interference, is_undo) {
+        (Interference::OpenForWriting, _) => {
             "Stop that program, and try again. If the file takes this command's own output, put it outside the workspace."
         }
-        (Touch::Changed, true) => "Undo the later calls first, or take back your own edits.",
-        (Touch::Changed, false) => {
+        (Interference::Changed, true) => "Undo the later calls first, or take back your own edits.",
+        (Interference::Changed, false) => {
             "Make the call again, so that it starts from the files as they are now."
         }
     };

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use super::change_set::ChangeSet;
 use super::displace::displace;
-use super::plan::{Planned, Purpose, Touch};
+use super::plan::{Interference, Planned, Purpose};
 use super::step::{Content, State, Step};
 use super::tree::{Stamp, Tree, at, folders_above, is_gone, modified_at, parent_of};
 
@@ -41,7 +41,7 @@ pub struct Staged<'a> {
 }
 
 pub enum WriteError {
-    Conflict(OsString, Touch),
+    Conflict(OsString, Interference),
     Io(io::Error),
 }
 
@@ -240,9 +240,9 @@ impl Writer<'_> {
 
     fn check_untouched(&self, planned: &Planned) -> Result<(), WriteError> {
         let path = &planned.step.path;
-        match planned.touch(self.workspace, path)? {
+        match planned.interference(self.workspace, path)? {
             None => Ok(()),
-            Some(touch) => Err(WriteError::Conflict(path.clone(), touch)),
+            Some(interference) => Err(WriteError::Conflict(path.clone(), interference)),
         }
     }
 
@@ -250,7 +250,7 @@ impl Writer<'_> {
         let step = &planned.step;
         match displace(self.workspace, self.set, planned, staged) {
             Ok(None) => Ok(()),
-            Ok(Some(touch)) => Err(WriteError::Conflict(step.path.clone(), touch)),
+            Ok(Some(interference)) => Err(WriteError::Conflict(step.path.clone(), interference)),
             Err(error) => Err(refusal(step, error)),
         }
     }
@@ -279,7 +279,7 @@ impl Writer<'_> {
 fn refusal(step: &Step, error: io::Error) -> WriteError {
     match Errno::from_io_error(&error) {
         Some(Errno::EXIST | Errno::NOTEMPTY | Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {
-            WriteError::Conflict(step.path.clone(), Touch::Changed)
+            WriteError::Conflict(step.path.clone(), Interference::Changed)
         }
         _ => WriteError::Io(at(&step.path)(error)),
     }
