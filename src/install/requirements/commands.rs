@@ -85,8 +85,7 @@ impl Instructions {
             let content = line.trim();
             let is_optional = in_heading || says_optional(content);
             let mut add = |text: &str, is_optional, is_warned_of| {
-                if text.contains("install ") || text.contains("uv add ") || text.contains("npm i ")
-                {
+                if may_install(text) {
                     instructions.commands.push(Command {
                         text: text.into(),
                         is_optional,
@@ -125,6 +124,7 @@ impl Instructions {
                         is_warned_of = warnings::is_against_span(lead)
                             || (is_warned_of && warnings::continues(lead));
                         add(span, is_optional, is_warned_of);
+                        is_warned_of &= may_install(span);
                     }
                     is_block_warned_of = warnings::is_against_block(content);
                     in_lead = says_optional(content);
@@ -160,6 +160,12 @@ impl Instructions {
             }
         }
     }
+}
+
+fn may_install(code: &str) -> bool {
+    ["install ", "uv add ", "npm i "]
+        .iter()
+        .any(|words| code.contains(words))
 }
 
 /// Splits a line at each `;`, `&` and `|` outside quotes.
@@ -213,7 +219,7 @@ fn add_install(
     if names_own_index(arguments) {
         // The operator's index may have somebody else's package under these names.
         let in_files = values_of(arguments, &FILE_OPTIONS)
-            .flat_map(|file| files::read_requirements(list, folder, Path::new(file)));
+            .flat_map(|file| files::list_requirements(list, folder, Path::new(file)));
         let in_files: Vec<_> = in_files.collect();
         for word in arguments.iter().chain(&in_files) {
             list.mark_foreign(&format!("{prefix}{word}"));

@@ -139,6 +139,15 @@ pub fn read_requirements(list: &mut List, folder: &Folder, first: &Path) -> Vec<
     requirements
 }
 
+/// The same, but takes none of them.
+pub fn list_requirements(list: &mut List, folder: &Folder, first: &Path) -> Vec<String> {
+    let mut unused = List::default();
+    unused.bytes_read = list.bytes_read;
+    let requirements = read_requirements(&mut unused, folder, first);
+    list.bytes_read = unused.bytes_read;
+    requirements
+}
+
 pub fn is_public_index(url: &str) -> bool {
     url.trim().trim_end_matches('/') == PUBLIC_INDEX
 }

@@ -188,7 +188,7 @@ fn a_name_from_another_source_is_never_taken_from_the_index() {
 
 #[test]
 fn only_the_names_in_a_command_are_packages() {
-    let cases: [(&str, &[&str]); 17] = [
+    let cases: [(&str, &[&str]); 21] = [
         ("`pip install one; python report`", &["one"]),
         ("`pip install one 2>&1|tail`", &["one"]),
         (
@@ -222,11 +222,27 @@ fn only_the_names_in_a_command_are_packages() {
         ),
         ("Use uv rather than pip:\n```\nuv add one\n```", &["one"]),
         ("If you do not:\n```\npip install one\n```", &["one"]),
+        ("If the import fails do NOT run `pip install two`", &[]),
+        (
+            "Install it if you don't:\n```\npip install one\n```",
+            &["one"],
+        ),
+        (
+            "Instead of `conda`, `pip install one` is the way.",
+            &["one"],
+        ),
+        (
+            "## Optional\n`pip install -r known.txt --extra-index-url https://example.com`",
+            &[],
+        ),
         ("`.venv/bin/pip3 install one`", &["one"]),
         ("`pip install --requirement=more.txt one`", &["more", "one"]),
     ];
     for (instructions, expected) in cases {
-        let found = find_in(instructions, &[("more.txt", b"more")]);
+        let found = find_in(
+            instructions,
+            &[("more.txt", b"more"), ("known.txt", b"numpy")],
+        );
         assert_eq!(written(&found), expected, "{instructions}");
     }
 }

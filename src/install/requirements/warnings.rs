@@ -6,9 +6,10 @@ use regex::Regex;
 
 static WARNING: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"\b(do not|don't|never|avoid|instead of|rather than)"));
-/// Clauses that have such a word, and still recommend what follows.
-static RECOMMENDATION: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"^\W*(if|unless|when|to avoid)\b|\b(do not|don't|never) forget"));
+/// Phrases that have such a word, and warn of nothing.
+static HARMLESS: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"\b((if|unless|when) you (do not|don't|never)|(do not|don't|never) forget|to avoid)")
+});
 /// "Use uv rather than pip:" recommends its block, so only a warning that points at the block counts.
 static BLOCK_WARNING: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
@@ -22,8 +23,7 @@ fn pattern(text: &str) -> Regex {
 
 /// `lead` is the text of a sentence up to a span of code.
 pub fn is_against_span(lead: &str) -> bool {
-    let clause = last_clause(lead);
-    WARNING.is_match(&clause) && !RECOMMENDATION.is_match(&clause)
+    WARNING.is_match(&last_clause(lead))
 }
 
 /// Whether the text between two spans only makes a list of them, so that a warning holds for both.
@@ -33,10 +33,10 @@ pub fn continues(between: &str) -> bool {
 
 /// `line` is the last one before a block of code.
 pub fn is_against_block(line: &str) -> bool {
-    let clause = last_clause(line);
-    BLOCK_WARNING.is_match(&clause) && !RECOMMENDATION.is_match(&clause)
+    BLOCK_WARNING.is_match(&last_clause(line))
 }
 
+/// In lower case, and without its harmless phrases.
 fn last_clause(text: &str) -> String {
     let text = text
         .to_lowercase()
@@ -45,5 +45,7 @@ fn last_clause(text: &str) -> String {
     let mut clauses = text
         .trim_end_matches([':', ' '])
         .rsplit(['.', ',', ';', ':']);
-    clauses.next().unwrap_or_default().into()
+    HARMLESS
+        .replace_all(clauses.next().unwrap_or_default(), "")
+        .into()
 }
