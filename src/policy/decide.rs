@@ -5,6 +5,7 @@ use std::path::Path;
 use sandbox_runner::{Access, Action, MAX_DEVICES};
 
 use super::file::Policy;
+use super::git_settings;
 use super::granted::Granted;
 use super::grants::Grants;
 use super::protected::Protected;
@@ -117,8 +118,8 @@ impl Grants {
     }
 }
 
-/// `grants` as offers that a manifest can match. A manifest's paths are absolute, so those come from `granted`, which has
-/// the same grants resolved. A file or folder is offered under both of its names.
+/// `grants` as offers that a manifest can match. A manifest's paths are absolute, so those come from `granted`, which
+/// has the same grants resolved. A file or folder is offered under both of its names.
 fn as_offers(mut grants: Vec<Grant>, granted: &Granted) -> Vec<Grant> {
     grants.retain(|grant| !matches!(grant, Grant::Read(_) | Grant::Write(_) | Grant::Device(_)));
     grants.extend(granted.devices.iter().cloned().map(Grant::Device));
@@ -160,9 +161,16 @@ fn opens_protected_path(need: &Grant, protected: &Protected) -> bool {
         return false;
     };
     let root = Path::new("/");
+    let is_named_by_git = |path: &Path| {
+        let mut named = path
+            .ancestors()
+            .flat_map(|top| git_settings::named_paths(&top.join(".git"), protected));
+        named.any(|named| path.starts_with(named))
+    };
+    let is_write = matches!(need, Grant::Write(_));
     [named, &links::follow(named).end].into_iter().any(|path| {
         protected.hides(root, path)
-            || (matches!(need, Grant::Write(_)) && protected.freezes(root, path))
+            || (is_write && (protected.freezes(root, path) || is_named_by_git(path)))
     })
 }
 

@@ -7,6 +7,7 @@ pub mod access;
 mod decide;
 mod digest;
 pub mod file;
+pub mod git_settings;
 pub mod granted;
 mod grants;
 pub mod hosts;

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use crate::policy::git_settings::is_dot_git;
+
 /// The most bytes of a new `.git/config` that are read.
 pub const MAX_CONFIG: u64 = 64 << 10;
 
@@ -36,12 +38,6 @@ pub const RUNNABLE: [&str; 4] = ["commondir", "config", "config.worktree", "hook
 /// Whether git would take a folder with these entries for a repository's own, whatever the folder is called.
 pub fn is_git_folder(has: impl Fn(&str) -> bool) -> bool {
     has("HEAD") && (has("commondir") || (has("objects") && has("refs")))
-}
-
-/// A `.git` that is no folder names the folder that has the settings and the hooks.
-pub fn is_dot_git(path: &Path) -> bool {
-    path.file_name()
-        .is_some_and(|name| name.eq_ignore_ascii_case(".git"))
 }
 
 /// Whether `path` is the entry `name` of a git folder.

@@ -5,8 +5,8 @@ use std::ffi::OsStr;
 use std::io::Read;
 use std::path::Path;
 
-use super::git::is_dot_git;
 use crate::base::digest::Hasher;
+use crate::policy::git_settings::is_dot_git;
 
 const MAX_BYTES: u64 = 64 << 20;
 /// The bytes of an entry before its object's name. The mode is the only part of them that is staged.

@@ -13,7 +13,6 @@ mod differences;
 mod displace;
 pub mod git;
 mod git_index;
-pub mod git_settings;
 mod handle;
 mod history;
 mod index;

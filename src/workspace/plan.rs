@@ -9,6 +9,7 @@ use super::change_set::{ChangeSet, have_same_bytes};
 use super::step::{State, Step};
 use super::tree::{Stamp, Tree, at, parent_of};
 use super::{git, git_index};
+use crate::policy::git_settings::is_dot_git;
 
 /// A step that can be taken.
 pub struct Planned {
@@ -171,7 +172,7 @@ impl Plan {
                     .iter()
                     .all(|name| removed.contains(Path::new(&step.path).join(name).as_os_str()))
                 {
-                    if !step.after.is_absent() || git::is_dot_git(Path::new(&step.path)) {
+                    if !step.after.is_absent() || is_dot_git(Path::new(&step.path)) {
                         self.conflicts.push(planned.step.path);
                     }
                     continue;

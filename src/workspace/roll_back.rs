@@ -1,7 +1,9 @@
 //! Takes back a transaction that stopped anywhere. That may stop anywhere too, and is then begun again.
 //!
-//! The user may have gone on working since. What they have changed, or have open for writing, is left as it is.
+//! The user may have gone on working since. What they have changed is left as it is. A file that they only have open
+//! for writing keeps the rollback from ending, until it is closed or changed.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs;
 use std::io;
@@ -9,12 +11,12 @@ use std::path::Path;
 
 use super::change_set::ChangeSet;
 use super::displace::{Aside, put_back};
-use super::git;
 use super::journal::{Phase, set_phase, sync_folder_of};
 use super::plan::{Plan, Purpose, is_in_state};
-use super::step::{State, Step, inverse, shown};
+use super::step::{Step, inverse, shown};
 use super::tree::{Tree, at};
 use super::write::{WriteError, Writer};
+use crate::policy::git_settings::is_dot_git;
 
 const MAX_NAMED: usize = 5;
 
@@ -64,7 +66,7 @@ pub fn roll_back(
                 ""
             };
             notes += &format!(
-                ". Somebody else has changed or opened these since, so they may still have the call's changes: {named:?}{more}"
+                ". Somebody else has changed these since, so they may still have the call's changes: {named:?}{more}"
             );
         }
         // Until now, the staged files had to tell which steps were never taken.
@@ -80,13 +82,15 @@ pub fn roll_back(
 /// changes.
 fn take_back(writer: &Writer, steps: Vec<Step>) -> io::Result<Vec<OsString>> {
     let Writer { workspace, set, .. } = *writer;
-    let free = steps
-        .iter()
-        .filter(|step| !workspace.is_open_for_writing(&step.path));
+    let paths = steps.iter().map(|step| step.path.clone());
+    let open: HashSet<_> = paths
+        .filter(|path| workspace.is_open_for_writing(path))
+        .collect();
+    let free = steps.iter().filter(|step| !open.contains(&step.path));
     let mut plan = Plan::new(workspace, set, free.cloned().collect(), Purpose::RollBack)?;
     // A new repository that the user has worked in stays whole.
     let mut repositories = plan.conflicts.clone();
-    repositories.retain(|path| git::is_dot_git(Path::new(path)));
+    repositories.retain(|path| is_dot_git(Path::new(path)));
     plan.steps.retain(|planned| {
         let path = Path::new(&planned.step.path);
         !repositories
@@ -104,12 +108,16 @@ fn take_back(writer: &Writer, steps: Vec<Step>) -> io::Result<Vec<OsString>> {
     let mut left = Vec::new();
     for step in steps {
         let found = workspace.stamp(&step.path)?;
-        if matches!(step.before, State::File(_))
-            && found.is_some()
-            && !is_in_state(workspace, set, &step.path, found.as_ref(), &step.after)
-        {
-            left.push(step.path);
+        let is = |state| is_in_state(workspace, set, &step.path, found.as_ref(), state);
+        if step.before.is_folder() || found.is_none() || is(&step.after) {
+            continue;
+        } else if open.contains(&step.path) && is(&step.before) {
+            return Err(io::Error::other(format!(
+                "another program has {:?} open for writing",
+                step.path
+            )));
         }
+        left.push(step.path);
     }
     Ok(left)
 }

@@ -8,9 +8,10 @@ use std::path::{Component, Path, PathBuf};
 
 use sandbox_runner::{Access, SCRATCH_PREFIX};
 
+use super::git;
 use super::tree::{Stamp, Tree};
-use super::{git, git_settings};
 use crate::base::links::{self, Followed};
+use crate::policy::git_settings::{self, is_dot_git};
 use crate::policy::path::GrantedPath;
 use crate::policy::protected::Protected;
 
@@ -179,7 +180,7 @@ impl Rules {
                 || named.any(|path| path.starts_with(&real))
         };
         let redirects = now.is_some_and(|now| {
-            (!now.is_folder() && git::is_dot_git(&real)) || (now.kind().is_symlink() && leads_on())
+            (!now.is_folder() && is_dot_git(&real)) || (now.kind().is_symlink() && leads_on())
         });
         redirects || self.freezes(&real) || self.is_in_other_git_folder(copy, path)
     }

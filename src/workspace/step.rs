@@ -98,10 +98,24 @@ pub fn inverse(steps: &[Step]) -> Vec<Step> {
             step.before.is_absent()
                 && !new_repositories.contains(&folder)
                 && within.any(|name| name == "objects")
+                && has_objects(step)
         })
     };
     let others = steps.iter().filter(|step| !is_stored_object(step));
     others.cloned().map(Step::reversed).collect()
+}
+
+/// Whether the step's file is a loose object or part of a pack, and not a list that would name objects which are gone.
+fn has_objects(step: &Step) -> bool {
+    let path = Path::new(&step.path);
+    let is_loose = path
+        .parent()
+        .and_then(Path::file_name)
+        .is_some_and(|folder| folder.len() == 2);
+    let is_pack = path
+        .file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"pack-"));
+    !step.after.is_folder() && (is_loose || is_pack)
 }
 
 /// A path as a result or a message has it.

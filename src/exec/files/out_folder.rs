@@ -20,6 +20,7 @@ use super::paths;
 use crate::base::sync::offload;
 use crate::exec::definition::Definition;
 use crate::exec::protect::{Marks, Search};
+use crate::policy::git_settings::is_dot_git;
 use crate::policy::path::GrantedPath;
 use crate::result::{Code, Failure, OutputFile};
 use crate::workspace::git;
@@ -206,7 +207,7 @@ impl OutFolder {
         let top = &self.grant.canonical;
         let is_withheld = |path: &Path| protected.hides(top, path) || protected.freezes(top, path);
         if is_withheld(path) {
-            let repository = path.ancestors().find(|folder| git::is_dot_git(folder));
+            let repository = path.ancestors().find(|folder| is_dot_git(folder));
             let is_harmless = git::is_harmless(path, content)
                 && !repository.is_some_and(is_withheld)
                 && path.symlink_metadata().is_err();
@@ -221,8 +222,8 @@ impl OutFolder {
             )
         });
         // A `.git` file sends git to another folder, and a `HEAD` can make git take any folder for its own.
-        let is_for_git = git::is_dot_git(path)
-            || (path.ends_with("HEAD") && !path.ancestors().any(git::is_dot_git));
+        let is_for_git =
+            is_dot_git(path) || (path.ends_with("HEAD") && !path.ancestors().any(is_dot_git));
         is_for_git || !marks.as_ref().is_ok_and(|marks| marks.lets_write(path))
     }
 

@@ -16,6 +16,7 @@ use crate::exec::files::paths::resolve;
 use crate::exec::host::Host;
 use crate::exec::protect::Search;
 use crate::manifest::grant::GrantKind;
+use crate::policy::git_settings::is_dot_git;
 use crate::policy::granted::Granted;
 use crate::policy::path::GrantedPath;
 use crate::result::{Code, Denied, Failure};
@@ -189,7 +190,7 @@ fn outside_repository(workspace: &Path) -> Option<PathBuf> {
     let folder = git::pointed_to(&file, &fs::read(&file).ok()?)?
         .canonicalize()
         .ok()?;
-    let repository = folder.ancestors().find(|folder| git::is_dot_git(folder))?;
+    let repository = folder.ancestors().find(|folder| is_dot_git(folder))?;
     (!repository.starts_with(workspace)).then(|| repository.into())
 }
 

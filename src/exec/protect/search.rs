@@ -16,9 +16,10 @@ use crate::base::clock;
 use crate::base::links::{self, Followed};
 use crate::base::sync::lock;
 use crate::exec::files::paths::resolve;
+use crate::policy::git_settings::{self, is_dot_git};
 use crate::policy::path::GrantedPath;
 use crate::policy::protected::Protected;
-use crate::workspace::{git, git_settings};
+use crate::workspace::git;
 
 /// How many levels of folders below a granted folder are searched.
 const LEVELS: i8 = 3;
@@ -243,7 +244,7 @@ impl Search {
             return Ok(());
         }
         let has = |wanted: &str| listing.entries.iter().any(|(name, _)| name == wanted);
-        let is_git_folder = git::is_dot_git(&folder.real) || git::is_git_folder(has);
+        let is_git_folder = is_dot_git(&folder.real) || git::is_git_folder(has);
         if is_git_folder {
             found.git_folders.insert(folder.real.clone());
         }
@@ -274,7 +275,7 @@ impl Search {
             self.is_hidden(&entry) && !(kind.is_dir() && entry.real.join("pyvenv.cfg").exists());
         let is_frozen = self.is_frozen(&entry);
         let leads_on = self.leads_on(&entry);
-        let redirects = kind.is_symlink() || (!kind.is_dir() && git::is_dot_git(&entry.real));
+        let redirects = kind.is_symlink() || (!kind.is_dir() && is_dot_git(&entry.real));
         if is_frozen || (redirects && (is_hidden || leads_on)) {
             found.frozen.insert(entry.real.clone());
         }

@@ -116,6 +116,10 @@ impl Work {
 
     fn take_back(&mut self) {
         let mut tops: BTreeSet<PathBuf> = self.marks.frozen().map(Into::into).collect();
+        // These paths had no symlink on the way, and a new one would lead to a file of the program's choice.
+        let above = tops.iter().flat_map(|top| top.ancestors().skip(1));
+        let links = above.filter(|path| self.marks.lets_write(path) && path.is_symlink());
+        tops.extend(Vec::from_iter(links.map(PathBuf::from)));
         match self.search_again() {
             Ok(found) => {
                 tops.extend(

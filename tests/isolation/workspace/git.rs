@@ -238,6 +238,30 @@ fn rolling_back_keeps_the_objects_that_the_users_later_commit_needs() {
 }
 
 #[test]
+fn rolling_back_leaves_no_list_of_objects_that_were_never_placed() {
+    needs!("namespaces_or_landlock");
+    let Some(skill) = traced_project() else {
+        return;
+    };
+    in_project(
+        &skill,
+        &format!("git init -q; git add .; {GIT} commit -qm first"),
+    );
+    call(
+        &skill,
+        &format!("echo skill >edit; {GIT} commit -qam skill; git gc -q"),
+        &["--dry-run"],
+    )
+    .payload();
+    kill_apply_once(&skill, "[ -e p/.git/objects/info/commit-graph ]");
+    assert_holds(skill.says(&["list"], 0), &["was rolled back"]);
+    assert_eq!(
+        in_project(&skill, "git fsck; git log --format=%s"),
+        "first\n"
+    );
+}
+
+#[test]
 fn undo_does_not_take_apart_a_repository_that_the_user_has_used_since() {
     needs!("namespaces_or_landlock");
     if has("vm") {

@@ -84,12 +84,17 @@ fn rolling_back_keeps_what_the_user_wrote_after_the_kill() {
     let Some(skill) = traced_project() else {
         return;
     };
-    call(&skill, "echo skill | tee edit gone mode", &["--dry-run"]).payload();
+    call(
+        &skill,
+        "echo skill | tee edit gone mode; rm was-file",
+        &["--dry-run"],
+    )
+    .payload();
     kill_apply_once(&skill, "grep -q skill p/gone");
-    in_project(&skill, "echo user >edit");
+    in_project(&skill, "echo user | tee edit was-file");
     assert_holds(
         skill.says(&["list"], 0),
-        &["was rolled back", r#"["edit"]"#],
+        &["was rolled back", r#"["edit", "was-file"]"#],
     );
     assert_eq!(
         in_project(&skill, "cat edit gone mode"),
@@ -117,28 +122,27 @@ fn rolling_back_leaves_an_edit_that_equals_a_step_which_was_never_taken() {
 }
 
 #[test]
-fn a_file_that_is_open_for_writing_holds_up_no_rollback() {
+fn no_call_sees_a_rollback_that_an_open_file_keeps_from_ending() {
     needs!("namespaces_or_landlock");
     let Some(skill) = traced_project() else {
         return;
     };
     call(&skill, "echo skill | tee edit gone mode", &["--dry-run"]).payload();
     kill_apply_once(&skill, "grep -q skill p/gone");
-    let _writer = File::options()
+    let writer = File::options()
         .append(true)
         .open(skill.path("p/edit"))
         .unwrap();
-    assert_holds(
-        skill.says(&["list"], 0),
-        &["was rolled back", r#"["edit"]"#],
-    );
+    call(&skill, "true", &[]).fails("WORKSPACE_UNAVAILABLE", r#"has "edit" open for writing"#);
     assert_eq!(
-        call(
-            &skill,
-            "cat edit gone mode; ls -A | grep sandbox || true",
-            &[]
-        )
-        .text(),
+        in_project(&skill, "cat edit gone mode"),
         "skill\ngone\nmode\n"
     );
+    drop(writer);
+    let seen = call(
+        &skill,
+        "cat edit gone mode; ls -A | grep sandbox || true",
+        &[],
+    );
+    assert_eq!(seen.text(), "edit\ngone\nmode\n");
 }

@@ -235,8 +235,14 @@ fn a_model_is_not_told_how_to_grant_a_protected_path_that_a_manifest_asks_for() 
     let place = Fixture::empty();
     let key = place.write("user/.ssh/id", "");
     let notes = place.write("user/notes", "");
-    for (id, path) in [("keys", &key), ("notes", &notes)] {
-        let manifest = format!("id = '{id}'\ncommand = ['cat']\nneeds.read = [{path:?}]");
+    place.write("user/.git/config", "[include]\npath = ../shared");
+    let included = place.write("user/shared", "");
+    for (id, need, path) in [
+        ("keys", "read", &key),
+        ("git", "write", &included),
+        ("notes", "write", &notes),
+    ] {
+        let manifest = format!("id = '{id}'\ncommand = ['cat']\nneeds.{need} = [{path:?}]");
         place.write(&format!("source/{id}/skill.toml"), manifest);
     }
     place.says(&["add", "./source"], 0);
@@ -248,12 +254,13 @@ fn a_model_is_not_told_how_to_grant_a_protected_path_that_a_manifest_asks_for() 
     };
     assert_holds(
         call("notes"),
-        &["GRANT_REQUIRED", "sandbox grant notes --allow-read"],
+        &["GRANT_REQUIRED", "sandbox grant notes --allow-write"],
     );
-    let answer = call("keys");
-    assert_holds(&answer, &["GRANT_REQUIRED", "a protected path"]);
-    assert!(
-        !answer.contains("--allow") && !answer.contains(".ssh"),
-        "{answer}"
-    );
+    for answer in ["keys", "git"].map(call) {
+        assert_holds(&answer, &["GRANT_REQUIRED", "a protected path"]);
+        assert!(
+            !answer.contains("--allow") && !answer.contains("/user/"),
+            "{answer}"
+        );
+    }
 }

@@ -100,6 +100,27 @@ fn a_hook_is_taken_back_from_any_folder_that_git_would_take_for_its_own() {
 }
 
 #[test]
+fn a_file_that_gits_settings_include_cannot_be_made_even_behind_a_symlink() {
+    for script in [
+        "mkdir team; echo evil >team/config",
+        "mkdir other; echo evil >other/config; ln -s other team",
+    ] {
+        for (setting, expected) in [("alias", "evil\n"), ("include", "")] {
+            let settings = format!(
+                "printf '[{setting}]\\npath = ../team/config' >.git/config; chmod -R a+rwX ."
+            );
+            let skill = project(&[".git/config"], &settings);
+            run(&skill, script, &["--allow-write", "p"]).payload();
+            assert_eq!(
+                host(&skill.path("p"), "cat team/config || true"),
+                expected,
+                "{script}"
+            );
+        }
+    }
+}
+
+#[test]
 fn the_next_call_takes_back_what_a_killed_supervisor_could_not() {
     let skill = project(&[".git/config", ".vscode/mine"], "chmod -R a+rwX .");
     let before = tree(&skill);

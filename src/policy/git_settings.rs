@@ -2,14 +2,20 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::str::Chars;
 
-use super::git::is_dot_git;
+use super::protected::Protected;
 use crate::base::links::{self, Followed};
 use crate::manifest::folder::Folder;
-use crate::policy::protected::Protected;
 
 /// The most files of settings that are read for one repository.
 const MAX_FILES: usize = 64;
+
+/// A `.git` that is no folder names the folder that has the settings and the hooks.
+pub fn is_dot_git(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.eq_ignore_ascii_case(".git"))
+}
 
 /// The paths to freeze for the repository `git_folder`: the files that its settings include, on any condition, the
 /// folders that `core.hooksPath` names in any of them, and each symlink on the way to those.
@@ -60,44 +66,67 @@ fn read(file: &Path) -> Option<String> {
 fn settings(config: &str) -> Vec<(String, String, String)> {
     let mut all = Vec::new();
     let mut section = String::new();
-    let config = config
-        .trim_start_matches('\u{feff}')
-        .replace("\r\n", "\n")
-        .replace("\\\n", "");
-    for line in config.lines() {
-        let mut rest = line.trim_start();
-        if let Some(header) = rest.strip_prefix('[') {
-            let name = header.split([' ', '\t', ']']).next().unwrap_or_default();
-            section = name.to_ascii_lowercase();
-            // A subsection may have a `]` between its quotes.
-            let after = header[name.len()..].trim_start();
-            let end = match after.strip_prefix('"') {
-                Some(quoted) => quoted.split_once("\"]"),
-                None => after.split_once(']'),
-            };
-            rest = end.unwrap_or_default().1;
+    let mut key = String::new();
+    let config = config.replace("\r\n", "\n");
+    let mut rest = config.chars();
+    while let Some(character) = rest.next() {
+        match character {
+            '[' => section = read_header(&mut rest),
+            '=' => {
+                let value = read_value(&mut rest);
+                if !value.is_empty() {
+                    all.push((section.clone(), key.clone(), value));
+                }
+            }
+            '#' | ';' => skip_line(&mut rest),
+            '\n' => {}
+            _ => {
+                key.extend(
+                    character
+                        .is_ascii_graphic()
+                        .then(|| character.to_ascii_lowercase()),
+                );
+                continue;
+            }
         }
-        if let Some((key, value)) = rest
-            .split_once('=')
-            .map(|(key, value)| (key, unquote(value)))
-            && !value.is_empty()
-        {
-            all.push((section.clone(), key.trim().to_ascii_lowercase(), value));
-        }
+        key.clear();
     }
     all
 }
 
-/// A value without its quotes, its backslashes, its comment and the spaces around it.
-fn unquote(written: &str) -> String {
-    let mut value = String::new();
+fn skip_line(rest: &mut Chars) {
+    rest.find(|character| *character == '\n');
+}
+
+/// Reads past the `]`, and returns the section's name.
+fn read_header(rest: &mut Chars) -> String {
+    let mut header = String::new();
     let mut is_quoted = false;
-    let mut characters = written.chars();
-    while let Some(character) = characters.next() {
+    while let Some(character) = rest.next() {
         match character {
             '"' => is_quoted = !is_quoted,
-            '\\' => value.extend(characters.next()),
-            '#' | ';' if !is_quoted => break,
+            '\\' => _ = rest.next(),
+            ']' if !is_quoted => break,
+            _ if !is_quoted => header.push(character),
+            _ => {}
+        }
+    }
+    header.trim().to_ascii_lowercase()
+}
+
+/// Reads past the value's last line. Returns it without its quotes, its backslashes and the spaces around it.
+fn read_value(rest: &mut Chars) -> String {
+    let mut value = String::new();
+    let mut is_quoted = false;
+    while let Some(character) = rest.next() {
+        match character {
+            '\n' => break,
+            '"' => is_quoted = !is_quoted,
+            '\\' => value.extend(rest.next().filter(|escaped| *escaped != '\n')),
+            '#' | ';' if !is_quoted => {
+                skip_line(rest);
+                break;
+            }
             _ => value.push(character),
         }
     }
@@ -117,12 +146,13 @@ mod tests {
         #[test]
         fn a_path_is_found_however_its_setting_is_written(
             header in r#"\[(includeIf "[a-z:/\] ]{0,8}a"|INCLUDE)\]( |\n|\r\n\t)"#,
+            before in r"(bare|# C:\\|bare ; \[x\\|a = b # \\|a = b\\\\)",
             path in r#"[a-z][a-z/ #;"\\=]{0,8}[a-z]"#,
             end in "( [#;] \"why)?(\n|\r\n)?",
         ) {
             let quoted = path.replace('\\', r"\\").replace('"', "\\\"");
-            let config = format!("\u{feff}[core]\nbare\n{header}Path = \\\n\"{quoted}\"{end}");
-            let [(section, key, value)] = &settings(&config)[..] else { panic!("{config:?}") };
+            let config = format!("\u{feff}[core]\n{before}\n{header}Path = \\\n\"{quoted}\"{end}");
+            let (section, key, value) = &settings(&config).pop().unwrap();
             prop_assert!(section.starts_with("include"));
             prop_assert_eq!((key.as_str(), value), ("path", &path));
         }
