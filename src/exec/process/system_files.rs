@@ -48,8 +48,9 @@ pub fn add_etc(view: &mut View, home: &str) {
         ),
         (
             "nsswitch.conf",
-            "passwd: files\ngroup: files\nhosts: files\n".into(),
+            "passwd: files\ngroup: files\nhosts: files dns\n".into(),
         ),
+        ("resolv.conf", "nameserver 127.0.0.53\n".into()),
     ];
     view.insert("/etc", Node::ReadOnlyFolder);
     for (name, text) in files {
