@@ -1,25 +1,17 @@
 """Sums up each column of a CSV table."""
 
 import csv
-import io
 import json
 import math
+import re
 import statistics
 import sys
 from collections import Counter
 
+from table import read
 
-def read(text: str, delimiter: str) -> list[list[str]]:
-    lines = io.StringIO(text.removeprefix("\ufeff"), newline="")
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
-    rows: list[list[str]] = []
-    for row in filter(None, reader):
-        if rows and len(row) != len(rows[0]):
-            raise csv.Error(f"line {reader.line_num} has {len(row)} fields, not {len(rows[0])}")
-        rows.append([cell.strip() for cell in row])
-    if not rows:
-        raise csv.Error("the table is empty")
-    return rows
+# This includes 1,5 and 1,234, whose values depend on the country.
+LOOKS_LIKE_A_NUMBER = re.compile(r"[-+]?\d[\d.,'\s]*")
 
 
 def as_numbers(cells: list[str]) -> list[float]:
@@ -41,18 +33,22 @@ def summarise(name: str, cells: list[str]) -> dict[str, object]:
             "max": max(numbers),
             "mean": statistics.mean(numbers),
         }
+    if sum(1 for cell in filled if LOOKS_LIKE_A_NUMBER.fullmatch(cell)) * 2 > len(filled):
+        other = next(cell for cell in filled if not as_numbers([cell]))
+        summary["note"] = f"read as text, as {other[:40]!r} is not a number such as 1234.5"
     return summary | {"most_common": dict(counts.most_common(5))}
 
 
 def main() -> None:
     request = json.load(sys.stdin)
+    header_line = int(request["header_line"]) if "header_line" in request else None
     try:
-        header, *rows = read(request["csv"], request["delimiter"])
+        table = read(request["csv"], request.get("delimiter"), header_line)
     except csv.Error as error:
         json.dump({"error": {"code": "CSV_INVALID", "message": str(error)}}, sys.stdout)
         sys.exit(1)
-    columns = [summarise(name, [row[index] for row in rows]) for index, name in enumerate(header)]
-    json.dump({"rows": len(rows), "columns": columns}, sys.stdout)
+    columns = [summarise(name, cells) for name, *cells in table]
+    json.dump({"rows": len(table[0]) - 1, "columns": columns}, sys.stdout)
 
 
 if __name__ == "__main__":
