@@ -93,11 +93,8 @@ pub fn read(source: &Source) -> Result<Vec<Case>, Failure> {
 
 /// The name of the file that holds the test cases of `source`.
 fn file_name(source: &Source) -> PathBuf {
-    let manifest = source
-        .path
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy();
+    let path = folder::with_plain_extension(&source.path);
+    let manifest = path.file_name().unwrap_or_default().to_string_lossy();
     // In a folder with both skill.toml and flow.yaml, the cases of flow.yaml are in flow.tests.toml.
     let endings = folder::NAMES.iter().filter(|ending| {
         **ending == folder::MANIFEST || !source.folder.path.join(folder::MANIFEST).exists()

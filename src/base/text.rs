@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::error::Error;
+use std::path::Path;
 
 /// A file's text. A byte-order mark picks the encoding and is dropped; without one it is UTF-8.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, &'static str> {
@@ -9,6 +10,20 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, &'static str> {
         (text, _, false) => Ok(text),
         (_, _, true) => Err("is not UTF-8 text"),
     }
+}
+
+/// Whether a file's text is empty, or only white space.
+pub fn is_blank(bytes: &[u8]) -> bool {
+    !bytes.iter().any(u8::is_ascii_graphic)
+        && decode(bytes).is_ok_and(|text| text.trim().is_empty())
+}
+
+/// Whether a file's name ends in one of these extensions, in any case.
+pub fn has_extension(path: impl AsRef<Path>, extensions: &[&str]) -> bool {
+    let found = path.as_ref().extension().unwrap_or_default();
+    extensions
+        .iter()
+        .any(|known| found.eq_ignore_ascii_case(known))
 }
 
 /// The line and column, from 1, of a byte offset.

@@ -22,6 +22,7 @@ use super::runtime::runtime;
 use super::signals::Signals;
 use super::target::TokenFlag;
 use super::workspace::WorkspaceFlags;
+use crate::base::text;
 use crate::config::home::Home;
 use crate::exec::cancelled_early;
 use crate::pipeline::{Request, Target};
@@ -255,6 +256,7 @@ fn read_input(
         }
         Some(json) => return Ok(json.into()),
     };
+    let is_file = flag.is_some_and(|flag| flag.as_bytes().starts_with(b"@"));
     // One byte more than the limit is enough for the pipeline to refuse it.
     let mut input = Vec::new();
     match file.and_then(|file| {
@@ -263,6 +265,14 @@ fn read_input(
             .take(Request::MAX_INPUT as u64 + 1)
             .read_to_end(&mut input)
     }) {
+        // An empty file is usually what a failed command left, and `{}` would run the skill with its defaults.
+        Ok(size) if is_file && size <= Request::MAX_INPUT && text::is_blank(&input) => {
+            Err(Code::INVALID_INPUT
+                .because(format!("the input file {} is empty", name.display()))
+                .suggest(
+                    "Write the input's JSON in it. For a call with no input, pass --input '{}'.",
+                ))
+        }
         Ok(_) => Ok(input),
         Err(_) if signals.caught().is_some() => Err(cancelled_early()),
         Err(error) => Err(Code::INVALID_INPUT.because(format!(

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use semver::Version;
 
 use super::names::Names;
-use crate::base::json::{self, Json};
+use crate::base::json::{self, Json, Refusal};
 use crate::base::limits::Limit;
 use crate::manifest::Source;
 use crate::manifest::skill_toml::Manifest;
@@ -82,8 +82,8 @@ impl Definition {
     }
 
     /// Parses what the skill printed. A higher `output` limit allows more values in it.
-    pub fn parse_output(&self, bytes: &[u8]) -> Result<Json, String> {
+    pub fn parse_output(&self, bytes: &[u8]) -> Result<Json, Refusal> {
         let max_values = self.granted.limits.amount(Limit::Output) as usize / 16;
-        Json::parse(bytes, json::MAX_VALUES.max(max_values))
+        Json::read(bytes, json::MAX_VALUES.max(max_values))
     }
 }

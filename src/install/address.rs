@@ -7,7 +7,7 @@ use regex::Regex;
 use url::Url;
 
 use crate::base::text;
-use crate::manifest::folder::NAMES;
+use crate::manifest::folder::is_main_manifest;
 use crate::store::Origin;
 
 const GITHUB: &str = "github.com";
@@ -127,10 +127,7 @@ fn origin(source: impl Into<String>) -> Origin {
 }
 
 fn local(path: &Path) -> Result<Origin, String> {
-    let is_skill_file = NAMES
-        .iter()
-        .chain(&["SKILL.md"])
-        .any(|name| path.ends_with(name));
+    let is_skill_file = is_main_manifest(path) || path.ends_with("SKILL.md");
     if !path.is_dir() && is_skill_file {
         return local(&Path::new(".").join(path).with_file_name(""));
     } else if !path.is_dir() {

@@ -41,10 +41,24 @@ pub struct Folder {
 /// that name.
 pub fn is_path(skill: &Path) -> bool {
     let written = skill.as_os_str().as_bytes();
-    written.contains(&b'/') || written == b"." || has_manifest_extension(skill)
+    // An id may end in `.YAML`, so in another case only a manifest's usual name is a path.
+    let has_plain_extension = has_manifest_extension(skill) && with_plain_extension(skill) == skill;
+    written.contains(&b'/')
+        || written == b"."
+        || has_plain_extension
+        || is_manifest_name(skill.as_os_str())
+}
+
+/// `path` with its extension in lower case. The rest of a name keeps its case, as `SKILL.toml` is another tool's file.
+pub fn with_plain_extension(path: &Path) -> PathBuf {
+    match path.extension() {
+        Some(extension) => path.with_extension(extension.to_ascii_lowercase()),
+        None => path.into(),
+    }
 }
 
 pub fn is_manifest_name(name: &OsStr) -> bool {
+    let name = with_plain_extension(name.as_ref()).into_os_string();
     NAMES.iter().any(|ending| {
         matches!(
             name.as_bytes().strip_suffix(ending.as_bytes()),
@@ -53,20 +67,24 @@ pub fn is_manifest_name(name: &OsStr) -> bool {
     })
 }
 
+/// Whether `path` has the name of a manifest that its folder stands for.
+pub fn is_main_manifest(path: &Path) -> bool {
+    let path = with_plain_extension(path);
+    NAMES.iter().any(|name| path.ends_with(name))
+}
+
 pub fn is_flow(manifest: &Path) -> bool {
-    manifest
-        .extension()
-        .is_some_and(|ending| ending == "yaml" || ending == "yml")
+    text::has_extension(manifest, &["yaml", "yml"])
 }
 
 fn has_manifest_extension(path: &Path) -> bool {
-    is_flow(path) || path.extension().is_some_and(|ending| ending == "toml")
+    is_flow(path) || text::has_extension(path, &["toml"])
 }
 
 /// The one manifest that `path` means.
 pub fn find_manifest(path: &Path) -> Result<PathBuf, Failure> {
     match &find_manifests(path)?[..] {
-        [one, other, ..] if !NAMES.iter().any(|name| one.ends_with(name)) => {
+        [one, other, ..] if !is_main_manifest(one) => {
             let [one, other] = [one, other].map(|path| path.file_name().unwrap_or_default());
             Err(Code::SKILL_NOT_FOUND.because(format!(
                 "{} holds several manifests; name one, such as {one:?} or {other:?}",
@@ -93,7 +111,13 @@ pub fn find_manifests(path: &Path) -> Result<Vec<PathBuf>, Failure> {
         .flatten()
         .map(|entry| entry.file_name());
     let mut names: Vec<_> = names.filter(|name| is_manifest_name(name)).collect();
-    names.sort_by_key(|name| (NAMES.map(|first| name != first), name.clone()));
+    names.sort_by_key(|name| {
+        (
+            NAMES.map(|first| name != first),
+            !is_main_manifest(name.as_ref()),
+            name.clone(),
+        )
+    });
     if !names.is_empty() {
         return Ok(names.iter().map(|name| path.join(name)).collect());
     }

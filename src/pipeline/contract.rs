@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::output_advice::advice;
 use super::request::Request;
-use crate::base::json::{self, Json, JsonRef};
+use crate::base::json::{self, Flaw, Json, JsonRef, Refusal};
 use crate::base::limits::Limit;
 use crate::base::mask::Mask;
 use crate::base::sync::offload_if_large;
@@ -104,8 +105,8 @@ pub fn parse_input(bytes: &[u8]) -> Result<Json, Failure> {
             Unit::Size.show(Request::MAX_INPUT as u64)
         )));
     }
-    let is_blank = bytes.len() < 64 && text::decode(bytes).is_ok_and(|text| text.trim().is_empty());
-    Json::parse(if is_blank { b"{}" } else { bytes }, json::MAX_VALUES).map_err(invalid)
+    let bytes = if text::is_blank(bytes) { b"{}" } else { bytes };
+    Json::parse(bytes, json::MAX_VALUES).map_err(invalid)
 }
 
 /// The fields that the operator wants in the audit log, as text.
@@ -187,18 +188,18 @@ fn json_output(
         ..
     }: &Output,
 ) -> Result<Json, Failure> {
-    skill.parse_output(stdout).map_err(|reason| {
-        let start = String::from_utf8_lossy(&stdout[..stdout.len().min(2 * MAX_QUOTED_BYTES)]);
-        let start = text::shorten(&start, MAX_QUOTED_BYTES);
-        let message = match stdout.trim_ascii() {
-            b"" => format!("the skill exited with {code} and printed nothing"),
-            _ => format!("the output {reason}; it begins {start:?}"),
-        };
-        let failure = Code::INVALID_OUTPUT
-            .because(message)
-            .detail("output_start", start);
-        failure.suggest(
-            "A skill must print exactly one JSON document, with logs and banners on stderr, unless its manifest has output.format = \"text\".",
-        )
-    })
+    skill
+        .parse_output(stdout)
+        .map_err(|Refusal { flaw, reason }| {
+            let start = String::from_utf8_lossy(&stdout[..stdout.len().min(2 * MAX_QUOTED_BYTES)]);
+            let start = text::shorten(&start, MAX_QUOTED_BYTES);
+            let message = match flaw {
+                Flaw::Blank => format!("the skill exited with {code} and printed nothing"),
+                _ => format!("the output {reason}; it begins {start:?}"),
+            };
+            let failure = Code::INVALID_OUTPUT
+                .because(message)
+                .detail("output_start", start);
+            failure.suggest(advice(flaw))
+        })
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::support::{Fixture, Reply, feed};
+use crate::support::{Fixture, Reply, assert_holds, feed};
 
 const SCHEMA: &str = r#"
 [input.schema]
@@ -42,6 +42,45 @@ fn input_comes_from_the_flag_a_file_or_stdin() {
         Reply::from(feed(&mut skill.exec_command(&[]), b"\n")).payload(),
         &json!({})
     );
+}
+
+#[test]
+fn an_empty_input_file_is_refused_and_empty_stdin_is_no_input() {
+    let skill = Fixture::command(&["cat"], "");
+    let long = " \r\n".repeat(100);
+    for blank in [
+        &b""[..],
+        b"\n",
+        b"\xef\xbb\xbf",
+        b"\xff\xfe\r\0\n\0",
+        long.as_bytes(),
+    ] {
+        skill.write("input.json", blank);
+        let reply = skill.exec(&["--input", "@input.json"]);
+        reply.fails("INVALID_INPUT", "input.json is empty");
+        assert_eq!(reply.json["attempts"], 0);
+        let reply = Reply::from(feed(&mut skill.exec_command(&[]), blank));
+        assert_eq!(reply.payload(), &json!({}));
+    }
+}
+
+#[test]
+fn a_manifests_extension_may_be_in_any_case() {
+    let flow = "name: f\nsteps:\n- { id: one, skill: ./one }\n";
+    for name in ["flow.YAML", "flow.Yml", "pay.flow.YAML"] {
+        let place = Fixture::empty();
+        place.write("f/one/skill.TOML", "id = 'one'\ncommand = ['echo', '7']");
+        place.write(&format!("f/{name}"), flow);
+        let cases = format!("f/{}tests.toml", name.split("flow").next().unwrap());
+        place.write(&cases, "[[case]]\nname = 'its own case'\ninput = {}");
+        for path in ["./f", &format!("f/{name}")] {
+            assert_holds(
+                place.says(&["exec", path, "--input", "{}"], 0),
+                &[r#""payload":7"#],
+            );
+        }
+        assert_holds(place.says(&["test", "./f"], 0), &["its own case"]);
+    }
 }
 
 #[test]
@@ -118,6 +157,82 @@ fn output_that_breaks_the_contract_is_invalid_and_quoted() {
         reply.fails("INVALID_OUTPUT", words);
         assert_eq!(reply.json["health"], "healthy");
     }
+}
+
+/// Runs each faulty program, looks for these words in the advice, and then runs the program that follows the advice.
+fn follow_advice(program: &[&str], cases: &[(&str, &str, &str)]) {
+    let run = |code| Fixture::command(&[program, &[code]].concat(), "").exec(&[]);
+    for (faulty, words, mended) in cases {
+        let reply = run(*faulty);
+        let advice = reply.fails("INVALID_OUTPUT", "")["suggestion"]
+            .as_str()
+            .unwrap();
+        assert_holds(advice, &[words]);
+        assert_eq!(advice.contains("banners"), *words == "banners", "{advice}");
+        run(*mended).payload();
+    }
+}
+
+#[test]
+fn the_advice_on_an_output_that_is_not_json_fits_its_flaw() {
+    let cases = [
+        ("echo Hello; echo {}", "banners", "echo Hello >&2; echo {}"),
+        (
+            "echo {}; echo Bye",
+            "after the JSON",
+            "echo {}; echo Bye >&2",
+        ),
+        ("echo 1; echo 2", "one array", "echo [1,2]"),
+        ("echo [NaN]", "null", "echo [null]"),
+        ("echo [1,", "before its end", "echo [1,2]"),
+        ("true", "only {}", "echo {}"),
+        (
+            r"printf '\377'",
+            "$SKILL_OUT",
+            r"printf '\377' >$SKILL_OUT/f; echo {}",
+        ),
+    ];
+    follow_advice(&["sh", "-c"], &cases);
+    for script in ["true", "echo Hello"] {
+        let reply = Fixture::sh(script, "").exec(&[]);
+        let advice = reply.fails("INVALID_OUTPUT", "")["suggestion"]
+            .as_str()
+            .unwrap();
+        let setting = r#"output.format = "text""#;
+        assert_holds(advice, &[setting]);
+        Fixture::sh(script, setting).exec(&[]).payload();
+    }
+}
+
+#[test]
+#[ignore = "needs python3 and Node 20"]
+fn the_code_in_advice_on_output_works() {
+    let python = [
+        (
+            "print({'a': None})",
+            "print(json.dumps(value))",
+            "import json; print(json.dumps({'a': None}))",
+        ),
+        (
+            r"import json; print(json.dumps('\udc80'))",
+            r#".encode(errors="replace").decode()"#,
+            r#"import json; print(json.dumps('\udc80'.encode(errors="replace").decode()))"#,
+        ),
+    ];
+    follow_advice(&["python3", "-c"], &python);
+    let node = [
+        (
+            "console.log({a: 1})",
+            "JSON.stringify",
+            "console.log(JSON.stringify({a: 1}))",
+        ),
+        (
+            "console.log(JSON.stringify('😀'[0]))",
+            ".toWellFormed()",
+            "console.log(JSON.stringify('😀'[0].toWellFormed()))",
+        ),
+    ];
+    follow_advice(&["node", "-e"], &node);
 }
 
 #[test]

@@ -387,8 +387,7 @@ pub fn is_generated(path: &Path) -> bool {
 }
 
 fn is_typescript(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|ending| ["ts", "mts", "cts"].iter().any(|known| ending == *known))
+    text::has_extension(path, &["ts", "mts", "cts"])
 }
 
 fn is_hidden(path: &Path) -> bool {

@@ -1,5 +1,6 @@
 //! JSON from callers and skills: bounded, free of duplicate keys, and with each number kept as it was written.
 
+mod flaw;
 mod index;
 mod node;
 mod read;
@@ -14,9 +15,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::digest::Hasher;
+pub use flaw::Flaw;
 use index::Index;
 pub use node::{Elements, Fields, JsonRef, Key, Kind};
-pub use read::{MAX_DEPTH, MAX_VALUES};
+pub use read::{MAX_DEPTH, MAX_VALUES, Refusal};
 
 /// A JSON document. It serializes each number as it was written, and its clones share its memory.
 ///
@@ -51,6 +53,11 @@ impl Json {
 
     /// Parses JSON that may be hostile. An error completes a sentence that begins with the document's name.
     pub(crate) fn parse(bytes: &[u8], max_values: usize) -> Result<Self, String> {
+        Self::read(bytes, max_values).map_err(|refusal| refusal.reason)
+    }
+
+    /// Like [`Self::parse`], and an error also has the kind of flaw.
+    pub(crate) fn read(bytes: &[u8], max_values: usize) -> Result<Self, Refusal> {
         read::parse(bytes, max_values).map(Self::from_index)
     }
 

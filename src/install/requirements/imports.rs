@@ -37,10 +37,12 @@ pub fn read(list: &mut List, scripts: &[&Script], instructions: &Instructions) {
     };
     let mut python = BTreeSet::new();
     for script in scripts {
-        match (
-            &script.python,
-            script.path.extension().and_then(|ending| ending.to_str()),
-        ) {
+        let extension = script
+            .path
+            .extension()
+            .unwrap_or_default()
+            .to_ascii_lowercase();
+        match (&script.python, extension.to_str()) {
             (Some(read), _) => python.extend(outside(&read.imports)),
             (None, Some("ts" | "mts" | "cts")) => {
                 list.add("TypeScript", TYPESCRIPT_LOADER);

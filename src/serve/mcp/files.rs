@@ -8,6 +8,7 @@ use url::Url;
 use super::context::Client;
 use super::kept::{Kept, Owner};
 use super::{links, media};
+use crate::base::text;
 use crate::result::OutputFile;
 
 /// An agent's model is shown this much of a call's text files. It gets links to the rest.
@@ -95,7 +96,7 @@ impl Attached {
 
 /// As text if it is UTF-8, and otherwise in base64.
 pub fn contents(content: Vec<u8>, uri: String) -> ResourceContents {
-    let text_type = if uri.ends_with(".md") {
+    let text_type = if text::has_extension(&uri, &["md"]) {
         "text/markdown"
     } else {
         "text/plain"
