@@ -14,6 +14,7 @@ use crate::config::Config;
 use crate::exec::process::environment::PATH;
 use crate::exec::process::{script, verdict};
 use crate::manifest::Source;
+use crate::manifest::client_address::Needed;
 use crate::manifest::command::Word;
 use crate::manifest::template::{Field, Template};
 use crate::policy::Grants;
@@ -97,6 +98,7 @@ pub fn check(
     }
     checker.check_binaries();
     checker.check_clients(config);
+    checker.check_addresses_in_env();
     Ok(checker.findings)
 }
 
@@ -225,6 +227,21 @@ impl Checker<'_> {
                     unreadable.for_each(|reason| self.warn(format!("the client {name} {reason}")));
                 }
             }
+        }
+    }
+
+    /// Finds a placeholder in `[env]` that was meant as a client's address, and would reach the program as it is.
+    fn check_addresses_in_env(&mut self) {
+        let Source {
+            manifest, document, ..
+        } = self.source;
+        let needed = Needed::by(manifest);
+        let mut values = manifest.env.values();
+        if let Some((name, mistake)) = values.find_map(|value| needed.mistake_in(&value.0)) {
+            let message = document.on_line(document.line_of(name, 1), &mistake);
+            self.findings
+                .mistakes
+                .push(Code::INVALID_MANIFEST.because(message));
         }
     }
 

@@ -164,6 +164,7 @@ impl TryFrom<String> for WithSecrets {
                     .map(Segment::Secret)
                     .map_err(|_| SYNTAX),
                 Piece::Out => Ok(Segment::Secret(Variable("out".into()))),
+                Piece::Client(_) => Err(SYNTAX),
             });
         segments.collect::<Result<_, _>>().map(Self)
     }

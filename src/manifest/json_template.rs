@@ -158,6 +158,7 @@ pub fn text<'a>(
                 found => filled.extend(found.map(JsonRef::text)),
             },
             Piece::Out => filled.extend(find(&Field::out()).map(JsonRef::text)),
+            Piece::Client(_) => return Err("cannot hold a client's address".into()),
         }
         check_size(&filled)?;
     }

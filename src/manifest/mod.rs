@@ -1,6 +1,7 @@
 //! What a skill says about itself, as plain data: manifests, templates, flows' files, and the folder that holds them.
 //! All of it is hostile. Reading it runs none of the skill's code, and opens nothing outside its folder.
 
+pub mod client_address;
 pub mod command;
 pub mod exit_codes;
 pub mod folder;

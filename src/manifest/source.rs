@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 
 use toml::Spanned;
 
+use super::client_address::{CLIENTS, Needed};
 use super::folder::{self, Folder};
 use super::json_template::Absent;
 use super::plan::own_skills::{self, Budget};
 use super::plan::{self, Callee, Plan};
 use super::skill_toml::Manifest;
+use super::template::Field;
 use crate::base::document::Document;
 use crate::base::json::Json;
 use crate::result::{Code, Failure};
-use crate::schema::{self, Schema};
+use crate::schema::{self, Schema, Shape};
 
 /// The maximum number of placeholders and file fields in a manifest. Each costs a search of its schema.
 const MAX_FIELDS: usize = 256;
@@ -90,14 +92,37 @@ impl Source {
             parse_skill_toml(&document, shown).map(|manifest| (manifest, None))
         }
         .map_err(invalid)?;
-        Ok(Self {
+        let source = Self {
             manifest,
             plan,
             own_skills: BTreeMap::new(),
             path: folder.path.join(name),
             folder,
             document,
-        })
+        };
+        source.check_client_fields()?;
+        Ok(source)
+    }
+
+    /// Refuses a placeholder that was meant as a client's address and is none, as the caller's input would fill it. An
+    /// input schema with a field `clients` shows that the input was meant.
+    fn check_client_fields(&self) -> Result<(), Failure> {
+        let needed = Needed::by(&self.manifest);
+        let mut names = self.manifest.fields().map(Field::as_str);
+        let Some((name, mistake)) = names.find_map(|name| Some((name, needed.mistake(name)?)))
+        else {
+            return Ok(());
+        };
+        let schema = self.input_schema()?;
+        if Shape::of(schema.as_ref()).names().contains(CLIENTS) {
+            return Ok(());
+        }
+        let message = self
+            .document
+            .on_line(self.document.line_of(name, 1), &mistake);
+        Err(Code::INVALID_MANIFEST.because(message).suggest(format!(
+            "If it is meant to come from the caller, list {CLIENTS:?} among the properties of input.schema."
+        )))
     }
 
     /// Reads the skills that a flow's steps name by path, and adds what they ask for to the flow's manifest. A skill that
@@ -214,6 +239,7 @@ impl Source {
 
 fn parse_skill_toml(document: &Document, manifest_path: &Path) -> Result<Manifest, String> {
     let mut manifest: Manifest = document.parse()?;
+    Needed::by(&manifest).resolve(&mut manifest.command.words);
     let has_placeholder = manifest
         .command
         .words

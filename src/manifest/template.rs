@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 
+use super::client_address::ClientAddress;
 use crate::base::json::JsonRef;
 use crate::base::text;
 
@@ -23,6 +24,8 @@ pub enum Piece {
     Field(Field),
     /// `{{out}}`, the output folder.
     Out,
+    /// A client's address. It is parsed as a field, and becomes this only in a manifest's command.
+    Client(ClientAddress),
 }
 
 /// The name of a field. Dots lead into objects and arrays.

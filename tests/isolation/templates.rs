@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, assert_holds, without_call_folder};
+use crate::support::server::{Server, request};
+use crate::support::{Fixture, assert_holds, eventually, needs, without_call_folder};
 
 /// A skill that prints each argument that `words` expand to, in brackets.
 fn bracketing(words: &str, rest: &str) -> Fixture {
@@ -225,4 +226,144 @@ fn a_script_without_the_execute_bit_runs_through_its_interpreter() {
     }
     skill.write("skill/c.sh", "#!/bin/sh\r\necho 1\r\n");
     skill.exec(&[]).fails("START_FAILED", "CRLF");
+}
+
+const CLIENTS: &str = "clients.crm.url = 'http://127.0.0.1:1'\nclients.my-db.tcp = '127.0.0.1:1'";
+
+#[test]
+fn a_clients_address_reaches_arguments_and_variables_and_no_input_can_choose_it() {
+    needs!("namespaces_or_landlock");
+    let script = r#"printf '%s\n' "$SKILL_CLIENT_CRM" "$SKILL_CLIENT_MY_DB" "$DB" "$@""#;
+    let words = [
+        "sh",
+        "-c",
+        script,
+        "sh",
+        "{{clients.crm.url}}/v1",
+        "{{clients.my-db.url}}",
+        "{{ clients.my-db.host }}{{a}}",
+    ];
+    let rest = "output.format = 'text'\nneeds.clients = ['crm', 'my-db']
+        env.DB = '{{{clients.my-db.port}}} {{a}} {{ {{clients.other.url}}'";
+    let forged = json!({"url": "evil", "host": "evil", "port": "evil"});
+    let input = json!({"a": "-{{clients.crm.url}}", "clients": {"crm": forged, "my-db": forged}});
+    for schema in ["", "input.schema.properties = { a = {}, clients = {} }"] {
+        let skill = Fixture::command(&words, &format!("{rest}\n{schema}"));
+        skill.write("home/config.toml", CLIENTS);
+        let reply = skill.call(
+            input.clone(),
+            &["--allow-client", "crm", "--allow-client", "my-db"],
+        );
+        let lines = Vec::from_iter(reply.text().lines());
+        let (host, port) = lines[1].split_once(':').unwrap();
+        let expected = [
+            ["{", port, "} {{a}} {{ {{clients.other.url}}"].concat(),
+            format!("{}/v1", lines[0]),
+            format!("tcp://{host}:{port}"),
+            [host, "-{{clients.crm.url}}"].concat(),
+        ];
+        assert_eq!(lines[2..], expected);
+    }
+}
+
+#[test]
+fn a_program_reaches_a_client_through_a_variable_of_its_own() {
+    needs!("namespaces_or_landlock");
+    let server = Server::hello();
+    let skill = Fixture::talker(
+        "OWN",
+        "needs.clients = ['db']\nenv.OWN = '{{clients.db.host}}:{{clients.db.port}}'",
+    );
+    skill.write(
+        "home/config.toml",
+        format!("clients.db.tcp = '{}'", server.address()),
+    );
+    let reply = skill.call(
+        json!({"say": request("GET /", &[])}),
+        &["--allow-client", "db"],
+    );
+    assert_holds(reply.text(), &["200 OK"]);
+    assert_eq!(server.connections(), 1);
+}
+
+#[test]
+fn a_prestarted_program_has_its_clients_address() {
+    needs!("namespaces_or_landlock");
+    let place = Fixture::empty();
+    let script =
+        r#"cat >/dev/null; test "$0 $URL" = "$SKILL_CLIENT_CRM $SKILL_CLIENT_CRM" && echo 1"#;
+    let command = json!(["sh", "-c", script, "{{clients.crm.url}}"]);
+    place.write(
+        "skills/early/skill.toml",
+        format!("id = 'early'\ncommand = {command}\nprestart = true\nneeds.clients = ['crm']\nenv.URL = {}", command[3]),
+    );
+    place.write("home/config.toml", CLIENTS);
+    let server = place.serve(&["skills", "--allow-client", "crm"]);
+    eventually(|| {
+        assert_eq!(server.call("early", json!({}), &[]).json["payload"], 1);
+        server
+            .get("/metrics", &[])
+            .text
+            .contains(r#"pool="prestarted""#)
+    });
+}
+
+#[test]
+fn a_placeholder_that_misses_a_clients_address_is_a_mistake_on_its_line() {
+    let skill = Fixture::empty();
+    let cases = [
+        (
+            "command = ['echo', '{{clients.db.url}}']",
+            "needs \"db\" in needs.clients",
+        ),
+        (
+            "command = ['echo', '{{clients.crm.uri}}']",
+            "a url, a host and a port",
+        ),
+        (
+            "input.stdin = '{{clients.crm.url}}'\ncommand = ['cat']",
+            "works only in",
+        ),
+        (
+            "env.A = '{{clients.db.port}}'\ncommand = ['cat']",
+            "needs \"db\" in needs.clients",
+        ),
+    ];
+    for (lines, words) in cases {
+        skill.write(
+            "skill/skill.toml",
+            format!("id = 'a'\nneeds.clients = ['crm']\n{lines}"),
+        );
+        let output = skill.sandbox(&["check", "./skill"]).output().unwrap();
+        assert!(!output.status.success());
+        let said = [output.stdout, output.stderr].concat();
+        assert_holds(
+            String::from_utf8_lossy(&said),
+            &["skill.toml:3: {{clients.", words],
+        );
+    }
+    let input = json!({"clients": {"db": {"url": "evil"}}});
+    let reply = bracketing("'{{clients.db.url}}'", "").call(input, &[]);
+    reply.fails("INVALID_MANIFEST", "needs.clients");
+}
+
+#[test]
+fn an_input_may_have_a_field_named_clients() {
+    let listed = bracketing(
+        "'{{clients.db.url}}'",
+        "input.schema.properties.clients = {}",
+    );
+    assert_eq!(
+        listed
+            .call(json!({"clients": {"db": {"url": "u"}}}), &[])
+            .text(),
+        "[u]"
+    );
+    let unlisted = bracketing("'{{clients.0.host}}', '{{clients.0.name}}'", "");
+    assert_eq!(
+        unlisted
+            .call(json!({"clients": [{"host": "h", "name": "n"}]}), &[])
+            .text(),
+        "[h][n]"
+    );
 }

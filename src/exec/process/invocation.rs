@@ -1,6 +1,7 @@
 //! Fills a manifest's command and stdin templates from one input. Each value is inserted verbatim: it is never scanned
 //! for placeholders or split into words.
 
+use super::addresses::Unaddressed;
 use super::own_files::OwnFiles;
 use super::view;
 use crate::base::json::{Json, JsonRef};
@@ -17,19 +18,21 @@ const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 const MAX_TOTAL_ARGUMENT_BYTES: usize = 1 << 20;
 /// The bytes that the kernel adds to each argument: a NUL and a pointer.
 const ARGUMENT_OVERHEAD: usize = 9;
+/// No part of a client's address is longer.
+const MAX_ADDRESS_BYTES: usize = 32;
 const MAX_STDIN: usize = 32 << 20;
 
 /// What a program is given.
 pub struct Invocation {
     /// The arguments after the program's name.
-    pub arguments: Vec<String>,
+    pub arguments: Vec<Unaddressed>,
     pub stdin: String,
 }
 
 impl Invocation {
     /// The arguments of a command that has no placeholder. An error is ignored here: if they are too long, the next
     /// call reports it.
-    pub fn constant_arguments(skill: &Definition, root: &str) -> Vec<String> {
+    pub fn constant_arguments(skill: &Definition, root: &str) -> Vec<Unaddressed> {
         let nothing = Json::default();
         let mut filler = Filler::new(skill, &nothing, root);
         let _ = filler.words(&skill.source.manifest.command.words);
@@ -73,7 +76,7 @@ struct Filler<'a> {
     input: &'a Json,
     root: &'a str,
     own_files: Option<OwnFiles<'a>>,
-    arguments: Vec<String>,
+    arguments: Vec<Unaddressed>,
     size: usize,
     /// Whether the manifest's command has had a literal `--`, after which an argument may begin with `-`.
     options_ended: bool,
@@ -99,7 +102,7 @@ impl<'a> Filler<'a> {
         self.words(&manifest.command.words).map_err(invalid)?;
         let stdin = manifest.input.stdin.as_ref();
         stdin
-            .map(|template| self.fill(template, Destination::Stdin))
+            .map(|template| Ok(self.fill(template, Destination::Stdin)?.text))
             .transpose()
             .map_err(invalid)
     }
@@ -130,7 +133,7 @@ impl<'a> Filler<'a> {
             (Some(own_files), Some(word)) => {
                 let mut arguments = own_files.word(word).into_iter();
                 return arguments
-                    .try_for_each(|argument| self.push(view::rebase(self.root, &argument)));
+                    .try_for_each(|argument| self.push(view::rebase(self.root, &argument).into()));
             }
             (Some(own_files), None) => own_files.skip_word(),
             (None, _) => {}
@@ -159,13 +162,13 @@ impl<'a> Filler<'a> {
             Destination::Argument
                 .check(&argument)
                 .map_err(|reason| problem(&reason))?;
-            self.push(argument)?;
+            self.push(argument.into())?;
         }
         Ok(())
     }
 
-    fn fill(&self, template: &Template, destination: Destination) -> Result<String, Problem> {
-        let mut filled = String::new();
+    fn fill(&self, template: &Template, destination: Destination) -> Result<Unaddressed, Problem> {
+        let mut filled = Unaddressed::default();
         // The last string field that was inserted while the text was still empty. The caller's input decides how the
         // text begins through that field, even if its value is empty.
         let mut leading_field = None;
@@ -176,18 +179,24 @@ impl<'a> Filler<'a> {
                         .own_files
                         .as_ref()
                         .map(|own_files| own_files.text(text));
-                    filled = view::rebase(self.root, anchored.as_ref().unwrap_or(text))
+                    filled.text = view::rebase(self.root, anchored.as_ref().unwrap_or(text))
                 }
-                Piece::Text(text) => filled += text,
-                Piece::Out => filled.extend([self.root, view::OUT]),
+                Piece::Text(text) => filled.text += text,
+                Piece::Out => filled.text.extend([self.root, view::OUT]),
+                Piece::Client(address) => {
+                    if filled.is_empty() {
+                        leading_field = None;
+                    }
+                    filled.push_address(address);
+                }
                 Piece::Field(field) => {
                     let part = self.single(field)?;
                     if filled.is_empty() {
                         leading_field = part.is_string().then_some(field);
                     }
-                    filled += &render(part, || self.shape(field).prefers("integer", "number"));
+                    filled.text += &render(part, || self.shape(field).prefers("integer", "number"));
                     destination
-                        .check(&filled)
+                        .check(&filled.text)
                         .map_err(|reason| Problem::new(&field.pointer(), &reason))?;
                 }
             }
@@ -196,7 +205,7 @@ impl<'a> Filler<'a> {
             Some(field)
                 if destination == Destination::Argument
                     && !self.options_ended
-                    && filled.starts_with('-') =>
+                    && filled.text.starts_with('-') =>
             {
                 Err(Problem::new(
                     &field.pointer(),
@@ -207,8 +216,9 @@ impl<'a> Filler<'a> {
         }
     }
 
-    fn push(&mut self, argument: String) -> Result<(), Problem> {
-        self.size += argument.len() + ARGUMENT_OVERHEAD;
+    fn push(&mut self, argument: Unaddressed) -> Result<(), Problem> {
+        self.size +=
+            argument.text.len() + argument.places.len() * MAX_ADDRESS_BYTES + ARGUMENT_OVERHEAD;
         if self.size > MAX_TOTAL_ARGUMENT_BYTES {
             let limit = Unit::Size.show(MAX_TOTAL_ARGUMENT_BYTES as u64);
             return Err(Problem::new(

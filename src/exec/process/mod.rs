@@ -1,5 +1,6 @@
 //! The executor for a local program: each attempt is a new confined process, which the runner starts.
 
+mod addresses;
 mod attempt;
 pub mod command;
 pub mod environment;

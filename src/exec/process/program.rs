@@ -5,6 +5,7 @@ use std::ffi::OsString;
 
 use sandbox_runner::{Call, Capture, Node, Spec, StartError, Stream, View};
 
+use super::addresses::Unaddressed;
 use super::own_files::OwnFiles;
 use super::sandboxes::Sandboxes;
 use super::view::{self, Layout};
@@ -17,6 +18,7 @@ use crate::exec::definition::Definition;
 use crate::exec::files::paths;
 use crate::exec::host::Host;
 use crate::manifest::Source;
+use crate::manifest::client_address::Needed;
 use crate::policy::granted::Granted;
 use crate::result::{Code, Failure};
 
@@ -62,7 +64,7 @@ impl Program {
     pub fn call(
         &self,
         skill: &Definition,
-        arguments: &[String],
+        arguments: &[Unaddressed],
         egress: &Egress,
         root: &str,
     ) -> Call {
@@ -81,11 +83,12 @@ impl Program {
             Some(own_files) => view::rebase(root, &own_files.text(word)),
             None => view::rebase(root, word),
         });
-        let arguments = arguments.iter().map(|word| match workspace {
+        let arguments = arguments.iter().map(|word| word.fill(egress));
+        let arguments = arguments.map(|word| match workspace {
             Some(mount) => mount.rebase(root, word.into()),
             None => word.into(),
         });
-        let mut env = self.env(skill, root);
+        let mut env = self.env(skill, egress, root);
         env.extend(egress.env.iter().cloned());
         Call {
             argv: start.map(Into::into).chain(arguments).collect(),
@@ -115,19 +118,22 @@ impl Program {
         ))
     }
 
-    fn env(&self, skill: &Definition, root: &str) -> BTreeMap<OsString, OsString> {
-        let constants = &skill.manifest().env;
-        let anchored = self.own_files(skill, root).map(|own_files| {
-            let anchor = |(name, value): (&Variable, &Argument)| {
-                (
-                    name.clone(),
-                    Argument(own_files.variable(&name.0, &value.0)),
-                )
+    fn env(&self, skill: &Definition, egress: &Egress, root: &str) -> BTreeMap<OsString, OsString> {
+        let own_files = self.own_files(skill, root);
+        let clients = Needed::by(skill.manifest());
+        let fill = |(name, Argument(text)): (&Variable, &Argument)| {
+            let value = Unaddressed {
+                places: clients.addresses_in(text),
+                text: text.clone(),
             };
-            constants.iter().map(anchor).collect()
-        });
-        let constants = anchored.as_ref().unwrap_or(constants);
-        let mut env = environment::environment(&skill.granted, &self.layout, constants, root);
+            let value = match &own_files {
+                Some(own_files) => own_files.variable(&name.0, &value.fill(egress)),
+                None => value.fill(egress),
+            };
+            (name.clone(), Argument(value))
+        };
+        let constants = skill.manifest().env.iter().map(fill).collect();
+        let mut env = environment::environment(&skill.granted, &self.layout, &constants, root);
         let mut paths = vec![
             ("SKILL_DIR", view::FOLDER),
             ("SKILL_OUT", view::OUT),

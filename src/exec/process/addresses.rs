@@ -1,0 +1,48 @@
+//! Puts the addresses of a call's clients into its arguments and variables.
+
+use std::ops::Range;
+
+use crate::broker::Egress;
+use crate::manifest::client_address::ClientAddress;
+
+/// Text with places for clients' addresses, which are known only once the call has its network access.
+#[derive(Default)]
+pub struct Unaddressed {
+    pub text: String,
+    /// In order, and not overlapping.
+    pub places: Vec<(Range<usize>, ClientAddress)>,
+}
+
+impl Unaddressed {
+    pub fn is_empty(&self) -> bool {
+        self.text.is_empty() && self.places.is_empty()
+    }
+
+    pub fn push_address(&mut self, address: &ClientAddress) {
+        let end = self.text.len();
+        self.places.push((end..end, address.clone()));
+    }
+
+    pub fn fill(&self, egress: &Egress) -> String {
+        let mut filled = String::new();
+        let mut copied = 0;
+        for (place, address) in &self.places {
+            // A skill is loaded only with every client that it needs, and each of those has its variable.
+            let variable = address.client.variable();
+            let found = egress.env.iter().find(|(name, _)| *name == *variable);
+            filled += &self.text[copied..place.start];
+            filled.extend(found.map(|(_, value)| address.part_of(&value.to_string_lossy())));
+            copied = place.end;
+        }
+        filled + &self.text[copied..]
+    }
+}
+
+impl From<String> for Unaddressed {
+    fn from(text: String) -> Self {
+        Self {
+            text,
+            places: Vec::new(),
+        }
+    }
+}
