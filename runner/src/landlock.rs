@@ -90,9 +90,14 @@ fn access(node: &Node, enclosing: Option<&Node>) -> Option<Access> {
         (Node::Bind { access, .. }, _) if *access != Access::Read => Some(*access),
         (Node::Scratch | Node::Seeded, None) => Some(Access::Write),
         (Node::Terminals, _) => Some(Access::Device),
-        (Node::Bind { .. } | Node::ReadOnlyFolder | Node::Inputs | Node::Text(_), None) => {
-            Some(Access::Read)
-        }
+        (
+            Node::Bind { .. }
+            | Node::Copy { .. }
+            | Node::ReadOnlyFolder
+            | Node::Inputs
+            | Node::Text(_),
+            None,
+        ) => Some(Access::Read),
         _ => None,
     }
 }

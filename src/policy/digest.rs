@@ -37,6 +37,8 @@ impl Granted {
             protected,
             // The digest of an added skill's folder covers its packages.
             packages: _,
+            // What this shows follows the host's packages, as the content of `/usr` does.
+            packaged: _,
             min_level: _,
             health: _,
             recovery: _,

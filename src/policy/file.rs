@@ -41,6 +41,8 @@ pub struct Policy {
     pub on_request: Vec<Grant>,
     /// Host paths that every program sees, read-only. The last component may end in `*`.
     pub system: Vec<PathBuf>,
+    /// Whether programs also see what the distribution's programs keep in `/etc` and `/var/lib`.
+    pub packaged: bool,
     pub hidden: Patterns,
     pub frozen: Patterns,
     pub syscalls: Syscalls,
@@ -164,6 +166,7 @@ pub struct HealthLayer {
 #[serde(default, deny_unknown_fields)]
 struct FilesystemLayer {
     system: Vec<HostPath>,
+    packaged: Option<bool>,
     hidden: Vec<Pattern>,
     frozen: Vec<Pattern>,
 }
@@ -280,6 +283,7 @@ impl Policy {
         self.on_request.extend(grants);
         self.system
             .extend(layer.filesystem.system.into_iter().map(|path| path.0));
+        self.packaged = layer.filesystem.packaged.unwrap_or(self.packaged);
         self.hidden.0.extend(layer.filesystem.hidden);
         self.frozen.0.extend(layer.filesystem.frozen);
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Fixture, assert_holds, feed, needs};
+use crate::support::{Fixture, assert_holds, feed, host, needs};
 
 /// Runs `script` with the system's own programs, outside and then inside under 128 MiB.
 #[track_caller]
@@ -149,6 +149,45 @@ fn java() {
         wanted
     );
     assert_eq!(place.exec(&[]).payload(), &wanted);
+}
+
+#[test]
+#[ignore = "needs Debian's php-cli"]
+fn php_loads_its_extensions_unless_their_settings_are_withheld() {
+    let script = "echo (int) extension_loaded('ctype'), (int) extension_loaded('posix');";
+    same_inside(&format!("php -r \"{script}\""), &[], "11");
+
+    needs!("namespaces_or_landlock");
+    let skill = Fixture::command(&["php", "-r", script], "output.format = 'text'");
+    let folder = host(&skill.path(""), "php -r 'echo PHP_CONFIG_FILE_SCAN_DIR;'");
+    let ctype = format!("{folder}/../../mods-available/ctype.ini");
+    assert_eq!(skill.exec(&["--policy", "strict"]).text(), "11");
+    assert_eq!(skill.exec(&["--deny", &ctype]).text(), "01");
+    assert_eq!(skill.exec(&["--allow-read", &ctype]).text(), "11");
+    skill.write(
+        "bare.toml",
+        "extends = 'default'\nfilesystem.packaged = false",
+    );
+    assert_eq!(skill.exec(&["--policy", "bare.toml"]).text(), "00");
+    let granted = skill.exec(&["--policy", "bare.toml", "--allow-read", "/etc/php"]);
+    assert_eq!(granted.text(), "11");
+}
+
+#[test]
+#[ignore = "needs a host with dpkg and apt"]
+fn the_hosts_own_settings_are_out_of_sight_until_granted() {
+    needs!("namespaces_or_landlock");
+    // Anyone may read these, and the second is as its package installed it.
+    for path in [
+        "/etc/shells",
+        "/etc/apt/apt.conf.d/01autoremove",
+        "/var/lib/dpkg/status",
+    ] {
+        let script = format!("if true <{path}; then echo 1; else echo 0; fi");
+        let skill = Fixture::sh(&script, "");
+        assert_eq!(skill.exec(&["--allow-read", path]).payload(), 1, "{path}");
+        assert_eq!(skill.exec(&[]).payload(), 0, "{path}");
+    }
 }
 
 #[test]

@@ -10,12 +10,15 @@ use landlock::RulesetCreated;
 use super::slot_folder::{SCRATCH_PREFIX, SlotFolder};
 use crate::error::Fault;
 use crate::landlock::{allow, allow_listing, build};
-use crate::view::{Access, MACHINE_INFO_FILES, Node, Owner, View, join_under, open_path};
+use crate::view::{Access, MACHINE_INFO_FILES, Node, Owner, View, join_under, open_path, reaches};
 
 pub struct AllowedPaths {
     paths: Vec<(PathBuf, Access)>,
     /// What the view hides inside `paths`. Another of `paths` may lie inside one of these.
     hidden: Vec<PathBuf>,
+    /// What the view has copies of. The host may have removed some since.
+    originals: Vec<PathBuf>,
+    listable: Vec<PathBuf>,
 }
 
 impl AllowedPaths {
@@ -35,7 +38,13 @@ impl AllowedPaths {
             Some((join_under(&slot_folder.root, path), access))
         });
         let info_files = MACHINE_INFO_FILES.map(|file| (PathBuf::from(file), Access::Read));
+        let listable = view.iter().filter_map(|(_, node)| match node {
+            Node::Copy { listable, .. } => Some(listable),
+            _ => None,
+        });
         Self {
+            originals: view.originals().map(PathBuf::from).collect(),
+            listable: listable.flatten().map(PathBuf::from).collect(),
             paths: host
                 .chain(private)
                 .chain(info_files.into_iter().filter(|(file, _)| file.exists()))
@@ -47,6 +56,8 @@ impl AllowedPaths {
     /// Whether the program may read the canonical `path`.
     pub fn can_read(&self, path: &Path) -> bool {
         self.access_to(path).next().is_some()
+            || self.originals.iter().any(|top| path.starts_with(top))
+            || self.listable.iter().any(|folder| folder == path)
     }
 
     /// Whether the program may change the canonical `path`.
@@ -56,6 +67,12 @@ impl AllowedPaths {
 
     pub fn rules(&self, terminals: &[OwnedFd]) -> Result<RulesetCreated, Fault> {
         build(terminals, |ruleset| {
+            for original in self.originals.iter().flat_map(|path| open_path(path)) {
+                allow(ruleset, original, Access::Read)?;
+            }
+            for folder in self.listable.iter().flat_map(|path| open_path(path)) {
+                allow_listing(ruleset, folder)?;
+            }
             self.paths.iter().try_for_each(|(path, access)| {
                 let named = |error: io::Error| {
                     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
@@ -90,11 +107,10 @@ impl AllowedPaths {
 
     /// The access given by each allowed path that contains `path`, with nothing hidden in between.
     fn access_to(&self, path: &Path) -> impl Iterator<Item = Access> {
-        let reaches = move |top: &Path| {
-            let is_between = |hidden: &PathBuf| hidden.starts_with(top) && path.starts_with(hidden);
-            path.starts_with(top) && !self.hidden.iter().any(is_between)
-        };
-        let reaching = self.paths.iter().filter(move |(top, _)| reaches(top));
+        let reaching = self
+            .paths
+            .iter()
+            .filter(move |(top, _)| reaches(top, path, &self.hidden));
         reaching.map(|(_, access)| *access)
     }
 

@@ -60,6 +60,17 @@ pub enum Node {
         /// Who the path belongs to.
         owner: Owner,
     },
+    /// A read-only folder that the supervisor has filled with copies of host files, and with what
+    /// the nodes below it need: their content, or a place to be mounted. Without namespaces, the
+    /// program reads the originals.
+    Copy {
+        /// The folder's canonical host path.
+        source: OsString,
+        /// The host files and folders that it has in full.
+        originals: Vec<OsString>,
+        /// The host folders that it has a part of. Without namespaces, these can be listed.
+        listable: Vec<OsString>,
+    },
     /// A read-only folder that holds only the nodes below it. With none, it hides what it covers.
     ReadOnlyFolder,
     /// Inside a `Bind`: a host file or folder that the program cannot open, except for the nodes
@@ -189,8 +200,26 @@ impl View {
         })
     }
 
-    pub(crate) fn remove(&mut self, path: &Path) {
+    /// Removes what was put at exactly `path`.
+    pub fn remove(&mut self, path: &Path) {
         self.0.remove(path);
+    }
+
+    /// Whether the program can read the canonical `host_path`, or a copy of it.
+    pub fn shows(&self, host_path: &Path) -> bool {
+        let hidden = self.hidden_host_paths();
+        let sources = self.binds().map(|(_, source, ..)| source);
+        let mut tops = sources.chain(self.originals());
+        tops.any(|top| reaches(top, host_path, &hidden))
+    }
+
+    /// The host paths that a [`Node::Copy`] has in full.
+    pub(crate) fn originals(&self) -> impl Iterator<Item = &Path> {
+        let lists = self.0.values().filter_map(|node| match node {
+            Node::Copy { originals, .. } => Some(originals),
+            _ => None,
+        });
+        lists.flatten().map(Path::new)
     }
 
     pub(crate) fn takes_inputs(&self) -> bool {
@@ -271,6 +300,7 @@ impl Node {
         matches!(
             self,
             Self::Bind { .. }
+                | Self::Copy { .. }
                 | Self::ReadOnlyFolder
                 | Self::Hidden
                 | Self::Frozen
@@ -298,6 +328,12 @@ impl From<Vec<(OsString, Node)>> for View {
                 .collect(),
         )
     }
+}
+
+/// Whether `path` is in `top`, with nothing `hidden` in between.
+pub(crate) fn reaches(top: &Path, path: &Path, hidden: &[PathBuf]) -> bool {
+    let is_between = |hidden: &PathBuf| hidden.starts_with(top) && path.starts_with(hidden);
+    path.starts_with(top) && !hidden.iter().any(is_between)
 }
 
 /// A new file system, not yet attached anywhere.

@@ -54,10 +54,12 @@ impl DetachedMounts {
     /// namespace.
     pub fn clone_remaining(&mut self, view: &View) -> Result<(), Error> {
         for (path, node) in view.iter() {
-            if let Node::Bind { source, access, .. } = node
-                && !self.0.contains_key(path.as_os_str())
-            {
-                let source = Path::new(source);
+            let (source, access) = match node {
+                Node::Bind { source, access, .. } => (Path::new(source), access),
+                Node::Copy { source, .. } => (Path::new(source), &Access::Read),
+                _ => continue,
+            };
+            if !self.0.contains_key(path.as_os_str()) {
                 let handle = open_path(source).step(format_args!("open {}", source.display()));
                 let tree = clone_tree(handle.map_err(Error::view)?, attributes(*access));
                 let tree = tree.step(format_args!("bind {}", source.display()));
@@ -161,7 +163,7 @@ fn place(
     let mount = match node {
         Node::Hidden => return protect::hide(&staged),
         Node::Frozen => return protect::freeze(&staged).map(|()| false),
-        Node::Bind { .. } => Some(mounts.take(path)?),
+        Node::Bind { .. } | Node::Copy { .. } => Some(mounts.take(path)?),
         Node::ReadOnlyFolder => Some(new_tmpfs(&[])?),
         Node::Terminals => {
             let options = [("ptmxmode", "666"), ("max", MAX_TERMINALS)];

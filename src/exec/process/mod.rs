@@ -9,6 +9,7 @@ pub mod hints;
 mod invocation;
 mod outputs;
 mod own_files;
+mod packaged;
 pub mod program;
 mod reserved;
 pub mod sandboxes;

@@ -166,6 +166,7 @@ pub fn pool(
         devices,
         // In the view: see `view.rs`.
         system: _,
+        packaged: _,
         paths: _,
         packages: _,
         // For each call: see `sandboxes.rs`.

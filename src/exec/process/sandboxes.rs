@@ -4,13 +4,14 @@
 use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandbox_runner::{
     Call, CallOptions, Error, Node, Pipes, Pool, Runner, Running, Slot, Spec, StartError,
     StartKind, View,
 };
 
+use super::packaged::{EtcCopy, Packaged};
 use super::verdict;
 use super::view::Layout;
 use crate::base::sync::{block, lock, offload};
@@ -18,6 +19,9 @@ use crate::exec::host::Host;
 use crate::exec::protect::{Marks, Search, TakeBack};
 use crate::policy::granted::Granted;
 use crate::result::{Denied, Failure};
+
+/// A pool serves calls for this long before the packaged files in its view are compared with the host's again.
+const PACKAGED_FILES_TRUSTED: Duration = Duration::from_secs(1);
 
 pub struct Sandboxes {
     runner: Runner,
@@ -27,8 +31,16 @@ pub struct Sandboxes {
     /// The bind of a workspace's copy, which goes over all else at its path.
     workspace: Option<(PathBuf, Node)>,
     state_folder: Option<PathBuf>,
-    /// The pool of the latest call.
-    latest: Mutex<Option<Arc<ViewPool>>>,
+    packaged: Option<Packaged>,
+    latest: Mutex<Option<Latest>>,
+}
+
+/// The pool of the latest call.
+struct Latest {
+    pool: Arc<ViewPool>,
+    /// Its view without the packaged files, if calls can differ in that.
+    marked: Option<View>,
+    checked: Instant,
 }
 
 /// The sandboxes that have one view.
@@ -38,6 +50,7 @@ struct ViewPool {
     /// One for each prestarted program that can write to a folder, oldest first. They are declared after the pool, so
     /// that the programs are ended first.
     waiting: Mutex<VecDeque<TakeBack>>,
+    _etc: Option<EtcCopy>,
 }
 
 /// What a call that has started must still do for its sandbox.
@@ -57,6 +70,7 @@ impl Sandboxes {
             search: Search::new(&granted.protected, &granted.paths, &host.private_folders()).into(),
             workspace: None,
             state_folder: host.home.as_ref().map(|home| home.state.clone()),
+            packaged: Packaged::new(granted, host),
             latest: Mutex::default(),
         }
     }
@@ -71,7 +85,7 @@ impl Sandboxes {
         self
     }
 
-    /// `view` as a call gets it.
+    /// `view` as a call gets it, but for the packaged files.
     fn complete(&self, view: &View, marks: &Marks) -> View {
         let mut view = marks.apply(view);
         if let Some((path, bind)) = &self.workspace {
@@ -97,9 +111,12 @@ impl Sandboxes {
         mut call: impl FnMut(&str) -> Result<Call, Error>,
     ) -> Result<(Running, Pipes, Protection), Failure> {
         let marks = Arc::new(self.marks(files).await?);
-        options.view = options.view.map(|view| self.complete(&view, &marks));
-        let pool = match &options.view {
-            Some(view) => self.new_pool(view.clone(), &marks),
+        let pool = match &mut options.view {
+            Some(view) => {
+                *view = self.complete(view, &marks);
+                let etc = self.add_packaged(view);
+                self.new_pool(view.clone(), etc, &marks)
+            }
             None => self.pool(&marks),
         };
         let mut take_back = None;
@@ -165,7 +182,10 @@ impl Sandboxes {
 
     /// Like [`Pool::shrink`].
     pub fn shrink(&self) -> bool {
-        let Some(latest) = lock(&self.latest).clone() else {
+        let latest = lock(&self.latest)
+            .as_ref()
+            .map(|latest| Arc::clone(&latest.pool));
+        let Some(latest) = latest else {
             return false;
         };
         let waiting = lock(&latest.waiting).len();
@@ -198,17 +218,34 @@ impl Sandboxes {
 
     fn pool(&self, marks: &Marks) -> Arc<ViewPool> {
         let mut latest = lock(&self.latest);
-        if let Some(pool) = &*latest
-            && !self.search.has_work()
+        let complete = || self.complete(&self.spec.view, marks);
+        let marked = self.search.has_work().then(complete);
+        if let Some(latest) = &*latest
+            && latest.marked == marked
+            && latest.checked.elapsed() < PACKAGED_FILES_TRUSTED
         {
-            return Arc::clone(pool);
+            return Arc::clone(&latest.pool);
         }
-        let view = self.complete(&self.spec.view, marks);
-        latest.take_if(|old| old.view != view);
-        Arc::clone(latest.get_or_insert_with(|| self.new_pool(view, marks)))
+        let checked = Instant::now();
+        let mut view = marked.clone().unwrap_or_else(complete);
+        let etc = self.add_packaged(&mut view);
+        let pool = match latest.take().filter(|old| old.pool.view == view) {
+            Some(old) => old.pool,
+            None => self.new_pool(view, etc, marks),
+        };
+        *latest = Some(Latest {
+            pool: Arc::clone(&pool),
+            marked,
+            checked,
+        });
+        pool
     }
 
-    fn new_pool(&self, view: View, marks: &Marks) -> Arc<ViewPool> {
+    fn add_packaged(&self, view: &mut View) -> Option<EtcCopy> {
+        self.packaged.as_ref()?.add_to(view)
+    }
+
+    fn new_pool(&self, view: View, etc: Option<EtcCopy>, marks: &Marks) -> Arc<ViewPool> {
         let spec = Spec {
             view: view.clone(),
             min_level: self.spec.min_level.max(marks.min_level()),
@@ -218,6 +255,7 @@ impl Sandboxes {
             pool: Pool::new(self.runner.clone(), spec),
             view,
             waiting: Mutex::default(),
+            _etc: etc,
         })
     }
 }

@@ -50,7 +50,8 @@ pub fn add_etc(view: &mut View, home: &str) {
             "nsswitch.conf",
             "passwd: files\ngroup: files\nhosts: files dns\n".into(),
         ),
-        ("resolv.conf", "nameserver 127.0.0.53\n".into()),
+        // Without `search`, libc would add the host's domain to each name.
+        ("resolv.conf", "nameserver 127.0.0.53\nsearch .\n".into()),
     ];
     view.insert("/etc", Node::ReadOnlyFolder);
     for (name, text) in files {

@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 
 use sandbox_runner::{Access, Node, Owner, View};
 
+use super::packaged::Packaged;
 pub use super::reserved::{FOLDER, OUT, rebase, rebase_list};
 use super::reserved::{RELOCATED, check_not_reserved};
 use super::system_files::{add_devices, add_etc, expand};
@@ -48,6 +49,9 @@ pub struct Layout {
     hidden_folders: Vec<PathBuf>,
     /// The canonical paths of the files that hold the operator's secrets.
     secret_files: Vec<PathBuf>,
+    denied: Vec<PathBuf>,
+    /// These files are not in `view`, as they can change from one call to the next.
+    packaged: Option<Packaged>,
 }
 
 impl Layout {
@@ -69,6 +73,7 @@ impl Layout {
             workspace,
             host.private_folders(),
             secret_files,
+            Packaged::new(granted, host),
         );
         layout.map_err(|message| Code::INVALID_CONFIG.because(message))
     }
@@ -79,6 +84,7 @@ impl Layout {
         workspace: Option<Mount>,
         hidden_folders: Vec<PathBuf>,
         secret_files: Vec<PathBuf>,
+        packaged: Option<Packaged>,
     ) -> Result<Self, String> {
         let denied = &granted.protected.denied;
         let mut paths = granted.paths.clone();
@@ -109,6 +115,8 @@ impl Layout {
             workspace_at: None,
             hidden_folders,
             secret_files,
+            denied: denied.clone(),
+            packaged,
         };
 
         let private = [
@@ -164,6 +172,21 @@ impl Layout {
         }
         layout.hide_secrets()?;
         Ok(layout)
+    }
+
+    /// Whether the program can read the canonical `host_path`. This does not know which paths the policy's `hidden`
+    /// list withholds inside a grant: each call searches for those.
+    #[expect(dead_code, reason = "no hint asks yet")]
+    pub fn shows(&self, host_path: &Path) -> bool {
+        if self.denied.iter().any(|path| host_path.starts_with(path)) {
+            return false;
+        }
+        let mut view = self.view.clone();
+        if let Some(packaged) = &self.packaged {
+            packaged.add_to(&mut view);
+        }
+        let is_in_workspace = |mount: &Mount| host_path.starts_with(&mount.workspace.canonical);
+        view.shows(host_path) || self.workspace.as_ref().is_some_and(is_in_workspace)
     }
 
     /// Adds a writable working folder that mirrors the skill's folder: it has the same subfolders, and a symlink to

@@ -1,0 +1,89 @@
+//! Adds to a view what the distribution's programs keep in `/etc` and `/var/lib`.
+
+mod cache;
+mod dpkg;
+mod etc;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use sandbox_runner::{Access, Node, Owner, View};
+
+use crate::exec::files::paths::resolve;
+use crate::exec::host::Host;
+use crate::policy::granted::Granted;
+use cache::Cache;
+pub use cache::EtcCopy;
+use etc::{ETC, Etc};
+
+#[derive(Clone)]
+pub struct Packaged {
+    /// The host's root folder.
+    root: PathBuf,
+    /// Where the cache is.
+    shared_folder: PathBuf,
+    /// What the program must not see, whatever the rule says.
+    withheld: Vec<PathBuf>,
+}
+
+impl Packaged {
+    /// `None` if the policy does not show these files.
+    pub fn new(granted: &Granted, host: &Host) -> Option<Self> {
+        if !granted.packaged {
+            return None;
+        }
+        let mut own = host.private_folders();
+        own.extend(host.config().ok()?.secrets.files().map(PathBuf::from));
+        let denied = granted.protected.denied.iter().cloned();
+        Some(Self {
+            root: "/".into(),
+            shared_folder: "/dev/shm".into(),
+            withheld: own.iter().map(|path| resolve(path)).chain(denied).collect(),
+        })
+    }
+
+    /// Adds the files as the host has them now. The view is good for as long as the result is kept. On a host without
+    /// dpkg, or without room for the cache, it keeps only what the policy lists.
+    pub fn add_to(&self, view: &mut View) -> Option<EtcCopy> {
+        if !self.root.join(dpkg::STATUS).exists() {
+            return None;
+        }
+        // The first try fails if a file changes between the survey and its copying.
+        self.try_adding(view)
+            .or_else(|_| self.try_adding(view))
+            .ok()?
+    }
+
+    fn try_adding(&self, view: &mut View) -> io::Result<Option<EtcCopy>> {
+        let cache = Cache::open(&self.shared_folder)?;
+        let survey = cache.survey(&self.root)?;
+        for folder in &survey.data_folders {
+            self.add_data_folder(view, &Path::new("/").join(folder));
+        }
+        let Some(etc) = Etc::new(view, &self.root, survey.etc, &self.withheld) else {
+            return Ok(None);
+        };
+        let copy = cache.copy(&etc.key(&survey.id)?, |top| etc.write(top))?;
+        for path in &etc.replaced {
+            view.remove(path);
+        }
+        view.insert(ETC, etc.node(&copy.path));
+        Ok(Some(copy))
+    }
+
+    fn add_data_folder(&self, view: &mut View, folder: &Path) {
+        let overlaps = |path: &PathBuf| path.starts_with(folder) || folder.starts_with(path);
+        let is_in_view = folder.ancestors().any(|path| view.get(path).is_some());
+        if !is_in_view && !self.withheld.iter().any(overlaps) {
+            let bind = Node::Bind {
+                source: folder.into(),
+                access: Access::Read,
+                owner: Owner::System,
+            };
+            view.insert(folder, bind);
+        }
+    }
+}
