@@ -319,8 +319,7 @@ impl Policy {
 /// Whether a policy's name is a file's path. Any other name is built in, and is never looked for in the current folder,
 /// which may be a skill's.
 pub fn is_file(name: &Path) -> bool {
-    let written = name.to_string_lossy();
-    written.contains('/') || written.ends_with(".toml")
+    name.to_string_lossy().contains('/') || text::has_extension(name, &["toml"])
 }
 
 fn read(name: &Path, path: &Path, files: &mut PolicyFiles) -> Result<Document, String> {
