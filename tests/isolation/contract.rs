@@ -84,6 +84,20 @@ fn a_manifests_extension_may_be_in_any_case() {
 }
 
 #[test]
+fn a_flow_that_is_empty_or_was_pasted_is_refused_with_the_cause() {
+    let place = Fixture::empty();
+    let cases = [
+        ("\n", "is empty"),
+        ("name:\u{a0}f\nsteps: []", "no-break space"),
+        ("name:\nsteps: []", "has no value"),
+    ];
+    for (flow, words) in cases {
+        place.write("skill/flow.yaml", flow);
+        place.exec(&[]).fails("INVALID_MANIFEST", words);
+    }
+}
+
+#[test]
 fn invalid_input_starts_nothing_and_lists_each_field() {
     let reply =
         Fixture::command(&["cat"], SCHEMA).exec(&["--input", r#"{"userId": 1, "day": "today"}"#]);

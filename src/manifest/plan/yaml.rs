@@ -17,6 +17,9 @@ pub fn parse<T: DeserializeOwned>(document: &Document) -> Result<T, String> {
     if document.text.len() > MAX_BYTES {
         return Err(document.on_line(1, &format!("a flow cannot be larger than {max_size}")));
     }
+    if document.text.trim().is_empty() {
+        return Err(document.on_line(1, "the file is empty; a flow needs a name and steps"));
+    }
     // As YAML 1.2 and people read them, `no` and `007` are text.
     let options = serde_saphyr::options! {
         strict_booleans: true,
@@ -34,11 +37,15 @@ pub fn parse<T: DeserializeOwned>(document: &Document) -> Result<T, String> {
     };
     serde_saphyr::from_str_with_options(&document.text, options).map_err(|error| {
         let line = error.location().map_or(1, |place| place.line().max(1) as usize);
-        let message = match unquoted_placeholder(document.text.lines().nth(line - 1).unwrap_or_default()) {
+        let written = document.text.lines().nth(line - 1).unwrap_or_default();
+        let message = match unquoted_placeholder(written) {
             _ if error.budget_breach().is_some() => format!(
                 "a flow can have {MAX_DEPTH} levels and {MAX_ALIASES} aliases at most, and with those expanded {MAX_VALUES} values and {max_size}"
             ),
             Some(placeholder) => format!("YAML reads {placeholder} as a mapping; put the value in quotes, as in \"{placeholder}\""),
+            None if written.starts_with('\u{a0}') || written.contains(":\u{a0}") => {
+                "this line has a no-break space, which YAML reads as text; use a plain space".into()
+            }
             None => explain(&error),
         };
         document.on_line(line, &message)
@@ -65,6 +72,9 @@ fn unquoted_placeholder(line: &str) -> Option<&str> {
 /// The error's message, without its location.
 fn explain(error: &Error) -> String {
     let text = error.original_error().to_string();
+    if text.starts_with("cannot deserialize null") {
+        return "this key has no value".into();
+    }
     reword(
         text.rsplit_once(" at line ")
             .map_or(&text, |(message, _)| message),
