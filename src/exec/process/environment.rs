@@ -13,6 +13,8 @@ use crate::policy::granted::Granted;
 pub const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin";
 /// One library's thread pool should take at most the `processes` limit divided by this.
 const THREAD_POOL_DIVISOR: u64 = 8;
+/// Bun's engine would reserve 1 GiB for compiled code, which leaves its heap no address space under the default limits.
+const JIT_RESERVATION: u64 = 128 << 20;
 const GIT_CONFIG: &str = "/run/skill/gitconfig";
 const JAVA: &str = "JAVA_TOOL_OPTIONS";
 
@@ -106,6 +108,7 @@ fn sizing_variables(granted: &Granted, cores: u64) -> Variables {
         variables.extend(pools.map(|name| (name, threads.to_string())));
     }
     variables.insert(JAVA, java);
+    variables.insert("JSC_jitMemoryReservationSize", JIT_RESERVATION.to_string());
     variables
 }
 
