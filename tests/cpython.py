@@ -1,15 +1,22 @@
 """Runs CPython's own tests inside the sandbox and outside, and prints each that differs.
 
-As root, with Debian's libpython3.11-testsuite:  tests/cpython.py target/release/sandbox [MODULE...]
-Outside, they run as nobody, in PID and network namespaces with only a loopback interface.
+As root, with Debian's libpython3.11-testsuite and bubblewrap:
+
+    python3 tests/cpython.py target/release/sandbox [--level landlock] [--outside FILE] [MODULE...]
+
+Everything runs as nobody, in PID and network namespaces with only a loopback interface. At the end
+it counts the differences by their cause, which is the error without its paths and numbers.
 """
 
+import argparse
+import json
 import re
+import shutil
 import subprocess
-import sys
 import tempfile
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -20,8 +27,17 @@ LEFT_OUT = re.compile(
     r"|distutils|peg_generator|multiprocessing_(spawn|forkserver)|zipfile64|tokenize|unparse"
     r"|compileall|decimal|pickle|datetime|weakref|unicodedata|codecencodings.*|buffer|statistics)$"
 )
+# These mostly wait, for a minute or more. They start first, so that no run ends with one of them.
+SLOW = re.compile(
+    r"test_(asyncio|concurrent_futures|multiprocessing_fork|signal|socket|subprocess|io|imaplib)$"
+)
 # Without these, four modules end early, and none of their tests can be compared.
 GRANTS = ["--memory", "1GiB", "--allow-syscall", "chroot"]
+LEVELS = {
+    "full": [],
+    "landlock": ["bwrap", "--unshare-user", "--disable-userns", "--dev-bind", "/", "/"],
+}
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 SCRIPT = (
     'cd "$HOME"; /usr/bin/python3 -m test --timeout 240 --junit-xml report.xml "$0" >&2;'
     " cat report.xml"
@@ -29,12 +45,17 @@ SCRIPT = (
 
 
 def outcomes(prefix, module):
+    """Each test's outcome, and the message that goes with it."""
     command = [*prefix, "sh", "-c", SCRIPT, module]
-    report = subprocess.run(command, check=False, stdin=subprocess.DEVNULL, capture_output=True)
+    report = subprocess.run(
+        command, check=False, cwd="/", stdin=subprocess.DEVNULL, capture_output=True
+    )
     if not report.stdout:
-        return {module: ("crashed", report.stderr.decode(errors="replace")[-200:])}
+        return {module: ("crashed", report.stderr.decode(errors="replace")[-400:])}
     found = {}
-    for case in ElementTree.fromstring(report.stdout).iter("testcase"):
+    # A test's output can hold control characters, which the report has unescaped.
+    text = re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b"?", report.stdout)
+    for case in ElementTree.fromstring(text).iter("testcase"):
         verdicts = [child for child in case if child.tag in ("failure", "error", "skipped")]
         found[case.get("name", module)] = next(
             ((child.tag, child.get("message") or child.text or "") for child in verdicts),
@@ -43,38 +64,99 @@ def outcomes(prefix, module):
     return found
 
 
-def compare(module):
+def run_as_nobody(module, sandbox):
+    """Runs a module under the command `sandbox`, which may be empty."""
     with tempfile.TemporaryDirectory() as home:
         Path(home).chmod(0o777)
         prefix = ["unshare", "--net", "--pid", "--fork", "--mount-proc"]
-        prefix += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
-        prefix += ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-        prefix += [
-            "env",
-            "-i",
-            "--default-signal",
-            f"HOME={home}",
-            f"TMPDIR={home}",
-            "PATH=/usr/bin:/bin",
-            "LANG=C.UTF-8",
-        ]
-        outside = outcomes(prefix, module)
-    return outside, outcomes([sys.argv[1], "run", *GRANTS, "--"], module)
+        prefix += ["sh", "-c", 'ip link set lo up && "$@"', "sh", *AS_NOBODY]
+        prefix += ["env", "-i", "--default-signal", f"HOME={home}", f"TMPDIR={home}"]
+        prefix += ["PATH=/usr/bin:/bin", "LANG=C.UTF-8"]
+        return outcomes([*prefix, *sandbox], module)
 
 
-def main():
+def cause(before, after, message):
+    """What two differences of one kind have in common."""
+    if after == "absent":
+        return "did not run, as its module or class ended early"
+    if after == "passed":
+        return f"passed inside, and was {before} outside"
+    lines = message.strip().splitlines() or [""]
+    line = lines[-1] if after == "crashed" else lines[0]
+    if errno := re.search(r"\[Errno \d+\] [\w -]+", line):
+        return f"{after}: {errno[0]}"
+    return f"{after}: {re.sub(r'(/[^ ]+)|0x[0-9a-f]+|[0-9]+', '…', line)[:100]}"
+
+
+def print_summary(causes):
+    for text, modules in sorted(causes.items(), key=lambda item: -item[1].total()):
+        where = ", ".join(f"{module} {count}" for module, count in modules.most_common(6))
+        more = f" and {len(modules) - 6} more" if len(modules) > 6 else ""
+        print(f"{modules.total():6}  {text}  ({where}{more})")
+
+
+def read_options():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sandbox", type=Path)
+    parser.add_argument("modules", nargs="*", metavar="MODULE")
+    parser.add_argument("--level", choices=LEVELS, default="full")
+    parser.add_argument(
+        "--outside",
+        type=Path,
+        metavar="FILE",
+        help="keep the outcomes outside in this file, and run no module outside that it has",
+    )
+    parser.add_argument("--jobs", type=int, default=4, help="modules at once")
+    return parser.parse_intermixed_args()
+
+
+def compare_all(options, sandbox):
     everything = sorted(path.stem for path in SUITE.glob("test_*"))
-    modules = sys.argv[2:] or [name for name in everything if not LEFT_OUT.match(name)]
-    counts = Counter()
-    with ThreadPoolExecutor(4) as pool:
-        for outside, inside in pool.map(compare, modules):
+    modules = options.modules or [name for name in everything if not LEFT_OUT.match(name)]
+    modules.sort(key=lambda name: not SLOW.match(name))
+    kept = {}
+    if options.outside and options.outside.exists():
+        kept = dict(json.loads(line) for line in options.outside.read_text().splitlines())
+
+    def compare(module):
+        outside = kept.get(module) or run_as_nobody(module, [])
+        return module, outside, run_as_nobody(module, sandbox)
+
+    began = time.monotonic()
+    same = 0
+    causes = defaultdict(Counter)
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for done in as_completed(pool.submit(compare, module) for module in modules):
+            module, outside, inside = done.result()
+            if options.outside and module not in kept:
+                with options.outside.open("a") as file:
+                    print(json.dumps([module, outside]), file=file)
             for name in sorted(outside | inside):
                 before, _ = outside.get(name, ("absent", ""))
                 after, why = inside.get(name, ("absent", ""))
-                counts["same" if before == after else "different"] += 1
-                if before != after:
-                    print(f"{name}: {before} outside, {after} inside: {why[:200]!r}", flush=True)
-    print(f"{len(modules)} modules: {counts['same']} same, {counts['different']} different")
+                if before == after:
+                    same += 1
+                    continue
+                causes[cause(before, after, why)][module] += 1
+                if after != "absent":
+                    print(f"{name}: {before} outside, {after} inside: {why[:400]!r}", flush=True)
+    print_summary(causes)
+    different = sum(modules.total() for modules in causes.values())
+    print(
+        f"{len(modules)} modules at {options.level} in {time.monotonic() - began:.0f}s:"
+        f" {same} same, {different} different"
+    )
+
+
+def main():
+    options = read_options()
+    with tempfile.TemporaryDirectory() as folder:
+        # nobody may be unable to reach the build folder.
+        Path(folder).chmod(0o755)
+        binary = shutil.copy(options.sandbox, folder)
+        compare_all(options, [*LEVELS[options.level], binary, "run", *GRANTS, "--"])
 
 
 if __name__ == "__main__":
