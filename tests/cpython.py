@@ -56,8 +56,11 @@ def outcomes(prefix, module):
     # A test's output can hold control characters, which the report has unescaped.
     text = re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b"?", report.stdout)
     for case in ElementTree.fromstring(text).iter("testcase"):
+        # A test with a failed subtest has an empty entry, so it counts as absent.
+        if "name" not in case.attrib:
+            continue
         verdicts = [child for child in case if child.tag in ("failure", "error", "skipped")]
-        found[case.get("name", module)] = next(
+        found[case.get("name")] = next(
             ((child.tag, child.get("message") or child.text or "") for child in verdicts),
             ("passed", ""),
         )
@@ -78,7 +81,7 @@ def run_as_nobody(module, sandbox):
 def cause(before, after, message):
     """What two differences of one kind have in common."""
     if after == "absent":
-        return "did not run, as its module or class ended early"
+        return "absent: a subtest failed, or its module or class ended early"
     if after == "passed":
         return f"passed inside, and was {before} outside"
     lines = message.strip().splitlines() or [""]
@@ -140,7 +143,7 @@ def compare_all(options, sandbox):
                     same += 1
                     continue
                 causes[cause(before, after, why)][module] += 1
-                if after != "absent":
+                if after != "absent" or module not in inside:
                     print(f"{name}: {before} outside, {after} inside: {why[:400]!r}", flush=True)
     print_summary(causes)
     different = sum(modules.total() for modules in causes.values())
