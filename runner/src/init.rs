@@ -57,7 +57,7 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
     let listeners = internal(send_ready(config, &sandbox), "get ready for a call")?;
 
     if config.view.takes_inputs() {
-        let received = view::inputs::receive(&config.socket, &config.view, &sandbox.root);
+        let received = view::inputs::receive(config, &mut sandbox);
         if !received
             .step("write the input files")
             .map_err(Error::view)?
@@ -74,7 +74,10 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
         let call = &mut [PollFd::new(config.socket.as_fd(), PollFlags::POLLIN)];
         internal(poll(call, PollTimeout::NONE), "wait for a call")?;
     }
-    let baseline = watchdog::Baseline::new(config, &sandbox);
+    let baseline = internal(
+        watchdog::Baseline::new(config, &sandbox),
+        "measure the inputs",
+    )?;
     let Some((program, ends)) = launch::launch(config, &mut sandbox, stack)? else {
         return Ok(InitResult::default());
     };

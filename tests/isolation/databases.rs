@@ -1,7 +1,11 @@
-//! A `tcp` client, with a real database behind it.
+//! Real databases: behind a `tcp` client, and as an input.
+
+use std::fs;
 
 use crate::support::services::Service;
 use crate::support::{Fixture, needs};
+use base64::prelude::*;
+use serde_json::json;
 
 #[test]
 #[ignore = "needs Debian's postgresql"]
@@ -17,4 +21,67 @@ fn psql_reaches_postgresql_through_a_tcp_client() {
         format!("clients.db.tcp = 'localhost:{}'", server.port),
     );
     assert_eq!(skill.exec(&["--allow-client", "db"]).payload(), 42);
+}
+
+/// A database in WAL mode with 2 MB of padding, whose second row is only in its log while the connection is open.
+fn live_database(place: &Fixture) -> rusqlite::Connection {
+    place.write("d/a.db", "");
+    let connection = rusqlite::Connection::open(place.path("d/a.db")).unwrap();
+    let sql = "pragma journal_mode = wal; create table t (n); create table padding as select zeroblob(2000000);
+        insert into t values (2); pragma wal_checkpoint(truncate); insert into t values (3)";
+    connection.execute_batch(sql).unwrap();
+    connection
+}
+
+#[test]
+#[ignore = "needs Debian's sqlite3"]
+fn sqlite_reads_a_database_in_wal_mode_however_it_came() {
+    let skill = Fixture::command(
+        &[
+            "sh",
+            "-c",
+            "sqlite3 $(find $0 -name a.db) 'select sum(n) from t'",
+            "{{f}}",
+        ],
+        "input.files = ['f']",
+    );
+    let connection = live_database(&skill);
+    let content = || ["d/a.db", "d/a.db-wal"].map(|name| fs::read(skill.path(name)).unwrap());
+    let before = content();
+    assert_eq!(skill.exec(&["--file", "f=d/a.db"]).payload(), 5);
+    assert_eq!(skill.exec(&["--file", "f=d"]).payload(), 5);
+    assert!(content() == before);
+
+    connection
+        .execute_batch("drop table padding; vacuum")
+        .unwrap();
+    drop(connection);
+    let base64 = BASE64_STANDARD.encode(fs::read(skill.path("d/a.db")).unwrap());
+    let inline = json!({"f": {"name": "a.db", "base64": base64}});
+    assert_eq!(skill.call(inline, &[]).payload(), 5);
+}
+
+#[test]
+#[ignore = "needs Debian's sqlite3"]
+fn the_sqlite_example_gives_the_newest_rows_or_fails() {
+    let skill = Fixture::empty();
+    skill.write(
+        "skill/skill.toml",
+        include_str!("../../skills/sqlite-query/skill.toml"),
+    );
+    let query = |disk| {
+        let flags = ["--file", "database=d/a.db", "--disk", disk];
+        skill.call(json!({"sql": "select sum(n) as n from t"}), &flags)
+    };
+    let connection = live_database(&skill);
+    assert_eq!(query("8MiB").text(), "n\n5\n");
+    // Too large to copy. Without namespaces SQLite then looks for its side files on the host.
+    let large = query("1MiB");
+    if large.json["isolation"]["level"] == "landlock" {
+        large.fails("QUERY_FAILED", "unable to open");
+    } else {
+        assert_eq!(large.text(), "n\n5\n");
+    }
+    drop(connection);
+    assert_eq!(query("1MiB").text(), "n\n5\n");
 }

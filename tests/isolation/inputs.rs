@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, assert_holds, needs, without_call_folder};
+use crate::support::{Fixture, assert_holds, host, needs, without_call_folder};
 
 const TAKES_FILES: &str =
     "input.files = ['f']\noutput.format = 'text'\nexit_codes.other = 'FAILED'";
@@ -54,21 +54,83 @@ fn a_host_file_is_shown_alone_and_without_a_copy() {
 }
 
 #[test]
-fn input_files_cannot_be_changed() {
-    needs!("namespaces_or_landlock");
+fn a_program_can_change_its_inputs_and_the_hosts_files_stay() {
     let skill = reader(
-        "cd $0 || exit; for f in a d/b d/new inline new $HOME/control; do (echo x >>$f) && basename $f; done; rm -rf a d inline; chmod 777 a; ls",
+        "set -e; cd $0; stat -c '%a %Y' a; for f in a d/b inline d/e/c; do
+            mkdir $f.lock; echo more >>$f; sed -i s/old/new/ $f; gzip $f; zcat $f.gz
+        done; rm -r d",
     );
-    let files = [skill.write("a", "old"), skill.write("d/b", "old")];
+    let files = ["a", "d/b", "d/e/c"].map(|name| skill.write(name, "old "));
+    fs::set_permissions(&files[0], fs::Permissions::from_mode(0o744)).unwrap();
+    let modified = fs::metadata(&files[0]).unwrap().mtime();
     let reply = skill.call(
-        json!({"f": {"name": "inline", "text": ""}}),
+        json!({"f": {"name": "inline", "text": "old "}}),
         &["--file", "f=a", "--file", "f=d"],
     );
-    assert_eq!(reply.text(), "control\na\nd\ninline\n");
+    assert_eq!(
+        reply.text(),
+        format!("744 {modified}\n{}", "new more\n".repeat(4))
+    );
+    for file in files {
+        assert_eq!(fs::read_to_string(file).unwrap(), "old ");
+    }
+    assert_eq!(fs::read_dir(skill.path("d")).unwrap().count(), 2);
+}
+
+#[test]
+fn input_files_that_are_too_large_to_copy_cannot_be_changed() {
+    needs!("namespaces_or_landlock");
+    let skill = reader(
+        "cd $0 || exit; for f in a d/b d/new $HOME/control; do (echo x >>$f) && basename $f; done
+        chmod 777 a d/b; ln -L a hard && echo x >>hard; (echo x 1<>d/fifo) && echo fifo
+        touch a.lock && echo lock; rm -rf a d/b; :",
+    );
+    let content = "x".repeat(2 << 20);
+    let files = [skill.write("a", &content), skill.write("d/b", &content)];
+    host(&skill.path(""), "mkfifo -m 666 d/fifo");
+    let reply = skill.exec(&["--file", "f=a", "--disk", "1MiB"]);
+    assert_eq!(reply.text(), "control\nlock\n");
+    let reply = skill.exec(&["--file", "f=a", "--file", "f=d", "--disk", "1MiB"]);
+    assert_eq!(reply.text().replace("lock\n", ""), "control\n");
     for file in files {
         assert_eq!(fs::metadata(&file).unwrap().mode() & 0o111, 0);
-        assert_eq!(fs::read_to_string(file).unwrap(), "old");
+        assert!(fs::read_to_string(file).unwrap() == content);
     }
+}
+
+#[test]
+fn only_what_a_program_adds_to_its_inputs_counts_against_disk() {
+    for (kilobytes, is_within) in [(300, true), (600, false)] {
+        let skill = reader(&format!(
+            "head -c {kilobytes}k /dev/zero | tee -a $1 >$TMPDIR/other"
+        ));
+        skill.write("a", "x".repeat(900 << 10));
+        let reply = skill.exec(&["--file", "f=a", "--disk", "1MiB"]);
+        if is_within {
+            assert_eq!(reply.text(), "");
+        } else {
+            assert_eq!(reply.code(), "DISK_LIMIT");
+        }
+    }
+}
+
+#[test]
+fn only_a_database_brings_its_side_files_along() {
+    needs!("namespaces_or_landlock");
+    let skill = reader("ls $0");
+    let call = || skill.exec(&["--file", "f=a"]);
+    skill.write("a", "SQLite format 3\0");
+    skill.write("a-wal", "one");
+    skill.write("a-other", "secret");
+    symlink("a-other", skill.path("a-journal")).unwrap();
+    let first = call();
+    assert_eq!(first.text(), "a\na-wal\n");
+    skill.write("a-wal", "two");
+    assert_ne!(call().json["input_hash"], first.json["input_hash"]);
+    let both = skill.exec(&["--file", "f=a", "--file", "f=a-wal"]);
+    assert_eq!(both.text(), "a\na-wal\n");
+    skill.write("a", "any other kind of file");
+    assert_eq!(call().text(), "a\n");
 }
 
 #[test]

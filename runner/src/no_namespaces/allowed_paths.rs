@@ -30,12 +30,9 @@ impl AllowedPaths {
                 _ => (source.into(), access),
             });
         let private = view.nested().filter_map(|(path, node, enclosing)| {
-            let access = match (node, enclosing) {
-                (Node::Scratch | Node::Seeded, None) => Access::Write,
-                (Node::Inputs, None) => Access::Read,
-                _ => return None,
-            };
-            Some((join_under(&slot_folder.root, path), access))
+            let is_private = matches!(node, Node::Scratch | Node::Seeded | Node::Inputs);
+            (is_private && enclosing.is_none())
+                .then(|| (join_under(&slot_folder.root, path), Access::Write))
         });
         let info_files = MACHINE_INFO_FILES.map(|file| (PathBuf::from(file), Access::Read));
         let listable = view.iter().filter_map(|(_, node)| match node {

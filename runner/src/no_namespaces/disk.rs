@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::path::Path;
 
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, Stat};
 use rustix::io::Errno;
@@ -31,23 +30,15 @@ pub fn stored_bytes(length: u64, blocks: u64) -> u64 {
 }
 
 impl DiskUsage {
-    /// Counts everything in `root` except the folder `inputs`, and also the deleted files that
+    /// Counts everything in `root`, and also the deleted files that
     /// `pids` still have open.
-    pub fn new(
-        root: BorrowedFd,
-        inputs: Option<&Path>,
-        pids: &[i32],
-        max_files: u64,
-    ) -> io::Result<Self> {
+    pub fn new(root: BorrowedFd, pids: &[i32], max_files: u64) -> io::Result<Self> {
         let mut usage = Self {
             bytes: 0,
             files: 0,
             max_files,
             seen: HashSet::new(),
         };
-        if let Some(inputs) = inputs.and_then(Path::file_name) {
-            usage.is_new(&fs::statat(root, inputs, AtFlags::SYMLINK_NOFOLLOW)?);
-        }
         usage.walk(Dir::read_from(root)?, MAX_DEPTH)?;
         let device = fs::fstat(root)?.st_dev;
         for pid in pids {
@@ -112,14 +103,10 @@ impl DiskUsage {
     /// Counts one file. Returns `false` if it was already counted under another name.
     fn count(&mut self, status: &Stat) -> bool {
         self.files += 1;
-        let is_new = self.is_new(status);
+        let is_new = self.seen.insert((status.st_dev, status.st_ino));
         if is_new && FileType::from_raw_mode(status.st_mode).is_file() {
             self.bytes += stored_bytes(status.st_size as u64, status.st_blocks as u64);
         }
         is_new
-    }
-
-    fn is_new(&mut self, status: &Stat) -> bool {
-        self.seen.insert((status.st_dev, status.st_ino))
     }
 }

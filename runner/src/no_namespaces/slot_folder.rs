@@ -17,11 +17,9 @@ use rustix::fs::{AtFlags, Dir, Mode, OFlags, chmod, fstat, openat, symlinkat, un
 use rustix::io::Errno;
 
 use crate::error::{Error, Step};
-use crate::view::idmap::Copier;
+pub use crate::view::SCRATCH_PREFIX;
+use crate::view::copier::Copier;
 use crate::view::{Node, Owner, View, join_under, make_folder, open_parent, open_path};
-
-/// How the name of each slot's folder begins.
-pub const SCRATCH_PREFIX: &str = "sandbox-scratch_";
 
 /// The canonical folders where slots have their folders, best first, for a supervisor whose
 /// temporary folder is `temp_dir`. A view that has one of them must hide [`SCRATCH_PREFIX`] in it.
@@ -88,7 +86,7 @@ impl SlotFolder {
         {
             let copy = slot_folder.copy.insert(slot_folder.folder.join("copy"));
             let copied = make_folder(copy).and_then(|()| {
-                Copier::new(&view.hidden_host_paths())
+                Copier::for_all(&view.hidden_host_paths())
                     .copy(open_path(source)?.as_fd(), open_path(copy)?.as_fd())
             });
             copied

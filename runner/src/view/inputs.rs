@@ -6,7 +6,6 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -14,7 +13,9 @@ use rustix::fs::{OFlags, openat};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-use super::{View, join_under, make_folder, make_read_only, open_parent, open_path};
+use super::{input_copies, join_under, make_folder, open_parent};
+use crate::call_sandbox::CallSandbox;
+use crate::slot_config::SlotConfig;
 use crate::spec::Input;
 use crate::wire;
 
@@ -51,9 +52,10 @@ pub async fn send(socket: &UnixStream, inputs: &[Input]) -> io::Result<()> {
     wire::send_async(socket, &Header::End, &[]).await
 }
 
-/// Writes the files under `root`. `false` if the supervisor closed the slot instead.
-pub fn receive(socket: &OwnedFd, view: &View, root: &str) -> io::Result<bool> {
-    let place = |path: OsString| join_under(root, Path::new(&path));
+/// Writes the files into the sandbox. `false` if the supervisor closed the slot instead.
+pub fn receive(config: &SlotConfig, sandbox: &mut CallSandbox) -> io::Result<bool> {
+    let socket = &config.socket;
+    let place = |path: OsString| join_under(&sandbox.root, Path::new(&path));
     while let Ok((header, _)) = wire::receive(socket) {
         match header {
             Header::Folder(path) => make_folder(&place(path))?,
@@ -74,11 +76,8 @@ pub fn receive(socket: &OwnedFd, view: &View, root: &str) -> io::Result<bool> {
                 }
             }
             Header::End => {
-                // The folder is a mount only with a mount namespace, where `root` is empty.
-                if let Some(folder) = view.inputs()
-                    && root.is_empty()
-                {
-                    make_read_only(open_path(folder)?)?;
+                if let Some(folder) = config.view.inputs() {
+                    input_copies::make_writable(config, sandbox, folder)?;
                 }
                 return Ok(true);
             }

@@ -3,7 +3,9 @@
 //! A call's root is its scratch space: one fresh tmpfs. The keeper mounts everything else once, in
 //! a staging namespace (`stage`), and each init moves its own copy of those mounts in (`root`).
 
+pub(crate) mod copier;
 pub(crate) mod idmap;
+mod input_copies;
 pub(crate) mod inputs;
 mod protect;
 pub(crate) mod root;
@@ -35,6 +37,9 @@ pub(crate) const MACHINE_INFO_FILES: [&str; 7] = [
     "/proc/uptime",
     "/proc/version",
 ];
+
+/// How the name of each slot's folder on the host begins.
+pub const SCRATCH_PREFIX: &str = "sandbox-scratch_";
 
 /// What is at each absolute path inside the sandbox. `/proc` is always there; nothing else is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,8 +89,10 @@ pub enum Node {
     /// A private, writable folder that starts with some of each call's
     /// [`inputs`](crate::pool::CallOptions::inputs).
     Seeded,
-    /// A read-only folder that holds the call's other inputs, beside the nodes below it. These
-    /// inputs count against none of the program's limits. A view has at most one such folder.
+    /// A private, writable folder that holds the call's other inputs, and a copy of each `Bind` in
+    /// it that is no larger than the limits on disk and memory. Only what the program adds counts
+    /// against its limits. With namespaces, it is read-only if a bound folder is too large to copy.
+    /// A view has at most one such folder.
     Inputs,
     /// A private set of pseudo-terminals, for `/dev/pts`.
     Terminals,
@@ -358,6 +365,13 @@ pub(crate) fn new_mount(
 fn new_tmpfs(options: &[(&str, &str)]) -> io::Result<OwnedFd> {
     let options = [options, &[("mode", "755")]].concat();
     new_mount(c"tmpfs", &options, MountAttrFlags::MOUNT_ATTR_NODEV)
+}
+
+/// The bytes and the files that a tmpfs holds.
+pub(crate) fn used_space(tmpfs: impl AsFd) -> io::Result<(u64, u64)> {
+    let status = rustix::fs::fstatvfs(tmpfs)?;
+    let bytes = (status.f_blocks - status.f_bfree) * status.f_frsize;
+    Ok((bytes, status.f_files - status.f_ffree))
 }
 
 /// A detached copy of `source` and the mounts below it.

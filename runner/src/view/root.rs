@@ -13,6 +13,7 @@ use rustix::mount::{self, MoveMountFlags, OpenTreeFlags};
 use super::stage::{EMPTY_FILE, STAGING_FOLDER, Stage};
 use super::{
     MACHINE_INFO_FILES, Node, attach, create, join_under, make_read_only, new_mount, new_tmpfs,
+    used_space,
 };
 use crate::error::{Error, Fault, Step};
 use crate::limits::Limits;
@@ -55,9 +56,8 @@ fn begin(stage: &Stage, limits: &Limits) -> Result<(OwnedFd, Option<Procfs>), Fa
 
 /// Fails if what was placed is over the disk limit already. The tmpfs has room beyond that limit.
 fn check_room(root: &OwnedFd, limits: &Limits) -> io::Result<()> {
-    let status = rustix::fs::fstatvfs(root)?;
-    let bytes = (status.f_blocks - status.f_bfree) * status.f_frsize;
-    if bytes > limits.disk || status.f_files - status.f_ffree >= limits.files() {
+    let (bytes, files) = used_space(root)?;
+    if bytes > limits.disk || files >= limits.files() {
         return Err(io::Error::other("they take more than the disk limit"));
     }
     Ok(())

@@ -7,3 +7,4 @@ pub mod name;
 pub mod out_folder;
 pub mod paths;
 pub mod recover;
+mod side_files;

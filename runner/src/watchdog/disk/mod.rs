@@ -6,10 +6,10 @@ mod scratch;
 mod written;
 
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Instant;
+use std::{io, mem};
 
 use crate::call_sandbox::CallSandbox;
 use crate::limits::Limits;
@@ -19,15 +19,16 @@ use crate::slot_config::SlotConfig;
 use crate::sys::Notification;
 use free_space::FreeSpace;
 use growth::Growth;
-use scratch::ScratchUsage;
+use scratch::{Inputs, ScratchUsage};
 use written::Written;
 
-/// The state of the host's disks before the program starts.
+/// The state of the host's disks, and of the call's inputs, before the program starts.
 pub struct Baseline<'a> {
     growth: Growth<'a>,
     free_space: FreeSpace,
     /// `None` if the call has no write grant, or the kernel keeps no count.
     written: Option<Written>,
+    inputs: Inputs,
 }
 
 pub struct Disk<'a> {
@@ -41,7 +42,7 @@ pub struct Disk<'a> {
 }
 
 impl<'a> Baseline<'a> {
-    pub fn new(config: &'a SlotConfig, sandbox: &CallSandbox) -> Self {
+    pub fn new(config: &'a SlotConfig, sandbox: &CallSandbox) -> io::Result<Self> {
         let growth = Growth::new(config);
         let host_scratch = config.slot_folder().map(|folder| folder.root.as_ref());
         let has_no_device = |grant: &Path| {
@@ -53,19 +54,20 @@ impl<'a> Baseline<'a> {
             Some(procfs) => count(procfs),
             None => count(&Procfs::host()?),
         });
-        Self {
+        Ok(Self {
+            inputs: Inputs::measure(config, sandbox)?,
             free_space: FreeSpace::new(growth.grants().chain(host_scratch)),
             written: written.and_then(Result::ok),
             growth,
-        }
+        })
     }
 }
 
 impl<'a> Disk<'a> {
-    pub fn new(config: &'a SlotConfig, sandbox: &'a CallSandbox, host: Baseline<'a>) -> Self {
+    pub fn new(config: &'a SlotConfig, sandbox: &'a CallSandbox, mut host: Baseline<'a>) -> Self {
         Self {
             limits: &config.limits,
-            scratch: ScratchUsage::new(config, sandbox, Instant::now()),
+            scratch: ScratchUsage::new(config, sandbox, mem::take(&mut host.inputs)),
             host,
             allocated: 0,
             added: 0,

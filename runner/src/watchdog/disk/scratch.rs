@@ -1,12 +1,14 @@
 //! Measures a call's scratch space.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use crate::call_sandbox::CallSandbox;
 use crate::no_namespaces::disk::DiskUsage;
 use crate::slot_config::SlotConfig;
+use crate::view::{join_under, open_path, used_space};
 
 /// Roughly the kernel memory that one file in a tmpfs uses.
 const INODE_BYTES: u64 = 1024;
@@ -14,7 +16,41 @@ const INODE_BYTES: u64 = 1024;
 /// duration.
 pub const WALK_PAUSE_FACTOR: u32 = 4;
 
+/// What a call's inputs took before the program started, which is not charged to it.
+#[derive(Default)]
+pub struct Inputs {
+    /// With namespaces, the inputs have a tmpfs of their own.
+    tmpfs: Option<OwnedFd>,
+    bytes: u64,
+    files: u64,
+}
+
+impl Inputs {
+    pub fn measure(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<Self> {
+        let Some(folder) = config.view.inputs() else {
+            return Ok(Self::default());
+        };
+        let folder = join_under(&sandbox.root, folder);
+        if config.slot_folder().is_some() {
+            let usage = DiskUsage::new(File::open(folder)?.as_fd(), &[], u64::MAX)?;
+            return Ok(Self {
+                tmpfs: None,
+                bytes: usage.bytes,
+                files: usage.files,
+            });
+        }
+        let tmpfs = open_path(&folder)?;
+        let (bytes, files) = used_space(&tmpfs)?;
+        Ok(Self {
+            tmpfs: Some(tmpfs),
+            bytes,
+            files,
+        })
+    }
+}
+
 pub struct ScratchUsage<'a> {
+    inputs: Inputs,
     config: &'a SlotConfig,
     sandbox: &'a CallSandbox,
     pub bytes: u64,
@@ -24,13 +60,14 @@ pub struct ScratchUsage<'a> {
 }
 
 impl<'a> ScratchUsage<'a> {
-    pub fn new(config: &'a SlotConfig, sandbox: &'a CallSandbox, started: Instant) -> Self {
+    pub fn new(config: &'a SlotConfig, sandbox: &'a CallSandbox, inputs: Inputs) -> Self {
         Self {
+            inputs,
             config,
             sandbox,
             bytes: 0,
             files: 0,
-            due: started,
+            due: Instant::now(),
         }
     }
 
@@ -46,17 +83,21 @@ impl<'a> ScratchUsage<'a> {
     pub fn measure(&mut self, pids: &[i32]) -> io::Result<()> {
         let scratch = self.sandbox.scratch.as_fd();
         let began = Instant::now();
-        if self.config.slot_folder().is_none() {
-            let status = rustix::fs::fstatvfs(scratch)?;
-            self.bytes = (status.f_blocks - status.f_bfree) * status.f_frsize;
-            self.files = status.f_files - status.f_ffree;
+        let (bytes, files) = if self.config.slot_folder().is_none() {
+            let (bytes, files) = used_space(scratch)?;
+            let (input_bytes, input_files) =
+                self.inputs.tmpfs.as_ref().map_or(Ok((0, 0)), used_space)?;
+            (bytes + input_bytes, files + input_files)
         } else if began >= self.due {
-            let inputs = self.config.view.inputs();
-            let usage = DiskUsage::new(scratch, inputs, pids, self.config.limits.files())?;
-            self.bytes = usage.bytes;
-            self.files = usage.files;
+            let max_files = self.config.limits.files() + self.inputs.files;
+            let usage = DiskUsage::new(scratch, pids, max_files)?;
             self.due = Instant::now() + began.elapsed() * WALK_PAUSE_FACTOR;
-        }
+            (usage.bytes, usage.files)
+        } else {
+            return Ok(());
+        };
+        self.bytes = bytes.saturating_sub(self.inputs.bytes);
+        self.files = files.saturating_sub(self.inputs.files);
         Ok(())
     }
 }
