@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, Reply, assert_holds, has, host};
+use crate::support::{Fixture, Reply, assert_holds, host};
 
 const SKILLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/skills");
 
@@ -100,10 +100,8 @@ fn git() {
         )
     };
     assert_eq!(git(json!(["log", "-p"])).text(), outside);
-    // At `weak`, nothing keeps a skill from changing its user's files.
-    if has("namespaces_or_landlock") {
-        git(json!(["branch", "new"])).fails("GIT", "cannot lock ref");
-    }
+    git(json!(["branch", "new"])).payload();
+    assert_eq!(host(&skill.path("r"), "git branch --list new"), "");
     git(json!(["clone", "-q", ".", "/out/copy"])).payload();
     assert_eq!(host(&skill.path("made/copy"), "git show HEAD~:f"), "1\n");
 }
