@@ -50,7 +50,7 @@ pub struct Exec {
     /// The input: JSON, @FILE, or - for stdin [default: stdin unless it is a terminal, else {}]
     #[arg(long, value_name = "JSON|@FILE|-", allow_negative_numbers = true)]
     input: Option<OsString>,
-    /// Give it this file or folder, read-only, as /in/NAME; may be repeated
+    /// Give it this file or folder as /in/NAME, leaving yours unchanged; may be repeated
     #[arg(long, value_name = "FIELD=PATH", value_parser = OsStringValueParser::new().try_map(field_and_path))]
     file: Vec<(String, PathBuf)>,
     /// Write the files that it makes here, in place of any with their names, and not into the result
