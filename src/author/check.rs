@@ -14,8 +14,8 @@ use crate::config::Config;
 use crate::exec::process::environment::PATH;
 use crate::exec::process::{script, verdict};
 use crate::manifest::Source;
-use crate::manifest::client_address::Needed;
 use crate::manifest::command::Word;
+use crate::manifest::needed_clients::NeededClients;
 use crate::manifest::template::{Field, Template};
 use crate::policy::Grants;
 use crate::policy::granted::Granted;
@@ -235,7 +235,7 @@ impl Checker<'_> {
         let Source {
             manifest, document, ..
         } = self.source;
-        let needed = Needed::by(manifest);
+        let needed = NeededClients::by(manifest);
         let mut values = manifest.env.values();
         if let Some((name, mistake)) = values.find_map(|value| needed.mistake_in(&value.0)) {
             let message = document.on_line(document.line_of(name, 1), &mistake);

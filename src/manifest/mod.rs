@@ -8,6 +8,7 @@ pub mod folder;
 pub mod grant;
 pub mod hosts;
 pub mod json_template;
+pub mod needed_clients;
 pub mod needs;
 pub mod plan;
 pub mod recovery;

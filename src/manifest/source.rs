@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use toml::Spanned;
 
-use super::client_address::{CLIENTS, Needed};
+use super::client_address::CLIENTS;
 use super::folder::{self, Folder};
 use super::json_template::Absent;
+use super::needed_clients::NeededClients;
 use super::plan::own_skills::{self, Budget};
 use super::plan::{self, Callee, Plan};
 use super::skill_toml::Manifest;
@@ -107,7 +108,7 @@ impl Source {
     /// Refuses a placeholder that was meant as a client's address and is none, as the caller's input would fill it. An
     /// input schema with a field `clients` shows that the input was meant.
     fn check_client_fields(&self) -> Result<(), Failure> {
-        let needed = Needed::by(&self.manifest);
+        let needed = NeededClients::by(&self.manifest);
         let mut names = self.manifest.fields().map(Field::as_str);
         let Some((name, mistake)) = names.find_map(|name| Some((name, needed.mistake(name)?)))
         else {
@@ -239,7 +240,7 @@ impl Source {
 
 fn parse_skill_toml(document: &Document, manifest_path: &Path) -> Result<Manifest, String> {
     let mut manifest: Manifest = document.parse()?;
-    Needed::by(&manifest).resolve(&mut manifest.command.words);
+    NeededClients::by(&manifest).resolve(&mut manifest.command.words);
     let has_placeholder = manifest
         .command
         .words

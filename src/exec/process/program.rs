@@ -18,7 +18,7 @@ use crate::exec::definition::Definition;
 use crate::exec::files::paths;
 use crate::exec::host::Host;
 use crate::manifest::Source;
-use crate::manifest::client_address::Needed;
+use crate::manifest::needed_clients::NeededClients;
 use crate::policy::granted::Granted;
 use crate::result::{Code, Failure};
 
@@ -120,7 +120,7 @@ impl Program {
 
     fn env(&self, skill: &Definition, egress: &Egress, root: &str) -> BTreeMap<OsString, OsString> {
         let own_files = self.own_files(skill, root);
-        let clients = Needed::by(skill.manifest());
+        let clients = NeededClients::by(skill.manifest());
         let fill = |(name, Argument(text)): (&Variable, &Argument)| {
             let value = Unaddressed {
                 places: clients.addresses_in(text),
