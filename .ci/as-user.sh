@@ -36,5 +36,5 @@ if [ -n "$closed" ]; then
     exec 3<&-
     cd "$checkout"
 fi
-exec "${as_user[@]}" env -i PATH=/usr/local/bin:/usr/bin:/bin TEST_VENV="${TEST_VENV-}" \
-    CURRENT_NODE="${CURRENT_NODE-}" TEST_HOST_LACKS="${TEST_HOST_LACKS-}" "$@"
+exec "${as_user[@]}" env -i PATH="/usr/local/bin:/usr/bin:/bin${SERVERS_PATH:+:$SERVERS_PATH}" \
+    TEST_VENV="${TEST_VENV-}" CURRENT_NODE="${CURRENT_NODE-}" TEST_HOST_LACKS="${TEST_HOST_LACKS-}" "$@"

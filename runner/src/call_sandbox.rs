@@ -1,6 +1,7 @@
 //! The part of a sandbox that init builds anew for each call.
 
-use std::os::fd::OwnedFd;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use landlock::RulesetCreated;
 
@@ -19,4 +20,15 @@ pub struct CallSandbox {
     pub allowed_paths: Option<AllowedPaths>,
     /// The host's `/proc`, if the call has no `/proc` of its own.
     pub procfs: Option<Procfs>,
+}
+
+impl CallSandbox {
+    /// Whether init may change the open `file` for the program. With namespaces the mounts decide,
+    /// for init as for the program.
+    pub fn can_write(&self, procfs: &Procfs, file: BorrowedFd) -> io::Result<bool> {
+        match &self.allowed_paths {
+            Some(allowed_paths) => Ok(allowed_paths.can_write(&procfs.path_of(file)?)),
+            None => Ok(true),
+        }
+    }
 }

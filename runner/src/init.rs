@@ -13,12 +13,12 @@ use nix::unistd;
 use crate::call_sandbox::CallSandbox;
 use crate::capture::Streams;
 use crate::device::ReceivedDevice;
-use crate::egress::PortForwarder;
 use crate::error::{Error, Step, internal};
 use crate::level::Gap;
 use crate::no_namespaces::kill::kill_descendants;
 use crate::outcome::Ending;
 use crate::slot_config::{Backend, SlotConfig};
+use crate::sockets::{self, Sockets};
 use crate::wire::{self, Report};
 use crate::{launch, namespaces, no_namespaces, sys, view, watchdog};
 
@@ -84,10 +84,8 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
     // The pipes must reach end-of-file when the program's processes close them, so init replaces
     // its own copies.
     internal(set_stdio(sandbox.scratch.as_fd()), "close pipes")?;
-    let forwarder = ends
-        .egress_channel
-        .map(|channel| PortForwarder::new(channel, config.egress_ports, listeners));
-    let mut forwarder = internal(forwarder.transpose(), "open the egress ports")?;
+    let sockets = Sockets::new(config, &sandbox, ends.egress_channel, listeners);
+    let mut sockets = internal(sockets, "open the egress ports")?;
     let mut streams = ends.streams;
     let mut watched = watchdog::run(
         config,
@@ -95,13 +93,10 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
         &program,
         baseline,
         streams.as_mut(),
-        forwarder.as_mut(),
+        &mut sockets,
     )
     .map_err(Error::Internal)?;
-    // This also drops the forwarder, which closes the egress ports.
-    if let Some(forwarder) = forwarder {
-        forwarder.forward_pending();
-    }
+    internal(sockets.close(), "close the egress ports")?;
     if !watched.all_reaped {
         if let Some(cgroup) = &program.cgroup {
             internal(cgroup.kill(), "kill the cgroup")?;
@@ -149,7 +144,7 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
 fn send_ready(config: &SlotConfig, sandbox: &CallSandbox) -> io::Result<Vec<TcpListener>> {
     let mut listeners = Vec::new();
     if config.egress_ports > 0 && config.slot_folder().is_none() {
-        listeners = PortForwarder::listen(config.egress_ports)?;
+        listeners = sockets::listen_on_egress_ports(config.egress_ports)?;
     }
     let root = sandbox.root.clone();
     let mut isolation = config.isolation.clone();

@@ -121,7 +121,11 @@ fn become_program(
     config.affinity.restore(Pid::parent());
     config.affinity.restore(Pid::this());
     if config.slot_folder().is_some() {
-        shared.own_files = no_namespaces::prepare_program(ruleset.as_mut()).map_err(isolation)?;
+        let mut own_rules = ruleset.as_mut();
+        if config.filter.has_listener {
+            own_rules = None;
+        }
+        shared.own_files = no_namespaces::prepare_program(own_rules).map_err(isolation)?;
     }
     shared.listener = confine(config, ruleset).map_err(isolation)?;
     // From here on, make only the system calls in `Syscalls::ESSENTIAL`: init is suspended, and

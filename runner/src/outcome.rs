@@ -1,8 +1,11 @@
 //! The runner's result: how a call ended and what it used.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::host::RefusedHost;
 
 /// A call that started and has ended. None of its processes is left.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -13,12 +16,26 @@ pub struct Outcome {
     pub usage: Usage,
     /// System calls that were answered with an error, each named once.
     pub denied: Vec<String>,
+    /// The hosts that the program looked up or tried to reach, and that the spec does not allow.
+    pub refused_hosts: Vec<RefusedHost>,
+    /// If the program failed, the last paths outside its view that it tried to open, latest first.
+    /// Init sees them without namespaces, and when the program's stderr is a terminal.
+    pub opened: Vec<Opened>,
     /// The size of the largest allocation that `RLIMIT_DATA` was certain to refuse. A program may
     /// recover from that, so it does not end the call.
     pub refused_allocation: Option<u64>,
     /// The time in which the program could not get on through no fault of its own: other processes
     /// had the cores, or its init or its supervisor did not run.
     pub starved: Duration,
+}
+
+/// An absolute path that a program tried to open. Escape it before showing it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Opened {
+    /// The path as the program wrote it.
+    pub path: OsString,
+    /// Whether the program wanted to write or create it.
+    pub is_for_writing: bool,
 }
 
 impl Outcome {

@@ -1,15 +1,16 @@
 //! Reads `/proc`, and finds a call's processes in it. Init adopts every orphan, so in the host's
 //! `/proc` they are exactly init's descendants.
 
+use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use rustix::fs::{AtFlags, Dir, Mode, OFlags, openat, readlinkat, statat};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, openat, readlinkat, statat};
 use rustix::mount::MountAttrFlags;
 use rustix::process::{Pid, getpid, test_kill_process};
 
@@ -32,6 +33,37 @@ enum Scope {
     Call,
     /// The host's `/proc`. In it init has the pid `init`, and is `depth` PID namespaces down.
     Host { init: i32, depth: usize },
+}
+
+/// The host's `/proc` if the sandbox has it, and otherwise init's own, mounted when first needed.
+pub enum LazyProcfs<'a> {
+    Host(&'a Procfs),
+    Own(MountAttrFlags, OnceCell<Procfs>),
+}
+
+impl LazyProcfs<'_> {
+    pub fn get(&self) -> io::Result<&Procfs> {
+        match self {
+            Self::Host(procfs) => Ok(procfs),
+            Self::Own(attributes, own) => match own.get() {
+                Some(procfs) => Ok(procfs),
+                None => Procfs::mount(*attributes).map(|mounted| own.get_or_init(|| mounted)),
+            },
+        }
+    }
+
+    pub fn if_open(&self) -> Option<&Procfs> {
+        match self {
+            Self::Host(procfs) => Some(procfs),
+            Self::Own(_, own) => own.get(),
+        }
+    }
+}
+
+impl AsFd for Procfs {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
+    }
 }
 
 impl Procfs {
@@ -150,6 +182,29 @@ impl Procfs {
         })
     }
 
+    /// Whether init shares its PID namespace with processes outside the call.
+    pub fn has_hosts_pids(&self) -> bool {
+        matches!(self.scope, Scope::Host { depth: 0, .. })
+    }
+
+    /// The inode of the socket that `link` leads to. `None` if it leads to anything else.
+    pub fn socket_inode(&self, link: &str) -> Option<u64> {
+        let status = statat(&self.folder, link, AtFlags::empty()).ok()?;
+        let is_socket = FileType::from_raw_mode(status.st_mode) == FileType::Socket;
+        is_socket.then_some(status.st_ino)
+    }
+
+    /// The inodes of the sockets that the call's processes have open.
+    pub fn open_sockets(&self) -> io::Result<HashSet<u64>> {
+        let mut inodes = HashSet::new();
+        for pid in self.call_pids(&[])? {
+            let fds = self.numeric_entries(&format!("{pid}/fd"));
+            let fds = fds.unwrap_or_default().into_iter();
+            inodes.extend(fds.filter_map(|fd| self.socket_inode(&format!("{pid}/fd/{fd}"))));
+        }
+        Ok(inodes)
+    }
+
     /// Opens what `link` leads to, with `O_PATH`.
     pub fn follow(&self, link: &str) -> io::Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
@@ -179,10 +234,7 @@ impl Procfs {
     /// process in that way.
     fn check_gone(&self, pid: i32) -> io::Result<()> {
         let is_alive = || Pid::from_raw(pid).is_some_and(|pid| test_kill_process(pid).is_ok());
-        if matches!(self.scope, Scope::Host { depth: 0, .. })
-            && is_alive()
-            && self.read(&format!("{pid}/stat")).is_err()
-        {
+        if self.has_hosts_pids() && is_alive() && self.read(&format!("{pid}/stat")).is_err() {
             // A process that is being reaped is briefly in that state too.
             std::thread::sleep(std::time::Duration::from_millis(5));
             if is_alive() {
@@ -262,7 +314,7 @@ fn pids(status: &[u8]) -> Vec<i32> {
     numbers(line_after(status, "NSpid:").unwrap_or_default())
 }
 
-fn numbers(text: &[u8]) -> Vec<i32> {
+pub fn numbers(text: &[u8]) -> Vec<i32> {
     String::from_utf8_lossy(text)
         .split_whitespace()
         .flat_map(str::parse)

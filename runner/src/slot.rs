@@ -175,6 +175,7 @@ impl Slot {
             limits: spec.limits,
             stdio: spec.stdio,
             egress_ports: spec.egress_ports,
+            hosts: Cow::Borrowed(&spec.hosts),
             pauses_after_call: runner.has_budget,
             temp_dir: std::env::temp_dir().into(),
         };
@@ -461,6 +462,8 @@ impl Running {
             ending,
             usage: Usage::default(),
             denied: Vec::new(),
+            refused_hosts: Vec::new(),
+            opened: Vec::new(),
             refused_allocation: None,
             starved: Duration::ZERO,
         })

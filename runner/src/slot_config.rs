@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use crate::affinity::CpuAffinity;
 use crate::error::{Error, Fault, internal};
+use crate::host::AllowedHost;
 use crate::level::{Gap, Isolation, Level};
 use crate::limits::Limits;
 use crate::no_namespaces::slot_folder::SlotFolder;
@@ -22,6 +23,7 @@ pub struct SlotConfig {
     pub stdio: [Stream; 3],
     /// How many egress ports each call has.
     pub egress_ports: u8,
+    pub hosts: Vec<AllowedHost>,
     /// Whether init pauses after a call, before the sandbox is torn down.
     pub pauses_after_call: bool,
     pub affinity: CpuAffinity,
@@ -80,6 +82,7 @@ impl SlotConfig {
             limits: request.limits,
             stdio: request.stdio,
             egress_ports: request.egress_ports,
+            hosts: request.hosts.into_owned(),
             pauses_after_call: request.pauses_after_call,
             affinity: CpuAffinity::default(),
             socket: internal(io::stdin().as_fd().try_clone_to_owned(), "keep a socket")?,

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::capture::Capture;
 use crate::cgroup::Cgroup;
+use crate::host::AllowedHost;
 use crate::level::Level;
 use crate::limits::Limits;
 use crate::seccomp::policy::Syscalls;
@@ -33,6 +34,9 @@ pub struct Spec {
     /// The number of egress ports: loopback addresses that lead from the program to the supervisor.
     /// If there are any, a level that cannot confine the program to them is refused.
     pub egress_ports: u8,
+    /// The hosts that the program can look up and connect to. Each connection leads to the
+    /// supervisor, so this needs at least one egress port.
+    pub hosts: Vec<AllowedHost>,
     /// The weakest level at which the program may run.
     pub min_level: Level,
     /// The cgroup under which each call gets a cgroup of its own.

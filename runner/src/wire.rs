@@ -20,6 +20,7 @@ use crate::capture::{Delivery, Kept};
 use crate::cgroup::{Controllers, MAX_HANDLES};
 use crate::device::MAX_DEVICES;
 use crate::error::Error;
+use crate::host::AllowedHost;
 use crate::level::Isolation;
 use crate::limits::Limits;
 use crate::outcome::Outcome;
@@ -28,6 +29,9 @@ use crate::view::View;
 
 /// More than the kernel accepts as one program's arguments and environment by default.
 pub const MAX_BODY: usize = 3 << 20;
+/// A flag that `recvmsg` ignores. With it the filter does not wait for init, which cannot answer
+/// while the program's process receives its call.
+pub const OWN_RECEIVE: u32 = libc::MSG_CONFIRM as u32;
 const HEADER: usize = size_of::<u32>();
 /// Both ends of three pipes, the files of the input and of stderr, and the channel of the egress ports.
 const MAX_STREAM_FDS: usize = 9;
@@ -42,6 +46,7 @@ pub struct SlotRequest<'a> {
     pub limits: Limits,
     pub stdio: [Stream; 3],
     pub egress_ports: u8,
+    pub hosts: Cow<'a, [AllowedHost]>,
     /// Whether init pauses after a call. A server asks for this, as it has other slots to take the
     /// next call.
     pub pauses_after_call: bool,
@@ -181,7 +186,7 @@ impl MessageReader {
                 [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS), ScmCredentials(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let mut parts = [IoSliceMut::new(&mut self.frame[self.filled..])];
-            let flags = RecvFlags::CMSG_CLOEXEC;
+            let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::from_bits_retain(OWN_RECEIVE);
             let read =
                 rustix::io::retry_on_intr(|| recvmsg(&socket, &mut parts, &mut control, flags))?;
             for message in control.drain() {

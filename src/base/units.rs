@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, Visitor};
 use super::text;
 
 /// Far beyond any real limit, and small enough that sums of a few never overflow.
-const MAX_AMOUNT: u64 = 1 << 44;
+pub const MAX_AMOUNT: u64 = 1 << 44;
 
 /// What an amount measures. The amount itself is in bytes, milliseconds or units.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

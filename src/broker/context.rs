@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::io::{InspectReader, InspectWriter};
 use tokio_util::sync::CancellationToken;
@@ -124,8 +123,16 @@ impl CallContext {
         }
     }
 
+    pub fn count_datagram(&self, sent: usize, received: usize) {
+        self.sent.fetch_add(sent as u64, Ordering::Relaxed);
+        self.received.fetch_add(received as u64, Ordering::Relaxed);
+    }
+
     /// Wraps a connection from the program, so that its bytes are counted. What is read here, the program has sent.
-    pub fn count_bytes(self: &Arc<Self>, stream: TcpStream) -> impl AsyncRead + AsyncWrite + use<> {
+    pub fn count_bytes<S: AsyncRead + AsyncWrite>(
+        self: &Arc<Self>,
+        stream: S,
+    ) -> impl AsyncRead + AsyncWrite + use<S> {
         let counter = |total: fn(&Self) -> &AtomicU64| {
             let context = Arc::clone(self);
             move |bytes: &[u8]| _ = total(&context).fetch_add(bytes.len() as u64, Ordering::Relaxed)

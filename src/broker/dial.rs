@@ -1,7 +1,7 @@
 //! Connects to a target. A name is resolved once, so the address that was checked is the one that is connected to.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +10,16 @@ use futures_util::stream::FuturesUnordered;
 use hyper::header::HeaderValue;
 use hyper::{StatusCode, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
-use tokio::net::TcpStream;
+use nix::libc;
+use sandbox_runner::Protocol;
+use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::refusal::Refusal;
 use crate::base::sync::try_offload;
-use crate::manifest::hosts::Target;
+use crate::manifest::grant::GrantKind;
+use crate::manifest::hosts::{HostRule, Target};
 use crate::policy::hosts::Hosts;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -73,28 +76,22 @@ impl Dialer {
         target: &Target,
         scheme: &str,
     ) -> Result<Connection, Refusal> {
-        if !self.hosts.allow(target) {
-            return Err(not_granted(
-                format!("{target} was not granted"),
-                target,
-                target,
-            ));
-        }
+        self.check(Protocol::Tcp, target)?;
         let uri = Uri::try_from(format!("{scheme}://{target}"))
             .map_err(|error| unreachable(target, &error))?;
         let Some(proxy) = self.upstream.intercept(&uri) else {
-            let addresses = self.permitted(target, self.resolve(target).await?)?;
             return Ok(Connection {
-                stream: connect(target, addresses).await?,
+                stream: self.connect_directly(target).await?,
                 peer: Peer::Target,
             });
         };
         // The proxy resolves the name for itself. We can only refuse what is plainly local from here.
         if let Ok(Ok(addresses)) = timeout(LOOKUP_TIMEOUT_BEHIND_PROXY, self.resolve(target)).await
         {
-            addresses
-                .into_iter()
-                .try_for_each(|address| self.permitted(target, vec![address]).map(drop))?;
+            addresses.into_iter().try_for_each(|address| {
+                self.permitted(Protocol::Tcp, target, vec![address])
+                    .map(drop)
+            })?;
         }
         let uri = proxy.uri();
         let proxy_target = match (uri.scheme_str(), uri.host()) {
@@ -115,9 +112,56 @@ impl Dialer {
         })
     }
 
+    /// Like [`Self::connect_granted`], but never through the operator's proxy.
+    pub async fn connect_directly(&self, target: &Target) -> Result<TcpStream, Refusal> {
+        connect(target, self.addresses(Protocol::Tcp, target).await?).await
+    }
+
+    /// A socket that exchanges datagrams with a target that the skill chose, if it is granted.
+    pub async fn connect_udp(&self, target: &Target) -> Result<UdpSocket, Refusal> {
+        let mut last_error = no_address();
+        // Nothing shows which address answers, so the first that has a route is taken.
+        for address in self.addresses(Protocol::Udp, target).await? {
+            let any = match address {
+                IpAddr::V4(_) => IpAddr::from(Ipv4Addr::UNSPECIFIED),
+                IpAddr::V6(_) => IpAddr::from(Ipv6Addr::UNSPECIFIED),
+            };
+            let connected = async {
+                let socket = UdpSocket::bind((any, 0)).await?;
+                socket
+                    .connect((address, target.port))
+                    .await
+                    .map(|()| socket)
+            };
+            match connected.await {
+                Ok(socket) => return Ok(socket),
+                Err(error) => last_error = error,
+            }
+        }
+        Err(not_reached(target, &last_error))
+    }
+
     /// Connects to a target that the operator chose, which needs no grant.
     pub async fn connect_trusted(&self, target: &Target) -> Result<TcpStream, Refusal> {
         connect(target, self.resolve(target).await?).await
+    }
+
+    fn check(&self, protocol: Protocol, target: &Target) -> Result<(), Refusal> {
+        if self.hosts.allow(protocol, target) {
+            return Ok(());
+        }
+        Err(not_granted(
+            format!("{target} was not granted"),
+            protocol,
+            target,
+            target,
+        ))
+    }
+
+    /// The addresses of a granted target that may be connected to.
+    async fn addresses(&self, protocol: Protocol, target: &Target) -> Result<Vec<IpAddr>, Refusal> {
+        self.check(protocol, target)?;
+        self.permitted(protocol, target, self.resolve(target).await?)
     }
 
     async fn resolve(&self, target: &Target) -> Result<Vec<IpAddr>, Refusal> {
@@ -135,13 +179,18 @@ impl Dialer {
         .await;
         found
             .unwrap_or_else(|error| Err(error.into()))
-            .map_err(|error| unreachable(target, &error))
+            .map_err(|error| not_reached(target, &error))
     }
 
-    fn permitted(&self, target: &Target, addresses: Vec<IpAddr>) -> Result<Vec<IpAddr>, Refusal> {
+    fn permitted(
+        &self,
+        protocol: Protocol,
+        target: &Target,
+        addresses: Vec<IpAddr>,
+    ) -> Result<Vec<IpAddr>, Refusal> {
         let (permitted, local): (Vec<_>, Vec<_>) = addresses
             .into_iter()
-            .partition(|address| self.hosts.allow_resolved(*address, target.port));
+            .partition(|address| self.hosts.allow_resolved(protocol, *address, target.port));
         match local.iter().min() {
             Some(address) if permitted.is_empty() => {
                 let message = format!(
@@ -150,6 +199,7 @@ impl Dialer {
                 );
                 Err(not_granted(
                     message,
+                    protocol,
                     target,
                     &Target::at(*address, target.port),
                 ))
@@ -171,26 +221,52 @@ async fn connect(target: &Target, addresses: Vec<IpAddr>) -> Result<TcpStream, R
         .await?
     };
     let mut attempts: FuturesUnordered<_> = (0..)
-        .zip(addresses)
+        .zip(families_in_turn(addresses))
         .take(MAX_ADDRESSES)
         .map(attempt)
         .collect();
-    let mut last_error = io::Error::other("it has no address");
+    let mut last_error = no_address();
     while let Some(attempt) = attempts.next().await {
         match attempt.and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
             Ok(stream) => return Ok(stream),
             Err(error) => last_error = error,
         }
     }
-    Err(unreachable(target, &last_error))
+    Err(not_reached(target, &last_error))
 }
 
-fn not_granted(message: String, target: &Target, needed: &Target) -> Refusal {
-    let flag = format!(
-        "--allow-host {}",
-        crate::base::text::shell_word(&needed.to_string())
-    );
-    Refusal::new(StatusCode::FORBIDDEN, message).denies("host", target.to_string(), Some(flag))
+/// `addresses` with IPv6 and IPv4 taking turns, as in RFC 8305, so that one dead family cannot use up all attempts.
+fn families_in_turn(addresses: Vec<IpAddr>) -> Vec<IpAddr> {
+    let leads_with_six = addresses.first().is_some_and(IpAddr::is_ipv6);
+    let (leading, others): (Vec<_>, Vec<_>) = addresses
+        .into_iter()
+        .partition(|address| address.is_ipv6() == leads_with_six);
+    let mut turns = Vec::from_iter((0..).zip(leading).chain((0..).zip(others)));
+    turns.sort_by_key(|(turn, _): &(u32, _)| *turn);
+    turns.into_iter().map(|(_, address)| address).collect()
+}
+
+fn no_address() -> io::Error {
+    io::Error::other("it has no address")
+}
+
+fn not_granted(message: String, protocol: Protocol, target: &Target, needed: &Target) -> Refusal {
+    let [name, needed] =
+        [target, needed].map(|target| HostRule::exact(protocol, target.clone()).to_string());
+    let flag = GrantKind::Host.flag(&needed);
+    Refusal::new(StatusCode::FORBIDDEN, message).denies("host", name, Some(flag))
+}
+
+/// Like [`unreachable`], with the errno that the program would have had from its own attempt.
+pub fn not_reached(target: &Target, error: &io::Error) -> Refusal {
+    let errno = match error.kind() {
+        io::ErrorKind::TimedOut => libc::ETIMEDOUT,
+        _ => error.raw_os_error().unwrap_or(libc::EHOSTUNREACH),
+    };
+    Refusal {
+        errno,
+        ..unreachable(target, error)
+    }
 }
 
 pub fn unreachable(target: &Target, error: &(dyn std::error::Error + 'static)) -> Refusal {
@@ -265,6 +341,21 @@ mod tests {
         assert_eq!(asked.load(Ordering::SeqCst), 3);
         other.set_nonblocking(true).unwrap();
         assert!(other.accept().is_err());
+    }
+
+    #[test]
+    fn the_families_take_turns_however_many_addresses_the_first_has() {
+        let six = (1..=9).map(|last| IpAddr::from([0x2600, 0, 0, 0, 0, 0, 0, last]));
+        let four = (1..=2).map(|last| IpAddr::from([1, 0, 0, last]));
+        let turns = families_in_turn(six.chain(four).collect());
+        let first = turns[..6].iter().map(ToString::to_string);
+        assert_eq!(
+            Vec::from_iter(first),
+            [
+                "2600::1", "1.0.0.1", "2600::2", "1.0.0.2", "2600::3", "2600::4"
+            ]
+        );
+        assert_eq!(turns.len(), 11);
     }
 
     #[tokio::test]

@@ -1,5 +1,5 @@
-//! A skill's access to the network: a proxy for its granted hosts, the operator's clients, and other skills. Each is
-//! served on one of the runner's egress ports, and so belongs to one call.
+//! A skill's access to the network: its granted hosts, directly or through a proxy, the operator's clients, and other
+//! skills. Each request comes from the init of one call, and so belongs to that call.
 
 mod api;
 mod breaker;
@@ -11,6 +11,7 @@ mod oauth;
 mod paths;
 mod proxy;
 mod refusal;
+mod relay;
 mod service;
 mod session;
 

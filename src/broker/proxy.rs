@@ -44,7 +44,7 @@ pub async fn serve(context: &Arc<CallContext>, services: &[Service], stream: imp
     };
     match target {
         TunnelTarget::Host(mut host) => drop(copy_bidirectional(&mut program, &mut host).await),
-        TunnelTarget::Client(service) => service.serve_client(context, program).await,
+        TunnelTarget::Client(service) => service.serve_http(context, program).await,
     }
 }
 
@@ -80,6 +80,9 @@ async fn answer<'a>(
     });
 
     let tunnel_target = match client {
+        Some((_, Service::Tcp(server))) if is_connect => {
+            TunnelTarget::Host(Box::new(context.dialer.connect_trusted(server).await?))
+        }
         Some((_, service)) if is_connect => TunnelTarget::Client(service),
         Some((_, Service::Http(client))) => return client.answer(context, request).await,
         Some((_, Service::Api(api_requests))) => {
@@ -92,7 +95,11 @@ async fn answer<'a>(
     Ok(Response::new(text_body(String::new())))
 }
 
-async fn open_tunnel(context: &CallContext, target: &Target) -> Result<Box<dyn Stream>, Refusal> {
+/// Connects to a granted target, through the operator's proxy if there is one for it.
+pub async fn open_tunnel(
+    context: &CallContext,
+    target: &Target,
+) -> Result<Box<dyn Stream>, Refusal> {
     let connection = context.dialer.connect_granted(target, "https").await?;
     if matches!(connection.peer, Peer::Target) {
         return Ok(Box::new(connection.stream));

@@ -4,10 +4,11 @@ use std::error::Error;
 use std::time::Duration;
 
 use hyper::StatusCode;
+use nix::libc;
 
 use crate::result::Denied;
 
-/// An error from the supervisor itself. The skill gets it as an HTTP response, and the caller sees it in the result.
+/// An error from the supervisor itself. The skill gets it as an HTTP response or an errno, and the caller sees it in the result.
 #[derive(Clone, Debug)]
 pub struct Refusal {
     pub status: StatusCode,
@@ -15,6 +16,8 @@ pub struct Refusal {
     /// What was denied, or `None` if the request was allowed and then failed.
     pub denied: Option<Box<Denied>>,
     pub retry_after: Option<Duration>,
+    /// What the program gets if it connected directly, and not through the proxy.
+    pub errno: i32,
 }
 
 impl Refusal {
@@ -24,6 +27,7 @@ impl Refusal {
             message: message.into(),
             denied: None,
             retry_after: None,
+            errno: libc::ECONNREFUSED,
         }
     }
 

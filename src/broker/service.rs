@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use tokio::io::copy_bidirectional;
 use tokio::sync::mpsc;
 
 use super::api::{self, ApiRequest};
@@ -20,9 +19,9 @@ pub enum Service {
 }
 
 impl Service {
-    /// Serves a connection to a client or `$SKILL_API`, whether it is direct or tunnelled through the proxy. The proxy
-    /// itself is not served here, so a tunnel cannot lead back into it.
-    pub async fn serve_client(&self, context: &Arc<CallContext>, mut stream: impl Stream) {
+    /// Serves a connection to an HTTP client or `$SKILL_API`, whether it is direct or tunnelled through the proxy. The
+    /// proxy itself is not served here, so a tunnel cannot lead back into it.
+    pub async fn serve_http(&self, context: &Arc<CallContext>, stream: impl Stream) {
         match self {
             Self::Http(client) => {
                 http::serve(context, stream, |request| client.answer(context, request)).await
@@ -33,11 +32,7 @@ impl Service {
                 })
                 .await
             }
-            Self::Tcp(target) => match context.dialer.connect_trusted(target).await {
-                Ok(mut server) => drop(copy_bidirectional(&mut stream, &mut server).await),
-                Err(refusal) => context.report(&refusal),
-            },
-            Self::Proxy => {}
+            Self::Tcp(_) | Self::Proxy => {}
         }
     }
 }

@@ -1,20 +1,20 @@
-//! Accepts one call's connections, up to its limit, and passes each to the service behind its egress port.
+//! Admits one call's connections, up to its limit, and passes each to its host or to the service behind its egress port.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::StatusCode;
-use sandbox_runner::EgressPorts;
-use tokio::net::TcpStream;
+use sandbox_runner::{Destination, EgressPorts, Request};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::context::{CallContext, Traffic};
 use super::refusal::Refusal;
 use super::service::Service;
-use super::{http, proxy};
+use super::{http, proxy, relay};
 use crate::base::limits::Limit;
 use crate::base::mask::Mask;
+use crate::manifest::hosts::Target;
 use crate::policy::granted::Granted;
 
 /// How long a connection that is over the limit waits for a permit. A program may close one connection and open the
@@ -51,10 +51,8 @@ impl Session {
         let acceptor = Arc::clone(&self.0);
         self.0.context.start_clock();
         self.0.context.spawn(async move {
-            while let Some((port, stream)) = egress_ports.accept().await {
-                acceptor
-                    .context
-                    .spawn(Arc::clone(&acceptor).admit(port, stream));
+            while let Some(request) = egress_ports.next().await {
+                acceptor.context.spawn(Arc::clone(&acceptor).admit(request));
                 // A flood of connections must not keep other work from this thread.
                 tokio::task::yield_now().await;
             }
@@ -73,9 +71,8 @@ impl Drop for Session {
 }
 
 impl Acceptor {
-    /// Serves a connection to the egress port with the index `port`, or refuses it if the call is at its limit.
-    async fn admit(self: Arc<Self>, port: u8, stream: TcpStream) {
-        let service = self.services.get(usize::from(port));
+    /// Serves `request`, or refuses it if the call is at its limit.
+    async fn admit(self: Arc<Self>, request: Request) {
         let permit = self.connections.try_acquire();
         let waiting = self.waiting.try_acquire();
         let permit = match permit {
@@ -87,24 +84,58 @@ impl Acceptor {
         };
         if permit.is_some() {
             drop(waiting);
-            return self.serve(service, stream).await;
+            return self.serve(request).await;
         }
         let refusal = self.over_limit();
         self.context.report(&refusal);
-        if waiting.is_ok() && !matches!(service, Some(Service::Tcp(_))) {
-            let refuse = http::serve(&self.context, stream, |_| async { Err(refusal.clone()) });
-            let _ = timeout(PERMIT_TIMEOUT, refuse).await;
+        let speaks_http =
+            |port: u8| !matches!(self.services.get(usize::from(port)), Some(Service::Tcp(_)));
+        match request {
+            Request::Connection(Destination::Port(port), dial)
+                if waiting.is_ok() && speaks_http(port) =>
+            {
+                if let Ok(stream) = dial.accept().await {
+                    let refuse =
+                        http::serve(&self.context, stream, |_| async { Err(refusal.clone()) });
+                    let _ = timeout(PERMIT_TIMEOUT, refuse).await;
+                }
+            }
+            Request::Connection(_, dial) => dial.refuse(refusal.errno),
+            Request::Datagrams(.., flow) => flow.refuse(refusal.errno),
         }
     }
 
-    /// Returns when the connection has closed.
-    async fn serve(&self, service: Option<&Service>, stream: TcpStream) {
-        let _ = stream.set_nodelay(true);
-        let stream = self.context.count_bytes(stream);
-        match service {
-            Some(Service::Proxy) => proxy::serve(&self.context, &self.services, stream).await,
-            Some(service) => service.serve_client(&self.context, stream).await,
-            None => {}
+    /// Returns when the connection has closed. What leads nowhere is dropped, which refuses it.
+    async fn serve(&self, request: Request) {
+        let context = &self.context;
+        match request {
+            Request::Connection(Destination::Port(port), dial) => {
+                match self.services.get(usize::from(port)) {
+                    Some(Service::Tcp(server)) => relay::to_client(context, server, dial).await,
+                    Some(service) => {
+                        let Ok(stream) = dial.accept().await else {
+                            return;
+                        };
+                        let _ = stream.set_nodelay(true);
+                        let stream = context.count_bytes(stream);
+                        match service {
+                            Service::Proxy => proxy::serve(context, &self.services, stream).await,
+                            service => service.serve_http(context, stream).await,
+                        }
+                    }
+                    None => {}
+                }
+            }
+            Request::Connection(Destination::Host(host, port), dial) => {
+                if let Some(target) = Target::of(&host, port) {
+                    relay::to_host(context, &target, dial).await;
+                }
+            }
+            Request::Datagrams(host, port, flow) => {
+                if let Some(target) = Target::of(&host, port) {
+                    relay::datagrams(context, &target, flow).await;
+                }
+            }
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use clap::Args;
-use sandbox_runner::{Ending, Outcome, Resource, Runner};
+use sandbox_runner::{Ending, Level, Outcome, Resource, Runner, Stream};
 use uuid::Uuid;
 
 use super::explain;
@@ -21,6 +21,7 @@ use super::workspace::{self, WorkspaceFlags};
 use crate::admin::AdminSession;
 use crate::base::id::SkillName;
 use crate::base::limits::Limit;
+use crate::base::sync::lock;
 use crate::broker::Traffic;
 use crate::config::home::Home;
 use crate::exec::Host;
@@ -153,6 +154,8 @@ impl Job<'_> {
         let max_output = command.granted.limits.get(Limit::Output);
         let mut relay = Relay::new(stdio, max_output, command.mask()).map_err(internal)?;
         let has_masked = Arc::clone(&relay.has_masked);
+        let log = Arc::clone(&relay.log);
+        let mut level = Level::default();
         let terminal = Terminal::save();
         let mut traffic = Traffic::default();
         let outcome = runtime.block_on(async {
@@ -168,11 +171,10 @@ impl Job<'_> {
                     () = relay.overflow() => Ending::Exceeded(Resource::Output),
                 }
             };
-            let mut outcome = running
-                .wait(stop)
-                .await
-                .map_err(verdict::from_runner_error)?
-                .outcome;
+            let finished = running.wait(stop).await;
+            let finished = finished.map_err(verdict::from_runner_error)?;
+            let mut outcome = finished.outcome;
+            level = finished.isolation.level;
             traffic = command.traffic().await.unwrap_or_default();
             traffic.warnings.extend(protection.take_back().await);
             if outcome.ending != Ending::Exited(0) {
@@ -203,12 +205,27 @@ impl Job<'_> {
                 .warnings
                 .push("a secret was masked in the output".into());
         }
-        for line in traffic
-            .warnings
-            .into_iter()
-            .chain(explain::denied(&traffic.denied))
-        {
-            eprint_line(&format!("sandbox: {line}"));
+        let mut advice = None;
+        if let Some(outcome) = &outcome {
+            let log = String::from_utf8_lossy(&lock(&log)).into_owned();
+            let is_on_terminal = match stdio[2] {
+                Stream::Stdout => stdio[1] == Stream::Terminal,
+                stream => stream == Stream::Terminal,
+            };
+            let evidence = command.evidence(outcome, level, (!is_on_terminal).then_some(&log));
+            let has_failed = ![Ending::Exited(0), Ending::Cancelled].contains(&outcome.ending);
+            let mut denied = evidence.denied(has_failed);
+            if has_failed {
+                denied.extend(evidence.files());
+                advice = evidence.limitation();
+            } else {
+                denied.retain(|denied| denied.kind == "host");
+            }
+            traffic.denied.splice(..0, denied);
+        }
+        let denied = explain::denied(&traffic.denied);
+        for line in traffic.warnings.into_iter().chain(denied).chain(advice) {
+            eprint_line(&format!("sandbox: {}", command.mask().text(&line)));
         }
         let (code, stopped) = match &outcome {
             Some(outcome) if outcome.ending != Ending::Cancelled => {
@@ -236,13 +253,6 @@ fn report(outcome: &Outcome, granted: &Granted) -> Ended {
     if let Some(failure) = &stopped {
         let used = explain::used(Usage::new(outcome.usage), &granted.limits);
         explain::failure(failure, &[used]);
-    }
-    if outcome.ending != Ending::Exited(0) && !outcome.denied.is_empty() {
-        eprint_line(&format!(
-            "sandbox: denied {}; see {}",
-            outcome.denied.join(", "),
-            verdict::flag_for(&outcome.denied)
-        ));
     }
     let code = match outcome.ending {
         Ending::Exited(code) => code as u8,

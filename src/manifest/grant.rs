@@ -96,7 +96,7 @@ impl GrantKind {
                 setting: "allow_host",
                 flag: "allow-host",
                 value: ValueType::Name("HOST:PORT"),
-                help: "Let it reach NAME:PORT, *.SUFFIX:PORT or ADDRESS:PORT, through a proxy",
+                help: "Let it reach NAME:PORT, *.SUFFIX:PORT or ADDRESS:PORT; for UDP, put udp:// first",
                 asks_to: "connect to",
             },
             Self::Client => Syntax {

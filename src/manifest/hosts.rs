@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use sandbox_runner::Protocol;
 use serde::Deserialize;
 use url::Host;
 
@@ -23,6 +24,8 @@ pub struct Target {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub struct HostRule {
+    /// UDP if it was written with `udp://`.
+    pub protocol: Protocol,
     /// Whether it was written `*.NAME`, which matches every name under `NAME`, but not `NAME` itself.
     pub is_wildcard: bool,
     pub target: Target,
@@ -63,6 +66,14 @@ impl Target {
         Self { host, port }
     }
 
+    /// `None` if `host` is not a valid name.
+    pub fn of(host: &sandbox_runner::Host, port: u16) -> Option<Self> {
+        match host {
+            sandbox_runner::Host::Name(name) => Self::new(name, port),
+            sandbox_runner::Host::Address(address) => Some(Self::at(*address, port)),
+        }
+    }
+
     pub fn address(&self) -> Option<IpAddr> {
         match self.host {
             Host::Domain(_) => None,
@@ -84,12 +95,19 @@ impl TryFrom<String> for HostRule {
     type Error = String;
 
     fn try_from(written: String) -> Result<Self, String> {
-        let suffix = written.trim().strip_prefix("*.");
-        let target = Target::read(suffix.unwrap_or(&written), &written)?;
+        let lower_case = written.trim().to_ascii_lowercase();
+        let (protocol, rest) = match lower_case.split_once("://") {
+            Some(("udp", rest)) => (Protocol::Udp, rest),
+            Some(("tcp", rest)) => (Protocol::Tcp, rest),
+            _ => (Protocol::Tcp, &*lower_case),
+        };
+        let suffix = rest.strip_prefix("*.");
+        let target = Target::read(suffix.unwrap_or(rest), &written)?;
         if suffix.is_some() && target.address().is_some() {
             return Err(format!("{written:?} cannot have a *, as it is an address"));
         }
         Ok(Self {
+            protocol,
             is_wildcard: suffix.is_some(),
             target,
         })
@@ -97,6 +115,15 @@ impl TryFrom<String> for HostRule {
 }
 
 impl HostRule {
+    /// The rule that allows only `target`.
+    pub fn exact(protocol: Protocol, target: Target) -> Self {
+        Self {
+            protocol,
+            is_wildcard: false,
+            target,
+        }
+    }
+
     /// Whether this rule allows all that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
         let is_under = match (&self.target.host, &other.target.host) {
@@ -105,7 +132,9 @@ impl HostRule {
                 .is_some_and(|rest| rest.ends_with('.')),
             _ => false,
         };
-        self == other || (self.is_wildcard && is_under && self.target.port == other.target.port)
+        let has_same_port =
+            (self.protocol, self.target.port) == (other.protocol, other.target.port);
+        self == other || (self.is_wildcard && is_under && has_same_port)
     }
 }
 
@@ -119,7 +148,12 @@ impl fmt::Display for HostRule {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(
             formatter,
-            "{}{}",
+            "{}{}{}",
+            if self.protocol == Protocol::Udp {
+                "udp://"
+            } else {
+                ""
+            },
             if self.is_wildcard { "*." } else { "" },
             self.target
         )
@@ -138,6 +172,8 @@ mod tests {
         for written in [
             "a.example",
             "https://a.example",
+            "udp://a.example",
+            "udp://udp://a.example:1",
             "a.example:0",
             "*:443",
             "a*.example:443",
@@ -155,7 +191,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
 
         #[test]
-        fn a_rule_reads_back_as_it_is_shown(written in r"(\*\.)?[aB0x1.%é\[\]:f-]{1,9}:[0-9]{1,2}") {
+        fn a_rule_reads_back_as_it_is_shown(written in r"(udp://|TCP://)?(\*\.)?[aB0x1.%é\[\]:f-]{1,9}:[0-9]{1,2}") {
             if let Ok(rule) = HostRule::try_from(written) {
                 prop_assert_eq!(HostRule::try_from(rule.to_string()), Ok(rule));
             }

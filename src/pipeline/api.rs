@@ -9,6 +9,7 @@ use super::request::{Request, Target};
 use crate::base::id::SkillName;
 use crate::base::text;
 use crate::broker::ApiRequest;
+use crate::exec::process::missing;
 use crate::exec::{Definition, NestedCall};
 use crate::result::{CallResult, Code, Denied, Failure};
 use crate::store::key_of;
@@ -85,6 +86,7 @@ fn allowed_target(skill: &Definition, name: String) -> (Target, Option<Denied>) 
 fn without_admin_details(mut result: CallResult) -> CallResult {
     result.stderr.clear();
     result.warnings.clear();
+    result.denied.retain(|denied| denied.kind != missing::FILE);
     if let Some(fallback) = &mut result.fallback {
         fallback.alert = None;
     }

@@ -29,6 +29,8 @@ pub struct Report {
     pub kind: Kind,
     /// The span of whatever made the call.
     pub parent_span: Option<String>,
+    /// Whether a flow or a skill made the call.
+    pub(super) is_nested: bool,
     /// The id of the flow's step that this call is, or undoes.
     step: Option<String>,
     /// The id of the job that this call is.
@@ -116,6 +118,7 @@ impl Report {
                 Kind::Call
             },
             parent_span: request.parent.clone().map(|(_, span)| span),
+            is_nested: request.nesting.counts.is_some(),
             step: request.nesting.step.clone(),
             job: request.job.clone(),
             choice: Choice::default(),

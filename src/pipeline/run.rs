@@ -23,6 +23,7 @@ use super::{admission, authorize, contract, fallback, flow_run, memory, rules};
 use crate::base::clock;
 use crate::base::json::Json;
 use crate::base::sync::with_enough_stack;
+use crate::exec::process::missing;
 use crate::exec::{Definition, OutFolder, recover};
 use crate::registry::{Skill, Work};
 use crate::result::{CallResult, Failure, Health, Source};
@@ -258,6 +259,15 @@ async fn finish(
     let error = report.result.error.as_ref();
     if !report.caller.is_admin() && error.is_some_and(|failure| failure.source == Source::Sandbox) {
         report.result.stderr.clear();
+    }
+    // Which files exist on the host is no more a caller's business than a skill's.
+    if !report.caller.is_admin() {
+        report
+            .result
+            .denied
+            .retain(|denied| denied.kind != missing::FILE);
+    } else if !report.is_nested {
+        missing::name_file(&mut report.result);
     }
     report.result.must_not_repeat = report.must_not_repeat;
     report.result

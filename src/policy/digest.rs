@@ -145,8 +145,12 @@ fn host_text(rule: &HostRule) -> String {
         Host::Ipv4(address) => format!("Ipv4({address})"),
         Host::Ipv6(address) => format!("Ipv6({address})"),
     };
+    let protocol = match rule.protocol {
+        sandbox_runner::Protocol::Tcp => "",
+        sandbox_runner::Protocol::Udp => " Udp",
+    };
     format!(
-        "HostRule {{ under: {}, target: Target {{ host: {host}, port: {} }} }}",
+        "HostRule {{ under: {}, target: Target {{ host: {host}, port: {} }} }}{protocol}",
         rule.is_wildcard, rule.target.port
     )
 }

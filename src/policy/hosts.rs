@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::LazyLock;
 
 use ipnet::IpNet;
+use sandbox_runner::{AllowedHost, Protocol};
 use url::Host;
 
 use crate::manifest::hosts::{HostRule, Target};
@@ -40,17 +41,28 @@ impl Hosts {
         self.0.iter().any(|granted| granted.covers(rule))
     }
 
-    pub fn allow(&self, target: &Target) -> bool {
-        self.cover(&HostRule {
-            is_wildcard: false,
-            target: target.clone(),
-        })
+    pub fn allow(&self, protocol: Protocol, target: &Target) -> bool {
+        self.cover(&HostRule::exact(protocol, target.clone()))
     }
 
     /// Whether an allowed name may resolve to `address`. The name's owner chooses the address, so a local one needs a rule
     /// of its own.
-    pub fn allow_resolved(&self, address: IpAddr, port: u16) -> bool {
-        is_public(address) || self.allow(&Target::at(address, port))
+    pub fn allow_resolved(&self, protocol: Protocol, address: IpAddr, port: u16) -> bool {
+        is_public(address) || self.allow(protocol, &Target::at(address, port))
+    }
+
+    /// The rules for init, which sorts a program's connections by them. The broker checks each again.
+    pub fn for_runner(&self) -> Vec<AllowedHost> {
+        let allowed = |rule: &HostRule| AllowedHost {
+            protocol: rule.protocol,
+            host: match rule.target.address() {
+                Some(address) => sandbox_runner::Host::Address(address),
+                None => sandbox_runner::Host::Name(rule.target.host.to_string()),
+            },
+            is_wildcard: rule.is_wildcard,
+            port: rule.target.port,
+        };
+        self.0.iter().map(allowed).collect()
     }
 
     pub fn include_loopback(&self) -> bool {
@@ -97,9 +109,11 @@ mod tests {
             "API.example.com:443",
             "*.cdn.example:80",
             "10.0.0.1:5432",
+            "udp://10.0.0.2:5432",
             "bücher.example:443",
         ]);
-        let allows = |target: &str| granted.allow(&target.to_owned().try_into().unwrap());
+        let allows =
+            |target: &str| granted.allow(Protocol::Tcp, &target.to_owned().try_into().unwrap());
         for target in [
             "api.example.com.:443",
             "a.b.cdn.example:80",
@@ -124,7 +138,9 @@ mod tests {
     #[test]
     fn a_name_leads_to_a_local_address_only_if_that_was_granted() {
         let granted = hosts(&["192.168.1.5:443"]);
-        let allows = |address: &str, port| granted.allow_resolved(address.parse().unwrap(), port);
+        let allows = |address: &str, port| {
+            granted.allow_resolved(Protocol::Tcp, address.parse().unwrap(), port)
+        };
         let local = "127.0.0.2 0.0.0.0 10.1.1.1 172.31.0.1 192.168.1.6 169.254.1.1 100.100.1.1 224.0.0.1 255.255.255.255 \
             :: ::1 ::7f00:1 fe80::1 fd00::1 ff02::1 ::ffff:127.0.0.1 64:ff9b::a00:1 2002:a00:1::";
         assert!(!local.split(' ').any(|address| allows(address, 443)));

@@ -254,11 +254,12 @@ pub struct Isolation {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Denied {
-    /// `syscall`, `host`, `connections`, `client`, `skill`, or `path` for a protected path.
+    /// `syscall`, `host`, `connections`, `client`, `skill`, `file` for a host path that a failed program wanted, or
+    /// `path` for a protected path.
     pub kind: String,
     /// The name of what was refused. Escape it before showing it.
     pub name: String,
-    /// The flag that would allow a host, a path, or more connections.
+    /// The flag that would allow it, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flag: Option<String>,
 }

@@ -94,7 +94,7 @@ fn the_proxy_refuses_any_other_host_and_names_the_flag() {
 }
 
 #[test]
-fn the_proxy_is_the_only_way_out() {
+fn no_way_of_connecting_or_sending_reaches_another_listener() {
     needs!("landlock");
     let granted = Server::hello();
     let four = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -150,8 +150,8 @@ fn without_namespaces_no_datagram_leaves() {
     skill.set_probe(&send, "");
     let reply = skill.exec(&[WEAK]);
     assert_eq!(
-        (reply.errno(), &reply.json["denied"][0]["name"]),
-        (libc::EACCES, &json!("socket"))
+        (reply.errno(), &reply.json["denied"][0]["kind"]),
+        (libc::EACCES, &json!("host"))
     );
     listener.set_nonblocking(true).unwrap();
     assert!(listener.recv(&mut [0]).is_err());

@@ -3,6 +3,7 @@
 
 mod adding;
 mod admission;
+mod advice;
 mod agent;
 mod clients;
 mod contract;
@@ -32,7 +33,9 @@ mod runtimes;
 mod secrets;
 mod serving;
 mod soak;
+mod sockets;
 mod state;
+mod stock_clients;
 #[path = "../support/mod.rs"]
 mod support;
 mod syscalls;

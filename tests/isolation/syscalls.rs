@@ -54,6 +54,8 @@ async fn every_number_gets_the_default_policys_answer() {
             // Their arguments, all zero, are not among those allowed.
             Some(name @ ("socket" | "socketpair")) => json!([libc::EAFNOSUPPORT, [name]]),
             Some("splice" | "sendfile") => json!([libc::EINVAL, []]),
+            // Init hears of these, which outranks the shield. Descriptor 0 is a pipe.
+            Some("connect" | "listen" | "sendmsg" | "sendmmsg") => json!([libc::ENOTSOCK, []]),
             Some("ioctl") => json!([libc::ENOTTY, []]),
             Some(name) if listed("kill", name) => json!(["SYSCALL_DENIED", name]),
             Some(name) if listed("allow", name) || listed("absent", name) => {
@@ -154,15 +156,10 @@ fn probes_fail_softly() {
             (libc::ENOSYS, None)
         );
     }
-    assert_eq!(
-        Fixture::probe("connect /var/run/nscd/socket", "")
-            .exec(&[])
-            .errno(),
-        if has("namespaces") {
-            libc::ENOENT
-        } else {
-            libc::EACCES
-        }
+    let reply = Fixture::probe("connect /var/run/nscd/socket", "").exec(&[]);
+    assert!(
+        reply.errno() != 0 && reply.json.get("denied").is_none(),
+        "{reply:?}"
     );
 }
 
@@ -232,8 +229,8 @@ fn a_socket_in_the_skills_own_folder_cannot_be_reached_without_landlock() {
     skill.set_probe("connect run/service", "");
     let outside = skill.outside(&format!("connect {}", socket.display()));
     assert_eq!(outside["errno"], 0);
-    assert_eq!(skill.exec(&[]).errno(), libc::EPERM);
-    // With no socket there, the skill can make sockets of its own.
-    fs::remove_file(socket).unwrap();
-    assert_eq!(skill.exec(&[]).errno(), libc::ENOENT);
+    assert_eq!(skill.exec(&[]).errno(), libc::EACCES);
+    // The skill can still use sockets of its own.
+    skill.set_probe("together", "");
+    assert_eq!(skill.exec(&[]).errno(), 0);
 }

@@ -81,7 +81,7 @@ fn the_hosts_network_is_out_of_reach() {
         let connect = format!("connect {target}");
         skill.set_probe(&connect, "");
         assert_eq!(skill.outside(&connect)["errno"], 0);
-        let refusal = if has("namespaces") {
+        let refusal = if has("namespaces") || target.starts_with('@') {
             libc::ECONNREFUSED
         } else {
             libc::EACCES

@@ -8,6 +8,7 @@
 #include <netinet/in.h>
 #include <poll.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -146,6 +147,68 @@ static int sneak(void) {
     connect(reused, &none, sizeof none);
     connect(reused, (void *)&ip, sizeof ip);
     return report(0);
+}
+
+/* ask PORT: sends a datagram there, and checks where the answer says that it is from. */
+static int ask(void) {
+    struct sockaddr_in ip = {AF_INET, htons(number(0)), {htonl(INADDR_LOOPBACK)}}, from = {0};
+    socklen_t size = sizeof from;
+    char answer[8];
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    if (sendto(fd, "ping", 4, 0, (void *)&ip, sizeof ip) < 0 || recvfrom(fd, answer, 8, 0, (void *)&from, &size) != 4)
+        return report(-1);
+    return errno = EPROTO, report(memcmp(&from, &ip, sizeof ip) ? -1 : 0);
+}
+
+static union __attribute__((packed)) { struct sockaddr_in ip; struct sockaddr_un local; } changing, choices[4];
+
+static void *change_address(void *unused) {
+    for (volatile unsigned turn = 0;; turn++) memcpy(&changing, &choices[turn % 4], sizeof changing);
+    return unused;
+}
+
+/* race GRANTED OTHER PATH: connects and sends while another thread keeps changing the address, among those two ports,
+ * a socket of its own and the one at PATH. It prints how many of its tries succeeded. */
+static int race(void) {
+    pthread_t thread;
+    int successes = 0, own = socket(AF_UNIX, SOCK_STREAM, 0);
+    for (int i = 0; i < 2; i++) {
+        choices[i].ip = (struct sockaddr_in){AF_INET, htons(number(i)), {htonl(INADDR_LOOPBACK)}};
+        choices[2 + i].local.sun_family = AF_UNIX;
+    }
+    snprintf(choices[2].local.sun_path, 108, "%s/own", getenv("TMPDIR"));
+    snprintf(choices[3].local.sun_path, 108, "%s", args[2]);
+    if (bind(own, (void *)&choices[2], sizeof changing) || listen(own, 200)) return report(-1);
+    changing = choices[0];
+    pthread_create(&thread, 0, change_address, 0);
+    for (int i = 0; i < 300; i++) {
+        struct iovec data = {"x", 1};
+        struct msghdr message = {&changing, sizeof changing, &data, 1};
+        int fd = socket(i % 3 ? AF_INET : AF_UNIX, (i % 3 == 2 ? SOCK_DGRAM : SOCK_STREAM) | SOCK_NONBLOCK, 0);
+        successes += (i % 3 == 2 ? sendmsg(fd, &message, 0) : connect(fd, (void *)&changing, sizeof changing)) >= 0;
+        close(fd);
+    }
+    return printf("%d", successes) < 0;
+}
+
+/* A child reads its own /proc, and tells its parent so by a named socket and a named semaphore. */
+static int together(void) {
+    struct sockaddr_un local = {AF_UNIX};
+    char name[32], byte;
+    snprintf(local.sun_path, sizeof local.sun_path, "%s/together", getenv("TMPDIR"));
+    snprintf(name, sizeof name, "/probe-%d", getpid());
+    int server = socket(AF_UNIX, SOCK_STREAM, 0), status;
+    sem_t *done = sem_open(name, O_CREAT | O_EXCL, 0600, 0);
+    if (!done || bind(server, (void *)&local, sizeof local) || listen(server, 1)) return report(-1);
+    if (fork() == 0) {
+        int client = socket(AF_UNIX, SOCK_STREAM, 0);
+        int failed = read(open("/proc/self/status", O_RDONLY), &byte, 1) != 1 ||
+                     connect(client, (void *)&local, sizeof local) || write(client, &byte, 1) != 1;
+        _exit(failed || sem_close(done) || !(done = sem_open(name, 0)) || sem_post(done) ? errno : 0);
+    }
+    wait(&status);
+    if (sem_unlink(name) || (errno = WEXITSTATUS(status))) return report(-1);
+    return report(sem_trywait(done) || read(accept(server, 0, 0), &byte, 1) != 1 ? -1 : 0);
 }
 
 /* Talks to itself on a fixed port, and leaves that port in TIME_WAIT. */
@@ -390,6 +453,7 @@ int main(int argc, char **argv) {
         {"ioctl", control}, {"send", send_to},     {"talk", talk},       {"sneak", sneak},
         {"hangup", hangup}, {"maps", maps},         {"remap", remap},     {"store", store},
         {"burn", burn_alone}, {"block", block}, {"ticking", ticking},
+        {"ask", ask}, {"race", race}, {"together", together},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

@@ -3,13 +3,15 @@
 //! Other mechanisms do the namespaces' work. Scratch space is a host folder (`slot_folder`),
 //! Landlock rules replace the mounts (`allowed_paths`), and init and the keeper are subreapers that
 //! kill leftover processes (`kill`). Seccomp blocks the rest, and passes to init the system calls
-//! that a filter cannot judge (`attributes`).
+//! that a filter cannot judge. Init also opens for the program what no Landlock rule could give it
+//! alone (`own_proc`, `shared_memory`).
 
 pub mod abandoned;
 pub mod allowed_paths;
-pub mod attributes;
 pub mod disk;
 pub mod kill;
+pub mod own_proc;
+pub mod shared_memory;
 pub mod slot_folder;
 pub mod user;
 
@@ -32,12 +34,6 @@ use crate::view::{Access, open_path};
 use allowed_paths::AllowedPaths;
 use slot_folder::SlotFolder;
 use user::User;
-
-/// The files in `/proc/PID` that runtimes read about themselves. The others, such as `net`, reveal
-/// the host.
-const OWN_FILES: [&str; 9] = [
-    "auxv", "cmdline", "comm", "fd", "limits", "maps", "stat", "statm", "status",
-];
 
 /// Runs once in the keeper: receives the slot's request, makes its folder and drops privileges.
 pub fn set_up_keeper(level: Level) -> Result<SlotConfig, Error> {
@@ -88,8 +84,8 @@ pub fn build_sandbox(config: &SlotConfig, slot_folder: &SlotFolder) -> Result<Ca
     })
 }
 
-/// Runs in the program's process, before it is confined. The Landlock rules for its own files in
-/// `/proc` last only while the returned descriptors stay open.
+/// Runs in the program's process, before it is confined. With `ruleset`, the process can read its own
+/// files in `/proc` without init's help, for as long as the returned descriptors stay open.
 pub fn prepare_program(ruleset: Option<&mut RulesetCreated>) -> Result<Vec<OwnedFd>, Fault> {
     // A signal that the program sends to its own process group must not reach init.
     setpgid(None, None).step("start a process group")?;
@@ -111,7 +107,7 @@ pub fn prepare_program(ruleset: Option<&mut RulesetCreated>) -> Result<Vec<Owned
         crate::landlock::allow(ruleset, &file, Access::Read)?;
         Ok(file)
     };
-    let files: io::Result<_> = OWN_FILES.map(allow).into_iter().collect();
+    let files: io::Result<_> = own_proc::USUAL_FILES.map(allow).into_iter().collect();
     files.step("allow the program's own files in /proc")
 }
 

@@ -72,8 +72,13 @@ impl User {
     pub fn drop_capabilities(self) -> Result<(), Fault> {
         let mut kept = CapsHashSet::new();
         if self.gap == Some(Gap::FileModes) {
-            // Only init keeps `CAP_FOWNER`, to set modes and times in a write grant.
-            let wanted = [Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER];
+            // Only init keeps the last two: to set modes and times in a write grant, and to leave a
+            // folder its set-gid bit.
+            let wanted = [
+                Capability::CAP_DAC_OVERRIDE,
+                Capability::CAP_FOWNER,
+                Capability::CAP_FSETID,
+            ];
             kept.extend(
                 wanted
                     .into_iter()

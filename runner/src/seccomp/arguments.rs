@@ -1,13 +1,13 @@
 //! Rules on the arguments of allowed system calls. No policy or grant lifts them.
 
-use libc::{EAFNOSUPPORT, ENOSYS};
+use libc::ENOSYS;
 
-use super::common::{DENY, SOCKET_TYPE_MASK, by_size, deny_set_id, with_token};
+use super::common::{DENY, by_size, changing_mode, deny_set_id, with_token};
 use super::context::RuleContext;
 use super::policy::{Action, Syscalls};
 use super::tree::Word::Low;
 use super::tree::{Answer, Event, Tree};
-use super::{ioctl, no_namespaces};
+use super::{ioctl, no_namespaces, sockets};
 
 /// The smallest `fallocate` that init is notified of.
 const LARGE_ALLOCATION: u32 = 1 << 20;
@@ -28,13 +28,10 @@ pub fn rule(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         (_, Action::Allow) => {
             let usual = allowed(name, syscalls, context);
             let rule = match context.no_namespaces {
-                Some(landlock) => match no_namespaces::egress_rule(name) {
-                    Some(rule) if context.has_egress_ports => rule,
-                    _ => no_namespaces::rule(name, usual, landlock),
-                },
+                Some(landlock) => no_namespaces::rule(name, usual, landlock),
                 None => usual,
             };
-            if name == "openat" && context.init_opens_devices {
+            if name == "openat" && context.init_sees_opens {
                 // The runner's own `openat` comes before init can answer a notification.
                 return with_token(4, context.exec_token, rule);
             }
@@ -54,6 +51,9 @@ fn answer(action: Action) -> Answer {
 }
 
 fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
+    if let Some(rule) = sockets::rule(name, context) {
+        return rule;
+    }
     match name {
         "clone" => clone(answer(syscalls.get("fork"))),
         "unshare" => {
@@ -62,8 +62,6 @@ fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         }
         // Their flags and modes are in a struct, where a filter cannot see them.
         "clone3" | "openat2" => Answer::Fail(ENOSYS).into(),
-        "socket" => socket(context),
-        "socketpair" => socket_pair(context),
         "ioctl" => ioctl::rule(context),
         "fcntl" if context.shares_terminal() => no_async(),
         "mmap" => mmap(context.large_mapping),
@@ -71,8 +69,10 @@ fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         // serves the pipe. With this error, programs go on with `read` and `write`.
         "splice" | "sendfile" if context.allows_capture => Answer::Fail(libc::EINVAL).into(),
         "fallocate" => no_space_past_the_end(),
-        "chmod" | "fchmod" | "creat" | "mknod" => deny_set_id(1, Answer::Allow),
-        "fchmodat" | "fchmodat2" | "mknodat" => deny_set_id(2, Answer::Allow),
+        "creat" | "mknod" => deny_set_id(1, Answer::Allow),
+        "mknodat" => deny_set_id(2, Answer::Allow),
+        "chmod" | "fchmod" => changing_mode(1, Answer::Allow),
+        "fchmodat" | "fchmodat2" => changing_mode(2, Answer::Allow),
         "open" => opening(1, context),
         "openat" => opening(2, context),
         // Protect init's limits (pid 1). Init has the program's uid, which is all that the kernel
@@ -86,49 +86,6 @@ fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
 fn clone(fork: Answer) -> Tree {
     let plain = Tree::any_bit(Low(0), libc::CLONE_THREAD as u32, Answer::Allow, fork);
     Tree::any_bit(Low(0), NAMESPACES, Answer::Kill, plain)
-}
-
-/// Allows only Unix, IP and routing sockets. Other families reach past a network namespace (vsock),
-/// or make the kernel load a module.
-fn socket(context: &RuleContext) -> Tree {
-    let network = Answer::Note(Event::Network);
-    let refused = Answer::Deny(EAFNOSUPPORT);
-    let protocols = [libc::IPPROTO_IP, libc::IPPROTO_TCP, libc::IPPROTO_UDP];
-    let protocols = protocols.map(|protocol| (protocol as u32, network));
-    let ip = Tree::one_of(Low(2), protocols, Answer::Deny(libc::EPROTONOSUPPORT));
-    let kinds = [libc::SOCK_STREAM, libc::SOCK_DGRAM].map(|kind| (kind as u32, ip.clone()));
-    let ip = Tree::masked(Low(1), SOCKET_TYPE_MASK, kinds, DENY);
-    // The routing protocol is how libc lists interfaces.
-    let netlink = Tree::one_of(Low(2), [(libc::NETLINK_ROUTE as u32, network)], refused);
-    let unix = if context.host_sockets_exposed {
-        DENY
-    } else {
-        Answer::Allow
-    };
-    let families = [
-        (libc::AF_UNIX as u32, unix.into()),
-        (libc::AF_INET as u32, ip.clone()),
-        (libc::AF_INET6 as u32, ip),
-        (libc::AF_NETLINK as u32, netlink),
-    ];
-    Tree::one_of(Low(0), families, refused)
-}
-
-/// One end of a datagram pair can still send to any named socket. A connected pair cannot.
-fn socket_pair(context: &RuleContext) -> Tree {
-    let connected = [libc::SOCK_STREAM, libc::SOCK_SEQPACKET];
-    let connected = connected.map(|kind| (kind as u32, Answer::Allow));
-    let others = if context.host_sockets_exposed {
-        DENY
-    } else {
-        Answer::Allow
-    };
-    let unix = Tree::masked(Low(1), SOCKET_TYPE_MASK, connected, others);
-    Tree::one_of(
-        Low(0),
-        [(libc::AF_UNIX as u32, unix)],
-        Answer::Deny(EAFNOSUPPORT),
-    )
 }
 
 /// A terminal in `O_ASYNC` mode signals its foreground processes, which are the operator's.
@@ -160,10 +117,9 @@ fn no_space_past_the_end() -> Tree {
 }
 
 fn opening(flags: usize, context: &RuleContext) -> Tree {
-    let then = if context.init_opens_devices {
+    let then = if context.init_sees_opens {
         let note = Answer::Note(Event::Open(flags));
-        let no_device = (libc::O_DIRECTORY | libc::O_PATH) as u32;
-        Tree::any_bit(Low(flags), no_device, Answer::Allow, note)
+        Tree::any_bit(Low(flags), libc::O_PATH as u32, Answer::Allow, note)
     } else {
         Answer::Allow.into()
     };

@@ -3,17 +3,21 @@
 use libc::EPERM;
 
 use super::tree::Word::{High, Low};
-use super::tree::{Answer, Tree};
+use super::tree::{Answer, Question, Tree};
 
 pub const DENY: Answer = Answer::Deny(EPERM);
-
-/// The bits of a socket's type that are not flags.
-pub const SOCKET_TYPE_MASK: u32 = 0xf;
 
 /// Denies a set-uid or set-gid bit in the argument `mode`. Such a file, left in a granted folder,
 /// would let other users act as the operator.
 pub fn deny_set_id(mode: usize, then: impl Into<Tree>) -> Tree {
     Tree::any_bit(Low(mode), libc::S_ISUID | libc::S_ISGID, DENY, then)
+}
+
+/// Like [`deny_set_id`], but a folder may be set-gid. Only init can tell a folder from a file.
+pub fn changing_mode(mode: usize, then: Answer) -> Tree {
+    let ask = Answer::Ask(Question::Attributes);
+    let set_gid = Tree::any_bit(Low(mode), libc::S_ISGID, ask, then);
+    Tree::any_bit(Low(mode), libc::S_ISUID, DENY, set_gid)
 }
 
 /// Allows a system call of the runner's own, which has `token` in an `argument` that the kernel

@@ -7,7 +7,7 @@ pub struct RuleContext {
     pub exec_token: u64,
     /// The smallest private or file mapping that init is notified of. Not zero.
     pub large_mapping: u32,
-    /// Whether only seccomp can keep the program from connecting to a socket file in a host folder.
+    /// Whether Landlock cannot keep the program from a socket file in a host folder that it sees.
     pub host_sockets_exposed: bool,
     /// Whether the program holds the operator's terminal.
     pub has_terminal: bool,
@@ -17,14 +17,20 @@ pub struct RuleContext {
     /// Landlock.
     pub no_namespaces: Option<u32>,
     pub has_egress_ports: bool,
+    pub has_udp_hosts: bool,
     pub has_serial_port: bool,
     pub has_gpio_chip: bool,
-    /// Whether init gives the program its descriptors for devices, because the program's user may
-    /// have no permission to open root's devices.
-    pub init_opens_devices: bool,
+    /// Whether init is told of each `open`. It can then provide a file, such as a device that the
+    /// program's user has no permission to open, and can say which paths a failed program wanted.
+    pub init_sees_opens: bool,
 }
 
 impl RuleContext {
+    /// Whether init binds and connects the program's Unix sockets.
+    pub fn init_names_sockets(&self) -> bool {
+        self.host_sockets_exposed || self.no_namespaces.is_some()
+    }
+
     /// Whether a process of the host may be using a terminal that the program holds.
     pub fn shares_terminal(&self) -> bool {
         self.has_terminal || self.has_serial_port

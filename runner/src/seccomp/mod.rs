@@ -11,6 +11,7 @@ mod host_sockets;
 mod ioctl;
 mod no_namespaces;
 pub mod policy;
+mod sockets;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ use nix::sched::CloneFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::device::{Device, DeviceKind};
+use crate::host::Protocol;
 use crate::landlock;
 use crate::level::Level;
 use crate::spec::{Spec, Stream};
@@ -31,7 +33,7 @@ use crate::view::View;
 use context::RuleContext;
 use policy::Syscalls;
 use table::Arch;
-pub use tree::{Answer, Event, Question};
+pub use tree::{Answer, Event, MessageForm, Question, SocketCall};
 use tree::{Tree, Word};
 
 /// A policy, compiled for one slot.
@@ -40,6 +42,8 @@ pub struct Filter {
     tree: Tree,
     program: Vec<Instruction>,
     pub has_listener: bool,
+    /// Whether init must bind and connect the program's Unix sockets.
+    pub init_names_sockets: bool,
     /// The random number that lets the runner's own `execve` and `openat` through.
     pub exec_token: u64,
 }
@@ -59,13 +63,18 @@ impl Filter {
         let context = RuleContext {
             exec_token: u64::from_ne_bytes(token),
             large_mapping: spec.limits.large_mapping(),
-            host_sockets_exposed: level != Level::Full
-                || (landlock < Some(landlock::GUARDS_SOCKETS) && host_sockets::may_be_in(view)),
+            host_sockets_exposed: landlock < Some(landlock::GUARDS_SOCKETS)
+                && (level != Level::Full || host_sockets::may_be_in(view)),
             no_namespaces: (level != Level::Full).then_some(landlock.unwrap_or(0)),
             has_egress_ports: spec.egress_ports > 0,
+            has_udp_hosts: spec.hosts.iter().any(|host| host.protocol == Protocol::Udp),
             has_serial_port: has(DeviceKind::Serial),
             has_gpio_chip: has(DeviceKind::Gpio),
-            init_opens_devices: !devices.is_empty() && nix::unistd::geteuid().is_root(),
+            // The supervisor cannot read what a program tells a terminal of a path that it lacks.
+            init_sees_opens: level != Level::Full
+                || spec.stdio[1..] == [Stream::Terminal, Stream::Stdout]
+                || spec.stdio[2] == Stream::Terminal
+                || (!devices.is_empty() && nix::unistd::geteuid().is_root()),
             allows_capture: spec.allows_capture,
             has_terminal: spec.stdio.contains(&Stream::Terminal),
         };
@@ -87,6 +96,7 @@ impl Filter {
             program: bpf::compile(&tree),
             tree,
             has_listener: true,
+            init_names_sockets: context.init_names_sockets(),
             exec_token: context.exec_token,
         }
     }
@@ -136,6 +146,13 @@ impl Filter {
     pub fn answer(&self, call: &libc::seccomp_data) -> Answer {
         self.tree.answer(call)
     }
+}
+
+/// Whether a sandbox without namespaces refuses the system call `name`, whatever its arguments are and
+/// its policy says.
+pub fn needs_namespaces(name: &str) -> bool {
+    let landlock = landlock::landlock_abi().unwrap_or(0);
+    no_namespaces::rule(name, Answer::Allow.into(), landlock) == common::DENY.into()
 }
 
 /// The name under which a system call is reported.

@@ -2,9 +2,9 @@
 
 use libc::{EACCES, ENOSYS, EOPNOTSUPP};
 
-use super::common::{DENY, SOCKET_TYPE_MASK, deny_set_id};
+use super::common::{DENY, changing_mode};
 use super::tree::Word::Low;
-use super::tree::{Answer, Question, Tree};
+use super::tree::{Answer, Event, Question, Tree};
 use crate::landlock::{GUARDS_SIGNALS, GUARDS_TRUNCATION};
 
 const F_SETOWN_EX: u32 = 15;
@@ -16,8 +16,8 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
     let unscoped = landlock < GUARDS_SIGNALS;
     match name {
         // Files. Landlock checks none of these, and the program's user may own the file.
-        "chmod" | "fchmod" => deny_set_id(1, attributes),
-        "fchmodat" | "fchmodat2" => deny_set_id(2, attributes),
+        "chmod" | "fchmod" => changing_mode(1, attributes),
+        "fchmodat" | "fchmodat2" => changing_mode(2, attributes),
         "chown" | "fchown" | "fchownat" | "lchown" | "utimensat" => attributes.into(),
         "futimesat" | "utime" | "utimes" | "file_setattr" => DENY.into(),
         // Fail as on a file system without extended attributes, which programs that copy files
@@ -28,15 +28,13 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
         "truncate" if landlock < GUARDS_TRUNCATION => DENY.into(),
         "open" => opening(1, usual, landlock),
         "openat" => opening(2, usual, landlock),
+        // libc makes and removes a semaphore with these, by its absolute path.
+        "link" => Answer::Note(Event::Link(0, 1)).into(),
+        "linkat" => by_path(Event::Link(1, 3)),
+        "unlink" => Answer::Note(Event::Unlink(0)).into(),
+        "unlinkat" => by_path(Event::Unlink(1)),
 
-        // The network. libc tries a Unix socket for each lookup of a user, so that refusal is not
-        // reported in the outcome.
-        "socket" => {
-            let unix = (libc::AF_UNIX as u32, Answer::Fail(EACCES));
-            Tree::one_of(Low(0), [unix], Answer::Deny(EACCES))
-        }
-        // One end of a socket pair could take an abstract name that a service of the host uses.
-        "bind" | "connect" | "listen" => Answer::Deny(EACCES).into(),
+        // The host's queues, semaphores and shared memory.
         "msgctl" | "msgget" | "msgrcv" | "msgsnd" | "semctl" | "semget" | "semop"
         | "semtimedop" | "shmat" | "shmctl" | "shmget" | "mq_open" | "mq_unlink" => {
             Answer::Fail(ENOSYS).into()
@@ -62,80 +60,10 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
     }
 }
 
-/// The rule for `name` if the program has egress ports, where that differs from [`rule`]. The
-/// program's sockets are in the host's network namespace, so asking init must be its only way to
-/// give one an address.
-pub fn egress_rule(name: &str) -> Option<Tree> {
-    use libc::*;
-    let among = |argument, values: &[i32], then: Answer, otherwise: Answer| {
-        Tree::one_of(
-            Low(argument),
-            values.iter().map(|value| (*value as u32, then)),
-            otherwise,
-        )
-    };
-    let refused = Answer::Deny(EACCES);
-    let unknown = Answer::Fail(ENOPROTOOPT);
-    let no_fast_open =
-        |flags| Tree::any_bit(Low(flags), MSG_FASTOPEN as u32, refused, Answer::Allow);
-    Some(match name {
-        "socket" => {
-            let tcp = among(
-                2,
-                &[IPPROTO_IP, IPPROTO_TCP],
-                Answer::Ask(Question::Socket),
-                refused,
-            );
-            let ip = Tree::masked(
-                Low(1),
-                SOCKET_TYPE_MASK,
-                [(SOCK_STREAM as u32, tcp)],
-                refused,
-            );
-            // With this error runtimes keep to IPv4, as on a host without the other families.
-            Tree::one_of(Low(0), [(AF_INET as u32, ip)], Answer::Fail(EAFNOSUPPORT))
-        }
-        "connect" => Answer::Ask(Question::Connect).into(),
-        "sendmsg" => no_fast_open(2),
-        "sendto" | "sendmmsg" => no_fast_open(3),
-        // Only the listed options are allowed, because others can route a socket's packets
-        // elsewhere.
-        "setsockopt" => {
-            let common = [
-                SO_REUSEADDR,
-                SO_SNDBUF,
-                SO_RCVBUF,
-                SO_KEEPALIVE,
-                SO_OOBINLINE,
-                SO_LINGER,
-                SO_PASSCRED,
-                SO_RCVTIMEO,
-                SO_SNDTIMEO,
-            ];
-            let tcp = [
-                TCP_NODELAY,
-                TCP_CORK,
-                TCP_KEEPIDLE,
-                TCP_KEEPINTVL,
-                TCP_KEEPCNT,
-                TCP_QUICKACK,
-                TCP_USER_TIMEOUT,
-            ];
-            let levels = [
-                (SOL_SOCKET, &common[..]),
-                (SOL_TCP, &tcp),
-                (SOL_IP, &[IP_TOS]),
-            ];
-            Tree::one_of(
-                Low(1),
-                levels.map(|(level, options)| {
-                    (level as u32, among(2, options, Answer::Allow, unknown))
-                }),
-                unknown,
-            )
-        }
-        _ => return None,
-    })
+/// Tells init of a system call whose first argument is not an open folder.
+fn by_path(event: Event) -> Tree {
+    let here = (libc::AT_FDCWD as u32, Answer::Note(event));
+    Tree::one_of(Low(0), [here], Answer::Allow)
 }
 
 fn own_process(pid: usize) -> Tree {

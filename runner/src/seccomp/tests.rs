@@ -19,9 +19,10 @@ const CONTEXT: RuleContext = RuleContext {
     allows_capture: true,
     no_namespaces: None,
     has_egress_ports: false,
+    has_udp_hosts: false,
     has_serial_port: false,
     has_gpio_chip: false,
-    init_opens_devices: false,
+    init_sees_opens: false,
 };
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
@@ -79,6 +80,7 @@ fn expected(arch: Arch, policy: &Syscalls, number: u32) -> (seccomp_data, u32) {
     let value = match policy.get(name) {
         Action::Allow if ["clone3", "openat2"].contains(&name) => ABSENT,
         Action::Allow if ["splice", "sendfile"].contains(&name) => INVALID,
+        Action::Allow if ["connect", "listen", "sendmsg", "sendmmsg"].contains(&name) => NOTIFY,
         Action::Allow => ALLOW,
         Action::Absent => ABSENT,
         Action::Deny | Action::Kill => NOTIFY,
@@ -224,7 +226,12 @@ fn arguments_decide_on_both_architectures() {
             Deny(EAFNOSUPPORT),
         ),
         ("fchmodat", &[0, 0, 0o1777], Allow),
-        ("fchmodat", &[0, 0, 0o2755], Deny(EPERM)),
+        (
+            "fchmodat",
+            &[0, 0, 0o2755],
+            Answer::Ask(Question::Attributes),
+        ),
+        ("fchmodat", &[0, 0, 0o6755], Deny(EPERM)),
         ("openat", &[0, 0, O_DIRECTORY as _, 0o4755], Allow),
         ("openat", &[0, 0, O_CREAT as _, 0o4755], Deny(EPERM)),
         ("openat", &[0, 0, O_TMPFILE as _, 0o4755], Deny(EPERM)),
@@ -270,7 +277,7 @@ fn a_policy_without_fork_and_exec_keeps_threads_and_the_first_exec() {
 }
 
 #[test]
-fn where_landlock_cannot_guard_socket_files_only_connected_pairs_are_left() {
+fn where_landlock_cannot_guard_socket_files_init_connects_and_no_datagram_socket_is_left() {
     let context = RuleContext {
         host_sockets_exposed: true,
         ..CONTEXT
@@ -278,13 +285,60 @@ fn where_landlock_cannot_guard_socket_files_only_connected_pairs_are_left() {
     let unix = libc::AF_UNIX as i64;
     let deny = Answer::Deny(libc::EPERM);
     let cases: &[(&str, &[i64], Answer)] = &[
-        ("socket", &[unix, libc::SOCK_STREAM as _], deny),
+        (
+            "socket",
+            &[unix, libc::SOCK_STREAM as _],
+            Answer::Ask(Question::Socket(SocketCall::Create)),
+        ),
+        ("socket", &[unix, libc::SOCK_DGRAM as _], deny),
         ("socketpair", &[unix, libc::SOCK_DGRAM as _], deny),
         ("socketpair", &[unix, libc::SOCK_RAW as _], deny),
         (
             "socketpair",
             &[unix, (libc::SOCK_STREAM | libc::SOCK_CLOEXEC) as _],
             Answer::Allow,
+        ),
+    ];
+    check(&policy(&[Action::Allow]), &context, cases);
+}
+
+#[test]
+fn without_namespaces_no_socket_is_made_or_given_an_address_except_by_init() {
+    let context = RuleContext {
+        no_namespaces: Some(1),
+        host_sockets_exposed: true,
+        ..CONTEXT
+    };
+    let ask = |call| Answer::Ask(Question::Socket(call));
+    let fast_open = libc::MSG_FASTOPEN as i64;
+    let refused = Answer::Deny(libc::EACCES);
+    let option = |level: i32, name: i32| [0, level.into(), name.into()];
+    let cases: &[(&str, &[i64], Answer)] = &[
+        (
+            "socket",
+            &[libc::AF_INET as _, libc::SOCK_DGRAM as _],
+            ask(SocketCall::Create),
+        ),
+        (
+            "socket",
+            &[libc::AF_NETLINK as _, libc::SOCK_RAW as _],
+            ask(SocketCall::Create),
+        ),
+        ("bind", &[], ask(SocketCall::Bind)),
+        ("listen", &[], ask(SocketCall::Listen)),
+        ("connect", &[], ask(SocketCall::Connect)),
+        ("sendto", &[0, 0, 0, fast_open], refused),
+        ("sendmsg", &[0, 0, fast_open], refused),
+        ("sendmmsg", &[0, 0, 0, fast_open], refused),
+        (
+            "setsockopt",
+            &option(libc::SOL_IP, libc::IP_OPTIONS),
+            Answer::Fail(0),
+        ),
+        (
+            "setsockopt",
+            &option(libc::SOL_TCP, libc::TCP_FASTOPEN_CONNECT),
+            Answer::Fail(libc::ENOPROTOOPT),
         ),
     ];
     check(&policy(&[Action::Allow]), &context, cases);

@@ -20,7 +20,7 @@ pub enum Answer {
     Ask(Question),
 }
 
-/// What init must decide about a system call when there are no namespaces to contain it.
+/// What init must decide about a system call. Without a listener, the system call is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Question {
     /// Whether the pid in this argument is one of the call's processes.
@@ -34,13 +34,11 @@ pub enum Question {
     Session,
     /// Whether the file whose mode, owner or times are to change is writable. Init makes the change.
     Attributes,
-    /// Init creates the socket itself, so that it can connect the socket later.
-    Socket,
-    /// Whether the address is an egress port. Init makes the connection.
-    Connect,
+    /// Whether the program may have this socket, or give it this address. Init does the work.
+    Socket(SocketCall),
 }
 
-/// An allowed system call that init needs to know about.
+/// An allowed system call that init needs to know about, and may carry out itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     /// An `mmap` that is shared and anonymous, or large.
@@ -49,9 +47,39 @@ pub enum Event {
     Allocation,
     /// A socket in the slot's network namespace.
     Network,
-    /// An `open` that may be of a device that only init can provide. This argument has the flags,
-    /// and the argument before it has the path.
+    /// An `open` of a file that only init may be able to provide. This argument has the flags, and
+    /// the argument before it has the path.
     Open(usize),
+    /// An `unlink` that may be in `/dev/shm`. This argument has the path.
+    Unlink(usize),
+    /// A `link` that may be in `/dev/shm`. These arguments have the old path and the new.
+    Link(usize, usize),
+    /// A system call on a socket that may lead to the supervisor.
+    Socket(SocketCall),
+}
+
+/// A system call on a socket that init takes part in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SocketCall {
+    Create,
+    Bind,
+    Listen,
+    Connect,
+    LocalAddress,
+    PeerAddress,
+    Send(MessageForm),
+    Receive(MessageForm),
+}
+
+/// How a system call that sends or receives takes its buffer and address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MessageForm {
+    /// `sendto` and `recvfrom`.
+    Plain,
+    /// `sendmsg` and `recvmsg`.
+    Header,
+    /// `sendmmsg` and `recvmmsg`.
+    Batch,
 }
 
 /// A 32-bit word of `struct seccomp_data`, which is all that BPF can load at once.

@@ -1,5 +1,6 @@
 //! All of the project's `unsafe`: the few kernel calls that no crate wraps safely.
 
+mod alarm;
 mod allocator;
 // Not re-exported: the hook calls the spawner, which itself uses the wrappers below.
 pub mod entry;
@@ -7,7 +8,9 @@ mod errno;
 mod kernel;
 mod process;
 mod seccomp;
+mod socket;
 
+pub use alarm::Alarm;
 pub use allocator::release_large_buffers_when_freed;
 pub use kernel::{
     MountAttributes, bring_up_loopback, create_file, keep_capabilities, landlock_version,
@@ -15,6 +18,7 @@ pub use kernel::{
 };
 pub use process::{Argv, Stack, execve, fork, fork_sharing, ignore_children, reset_signals, vfork};
 pub use seccomp::{
-    Instruction, Notification, Reply, is_filtered, load_filter, load_listening_filter,
-    receive_notification, reply, wake_on_same_core,
+    Instruction, Notification, Reply, check_waiting, is_filtered, load_filter,
+    load_listening_filter, receive_notification, reply, wake_on_same_core,
 };
+pub use socket::{add_loopback_ipv4, add_loopback_ipv6, connect, set_min_ttl};

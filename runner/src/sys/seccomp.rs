@@ -1,7 +1,7 @@
 //! Loads a seccomp filter, and receives and answers its notifications.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
@@ -79,31 +79,46 @@ pub fn receive_notification(listener: BorrowedFd) -> io::Result<Notification> {
 }
 
 /// The reply to a waiting system call.
-pub enum Reply<'a> {
+pub enum Reply {
     /// The system call runs. Decide this only from its registers: the program may change its memory
     /// meanwhile.
     Continue,
     /// The system call fails with this errno.
     Fail(i32),
-    /// The system call returns zero without running, because init has done its work.
-    Done,
+    /// The system call returns this number without running, because init has done its work.
+    Return(usize),
     /// The system call returns a copy of this descriptor, with `O_CLOEXEC` if these flags have it.
-    AddFd(BorrowedFd<'a>, i32),
+    AddFd(OwnedFd, i32),
+}
+
+impl Reply {
+    pub const DONE: Self = Self::Return(0);
+
+    pub fn failed(error: io::Error) -> Self {
+        Self::Fail(error.raw_os_error().unwrap_or(libc::EPERM))
+    }
+}
+
+/// Fails with `NotFound` if the system call no longer waits for its reply.
+pub fn check_waiting(listener: BorrowedFd, id: u64) -> io::Result<()> {
+    let request = libc::SECCOMP_IOCTL_NOTIF_ID_VALID;
+    // SAFETY: the kernel reads the one `u64`, and writes nothing.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), request as _, &id) }).map(drop)
 }
 
 pub fn reply(listener: BorrowedFd, to: &Notification, reply: Reply) -> io::Result<()> {
-    let (error, flags) = match reply {
-        Reply::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-        Reply::Fail(errno) => (-errno, 0),
-        Reply::Done => (0, 0),
-        Reply::AddFd(fd, flags) => match add_fd(listener, to, fd, flags) {
+    let (value, error, flags) = match reply {
+        Reply::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+        Reply::Fail(errno) => (0, -errno, 0),
+        Reply::Return(value) => (value as i64, 0, 0),
+        Reply::AddFd(fd, flags) => match add_fd(listener, to, fd.as_fd(), flags) {
             Ok(()) => return Ok(()),
-            Err(error) => (-error.raw_os_error().unwrap_or(libc::EIO), 0),
+            Err(error) => (0, -error.raw_os_error().unwrap_or(libc::EIO), 0),
         },
     };
     let response = libc::seccomp_notif_resp {
         id: to.id,
-        val: 0,
+        val: value,
         error,
         flags,
     };

@@ -2,39 +2,59 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, getpgid, getpid};
 
+use super::paths::Paths;
 use super::sampler::Sampler;
+use crate::attributes::{self, Changed};
 use crate::call_sandbox::CallSandbox;
 use crate::calling_thread::CallingThread;
-use crate::egress::PortForwarder;
 use crate::launch::Launched;
-use crate::no_namespaces::attributes;
-use crate::outcome::{Ending, Resource};
-use crate::seccomp::{self, Answer, Event, Filter, Question};
+use crate::outcome::Ending;
+use crate::procfs::LazyProcfs;
+use crate::seccomp::{self, Answer, Event, Filter, Question, SocketCall};
+use crate::slot_config::SlotConfig;
+use crate::sockets::Sockets;
 use crate::sys::{self, Notification, Reply};
 
 /// The most denied system calls that an outcome names.
 const MAX_DENIED: usize = 32;
+/// How often a system call that is kept waiting is checked for its timeout and for signals.
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Listener<'a> {
     filter: &'a Filter,
     sandbox: &'a CallSandbox,
     program: &'a Launched,
+    procfs: &'a LazyProcfs<'a>,
+    /// The system calls on sockets that have no answer yet, each with the time when it came.
+    blocked: Vec<(Notification, SocketCall, Instant)>,
+    last_retry: Instant,
+    pub paths: Paths<'a>,
     pub denied: Vec<String>,
     pub used_network: bool,
 }
 
 impl<'a> Listener<'a> {
-    pub fn new(filter: &'a Filter, sandbox: &'a CallSandbox, program: &'a Launched) -> Self {
+    pub fn new(
+        config: &'a SlotConfig,
+        sandbox: &'a CallSandbox,
+        program: &'a Launched,
+        procfs: &'a LazyProcfs<'a>,
+    ) -> Self {
         if let Some(listener) = &program.listener {
             let _ = sys::wake_on_same_core(listener.as_fd());
         }
         Self {
-            filter,
+            filter: &config.filter,
             sandbox,
             program,
+            procfs,
+            blocked: Vec::new(),
+            last_retry: Instant::now(),
+            paths: Paths::new(&config.view, sandbox, &program.devices),
             denied: Vec::new(),
             used_network: false,
         }
@@ -44,11 +64,30 @@ impl<'a> Listener<'a> {
         self.program.listener.as_ref().map(AsFd::as_fd)
     }
 
+    /// When [`Self::serve_sockets`] must next be called, even if no socket is ready.
+    pub fn due(&self) -> Option<Instant> {
+        (!self.blocked.is_empty()).then(|| self.last_retry + RETRY_INTERVAL)
+    }
+
+    /// Moves what has arrived on init's sockets, and answers the system calls that waited for it.
+    pub fn serve_sockets(&mut self, sockets: &mut Sockets) -> io::Result<()> {
+        let has_news = sockets.serve()?;
+        let now = Instant::now();
+        if !has_news && now < self.last_retry + RETRY_INTERVAL {
+            return Ok(());
+        }
+        self.last_retry = now;
+        for (waiting, call, since) in std::mem::take(&mut self.blocked) {
+            self.answer_socket(sockets, waiting, call, since)?;
+        }
+        Ok(())
+    }
+
     /// Answers one waiting system call. If it ends the call, it is left waiting.
     pub fn answer(
         &mut self,
         sampler: &mut Sampler,
-        forwarder: Option<&mut PortForwarder>,
+        sockets: &mut Sockets,
     ) -> io::Result<Option<Ending>> {
         let Some(fd) = self.fd() else {
             return Ok(None);
@@ -57,16 +96,40 @@ impl<'a> Listener<'a> {
             return Ok(None);
         };
         let call = &waiting.data;
+        let thread = CallingThread::new(&waiting, fd, self.procfs);
         let reply = match self.filter.answer(call) {
             Answer::Deny(errno) => self.deny(call, errno),
-            Answer::Note(event) => match self.note(event, &waiting, sampler)? {
-                Ok(reply) => reply,
-                Err(resource) => return Ok(Some(Ending::Exceeded(resource))),
-            },
-            Answer::Ask(question @ (Question::Socket | Question::Connect)) => {
-                self.answer_egress(question, &waiting, forwarder)
+            Answer::Note(Event::Mapping) => {
+                sampler.before_mapping(&waiting)?;
+                Reply::Continue
             }
-            Answer::Ask(question) => self.decide(question, &waiting)?,
+            Answer::Note(Event::Allocation) => match sampler.before_allocating(&waiting)? {
+                Some(resource) => return Ok(Some(Ending::Exceeded(resource))),
+                None => Reply::Continue,
+            },
+            Answer::Note(Event::Network) => {
+                // Most programs open no socket, and need not pay for a network.
+                if !self.used_network {
+                    self.used_network = true;
+                    sockets.bring_up_network()?;
+                }
+                Reply::Continue
+            }
+            Answer::Note(Event::Open(flags)) => self.paths.open(thread, flags),
+            Answer::Note(Event::Link(old, new)) => self.paths.link(thread, old, new),
+            Answer::Note(Event::Unlink(path)) => self.paths.unlink(thread, path),
+            Answer::Note(Event::Socket(call)) | Answer::Ask(Question::Socket(call)) => {
+                self.answer_socket(sockets, waiting, call, Instant::now())?;
+                return Ok(None);
+            }
+            Answer::Ask(Question::Attributes) => {
+                match attributes::change(self.sandbox, thread, &seccomp::name(call)) {
+                    Ok(Changed::Done) => Reply::DONE,
+                    Ok(Changed::Denied) => self.deny(call, libc::EPERM),
+                    Err(error) => Reply::failed(error),
+                }
+            }
+            Answer::Ask(question) => self.decide(question, call)?,
             // The kernel handles the last three by itself, so they arrive here only if the filter
             // is wrong.
             Answer::Kill | Answer::Allow | Answer::Fail(_) | Answer::KillProcess => {
@@ -77,7 +140,28 @@ impl<'a> Listener<'a> {
         Ok(None)
     }
 
-    fn deny(&mut self, call: &libc::seccomp_data, errno: i32) -> Reply<'static> {
+    fn answer_socket(
+        &mut self,
+        sockets: &mut Sockets,
+        waiting: Notification,
+        call: SocketCall,
+        since: Instant,
+    ) -> io::Result<()> {
+        let Some(fd) = self.fd() else {
+            return Ok(());
+        };
+        let thread = CallingThread::new(&waiting, fd, self.procfs);
+        if thread.check_waiting().is_err() {
+            return Ok(());
+        }
+        match sockets.answer(call, thread, since.elapsed())? {
+            Some(reply) => _ = unless_gone(sys::reply(fd, &waiting, reply))?,
+            None => self.blocked.push((waiting, call, since)),
+        }
+        Ok(())
+    }
+
+    fn deny(&mut self, call: &libc::seccomp_data, errno: i32) -> Reply {
         let name = seccomp::name(call);
         if self.denied.len() < MAX_DENIED && !self.denied.contains(&name) {
             self.denied.push(name);
@@ -85,80 +169,11 @@ impl<'a> Listener<'a> {
         Reply::Fail(errno)
     }
 
-    /// The inner error is a limit that the call is over, or that this system call would pass.
-    fn note(
-        &mut self,
-        event: Event,
-        waiting: &Notification,
-        sampler: &mut Sampler,
-    ) -> io::Result<Result<Reply<'a>, Resource>> {
-        let args = waiting.data.args;
-        match event {
-            Event::Mapping => sampler.before_mapping(waiting)?,
-            Event::Allocation => {
-                if let Some(resource) = sampler.before_allocating(waiting)? {
-                    return Ok(Err(resource));
-                }
-            }
-            // Loopback comes up with the first socket. Most programs open none, and need not pay
-            // for it.
-            Event::Network if !self.used_network => {
-                self.used_network = true;
-                sys::bring_up_loopback()?;
-            }
-            Event::Network => {}
-            // If the program changes the path meanwhile, it still only gets a device that it was
-            // granted.
-            Event::Open(flags) => {
-                let path = CallingThread(waiting.pid as i32)
-                    .path(args[flags - 1])
-                    .unwrap_or_default();
-                if let Some(device) = self
-                    .program
-                    .devices
-                    .iter()
-                    .find(|device| device.is_at(&path))
-                {
-                    let flags = args[flags] as i32;
-                    return Ok(Ok(Reply::AddFd(device.open(flags)?, flags)));
-                }
-            }
-        }
-        Ok(Ok(Reply::Continue))
-    }
-
-    /// Carries out `socket` or `connect` for a program that has egress ports and no network
-    /// namespace.
-    fn answer_egress<'p>(
-        &mut self,
-        question: Question,
-        waiting: &Notification,
-        forwarder: Option<&'p mut PortForwarder>,
-    ) -> Reply<'p> {
-        let call = &waiting.data;
-        let [first, second, ..] = waiting.data.args;
-        let done = match forwarder {
-            Some(forwarder) if question == Question::Socket => forwarder
-                .socket(second as i32)
-                .map(|socket| Reply::AddFd(socket, second as i32)),
-            Some(forwarder) => forwarder
-                .connect(CallingThread(waiting.pid as i32), first as i32, second)
-                .map(|()| Reply::Done),
-            None => Err(io::ErrorKind::Unsupported.into()),
-        };
-        done.unwrap_or_else(|error| self.deny(call, error.raw_os_error().unwrap_or(libc::EPERM)))
-    }
-
     /// Decides a system call that namespaces would have contained. If it is aimed at a process
     /// outside the call, it gets `ESRCH`, as in a PID namespace.
-    fn decide(&mut self, question: Question, waiting: &Notification) -> io::Result<Reply<'a>> {
-        let call = &waiting.data;
+    fn decide(&mut self, question: Question, call: &libc::seccomp_data) -> io::Result<Reply> {
         let init = getpid().as_raw_pid();
-        let (Some(procfs), Some(allowed_paths)) =
-            (&self.sandbox.procfs, &self.sandbox.allowed_paths)
-        else {
-            return Ok(self.deny(call, libc::EPERM));
-        };
+        let procfs = self.procfs.get()?;
         let argument = |index: usize| call.args[index] as i32;
         let is_ours = match question {
             Question::Process(index) => procfs.is_descendant(argument(index), init),
@@ -178,19 +193,7 @@ impl<'a> Listener<'a> {
             }
             Question::Group if argument(1) == init => return Ok(self.deny(call, libc::EPERM)),
             Question::Group | Question::Session => true,
-            Question::Socket | Question::Connect => false,
-            Question::Attributes => {
-                let changed = attributes::change(
-                    allowed_paths,
-                    CallingThread(waiting.pid as i32),
-                    &seccomp::name(call),
-                    call.args,
-                );
-                return Ok(changed.map_or_else(
-                    |error| Reply::Fail(error.raw_os_error().unwrap_or(libc::EPERM)),
-                    |()| Reply::Done,
-                ));
-            }
+            Question::Socket(_) | Question::Attributes => false,
         };
         Ok(if is_ours {
             Reply::Continue

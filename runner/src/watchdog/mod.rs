@@ -6,11 +6,13 @@ mod cpu;
 mod disk;
 mod listener;
 mod memory;
+mod paths;
 mod process;
 mod rest;
 mod sampler;
 mod starvation;
 
+use std::cell::OnceCell;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
@@ -25,12 +27,13 @@ use rustix::process::{WaitOptions, WaitStatus, wait};
 use crate::call_sandbox::CallSandbox;
 use crate::capture::Streams;
 use crate::descriptors::next_fd;
-use crate::egress::PortForwarder;
 use crate::error::{Fault, Step};
 use crate::launch::Launched;
 use crate::outcome::{Ending, Outcome, Resource};
+use crate::procfs::LazyProcfs;
 use crate::scratch;
-use crate::slot_config::SlotConfig;
+use crate::slot_config::{Backend, SlotConfig};
+use crate::sockets::Sockets;
 use crate::wire::{self, Activate, Report};
 pub use disk::Baseline;
 use listener::Listener;
@@ -56,7 +59,7 @@ pub fn run(
     program: &Launched,
     baseline: Baseline,
     mut streams: Option<&mut Streams>,
-    mut forwarder: Option<&mut PortForwarder>,
+    sockets: &mut Sockets,
 ) -> Result<WatchdogResult, Fault> {
     let started = Instant::now();
     let from_now = || {
@@ -74,8 +77,16 @@ pub fn run(
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
     let child_exits =
         SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).step("watch children")?;
-    let mut listener = Listener::new(&config.filter, sandbox, program);
-    let mut sampler = Sampler::new(config, sandbox, program.cgroup.as_ref(), baseline, started);
+    let procfs = match (&sandbox.procfs, &config.backend) {
+        (Some(procfs), _) => LazyProcfs::Host(procfs),
+        (None, Backend::Namespaces { stage, .. }) => {
+            LazyProcfs::Own(stage.proc_attributes, OnceCell::new())
+        }
+        (None, Backend::NoNamespaces(_)) => return Err(Fault::new("open /proc", Errno::NOENT)),
+    };
+    let mut listener = Listener::new(config, sandbox, program, &procfs);
+    let cgroup = program.cgroup.as_ref();
+    let mut sampler = Sampler::new(config, sandbox, &procfs, cgroup, baseline, started);
     if deadline.is_some() {
         sampler.start_timeout();
     }
@@ -92,18 +103,17 @@ pub fn run(
     ];
 
     let ending = loop {
-        let until = deadline.map_or(sampler.due(), |deadline| deadline.min(sampler.due()));
-        let egress_listeners = forwarder.iter().flat_map(|forwarder| forwarder.listeners());
+        let others = [deadline, listener.due()].into_iter().flatten();
+        let until = others.fold(sampler.due(), Instant::min);
         let pipes = streams.iter().flat_map(|streams| streams.awaited());
-        let more = egress_listeners.map(reading).chain(pipes);
+        let more = sockets.fd().map(reading).into_iter().chain(pipes);
         let [child_exited, syscall_waiting, supervisor_readable] =
             wait_for(&mut sources, more, until).step("wait")?;
-        if let Some(forwarder) = &forwarder {
-            forwarder.forward_pending();
-        }
+        // This comes first, so that what the program has sent is not overtaken by its next call.
+        listener.serve_sockets(sockets).step("serve sockets")?;
         if syscall_waiting
             && let Some(ending) = listener
-                .answer(&mut sampler, forwarder.as_deref_mut())
+                .answer(&mut sampler, sockets)
                 .step("answer a system call")?
         {
             break ending;
@@ -161,10 +171,20 @@ pub fn run(
         (Ending::Exited(_) | Ending::Signaled(_), Some(resource)) => Ending::Exceeded(resource),
         (ending, _) => ending,
     };
+    let mut opened = Vec::new();
+    if ending != Ending::Exited(0) {
+        opened = listener.paths.into_opened();
+    }
+    let mut denied = listener.denied;
+    denied.extend(sockets.denied().map(String::from));
+    denied.sort();
+    denied.dedup();
     let outcome = Outcome {
         ending,
         usage: sampler.usage(),
-        denied: listener.denied,
+        denied,
+        refused_hosts: sockets.refused_hosts(),
+        opened,
         refused_allocation: sampler.refused_allocation(),
         starved: sampler.starved(),
     };

@@ -14,8 +14,8 @@ use super::starvation::Starvation;
 use crate::call_sandbox::CallSandbox;
 use crate::cgroup::CgroupHandles;
 use crate::outcome::{Resource, Usage};
-use crate::procfs::Procfs;
-use crate::slot_config::{Backend, SlotConfig};
+use crate::procfs::LazyProcfs;
+use crate::slot_config::SlotConfig;
 use crate::sys::Notification;
 
 /// The bounds on the time between samples. The closer a call is to a limit, the shorter that time
@@ -30,7 +30,7 @@ const FILL_RATE: u64 = 8000;
 pub struct Sampler<'a> {
     config: &'a SlotConfig,
     cgroup: Option<&'a CgroupHandles>,
-    procfs: LazyProcfs<'a>,
+    procfs: &'a LazyProcfs<'a>,
     started: Instant,
     due: Instant,
     /// The time from the last sample to the next.
@@ -51,30 +51,11 @@ pub struct Sampler<'a> {
     out_of_memory: Option<bool>,
 }
 
-/// The host's `/proc` if the sandbox has it, and otherwise init's own, mounted when first needed.
-struct LazyProcfs<'a> {
-    config: &'a SlotConfig,
-    host: Option<&'a Procfs>,
-    own: Option<Procfs>,
-}
-
-impl LazyProcfs<'_> {
-    fn get(&mut self) -> io::Result<&Procfs> {
-        if let (None, Backend::Namespaces { stage, .. }) = (self.if_open(), &self.config.backend) {
-            self.own = Some(Procfs::mount(stage.proc_attributes)?);
-        }
-        self.if_open().ok_or(io::ErrorKind::NotFound.into())
-    }
-
-    fn if_open(&self) -> Option<&Procfs> {
-        self.host.or(self.own.as_ref())
-    }
-}
-
 impl<'a> Sampler<'a> {
     pub fn new(
         config: &'a SlotConfig,
         sandbox: &'a CallSandbox,
+        procfs: &'a LazyProcfs<'a>,
         cgroup: Option<&'a CgroupHandles>,
         baseline: Baseline<'a>,
         started: Instant,
@@ -82,11 +63,7 @@ impl<'a> Sampler<'a> {
         Self {
             config,
             cgroup,
-            procfs: LazyProcfs {
-                config,
-                host: sandbox.procfs.as_ref(),
-                own: None,
-            },
+            procfs,
             started,
             due: started + FIRST_SAMPLE_DELAY,
             pause: FIRST_SAMPLE_DELAY,

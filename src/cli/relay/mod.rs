@@ -9,8 +9,8 @@ mod loan;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -19,10 +19,13 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::output;
 use crate::base::mask::Mask;
+use crate::base::sync::lock;
 use loan::{Lender, SettleOnDrop};
 
 const STDIN: usize = 0;
 const STDOUT: usize = 1;
+const STDERR: usize = 2;
+const MAX_LOG: usize = 8 << 10;
 /// The end of an unfinished line is held back, as it could begin a secret in some encoding. It may also be a prompt, so
 /// if no more comes for this long, only what plainly begins a secret stays held.
 const HOLD_MS: u16 = 50;
@@ -65,6 +68,8 @@ pub struct Relay {
     within_limit: io::Result<bool>,
     /// Whether a secret has been masked in an output.
     pub has_masked: Arc<AtomicBool>,
+    /// The end of stderr, or of both outputs if they are one. It stays empty for a terminal.
+    pub log: Arc<Mutex<Vec<u8>>>,
     _stdin: SettleOnDrop,
 }
 
@@ -72,12 +77,15 @@ pub struct Relay {
 struct Masking {
     mask: Mask,
     has_masked: Arc<AtomicBool>,
+    /// Where the end of what has been masked is kept.
+    log: Option<Arc<Mutex<Vec<u8>>>>,
 }
 
 impl Relay {
     /// Starts the threads, so that the command need not wait for that.
     pub fn new(stdio: [Stream; 3], output_limit: Option<u64>, mask: &Mask) -> io::Result<Self> {
         let has_masked = Arc::default();
+        let log = Arc::default();
         let (report, results) = mpsc::unbounded_channel();
         let mut pipe_senders = [None, None, None];
         let lender = Lender::default();
@@ -102,6 +110,7 @@ impl Relay {
             let masking = Masking {
                 mask: mask.clone(),
                 has_masked: Arc::clone(&has_masked),
+                log: (fd != STDOUT || stdio[STDERR] == Stream::Stdout).then(|| Arc::clone(&log)),
             };
             thread::Builder::new().spawn(move || match (pipe.blocking_recv(), report) {
                 (Ok(pipe), Some(report)) => {
@@ -120,6 +129,7 @@ impl Relay {
             results,
             within_limit: Ok(true),
             has_masked,
+            log,
             _stdin: SettleOnDrop(lender),
         })
     }
@@ -203,6 +213,12 @@ fn copy(mut from: File, mut to: File, mut limit: u64, masking: Masking) -> io::R
                 masked.extend(held.drain(..held.len() - masking.mask.begun_at_end(&held)));
             }
             rest = &masked;
+        }
+        if let Some(log) = &masking.log {
+            let mut log = lock(log);
+            log.extend(&rest[rest.len().saturating_sub(MAX_LOG)..]);
+            let excess = log.len().saturating_sub(MAX_LOG);
+            log.drain(..excess);
         }
         while !rest.is_empty() {
             let written = retry_when_ready(&mut to, PollFlags::POLLOUT, |to| to.write(rest))?;

@@ -16,6 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::invocation::Invocation;
+use super::missing::Evidence;
 use super::program::{MAX_STDERR, Program};
 use super::sandboxes::Protection;
 use super::state::State;
@@ -23,7 +24,7 @@ use super::{outputs, verdict, view};
 use crate::base::json::{self, Json};
 use crate::base::limits::Limit;
 use crate::base::mask::Mask;
-use crate::base::sync::offload;
+use crate::base::sync::{block, offload};
 use crate::base::units::Unit;
 use crate::base::{clock, text};
 use crate::broker::{Egress, Traffic};
@@ -32,7 +33,7 @@ use crate::exec::attempt::{Attempt, Commit, Context, Observed, Output};
 use crate::exec::definition::Definition;
 use crate::exec::host::Host;
 use crate::exec::transcript;
-use crate::result::{Code, Denied, Failure, Isolation, Source, Usage};
+use crate::result::{Code, Failure, Isolation, Source, Usage};
 
 const MAX_METADATA: u64 = 16 << 10;
 
@@ -129,8 +130,18 @@ pub async fn run(
         None => None,
     };
     observed.isolation = Some(Isolation::new(&isolation));
-    note_usage(&outcome, nested.denied, egress.close().await, observed);
     note_logs(&stderr, &scratch, observed);
+    let log = observed.stderr.clone();
+    let evidence = Evidence {
+        outcome: &outcome,
+        level: isolation.level,
+        granted: &skill.granted,
+        layout: &program.layout,
+        log: Some(&log),
+        argv: &[],
+        cwd: None,
+    };
+    let traffic = egress.close().await;
 
     let exit_code = verdict::judge(
         skill,
@@ -138,11 +149,17 @@ pub async fn run(
         || egress.mask.document(&stdout),
         &observed.stderr,
     );
+    observed.denied = evidence.denied(exit_code.is_err());
+    observed.denied.extend(nested.denied);
+    note_usage(&outcome, traffic, observed);
+    observed.withheld = protection.withheld(&log);
+    if exit_code.is_err() {
+        observed.withheld.extend(block(|| evidence.files()));
+    }
     let mut exit_code = exit_code.map_err(|failure| match shorter_timeout {
         Some(timeout) if was_stopped_for_time => verdict::inherited_timeout_passed(timeout),
-        _ => verdict::with_denied(failure, &observed.denied),
+        _ => block(|| evidence.explain(failure, &observed.denied)),
     });
-    observed.withheld = protection.withheld(&observed.stderr);
     let failure = exit_code.as_ref().err();
     if failure.is_none_or(|failure| failure.source == Source::Skill) {
         let view = &program.layout.view;
@@ -318,18 +335,7 @@ async fn read_state(
 }
 
 /// Notes what the program used, and what it was refused.
-fn note_usage(
-    outcome: &Outcome,
-    denied_skills: Vec<Denied>,
-    traffic: Option<Traffic>,
-    observed: &mut Observed,
-) {
-    let syscalls = outcome.denied.iter().map(|name| Denied {
-        kind: "syscall".into(),
-        name: name.clone(),
-        flag: None,
-    });
-    observed.denied = syscalls.chain(denied_skills).collect();
+fn note_usage(outcome: &Outcome, traffic: Option<Traffic>, observed: &mut Observed) {
     let mut usage = Usage::new(outcome.usage);
     if let Some(traffic) = traffic {
         usage.bytes_sent = Some(traffic.sent);

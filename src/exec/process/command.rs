@@ -6,9 +6,10 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use sandbox_runner::{Access, Call, CallOptions, Pipes, Running, Stream};
+use sandbox_runner::{Access, Call, CallOptions, Level, Outcome, Pipes, Running, Stream};
 
 use super::environment::{self, environment};
+use super::missing::Evidence;
 use super::program;
 use super::sandboxes::{Protection, Sandboxes};
 use super::view::{self, Layout};
@@ -159,6 +160,27 @@ impl Command {
 
     pub async fn traffic(&self) -> Option<Traffic> {
         self.egress.close().await
+    }
+
+    /// What shows why the command failed. `log` is the end of its output, unless that went to a terminal.
+    pub fn evidence<'a>(
+        &'a self,
+        outcome: &'a Outcome,
+        level: Level,
+        log: Option<&'a str>,
+    ) -> Evidence<'a> {
+        Evidence {
+            outcome,
+            level,
+            granted: &self.granted,
+            layout: &self.layout,
+            log,
+            argv: &self.argv,
+            cwd: match &self.layout.workspace {
+                Some(mount) => Some(mount.workspace.canonical.clone()),
+                None => env::current_dir().ok(),
+            },
+        }
     }
 
     /// The workspace's paths that the command could not read.

@@ -4,6 +4,15 @@
 /// How many bytes at the end of a log are searched.
 const TAIL: usize = 2048;
 
+/// How a suggestion begins that names what the program was refused.
+pub const REFUSED: &str = "It was refused";
+/// How a suggestion ends if only user namespaces would help.
+pub const NO_NAMESPACES: &str =
+    "on a host without user namespaces. `sandbox doctor` says how to get them.";
+
+/// The first this many of [`HINTS`] are for causes that have nothing to do with a refusal.
+const OTHER_CAUSES: usize = 2;
+
 /// Each hint with the strings that trigger it. The first match wins.
 const HINTS: [(&[&str], &str); 6] = [
     (
@@ -26,7 +35,7 @@ const HINTS: [(&[&str], &str); 6] = [
     ),
     (
         &["Read-only file system", "read-only file system"],
-        "Its own folder and its input files are read-only. Have it write under /out, which comes \
+        "Its own folder is read-only, and so is an input that is too large to copy. Have it write under /out, which comes \
          back in the result or under --out.",
     ),
     (
@@ -36,12 +45,11 @@ const HINTS: [(&[&str], &str); 6] = [
             "EAI_AGAIN",
             "Network is unreachable",
         ],
-        "A skill reaches only the hosts of --allow-host, and only through the proxy in $HTTPS_PROXY.",
+        "A skill reaches only the hosts of --allow-host.",
     ),
     (
         &["Permission denied", "permission denied"],
-        "It can write only in $TMPDIR, $HOME and $SKILL_OUT. On a host without user namespaces it \
-         also has no /tmp, no /dev/shm and no socket; `sandbox doctor` says if this is one.",
+        "It can write only in $TMPDIR, $HOME and $SKILL_OUT.",
     ),
     (
         &[
@@ -58,7 +66,7 @@ const HINTS: [(&[&str], &str); 6] = [
 const WORKSPACE_HINTS: [(&str, &str); 3] = [
     (
         "Read-only file system",
-        "Its own folder and its input files are read-only. Have it write in the workspace, where it starts.",
+        "Its own folder is read-only. Have it write in the workspace, where it starts.",
     ),
     (
         "Permission denied",
@@ -89,6 +97,11 @@ pub fn from_log(log: &str) -> Option<&'static str> {
         .iter()
         .find(|(patterns, _)| patterns.iter().any(|pattern| tail.contains(pattern)));
     hint.map(|(_, hint)| *hint)
+}
+
+/// Whether `log` shows a cause that is no refusal of the sandbox's.
+pub fn has_other_cause(log: &str) -> bool {
+    from_log(log).is_some_and(|found| HINTS[..OTHER_CAUSES].iter().any(|(_, hint)| *hint == found))
 }
 
 /// Whether `suggestion` is one of these hints, and not a skill's own words.

@@ -7,6 +7,7 @@ pub mod environment;
 mod executor;
 pub mod hints;
 mod invocation;
+pub mod missing;
 mod outputs;
 mod own_files;
 mod packaged;

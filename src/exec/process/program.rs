@@ -203,6 +203,7 @@ pub fn pool(
         allows_capture: stdio.is_none(),
         devices: devices.iter().cloned().collect(),
         egress_ports: granted.egress_ports(),
+        hosts: granted.hosts.for_runner(),
         min_level: *min_level,
         cgroup: host.cgroup()?,
     };

@@ -13,7 +13,7 @@ use crate::exec::definition::Definition;
 use crate::manifest::exit_codes::{ExitOutcome, is_error_code};
 use crate::manifest::skill_toml::{Format, Manifest};
 use crate::policy::granted::Granted;
-use crate::result::{Code, Denied, Failure, Level, Source};
+use crate::result::{Code, Failure, Level, Source};
 
 /// The most bytes kept of a skill's message or suggestion.
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -55,7 +55,7 @@ pub fn judge(
     }
     let failure =
         stopped(&outcome.ending, &skill.granted).or_else(|| missing_device(&skill.granted));
-    let failure = failure.unwrap_or_else(|| crashed(outcome, limits, log));
+    let failure = failure.unwrap_or_else(|| crashed(outcome, log));
     Err(with_starvation(failure, outcome, limits))
 }
 
@@ -69,16 +69,6 @@ fn with_starvation(failure: Failure, outcome: &Outcome, limits: &Limits) -> Fail
     failure
         .suggest("This host was too busy to run it for much of that time. Its health is unchanged.")
         .detail("starved_ms", starved)
-}
-
-/// Suggests the missing grant if the program crashed after a refused connection, which is the likely cause.
-pub fn with_denied(failure: Failure, denied: &[Denied]) -> Failure {
-    match denied.iter().find_map(|denied| denied.flag.as_ref()) {
-        Some(flag) if failure.is(Code::EXECUTION_CRASHED) => failure.suggest(format!(
-            "It was refused a connection, which may be why. If you trust it with that, add: {flag}"
-        )),
-        _ => failure,
-    }
 }
 
 /// The failure for a program that ran out of the time that a flow or another skill gave it, which was less than its own
@@ -160,6 +150,10 @@ pub fn stopped(ending: &Ending, granted: &Granted) -> Option<Failure> {
             ))
             .suggest(if granted.syscalls.get(name) == Action::Kill {
                 format!("Only if you trust it with that, pass --allow-syscall {name}.")
+            } else if ["clone", "unshare"].contains(&name.as_str()) {
+                "It tried to make namespaces for its own sandbox, which no flag or policy allows. Turn that off, as it \
+                 is confined already: for Chromium or Electron, give the program the argument --no-sandbox."
+                    .into()
             } else {
                 "No flag or policy allows that.".into()
             })
@@ -194,7 +188,7 @@ fn missing_device(granted: &Granted) -> Option<Failure> {
     )))
 }
 
-fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
+fn crashed(outcome: &Outcome, log: &str) -> Failure {
     let failure = match outcome.ending {
         Ending::Signaled(number) => {
             let name = Signal::try_from(number)
@@ -210,36 +204,12 @@ fn crashed(outcome: &Outcome, limits: &Limits, log: &str) -> Failure {
             .detail("exit_code", code),
         _ => Code::EXECUTION_CRASHED.because("the program crashed"),
     };
-    // A program may recover from a refused allocation, and then crash for another reason.
-    if let Some(bytes) = outcome.refused_allocation {
-        let suggestion = format!(
-            "It was refused {} of memory at once, which may be why. If it needs that, pass --memory, \
-             or raise limits.memory in a manifest.",
-            Unit::Size.show(bytes)
-        );
-        let failure = failure.suggest(suggestion).detail("requested_bytes", bytes);
-        return failure.detail("limit", limits.show(Limit::Memory));
-    }
-    match (hints::from_log(log), &outcome.denied[..], &outcome.ending) {
-        (Some(hint), ..) => failure.suggest(hint),
-        (_, denied @ [_, ..], _) => failure.suggest(format!(
-            "It was denied {}, which may be why. See {}.",
-            denied.join(", "),
-            flag_for(denied)
-        )),
-        (.., Ending::Exited(_)) => failure.suggest(
+    match (hints::from_log(log), &outcome.ending) {
+        (Some(hint), _) => failure.suggest(hint),
+        (_, Ending::Exited(_)) => failure.suggest(
             "If that exit is no crash, give it a meaning under [exit_codes] in its manifest.",
         ),
         _ => failure,
-    }
-}
-
-/// The flag to suggest for these denied system calls. No flag allows a direct connection.
-pub fn flag_for(denied: &[String]) -> &'static str {
-    if denied.iter().any(|call| call == "connect") {
-        "--allow-host, whose proxy is the only way out"
-    } else {
-        "--allow-syscall"
     }
 }
 

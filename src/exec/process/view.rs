@@ -174,19 +174,26 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Whether the program can read the canonical `host_path`. This does not know which paths the policy's `hidden`
+    /// Tells whether the program can read a canonical host path. It does not know which paths the policy's `hidden`
     /// list withholds inside a grant: each call searches for those.
-    #[expect(dead_code, reason = "no hint asks yet")]
-    pub fn shows(&self, host_path: &Path) -> bool {
-        if self.denied.iter().any(|path| host_path.starts_with(path)) {
-            return false;
-        }
+    pub fn shown(&self) -> impl Fn(&Path) -> bool {
         let mut view = self.view.clone();
         if let Some(packaged) = &self.packaged {
             packaged.add_to(&mut view);
         }
-        let is_in_workspace = |mount: &Mount| host_path.starts_with(&mount.workspace.canonical);
-        view.shows(host_path) || self.workspace.as_ref().is_some_and(is_in_workspace)
+        move |host_path| {
+            let is_in_workspace = |mount: &Mount| host_path.starts_with(&mount.workspace.canonical);
+            !self.denied.iter().any(|path| host_path.starts_with(path))
+                && (view.shows(host_path) || self.workspace.as_ref().is_some_and(is_in_workspace))
+        }
+    }
+
+    /// Whether the canonical `path` is in one of the supervisor's own folders, or holds a secret's file.
+    pub fn is_supervisors(&self, path: &Path) -> bool {
+        self.hidden_folders
+            .iter()
+            .any(|folder| path.starts_with(resolve(folder)))
+            || self.secret_files.iter().any(|file| file.starts_with(path))
     }
 
     /// Adds a writable working folder that mirrors the skill's folder: it has the same subfolders, and a symlink to

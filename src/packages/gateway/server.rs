@@ -16,7 +16,7 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use reqwest::Body;
-use sandbox_runner::{EgressPorts, egress_address};
+use sandbox_runner::{EgressPorts, Request as Egress, egress_address};
 use url::Url;
 
 use super::listing::Listing;
@@ -60,14 +60,22 @@ pub async fn serve(
     let mut connections = FuturesUnordered::new();
     loop {
         // It is kept while connections are served, so that no half-read message is dropped.
-        let mut accept = std::pin::pin!(ports.accept());
+        let mut accept = std::pin::pin!(async {
+            loop {
+                if let Egress::Connection(_, dial) = ports.next().await?
+                    && let Ok(stream) = dial.accept().await
+                {
+                    return Some(stream);
+                }
+            }
+        });
         let accepted = loop {
             tokio::select! {
                 accepted = &mut accept => break accepted,
                 Some(_) = connections.next() => {}
             }
         };
-        let Some((_, stream)) = accepted else {
+        let Some(stream) = accepted else {
             return std::future::pending().await;
         };
         let _ = stream.set_nodelay(true);

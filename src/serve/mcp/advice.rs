@@ -18,7 +18,7 @@ use crate::result::{CallResult, Code, Failure, Source};
 /// How much of the end of each stream is searched.
 const SEARCHED_BYTES: usize = 4096;
 const MAX_ITEMS: usize = 5;
-/// What programs say when they have no network. Without a proxy to ask, nothing records which host they wanted.
+/// What programs say when they have no network. On a host with no seccomp listener, nothing records which host they wanted.
 const NO_NETWORK: [&str; 9] = [
     "failure in name resolution",
     "Name or service not known",
@@ -205,7 +205,8 @@ impl Situation {
                 self.to_grant(flag)
             )
         }));
-        if symptoms.lacks_network && !self.has_hosts {
+        let names_host = result.denied.iter().any(|denied| denied.kind == "host");
+        if symptoms.lacks_network && !self.has_hosts && !names_host {
             let way = self.to_grant("--allow-host HOST:PORT");
             advice.push(format!(
                 "Its output suggests that it wants the network, and it was granted no host. {way}"
@@ -255,7 +256,7 @@ impl Situation {
         } else if flags.contains(&"runtime") {
             self.for_missing_package()
         } else if flags.contains(&"allow-host") {
-            "It reaches only the hosts that it was granted, and only through the proxy in $HTTPS_PROXY.".into()
+            "It reaches only the hosts that it was granted.".into()
         } else if let Some(limit) = limit {
             let [flag, key] = [limit.flag(), limit.key()];
             match self.kind {
@@ -272,7 +273,7 @@ impl Situation {
             } else {
                 "$SKILL_OUT"
             };
-            format!("Its own folder and its input files are read-only. Have it write in {place}.")
+            format!("Its own folder is read-only. Have it write in {place}.")
         } else {
             self.for_user(suggestion)
         }

@@ -1,0 +1,108 @@
+//! What init knows of the program's sockets, by their inodes. Init is not told when the program
+//! closes one, so it looks for those when it needs room.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+
+use super::address::Address;
+use super::dial::{Dial, Gate};
+use super::endpoint::Endpoint;
+
+/// These bounds keep init under the usual limit of 1,024 descriptors.
+const MAX_DESCRIPTORS: usize = 768;
+const MAX_SOCKETS: usize = 4096;
+
+#[derive(Default)]
+pub struct Table(BTreeMap<u64, Known>);
+
+#[derive(Default)]
+pub struct Known {
+    /// Without a network namespace, init's copy of the socket. It is dropped once init has no more
+    /// to do, so that the socket closes when the program closes it.
+    pub copy: Option<OwnedFd>,
+    /// The addresses as the program has them, where the kernel has others.
+    pub local: Option<Address>,
+    pub peer: Option<Address>,
+    pub role: Role,
+}
+
+#[derive(Default)]
+pub enum Role {
+    #[default]
+    Unused,
+    Dialing(Dial),
+    /// The `connect` has ended, and no `connect` has yet returned this result.
+    Dialed(Result<(), Errno>, Option<Gate>),
+    Connected,
+    Udp(Endpoint),
+    /// A Unix socket with a name.
+    Bound {
+        /// Opened with `O_PATH`: the file that the socket is really bound to, which has no name.
+        file: OwnedFd,
+        /// The device and inode of the file that stands for it at the program's path, if any does.
+        marker: Option<(u64, u64)>,
+    },
+}
+
+impl Table {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn get(&mut self, inode: u64) -> Option<&mut Known> {
+        self.0.get_mut(&inode)
+    }
+
+    pub fn entry(&mut self, inode: u64) -> &mut Known {
+        self.0.entry(inode).or_default()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &Known)> {
+        self.0.iter().map(|(inode, known)| (*inode, known))
+    }
+
+    pub fn remove(&mut self, inode: u64) {
+        self.0.remove(&inode);
+    }
+
+    /// Keeps a copy of a socket that init has made for the program, and returns its inode.
+    pub fn keep(&mut self, socket: &OwnedFd) -> io::Result<u64> {
+        let inode = rustix::fs::fstat(socket)?.st_ino;
+        let known = Known {
+            copy: Some(socket.try_clone()?),
+            ..Known::default()
+        };
+        self.0.insert(inode, known);
+        Ok(inode)
+    }
+
+    pub fn is_full(&self) -> bool {
+        let descriptors = self.0.values().map(|known| {
+            let of_role = match &known.role {
+                Role::Unused | Role::Connected => 0,
+                Role::Dialing(_) => 4,
+                Role::Dialed(..) => 2,
+                Role::Udp(endpoint) => 1 + endpoint.flows.len(),
+                Role::Bound { .. } => 1,
+            };
+            of_role + usize::from(known.copy.is_some())
+        });
+        self.0.len() >= MAX_SOCKETS || descriptors.sum::<usize>() >= MAX_DESCRIPTORS
+    }
+
+    /// Whether the supervisor keeps a connection for a socket that the program may have closed.
+    pub fn holds_connections(&self) -> bool {
+        self.0.values().any(|known| match &known.role {
+            Role::Dialing(dial) => dial.is_at_gate(),
+            Role::Udp(endpoint) => !endpoint.flows.is_empty(),
+            _ => false,
+        })
+    }
+
+    pub fn keep_only(&mut self, open: &HashSet<u64>) {
+        self.0.retain(|inode, _| open.contains(inode));
+    }
+}

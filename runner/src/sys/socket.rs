@@ -1,0 +1,63 @@
+//! Single system calls on sockets.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use super::errno::check;
+
+/// Connects `socket` to the `sockaddr` that `address` holds, of any family.
+pub fn connect(socket: BorrowedFd, address: &[u8]) -> io::Result<()> {
+    let length = address.len() as libc::socklen_t;
+    // SAFETY: the kernel copies `length` bytes, and needs no alignment to do so.
+    check(unsafe { libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), length) }).map(drop)
+}
+
+/// Has the kernel drop, without an answer, each packet for `socket` whose time to live is lower.
+pub fn set_min_ttl(socket: BorrowedFd, ttl: libc::c_int) -> io::Result<()> {
+    let fd = socket.as_raw_fd();
+    let value = (&raw const ttl).cast();
+    let size = size_of_val(&ttl) as libc::socklen_t;
+    // SAFETY: the kernel copies the one integer.
+    check(unsafe { libc::setsockopt(fd, libc::SOL_IP, libc::IP_MINTTL, value, size) }).map(drop)
+}
+
+/// Gives the loopback interface of this network namespace a second IPv4 address.
+pub fn add_loopback_ipv4(address: Ipv4Addr) -> io::Result<()> {
+    // SAFETY: `ifreq` holds only integers and a raw pointer, for which zero is a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..4].copy_from_slice(&b"lo:1".map(|byte| byte as _));
+    let mut data = [0; 14];
+    data[2..6].copy_from_slice(&address.octets().map(|byte| byte as _));
+    request.ifr_ifru.ifru_addr = libc::sockaddr {
+        sa_family: libc::AF_INET as _,
+        sa_data: data,
+    };
+    let socket = socket_with(
+        AddressFamily::INET,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    // SAFETY: for IPv4, SIOCSIFADDR reads one `ifreq`, whose name the zeros above terminate.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFADDR as _, &request) }).map(drop)
+}
+
+/// Like [`add_loopback_ipv4`], for IPv6.
+pub fn add_loopback_ipv6(address: Ipv6Addr) -> io::Result<()> {
+    const PREFIX_LENGTH: u32 = 128;
+    const LOOPBACK_INDEX: u32 = 1;
+    let numbers = [PREFIX_LENGTH, LOOPBACK_INDEX].map(u32::to_ne_bytes);
+    let request = [&address.octets(), numbers.as_flattened()].concat();
+    let socket = socket_with(
+        AddressFamily::INET6,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    let fd = socket.as_raw_fd();
+    // SAFETY: for IPv6, SIOCSIFADDR reads the 24 bytes of an `in6_ifreq`, which `request` has.
+    check(unsafe { libc::ioctl(fd, libc::SIOCSIFADDR as _, request.as_ptr()) }).map(drop)
+}
