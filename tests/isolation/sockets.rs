@@ -239,6 +239,11 @@ fn the_hosts_shared_memory_and_processes_stay_out_of_reach() {
     let script = format!("{read}; echo own >{shared}; cat {shared}; unlink {shared}");
     assert_eq!(Fixture::empty().lines(&script, &[]), ["own"]);
     assert_eq!(fs::read(&theirs).unwrap(), b"host");
+    // The shell, and the subshell that `lines` adds.
+    assert_eq!(
+        Fixture::empty().lines("set -- /proc/[0-9]*; echo $#", &[]),
+        ["2"]
+    );
 }
 
 #[test]

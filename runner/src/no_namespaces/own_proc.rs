@@ -1,10 +1,12 @@
 //! Opens for a program the files in the host's `/proc` that are about the call's own processes. A
 //! Landlock rule can only name a process that exists when the program starts.
 
+use std::collections::BTreeSet;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{self, AtFlags, Dir, Mode, OFlags, ResolveFlags, openat2};
 use rustix::process::getpid;
 
 use crate::calling_thread::CallingThread;
@@ -24,6 +26,29 @@ const OTHER_FILES: [&str; 8] = [
     "smaps_rollup",
     "task",
 ];
+
+/// The folder at the top of scratch space that stands in for `/proc` itself.
+pub const LISTING: &str = ".proc";
+
+/// Opens a folder that lists only the call's own processes, each as a symlink into `/proc`.
+pub fn open_listing(thread: CallingThread, scratch: &OwnedFd) -> io::Result<OwnedFd> {
+    let _ = fs::mkdirat(scratch, LISTING, Mode::from(0o755));
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let folder = fs::openat(scratch, LISTING, flags, Mode::empty())?;
+    let pids = thread.procfs()?.call_pids(&[])?;
+    let mut missing = BTreeSet::from_iter(pids.iter().map(i32::to_string));
+    missing.insert("self".into());
+    for entry in Dir::read_from(&folder)? {
+        let entry = entry?;
+        if !missing.remove(&*entry.file_name().to_string_lossy()) {
+            let _ = fs::unlinkat(&folder, entry.file_name(), AtFlags::empty());
+        }
+    }
+    for name in missing {
+        fs::symlinkat(format!("/proc/{name}"), &folder, &name)?;
+    }
+    Ok(folder)
+}
 
 /// Opens `/proc/WITHIN` for reading, if it is one of the call's own files.
 pub fn open(thread: CallingThread, within: &Path, flags: OFlags) -> Option<OwnedFd> {

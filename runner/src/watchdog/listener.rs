@@ -54,7 +54,7 @@ impl<'a> Listener<'a> {
             procfs,
             blocked: Vec::new(),
             last_retry: Instant::now(),
-            paths: Paths::new(&config.view, sandbox, &program.devices),
+            paths: Paths::new(config, sandbox, &program.devices),
             denied: Vec::new(),
             used_network: false,
         }

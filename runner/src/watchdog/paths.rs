@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{MemfdFlags, OFlags, SealFlags, fcntl_add_seals, memfd_create};
@@ -17,6 +17,7 @@ use crate::identity::PROGRAM_UID;
 use crate::no_namespaces::own_proc;
 use crate::no_namespaces::shared_memory::{self, SharedMemory};
 use crate::outcome::Opened;
+use crate::slot_config::SlotConfig;
 use crate::sys::Reply;
 use crate::view::{Access, Node, View};
 
@@ -25,6 +26,8 @@ const MAX_OPENED_LENGTH: usize = 512;
 
 pub struct Paths<'a> {
     view: &'a View,
+    has_landlock: bool,
+    has_listed_proc: bool,
     sandbox: &'a CallSandbox,
     devices: &'a [ReceivedDevice],
     /// The latest comes first.
@@ -32,9 +35,15 @@ pub struct Paths<'a> {
 }
 
 impl<'a> Paths<'a> {
-    pub fn new(view: &'a View, sandbox: &'a CallSandbox, devices: &'a [ReceivedDevice]) -> Self {
+    pub fn new(
+        config: &'a SlotConfig,
+        sandbox: &'a CallSandbox,
+        devices: &'a [ReceivedDevice],
+    ) -> Self {
         Self {
-            view,
+            view: &config.view,
+            has_landlock: config.isolation.landlock,
+            has_listed_proc: false,
             sandbox,
             devices,
             opened: VecDeque::new(),
@@ -49,9 +58,11 @@ impl<'a> Paths<'a> {
     /// meanwhile, it still only gets a file that is meant for it.
     pub fn open(&mut self, thread: CallingThread, index: usize) -> Reply {
         let path = thread.path(thread.args[index - 1]).unwrap_or_default();
-        if !path.is_absolute() {
-            return Reply::Continue;
-        }
+        let path = match path.is_absolute() {
+            true => path,
+            false if index == 2 && self.is_in_proc(thread) => Path::new("/proc").join(path),
+            false => return Reply::Continue,
+        };
         let bits = thread.args[index] as i32;
         let flags = OFlags::from_bits_retain(bits as u32);
         let is_for_writing = flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::CREATE);
@@ -64,6 +75,9 @@ impl<'a> Paths<'a> {
             folder.map(|folder| folder.open(name, flags, thread.args[index + 1] as u32))
         } else if is_for_writing {
             None
+        } else if path == Path::new("/proc") && self.has_landlock {
+            self.has_listed_proc = true;
+            Some(own_proc::open_listing(thread, &self.sandbox.scratch))
         } else if let Ok(within) = path.strip_prefix("/proc") {
             own_proc::open(thread, within, flags).map(Ok)
         } else {
@@ -100,6 +114,16 @@ impl<'a> Paths<'a> {
             Some(done) => done.map_or_else(Reply::failed, |()| Reply::DONE),
             None => Reply::Continue,
         }
+    }
+
+    /// Whether the folder of `thread`'s `openat` is what it was given for `/proc`.
+    fn is_in_proc(&self, thread: CallingThread) -> bool {
+        let folder = || {
+            let folder = thread.open(thread.args[0] as i32, None, OFlags::empty())?;
+            thread.procfs()?.path_of(folder.as_fd())
+        };
+        let listing = || Path::new(&self.sandbox.root).join(own_proc::LISTING);
+        self.has_listed_proc && folder().is_ok_and(|folder| folder == listing())
     }
 
     /// The content of the view's [`Node::Text`] at `path`, for a sandbox without namespaces.

@@ -169,6 +169,8 @@ def pools():
 def own_proc():
     child = subprocess.run(["cat", "/proc/self/comm", f"/proc/{os.getpid()}/comm"], check=True, capture_output=True)
     assert child.stdout.split() == [b"cat", b"python3"]
+    proc = os.open("/proc", os.O_RDONLY)
+    assert os.read(os.open("self/comm", os.O_RDONLY, dir_fd=proc), 99) == b"python3\n"
     assert os.listdir("/proc/self/task") == [str(os.getpid())]
 
 

@@ -46,7 +46,8 @@ const NOT_WRITTEN: [&str; 5] = [
     "eacces",
     "errno == 13",
 ];
-const NOT_USED: [&str; 12] = [
+const NOT_USED: [&str; 13] = [
+    "cannot read",
     "no such file",
     "enoent",
     "not found",
@@ -98,15 +99,30 @@ impl Facts<'_> {
         all
     }
 
-    /// The explanation, if the program wanted a private folder at a path where only namespaces could put it.
+    /// The explanation, if the program wanted a folder that only namespaces could give it.
     pub fn lacking_folder(&self) -> Option<String> {
         if self.has_namespaces {
             return None;
         }
         let shows = LazyCell::new(|| self.layout.shown());
+        let wanted = self.wanted();
+        let is_above_view = |path: &Path| {
+            let sources = self.layout.view.binds().map(|(_, source, ..)| source);
+            let mut sources = sources.chain(self.layout.workspace.iter().map(|mount| &*mount.copy));
+            path.is_absolute() && sources.any(|source| source.starts_with(path)) && !shows(path)
+        };
+        if let Some(Wanted { path, .. }) = wanted
+            .iter()
+            .find(|wanted| !wanted.may_be_for_writing && is_above_view(&wanted.path))
+        {
+            let path = path.display();
+            return Some(format!(
+                "{REFUSED} {path}, which may be why: a program cannot list the folders above its own {NO_NAMESPACES}"
+            ));
+        }
         // A program that could not write may not say where.
         let written = self.opened.iter().filter(|opened| opened.is_for_writing);
-        let paths = self.wanted().into_iter().map(|wanted| wanted.path);
+        let paths = wanted.into_iter().map(|wanted| wanted.path);
         paths.chain(written.map(|opened| opened.path.clone().into())).find_map(|path| {
             let (folder, instead) = PRIVATE.iter().find(|(folder, _)| path.starts_with(folder))?;
             let is_hosts = path != Path::new(folder) && path.exists();

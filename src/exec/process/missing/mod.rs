@@ -8,7 +8,7 @@ mod syscalls;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use sandbox_runner::{Level, Outcome};
+use sandbox_runner::{Ending, Level, Outcome};
 
 use super::hints;
 use super::view::Layout;
@@ -101,11 +101,18 @@ impl Evidence<'_> {
     /// A program may recover from a refused allocation, and then fail for another reason.
     fn refused_memory(&self) -> Option<String> {
         let bytes = self.outcome.refused_allocation?;
+        let log = self.log.unwrap_or_default().to_lowercase();
+        let blames_memory = ["alloc", "memory", "mmap", "reserv"]
+            .iter()
+            .any(|word| log.contains(word));
+        if matches!(self.outcome.ending, Ending::Exited(_)) && !log.is_empty() && !blames_memory {
+            return None;
+        }
         let mut advice = format!(
             "{} {} of memory at once, which may be why. If it needs that, pass --memory, or raise limits.memory in a \
              manifest.",
             hints::REFUSED,
-            Unit::Size.show(bytes)
+            bytesize::ByteSize(bytes)
         );
         // A program that reserves this much at once reserves a little more besides.
         let slack = bytes.saturating_add(bytes / 8).checked_next_power_of_two();

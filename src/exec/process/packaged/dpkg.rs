@@ -1,4 +1,4 @@
-//! What dpkg and ucf have on record about the files in `/etc` and the folders in `/var/lib`.
+//! What dpkg and ucf have on record about the files in `/etc` and the folders in `/var`.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
@@ -9,6 +9,8 @@ pub const STATUS: &str = "var/lib/dpkg/status";
 /// ucf installs the configuration files that a package generates, and keeps their checksums here.
 pub const UCF_CHECKSUMS: &str = "var/lib/ucf/hashfile";
 const UCF_OWNERS: &str = "var/lib/ucf/registry";
+/// Where programs keep the data that their packages generate.
+const DATA: [&str; 2] = ["var/lib", "var/spool"];
 const INFO: &str = "var/lib/dpkg/info";
 
 /// The records of the packages that have no service. Paths are relative to the root.
@@ -16,7 +18,7 @@ const INFO: &str = "var/lib/dpkg/info";
 pub struct Records {
     /// The MD5 of each configuration file as its package installed it.
     pub checksums: HashMap<PathBuf, String>,
-    /// The folders of `/var/lib` that only such packages use.
+    /// The folders of data that only such packages use.
     pub data_folders: BTreeSet<PathBuf>,
 }
 
@@ -85,16 +87,17 @@ impl Records {
                 packages.with_questions.insert(package.into());
             } else if kind == "list" {
                 let list = read(&entry.path());
-                let in_var_lib = list.lines().filter_map(|path| {
-                    let name = path.strip_prefix("/var/lib/")?;
-                    (!name.contains('/')).then(|| Path::new("var/lib").join(name))
+                let data_folders = list.lines().filter_map(|path| {
+                    let path = Path::new(path.strip_prefix('/')?);
+                    DATA.contains(&path.parent()?.to_str()?)
+                        .then(|| path.to_owned())
                 });
                 if list.lines().any(is_service) {
                     packages.with_service.insert(package.into());
-                    of_services.extend(in_var_lib);
+                    of_services.extend(data_folders);
                 } else if !list.is_empty() {
                     packages.listed.insert(package.into());
-                    self.data_folders.extend(in_var_lib);
+                    self.data_folders.extend(data_folders);
                 }
             }
         }

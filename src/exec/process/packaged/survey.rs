@@ -41,7 +41,7 @@ pub struct Survey {
     pub id: String,
     /// The entries of `/etc`.
     pub etc: Vec<Entry>,
-    /// Folders of `/var/lib`.
+    /// Folders of `/var/lib` and `/var/spool`.
     pub data_folders: Vec<PathBuf>,
     /// Each path that the result depends on, as it was before it was read.
     stamps: Vec<(PathBuf, Option<Stamp>)>,
@@ -261,7 +261,7 @@ impl Surveyor<'_> {
         for folder in std::mem::take(&mut self.records.data_folders) {
             let name = folder.file_name().unwrap_or_default().to_string_lossy();
             if !is_never_shown(&name)
-                && self.is_linked_from_usr(&name)
+                && self.is_linked_from_usr(&name, &folder)
                 && self.watch(&folder).is_some_and(|status| status.is_dir())
                 && self.is_all_public(&folder)
             {
@@ -271,13 +271,12 @@ impl Surveyor<'_> {
         shown
     }
 
-    /// Whether a symlink in the program's own folder in `/usr` leads into `/var/lib/NAME`.
-    fn is_linked_from_usr(&self, name: &str) -> bool {
-        let folder = Path::new("var/lib").join(name);
+    /// Whether a symlink in the program's own folder in `/usr` leads into `folder`.
+    fn is_linked_from_usr(&self, name: &str, folder: &Path) -> bool {
         let leads_there = |target: PathBuf| {
             let parts = target.iter();
             let below_root = parts.skip_while(|part| *part == "/" || *part == "..");
-            PathBuf::from_iter(below_root).starts_with(&folder)
+            PathBuf::from_iter(below_root).starts_with(folder)
         };
         let own = ["usr/share", "usr/lib"].map(|usr| self.root.join(usr).join(name));
         let entries = own.iter().flat_map(WalkDir::new).flatten();

@@ -169,8 +169,12 @@ fn a_folder_of_var_lib_is_shown_if_it_is_public_and_its_program_links_to_it() {
             symlink(format!("../../..{folder}/data"), link).unwrap();
         }
     }
+    host.install("office", &[], &["/var/spool/office"]);
+    host.write("/var/spool/office/data", "");
+    symlink("/var/spool/office", host.path("/usr/share/office/link")).unwrap();
     let shown = |host: &Debian| {
         let (view, _) = host.apply();
+        assert!(view.shows("/var/spool/office/data".as_ref()));
         let is_shown = |name: &&str| view.shows(&Path::new("/var/lib").join(name));
         Vec::from_iter(names.into_iter().filter(is_shown))
     };
