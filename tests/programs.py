@@ -16,6 +16,7 @@ DIR is a prefix that any user can read, with conda-forge's bun, deno and dotnet-
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -133,7 +134,7 @@ class Trial:
             return Verdict("hangs", log=log)
         if ended.returncode != 0:
             if found := cause(ended.stderr):
-                return Verdict(f"fails: {found.replace(str(self.folder), '')}", True, log)
+                return Verdict(f"fails: {found}", True, log)
             return Verdict("fails with no cause", log=log)
         try:
             result = self.result(ended.stdout)
@@ -145,13 +146,10 @@ class Trial:
 
 
 def cause(stderr):
-    """What the sandbox says that the program was refused, or which limit it passed."""
-    lines = [line for line in stderr.splitlines() if line.startswith("sandbox: ")]
-    named = [line for line in lines if any(word in line for word in CAUSES)]
-    return named[0].removeprefix("sandbox: ") if named else None
-
-
-CAUSES = ("refused", "denied", "_LIMIT", "_DENIED")
+    """The first thing that the sandbox says the program was refused, without the advice."""
+    found = re.search(r"^sandbox: It was (refused .*?), which may be why", stderr, re.MULTILINE)
+    # Temporary names end in random letters, which would change the table at each run.
+    return found and re.sub(r"\.\w{6}$", ".XXXXXX", found[1])
 
 
 def compare(name, job, options, parent):
