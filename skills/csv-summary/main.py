@@ -3,15 +3,11 @@
 import csv
 import json
 import math
-import re
 import statistics
 import sys
 from collections import Counter
 
-from table import read
-
-# This includes 1,5 and 1,234, whose values depend on the country.
-LOOKS_LIKE_A_NUMBER = re.compile(r"[-+]?\d[\d.,'\s]*")
+from table import NUMBER, read
 
 
 def as_numbers(cells: list[str]) -> list[float]:
@@ -33,7 +29,7 @@ def summarise(name: str, cells: list[str]) -> dict[str, object]:
             "max": max(numbers),
             "mean": statistics.mean(numbers),
         }
-    if sum(1 for cell in filled if LOOKS_LIKE_A_NUMBER.fullmatch(cell)) * 2 > len(filled):
+    if sum(1 for cell in filled if NUMBER.fullmatch(cell)) * 2 > len(filled):
         other = next(cell for cell in filled if not as_numbers([cell]))
         summary["note"] = f"read as text, as {other[:40]!r} is not a number such as 1234.5"
     return summary | {"most_common": dict(counts.most_common(5))}

@@ -11,6 +11,9 @@ from itertools import islice
 DELIMITERS = ",;\t|"
 # How many rows the delimiter is chosen by.
 SAMPLE = 1000
+# This includes 1,5 and 1,234, whose values depend on the country.
+NUMBER = re.compile(r"[-+]?\d[\d.,'\s]*")
+NAME_THE_HEADER = "set header_line to the number of the line that names the columns"
 
 
 def read(text: str, delimiter: str | None, header_line: int | None) -> list[tuple[str, ...]]:
@@ -24,11 +27,16 @@ def read(text: str, delimiter: str | None, header_line: int | None) -> list[tupl
     lines[:skipped] = ["\n"] * len(lines[:skipped])
 
     rows = dict(split(lines, choose_delimiter(lines, delimiter)))
-    if not rows:
+    first = next((line for line, row in rows.items() if any(row)), None)
+    if first is None:
         raise csv.Error("the table is empty")
+    header = rows[first]
+    # A lone empty field is a missing value in a table of one column, and otherwise a blank line.
+    rows = {
+        line: row for line, row in rows.items() if any(row) or (len(header) == 1 and line > first)
+    }
     if header_line is None:
         refuse_title(rows)
-    first, header = next(iter(rows.items()))
     for line, row in rows.items():
         if len(row) != len(header):
             raise csv.Error(
@@ -38,13 +46,13 @@ def read(text: str, delimiter: str | None, header_line: int | None) -> list[tupl
 
 
 def split(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that has any content, after the number of its first line."""
+    """Each row but blank ones and those of bare separators, after the number of its first line."""
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     line = 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells):
+            if any(cells) or cells == [""]:
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -55,7 +63,9 @@ def choose_delimiter(lines: list[str], given: str | None) -> str:
     widths = {}
     for delimiter in DELIMITERS:
         with suppress(csv.Error):
-            widths[delimiter] = [len(row) for _, row in islice(split(lines, delimiter), SAMPLE)]
+            widths[delimiter] = [
+                len(row) for _, row in islice(split(lines, delimiter), SAMPLE) if any(row)
+            ]
     fitting = [key for key, found in widths.items() if len(set(found)) == 1 and found[0] > 1]
     if given and fitting and set(widths.get(given, [])) == {1}:
         raise csv.Error(f"the columns are separated by {fitting[0]!r}, and not by {given!r}")
@@ -73,7 +83,7 @@ def choose_delimiter(lines: list[str], given: str | None) -> str:
 
 
 def refuse_title(rows: dict[int, list[str]]) -> None:
-    """A first row that leaves columns unnamed is a title, or else a header that must be named."""
+    """Refuses a first row that leaves columns unnamed, or that has a likelier header below it."""
     (line, first), *others = rows.items()
     if not others:
         return
@@ -86,5 +96,15 @@ def refuse_title(rows: dict[int, list[str]]) -> None:
     if unnamed not in ([], [0]):
         raise csv.Error(
             f"line {line} has no name for column {unnamed[-1] + 1}, so it may be a title;"
-            " set header_line to the number of the line that names the columns"
+            f" {NAME_THE_HEADER}"
         )
+    (second_line, second), *body = others
+    if any(map(NUMBER.fullmatch, second)):
+        return
+    for index, name in enumerate(second):
+        below = [cell for _, row in body for cell in row[index : index + 1] if cell]
+        if name and below and all(map(NUMBER.fullmatch, below)):
+            raise csv.Error(
+                f"line {second_line} has text above the numbers of column {index + 1},"
+                f" so line {line} may be a title; {NAME_THE_HEADER}"
+            )
