@@ -256,7 +256,7 @@ fn read_input(
         }
         Some(json) => return Ok(json.into()),
     };
-    let is_file = flag.is_some_and(|flag| flag.as_bytes().starts_with(b"@"));
+    let is_file = flag.is_some_and(|flag| flag.as_bytes().starts_with(b"@")) && name.is_file();
     // One byte more than the limit is enough for the pipeline to refuse it.
     let mut input = Vec::new();
     match file.and_then(|file| {

@@ -47,6 +47,7 @@ fn input_comes_from_the_flag_a_file_or_stdin() {
 #[test]
 fn an_empty_input_file_is_refused_and_empty_stdin_is_no_input() {
     let skill = Fixture::command(&["cat"], "");
+    assert_eq!(skill.exec(&["--input", "@/dev/null"]).payload(), &json!({}));
     let long = " \r\n".repeat(100);
     for blank in [
         &b""[..],
