@@ -64,6 +64,10 @@ pub fn check(
             checker.check_field_names(&shape);
             checker.check_field_uses(&shape);
             checker.check_as_tool(&shape);
+            checker
+                .findings
+                .mistakes
+                .extend(source.check_client_fields().err());
         }
         Err(failure) => checker.findings.mistakes.push(failure),
     }

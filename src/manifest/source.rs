@@ -101,13 +101,16 @@ impl Source {
             folder,
             document,
         };
-        source.check_client_fields()?;
+        // Without any client, such a field may be all that the author meant, so only `check` reports it.
+        if source.manifest.needs.clients().next().is_some() {
+            source.check_client_fields()?;
+        }
         Ok(source)
     }
 
     /// Refuses a placeholder that was meant as a client's address and is none, as the caller's input would fill it. An
     /// input schema with a field `clients` shows that the input was meant.
-    fn check_client_fields(&self) -> Result<(), Failure> {
+    pub fn check_client_fields(&self) -> Result<(), Failure> {
         let needed = NeededClients::by(&self.manifest);
         let mut names = self.manifest.fields().map(Field::as_str);
         let Some((name, mistake)) = names.find_map(|name| Some((name, needed.mistake(name)?)))

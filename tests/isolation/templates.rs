@@ -246,7 +246,7 @@ fn a_clients_address_reaches_arguments_and_variables_and_no_input_can_choose_it(
     let rest = "output.format = 'text'\nneeds.clients = ['crm', 'my-db']
         env.DB = '{{{clients.my-db.port}}} {{a}} {{ {{clients.other.url}}'";
     let forged = json!({"url": "evil", "host": "evil", "port": "evil"});
-    let input = json!({"a": "-{{clients.crm.url}}", "clients": {"crm": forged, "my-db": forged}});
+    let input = json!({"a": "/{{clients.crm.url}}", "clients": {"crm": forged, "my-db": forged}});
     for schema in ["", "input.schema.properties = { a = {}, clients = {} }"] {
         let skill = Fixture::command(&words, &format!("{rest}\n{schema}"));
         skill.write("home/config.toml", CLIENTS);
@@ -260,9 +260,38 @@ fn a_clients_address_reaches_arguments_and_variables_and_no_input_can_choose_it(
             ["{", port, "} {{a}} {{ {{clients.other.url}}"].concat(),
             format!("{}/v1", lines[0]),
             format!("tcp://{host}:{port}"),
-            [host, "-{{clients.crm.url}}"].concat(),
+            [host, "/{{clients.crm.url}}"].concat(),
         ];
         assert_eq!(lines[2..], expected);
+    }
+}
+
+#[test]
+fn a_value_beside_a_clients_address_cannot_change_it() {
+    needs!("namespaces_or_landlock");
+    let cases: [(&str, &str, &[&str]); 5] = [
+        (
+            "{{clients.crm.url}}{{a}}",
+            "/x@y",
+            &["@127.0.0.1:1/x", "0", ".test"],
+        ),
+        ("{{clients.crm.url}}{{empty}}{{a}}", "?x", &["@127.0.0.1:1"]),
+        ("http://{{clients.crm.host}}:{{a}}", "", &["1"]),
+        (
+            "db://{{a}}@{{clients.crm.host}}",
+            "ada%2F",
+            &["127.0.0.1:1/", "a,b"],
+        ),
+        ("{{a}}{{clients.crm.host}}", "", &["1"]),
+    ];
+    for (word, allowed, refused) in cases {
+        let skill = bracketing(&format!("'{word}'"), "needs.clients = ['crm']");
+        skill.write("home/config.toml", CLIENTS);
+        let call = |a: &str| skill.call(json!({"a": a, "empty": ""}), &["--allow-client", "crm"]);
+        assert_holds(call(allowed).text(), &[allowed, "127.0.0.1"]);
+        for value in refused {
+            call(value).fails("INVALID_INPUT", "a client's address");
+        }
     }
 }
 
@@ -343,8 +372,21 @@ fn a_placeholder_that_misses_a_clients_address_is_a_mistake_on_its_line() {
         );
     }
     let input = json!({"clients": {"db": {"url": "evil"}}});
-    let reply = bracketing("'{{clients.db.url}}'", "").call(input, &[]);
+    let reply =
+        bracketing("'{{clients.db.url}}'", "needs.clients = ['crm']").call(input.clone(), &[]);
     reply.fails("INVALID_MANIFEST", "needs.clients");
+
+    // A skill that has no client still runs.
+    let skill = bracketing("'{{clients.db.url}}'", "");
+    assert_eq!(skill.call(input, &[]).text(), "[evil]");
+    assert!(
+        !skill
+            .sandbox(&["check", "./skill"])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
 }
 
 #[test]

@@ -23,6 +23,41 @@ impl Unaddressed {
         self.places.push((end..end, address.clone()));
     }
 
+    /// Checks that the caller's value at `value` in the text cannot change an address that it is next to.
+    pub fn check_value(&self, value: Range<usize>) -> Result<(), &'static str> {
+        let is_plain =
+            |character: char| character.is_ascii_alphanumeric() || "-._~%".contains(character);
+        let joins = |between: &str| {
+            between
+                .chars()
+                .all(|character| is_plain(character) || ":@".contains(character))
+        };
+        let inserted = &self.text[value.clone()];
+        if inserted.is_empty() {
+            return Ok(());
+        }
+        let mut places = self.places.iter().map(|(place, _)| place);
+        if let Some(before) = places.clone().rfind(|place| place.end <= value.start)
+            && joins(&self.text[before.end..value.start])
+            && !inserted.starts_with(['/', '?', '#'])
+        {
+            return Err("follows a client's address, and so must begin with /, ? or #");
+        }
+        let after = places.find(|place| place.start >= value.end);
+        match after
+            .map(|place| &self.text[value.end..place.start])
+            .filter(|between| joins(between))
+        {
+            Some(between) if !between.contains('@') => {
+                Err("would become part of a client's address")
+            }
+            Some(_) if !inserted.chars().all(is_plain) => {
+                Err("comes before the @ of a client's address, and so must be percent-encoded")
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn fill(&self, egress: &Egress) -> String {
         let mut filled = String::new();
         let mut copied = 0;

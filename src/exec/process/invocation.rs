@@ -172,6 +172,7 @@ impl<'a> Filler<'a> {
         // The last string field that was inserted while the text was still empty. The caller's input decides how the
         // text begins through that field, even if its value is empty.
         let mut leading_field = None;
+        let mut values = Vec::new();
         for piece in &template.0 {
             match piece {
                 Piece::Text(text) if filled.is_empty() && destination == Destination::Argument => {
@@ -194,12 +195,19 @@ impl<'a> Filler<'a> {
                     if filled.is_empty() {
                         leading_field = part.is_string().then_some(field);
                     }
+                    let start = filled.text.len();
                     filled.text += &render(part, || self.shape(field).prefers("integer", "number"));
+                    values.push((field, start..filled.text.len()));
                     destination
                         .check(&filled.text)
                         .map_err(|reason| Problem::new(&field.pointer(), &reason))?;
                 }
             }
+        }
+        for (field, value) in values {
+            filled
+                .check_value(value)
+                .map_err(|reason| Problem::new(&field.pointer(), reason))?;
         }
         match leading_field {
             Some(field)
