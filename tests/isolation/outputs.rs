@@ -127,6 +127,24 @@ fn out_writes_nowhere_else() {
 }
 
 #[test]
+fn out_does_not_write_to_the_folders_that_commands_share() {
+    for (prefix, is_saved) in [
+        ("other-", true),
+        ("sandbox-etc-", false),
+        ("sandbox-frozen-", false),
+    ] {
+        let folder = tempfile::Builder::new()
+            .prefix(prefix)
+            .tempdir_in("/dev/shm")
+            .unwrap();
+        let name = folder.path().file_name().unwrap().to_str().unwrap();
+        let skill = writer(&format!("mkdir {name}; echo x >{name}/survey"));
+        skill.exec(&["--out", "/dev/shm"]).text();
+        assert_eq!(folder.path().join("survey").exists(), is_saved);
+    }
+}
+
+#[test]
 fn an_out_folder_that_cannot_be_made_stops_the_call_before_it_runs() {
     let skill = writer("true");
     skill.write("file", "");

@@ -17,6 +17,7 @@ use sandbox_runner::Access;
 use uuid::Uuid;
 
 use super::paths;
+use crate::base::folders;
 use crate::base::sync::offload;
 use crate::exec::definition::Definition;
 use crate::exec::protect::{Marks, Search};
@@ -162,9 +163,10 @@ impl OutFolder {
         let refuse = |reason: &str| Err(io::Error::other(reason));
         let path = self.grant.canonical.join(&file.name);
         let own_folders = &self.skill.hidden_folders;
-        if own_folders
-            .iter()
-            .any(|folder| path.starts_with(paths::resolve(folder)))
+        if folders::is_shared(&path)
+            || own_folders
+                .iter()
+                .any(|folder| path.starts_with(paths::resolve(folder)))
         {
             return refuse("it would be in the sandbox's own folder");
         }

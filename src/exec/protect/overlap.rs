@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::snapshot::Snapshot;
-use crate::base::digest::sha256;
 use crate::base::{clock, folders};
 
 const KEEP_ABANDONED_SECONDS: i64 = 7 * 86_400;
@@ -105,12 +104,10 @@ impl Drop for Published {
     }
 }
 
-/// No grant can show a folder in `/dev`. The number in its name changes with the form of a [`Baseline`].
+/// The number in its name changes with the form of a [`Baseline`].
 fn folder() -> io::Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
-    // In a user namespace, several of the host's users can have one number. `/proc/self/uid_map` tells them apart.
-    let map = sha256(fs::read("/proc/self/uid_map").unwrap_or_default());
-    let folder = PathBuf::from(format!("/dev/shm/sandbox-frozen-2-{user}-{}", &map[..8]));
+    let folder = Path::new(folders::SHARED).join(folders::shared_name("frozen-2"));
     folders::create_private(&folder)?;
     let status = folder.symlink_metadata()?;
     if !status.is_dir() || status.uid() != user || status.mode() & 0o077 != 0 {
