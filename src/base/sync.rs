@@ -4,6 +4,7 @@ use std::any::Any;
 use std::io;
 use std::panic::resume_unwind;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
@@ -58,6 +59,18 @@ pub fn block<T>(work: impl FnOnce() -> T) -> T {
         Ok(RuntimeFlavor::MultiThread) => block_in_place(work),
         _ => work(),
     }
+}
+
+/// Blocks until `condition` holds, which is for a lock that cannot be awaited with a timeout. `false` if it never did.
+pub fn wait_until(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
+    while !condition() {
+        if Instant::now() >= deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    true
 }
 
 /// A runtime with one thread, which drives the sockets and timers of blocking code. That code waits for its futures

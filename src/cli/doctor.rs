@@ -14,6 +14,7 @@ use super::table;
 use crate::config::home::Home;
 use crate::exec::Host;
 use crate::exec::process::command::Command;
+use crate::exec::process::packaged::Packaged;
 use crate::exec::process::verdict;
 use crate::packages::programs;
 use crate::pipeline::{Storage, Supervisor};
@@ -87,7 +88,7 @@ impl Doctor {
                 .flat_map(|isolation| &isolation.missing)
                 .map(|protection| missing(protection)),
         );
-        checks.extend([cgroup(&host, probed.as_ref().ok()), state()]);
+        checks.extend([cgroup(&host, probed.as_ref().ok()), state(), packaged()]);
         checks.push(installer("uv", programs::uv()));
         checks.push(installer("npm", programs::npm().map(|npm| npm.script)));
         let report = Report {
@@ -293,6 +294,17 @@ fn state() -> Check {
             "state",
             failure.message,
             failure.suggestion.unwrap_or_default(),
+        ),
+    }
+}
+
+fn packaged() -> Check {
+    match Packaged::check() {
+        Ok(cache) => Check::passed("packaged", cache.to_string_lossy()),
+        Err(error) => Check::failed(
+            "packaged",
+            format!("{error}, so programs do not get their files in /etc and /var/lib"),
+            "Remove the cause, or grant those files with --allow-read or a policy's system list.",
         ),
     }
 }

@@ -10,7 +10,7 @@ mod invocation;
 pub mod missing;
 mod outputs;
 mod own_files;
-mod packaged;
+pub mod packaged;
 pub mod program;
 mod reserved;
 pub mod sandboxes;

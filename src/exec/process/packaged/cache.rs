@@ -1,7 +1,8 @@
 //! Keeps a host's survey, and the copies of `/etc` that are made from it, for all of a user's calls.
 //!
-//! The folder is in `/dev/shm`: no grant can include that, and it is there with no state folder too. A copy never
-//! changes, and is not removed while a process holds a shared lock on it.
+//! The folder is in `/dev/shm`: no grant can include that, and it is there with no state folder too. A copy is not
+//! removed while a process holds a shared lock on the folder around it. Other users can pass through the folders that
+//! are locked, but cannot open them, and so cannot lock them.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -9,25 +10,28 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use nix::unistd::geteuid;
 
+use super::etc::Etc;
 use super::survey::{MAX_BYTES, Survey};
 use crate::base::folders;
-use crate::base::sync::{block, lock};
+use crate::base::sync::{block, lock, wait_until};
 
 /// The number is that of the survey's format and rule.
-const PREFIX: &str = "sandbox-etc-1_";
+const PURPOSE: &str = "etc-2";
 const SURVEY: &str = "survey";
 const COPY_PREFIX: &str = "copy-";
-const UNFINISHED: &str = "unfinished";
 /// Views that grant different paths in `/etc` need different copies. So many of the newest stay though unused.
 const COPIES_KEPT: usize = 3;
+/// How long a call waits for another that fills the cache.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The lock on each copy that this process uses, so that a thousand skills need only one descriptor.
 static LOCKS: Mutex<BTreeMap<PathBuf, Weak<File>>> = Mutex::new(BTreeMap::new());
 
-pub struct Cache(PathBuf);
+pub struct Cache(pub PathBuf);
 
 /// A copy of `/etc`, which stays until this is dropped.
 #[derive(Clone)]
@@ -37,16 +41,19 @@ pub struct EtcCopy {
 }
 
 impl Cache {
-    /// Fails if the folder is another user's, or another could write to it.
+    /// Fails if the folder is another user's, or another could open it or write to it.
     pub fn open(parent: &Path) -> io::Result<Self> {
         let user = geteuid().as_raw();
-        let folder = parent.canonicalize()?.join(format!("{PREFIX}{user}"));
+        let folder = parent.canonicalize()?.join(folders::shared_name(PURPOSE));
         let status = folder.symlink_metadata().or_else(|_| {
             folders::create_private(&folder)?;
             folder.symlink_metadata()
         })?;
-        if !status.is_dir() || status.uid() != user || status.mode() & 0o022 != 0 {
-            return Err(io::ErrorKind::PermissionDenied.into());
+        if !status.is_dir() || status.uid() != user || status.mode() & 0o066 != 0 {
+            return Err(io::Error::other(format!(
+                "{} is not this user's alone",
+                folder.display()
+            )));
         }
         // Root's sandboxes are built by an unprivileged user, who must reach the copies.
         if status.mode() & 0o001 == 0 {
@@ -59,7 +66,7 @@ impl Cache {
     pub fn survey(&self, root: &Path) -> io::Result<Survey> {
         let path = self.0.join(SURVEY);
         let find = || {
-            let survey: Survey = postcard::from_bytes(&fs::read(&path).ok()?).ok()?;
+            let survey = Survey::parse(&fs::read(&path).ok()?)?;
             survey.is_current(root).then_some(survey)
         };
         self.find_or_make(find, || {
@@ -72,23 +79,17 @@ impl Cache {
         })
     }
 
-    /// The copy that is named `key`. If there is none, `fill` is given the path at which to make it.
-    pub fn copy(
-        &self,
-        key: &str,
-        fill: impl FnOnce(&Path) -> io::Result<()>,
-    ) -> io::Result<EtcCopy> {
-        let path = self.0.join(format!("{COPY_PREFIX}{key}"));
-        self.find_or_make(
-            || hold(&path).ok(),
-            || {
-                let new = self.0.join(UNFINISHED);
-                let _ = fs::remove_dir_all(&new);
-                fill(&new)?;
-                fs::rename(&new, &path)?;
-                hold(&path)
-            },
-        )
+    /// The copy of `etc`, which is made or completed if need be.
+    pub fn copy(&self, etc: &Etc, survey_id: &str) -> io::Result<EtcCopy> {
+        let path = self.0.join(format!("{COPY_PREFIX}{}", etc.key(survey_id)?));
+        let find = || hold(&path).ok().filter(|copy| etc.is_complete(&copy.path));
+        self.find_or_make(find, || {
+            folders::create_private(&path)?;
+            fs::set_permissions(&path, Permissions::from_mode(0o711))?;
+            let copy = hold(&path)?;
+            etc.write(&copy.path)?;
+            Ok(copy)
+        })
     }
 
     /// Of calls that come at once, one makes the thing and the others wait for it.
@@ -102,7 +103,10 @@ impl Cache {
         }
         block(|| {
             let folder = File::open(&self.0)?;
-            folder.lock()?;
+            if !wait_until(LOCK_TIMEOUT, || folder.try_lock().is_ok()) {
+                let reason = format!("another process keeps {} locked", self.0.display());
+                return Err(io::Error::new(io::ErrorKind::TimedOut, reason));
+            }
             if let Some(found) = find() {
                 return Ok(found);
             }
@@ -110,7 +114,11 @@ impl Cache {
             // Without room, each call would do the work and then lose it.
             let space = rustix::fs::fstatvfs(&folder)?;
             if space.f_blocks > 0 && space.f_bavail * space.f_frsize < MAX_BYTES {
-                return Err(io::ErrorKind::StorageFull.into());
+                return Err(io::Error::other(format!(
+                    "{} has less than {} MiB free",
+                    self.0.display(),
+                    MAX_BYTES >> 20
+                )));
             }
             make()
         })
@@ -128,11 +136,7 @@ impl Cache {
         for (_, path) in copies.iter().rev().skip(COPIES_KEPT) {
             let copy = File::open(path)?;
             if copy.try_lock().is_ok() {
-                // A kill must not leave a part of it under its name.
-                let doomed = self.0.join(UNFINISHED);
-                let _ = fs::remove_dir_all(&doomed);
-                fs::rename(path, &doomed)?;
-                fs::remove_dir_all(doomed)?;
+                fs::remove_dir_all(path)?;
             }
         }
         Ok(())
@@ -154,7 +158,7 @@ fn hold(path: &Path) -> io::Result<EtcCopy> {
     }
     locks.insert(path.into(), Arc::downgrade(&held));
     Ok(EtcCopy {
-        path: path.into(),
+        path: path.join("etc"),
         _lock: held,
     })
 }

@@ -10,7 +10,7 @@ pub const STATUS: &str = "var/lib/dpkg/status";
 pub const UCF_CHECKSUMS: &str = "var/lib/ucf/hashfile";
 const UCF_OWNERS: &str = "var/lib/ucf/registry";
 /// Where programs keep the data that their packages generate.
-const DATA: [&str; 2] = ["var/lib", "var/spool"];
+pub const DATA: [&str; 2] = ["var/lib", "var/spool"];
 const INFO: &str = "var/lib/dpkg/info";
 
 /// The records of the packages that have no service. Paths are relative to the root.
@@ -20,6 +20,10 @@ pub struct Records {
     pub checksums: HashMap<PathBuf, String>,
     /// The folders of data that only such packages use.
     pub data_folders: BTreeSet<PathBuf>,
+    /// The files and folders in `/etc` that such packages list.
+    pub listed: HashSet<PathBuf>,
+    /// Those that the packages with a service list.
+    pub of_services: HashSet<PathBuf>,
 }
 
 #[derive(Default)]
@@ -75,7 +79,7 @@ impl Records {
 
     fn read_file_lists(&mut self, info: &Path) -> Packages {
         let mut packages = Packages::default();
-        let mut of_services = Vec::new();
+        let mut data_of_services = Vec::new();
         for entry in fs::read_dir(info).into_iter().flatten().flatten() {
             let file_name = entry.file_name().to_string_lossy().into_owned();
             let Some((stem, kind)) = file_name.rsplit_once('.') else {
@@ -92,17 +96,21 @@ impl Records {
                     DATA.contains(&path.parent()?.to_str()?)
                         .then(|| path.to_owned())
                 });
+                let in_etc = list.lines().filter(|path| path.starts_with("/etc/"));
+                let in_etc = in_etc.map(|path| PathBuf::from(&path[1..]));
                 if list.lines().any(is_service) {
+                    self.of_services.extend(in_etc);
                     packages.with_service.insert(package.into());
-                    of_services.extend(data_folders);
+                    data_of_services.extend(data_folders);
                 } else if !list.is_empty() {
+                    self.listed.extend(in_etc);
                     packages.listed.insert(package.into());
                     self.data_folders.extend(data_folders);
                 }
             }
         }
         self.data_folders
-            .retain(|folder| !of_services.contains(folder));
+            .retain(|folder| !data_of_services.contains(folder));
         packages
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use sandbox_runner::{Access, Node, Owner, View};
 use serde::Serialize;
+use tempfile::NamedTempFile;
 
 use super::survey::{Entry, Kind, Stamp};
 use crate::base::digest::sha256;
@@ -136,8 +137,15 @@ impl<'a> Etc<'a> {
                 let path = folder.join(&entry.name);
                 match &entry.kind {
                     Kind::Link(_) => {}
-                    Kind::Folder { entries, is_whole } if !is_whole => {
-                        listable.push(path.clone().into());
+                    Kind::Folder {
+                        entries,
+                        is_whole,
+                        has_service,
+                    } if !is_whole => {
+                        // The right to list a folder reaches all that is below it.
+                        if !has_service {
+                            listable.push(path.clone().into());
+                        }
                         pending.push((path, entries));
                     }
                     Kind::Folder { .. } | Kind::File(_) => originals.push(path.into()),
@@ -151,12 +159,20 @@ impl<'a> Etc<'a> {
         }
     }
 
+    /// Whether the copy at `top` has each of its entries. A cleaner of `/dev/shm` may have removed some.
+    pub fn is_complete(&self, top: &Path) -> bool {
+        let mut own = self.own.iter();
+        has_all(&self.copied, top) && own.all(|(path, _)| exists(&in_copy(top, path)))
+    }
+
+    /// Writes what the copy at `top` lacks.
     pub fn write(&self, top: &Path) -> io::Result<()> {
         write_copies(&self.copied, &self.on_host(ETC.as_ref()), top)?;
         for (path, own) in &self.own {
-            let path = top.join(path.strip_prefix(ETC).unwrap_or(path));
+            let path = in_copy(top, path);
             make_folder(path.parent().unwrap_or(top))?;
             match own {
+                _ if exists(&path) => Ok(()),
                 Own::File(text) => write_file(&path, text.as_bytes(), 0o644).map(drop),
                 Own::Link(target) => symlink(target, path),
                 Own::Folder => make_folder(&path),
@@ -178,7 +194,9 @@ fn leave_out(entries: &mut Vec<Entry>, folder: &Path, paths: &[&Path]) {
             continue;
         };
         match &mut entries[index].kind {
-            Kind::Folder { entries, is_whole } if within.next().is_some() => {
+            Kind::Folder {
+                entries, is_whole, ..
+            } if within.next().is_some() => {
                 *is_whole = false;
                 leave_out(entries, &folder.join(first), &[path]);
             }
@@ -187,12 +205,28 @@ fn leave_out(entries: &mut Vec<Entry>, folder: &Path, paths: &[&Path]) {
     }
 }
 
+fn in_copy(top: &Path, path: &Path) -> PathBuf {
+    top.join(path.strip_prefix(ETC).unwrap_or(path))
+}
+
+fn exists(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+fn has_all(entries: &[Entry], folder: &Path) -> bool {
+    entries.iter().all(|Entry { name, kind }| match kind {
+        Kind::Folder { entries, .. } if !entries.is_empty() => has_all(entries, &folder.join(name)),
+        _ => exists(&folder.join(name)),
+    })
+}
+
 fn write_copies(entries: &[Entry], from: &Path, to: &Path) -> io::Result<()> {
     make_folder(to)?;
     for Entry { name, kind } in entries {
         let original = from.join(name);
         let copy = to.join(name);
         match kind {
+            Kind::File(_) | Kind::Link(_) if exists(&copy) => Ok(()),
             Kind::File(stamp) => {
                 let (content, status) = stamp.read(&original)?;
                 write_file(&copy, &content, status.mode() & 0o755)?.set_modified(status.modified()?)
@@ -204,11 +238,13 @@ fn write_copies(entries: &[Entry], from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// The file gets its name only once it is whole.
 fn write_file(path: &Path, content: &[u8], mode: u32) -> io::Result<File> {
-    let mut file = File::create_new(path)?;
+    let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(content)?;
-    file.set_permissions(Permissions::from_mode(mode))?;
-    Ok(file)
+    file.as_file()
+        .set_permissions(Permissions::from_mode(mode))?;
+    Ok(file.persist(path)?)
 }
 
 /// Creates a folder and its missing ancestors, for all to read whatever the umask is.

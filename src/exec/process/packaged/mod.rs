@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use sandbox_runner::{Access, Node, Owner, View};
 
+use crate::base::folders;
 use crate::exec::files::paths::resolve;
 use crate::exec::host::Host;
 use crate::policy::granted::Granted;
@@ -40,7 +41,7 @@ impl Packaged {
         let denied = granted.protected.denied.iter().cloned();
         Some(Self {
             root: "/".into(),
-            shared_folder: "/dev/shm".into(),
+            shared_folder: folders::SHARED.into(),
             withheld: own.iter().map(|path| resolve(path)).chain(denied).collect(),
         })
     }
@@ -51,10 +52,38 @@ impl Packaged {
         if !self.root.join(dpkg::STATUS).exists() {
             return None;
         }
-        // The first try fails if a file changes between the survey and its copying.
-        self.try_adding(view)
-            .or_else(|_| self.try_adding(view))
-            .ok()?
+        let added = match self.try_adding(view) {
+            // The first try fails if a file changes between the survey and its copying.
+            Err(error) if error.kind() != io::ErrorKind::TimedOut => self.try_adding(view),
+            added => added,
+        };
+        added.unwrap_or_else(|error| {
+            tracing::warn!(
+                event = "packaged_files_lost",
+                "programs do not get their files in /etc: {error}"
+            );
+            None
+        })
+    }
+
+    /// Applies the rule to this host as a call would. Returns where the cache is, or why calls go without these files.
+    pub fn check() -> io::Result<PathBuf> {
+        let packaged = Self {
+            root: "/".into(),
+            shared_folder: folders::SHARED.into(),
+            withheld: Vec::new(),
+        };
+        packaged.probe()
+    }
+
+    fn probe(&self) -> io::Result<PathBuf> {
+        if !self.root.join(dpkg::STATUS).exists() {
+            return Err(io::Error::other("this host has no dpkg"));
+        }
+        let mut view = View::default();
+        view.insert(ETC, Node::ReadOnlyFolder);
+        self.try_adding(&mut view)?;
+        Ok(Cache::open(&self.shared_folder)?.0)
     }
 
     fn try_adding(&self, view: &mut View) -> io::Result<Option<EtcCopy>> {
@@ -66,7 +95,7 @@ impl Packaged {
         let Some(etc) = Etc::new(view, &self.root, survey.etc, &self.withheld) else {
             return Ok(None);
         };
-        let copy = cache.copy(&etc.key(&survey.id)?, |top| etc.write(top))?;
+        let copy = cache.copy(&etc, &survey.id)?;
         for path in &etc.replaced {
             view.remove(path);
         }

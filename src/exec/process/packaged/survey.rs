@@ -1,7 +1,7 @@
 //! The rule for which of the host's files in `/etc` and `/var/lib` belong to its programs, and hold nothing of its
 //! operator's. docs/policies.md states it.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -35,6 +35,10 @@ const NEVER: [&str; 12] = [
     "sudo",
 ];
 
+/// Generated files with no checksum, which hold only search paths and sizes. Without namespaces, TeX stops if it finds
+/// this one and cannot open it.
+const GENERATED: [&str; 1] = ["etc/texmf/web2c/texmf.cnf"];
+
 /// What the rule shows of one host. Paths are relative to its root.
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
@@ -61,6 +65,8 @@ pub enum Kind {
         entries: Vec<Entry>,
         /// Whether all that the host has in it is shown.
         is_whole: bool,
+        /// Whether a service has its settings in it too, whose names must not show.
+        has_service: bool,
     },
 }
 
@@ -104,6 +110,16 @@ impl Entry {
             Kind::File(_) | Kind::Link(_) => true,
         }
     }
+
+    /// Whether its name, and each name in it, is one path component.
+    fn has_plain_names(&self) -> bool {
+        let inner = match &self.kind {
+            Kind::Folder { entries, .. } => &entries[..],
+            Kind::File(_) | Kind::Link(_) => &[],
+        };
+        Path::new(&self.name).file_name() == Some(self.name.as_ref())
+            && inner.iter().all(Self::has_plain_names)
+    }
 }
 
 impl Survey {
@@ -124,6 +140,23 @@ impl Survey {
             data_folders: surveyor.data_folders(),
             stamps: surveyor.stamps,
         })
+    }
+
+    /// `None` unless the bytes have the form that [`Self::take`] gives. They decide what is mounted and written.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let survey: Self = postcard::from_bytes(bytes).ok()?;
+        let is_stamped = |path: &Path| {
+            let mut stamps = survey.stamps.iter();
+            stamps.any(|(stamped, stamp)| stamped == path && stamp.is_some())
+        };
+        let is_data_folder = |folder: &PathBuf| {
+            let is_in = |top: &&str| folder.parent() == Some(top.as_ref());
+            folder.file_name().is_some() && dpkg::DATA.iter().any(is_in) && is_stamped(folder)
+        };
+        let is_well_formed = is_stamped(dpkg::STATUS.as_ref())
+            && survey.data_folders.iter().all(is_data_folder)
+            && survey.etc.iter().all(Entry::has_plain_names);
+        is_well_formed.then_some(survey)
     }
 
     pub fn is_current(&self, root: &Path) -> bool {
@@ -167,8 +200,7 @@ impl Surveyor<'_> {
         for name in names {
             if !is_never_shown(&name) && self.is_named_for_a_program(&name) {
                 let path = Path::new("etc").join(&name);
-                let vocabulary = self.vocabulary(&name);
-                let kind = self.visit(&path, &vocabulary);
+                let kind = self.visit(&path);
                 entries.extend(kind.map(|kind| Entry { name, kind }));
             }
         }
@@ -184,76 +216,53 @@ impl Surveyor<'_> {
         exists(name) || (!stem(name).is_empty() && exists(stem(name)))
     }
 
-    /// The words that `update-NAME` can have put into a file: its own, and those of the unchanged files in
-    /// `/etc/NAME` and of their paths. Empty if there is no such generator.
-    fn vocabulary(&self, name: &str) -> HashSet<Vec<u8>> {
-        let Ok(mut text) = fs::read(self.root.join(format!("usr/sbin/update-{name}"))) else {
-            return HashSet::new();
-        };
-        let folder = Path::new("etc").join(name);
-        for path in self.records.checksums.keys() {
-            if path.starts_with(&folder)
-                && let Ok(status) = self.root.join(path).symlink_metadata()
-                && let Some(content) = self.content(path, &status)
-                && self.is_as_installed(path, &content)
-            {
-                text.extend(format!(" {} ", path.display()).bytes().chain(content));
-            }
-        }
-        words(&text).map(Vec::from).collect()
-    }
-
-    fn content(&self, path: &Path, status: &Metadata) -> Option<Vec<u8>> {
-        if !self.is_public(status) || status.len() > self.bytes_left {
-            return None;
-        }
-        let (content, _) = Stamp::of(status).read(&self.root.join(path)).ok()?;
-        Some(content)
-    }
-
-    fn is_as_installed(&self, path: &Path, content: &[u8]) -> bool {
-        let installed = self.records.checksums.get(path);
-        installed.is_some_and(|checksum| *checksum == hex::encode(Md5::digest(content)))
-    }
-
     /// What is shown at `path`. A symlink shows nothing by itself, as its target is looked up in the sandbox.
-    fn visit(&mut self, path: &Path, vocabulary: &HashSet<Vec<u8>>) -> Option<Kind> {
+    fn visit(&mut self, path: &Path) -> Option<Kind> {
         if let Ok(target) = fs::read_link(self.root.join(path)) {
             return Some(Kind::Link(target.to_str()?.into()));
         }
         let status = self.watch(path)?;
         if status.is_dir() && self.is_public(&status) {
-            return self.visit_folder(path, vocabulary).ok();
+            return self.visit_folder(path).ok();
         }
-        let is_recorded = self.records.checksums.contains_key(path);
-        if !is_recorded && vocabulary.is_empty() {
+        if !self.is_public(&status) || status.len() > self.bytes_left {
             return None;
         }
-        let content = self.content(path, &status)?;
-        let is_shown = if is_recorded {
-            self.is_as_installed(path, &content)
-        } else {
-            words(&content).all(|word| vocabulary.contains(word))
-        };
-        if !is_shown {
-            return None;
+        if !GENERATED.map(Path::new).contains(&path) {
+            let installed = self.records.checksums.get(path)?;
+            let (content, _) = Stamp::of(&status).read(&self.root.join(path)).ok()?;
+            if *installed != hex::encode(Md5::digest(content)) {
+                return None;
+            }
         }
         self.bytes_left -= status.len();
         Some(Kind::File(Stamp::of(&status)))
     }
 
-    fn visit_folder(&mut self, path: &Path, vocabulary: &HashSet<Vec<u8>>) -> io::Result<Kind> {
+    fn visit_folder(&mut self, path: &Path) -> io::Result<Kind> {
         let mut entries = Vec::new();
         let mut is_whole = true;
+        let has_service = self.records.of_services.contains(path);
         for found in fs::read_dir(self.root.join(path))? {
             let entry = found?.file_name().into_string().ok().and_then(|name| {
-                let kind = self.visit(&path.join(&name), vocabulary)?;
+                let path = path.join(&name);
+                if has_service
+                    && !self.records.listed.contains(&path)
+                    && !self.records.checksums.contains_key(&path)
+                {
+                    return None;
+                }
+                let kind = self.visit(&path)?;
                 Some(Entry { name, kind })
             });
             is_whole &= entry.as_ref().is_some_and(Entry::is_whole);
             entries.extend(entry);
         }
-        Ok(Kind::Folder { entries, is_whole })
+        Ok(Kind::Folder {
+            entries,
+            is_whole,
+            has_service,
+        })
     }
 
     fn data_folders(&mut self) -> Vec<PathBuf> {
@@ -302,9 +311,4 @@ fn stem(name: &str) -> &str {
 
 fn is_never_shown(name: &str) -> bool {
     NEVER.contains(&stem(name))
-}
-
-fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let parts = text.split(|byte| byte.is_ascii_whitespace() || byte.is_ascii_punctuation());
-    parts.filter(|word| !word.is_empty())
 }

@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
+use super::survey::Survey;
 use super::*;
 
 /// A made-up host with dpkg's records.
@@ -73,14 +74,17 @@ impl Debian {
         self.view.insert(path, bind);
     }
 
-    fn apply(&self) -> (View, Option<EtcCopy>) {
-        let packaged = Packaged {
+    fn packaged(&self) -> Packaged {
+        Packaged {
             root: self.root.path().into(),
             shared_folder: self.shared.path().into(),
             withheld: self.withheld.clone(),
-        };
+        }
+    }
+
+    fn apply(&self) -> (View, Option<EtcCopy>) {
         let mut view = self.view.clone();
-        let copy = packaged.add_to(&mut view);
+        let copy = self.packaged().add_to(&mut view);
         (view, copy)
     }
 
@@ -144,16 +148,22 @@ fn a_generated_file_is_shown_unless_it_may_hold_the_operators_words() {
         host.append("/var/lib/ucf/hashfile", &format!("{checksum}  {path}\n"));
         host.append("/var/lib/ucf/registry", &format!("{name} \t {path}\n"));
     }
-    host.install("tex", &["/etc/tex/parts/first"], &[]);
-    host.write("/usr/sbin/update-tex", "echo \"% From $part\"");
-    host.write("/etc/tex/all", "% From /etc/tex/parts/first\nstock\n");
-    let all = ["php/ini", "shop/ini", "tex/all", "tex/parts/first"];
+    host.install("texmf", &["/etc/texmf/first"], &[]);
+    host.write("/usr/sbin/update-texmf", "stock");
+    host.write("/etc/texmf/added", "stock");
+    host.write("/etc/texmf/web2c/texmf.cnf", "made");
+    let all = [
+        "php/ini",
+        "shop/ini",
+        "texmf/first",
+        "texmf/web2c/texmf.cnf",
+    ];
     assert_eq!(host.shown(), all);
 
     host.write("/var/lib/dpkg/info/shop.config", "db_input shop/password");
     host.append("/var/lib/dpkg/status", "\n");
-    host.append("/etc/tex/all", "% hunter2\n");
-    assert_eq!(host.shown(), ["php/ini", "tex/parts/first"]);
+    host.chmod("/etc/texmf/web2c/texmf.cnf", 0o640);
+    assert_eq!(host.shown(), ["php/ini", "texmf/first"]);
 }
 
 #[test]
@@ -216,11 +226,13 @@ fn without_dpkg_or_a_cache_of_ones_own_the_view_stays_as_the_policy_lists_it() {
     host.install("tool", &["/etc/tool.conf"], &[]);
     let (view, copy) = host.apply();
     assert_ne!(view, host.view);
-    let cache = copy.unwrap().path.parent().unwrap().to_owned();
+    drop(copy);
+    let cache = host.packaged().probe().unwrap();
     fs::write(cache.join("survey"), "damaged").unwrap();
     assert_eq!(host.shown(), ["tool.conf"]);
-    fs::set_permissions(cache, Permissions::from_mode(0o777)).unwrap();
+    fs::set_permissions(cache, Permissions::from_mode(0o755)).unwrap();
     assert_eq!(host.apply().0, host.view);
+    assert!(host.packaged().probe().is_err());
 }
 
 #[test]
@@ -240,6 +252,103 @@ fn calls_share_one_copy_which_stays_while_it_is_used() {
     }
     assert!(used.join("tool.conf").exists());
     assert!(unused.iter().any(|path| !path.exists()));
+}
+
+#[test]
+fn no_name_shows_that_the_operator_added_to_a_services_folder() {
+    let host = Debian::new();
+    let folders = ["/etc/web", "/etc/web/cli"];
+    host.install("web", &["/etc/web/js.conf", "/etc/web/cli/ini"], &folders);
+    host.write("/etc/web/sites/added", "");
+    for link in ["sites/payroll", "payroll", "cli/module"] {
+        symlink("target", host.path("/etc/web").join(link)).unwrap();
+    }
+    let names = || {
+        let (view, copy) = host.apply();
+        let top = copy.unwrap().path.join("web");
+        let found = WalkDir::new(&top)
+            .min_depth(1)
+            .sort_by_file_name()
+            .into_iter()
+            .flatten();
+        let names = found.map(|entry| {
+            entry
+                .path()
+                .strip_prefix(&top)
+                .unwrap()
+                .display()
+                .to_string()
+        });
+        let Some(Node::Copy { listable, .. }) = view.get(ETC.as_ref()) else {
+            panic!("{view:?}");
+        };
+        (
+            Vec::from_iter(names).join(" "),
+            listable.contains(&"/etc/web".into()),
+        )
+    };
+    let all = "cli cli/ini cli/module js.conf payroll sites sites/payroll";
+    assert_eq!(names(), (all.into(), true));
+    host.install(
+        "server",
+        &[],
+        &["/etc/web", "/etc/web/sites", "/etc/init.d/server"],
+    );
+    assert_eq!(names(), ("cli cli/ini cli/module js.conf".into(), false));
+}
+
+#[test]
+fn a_survey_that_the_rule_cannot_have_made_is_not_trusted() {
+    let host = Debian::new();
+    host.install("tool", &["/etc/tool.conf"], &[]);
+    let is_trusted = |change: &dyn Fn(&mut Survey)| {
+        let mut survey = Survey::take(host.root.path()).unwrap();
+        change(&mut survey);
+        Survey::parse(&postcard::to_stdvec(&survey).unwrap()).is_some()
+    };
+    assert!(is_trusted(&|_| {}));
+    for name in ["/tmp/a", "a/b", "..", ".", ""] {
+        assert!(!is_trusted(&|survey| survey.etc[0].name = name.into()));
+    }
+    for folder in [
+        "mnt/mine",
+        "etc/tool.conf",
+        "var/lib/..",
+        "var/lib/unstamped",
+    ] {
+        assert!(!is_trusted(&|survey| survey
+            .data_folders
+            .push(folder.into())));
+    }
+    // An id, and three empty lists.
+    assert!(Survey::parse(&[0; 4]).is_none());
+}
+
+#[test]
+fn a_copy_that_lost_a_file_gets_it_back_and_no_other_user_can_lock_it() {
+    let mut host = Debian::new();
+    host.install("tool", &["/etc/tool/a"], &[]);
+    host.view.insert("/etc/passwd", Node::Text("skill".into()));
+    let copy = host.apply().1.unwrap();
+    for name in ["passwd", "tool/a"] {
+        fs::remove_file(copy.path.join(name)).unwrap();
+        host.apply();
+        assert!(copy.path.join(name).exists());
+    }
+    let locked = copy.path.parent().unwrap();
+    assert!(fs::File::open(locked).unwrap().try_lock().is_err());
+    assert_eq!(locked.metadata().unwrap().permissions().mode() & 0o066, 0);
+}
+
+#[test]
+fn a_cache_that_stays_locked_is_given_up_and_reported() {
+    let host = Debian::new();
+    host.install("tool", &["/etc/tool.conf"], &[]);
+    let cache = fs::File::open(host.packaged().probe().unwrap()).unwrap();
+    cache.lock().unwrap();
+    host.append("/var/lib/dpkg/status", "\n");
+    let error = host.packaged().probe().unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::TimedOut);
 }
 
 proptest! {
