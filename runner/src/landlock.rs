@@ -94,7 +94,7 @@ fn access(node: &Node, enclosing: Option<&Node>) -> Option<Access> {
             Node::Bind { .. }
             | Node::Copy { .. }
             | Node::ReadOnlyFolder
-            | Node::Inputs
+            | Node::Inputs { .. }
             | Node::Text(_),
             None,
         ) => Some(Access::Read),

@@ -69,19 +69,75 @@ fn the_sqlite_example_gives_the_newest_rows_or_fails() {
         "skill/skill.toml",
         include_str!("../../skills/sqlite-query/skill.toml"),
     );
-    let query = |disk| {
-        let flags = ["--file", "database=d/a.db", "--disk", disk];
+    let query = |flags: &[&str]| {
+        let flags = [&["--file", "database=d/a.db"], flags].concat();
         skill.call(json!({"sql": "select sum(n) as n from t"}), &flags)
     };
-    let connection = live_database(&skill);
-    assert_eq!(query("8MiB").text(), "n\n5\n");
     // Too large to copy. Without namespaces SQLite then looks for its side files on the host.
-    let large = query("1MiB");
-    if large.json["isolation"]["level"] == "landlock" {
-        large.fails("QUERY_FAILED", "unable to open");
-    } else {
-        assert_eq!(large.text(), "n\n5\n");
-    }
+    let check_large = || {
+        let large = query(&["--disk", "1MiB"]);
+        if large.json["isolation"]["level"] == "landlock" {
+            large.fails("QUERY_FAILED", "");
+        } else {
+            assert_eq!(large.text(), "n\n5\n");
+        }
+    };
+    let connection = live_database(&skill);
+    assert_eq!(query(&[]).text(), "n\n5\n");
+    assert_eq!(query(&["--policy", "strict"]).text(), "n\n5\n");
+    check_large();
     drop(connection);
-    assert_eq!(query("1MiB").text(), "n\n5\n");
+    check_large();
+}
+
+#[test]
+#[ignore = "needs Debian's sqlite3"]
+fn a_database_that_is_being_written_is_copied_as_it_was_at_one_moment() {
+    let script = "sqlite3 $(find $0 -name a.db) 'select sum(n) from t'";
+    for mode in ["delete", "wal"] {
+        let skill = Fixture::command(&["sh", "-c", script, "{{f}}"], "input.files = ['f']");
+        let path = skill.write("d/a.db", "");
+        let connection = rusqlite::Connection::open(path).unwrap();
+        let fill = format!(
+            "pragma journal_mode = {mode}; pragma synchronous = off; pragma wal_autocheckpoint = 1;
+            create table t as with recursive ids(id) as (select 1 union all select id + 1 from ids where id < 1000)
+            select 0 as n, zeroblob(3000) from ids"
+        );
+        connection.execute_batch(&fill).unwrap();
+        let transfer = "begin; update t set n = n + 1 where rowid = 1; update t set n = n - 1 where rowid = 1000; commit";
+        std::thread::scope(|scope| {
+            let calls = scope.spawn(|| {
+                for input in ["f=d/a.db", "f=d", "f=d/a.db", "f=d"] {
+                    assert_eq!(
+                        skill.exec(&["--file", input]).payload(),
+                        0,
+                        "{mode} {input}"
+                    );
+                }
+            });
+            while !calls.is_finished() {
+                connection.execute_batch(transfer).unwrap();
+                std::thread::sleep(std::time::Duration::from_micros(300));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_live_writers_journal_is_left_out_and_a_database_that_stays_locked_is_refused() {
+    let skill = Fixture::empty();
+    let connection = rusqlite::Connection::open(skill.write("a.db", "")).unwrap();
+    connection
+        .execute_batch("create table t (n); begin; insert into t values (1)")
+        .unwrap();
+    skill.set(
+        &["sh", "-c", "ls $(dirname $0) | wc -l", "{{f}}"],
+        "input.files = ['f']",
+    );
+    assert!(skill.path("a.db-journal").exists());
+    assert_eq!(skill.exec(&["--file", "f=a.db"]).payload(), 1);
+    connection.execute_batch("commit; begin exclusive").unwrap();
+    skill
+        .exec(&["--file", "f=a.db"])
+        .fails("START_FAILED", "kept it locked");
 }

@@ -1,6 +1,7 @@
 //! Files into a call.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use serde_json::{Value, json};
@@ -129,8 +130,51 @@ fn only_a_database_brings_its_side_files_along() {
     assert_ne!(call().json["input_hash"], first.json["input_hash"]);
     let both = skill.exec(&["--file", "f=a", "--file", "f=a-wal"]);
     assert_eq!(both.text(), "a\na-wal\n");
+    skill
+        .exec(&["--file", "f=a", "--deny", "a-wal"])
+        .fails("INVALID_INPUT", "denied or hidden");
+    skill.write("d/a", "SQLite format 3\0");
+    skill.write("d/a-wal", "one");
+    skill
+        .exec(&["--file", "f=d", "--deny", "d/a-wal"])
+        .fails("INVALID_INPUT", "denied or hidden");
     skill.write("a", "any other kind of file");
     assert_eq!(call().text(), "a\n");
+}
+
+#[test]
+fn a_file_that_grows_beside_one_with_a_longer_name_is_copied() {
+    let skill = reader("ls $0");
+    let log = skill.write("app.log", "x".repeat(1 << 20));
+    skill.write("app.log-1", "");
+    let mut log = fs::File::options().append(true).open(log).unwrap();
+    std::thread::scope(|scope| {
+        let call = scope.spawn(|| skill.exec(&["--file", "f=app.log", "--file", "f=app.log-1"]));
+        while !call.is_finished() {
+            log.write_all(b"x").unwrap();
+        }
+        assert_eq!(call.join().unwrap().text(), "app.log\napp.log-1\n");
+    });
+}
+
+#[test]
+fn an_input_folder_has_the_modes_links_and_fifos_of_its_original() {
+    let list = "find . -printf '%p %y %m %n\n' | grep -v ' d ' | sort; stat -c %a . sub";
+    let skill = reader(&format!("cd $1; {list}"));
+    skill.write("d/sub/a", "a");
+    let changes = [
+        "chmod 444 sub/a; chmod 1775 sub; chmod 555 .",
+        "ln sub/a sub/b",
+        "rm sub/b; mkfifo sub/b",
+    ];
+    for change in changes {
+        let original = host(&skill.path("d"), &format!("{change}; {list}"));
+        assert_eq!(
+            skill.exec(&["--file", "f=d"]).text().trim(),
+            original.trim()
+        );
+    }
+    host(&skill.path("d"), "chmod 755 .");
 }
 
 #[test]

@@ -30,7 +30,7 @@ impl AllowedPaths {
                 _ => (source.into(), access),
             });
         let private = view.nested().filter_map(|(path, node, enclosing)| {
-            let is_private = matches!(node, Node::Scratch | Node::Seeded | Node::Inputs);
+            let is_private = matches!(node, Node::Scratch | Node::Seeded | Node::Inputs { .. });
             (is_private && enclosing.is_none())
                 .then(|| (join_under(&slot_folder.root, path), Access::Write))
         });

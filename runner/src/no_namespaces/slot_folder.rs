@@ -111,7 +111,7 @@ impl SlotFolder {
                 open_parent(&place).and_then(|(folder, name)| Ok(symlinkat(target, folder, name)?))
             };
             match node {
-                Node::Scratch | Node::Seeded | Node::Inputs => make_folder(&place),
+                Node::Scratch | Node::Seeded | Node::Inputs { .. } => make_folder(&place),
                 Node::Bind { source, .. } if is_own(path) => {
                     link(self.copy.clone().unwrap_or(source.into()))
                 }

@@ -1,6 +1,7 @@
 //! Copies an untrusted file or folder tree. It works by descriptor and follows no symlink, so that
 //! nothing outside the tree is read.
 
+use std::collections::HashSet;
 use std::ffi::CStr;
 use std::fs::{File, Permissions};
 use std::io::{self, Read};
@@ -43,8 +44,10 @@ pub struct Copier {
     /// and closed.
     hidden: Vec<(u64, u64)>,
     room: Room,
-    /// The copy's mode, from the original's.
-    mode: fn(u32) -> u32,
+    /// Whether the copy keeps modes, and fails on what it cannot hold. Otherwise that is left out.
+    is_faithful: bool,
+    /// The device and inode of each file so far that has several names.
+    linked: HashSet<(u64, u64)>,
 }
 
 impl Copier {
@@ -56,12 +59,12 @@ impl Copier {
             entries: COPY_ENTRIES,
         };
         Self {
-            mode: |mode| if mode & 0o100 == 0 { 0o644 } else { 0o755 },
+            is_faithful: false,
             ..Self::for_owner(hidden, room)
         }
     }
 
-    /// For a program that owns the copy, and may change it.
+    /// For a program that owns the copy, and takes it for the original.
     pub fn for_owner(hidden: &[PathBuf], room: Room) -> Self {
         let hidden = hidden.iter().filter_map(|path| rustix::fs::stat(path).ok());
         Self {
@@ -69,7 +72,8 @@ impl Copier {
                 .map(|status| (status.st_dev, status.st_ino))
                 .collect(),
             room,
-            mode: |mode| mode & 0o777 | 0o600,
+            is_faithful: true,
+            linked: HashSet::new(),
         }
     }
 
@@ -98,9 +102,24 @@ impl Copier {
     fn entry(&mut self, (from, name): Place, (to, new): Place, depth: usize) -> io::Result<()> {
         let status = statat(from, name, AtFlags::SYMLINK_NOFOLLOW)?;
         let kind = FileType::from_raw_mode(status.st_mode);
+        let inode = (status.st_dev, status.st_ino);
         // This process may be able to read what even the owner cannot.
-        let is_hidden =
-            self.hidden.contains(&(status.st_dev, status.st_ino)) || status.st_mode & 0o400 == 0;
+        let needed = if kind.is_dir() && self.is_faithful {
+            0o500
+        } else {
+            0o400
+        };
+        let is_closed = status.st_mode & needed != needed;
+        let is_hidden = self.hidden.contains(&inode);
+        if self.is_faithful && !is_hidden {
+            let is_special = !(kind.is_file() || kind.is_dir() || kind.is_symlink());
+            let is_second_name =
+                kind.is_file() && status.st_nlink > 1 && !self.linked.insert(inode);
+            if is_closed || is_special || is_second_name {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+        }
+        let is_hidden = is_hidden || is_closed;
         let size = if kind.is_file() && !is_hidden {
             status.st_size as u64
         } else {
@@ -137,7 +156,13 @@ impl Copier {
             }
             _ => return Ok(()),
         };
-        copy.set_permissions(Permissions::from_mode((self.mode)(status.st_mode)))?;
+        let mode = match status.st_mode {
+            mode if self.is_faithful && kind.is_dir() => mode & 0o3777,
+            mode if self.is_faithful => mode & 0o777,
+            mode if mode & 0o100 == 0 => 0o644,
+            _ => 0o755,
+        };
+        copy.set_permissions(Permissions::from_mode(mode))?;
         copy.set_modified(original.metadata()?.modified()?)
     }
 }

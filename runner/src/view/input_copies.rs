@@ -2,13 +2,14 @@
 //! input, or replace it.
 //!
 //! A mount cannot be replaced, and programs take a symlink for its target. So each host file or
-//! folder is copied if there is room. One that is larger stays a read-only mount, or a symlink.
+//! folder is copied if there is room. One that is larger, or that a copy would differ from, stays
+//! a read-only mount, or a symlink.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsString};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use std::{fs, io};
 
 use rustix::mount::{self, FsPickFlags, UnmountFlags};
@@ -24,15 +25,32 @@ use crate::slot_config::SlotConfig;
 
 /// The most files and folders that are copied for one call.
 const MAX_ENTRIES: u64 = 1000;
-/// How often files that belong together are copied, if they keep changing meanwhile.
-const MAX_TRIES: usize = 10;
 
 /// A host file or folder among the inputs.
-struct HostInput {
+struct HostInput<'a> {
+    /// Its path in the view.
+    at: &'a Path,
     /// Where the program finds it.
     place: PathBuf,
     /// Where init can read it.
     source: PathBuf,
+}
+
+impl HostInput<'_> {
+    fn check_unchanged(&self, files: &[(OsString, SystemTime)]) -> io::Result<()> {
+        for (path, modified) in files {
+            let Ok(within) = Path::new(path).strip_prefix(self.at) else {
+                continue;
+            };
+            let original = PathBuf::from_iter(self.source.iter().chain(within));
+            if original.metadata()?.modified()? != *modified {
+                return Err(io::Error::other(format!(
+                    "{path:?} changed while it was copied; try again, or pass a backup of it"
+                )));
+            }
+        }
+        Ok(())
+    }
 }
 
 /// `folder` is the path of the view's [`Node::Inputs`].
@@ -41,10 +59,14 @@ pub fn make_writable(
     sandbox: &mut CallSandbox,
     folder: &Path,
 ) -> io::Result<()> {
+    let Some(Node::Inputs { unchanged }) = config.view.get(folder) else {
+        return Ok(());
+    };
     let has_mounts = sandbox.root.is_empty();
     let binds = config.view.binds();
     let inputs = binds.filter(|(at, ..)| at.parent() == Some(folder));
     let inputs = Vec::from_iter(inputs.map(|(at, source, ..)| HostInput {
+        at,
         place: join_under(&sandbox.root, at),
         source: if has_mounts { at } else { source }.into(),
     }));
@@ -61,14 +83,14 @@ pub fn make_writable(
     let mut can_be_writable = true;
     let folder = join_under(&sandbox.root, folder);
     if !inputs.is_empty() {
-        let staging = tempfile::tempdir_in(&folder)?;
-        let copies = copy_steady(&inputs, &hidden, &config.limits, staging.path())?;
+        let copies = copy_all(&inputs, &hidden, &config.limits, &folder)?;
         for (input, copy) in inputs.iter().zip(copies) {
             let Some(copy) = copy else {
                 // Landlock's right to write would reach down to the FIFOs in a mounted folder.
                 can_be_writable &= input.place.is_file();
                 continue;
             };
+            input.check_unchanged(unchanged)?;
             if has_mounts {
                 mount::unmount(&input.place, UnmountFlags::DETACH)?;
             }
@@ -92,66 +114,33 @@ pub fn make_writable(
     }
 }
 
-/// Like [`copy_all`]. A file and its side files, such as `a.db` and `a.db-wal`, only make sense as
-/// they were at one moment.
-fn copy_steady(
-    inputs: &[HostInput],
-    hidden: &[PathBuf],
-    limits: &Limits,
-    staging: &Path,
-) -> io::Result<Vec<Option<PathBuf>>> {
-    let is_side_file = |side: &HostInput, main: &HostInput| {
-        let [side, main] = [side, main].map(|input| input.place.as_os_str().as_bytes());
-        side.strip_prefix(main)
-            .is_some_and(|rest| rest.starts_with(b"-"))
-    };
-    let related = Vec::from_iter(inputs.iter().filter(|one| {
-        let mut others = inputs.iter();
-        others.any(|other| is_side_file(one, other) || is_side_file(other, one))
-    }));
-    let stamps = || {
-        let statuses = related.iter().flat_map(|input| input.source.metadata());
-        Vec::from_iter(statuses.map(|status| (status.len(), status.ctime(), status.ctime_nsec())))
-    };
-    for _ in 0..MAX_TRIES {
-        let before = stamps();
-        let copies = copy_all(inputs, hidden, limits, staging)?;
-        if stamps() == before {
-            return Ok(copies);
-        }
-        for copy in copies.iter().flatten() {
-            discard(copy)?;
-        }
-    }
-    Err(io::Error::other(
-        "a file or its side file kept changing while it was copied; pass a backup of it",
-    ))
-}
-
-/// The copy in `staging` of each input for which there is room, and which can be read in full.
+/// The copy of each input for which there is room, and which can be copied faithfully. It is made
+/// in `folder` itself, because a read-only folder cannot be moved to another.
 fn copy_all(
     inputs: &[HostInput],
     hidden: &[PathBuf],
     limits: &Limits,
-    staging: &Path,
+    folder: &Path,
 ) -> io::Result<Vec<Option<PathBuf>>> {
     // With namespaces, the copies are in memory.
     let mut room = Room {
         bytes: limits.disk.min(limits.memory),
         entries: MAX_ENTRIES,
     };
-    let staging_folder = open_path(staging)?;
+    let handle = open_path(folder)?;
     let mut copies = Vec::new();
-    for (index, input) in inputs.iter().enumerate() {
+    for input in inputs {
         let Some(left) = room_after(&input.source, hidden, room) else {
             copies.push(None);
             continue;
         };
         let (parent, name) = open_parent(&input.source)?;
-        let copy = staging.join(index.to_string());
+        // The file is removed at once, which leaves a name that no input has.
+        let copy = tempfile::NamedTempFile::new_in(folder)?.path().to_owned();
+        let copy_name = copy.file_name().unwrap_or_default();
         let copied = Copier::for_owner(hidden, room).copy_entry(
             (parent.as_fd(), &CString::new(name.as_bytes())?),
-            (staging_folder.as_fd(), &CString::new(index.to_string())?),
+            (handle.as_fd(), &CString::new(copy_name.as_bytes())?),
         );
         if copied.is_ok() {
             room = left;

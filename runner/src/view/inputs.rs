@@ -6,18 +6,24 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rustix::fs::{OFlags, openat};
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use super::{input_copies, join_under, make_folder, open_parent};
 use crate::call_sandbox::CallSandbox;
 use crate::slot_config::SlotConfig;
 use crate::spec::Input;
 use crate::wire;
+
+/// After this, a copy that is stuck is left to the call's timeout.
+const COPY_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 enum Header {
@@ -28,9 +34,11 @@ enum Header {
         size: u64,
         modified: Option<SystemTime>,
     },
+    /// It comes with a socket, which init closes when it has copied the host files.
     End,
 }
 
+/// Returns once init has copied the host files too, so that the caller can unlock them.
 pub async fn send(socket: &UnixStream, inputs: &[Input]) -> io::Result<()> {
     for input in inputs {
         let path = input.path.clone().into();
@@ -49,14 +57,18 @@ pub async fn send(socket: &UnixStream, inputs: &[Input]) -> io::Result<()> {
         wire::send_async(socket, &header, &[]).await?;
         wire::send_bytes(socket, content).await?;
     }
-    wire::send_async(socket, &Header::End, &[]).await
+    let (mut ours, theirs) = UnixStream::pair()?;
+    wire::send_async(socket, &Header::End, &[theirs.as_fd()]).await?;
+    drop(theirs);
+    let _ = timeout(COPY_WAIT, ours.read(&mut [0])).await;
+    Ok(())
 }
 
 /// Writes the files into the sandbox. `false` if the supervisor closed the slot instead.
 pub fn receive(config: &SlotConfig, sandbox: &mut CallSandbox) -> io::Result<bool> {
     let socket = &config.socket;
     let place = |path: OsString| join_under(&sandbox.root, Path::new(&path));
-    while let Ok((header, _)) = wire::receive(socket) {
+    while let Ok((header, _closed_when_done)) = wire::receive(socket) {
         match header {
             Header::Folder(path) => make_folder(&place(path))?,
             Header::File {

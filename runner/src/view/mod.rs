@@ -17,6 +17,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::mount::{
@@ -91,9 +92,13 @@ pub enum Node {
     Seeded,
     /// A private, writable folder that holds the call's other inputs, and a copy of each `Bind` in
     /// it that is no larger than the limits on disk and memory. Only what the program adds counts
-    /// against its limits. With namespaces, it is read-only if a bound folder is too large to copy.
+    /// against its limits. With namespaces, it is read-only if a bound folder is not copied.
     /// A view has at most one such folder.
-    Inputs,
+    Inputs {
+        /// Files in those binds, by their paths in the view, each with its modification time. If
+        /// one has another time once it is copied, the call fails before its program starts.
+        unchanged: Vec<(OsString, SystemTime)>,
+    },
     /// A private set of pseudo-terminals, for `/dev/pts`.
     Terminals,
     /// A symlink to this target.
@@ -230,13 +235,15 @@ impl View {
     }
 
     pub(crate) fn takes_inputs(&self) -> bool {
-        let takes = |node: &Node| matches!(node, Node::Inputs | Node::Seeded);
+        let takes = |node: &Node| matches!(node, Node::Inputs { .. } | Node::Seeded);
         self.0.values().any(takes)
     }
 
     /// The path of the view's [`Node::Inputs`].
     pub(crate) fn inputs(&self) -> Option<&Path> {
-        let found = self.iter().find(|(_, node)| **node == Node::Inputs);
+        let found = self
+            .iter()
+            .find(|(_, node)| matches!(node, Node::Inputs { .. }));
         found.map(|(path, _)| path)
     }
 

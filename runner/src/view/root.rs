@@ -74,7 +74,7 @@ fn place(path: &Path, node: &Node, is_folder: bool) -> io::Result<()> {
             target,
             MoveMountFlags::empty(),
         )?;
-    } else if *node == Node::Inputs {
+    } else if matches!(node, Node::Inputs { .. }) {
         attach(new_tmpfs(&[])?, &target)?;
     }
     Ok(())

@@ -173,11 +173,11 @@ fn place(
                 MountAttrFlags::MOUNT_ATTR_NOEXEC,
             )?)
         }
-        Node::Scratch | Node::Seeded | Node::Inputs | Node::Link(_) | Node::Text(_) => None,
+        Node::Scratch | Node::Seeded | Node::Inputs { .. } | Node::Link(_) | Node::Text(_) => None,
     };
     let is_folder = match &mount {
         Some(mount) => FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir(),
-        None => matches!(node, Node::Scratch | Node::Seeded | Node::Inputs),
+        None => matches!(node, Node::Scratch | Node::Seeded | Node::Inputs { .. }),
     };
     match enclosing {
         Some(Node::ReadOnlyFolder | Node::Hidden) => create(&staged, node, is_folder)?,

@@ -10,7 +10,7 @@ use sandbox_runner::Input;
 use serde_json::{Value, json};
 
 use super::inline::{MAX_ENTRIES, Tree};
-use super::{digest, paths, side_files};
+use super::{databases, digest, paths};
 use crate::base::json::{Json, JsonRef, Key};
 use crate::base::text;
 use crate::exec::definition::Definition;
@@ -33,8 +33,6 @@ pub struct Files {
 struct Field {
     key: String,
     names: Vec<String>,
-    /// The names of the host files that came along with those, and that the program is not told of.
-    side_names: Vec<String>,
     is_list: bool,
 }
 
@@ -148,7 +146,6 @@ impl Files {
             let field = Field {
                 key: key.clone(),
                 names,
-                side_names: Vec::new(),
                 is_list,
             };
             let wants_paths = shape.prefers("string", "object");
@@ -162,30 +159,8 @@ impl Files {
             );
             files.fields.push(field);
         }
-        files.add_side_files(&mut tree)?;
         files.inline = tree.inputs;
         Ok(files)
-    }
-
-    /// Without its side files, a database would be out of date.
-    fn add_side_files(&mut self, tree: &mut Tree) -> Result<(), Problem> {
-        for (name, source) in self.host.clone() {
-            for (suffix, path) in side_files::find(&source) {
-                let side = (format!("{name}{suffix}"), path);
-                let mut fields = self.fields.iter_mut();
-                if !self.host.contains(&side)
-                    && let Some(field) = fields.find(|field| field.names.contains(&name))
-                {
-                    tree.reserve(Path::new(""), &side.0).map_err(|reason| {
-                        let reason = format!("{}: {reason}", side.1.display());
-                        Problem::new(&format!("/{}", field.key), &reason)
-                    })?;
-                    field.side_names.push(side.0.clone());
-                    self.host.push(side);
-                }
-            }
-        }
-        Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -213,21 +188,26 @@ impl Files {
         let mut document = document.clone();
         for field in &self.fields {
             let mut digests = Vec::new();
-            for name in field.names.iter().chain(&field.side_names) {
-                digests.push(match self.host.iter().find(|(known, _)| known == name) {
-                    None => digest::inline(name, &self.inline),
-                    Some((_, source)) => {
-                        digest::host(name, source, &hidden).await.map_err(|error| {
-                            Code::INVALID_INPUT
-                                .because(format!("cannot read {}: {error}", source.display()))
-                        })?
-                    }
-                });
+            let mut side_digests = Vec::new();
+            for name in &field.names {
+                let Some((_, source)) = self.host.iter().find(|(known, _)| known == name) else {
+                    digests.push(digest::inline(name, &self.inline));
+                    continue;
+                };
+                digests.push(digest::host(name, source, &hidden).await.map_err(|error| {
+                    Code::INVALID_INPUT
+                        .because(format!("cannot read {}: {error}", source.display()))
+                })?);
+                // A side file goes away when the database's last connection closes.
+                for (suffix, path) in databases::side_files(source) {
+                    side_digests
+                        .extend(digest::host(&format!("{name}{suffix}"), &path, &hidden).await);
+                }
             }
-            let value = if field.side_names.is_empty() {
+            let value = if side_digests.is_empty() {
                 field.value(digests)
             } else {
-                digests.into()
+                [digests, side_digests].concat().into()
             };
             document.set(&field.key, value);
         }

@@ -1,5 +1,6 @@
 //! A call's input and output files, for every kind of skill.
 
+pub mod databases;
 mod digest;
 mod inline;
 pub mod inputs;
@@ -7,4 +8,3 @@ pub mod name;
 pub mod out_folder;
 pub mod paths;
 pub mod recover;
-mod side_files;

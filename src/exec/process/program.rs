@@ -47,7 +47,12 @@ impl Program {
             added.map_err(|message| Code::INVALID_MANIFEST.because(message))?;
         }
         if !manifest.input.files.is_empty() {
-            layout.view.insert(paths::IN, Node::Inputs);
+            layout.view.insert(
+                paths::IN,
+                Node::Inputs {
+                    unchanged: Vec::new(),
+                },
+            );
         }
         if granted.state {
             layout.view.insert(view::STATE, Node::Seeded);

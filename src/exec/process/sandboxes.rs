@@ -15,6 +15,7 @@ use super::packaged::{EtcCopy, Packaged};
 use super::verdict;
 use super::view::Layout;
 use crate::base::sync::{block, lock, offload};
+use crate::exec::files::databases::{Databases, ReadLocks};
 use crate::exec::host::Host;
 use crate::exec::protect::{Marks, Search, TakeBack};
 use crate::policy::granted::Granted;
@@ -32,6 +33,7 @@ pub struct Sandboxes {
     workspace: Option<(PathBuf, Node)>,
     state_folder: Option<PathBuf>,
     packaged: Option<Packaged>,
+    databases: Databases,
     latest: Mutex<Option<Latest>>,
 }
 
@@ -71,6 +73,7 @@ impl Sandboxes {
             workspace: None,
             state_folder: host.home.as_ref().map(|home| home.state.clone()),
             packaged: Packaged::new(granted, host),
+            databases: Databases::new(&granted.protected, host),
             latest: Mutex::default(),
         }
     }
@@ -111,10 +114,12 @@ impl Sandboxes {
         mut call: impl FnMut(&str) -> Result<Call, Error>,
     ) -> Result<(Running, Pipes, Protection), Failure> {
         let marks = Arc::new(self.marks(files).await?);
+        let mut read_locks = ReadLocks::default();
         let pool = match &mut options.view {
             Some(view) => {
                 *view = self.complete(view, &marks);
                 let etc = self.add_packaged(view);
+                read_locks = block(|| self.databases.lock(view, options.inputs))?;
                 self.new_pool(view.clone(), etc, &marks)
             }
             None => self.pool(&marks),
@@ -136,6 +141,8 @@ impl Sandboxes {
         };
         let waiting = lock(&pool.waiting).len();
         let started = pool.pool.start(options, call).await;
+        // The inputs have been copied.
+        drop(read_locks);
         let take_back = take_back.transpose()?;
         let (running, pipes) = started.map_err(|error| match error {
             Error::TooWeak { best, .. } if best >= self.spec.min_level => marks.refusal(best),
