@@ -5,7 +5,7 @@
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -119,6 +119,24 @@ impl<'a> CallingThread<'a> {
         Ok(())
     }
 
+    /// Writes `bytes` at `place` as the kernel writes an address: as many as the number at `size` has
+    /// room for, and then their whole size there.
+    pub fn write_sized(self, place: u64, size: u64, bytes: &[u8]) -> io::Result<()> {
+        let mut room = [0; 4];
+        self.fill(size, &mut room)?;
+        let fitting = &bytes[..bytes.len().min(u32::from_ne_bytes(room) as usize)];
+        self.write(&[
+            (place, fitting),
+            (size, &(bytes.len() as u32).to_ne_bytes()),
+        ])
+    }
+
+    /// The file that the thread's process runs.
+    pub fn executable(self) -> io::Result<PathBuf> {
+        let procfs = self.procfs()?;
+        procfs.path_of(procfs.follow(&self.entry("exe")?)?.as_fd())
+    }
+
     /// The inode of the socket that the thread has as `fd`, if that is a socket.
     pub fn socket_inode(self, fd: i32) -> Option<u64> {
         let link = self.entry(&format!("fd/{fd}")).ok()?;
@@ -130,8 +148,12 @@ impl<'a> CallingThread<'a> {
         if fd < 0 {
             return Err(Errno::BADF.into());
         }
-        let process = rustix::process::Pid::from_raw(self.process()?).ok_or(Errno::SRCH)?;
-        let process = pidfd_open(process, PidfdFlags::empty())?;
+        let open = |id, flags| {
+            let id = rustix::process::Pid::from_raw(id).ok_or(Errno::SRCH)?;
+            io::Result::Ok(pidfd_open(id, PidfdFlags::from_bits_retain(flags))?)
+        };
+        // Before Linux 6.9 only a process's first thread can be asked, which may have exited.
+        let process = open(self.id, libc::PIDFD_THREAD).or_else(|_| open(self.process()?, 0))?;
         Ok(pidfd_getfd(process, fd, PidfdGetfdFlags::empty())?)
     }
 

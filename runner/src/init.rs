@@ -96,7 +96,6 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
         &mut sockets,
     )
     .map_err(Error::Internal)?;
-    internal(sockets.close(), "close the egress ports")?;
     if !watched.all_reaped {
         if let Some(cgroup) = &program.cgroup {
             internal(cgroup.kill(), "kill the cgroup")?;
@@ -106,6 +105,8 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
             watched.all_reaped = true;
         }
     }
+    let has_exited = matches!(watched.outcome.ending, Ending::Exited(_));
+    internal(sockets.close(has_exited), "close the egress ports")?;
     let mut left_stdin = false;
     if !watched.all_reaped
         && let Backend::Namespaces { to_keeper, .. } = &config.backend

@@ -198,9 +198,19 @@ impl Procfs {
     pub fn open_sockets(&self) -> io::Result<HashSet<u64>> {
         let mut inodes = HashSet::new();
         for pid in self.call_pids(&[])? {
-            let fds = self.numeric_entries(&format!("{pid}/fd"));
-            let fds = fds.unwrap_or_default().into_iter();
-            inodes.extend(fds.filter_map(|fd| self.socket_inode(&format!("{pid}/fd/{fd}"))));
+            let mut folder = format!("{pid}/fd");
+            let mut fds = self.numeric_entries(&folder).unwrap_or_default();
+            // A first thread that has exited shows no descriptors.
+            if fds.is_empty()
+                && let Ok([.., last]) = self.numeric_entries(&format!("{pid}/task")).as_deref()
+            {
+                folder = format!("{pid}/task/{last}/fd");
+                fds = self.numeric_entries(&folder).unwrap_or_default();
+            }
+            inodes.extend(
+                fds.iter()
+                    .filter_map(|fd| self.socket_inode(&format!("{folder}/{fd}"))),
+            );
         }
         Ok(inodes)
     }

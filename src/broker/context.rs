@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use hyper::StatusCode;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 use tokio_util::io::{InspectReader, InspectWriter};
@@ -11,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::dial::Dialer;
+use super::flows::Flows;
 use super::refusal::Refusal;
 use crate::base::limits::Limit;
 use crate::base::mask::Mask;
@@ -20,6 +22,8 @@ use crate::result::Denied;
 
 /// How long to go on forwarding what a program sent just before it exited.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
+/// The longest that an upload may go on after that.
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// The most denials, and the most warnings, that one call reports.
 const MAX_REPORTED: usize = 32;
 const MAX_BODY: u64 = 16 << 20;
@@ -35,6 +39,9 @@ pub struct CallContext {
     deadline: Mutex<Option<Instant>>,
     timeout: Option<Duration>,
     tasks: TaskTracker,
+    /// Has a token for each connection on which the program's bytes have not all been passed on.
+    pub uploads: TaskTracker,
+    pub flows: Flows,
     cancel: CancellationToken,
     sent: AtomicU64,
     received: AtomicU64,
@@ -63,6 +70,8 @@ impl CallContext {
             deadline: Mutex::default(),
             timeout: granted.limits.time(Limit::Timeout),
             tasks: TaskTracker::new(),
+            uploads: TaskTracker::new(),
+            flows: Flows::default(),
             cancel: CancellationToken::new(),
             sent: AtomicU64::default(),
             received: AtomicU64::default(),
@@ -95,10 +104,20 @@ impl CallContext {
         self.cancel.cancel();
     }
 
-    /// Gives the tasks a moment to end, and then stops them.
-    pub async fn close(&self) -> Traffic {
+    /// Gives the tasks a moment to end, and then stops them. If the program `has_exited` by itself, what it sent is
+    /// still passed on for the rest of its time, as a kernel would go on sending it.
+    pub async fn close(&self, has_exited: bool) -> Traffic {
         self.tasks.close();
+        self.uploads.close();
         let _ = timeout(DRAIN_TIMEOUT, self.tasks.wait()).await;
+        if has_exited
+            && timeout(self.time_left().min(UPLOAD_TIMEOUT), self.uploads.wait())
+                .await
+                .is_err()
+        {
+            let message = "a server had not taken all that the program sent when the call ended";
+            self.report(&Refusal::new(StatusCode::GATEWAY_TIMEOUT, message));
+        }
         self.cancel();
         Traffic {
             sent: self.sent.load(Ordering::Relaxed),

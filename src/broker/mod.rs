@@ -6,10 +6,12 @@ mod breaker;
 mod client;
 mod context;
 mod dial;
+mod flows;
 mod http;
 mod oauth;
 mod paths;
 mod proxy;
+mod pump;
 mod refusal;
 mod relay;
 mod service;
@@ -19,7 +21,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::{Arc, Mutex};
 
-use sandbox_runner::{Pipes, egress_address};
+use sandbox_runner::{Ending, Pipes, egress_address};
 use tokio::sync::mpsc;
 
 use crate::base::mask::Mask;
@@ -62,8 +64,9 @@ impl Egress {
     }
 
     /// Closes the connections of a program that has ended. Returns `None` if it had no egress port.
-    pub async fn close(&self) -> Option<Traffic> {
-        Some(self.session.as_ref()?.close().await)
+    pub async fn close(&self, ending: &Ending) -> Option<Traffic> {
+        let has_exited = matches!(ending, Ending::Exited(_));
+        Some(self.session.as_ref()?.close(has_exited).await)
     }
 }
 

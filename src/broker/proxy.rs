@@ -10,20 +10,20 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use sandbox_runner::egress_address;
-use tokio::io::copy_bidirectional;
 use tokio_util::sync::CancellationToken;
 
 use super::api;
 use super::context::CallContext;
 use super::dial::{Connection, Peer, unreachable};
 use super::http::{self, Body, Response, Stream, strip_hop_by_hop, text_body};
+use super::pump::{Upstream, pump};
 use super::refusal::Refusal;
 use super::service::Service;
 use crate::base::sync::lock;
 use crate::manifest::hosts::Target;
 
 enum TunnelTarget<'a> {
-    Host(Box<dyn Stream>),
+    Host(Upstream),
     /// A program that has a proxy may use it to reach its clients too.
     Client(&'a Service),
 }
@@ -39,11 +39,11 @@ pub async fn serve(context: &Arc<CallContext>, services: &[Service], stream: imp
     let Some((upgrade, target)) = lock(&tunnel).take() else {
         return;
     };
-    let Ok(mut program) = upgrade.await.map(TokioIo::new) else {
+    let Ok(program) = upgrade.await.map(TokioIo::new) else {
         return;
     };
     match target {
-        TunnelTarget::Host(mut host) => drop(copy_bidirectional(&mut program, &mut host).await),
+        TunnelTarget::Host(host) => drop(pump(context, program, host).await),
         TunnelTarget::Client(service) => service.serve_http(context, program).await,
     }
 }
@@ -80,9 +80,9 @@ async fn answer<'a>(
     });
 
     let tunnel_target = match client {
-        Some((_, Service::Tcp(server))) if is_connect => {
-            TunnelTarget::Host(Box::new(context.dialer.connect_trusted(server).await?))
-        }
+        Some((_, Service::Tcp(server))) if is_connect => TunnelTarget::Host(Upstream::Direct(
+            context.dialer.connect_trusted(server).await?,
+        )),
         Some((_, service)) if is_connect => TunnelTarget::Client(service),
         Some((_, Service::Http(client))) => return client.answer(context, request).await,
         Some((_, Service::Api(api_requests))) => {
@@ -96,13 +96,10 @@ async fn answer<'a>(
 }
 
 /// Connects to a granted target, through the operator's proxy if there is one for it.
-pub async fn open_tunnel(
-    context: &CallContext,
-    target: &Target,
-) -> Result<Box<dyn Stream>, Refusal> {
+pub async fn open_tunnel(context: &CallContext, target: &Target) -> Result<Upstream, Refusal> {
     let connection = context.dialer.connect_granted(target, "https").await?;
     if matches!(connection.peer, Peer::Target) {
-        return Ok(Box::new(connection.stream));
+        return Ok(Upstream::Direct(connection.stream));
     }
     let request = Request::connect(target.to_string())
         .header(HOST, target.to_string())
@@ -124,7 +121,7 @@ pub async fn open_tunnel(
     let upgraded = upgrade::on(&mut response)
         .await
         .map_err(|error| unreachable(target, &error))?;
-    Ok(Box::new(TokioIo::new(upgraded)))
+    Ok(Upstream::Tunnel(Box::new(TokioIo::new(upgraded))))
 }
 
 /// Forwards a plain HTTP request. It is addressed to the target that was checked, however the skill spelt that, and

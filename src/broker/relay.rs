@@ -4,14 +4,15 @@
 use std::io;
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
 use nix::libc;
 use sandbox_runner::{Dial, Flow};
-use tokio::io::{Interest, copy_bidirectional};
+use tokio::io::Interest;
 
 use super::context::CallContext;
 use super::dial::not_reached;
-use super::http::Stream;
 use super::proxy::open_tunnel;
+use super::pump::{Upstream, pump};
 use super::refusal::Refusal;
 use crate::manifest::hosts::Target;
 
@@ -27,7 +28,10 @@ pub async fn to_host(context: &Arc<CallContext>, target: &Target, dial: Dial) {
             context,
             target,
             dial,
-            context.dialer.connect_directly(target),
+            context
+                .dialer
+                .connect_directly(target)
+                .map_ok(Upstream::Direct),
         )
         .await;
     }
@@ -38,7 +42,10 @@ pub async fn to_client(context: &Arc<CallContext>, server: &Target, dial: Dial) 
         context,
         server,
         dial,
-        context.dialer.connect_trusted(server),
+        context
+            .dialer
+            .connect_trusted(server)
+            .map_ok(Upstream::Direct),
     )
     .await;
 }
@@ -47,14 +54,14 @@ async fn relay(
     context: &Arc<CallContext>,
     target: &Target,
     dial: Dial,
-    connecting: impl Future<Output = Result<impl Stream, Refusal>>,
+    connecting: impl Future<Output = Result<Upstream, Refusal>>,
 ) {
     let connected = tokio::select! {
         biased;
         connected = connecting => connected,
         () = dial.abandoned() => Err(not_reached(target, &io::Error::other("it had not answered when the program gave up"))),
     };
-    let mut server = match connected {
+    let server = match connected {
         Ok(server) => server,
         Err(refusal) => {
             context.report(&refusal);
@@ -65,7 +72,7 @@ async fn relay(
         return;
     };
     let _ = program.set_nodelay(true);
-    let copied = copy_bidirectional(&mut context.count_bytes(&mut program), &mut server).await;
+    let copied = pump(context, context.count_bytes(&mut program), server).await;
     // An orderly end would make a cut answer look whole.
     if copied.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset) {
         let _ = program.set_zero_linger();
@@ -73,7 +80,9 @@ async fn relay(
 }
 
 pub async fn datagrams(context: &CallContext, target: &Target, flow: Flow) {
+    let activity = context.flows.add();
     let refuse = |refusal: Refusal| {
+        activity.note_answered();
         context.report(&refusal);
         flow.refuse(refusal.errno);
     };
@@ -84,6 +93,7 @@ pub async fn datagrams(context: &CallContext, target: &Target, flow: Flow) {
     let outward = async {
         let mut buffer = vec![0; Flow::BUFFER];
         while let Some(datagram) = flow.receive(&mut buffer).await {
+            activity.note_sent();
             let mut sent = server.send(datagram).await;
             // That error is about an earlier datagram, and this one has not gone.
             if let Err(error) = &sent
@@ -109,6 +119,7 @@ pub async fn datagrams(context: &CallContext, target: &Target, flow: Flow) {
                 .await
             {
                 Ok(length) => {
+                    activity.note_answered();
                     context.count_datagram(0, length);
                     flow.deliver(&buffer[..length]);
                 }
@@ -119,5 +130,6 @@ pub async fn datagrams(context: &CallContext, target: &Target, flow: Flow) {
     tokio::select! {
         () = outward => {}
         _ = inward => {}
+        () = activity.closed.cancelled() => {}
     }
 }

@@ -59,8 +59,8 @@ impl Session {
         });
     }
 
-    pub async fn close(&self) -> Traffic {
-        self.0.context.close().await
+    pub async fn close(&self, has_exited: bool) -> Traffic {
+        self.0.context.close(has_exited).await
     }
 }
 
@@ -75,6 +75,9 @@ impl Acceptor {
     async fn admit(self: Arc<Self>, request: Request) {
         let permit = self.connections.try_acquire();
         let waiting = self.waiting.try_acquire();
+        if permit.is_err() {
+            self.context.flows.close_idlest();
+        }
         let permit = match permit {
             Err(_) if waiting.is_ok() => timeout(PERMIT_TIMEOUT, self.connections.acquire())
                 .await

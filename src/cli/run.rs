@@ -175,7 +175,11 @@ impl Job<'_> {
             let finished = finished.map_err(verdict::from_runner_error)?;
             let mut outcome = finished.outcome;
             level = finished.isolation.level;
-            traffic = command.traffic().await.unwrap_or_default();
+            tokio::select! {
+                biased;
+                closed = command.traffic(&outcome.ending) => traffic = closed.unwrap_or_default(),
+                () = signals.wait(), if outcome.ending != Ending::Cancelled => {}
+            }
             traffic.warnings.extend(protection.take_back().await);
             if outcome.ending != Ending::Exited(0) {
                 traffic.denied.extend(protection.withheld(""));
@@ -216,7 +220,7 @@ impl Job<'_> {
             let has_failed = ![Ending::Exited(0), Ending::Cancelled].contains(&outcome.ending);
             let mut denied = evidence.denied(has_failed);
             if has_failed {
-                denied.extend(evidence.files());
+                denied.splice(..0, evidence.files());
                 advice = evidence.limitation();
             } else {
                 denied.retain(|denied| denied.kind == "host");

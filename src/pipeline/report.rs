@@ -10,6 +10,7 @@ use super::request::{Purpose, Request};
 use crate::base::clock;
 use crate::base::json::Json;
 use crate::base::limits::Limit;
+use crate::exec::process::missing;
 use crate::exec::{Delivered, Observed};
 use crate::policy::access::Caller;
 use crate::registry::Choice;
@@ -309,6 +310,7 @@ impl Report {
             warnings: self.flow_warnings.clone(),
             ..self.result.clone()
         };
+        result.denied.retain(|denied| denied.kind != missing::FILE);
         if let Some(files) = &self.files_for_duplicates {
             result.files.clone_from(files);
         }

@@ -1,7 +1,7 @@
 //! A failure names what the program was refused. Each flag that is suggested is then tried.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Stdio;
 
 use nix::libc;
@@ -115,7 +115,16 @@ fn no_flag_is_offered_for_what_is_missing_or_protected() {
     ] {
         place.write(file, "");
     }
+    let key = place.write("data/id_ed25519", "");
+    fs::set_permissions(key, fs::Permissions::from_mode(0o600)).unwrap();
+    place.write("other/.config/tool/token", "");
+    place.write("repository/.git/HEAD", "");
     let paths = [
+        "/var/lib",
+        "/home",
+        "data/id_ed25519",
+        "other/.config/tool/token",
+        "repository/.git/HEAD",
         "data/none",
         "data/.ssh/key",
         "data/.env",

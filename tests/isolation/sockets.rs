@@ -370,6 +370,118 @@ fn a_slow_hosts_answer_reaches_a_program_that_did_not_wait_in_connect() {
 
 #[test]
 #[ignore = "needs python3"]
+fn one_udp_socket_serves_many_hosts_and_each_gets_only_its_own() {
+    needs!("namespaces_or_landlock");
+    let ports = [echo(), echo(), echo()];
+    let mut flags = ports.map(|port| grants("127.0.0.1", port)).concat();
+    flags.push("--connections=2".into());
+    let [a, b, c] = ports.map(|port| port.to_string());
+    let reply = python(&["udp_hosts", &a, &b, &c, &a]).exec(&words(&flags));
+    assert_eq!((reply.text(), reply.json.get("denied")), ("", None));
+
+    let [(_, first, one), (_, second, other)] = [listeners(), listeners()];
+    let flags = [grants("127.0.0.1", one), grants("127.0.0.1", other)].concat();
+    python(&["udp_burst", &one.to_string(), &other.to_string()])
+        .exec(&words(&flags))
+        .payload();
+    let count = |socket: UdpSocket| {
+        socket.set_nonblocking(true).unwrap();
+        std::iter::from_fn(|| socket.recv(&mut [0]).ok()).count()
+    };
+    assert_eq!([count(first), count(second)], [150, 1]);
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn an_upload_arrives_whole_after_its_program_has_exited_or_else_is_reset() {
+    needs!("namespaces_or_landlock");
+    let (tcp, _, port) = listeners();
+    let size = 6 << 20;
+    let skill = python(&["upload", &port.to_string(), &size.to_string()]);
+    let flags = grants("127.0.0.1", port);
+    let received = |pause: Duration| {
+        let (mut stream, _) = tcp.accept().unwrap();
+        let mut total = 0;
+        loop {
+            thread::sleep(pause);
+            match std::io::copy(&mut (&mut stream).take(1 << 20), &mut std::io::sink())? {
+                0 => return std::io::Result::Ok(total),
+                length => total += length,
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let server = scope.spawn(|| received(Duration::from_millis(300)));
+        assert_eq!(skill.exec(&words(&flags)).json.get("warnings"), None);
+        assert_eq!(server.join().unwrap().unwrap(), size);
+    });
+
+    // No buffers hold this much.
+    let skill = python(&["upload", &port.to_string(), &(100 << 20).to_string()]);
+    let mut supervisor = skill.exec_command(&words(&flags)).spawn().unwrap();
+    let (mut stream, _) = tcp.accept().unwrap();
+    stream.read_exact(&mut [0]).unwrap();
+    supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
+    let read = std::io::copy(&mut stream, &mut std::io::sink());
+    assert_eq!(
+        read.unwrap_err().kind(),
+        std::io::ErrorKind::ConnectionReset
+    );
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn a_listener_cannot_get_the_port_that_a_waiting_connection_gave_up() {
+    needs!("landlock");
+    let (tcp, _, port) = listeners();
+    let _waiting = fill(&tcp);
+    let place = python(&[]).lacking("namespaces");
+    let rule = format!("127.0.0.1:{port}");
+    let script = place.text_path("skill/tries.py");
+    let mut run = place.sandbox(&[
+        "run",
+        "--allow-host",
+        &rule,
+        "--allow-read",
+        "skill",
+        "--",
+        "python3",
+        &script,
+        "gives_up_its_port",
+        &port.to_string(),
+    ]);
+    let mut program = run.stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let mut line = String::new();
+    BufReader::new(program.stdout.take().unwrap())
+        .read_line(&mut line)
+        .unwrap();
+    let taken = TcpListener::bind(("127.0.0.1", line.trim().parse().unwrap()));
+    drop(program.stdin.take());
+    assert!(program.wait().unwrap().success());
+    assert_eq!(taken.unwrap_err().kind(), std::io::ErrorKind::AddrInUse);
+}
+
+#[test]
+fn a_flood_of_lookups_does_not_keep_init_from_its_limits() {
+    let skill = Fixture::probe(
+        "lookups",
+        "limits = { memory = '32MiB', timeout = '20s', cpu = '20s' }",
+    );
+    skill.exec(&[]).fails("MEMORY_LIMIT", "32MiB");
+}
+
+#[test]
+fn a_shell_finds_its_files_while_its_children_end() {
+    let script = "cd; : >f; n=0; while [ $((n += 1)) -le 150 ]; do /bin/true & for x in $HOME/f*; do [ -e $x ] || echo lost; done; done; wait";
+    let skill = Fixture::empty().lacking("namespaces");
+    assert_eq!(
+        skill.lines(script, &["--allow-weak-isolation", "--processes", "256"]),
+        [""; 0]
+    );
+}
+
+#[test]
+#[ignore = "needs python3"]
 fn pythons_pools_and_local_sockets_work_beside_a_granted_folder() {
     for function in ["among_themselves", "many", "pools", "own_proc"] {
         let skill = python(&[function]);

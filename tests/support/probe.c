@@ -160,6 +160,18 @@ static int ask(void) {
     return errno = EPROTO, report(memcmp(&from, &ip, sizeof ip) ? -1 : 0);
 }
 
+/* Floods the name server from many sockets for two seconds. Meanwhile a child holds 64 MiB for one of them. */
+static int lookups(void) {
+    struct sockaddr_in server = {AF_INET, htons(53), {htonl(INADDR_LOOPBACK + 52)}};
+    char query[] = "\0\0\1\0\0\1\0\0\0\0\0\0\1a\7invalid\0\0\1\0\1";
+    int fds[64];
+    for (int i = 0; i < 64; i++)
+        connect(fds[i] = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0), (void *)&server, sizeof server);
+    if (fork() == 0) return usleep(300000), touch(64, MAP_PRIVATE), sleep(1), 0;
+    for (long end = time(0) + 2, i = 0; time(0) <= end; i++) write(fds[i % 64], query, sizeof query - 1);
+    return wait_all();
+}
+
 static union __attribute__((packed)) { struct sockaddr_in ip; struct sockaddr_un local; } changing, choices[4];
 
 static void *change_address(void *unused) {
@@ -453,7 +465,7 @@ int main(int argc, char **argv) {
         {"ioctl", control}, {"send", send_to},     {"talk", talk},       {"sneak", sneak},
         {"hangup", hangup}, {"maps", maps},         {"remap", remap},     {"store", store},
         {"burn", burn_alone}, {"block", block}, {"ticking", ticking},
-        {"ask", ask}, {"race", race}, {"together", together},
+        {"ask", ask}, {"lookups", lookups}, {"race", race}, {"together", together},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

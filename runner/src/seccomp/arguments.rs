@@ -68,6 +68,11 @@ fn allowed(name: &str, syscalls: &Syscalls, context: &RuleContext) -> Tree {
         // These wait for a socket with a pipe's lock held, and init would wait for that lock when it
         // serves the pipe. With this error, programs go on with `read` and `write`.
         "splice" | "sendfile" if context.allows_capture => Answer::Fail(libc::EINVAL).into(),
+        "rt_sigaction" if context.init_sees_opens => {
+            let note = Answer::Note(Event::ChildHandler).into();
+            let if_set = by_size(1, 1, note, Answer::Allow.into());
+            Tree::one_of(Low(0), [(libc::SIGCHLD as u32, if_set)], Answer::Allow)
+        }
         "fallocate" => no_space_past_the_end(),
         "creat" | "mknod" => deny_set_id(1, Answer::Allow),
         "mknodat" => deny_set_id(2, Answer::Allow),
@@ -119,7 +124,12 @@ fn no_space_past_the_end() -> Tree {
 fn opening(flags: usize, context: &RuleContext) -> Tree {
     let then = if context.init_sees_opens {
         let note = Answer::Note(Event::Open(flags));
-        Tree::any_bit(Low(flags), libc::O_PATH as u32, Answer::Allow, note)
+        // Init has a folder to provide only in the host's `/proc`.
+        let skipped = match context.no_namespaces {
+            Some(_) => libc::O_PATH,
+            None => libc::O_PATH | libc::O_DIRECTORY,
+        };
+        Tree::any_bit(Low(flags), skipped as u32, Answer::Allow, note)
     } else {
         Answer::Allow.into()
     };

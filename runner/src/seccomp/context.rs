@@ -17,6 +17,7 @@ pub struct RuleContext {
     /// Landlock.
     pub no_namespaces: Option<u32>,
     pub has_egress_ports: bool,
+    pub has_hosts: bool,
     pub has_udp_hosts: bool,
     pub has_serial_port: bool,
     pub has_gpio_chip: bool,

@@ -67,6 +67,7 @@ impl Filter {
                 && (level != Level::Full || host_sockets::may_be_in(view)),
             no_namespaces: (level != Level::Full).then_some(landlock.unwrap_or(0)),
             has_egress_ports: spec.egress_ports > 0,
+            has_hosts: !spec.hosts.is_empty(),
             has_udp_hosts: spec.hosts.iter().any(|host| host.protocol == Protocol::Udp),
             has_serial_port: has(DeviceKind::Serial),
             has_gpio_chip: has(DeviceKind::Gpio),

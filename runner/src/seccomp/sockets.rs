@@ -21,7 +21,7 @@ const CREATE: Answer = Answer::Ask(Question::Socket(SocketCall::Create));
 /// The rule for the allowed system call `name`, if it is one on sockets.
 pub fn rule(name: &str, context: &RuleContext) -> Option<Tree> {
     use MessageForm::{Batch, Header, Plain};
-    use SocketCall::*;
+    use SocketCall::{Bind, Connect, Listen, LocalAddress, PeerAddress, Receive, Send};
 
     let is_on_host = context.no_namespaces.is_some();
     let names_sockets = context.init_names_sockets();
@@ -37,11 +37,17 @@ pub fn rule(name: &str, context: &RuleContext) -> Option<Tree> {
         true => Tree::any_bit(Low(flags), MSG_FASTOPEN as u32, Answer::Deny(EACCES), rule),
         false => rule,
     };
-    let relays_datagrams = is_on_host || context.has_udp_hosts;
+    let relays_datagrams = is_on_host || context.has_hosts;
     Some(match name {
         "socket" => socket(context),
         "socketpair" => socket_pair(context),
         "setsockopt" if is_on_host => options(),
+        "getsockopt" if is_on_host => {
+            let note = Answer::Note(Event::Socket(SocketCall::Option));
+            let kinds = among(2, &[SO_TYPE, SO_DOMAIN, SO_PROTOCOL], note, Answer::Allow);
+            let others = among(1, &[SOL_IP, SOL_IPV6], note, Answer::Allow);
+            Tree::one_of(Low(1), [(SOL_SOCKET as u32, kinds)], others)
+        }
         "bind" if is_on_host => ask(Bind),
         "listen" if is_on_host => ask(Listen),
         "connect" if is_on_host => ask(Connect),

@@ -19,6 +19,7 @@ const CONTEXT: RuleContext = RuleContext {
     allows_capture: true,
     no_namespaces: None,
     has_egress_ports: false,
+    has_hosts: false,
     has_udp_hosts: false,
     has_serial_port: false,
     has_gpio_chip: false,

@@ -50,6 +50,8 @@ pub enum Event {
     /// An `open` of a file that only init may be able to provide. This argument has the flags, and
     /// the argument before it has the path.
     Open(usize),
+    /// An `rt_sigaction` that sets the action for `SIGCHLD`.
+    ChildHandler,
     /// An `unlink` that may be in `/dev/shm`. This argument has the path.
     Unlink(usize),
     /// A `link` that may be in `/dev/shm`. These arguments have the old path and the new.
@@ -67,6 +69,7 @@ pub enum SocketCall {
     Connect,
     LocalAddress,
     PeerAddress,
+    Option,
     Send(MessageForm),
     Receive(MessageForm),
 }

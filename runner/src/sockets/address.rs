@@ -1,11 +1,8 @@
 //! A socket's address, and the bytes of the kernel's `sockaddr` for it.
 
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use libc::{AF_INET, AF_INET6, AF_UNIX};
-
-use crate::calling_thread::CallingThread;
 
 /// The size of `sun_path`.
 const MAX_UNIX_NAME: usize = 108;
@@ -67,17 +64,6 @@ impl Address {
                 [&family(AF_UNIX)[..], name, end].concat()
             }
         }
-    }
-
-    /// Writes the address at `place` as the kernel does: as much of it as the number at `size` has
-    /// room for, and then its whole size there.
-    pub fn write(&self, thread: CallingThread, place: u64, size: u64) -> io::Result<()> {
-        let mut room = [0; 4];
-        thread.fill(size, &mut room)?;
-        let bytes = self.bytes();
-        let fitting = &bytes[..bytes.len().min(u32::from_ne_bytes(room) as usize)];
-        let whole = (bytes.len() as u32).to_ne_bytes();
-        thread.write(&[(place, fitting), (size, &whole)])
     }
 }
 

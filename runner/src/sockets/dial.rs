@@ -12,7 +12,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use nix::poll::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt::{
-    set_ip_ttl, set_ipv6_v6only, set_socket_reuseport, set_tcp_user_timeout, socket_domain,
+    set_ip_ttl, set_ipv6_v6only, set_socket_reuseaddr, set_socket_reuseport, set_tcp_user_timeout,
+    socket_domain,
 };
 use rustix::net::{
     AddressFamily, SocketFlags, SocketType, bind, connect, getsockname, listen, socket_with,
@@ -41,6 +42,9 @@ pub struct Gate {
     silent_listener: Option<OwnedFd>,
     /// Has the listener's address, so that no other process can take it.
     far_end: OwnedFd,
+    /// Among the host's ports, this holds that of the program's socket. The program could otherwise
+    /// give it up, and `far_end` would then connect to whichever listener had taken it.
+    reservation: Option<OwnedFd>,
 }
 
 pub enum Dialed {
@@ -69,7 +73,7 @@ impl Dial {
     }
 
     /// Leaves the waiting to the program's socket, so that `connect` can return.
-    pub fn wait_at_gate(&mut self) -> io::Result<()> {
+    pub fn wait_at_gate(&mut self, has_namespace: bool) -> io::Result<()> {
         let listener = tcp_socket()?;
         // A socket filter would do too, but takes a capability on recent kernels.
         sys::set_min_ttl(listener.as_fd(), USUAL_TTL as i32 + 1)?;
@@ -81,12 +85,28 @@ impl Dial {
         set_socket_reuseport(&far_end, true)?;
         listen(&listener, 1)?;
         bind(&far_end, &address)?;
+        let reservation = (!has_namespace).then(|| self.reserve_port()).transpose()?;
         self.point_at(address)?;
         self.gate = Some(Gate {
             silent_listener: Some(listener),
             far_end,
+            reservation,
         });
         Ok(())
+    }
+
+    /// Binds the program's socket to a port, and returns another socket that shares that port.
+    fn reserve_port(&self) -> io::Result<OwnedFd> {
+        let reservation = tcp_socket()?;
+        bind(&reservation, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
+        set_socket_reuseaddr(&reservation, true)?;
+        set_socket_reuseaddr(&self.socket, true)?;
+        bind(
+            &self.socket,
+            &self.in_own_family(local_address(&reservation)?)?,
+        )?;
+        set_socket_reuseaddr(&reservation, false)?;
+        Ok(reservation)
     }
 
     /// Acts on the supervisor's answer, which must have arrived.
@@ -114,7 +134,8 @@ impl Dial {
         let Some(gate) = &self.gate else {
             return wire::send(&self.supervisor, &(), &[self.accept()?.as_fd()]);
         };
-        in_progress(connect(&gate.far_end, &local_address(&self.socket)?))?;
+        let own = local_address(gate.reservation.as_ref().unwrap_or(&self.socket))?;
+        in_progress(connect(&gate.far_end, &own))?;
         wire::send(&self.supervisor, &(), &[gate.far_end.as_fd()])
     }
 
@@ -137,13 +158,18 @@ impl Dial {
     }
 
     fn point_at(&self, address: SocketAddr) -> io::Result<()> {
+        let address = Address::Ip(self.in_own_family(address)?);
+        in_progress(start_connecting(&self.socket, &address.bytes()))
+    }
+
+    /// An IPv4 `address`, as the program's socket can use it.
+    fn in_own_family(&self, address: SocketAddr) -> io::Result<SocketAddr> {
         let is_ipv6 = socket_domain(&self.socket)? == AddressFamily::INET6;
         if is_ipv6 {
             // The host may have no IPv6 on loopback. This fails only for a socket that is bound.
             let _ = set_ipv6_v6only(&self.socket, false);
         }
-        let address = Address::Ip(for_family(address, is_ipv6));
-        in_progress(start_connecting(&self.socket, &address.bytes()))
+        Ok(for_family(address, is_ipv6))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The program's name server. It knows only the allowed names, and asks no other server.
 
 use std::net::{Ipv4Addr, UdpSocket};
+use std::time::Instant;
 
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
@@ -9,32 +10,34 @@ use super::routes::{Lookup, Routes};
 
 pub const PORT: u16 = 53;
 /// More than any one question takes.
-const MAX_QUERY: usize = 1024;
+const MAX_QUERY: usize = 512;
 /// A stand-in address never changes, so any time will do.
 const SECONDS_TO_LIVE: u32 = 3600;
 
-/// Answers up to `most` of the queries that wait on `server`.
-pub fn serve(server: &UdpSocket, routes: &mut Routes, most: usize) {
+/// Answers the queries that wait on `server`, until that time.
+pub fn serve(server: &UdpSocket, routes: &mut Routes, until: Instant) {
     let mut query = [0; MAX_QUERY];
-    for _ in 0..most {
-        let Ok((length, client)) = server.recv_from(&mut query) else {
-            return;
-        };
+    while let Ok((length, client)) = server.recv_from(&mut query) {
         if let Some(answer) = answer(&query[..length], routes) {
             let _ = server.send_to(&answer, client);
+        }
+        if Instant::now() >= until {
+            return;
         }
     }
 }
 
 /// `None` if `query` is not one question.
 pub fn answer(query: &[u8], routes: &mut Routes) -> Option<Vec<u8>> {
-    if query.len() > MAX_QUERY {
+    // Only the question is parsed. Compressed names in other records could take long.
+    let (header, rest) = query.split_first_chunk::<6>()?;
+    let rest = rest.get(6..rest.len().min(MAX_QUERY))?;
+    if header[4..] != [0, 1] {
         return None;
     }
-    let query = Packet::parse(query).ok()?;
-    let [question] = &query.questions[..] else {
-        return None;
-    };
+    let query = [header, &[0; 6], rest].concat();
+    let query = Packet::parse(&query).ok()?;
+    let question = query.questions.first()?;
     let mut reply = Packet::new_reply(query.id());
     reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
     reply.questions.push(question.clone());

@@ -7,10 +7,11 @@
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hasher};
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::net::{SendFlags, send};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 /// More datagrams than a socket's buffer holds by default.
 const MAX_ARRIVALS: usize = 512;
@@ -35,6 +36,15 @@ pub enum Arrival {
     Refusal(Errno),
 }
 
+/// What the program has written next.
+pub enum Unsent {
+    /// A datagram of this length.
+    Datagram(usize),
+    Nothing,
+    /// Nothing more can come.
+    ShutDown,
+}
+
 impl Endpoint {
     pub fn new(near_end: OwnedFd, is_ipv6: bool) -> Self {
         Self {
@@ -49,6 +59,29 @@ impl Endpoint {
     pub fn flow(&self, address: SocketAddr) -> Option<&OwnedFd> {
         let (_, flow) = self.flows.iter().find(|(its, _)| *its == address)?;
         Some(flow)
+    }
+
+    /// Copies the program's next datagram to `buffer`. It stays there until [`Self::discard`].
+    pub fn peek(&self, buffer: &mut [u8]) -> Unsent {
+        let closed = PollFlags::from_bits_retain(libc::POLLRDHUP);
+        let is_shut_down = || poll(&mut [PollFd::new(self.near_end.as_fd(), closed)], 0u8) == Ok(1);
+        match recv(
+            &self.near_end,
+            buffer,
+            RecvFlags::DONTWAIT | RecvFlags::PEEK,
+        ) {
+            Ok((0, _)) if is_shut_down() => Unsent::ShutDown,
+            Ok((length, _)) => Unsent::Datagram(length),
+            Err(_) => Unsent::Nothing,
+        }
+    }
+
+    pub fn discard(&self) {
+        let _ = recv(&self.near_end, &mut [0], RecvFlags::DONTWAIT);
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        matches!(self.peek(&mut [0]), Unsent::Datagram(_))
     }
 
     /// Gives the program a datagram, unless its socket is full.

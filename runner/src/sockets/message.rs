@@ -95,7 +95,7 @@ impl<'a> Message<'a> {
         }
         thread.write(&writes)?;
         if self.name != 0 {
-            source.write(thread, self.name, name_size)?;
+            thread.write_sized(self.name, name_size, &source.bytes())?;
         }
         let left_out = if self.flags & libc::MSG_TRUNC == 0 {
             rest.len()

@@ -24,7 +24,7 @@ mod unix;
 use std::io;
 use std::net::{Ipv6Addr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::sockopt::{socket_domain, socket_type};
@@ -42,9 +42,10 @@ use network::{Network, Relayed};
 use syscall::{Answered, Syscall};
 use table::Role;
 
-/// The most that is taken from one socket at a time, so that a flood cannot keep init from its
-/// other work.
-const BATCH: usize = 64;
+/// How long init moves data at a time. A flood must not keep it from watching the program.
+const SERVE_TIME: Duration = Duration::from_millis(2);
+/// How long it goes on passing on what a program sent just before it exited.
+const CLOSE_TIME: Duration = Duration::from_millis(100);
 /// The key under which the egress ports and the name server are watched. No socket has this inode.
 const SERVERS: u64 = 0;
 /// From the range that RFC 5180 keeps out of real networks.
@@ -120,25 +121,31 @@ impl<'a> Sockets<'a> {
             return Ok(false);
         }
         let _alarm = Alarm::start()?;
+        // Each socket gets a part of the time, and at least one turn.
+        let part = SERVE_TIME / ready.len() as u32;
         for inode in ready {
+            let until = Instant::now() + part;
             match self.network.table.get(inode).map(|known| &known.role) {
                 Some(Role::Dialing(_)) => tcp::take_answer(&mut self.network, inode),
-                Some(Role::Udp(_)) => udp::relay(&mut self.network, inode, BATCH),
-                _ => self.serve_servers(),
+                Some(Role::Udp(_)) => udp::relay(&mut self.network, inode, until),
+                _ => self.serve_servers(until),
             }
         }
         Ok(true)
     }
 
-    fn serve_servers(&mut self) {
+    fn serve_servers(&mut self, until: Instant) {
         for (port, listener) in (0..).zip(&self.listeners) {
-            for stream in listener.incoming().map_while(Result::ok).take(BATCH) {
+            for stream in listener.incoming().map_while(Result::ok) {
                 // If the supervisor is far behind or has exited, the connection is closed instead.
                 let _ = self.network.send(&Message::Accepted(port), stream.as_fd());
+                if Instant::now() >= until {
+                    break;
+                }
             }
         }
         if let Some(server) = &self.name_server {
-            dns::serve(server, &mut self.network.routes, BATCH);
+            dns::serve(server, &mut self.network.routes, until);
         }
     }
 
@@ -161,6 +168,7 @@ impl<'a> Sockets<'a> {
             SocketCall::LocalAddress | SocketCall::PeerAddress => {
                 tell_address(network, syscall, call)
             }
+            SocketCall::Option => udp::tell_option(network, syscall),
             SocketCall::Send(form) => udp::send(network, syscall, form),
             SocketCall::Receive(form) => udp::receive(network, syscall, form),
         };
@@ -204,16 +212,14 @@ impl<'a> Sockets<'a> {
         self.network.routes.refused.clone()
     }
 
-    /// Passes on what the program sent last, and closes the way to the supervisor.
-    pub fn close(mut self) -> io::Result<()> {
+    /// Passes on what the program sent last if it `has_exited`, and closes the way to the supervisor.
+    pub fn close(mut self, has_exited: bool) -> io::Result<()> {
         if self.fd().is_none() && self.network.table.is_empty() {
             return Ok(());
         }
-        self.serve()?;
+        let until = Instant::now() + CLOSE_TIME;
+        while has_exited && Instant::now() < until && self.serve()? {}
         let alarm = Alarm::start()?;
-        for inode in self.network.ready()? {
-            udp::relay(&mut self.network, inode, BATCH * BATCH);
-        }
         drop(self);
         drop(alarm);
         Ok(())
@@ -303,6 +309,6 @@ fn tell_address(network: &mut Network, syscall: Syscall, call: SocketCall) -> An
         return Ok(Some(Reply::Continue));
     };
     let [_, place, size, ..] = syscall.thread.args;
-    address.write(syscall.thread, place, size)?;
+    syscall.thread.write_sized(place, size, &address.bytes())?;
     Ok(Some(Reply::DONE))
 }

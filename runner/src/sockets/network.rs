@@ -164,7 +164,7 @@ impl<'a> Network<'a> {
     /// Fails if init cannot keep track of one more socket.
     pub fn make_room(&mut self, syscall: Syscall) -> io::Result<()> {
         if self.table.is_full() {
-            self.forget_closed(syscall)?;
+            self.forget_closed(syscall, |_| true)?;
             if self.table.is_full() {
                 return Err(Errno::NFILE.into());
             }
@@ -175,18 +175,24 @@ impl<'a> Network<'a> {
     /// Like [`Self::make_room`], and ends the connections of closed sockets, which would count
     /// against the call's limit.
     pub fn make_room_for_connection(&mut self, syscall: Syscall) -> io::Result<()> {
-        if self.table.holds_connections() {
-            self.forget_closed(syscall)?;
+        if self.table.iter().any(|(_, known)| known.holds_connection()) {
+            self.forget_closed(syscall, Known::holds_connection)?;
         }
         self.make_room(syscall)
     }
 
-    pub fn forget_closed(&mut self, syscall: Syscall) -> io::Result<()> {
+    /// A socket that is on its way to another process looks closed too, so `is_wanted` should pick
+    /// no more than it must.
+    pub fn forget_closed(
+        &mut self,
+        syscall: Syscall,
+        is_wanted: impl Fn(&Known) -> bool,
+    ) -> io::Result<()> {
         let mut open = syscall.thread.procfs()?.open_sockets()?;
         // A socket that has something left to pass on is not done with.
         open.extend(self.ready()?);
         open.extend(syscall.thread.socket_inode(syscall.fd()));
-        self.table.keep_only(&open);
+        self.table.forget(&open, is_wanted);
         Ok(())
     }
 }

@@ -57,11 +57,9 @@ impl Syscall<'_> {
         timeout: Timeout,
         grace: Duration,
     ) -> io::Result<Option<Cut>> {
-        let limit = match is_blocking(socket)? {
-            true => socket_timeout(socket, timeout)?,
-            false => Some(grace),
-        };
-        if limit.is_some_and(|limit| self.waited >= limit) {
+        if !is_blocking(socket)? {
+            return Ok((self.waited >= grace).then_some(Cut::Time));
+        } else if socket_timeout(socket, timeout)?.is_some_and(|limit| self.waited >= limit) {
             return Ok(Some(Cut::Time));
         }
         Ok(self.thread.interruption().map(Cut::Signal))

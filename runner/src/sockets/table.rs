@@ -83,8 +83,8 @@ impl Table {
         let descriptors = self.0.values().map(|known| {
             let of_role = match &known.role {
                 Role::Unused | Role::Connected => 0,
-                Role::Dialing(_) => 4,
-                Role::Dialed(..) => 2,
+                Role::Dialing(_) => 5,
+                Role::Dialed(..) => 3,
                 Role::Udp(endpoint) => 1 + endpoint.flows.len(),
                 Role::Bound { .. } => 1,
             };
@@ -93,16 +93,20 @@ impl Table {
         self.0.len() >= MAX_SOCKETS || descriptors.sum::<usize>() >= MAX_DESCRIPTORS
     }
 
-    /// Whether the supervisor keeps a connection for a socket that the program may have closed.
-    pub fn holds_connections(&self) -> bool {
-        self.0.values().any(|known| match &known.role {
+    /// Forgets the sockets that `is_wanted` picks, unless they are among the `open` ones.
+    pub fn forget(&mut self, open: &HashSet<u64>, is_wanted: impl Fn(&Known) -> bool) {
+        self.0
+            .retain(|inode, known| open.contains(inode) || !is_wanted(known));
+    }
+}
+
+impl Known {
+    /// Whether the supervisor keeps a connection for this socket, and would not notice its closing.
+    pub fn holds_connection(&self) -> bool {
+        match &self.role {
             Role::Dialing(dial) => dial.is_at_gate(),
             Role::Udp(endpoint) => !endpoint.flows.is_empty(),
             _ => false,
-        })
-    }
-
-    pub fn keep_only(&mut self, open: &HashSet<u64>) {
-        self.0.retain(|inode, _| open.contains(inode));
+        }
     }
 }

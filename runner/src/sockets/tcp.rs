@@ -21,7 +21,7 @@ use crate::sys::Reply;
 
 /// How long a `connect` waits for the supervisor although its socket does not block. A refusal that
 /// comes later reaches the program only when its kernel next tries, a second on.
-const GRACE: Duration = Duration::from_millis(25);
+const GRACE: Duration = Duration::from_millis(20);
 
 pub fn connect(
     network: &mut Network,
@@ -51,13 +51,23 @@ pub fn connect(
         network.table.entry(inode).role = Role::Dialing(Dial::new(socket, address, supervisor));
         return Ok(Relayed::Yes(None));
     }
+    // A program that waits for one connection while it starts another runs an event loop.
+    let is_any_at_gate = network
+        .table
+        .iter()
+        .any(|(_, known)| matches!(&known.role, Role::Dialing(dial) if dial.is_at_gate()));
+    let grace = if is_any_at_gate {
+        Duration::ZERO
+    } else {
+        GRACE
+    };
     let known = network.table.entry(inode);
     let reply = match &mut known.role {
-        Role::Dialing(dial) => match syscall.cut(dial.socket(), Timeout::Send, grace(dial))? {
+        Role::Dialing(dial) => match syscall.cut(dial.socket(), Timeout::Send, grace)? {
             None => None,
             Some(cut) if dial.is_at_gate() => Some(cut.reply(Errno::ALREADY)),
             Some(cut) => {
-                dial.wait_at_gate()?;
+                dial.wait_at_gate(network.has_namespace)?;
                 Some(cut.reply(Errno::INPROGRESS))
             }
         },
@@ -76,14 +86,6 @@ pub fn connect(
         _ => return Err(Errno::ISCONN.into()),
     };
     Ok(Relayed::Yes(reply))
-}
-
-fn grace(dial: &Dial) -> Duration {
-    if dial.is_at_gate() {
-        Duration::ZERO
-    } else {
-        GRACE
-    }
 }
 
 /// Acts on the supervisor's answer to the socket `inode`, which has arrived.

@@ -4,17 +4,19 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::net::sockopt::{Timeout, ipv6_v6only, socket_domain, socket_type};
+use rustix::net::sockopt::{
+    Timeout, ipv6_v6only, set_socket_recv_buffer_size, socket_domain, socket_type,
+};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 
 use super::address::{Address, for_family};
 use super::dial::local_address;
 use super::dns;
-use super::endpoint::{Arrival, Endpoint};
+use super::endpoint::{Arrival, Endpoint, Unsent};
 use super::message::{MAX_DATAGRAM, Message};
 use super::network::{Network, Relayed, pair};
 use super::routes::real_ip;
@@ -27,6 +29,8 @@ use crate::sys::Reply;
 
 /// The ports that a socket which asks for none is given, without a network namespace.
 const EPHEMERAL_PORTS: std::ops::Range<u16> = 32768..61000;
+
+const RECEIVE_BUFFER: usize = 1 << 20;
 
 /// Where a datagram goes.
 enum Way {
@@ -57,12 +61,40 @@ pub fn bind(network: &mut Network, syscall: Syscall, mut address: SocketAddr) ->
     if address.port() == 0 {
         address.set_port(free_port(network, inode)?);
     } else if owner(network, address.port()).is_some() {
-        network.forget_closed(syscall)?;
+        network.forget_closed(syscall, |known| {
+            local(known).is_some_and(|its| its.port() == address.port())
+        })?;
         if owner(network, address.port()).is_some() {
             return Err(Errno::ADDRINUSE.into());
         }
     }
     network.table.entry(inode).local = Some(Address::Ip(address));
+    Ok(Some(Reply::DONE))
+}
+
+/// Answers a `getsockopt` that would give away what the program has in place of a UDP socket.
+pub fn tell_option(network: &mut Network, syscall: Syscall) -> Answered {
+    let Some((
+        _,
+        Known {
+            role: Role::Udp(endpoint),
+            ..
+        },
+    )) = network.find(syscall)
+    else {
+        return Ok(Some(Reply::Continue));
+    };
+    let [_, level, name, place, size, _] = syscall.thread.args;
+    let value = match (level as i32, name as i32) {
+        (libc::SOL_SOCKET, libc::SO_TYPE) => libc::SOCK_DGRAM,
+        (libc::SOL_SOCKET, libc::SO_PROTOCOL) => libc::IPPROTO_UDP,
+        (libc::SOL_SOCKET, libc::SO_DOMAIN) if endpoint.is_ipv6 => libc::AF_INET6,
+        (libc::SOL_SOCKET, libc::SO_DOMAIN) => libc::AF_INET,
+        _ => 0,
+    };
+    syscall
+        .thread
+        .write_sized(place, size, &value.to_ne_bytes())?;
     Ok(Some(Reply::DONE))
 }
 
@@ -75,6 +107,10 @@ pub fn connect(
     address: Option<SocketAddr>,
 ) -> io::Result<Relayed> {
     if let Some(known) = network.table.get(inode) {
+        // What the program has written so far is for its old peer.
+        if matches!(&known.role, Role::Udp(endpoint) if endpoint.has_unsent()) {
+            return Ok(Relayed::Yes(None));
+        }
         known.peer = None;
     }
     let Some(address) = address else {
@@ -127,8 +163,12 @@ pub fn send(network: &mut Network, syscall: Syscall, form: MessageForm) -> Answe
     if let Role::Udp(endpoint) = &mut known.role {
         endpoint.can_be_refused = true;
     }
-    forward(network, inode, address, &datagram)?;
-    message.done(datagram.len()).map(Some)
+    match forward(network, inode, address, &datagram) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            Ok(syscall.thread.interruption().map(Reply::Fail))
+        }
+        sent => sent.and_then(|()| message.done(datagram.len())).map(Some),
+    }
 }
 
 /// Receives for the program, which must be told the address that it knows the sender by.
@@ -172,30 +212,10 @@ pub fn receive(network: &mut Network, syscall: Syscall, form: MessageForm) -> An
     message.fill(datagram, &Address::Ip(source)).map(Some)
 }
 
-/// Moves up to `most` datagrams each way for the socket `inode`.
-pub fn relay(network: &mut Network, inode: u64, most: usize) {
+/// Moves datagrams each way for the socket `inode`, until that time.
+pub fn relay(network: &mut Network, inode: u64, until: Instant) {
     let mut buffer = vec![0; 1 + MAX_DATAGRAM];
-    for _ in 0..most {
-        let Some(Known {
-            role: Role::Udp(endpoint),
-            peer,
-            ..
-        }) = network.table.get(inode)
-        else {
-            return;
-        };
-        let peer = peer.clone().and_then(Address::ip);
-        let Ok((length, _)) = net::recv(&endpoint.near_end, &mut buffer[..], RecvFlags::DONTWAIT)
-        else {
-            break;
-        };
-        if length == 0 && is_shut_down(&endpoint.near_end) {
-            network.unwatch(inode);
-            break;
-        } else if let Some(peer) = peer {
-            let _ = forward(network, inode, peer, &buffer[..length]);
-        }
-    }
+    while send_one(network, inode, &mut buffer) && Instant::now() < until {}
     let Some(Known {
         role: Role::Udp(endpoint),
         peer,
@@ -207,7 +227,7 @@ pub fn relay(network: &mut Network, inode: u64, most: usize) {
     let mut flows = std::mem::take(&mut endpoint.flows);
     flows.retain(|(source, flow)| {
         let is_peer = *peer == Some(Address::Ip(*source));
-        for _ in 0..most {
+        loop {
             let packet = match net::recv(flow, &mut buffer[..], RecvFlags::DONTWAIT) {
                 Ok((length, _)) => &buffer[..length],
                 // The supervisor has closed its end with a datagram unread, and may have said why.
@@ -226,10 +246,41 @@ pub fn relay(network: &mut Network, inode: u64, most: usize) {
                 }
                 _ => {}
             }
+            if Instant::now() >= until {
+                return true;
+            }
         }
-        true
     });
     endpoint.flows = flows;
+}
+
+/// Sends on the next datagram that the program wrote with no address. Returns whether it did.
+fn send_one(network: &mut Network, inode: u64, buffer: &mut [u8]) -> bool {
+    let Some(Known {
+        role: Role::Udp(endpoint),
+        peer,
+        ..
+    }) = network.table.get(inode)
+    else {
+        return false;
+    };
+    let peer = peer.clone().and_then(Address::ip);
+    let length = match endpoint.peek(buffer) {
+        Unsent::Datagram(length) => length,
+        Unsent::Nothing => return false,
+        Unsent::ShutDown => {
+            network.unwatch(inode);
+            return false;
+        }
+    };
+    let sent = peer.map(|peer| forward(network, inode, peer, &buffer[..length]));
+    if matches!(sent, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock) {
+        return false;
+    }
+    if let Role::Udp(endpoint) = &network.table.entry(inode).role {
+        endpoint.discard();
+    }
+    true
 }
 
 /// Gets the socket of `syscall` ready to send to `address`. Returns whether init would relay that.
@@ -281,6 +332,8 @@ fn attach(network: &mut Network, syscall: Syscall) -> io::Result<bool> {
     }
     let near_end = UdpSocket::bind((own.ip(), 0))?;
     near_end.connect(own)?;
+    // The kernel drops what does not fit, and grants as much of this as the host allows.
+    set_socket_recv_buffer_size(&near_end, RECEIVE_BUFFER)?;
     network.watch(&near_end, inode)?;
     network.table.entry(inode).role = Role::Udp(Endpoint::new(near_end.into(), is_ipv6));
     Ok(true)
@@ -294,6 +347,8 @@ fn way(network: &Network, address: SocketAddr) -> Option<Way> {
         }
         // In a network namespace, a real socket is at that address.
         _ if network.has_namespace && ip == NAME_SERVER => None,
+        // Init would not be there to say who an answer is from.
+        _ if network.has_namespace && !network.routes.has_hosts() => None,
         // A program may have a name server written into it.
         _ if address.port() == dns::PORT => Some(Way::NameServer),
         _ if ip.is_loopback() => owner(network, address.port()).map(Way::Own),
@@ -331,7 +386,7 @@ fn forward(
     Ok(())
 }
 
-/// As on any network, a datagram for which there is no room is dropped.
+/// Fails with `WouldBlock` if the supervisor is behind.
 fn send_to_supervisor(
     network: &mut Network,
     inode: u64,
@@ -350,7 +405,14 @@ fn send_to_supervisor(
     if let Role::Udp(endpoint) = &mut network.table.entry(inode).role {
         endpoint.flows.extend(new);
         let flow = endpoint.flow(address).ok_or(Errno::NOBUFS)?;
-        let _ = net::send(flow, &[&[DATAGRAM], datagram].concat(), SendFlags::NOSIGNAL);
+        let packet = [&[DATAGRAM], datagram].concat();
+        if net::send(flow, &packet, SendFlags::NOSIGNAL) == Err(Errno::AGAIN) {
+            // The datagram is tried again at once, so without this pause init would spin.
+            let _ = poll(&mut [PollFd::new(flow.as_fd(), PollFlags::POLLOUT)], 1u8);
+            if net::send(flow, &packet, SendFlags::NOSIGNAL) == Err(Errno::AGAIN) {
+                return Err(Errno::AGAIN.into());
+            }
+        }
     }
     Ok(())
 }
@@ -387,11 +449,6 @@ fn is_bound(syscall: Syscall, port: u16) -> bool {
             .filter_map(|line| line.split_whitespace().nth(1));
         addresses.any(|address| address.ends_with(&ending))
     })
-}
-
-fn is_shut_down(socket: &OwnedFd) -> bool {
-    let closed = PollFlags::from_bits_retain(libc::POLLRDHUP);
-    poll(&mut [PollFd::new(socket.as_fd(), closed)], 0u8) == Ok(1)
 }
 
 fn unspecified(is_ipv6: bool) -> IpAddr {

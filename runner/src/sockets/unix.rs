@@ -44,7 +44,8 @@ pub fn bind(network: &mut Network, syscall: Syscall, mut name: Vec<u8>) -> Answe
         None => None,
     };
     if marker.is_none() && by_name(network, &name).is_some() {
-        network.forget_closed(syscall)?;
+        let address = Some(Address::Unix(name.clone()));
+        network.forget_closed(syscall, |known| known.local == address)?;
         if by_name(network, &name).is_some() {
             return Err(Errno::ADDRINUSE.into());
         }

@@ -8,6 +8,7 @@ use rustix::process::{Pid, getpgid, getpid};
 
 use super::paths::Paths;
 use super::sampler::Sampler;
+use super::shells;
 use crate::attributes::{self, Changed};
 use crate::call_sandbox::CallSandbox;
 use crate::calling_thread::CallingThread;
@@ -116,6 +117,7 @@ impl<'a> Listener<'a> {
                 Reply::Continue
             }
             Answer::Note(Event::Open(flags)) => self.paths.open(thread, flags),
+            Answer::Note(Event::ChildHandler) => shells::restart_after_sigchld(thread),
             Answer::Note(Event::Link(old, new)) => self.paths.link(thread, old, new),
             Answer::Note(Event::Unlink(path)) => self.paths.unlink(thread, path),
             Answer::Note(Event::Socket(call)) | Answer::Ask(Question::Socket(call)) => {

@@ -10,6 +10,7 @@ mod paths;
 mod process;
 mod rest;
 mod sampler;
+mod shells;
 mod starvation;
 
 use std::cell::OnceCell;

@@ -141,7 +141,7 @@ pub async fn run(
         argv: &[],
         cwd: None,
     };
-    let traffic = egress.close().await;
+    let traffic = egress.close(&outcome.ending).await;
 
     let exit_code = verdict::judge(
         skill,

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use sandbox_runner::{Access, Call, CallOptions, Level, Outcome, Pipes, Running, Stream};
+use sandbox_runner::{Access, Call, CallOptions, Ending, Level, Outcome, Pipes, Running, Stream};
 
 use super::environment::{self, environment};
 use super::missing::Evidence;
@@ -158,8 +158,8 @@ impl Command {
         &self.egress.mask
     }
 
-    pub async fn traffic(&self) -> Option<Traffic> {
-        self.egress.close().await
+    pub async fn traffic(&self, ending: &Ending) -> Option<Traffic> {
+        self.egress.close(ending).await
     }
 
     /// What shows why the command failed. `log` is the end of its output, unless that went to a terminal.

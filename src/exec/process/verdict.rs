@@ -148,7 +148,11 @@ pub fn stopped(ending: &Ending, granted: &Granted) -> Option<Failure> {
             .because(format!(
                 "the program was ended for a forbidden system call: {name}"
             ))
-            .suggest(if granted.syscalls.get(name) == Action::Kill {
+            .suggest(if name == "ptrace" && granted.syscalls.get(name) == Action::Kill {
+                "A crash reporter does that, so look for an earlier failure first. For a debugger or a leak checker that \
+                 you trust with it, pass --allow-syscall ptrace."
+                    .into()
+            } else if granted.syscalls.get(name) == Action::Kill {
                 format!("Only if you trust it with that, pass --allow-syscall {name}.")
             } else if ["clone", "unshare"].contains(&name.as_str()) {
                 "It tried to make namespaces for its own sandbox, which no flag or policy allows. Turn that off, as it \

@@ -63,6 +63,30 @@ def udp_echo(host, port):
         assert client.recvfrom(9) == (b"f", mapped)
 
 
+def udp_hosts(*ports):
+    """One socket asks more hosts than the limit of connections."""
+    addresses = [("127.0.0.1", int(port)) for port in ports]
+    with udp() as client:
+        assert socket.socket(fileno=os.dup(client.fileno())).type == socket.SOCK_DGRAM
+        client.settimeout(20)
+        for address in addresses:
+            client.sendto(b"x", address)
+            assert client.recvfrom(9) == (b"x", address)
+
+
+def udp_burst(first, second):
+    with udp() as client:
+        client.connect(("127.0.0.1", int(first)))
+        for _ in range(150):
+            os.write(client.fileno(), b"x")
+        client.connect(("127.0.0.1", int(second)))
+        os.write(client.fileno(), b"y")
+
+
+def upload(port, size):
+    socket.create_connection(("127.0.0.1", int(port))).sendall(bytes(int(size)))
+
+
 def closed(port):
     """Nothing listens on this port, by TCP or UDP."""
     address = ("127.0.0.1", int(port))
@@ -88,6 +112,12 @@ def silent(port):
     address = ("127.0.0.1", int(port))
     for _ in range(4):
         fails([None], socket.create_connection, address, 0.05)
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.siginterrupt(signal.SIGALRM, False)
+    with socket.socket() as client:
+        client.setblocking(False)
+        signal.setitimer(signal.ITIMER_REAL, 0.008)
+        assert client.connect_ex(address) == errno.EINPROGRESS
     signal.signal(signal.SIGALRM, interrupt)
     client = udp()
     client.sendto(b"x", address)
@@ -113,6 +143,17 @@ def late(port, outcome):
             client.setblocking(True)
             assert client.getpeername() == ("127.0.0.1", int(port))
             assert client.recv(9) == b"hello"
+
+
+def gives_up_its_port(port):
+    """No other socket can take the port that init is going to connect to."""
+    client = socket.socket()
+    client.setblocking(False)
+    assert client.connect_ex(("127.0.0.1", int(port))) == errno.EINPROGRESS
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    client.shutdown(socket.SHUT_RDWR)
+    print(client.getsockname()[1], flush=True)
+    sys.stdin.read()
 
 
 def among_themselves():

@@ -6,12 +6,11 @@ use std::cell::LazyCell;
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
-use std::sync::LazyLock;
+use std::path::{Path, PathBuf};
 
-use regex::Regex;
 use sandbox_runner::{Access, Opened};
 
+use super::complaints::{Wanted, complaints};
 use crate::base::text;
 use crate::exec::files::paths::resolve;
 use crate::exec::process::hints::{NO_NAMESPACES, REFUSED};
@@ -38,29 +37,6 @@ const PRIVATE: [(&str, &str); 7] = [
     ("/dev/shm", "$TMPDIR"),
     ("/home/skill", "$HOME"),
 ];
-/// In lower case: what programs say of a path that they could not write, and of one that they could not use at all.
-const NOT_WRITTEN: [&str; 5] = [
-    "read-only",
-    "erofs",
-    "permission denied",
-    "eacces",
-    "errno == 13",
-];
-const NOT_USED: [&str; 13] = [
-    "cannot read",
-    "no such file",
-    "enoent",
-    "not found",
-    "not exist",
-    "not a git repository",
-    "cannot open",
-    "can't open",
-    "could not open",
-    "couldn't open",
-    "unable to open",
-    "failed to open",
-    "could not be loaded",
-];
 
 /// The fields are those of `Evidence`.
 pub struct Facts<'a> {
@@ -71,12 +47,6 @@ pub struct Facts<'a> {
     pub log: Option<&'a str>,
     pub argv: &'a [OsString],
     pub cwd: Option<&'a Path>,
-}
-
-/// A path as the program wrote it.
-struct Wanted {
-    path: PathBuf,
-    may_be_for_writing: bool,
 }
 
 impl Facts<'_> {
@@ -163,7 +133,17 @@ impl Facts<'_> {
                         }),
                 );
                 let words = self.argv.iter().skip(1).map(PathBuf::from);
-                wanted.extend(words.chain(self.worktrees_repository()).map(|path| Wanted {
+                // git looks for its repository without opening anything there.
+                let is_git = self
+                    .argv
+                    .first()
+                    .is_some_and(|program| Path::new(program).ends_with("git"));
+                let repository = if is_git {
+                    self.cwd.and_then(linked_repository)
+                } else {
+                    None
+                };
+                wanted.extend(words.chain(repository).map(|path| Wanted {
                     path,
                     may_be_for_writing: false,
                 }));
@@ -173,100 +153,100 @@ impl Facts<'_> {
         wanted
     }
 
-    /// Where git's files are, if the command is git in a worktree. git looks for them without opening any.
-    fn worktrees_repository(&self) -> Option<PathBuf> {
-        let link = self.cwd?.join(".git");
-        let is_small = link
-            .symlink_metadata()
-            .is_ok_and(|status| status.is_file() && status.len() < 4096);
-        if !is_small || !Path::new(self.argv.first()?).ends_with("git") {
-            return None;
-        }
-        Some(
-            fs::read_to_string(link)
-                .ok()?
-                .strip_prefix("gitdir:")?
-                .trim()
-                .into(),
-        )
-    }
-
-    fn check(&self, wanted: &Wanted, shows: impl Fn(&Path) -> bool) -> Option<Denied> {
+    fn check(&self, wanted: &Wanted, shows: &impl Fn(&Path) -> bool) -> Option<Denied> {
         let path = match wanted.path.is_absolute() {
             true => wanted.path.clone(),
             false => self.cwd?.join(&wanted.path),
         };
-        let real = resolve(&path);
-        let is_granted = |path: &Path, access| self.granted.covers(path, access);
-        let (access, to_grant) = if !shows(&real) {
-            let status = real.metadata().ok()?;
-            let is_closed = real.starts_with("/etc") && status.mode() & 0o004 == 0;
-            if is_closed || !(status.is_file() || status.is_dir()) {
-                return None;
-            }
-            let repository = real.ancestors().find(|folder| folder.ends_with(".git"));
-            let can_write = self
-                .granted
-                .paths
-                .iter()
-                .any(|grant| grant.access == Access::Write);
-            match (repository, self.cwd) {
-                (Some(repository), _) if can_write => (Access::Write, repository),
-                (Some(repository), _) => (Access::Read, repository),
-                // The program starts in the current folder only if it is granted.
-                (_, Some(cwd)) if wanted.path.is_relative() && !shows(cwd) => (Access::Read, cwd),
-                // A link in the view leads out of it.
-                _ if path.ancestors().any(|link| {
-                    link.is_symlink() && shows(&resolve(link.parent().unwrap_or(link)))
-                }) =>
-                {
-                    (Access::Read, &*real)
-                }
-                _ => (Access::Read, &*path),
-            }
-        } else if wanted.may_be_for_writing
-            && is_granted(&real, Access::Read)
-            && !is_granted(&real, Access::Write)
-        {
-            let is_new = !real.exists() && wanted.path.components().count() > 1;
-            (
-                Access::Write,
-                if is_new {
-                    real.parent()?
-                } else {
-                    real.exists().then_some(&*real)?
-                },
-            )
-        } else {
-            return None;
+        let (access, to_grant) = match shows(&resolve(&path)) {
+            true => (Access::Write, self.to_write(wanted, &path)?),
+            false => self.to_show(wanted, &path, shows)?,
         };
-        if !self.may_suggest(&resolve(to_grant), access) {
-            return None;
-        }
         let kind = if access == Access::Write {
             GrantKind::Write
         } else {
             GrantKind::Read
         };
-        Some(Denied {
-            kind: FILE.into(),
-            name: path.to_str()?.into(),
-            flag: Some(kind.flag(to_grant.to_str()?)),
-        })
+        self.may_suggest(&resolve(&to_grant), access)
+            .then_some(Denied {
+                kind: FILE.into(),
+                name: path.to_str()?.into(),
+                flag: Some(kind.flag(to_grant.to_str()?)),
+            })
+    }
+
+    /// What to grant for a `path` that the program can only read.
+    fn to_write(&self, wanted: &Wanted, path: &Path) -> Option<PathBuf> {
+        let real = resolve(path);
+        let is_read_only =
+            self.granted.covers(&real, Access::Read) && !self.granted.covers(&real, Access::Write);
+        if !wanted.may_be_for_writing || !is_read_only {
+            None
+        } else if real.exists() {
+            Some(real)
+        } else {
+            // A lone word that names no file may be no path at all.
+            (wanted.path.components().count() > 1).then(|| real.parent().map(PathBuf::from))?
+        }
+    }
+
+    /// What to grant for a `path` that the program cannot see.
+    fn to_show(
+        &self,
+        wanted: &Wanted,
+        path: &Path,
+        shows: &impl Fn(&Path) -> bool,
+    ) -> Option<(Access, PathBuf)> {
+        let real = resolve(path);
+        let status = real.metadata().ok()?;
+        let is_typed_here =
+            wanted.path.is_relative() && self.cwd.is_some_and(|cwd| real.starts_with(cwd));
+        let is_private = status.mode() & 0o004 == 0 && !is_typed_here;
+        if is_private || !(status.is_file() || status.is_dir()) {
+            return None;
+        }
+        if let Some(repository) = real.ancestors().find(|folder| folder.ends_with(".git")) {
+            let mut worktrees = self.granted.paths.iter().filter(|grant| {
+                linked_repository(&grant.canonical)
+                    .is_some_and(|its| resolve(&its).starts_with(repository))
+            });
+            return Some((worktrees.next()?.access, repository.into()));
+        }
+        let is_link_in_view = |link: &Path| {
+            link.is_symlink() && link.parent().is_some_and(|folder| shows(&resolve(folder)))
+        };
+        let to_grant = match self.cwd {
+            // The program starts in the current folder only if that is granted.
+            Some(cwd) if wanted.path.is_relative() && !shows(cwd) => cwd,
+            _ if path.ancestors().any(is_link_in_view) => &real,
+            _ => path,
+        };
+        Some((Access::Read, to_grant.into()))
     }
 
     fn may_suggest(&self, path: &Path, access: Access) -> bool {
         let root = Path::new("/");
         let protected = &self.granted.protected;
-        let home = std::env::home_dir().map(|home| resolve(&home));
+        let own_home = std::env::home_dir().map(|home| resolve(&home));
+        let is_home = |folder: &Path| {
+            Some(folder) == own_home.as_deref()
+                || folder == "/root"
+                || folder.parent() == Some("/home".as_ref())
+        };
         // Programs keep their settings, and their users' keys, under names with a dot.
-        let is_settings = home.as_ref().and_then(|home| path.strip_prefix(home).ok()).is_some_and(|within| {
-            matches!(within.components().next(), Some(Component::Normal(name)) if name.as_encoded_bytes().starts_with(b"."))
-        });
-        path.components().count() > 2
-            && path.exists()
-            && !is_settings
-            && !home.is_some_and(|home| home.starts_with(path))
+        let is_settings = |entry: &Path| {
+            let name = entry.file_name().unwrap_or_default().as_encoded_bytes();
+            name == b".config" || (name.starts_with(b".") && entry.parent().is_some_and(is_home))
+        };
+        let is_wide = is_home(path)
+            || own_home.as_ref().is_some_and(|home| home.starts_with(path))
+            || (path.is_dir()
+                && path
+                    .parent()
+                    .is_none_or(|parent| parent == "/" || parent == "/var"));
+        path.exists()
+            && !is_wide
+            && !path.ancestors().any(is_settings)
             && overlapped_by(path).is_none()
             && !self.layout.is_supervisors(path)
             && !protected.hides(root, path)
@@ -274,70 +254,19 @@ impl Facts<'_> {
     }
 }
 
-/// The paths in `line`, if it is a complaint about one.
-fn complaints(line: &str) -> Vec<Wanted> {
-    static PATH: LazyLock<Regex> = LazyLock::new(|| {
-        // Quoted, or between a colon and the reason, or a word.
-        Regex::new(r#"'([^']+)'|"([^"]+)"|‘([^’]+)’|: (/[^:'"]+):|([^\s:'"`,;()]+)"#)
-            .expect("it is constant")
-    });
-    let lower_case = line.to_lowercase();
-    let says = |all: &[&str]| all.iter().any(|words| lower_case.contains(words));
-    if !says(&NOT_WRITTEN) && !says(&NOT_USED) {
-        return Vec::new();
+/// Where git's files are, if `folder` is a worktree or a submodule.
+fn linked_repository(folder: &Path) -> Option<PathBuf> {
+    let link = folder.join(".git");
+    let status = link.symlink_metadata().ok()?;
+    if !status.is_file() || status.len() > 4096 {
+        return None;
     }
-    let line = line.replace("n't ", "nt ");
-    let found = PATH
-        .captures_iter(&line)
-        .filter_map(|found| found.iter().skip(1).flatten().next());
-    let paths = found.map(|path| path.as_str().trim_end_matches('.'));
-    let wanted = paths
-        .filter(|path| path.contains(['/', '.']))
-        .map(|path| Wanted {
-            path: path.into(),
-            may_be_for_writing: says(&NOT_WRITTEN),
-        });
-    wanted.collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_path_is_taken_from_a_complaint_as_programs_word_it() {
-        for (line, path) in [
-            ("cat: /a/my file: No such file or directory", "/a/my file"),
-            (
-                "python3: can't open file '/a/b c.py': [Errno 2] No such file or directory",
-                "/a/b c.py",
-            ),
-            (
-                "Error: ENOENT: no such file or directory, open '/a/b'",
-                "/a/b",
-            ),
-            ("open /a/b: permission denied", "/a/b"),
-            (
-                "java.io.FileNotFoundException: /a/b (No such file or directory)",
-                "/a/b",
-            ),
-            (
-                "ls: cannot access ‘/a/b’: No such file or directory",
-                "/a/b",
-            ),
-            (
-                "fatal: not a git repository: /a/.git/worktrees/b",
-                "/a/.git/worktrees/b",
-            ),
-            ("sh: 0: cannot open run.sh: No such file", "run.sh"),
-        ] {
-            assert!(
-                complaints(line)
-                    .iter()
-                    .any(|wanted| wanted.path == Path::new(path)),
-                "{line}"
-            );
-        }
-        assert!(complaints("  File \"/a/b.py\", line 1, in <module>").is_empty());
-    }
+    Some(
+        folder.join(
+            fs::read_to_string(link)
+                .ok()?
+                .strip_prefix("gitdir:")?
+                .trim(),
+        ),
+    )
 }

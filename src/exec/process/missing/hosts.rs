@@ -1,5 +1,7 @@
 //! The flag for a host that init refused.
 
+use std::net::IpAddr;
+
 use sandbox_runner::{Host, Level, Protocol, RefusedHost};
 
 use crate::manifest::grant::GrantKind;
@@ -20,10 +22,16 @@ pub fn denied(refused: &RefusedHost, words: &str, level: Level) -> Option<Denied
         }
         (None, Host::Address(_)) => return None,
     };
+    // A cloud's metadata service, which hands out the machine's keys, has such an address.
+    let is_link_local = match refused.host {
+        Host::Address(IpAddr::V4(address)) => address.is_link_local(),
+        Host::Address(IpAddr::V6(address)) => address.is_unicast_link_local(),
+        Host::Name(_) => false,
+    };
     Some(Denied {
         kind: "host".into(),
         name,
-        flag: (level != Level::Weak).then(|| GrantKind::Host.flag(&wanted)),
+        flag: (level != Level::Weak && !is_link_local).then(|| GrantKind::Host.flag(&wanted)),
     })
 }
 

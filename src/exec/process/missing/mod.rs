@@ -1,6 +1,7 @@
 //! What a program was refused, and what would give it that. Init reports the system calls and the hosts. The files are
 //! found from the program's own words, so they are only named, with care, and never granted.
 
+mod complaints;
 mod files;
 mod hosts;
 mod syscalls;
@@ -55,14 +56,30 @@ impl Evidence<'_> {
         self.facts().denied()
     }
 
-    /// Why the program may have failed, where no flag would help.
+    /// Why the program may have failed, where that is no grant: a limit, or a rule that no flag lifts.
     pub fn limitation(&self) -> Option<String> {
         let refused_calls = || {
             let names = self.outcome.denied.iter();
             let reasons = names.filter_map(|name| syscalls::reason(name, self.granted, self.level));
-            Some(Vec::from_iter(reasons).join(" ")).filter(|reasons| !reasons.is_empty())
+            let mut reasons = Vec::from_iter(reasons);
+            let last = reasons.pop()?;
+            let others = reasons
+                .iter()
+                .map(|reason| reason.replace(hints::NO_NAMESPACES, "here."));
+            Some(Vec::from_iter(others.chain([last])).join(" "))
+        };
+        let out_of_descriptors = || {
+            let limit = self.granted.limits.amount(Limit::OpenFiles);
+            self.log?.contains("oo many open files").then(|| {
+                format!(
+                    "{} more than {limit} open files. If it needs more, pass --open-files {}.",
+                    hints::REFUSED,
+                    limit * 4
+                )
+            })
         };
         self.refused_memory()
+            .or_else(out_of_descriptors)
             .or_else(|| self.facts().lacking_folder())
             .or_else(refused_calls)
     }
