@@ -94,16 +94,24 @@ fn the_sqlite_example_gives_the_newest_rows_or_fails() {
 #[ignore = "needs Debian's sqlite3"]
 fn a_database_that_is_being_written_is_copied_as_it_was_at_one_moment() {
     let script = "sqlite3 $(find $0 -name a.db) 'select sum(n) from t'";
-    for mode in ["delete", "wal"] {
+    for (mode, reopens) in [("delete", false), ("wal", false), ("wal", true)] {
         let skill = Fixture::command(&["sh", "-c", script, "{{f}}"], "input.files = ['f']");
         let path = skill.write("d/a.db", "");
-        let connection = rusqlite::Connection::open(path).unwrap();
+        let open = || {
+            let connection = rusqlite::Connection::open(&path).unwrap();
+            connection
+                .execute_batch("pragma synchronous = off; pragma wal_autocheckpoint = 1")
+                .unwrap();
+            connection
+        };
+        let connection = open();
         let fill = format!(
-            "pragma journal_mode = {mode}; pragma synchronous = off; pragma wal_autocheckpoint = 1;
+            "pragma journal_mode = {mode};
             create table t as with recursive ids(id) as (select 1 union all select id + 1 from ids where id < 1000)
             select 0 as n, zeroblob(3000) from ids"
         );
         connection.execute_batch(&fill).unwrap();
+        let kept = (!reopens).then_some(connection);
         let transfer = "begin; update t set n = n + 1 where rowid = 1; update t set n = n - 1 where rowid = 1000; commit";
         std::thread::scope(|scope| {
             let calls = scope.spawn(|| {
@@ -116,7 +124,11 @@ fn a_database_that_is_being_written_is_copied_as_it_was_at_one_moment() {
                 }
             });
             while !calls.is_finished() {
-                connection.execute_batch(transfer).unwrap();
+                match &kept {
+                    Some(connection) => connection.execute_batch(transfer),
+                    None => open().execute_batch(transfer),
+                }
+                .unwrap();
                 std::thread::sleep(std::time::Duration::from_micros(300));
             }
         });

@@ -145,7 +145,7 @@ fn only_a_database_brings_its_side_files_along() {
 #[test]
 fn a_file_that_grows_beside_one_with_a_longer_name_is_copied() {
     let skill = reader("ls $0");
-    let log = skill.write("app.log", "x".repeat(1 << 20));
+    let log = skill.write("app.log", "x".repeat(30 << 20));
     skill.write("app.log-1", "");
     let mut log = fs::File::options().append(true).open(log).unwrap();
     std::thread::scope(|scope| {

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{OFlags, openat};
+use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
@@ -34,7 +35,7 @@ enum Header {
         size: u64,
         modified: Option<SystemTime>,
     },
-    /// It comes with a socket, which init closes when it has copied the host files.
+    /// It comes with a socket, on which init sends a byte when it has copied the host files.
     End,
 }
 
@@ -60,15 +61,15 @@ pub async fn send(socket: &UnixStream, inputs: &[Input]) -> io::Result<()> {
     let (mut ours, theirs) = UnixStream::pair()?;
     wire::send_async(socket, &Header::End, &[theirs.as_fd()]).await?;
     drop(theirs);
-    let _ = timeout(COPY_WAIT, ours.read(&mut [0])).await;
-    Ok(())
+    let copied = timeout(COPY_WAIT, ours.read_u8()).await;
+    copied.map_or(Ok(()), |byte| byte.map(drop))
 }
 
 /// Writes the files into the sandbox. `false` if the supervisor closed the slot instead.
 pub fn receive(config: &SlotConfig, sandbox: &mut CallSandbox) -> io::Result<bool> {
     let socket = &config.socket;
     let place = |path: OsString| join_under(&sandbox.root, Path::new(&path));
-    while let Ok((header, _closed_when_done)) = wire::receive(socket) {
+    while let Ok((header, fds)) = wire::receive(socket) {
         match header {
             Header::Folder(path) => make_folder(&place(path))?,
             Header::File {
@@ -90,6 +91,10 @@ pub fn receive(config: &SlotConfig, sandbox: &mut CallSandbox) -> io::Result<boo
             Header::End => {
                 if let Some(folder) = config.view.inputs() {
                     input_copies::make_writable(config, sandbox, folder)?;
+                }
+                for socket in fds {
+                    // The supervisor may have stopped waiting.
+                    let _ = rustix::net::send(socket, &[0], SendFlags::NOSIGNAL);
                 }
                 return Ok(true);
             }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -51,7 +51,11 @@ pub struct Databases {
 
 /// Holds writers off until it is dropped.
 #[derive(Default)]
-pub struct ReadLocks(Vec<File>);
+pub struct ReadLocks {
+    files: Vec<File>,
+    /// Each database's host path, and its modification time when it was locked.
+    modified: Vec<(PathBuf, SystemTime)>,
+}
 
 impl Databases {
     pub fn new(protected: &Protected, host: &Host) -> Self {
@@ -97,7 +101,9 @@ impl Databases {
                 };
                 let sides = locks.add(database, path).map_err(cannot_read)?;
                 let modified = path.metadata().and_then(|status| status.modified());
-                unchanged.push((at.clone().into(), modified.map_err(cannot_read)?));
+                let modified = modified.map_err(cannot_read)?;
+                locks.modified.push((path.into(), modified));
+                unchanged.push((at.clone().into(), modified));
 
                 for suffix in sides {
                     let side = beside(path, suffix);
@@ -134,6 +140,15 @@ impl Databases {
 }
 
 impl ReadLocks {
+    /// Whether a database has changed all the same, as it can if it had no index to lock. It has one now, which stays for
+    /// as long as these locks do.
+    pub fn missed_a_write(&self) -> bool {
+        self.modified.iter().any(|(path, then)| {
+            let now = path.metadata().and_then(|status| status.modified());
+            now.is_ok_and(|now| now != *then)
+        })
+    }
+
     /// Returns the suffixes of the side files that the database needs, which now cannot go away.
     fn add(&mut self, database: File, path: &Path) -> io::Result<Vec<&'static str>> {
         lock(&database, PENDING)?;
@@ -145,7 +160,7 @@ impl ReadLocks {
         // With no index, no connection is open. One that opens later can still make a checkpoint, which init notices.
         if let Ok(index) = open(&beside(path, INDEX)) {
             lock(&index, LOG_READERS)?;
-            self.0.push(index);
+            self.files.push(index);
         }
         let mut sides = Vec::from_iter(side_stamp(path, WAL).map(|_| WAL));
         // A live writer has not changed the database yet, and may remove its journal at any time.
@@ -153,7 +168,7 @@ impl ReadLocks {
         if journal.is_some() && !has_writer(&database) && side_stamp(path, JOURNAL) == journal {
             sides.push(JOURNAL);
         }
-        self.0.push(database);
+        self.files.push(database);
         Ok(sides)
     }
 }

@@ -23,6 +23,8 @@ use crate::result::{Denied, Failure};
 
 /// A pool serves calls for this long before the packaged files in its view are compared with the host's again.
 const PACKAGED_FILES_TRUSTED: Duration = Duration::from_secs(1);
+/// How often a call starts over because a database changed while it was copied.
+const MAX_COPY_RETRIES: usize = 3;
 
 pub struct Sandboxes {
     runner: Runner,
@@ -109,17 +111,42 @@ impl Sandboxes {
     /// Like [`Pool::start`]. `files` are the host paths that `options.view` adds.
     pub async fn start(
         &self,
-        mut options: CallOptions<'_>,
+        options: CallOptions<'_>,
         files: Vec<PathBuf>,
         mut call: impl FnMut(&str) -> Result<Call, Error>,
     ) -> Result<(Running, Pipes, Protection), Failure> {
         let marks = Arc::new(self.marks(files).await?);
-        let mut read_locks = ReadLocks::default();
+        // These are dropped once the inputs have been copied.
+        let mut read_locks = Vec::new();
+        loop {
+            let mut view = options
+                .view
+                .as_ref()
+                .map(|view| self.complete(view, &marks));
+            let locks = match &mut view {
+                Some(view) => block(|| self.databases.lock(view, options.inputs))?,
+                None => ReadLocks::default(),
+            };
+            let options = CallOptions { view, ..options };
+            let started = self
+                .start_once(options, Arc::clone(&marks), &mut call)
+                .await;
+            if started.is_ok() || !locks.missed_a_write() || read_locks.len() == MAX_COPY_RETRIES {
+                return started;
+            }
+            read_locks.push(locks);
+        }
+    }
+
+    async fn start_once(
+        &self,
+        mut options: CallOptions<'_>,
+        marks: Arc<Marks>,
+        mut call: impl FnMut(&str) -> Result<Call, Error>,
+    ) -> Result<(Running, Pipes, Protection), Failure> {
         let pool = match &mut options.view {
             Some(view) => {
-                *view = self.complete(view, &marks);
                 let etc = self.add_packaged(view);
-                read_locks = block(|| self.databases.lock(view, options.inputs))?;
                 self.new_pool(view.clone(), etc, &marks)
             }
             None => self.pool(&marks),
@@ -141,8 +168,6 @@ impl Sandboxes {
         };
         let waiting = lock(&pool.waiting).len();
         let started = pool.pool.start(options, call).await;
-        // The inputs have been copied.
-        drop(read_locks);
         let take_back = take_back.transpose()?;
         let (running, pipes) = started.map_err(|error| match error {
             Error::TooWeak { best, .. } if best >= self.spec.min_level => marks.refusal(best),
