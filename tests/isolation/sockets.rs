@@ -6,6 +6,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
+use std::process::{Child, Stdio};
 use std::thread;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use nix::libc;
 use serde_json::json;
 
 use crate::support::server::{Server, request};
-use crate::support::{Fixture, assert_holds, host, needs};
+use crate::support::{Fixture, Reply, assert_holds, eventually, host, needs};
 
 /// A TCP listener and a UDP socket on one port.
 fn listeners() -> (TcpListener, UdpSocket, u16) {
@@ -70,6 +71,29 @@ fn python(arguments: &[&str]) -> Fixture {
     skill
 }
 
+/// Starts one function of `tries.py` under `run`, with `port` granted, and returns the first line that it prints.
+fn start(place: &Fixture, port: u16, arguments: &[&str]) -> (Child, String) {
+    let rule = format!("127.0.0.1:{port}");
+    let script = place.text_path("skill/tries.py");
+    let flags = [
+        "run",
+        "--allow-host",
+        &rule,
+        "--allow-read",
+        "skill",
+        "--",
+        "python3",
+        &script,
+    ];
+    let mut run = place.sandbox(&[&flags, arguments].concat());
+    let mut program = run.stdin(Stdio::piped()).spawn().unwrap();
+    let mut line = String::new();
+    BufReader::new(program.stdout.take().unwrap())
+        .read_line(&mut line)
+        .unwrap();
+    (program, line)
+}
+
 #[test]
 fn a_granted_host_is_reached_directly_by_tcp_and_by_udp_and_each_is_counted() {
     needs!("namespaces_or_landlock");
@@ -78,7 +102,7 @@ fn a_granted_host_is_reached_directly_by_tcp_and_by_udp_and_each_is_counted() {
     let skill = Fixture::talker(&server.port.to_string(), "");
     let reply = skill.call(json!({"say": get}), &["--allow-host", &server.address()]);
     assert!(reply.text().ends_with("hello"), "{reply:?}");
-    let bytes = |reply: &crate::support::Reply| {
+    let bytes = |reply: &Reply| {
         ["bytes_sent", "bytes_received"].map(|key| reply.json["usage"][key].clone())
     };
     assert_eq!(bytes(&reply), [get.len(), reply.text().len()]);
@@ -183,7 +207,7 @@ fn changing_an_address_while_init_reads_it_reaches_nothing_else() {
         skill.outside(&words);
     }
     let mut all = [false; 3];
-    crate::support::eventually(|| {
+    eventually(|| {
         std::iter::zip(&mut all, heard()).for_each(|(ever, now)| *ever |= now);
         all == [true; 3]
     });
@@ -326,30 +350,11 @@ fn a_slow_hosts_answer_reaches_a_program_that_did_not_wait_in_connect() {
                 let (tcp, _, port) = listeners();
                 let _waiting = fill(&tcp);
                 let place = python(&[]);
-                let rule = format!("127.0.0.1:{port}");
-                let flags = [
-                    "run",
-                    "--allow-host",
-                    &rule,
-                    "--allow-read",
-                    "skill",
-                    "--",
-                    "python3",
-                ];
-                let arguments = [
-                    &place.text_path("skill/tries.py"),
-                    "late",
-                    &port.to_string(),
-                    &errno.to_string(),
-                ];
-                let mut program = place
-                    .sandbox(&[&flags[..], &arguments].concat())
-                    .spawn()
-                    .unwrap();
-                let mut line = String::new();
-                BufReader::new(program.stdout.take().unwrap())
-                    .read_line(&mut line)
-                    .unwrap();
+                let (mut program, line) = start(
+                    &place,
+                    port,
+                    &["late", &port.to_string(), &errno.to_string()],
+                );
                 if errno == 0 && !line.is_empty() {
                     tcp.accept().unwrap();
                     tcp.accept().unwrap().0.write_all(b"hello").unwrap();
@@ -436,25 +441,7 @@ fn a_listener_cannot_get_the_port_that_a_waiting_connection_gave_up() {
     let (tcp, _, port) = listeners();
     let _waiting = fill(&tcp);
     let place = python(&[]).lacking("namespaces");
-    let rule = format!("127.0.0.1:{port}");
-    let script = place.text_path("skill/tries.py");
-    let mut run = place.sandbox(&[
-        "run",
-        "--allow-host",
-        &rule,
-        "--allow-read",
-        "skill",
-        "--",
-        "python3",
-        &script,
-        "gives_up_its_port",
-        &port.to_string(),
-    ]);
-    let mut program = run.stdin(std::process::Stdio::piped()).spawn().unwrap();
-    let mut line = String::new();
-    BufReader::new(program.stdout.take().unwrap())
-        .read_line(&mut line)
-        .unwrap();
+    let (mut program, line) = start(&place, port, &["gives_up_its_port", &port.to_string()]);
     let taken = TcpListener::bind(("127.0.0.1", line.trim().parse().unwrap()));
     drop(program.stdin.take());
     assert!(program.wait().unwrap().success());

@@ -9,6 +9,7 @@
 //! It lets the kernel run a system call only where any other socket or address would be safe too.
 
 mod address;
+mod datagrams;
 mod dial;
 mod dns;
 mod endpoint;
@@ -127,7 +128,7 @@ impl<'a> Sockets<'a> {
             let until = Instant::now() + part;
             match self.network.table.get(inode).map(|known| &known.role) {
                 Some(Role::Dialing(_)) => tcp::take_answer(&mut self.network, inode),
-                Some(Role::Udp(_)) => udp::relay(&mut self.network, inode, until),
+                Some(Role::Udp(_)) => datagrams::relay(&mut self.network, inode, until),
                 _ => self.serve_servers(until),
             }
         }

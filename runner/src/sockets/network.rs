@@ -9,6 +9,7 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
+use super::endpoint::Endpoint;
 use super::routes::Routes;
 use super::syscall::{Answered, Syscall};
 use super::table::{Known, Role, Table};
@@ -142,9 +143,13 @@ impl<'a> Network<'a> {
         Some((inode, self.table.get(inode)?))
     }
 
+    /// Init's side of the socket of `syscall`, if that is a UDP socket which init relays for.
+    pub fn endpoint(&mut self, syscall: Syscall) -> Option<&mut Endpoint> {
+        self.find(syscall)?.1.endpoint()
+    }
+
     pub fn is_udp(&mut self, syscall: Syscall) -> bool {
-        self.find(syscall)
-            .is_some_and(|(_, known)| matches!(known.role, Role::Udp(_)))
+        self.endpoint(syscall).is_some()
     }
 
     /// The inode of the socket of `syscall`, and a copy of that socket if init can have one.

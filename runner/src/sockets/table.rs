@@ -101,6 +101,13 @@ impl Table {
 }
 
 impl Known {
+    pub fn endpoint(&mut self) -> Option<&mut Endpoint> {
+        match &mut self.role {
+            Role::Udp(endpoint) => Some(endpoint),
+            _ => None,
+        }
+    }
+
     /// Whether the supervisor keeps a connection for this socket, and would not notice its closing.
     pub fn holds_connection(&self) -> bool {
         match &self.role {

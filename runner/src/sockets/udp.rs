@@ -1,29 +1,26 @@
-//! A program's UDP datagrams to and from its allowed hosts. Without a network namespace, also those
-//! of its lookups and those between its own sockets.
+//! The system calls on a program's UDP sockets.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt::{
     Timeout, ipv6_v6only, set_socket_recv_buffer_size, socket_domain, socket_type,
 };
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketType};
 
 use super::address::{Address, for_family};
+use super::datagrams::{Way, forward, local, owner, way};
 use super::dial::local_address;
-use super::dns;
-use super::endpoint::{Arrival, Endpoint, Unsent};
+use super::endpoint::{Arrival, Endpoint};
 use super::message::{MAX_DATAGRAM, Message};
 use super::network::{Network, Relayed, pair};
 use super::routes::real_ip;
 use super::syscall::{Answered, Syscall};
 use super::table::{Known, Role};
-use crate::egress::{self, DATAGRAM, Destination};
-use crate::host::{NAME_SERVER, Protocol};
+use crate::host::Protocol;
 use crate::seccomp::MessageForm;
 use crate::sys::Reply;
 
@@ -31,14 +28,6 @@ use crate::sys::Reply;
 const EPHEMERAL_PORTS: std::ops::Range<u16> = 32768..61000;
 
 const RECEIVE_BUFFER: usize = 1 << 20;
-
-/// Where a datagram goes.
-enum Way {
-    Supervisor(egress::Message),
-    NameServer,
-    /// The program's own socket with this inode.
-    Own(u64),
-}
 
 /// Makes what a program without a network namespace has for a UDP socket.
 pub fn create(network: &mut Network, family: AddressFamily) -> io::Result<OwnedFd> {
@@ -74,14 +63,7 @@ pub fn bind(network: &mut Network, syscall: Syscall, mut address: SocketAddr) ->
 
 /// Answers a `getsockopt` that would give away what the program has in place of a UDP socket.
 pub fn tell_option(network: &mut Network, syscall: Syscall) -> Answered {
-    let Some((
-        _,
-        Known {
-            role: Role::Udp(endpoint),
-            ..
-        },
-    )) = network.find(syscall)
-    else {
+    let Some(endpoint) = network.endpoint(syscall) else {
         return Ok(Some(Reply::Continue));
     };
     let [_, level, name, place, size, _] = syscall.thread.args;
@@ -138,14 +120,7 @@ pub fn send(network: &mut Network, syscall: Syscall, form: MessageForm) -> Answe
         return Ok(Some(Reply::Continue));
     };
     let Some(address) = message.destination().ok().flatten().and_then(Address::ip) else {
-        if let Some((
-            _,
-            Known {
-                role: Role::Udp(endpoint),
-                ..
-            },
-        )) = network.find(syscall)
-        {
+        if let Some(endpoint) = network.endpoint(syscall) {
             endpoint.can_be_refused = true;
         }
         return Ok(Some(Reply::Continue));
@@ -177,10 +152,9 @@ pub fn receive(network: &mut Network, syscall: Syscall, form: MessageForm) -> An
         return Ok(Some(Reply::Continue));
     }
     let (inode, socket) = network.socket(syscall)?;
-    let (Some(socket), Some(Role::Udp(endpoint))) = (
-        socket,
-        network.table.get(inode).map(|known| &mut known.role),
-    ) else {
+    let (Some(socket), Some(endpoint)) =
+        (socket, network.table.get(inode).and_then(Known::endpoint))
+    else {
         return Ok(Some(Reply::Continue));
     };
     let message = Message::read(syscall, form)?;
@@ -212,77 +186,6 @@ pub fn receive(network: &mut Network, syscall: Syscall, form: MessageForm) -> An
     message.fill(datagram, &Address::Ip(source)).map(Some)
 }
 
-/// Moves datagrams each way for the socket `inode`, until that time.
-pub fn relay(network: &mut Network, inode: u64, until: Instant) {
-    let mut buffer = vec![0; 1 + MAX_DATAGRAM];
-    while send_one(network, inode, &mut buffer) && Instant::now() < until {}
-    let Some(Known {
-        role: Role::Udp(endpoint),
-        peer,
-        ..
-    }) = network.table.get(inode)
-    else {
-        return;
-    };
-    let mut flows = std::mem::take(&mut endpoint.flows);
-    flows.retain(|(source, flow)| {
-        let is_peer = *peer == Some(Address::Ip(*source));
-        loop {
-            let packet = match net::recv(flow, &mut buffer[..], RecvFlags::DONTWAIT) {
-                Ok((length, _)) => &buffer[..length],
-                // The supervisor has closed its end with a datagram unread, and may have said why.
-                Err(Errno::CONNRESET) => continue,
-                Err(errno) => return errno == Errno::AGAIN,
-            };
-            match packet {
-                [] => return false,
-                [DATAGRAM, datagram @ ..] if is_peer || peer.is_none() => {
-                    endpoint.deliver(Arrival::From(*source), datagram)
-                }
-                // As anywhere, only a connected socket hears of a refusal.
-                [errno @ 1..=u8::MAX] if is_peer && endpoint.can_be_refused => {
-                    let errno = Errno::from_raw_os_error((*errno).into());
-                    endpoint.deliver(Arrival::Refusal(errno), &[]);
-                }
-                _ => {}
-            }
-            if Instant::now() >= until {
-                return true;
-            }
-        }
-    });
-    endpoint.flows = flows;
-}
-
-/// Sends on the next datagram that the program wrote with no address. Returns whether it did.
-fn send_one(network: &mut Network, inode: u64, buffer: &mut [u8]) -> bool {
-    let Some(Known {
-        role: Role::Udp(endpoint),
-        peer,
-        ..
-    }) = network.table.get(inode)
-    else {
-        return false;
-    };
-    let peer = peer.clone().and_then(Address::ip);
-    let length = match endpoint.peek(buffer) {
-        Unsent::Datagram(length) => length,
-        Unsent::Nothing => return false,
-        Unsent::ShutDown => {
-            network.unwatch(inode);
-            return false;
-        }
-    };
-    let sent = peer.map(|peer| forward(network, inode, peer, &buffer[..length]));
-    if matches!(sent, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock) {
-        return false;
-    }
-    if let Role::Udp(endpoint) = &network.table.entry(inode).role {
-        endpoint.discard();
-    }
-    true
-}
-
 /// Gets the socket of `syscall` ready to send to `address`. Returns whether init would relay that.
 fn prepare(network: &mut Network, syscall: Syscall, address: SocketAddr) -> io::Result<bool> {
     let Some(way) = way(network, address) else {
@@ -294,10 +197,9 @@ fn prepare(network: &mut Network, syscall: Syscall, address: SocketAddr) -> io::
         }
         return Ok(false);
     };
-    let has_flow = matches!(
-        network.find(syscall),
-        Some((_, Known { role: Role::Udp(endpoint), .. })) if endpoint.flow(address).is_some()
-    );
+    let has_flow = network
+        .endpoint(syscall)
+        .is_some_and(|endpoint| endpoint.flow(address).is_some());
     if matches!(way, Way::Supervisor(_)) && !has_flow {
         network.make_room_for_connection(syscall)?;
     }
@@ -337,95 +239,6 @@ fn attach(network: &mut Network, syscall: Syscall) -> io::Result<bool> {
     network.watch(&near_end, inode)?;
     network.table.entry(inode).role = Role::Udp(Endpoint::new(near_end.into(), is_ipv6));
     Ok(true)
-}
-
-fn way(network: &Network, address: SocketAddr) -> Option<Way> {
-    let ip = real_ip(address);
-    match network.routes.route(Protocol::Udp, address) {
-        Some(Destination::Host(host, port)) => {
-            Some(Way::Supervisor(egress::Message::Flow(host, port)))
-        }
-        // In a network namespace, a real socket is at that address.
-        _ if network.has_namespace && ip == NAME_SERVER => None,
-        // Init would not be there to say who an answer is from.
-        _ if network.has_namespace && !network.routes.has_hosts() => None,
-        // A program may have a name server written into it.
-        _ if address.port() == dns::PORT => Some(Way::NameServer),
-        _ if ip.is_loopback() => owner(network, address.port()).map(Way::Own),
-        _ => None,
-    }
-}
-
-/// Sends on a datagram from the socket `inode`.
-fn forward(
-    network: &mut Network,
-    inode: u64,
-    address: SocketAddr,
-    datagram: &[u8],
-) -> io::Result<()> {
-    let (receiver, source, datagram) = match way(network, address).ok_or(Errno::ACCESS)? {
-        Way::Supervisor(request) => {
-            return send_to_supervisor(network, inode, address, &request, datagram);
-        }
-        Way::NameServer => match dns::answer(datagram, &mut network.routes) {
-            Some(answer) => (inode, address, answer),
-            None => return Ok(()),
-        },
-        Way::Own(receiver) => {
-            let port = local(network.table.entry(inode)).map_or(0, |local| local.port());
-            (
-                receiver,
-                SocketAddr::new(real_ip(address), port),
-                datagram.into(),
-            )
-        }
-    };
-    if let Role::Udp(endpoint) = &mut network.table.entry(receiver).role {
-        endpoint.deliver(Arrival::From(source), &datagram);
-    }
-    Ok(())
-}
-
-/// Fails with `WouldBlock` if the supervisor is behind.
-fn send_to_supervisor(
-    network: &mut Network,
-    inode: u64,
-    address: SocketAddr,
-    request: &egress::Message,
-    datagram: &[u8],
-) -> io::Result<()> {
-    let is_new = matches!(&network.table.entry(inode).role, Role::Udp(endpoint) if endpoint.flow(address).is_none());
-    let mut new = None;
-    if is_new && !network.table.is_full() {
-        new = Some((
-            address,
-            network.request(request, SocketType::SEQPACKET, inode)?,
-        ));
-    }
-    if let Role::Udp(endpoint) = &mut network.table.entry(inode).role {
-        endpoint.flows.extend(new);
-        let flow = endpoint.flow(address).ok_or(Errno::NOBUFS)?;
-        let packet = [&[DATAGRAM], datagram].concat();
-        if net::send(flow, &packet, SendFlags::NOSIGNAL) == Err(Errno::AGAIN) {
-            // The datagram is tried again at once, so without this pause init would spin.
-            let _ = poll(&mut [PollFd::new(flow.as_fd(), PollFlags::POLLOUT)], 1u8);
-            if net::send(flow, &packet, SendFlags::NOSIGNAL) == Err(Errno::AGAIN) {
-                return Err(Errno::AGAIN.into());
-            }
-        }
-    }
-    Ok(())
-}
-
-fn local(known: &Known) -> Option<SocketAddr> {
-    known.local.clone()?.ip()
-}
-
-/// The program's socket that has this port, without a network namespace.
-fn owner(network: &Network, port: u16) -> Option<u64> {
-    let has_port = |known| port != 0 && local(known).is_some_and(|local| local.port() == port);
-    let (inode, _) = network.table.iter().find(|(_, known)| has_port(known))?;
-    Some(inode)
 }
 
 fn free_port(network: &Network, inode: u64) -> io::Result<u16> {

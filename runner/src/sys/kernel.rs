@@ -1,11 +1,10 @@
-//! Single system calls on files, mounts, Landlock, the network and other processes.
+//! Single system calls on files, mounts, Landlock and other processes.
 
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::mount::MountAttrFlags;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use super::errno::check;
 
@@ -68,22 +67,6 @@ pub fn landlock_version() -> io::Result<u32> {
     // SAFETY: with this flag the kernel takes no memory and makes no descriptor.
     let version = unsafe { libc::syscall(call, 0usize, 0usize, LANDLOCK_CREATE_RULESET_VERSION) };
     Ok(check(version)? as u32)
-}
-
-/// Brings up this network namespace's loopback interface.
-pub fn bring_up_loopback() -> io::Result<()> {
-    let socket = socket_with(
-        AddressFamily::INET,
-        SocketType::DGRAM,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
-    // SAFETY: `ifreq` holds only integers and a raw pointer, for which zero is a valid value.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_RUNNING) as _;
-    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, whose name the zeros above terminate.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
 }
 
 /// Whether two processes share one address space, as after `vfork`. Docker's default filter denies

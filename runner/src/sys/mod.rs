@@ -13,12 +13,12 @@ mod socket;
 pub use alarm::Alarm;
 pub use allocator::release_large_buffers_when_freed;
 pub use kernel::{
-    MountAttributes, bring_up_loopback, create_file, keep_capabilities, landlock_version,
-    same_memory, set_mount_attributes, try_read_lease,
+    MountAttributes, create_file, keep_capabilities, landlock_version, same_memory,
+    set_mount_attributes, try_read_lease,
 };
 pub use process::{Argv, Stack, execve, fork, fork_sharing, ignore_children, reset_signals, vfork};
 pub use seccomp::{
     Instruction, Notification, Reply, check_waiting, is_filtered, load_filter,
     load_listening_filter, receive_notification, reply, wake_on_same_core,
 };
-pub use socket::{add_loopback_ipv4, add_loopback_ipv6, connect, set_min_ttl};
+pub use socket::{add_loopback_ipv4, add_loopback_ipv6, bring_up_loopback, connect, set_min_ttl};

@@ -1,4 +1,4 @@
-//! Single system calls on sockets.
+//! Single system calls on sockets and network interfaces.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -24,25 +24,44 @@ pub fn set_min_ttl(socket: BorrowedFd, ttl: libc::c_int) -> io::Result<()> {
     check(unsafe { libc::setsockopt(fd, libc::SOL_IP, libc::IP_MINTTL, value, size) }).map(drop)
 }
 
+/// Brings up this network namespace's loopback interface.
+pub fn bring_up_loopback() -> io::Result<()> {
+    set_interface(libc::SIOCSIFFLAGS as _, "lo", |request| {
+        request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_RUNNING) as _;
+    })
+}
+
 /// Gives the loopback interface of this network namespace a second IPv4 address.
 pub fn add_loopback_ipv4(address: Ipv4Addr) -> io::Result<()> {
-    // SAFETY: `ifreq` holds only integers and a raw pointer, for which zero is a valid value.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..4].copy_from_slice(&b"lo:1".map(|byte| byte as _));
     let mut data = [0; 14];
     data[2..6].copy_from_slice(&address.octets().map(|byte| byte as _));
-    request.ifr_ifru.ifru_addr = libc::sockaddr {
-        sa_family: libc::AF_INET as _,
-        sa_data: data,
-    };
+    set_interface(libc::SIOCSIFADDR as _, "lo:1", |request| {
+        request.ifr_ifru.ifru_addr = libc::sockaddr {
+            sa_family: libc::AF_INET as _,
+            sa_data: data,
+        };
+    })
+}
+
+/// Makes an `ioctl` that reads an `ifreq` with no pointer in it, for the interface `name`.
+fn set_interface(
+    ioctl: libc::Ioctl,
+    name: &str,
+    fill: impl FnOnce(&mut libc::ifreq),
+) -> io::Result<()> {
+    // SAFETY: `ifreq` holds only integers and a raw pointer, for which zero is a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    std::iter::zip(&mut request.ifr_name, name.bytes())
+        .for_each(|(place, byte)| *place = byte as _);
+    fill(&mut request);
     let socket = socket_with(
         AddressFamily::INET,
         SocketType::DGRAM,
         SocketFlags::CLOEXEC,
         None,
     )?;
-    // SAFETY: for IPv4, SIOCSIFADDR reads one `ifreq`, whose name the zeros above terminate.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFADDR as _, &request) }).map(drop)
+    // SAFETY: the callers' requests read one `ifreq`, and the kernel terminates its name itself.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), ioctl, &request) }).map(drop)
 }
 
 /// Like [`add_loopback_ipv4`], for IPv6.
