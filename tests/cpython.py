@@ -38,15 +38,19 @@ LEVELS = {
     "landlock": ["bwrap", "--unshare-user", "--disable-userns", "--dev-bind", "/", "/"],
 }
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-SCRIPT = (
-    'cd "$HOME"; /usr/bin/python3 -m test --timeout 240 --junit-xml report.xml "$0" >&2;'
-    " cat report.xml"
-)
+# Many kernels lack UDP-Lite, and a network namespace does not confine VSOCK.
+IGNORED = ["*UDPLITE*", "*VSOCK*"]
+# At `landlock` these wait for ever for a TCP server. They count as absent, and their modules go on.
+HANGING = ["*PicklingConnections*", "test_drain_raises"]
+SCRIPT = 'cd "$HOME"; /usr/bin/python3 -m test --junit-xml report.xml "$@" >&2; cat report.xml'
 
 
-def outcomes(prefix, module):
+def outcomes(prefix, module, ignored):
     """Each test's outcome, and the message that goes with it."""
-    command = [*prefix, "sh", "-c", SCRIPT, module]
+    # Without namespaces some modules hang, so the timeout is no longer than it must be.
+    timeout = 240 if SLOW.match(module) else 45
+    command = [*prefix, "sh", "-c", SCRIPT, "sh", f"--timeout={timeout}", module]
+    command += [f"--ignore={pattern}" for pattern in ignored]
     report = subprocess.run(
         command, check=False, cwd="/", stdin=subprocess.DEVNULL, capture_output=True
     )
@@ -67,7 +71,7 @@ def outcomes(prefix, module):
     return found
 
 
-def run_as_nobody(module, sandbox):
+def run_as_nobody(module, sandbox, ignored):
     """Runs a module under the command `sandbox`, which may be empty."""
     with tempfile.TemporaryDirectory() as home:
         Path(home).chmod(0o777)
@@ -75,7 +79,7 @@ def run_as_nobody(module, sandbox):
         prefix += ["sh", "-c", 'ip link set lo up && "$@"', "sh", *AS_NOBODY]
         prefix += ["env", "-i", "--default-signal", f"HOME={home}", f"TMPDIR={home}"]
         prefix += ["PATH=/usr/bin:/bin", "LANG=C.UTF-8"]
-        return outcomes([*prefix, *sandbox], module)
+        return outcomes([*prefix, *sandbox], module, ignored)
 
 
 def cause(before, after, message):
@@ -123,9 +127,11 @@ def compare_all(options, sandbox):
     if options.outside and options.outside.exists():
         kept = dict(json.loads(line) for line in options.outside.read_text().splitlines())
 
+    ignored = IGNORED + (HANGING if options.level == "landlock" else [])
+
     def compare(module):
-        outside = kept.get(module) or run_as_nobody(module, [])
-        return module, outside, run_as_nobody(module, sandbox)
+        outside = kept.get(module) or run_as_nobody(module, [], IGNORED)
+        return module, outside, run_as_nobody(module, sandbox, ignored)
 
     began = time.monotonic()
     same = 0
@@ -133,7 +139,9 @@ def compare_all(options, sandbox):
     with ThreadPoolExecutor(options.jobs) as pool:
         for done in as_completed(pool.submit(compare, module) for module in modules):
             module, outside, inside = done.result()
-            if options.outside and module not in kept:
+            if not outside:
+                print(f"{module}: no test ran outside", flush=True)
+            elif options.outside and not kept.get(module):
                 with options.outside.open("a") as file:
                     print(json.dumps([module, outside]), file=file)
             for name in sorted(outside | inside):
