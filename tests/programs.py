@@ -146,10 +146,11 @@ class Trial:
 
 
 def cause(stderr):
-    """The first thing that the sandbox says the program was refused, without the advice."""
-    found = re.search(r"^sandbox: It was (refused .*?), which may be why", stderr, re.MULTILINE)
+    """The first thing that the sandbox says the program was refused, or its reason for that."""
+    pattern = r"^sandbox: It was (refused .*?), which may be why(?:: a program (.*?) on a host)?"
+    found = re.search(pattern, stderr, re.MULTILINE)
     # Temporary names end in random letters, which would change the table at each run.
-    return found and re.sub(r"\.\w{6}$", ".XXXXXX", found[1])
+    return found and (found[2] or re.sub(r"\.\w{6}$", ".XXXXXX", found[1]))
 
 
 def compare(name, job, options, parent):
