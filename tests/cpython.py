@@ -120,7 +120,7 @@ def read_options():
 
 
 def compare_all(options, sandbox):
-    everything = sorted(path.stem for path in SUITE.glob("test_*"))
+    everything = sorted({path.stem for path in SUITE.glob("test_*")})
     modules = options.modules or [name for name in everything if not LEFT_OUT.match(name)]
     modules.sort(key=lambda name: not SLOW.match(name))
     kept = {}

@@ -146,8 +146,10 @@ class Trial:
 
 
 def cause(stderr):
-    """The first thing that the sandbox says the program was refused, or its reason for that."""
-    pattern = r"^sandbox: It was (refused .*?), which may be why(?:: a program (.*?) on a host)?"
+    """A file that the sandbox says it denied, or else its first refusal, or its reason for that."""
+    if file := re.search(r"^sandbox: Denied: file (\S+) \(--", stderr, re.MULTILINE):
+        return f"refused {file[1]}"
+    pattern = r"^sandbox: It was (refused .*?)[,.] (?:which may be why: a program (.*?) on a host)?"
     found = re.search(pattern, stderr, re.MULTILINE)
     # Temporary names end in random letters, which would change the table at each run.
     return found and (found[2] or re.sub(r"\.\w{6}$", ".XXXXXX", found[1]))
