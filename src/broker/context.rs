@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::io::{InspectReader, InspectWriter};
 use tokio_util::sync::CancellationToken;
@@ -27,6 +27,10 @@ const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// The most denials, and the most warnings, that one call reports.
 const MAX_REPORTED: usize = 32;
 const MAX_BODY: u64 = 16 << 20;
+
+/// A connection from the program, whose bytes are counted.
+pub type Counted = InspectWriter<InspectReader<TcpStream, Counter>, Counter>;
+type Counter = Box<dyn FnMut(&[u8]) + Send>;
 
 pub struct CallContext {
     pub dialer: Dialer,
@@ -104,19 +108,22 @@ impl CallContext {
         self.cancel.cancel();
     }
 
-    /// Gives the tasks a moment to end, and then stops them. If the program `has_exited` by itself, what it sent is
-    /// still passed on for the rest of its time, as a kernel would go on sending it.
-    pub async fn close(&self, has_exited: bool) -> Traffic {
+    /// Gives the tasks a moment to end, and then stops them. If the program `has_succeeded`, what it sent is still
+    /// passed on, as a kernel would go on sending it: for the rest of its time, or until `stop`.
+    pub async fn close(&self, has_succeeded: bool, stop: impl Future) -> Traffic {
         self.tasks.close();
         self.uploads.close();
         let _ = timeout(DRAIN_TIMEOUT, self.tasks.wait()).await;
-        if has_exited
-            && timeout(self.time_left().min(UPLOAD_TIMEOUT), self.uploads.wait())
-                .await
-                .is_err()
-        {
-            let message = "a server had not taken all that the program sent when the call ended";
-            self.report(&Refusal::new(StatusCode::GATEWAY_TIMEOUT, message));
+        if has_succeeded && !self.uploads.is_empty() {
+            tokio::select! {
+                _ = timeout(self.time_left().min(UPLOAD_TIMEOUT), self.uploads.wait()) => {}
+                _ = stop => {}
+            }
+            if !self.uploads.is_empty() {
+                let message =
+                    "a server had not taken all that the program sent when the call ended";
+                self.report(&Refusal::new(StatusCode::GATEWAY_TIMEOUT, message));
+            }
         }
         self.cancel();
         Traffic {
@@ -148,13 +155,13 @@ impl CallContext {
     }
 
     /// Wraps a connection from the program, so that its bytes are counted. What is read here, the program has sent.
-    pub fn count_bytes<S: AsyncRead + AsyncWrite>(
-        self: &Arc<Self>,
-        stream: S,
-    ) -> impl AsyncRead + AsyncWrite + use<S> {
-        let counter = |total: fn(&Self) -> &AtomicU64| {
+    pub fn count_bytes(self: &Arc<Self>, stream: TcpStream) -> Counted {
+        let _ = stream.set_nodelay(true);
+        let counter = |total: fn(&Self) -> &AtomicU64| -> Counter {
             let context = Arc::clone(self);
-            move |bytes: &[u8]| _ = total(&context).fetch_add(bytes.len() as u64, Ordering::Relaxed)
+            Box::new(move |bytes| {
+                _ = total(&context).fetch_add(bytes.len() as u64, Ordering::Relaxed)
+            })
         };
         let stream = InspectReader::new(stream, counter(|context| &context.sent));
         InspectWriter::new(stream, counter(|context| &context.received))

@@ -13,9 +13,9 @@ use sandbox_runner::egress_address;
 use tokio_util::sync::CancellationToken;
 
 use super::api;
-use super::context::CallContext;
+use super::context::{CallContext, Counted};
 use super::dial::{Connection, Peer, unreachable};
-use super::http::{self, Body, Response, Stream, strip_hop_by_hop, text_body};
+use super::http::{self, Body, Response, strip_hop_by_hop, text_body};
 use super::pump::{Upstream, pump};
 use super::refusal::Refusal;
 use super::service::Service;
@@ -29,7 +29,7 @@ enum TunnelTarget<'a> {
 }
 
 /// Serves one connection to the proxy. `services` are all of the call's, in the order of its egress ports.
-pub async fn serve(context: &Arc<CallContext>, services: &[Service], stream: impl Stream) {
+pub async fn serve(context: &Arc<CallContext>, services: &[Service], stream: Counted) {
     // A tunnel runs in this task, so that it keeps this connection's permit.
     let tunnel = Mutex::new(None);
     http::serve(context, stream, |request| {
@@ -39,12 +39,16 @@ pub async fn serve(context: &Arc<CallContext>, services: &[Service], stream: imp
     let Some((upgrade, target)) = lock(&tunnel).take() else {
         return;
     };
-    let Ok(program) = upgrade.await.map(TokioIo::new) else {
+    let Ok(program) = upgrade.await else {
         return;
     };
     match target {
-        TunnelTarget::Host(host) => drop(pump(context, program, host).await),
-        TunnelTarget::Client(service) => service.serve_http(context, program).await,
+        TunnelTarget::Host(host) => {
+            if let Ok(parts) = program.downcast::<TokioIo<Counted>>() {
+                pump(context, parts.io.into_inner(), &parts.read_buf, host).await;
+            }
+        }
+        TunnelTarget::Client(service) => service.serve_http(context, TokioIo::new(program)).await,
     }
 }
 

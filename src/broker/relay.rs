@@ -68,14 +68,8 @@ async fn relay(
             return dial.refuse(refusal.errno);
         }
     };
-    let Ok(mut program) = dial.accept().await else {
-        return;
-    };
-    let _ = program.set_nodelay(true);
-    let copied = pump(context, context.count_bytes(&mut program), server).await;
-    // An orderly end would make a cut answer look whole.
-    if copied.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset) {
-        let _ = program.set_zero_linger();
+    if let Ok(program) = dial.accept().await {
+        pump(context, context.count_bytes(program), &[], server).await;
     }
 }
 

@@ -59,8 +59,8 @@ impl Session {
         });
     }
 
-    pub async fn close(&self, has_exited: bool) -> Traffic {
-        self.0.context.close(has_exited).await
+    pub async fn close(&self, has_succeeded: bool, stop: impl Future) -> Traffic {
+        self.0.context.close(has_succeeded, stop).await
     }
 }
 
@@ -119,7 +119,6 @@ impl Acceptor {
                         let Ok(stream) = dial.accept().await else {
                             return;
                         };
-                        let _ = stream.set_nodelay(true);
                         let stream = context.count_bytes(stream);
                         match service {
                             Service::Proxy => proxy::serve(context, &self.services, stream).await,

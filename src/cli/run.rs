@@ -175,11 +175,8 @@ impl Job<'_> {
             let finished = finished.map_err(verdict::from_runner_error)?;
             let mut outcome = finished.outcome;
             level = finished.isolation.level;
-            tokio::select! {
-                biased;
-                closed = command.traffic(&outcome.ending) => traffic = closed.unwrap_or_default(),
-                () = signals.wait(), if outcome.ending != Ending::Cancelled => {}
-            }
+            let closed = command.traffic(&outcome.ending, signals.wait()).await;
+            traffic = closed.unwrap_or_default();
             traffic.warnings.extend(protection.take_back().await);
             if outcome.ending != Ending::Exited(0) {
                 traffic.denied.extend(protection.withheld(""));

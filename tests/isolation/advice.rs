@@ -184,6 +184,27 @@ fn a_git_worktree_is_told_to_grant_its_repository() {
         &place.path(""),
         "git init -q main; cd main; git -c user.name=a -c user.email=a@b.invalid commit -qm a --allow-empty; git worktree add -q ../tree",
     );
+    place.write(
+        "other/.git",
+        format!("gitdir: {}", place.text_path("main/.git/worktrees/tree")),
+    );
+    let said = place.says(
+        &[
+            "run",
+            "--allow-write",
+            "other",
+            "--",
+            "git",
+            "-C",
+            &place.text_path("other"),
+            "status",
+        ],
+        128,
+    );
+    assert_holds(
+        said,
+        &[&format!("(--allow-read {})", place.text_path("main/.git"))],
+    );
     let command = ["git", "-C", &place.text_path("tree"), "status"];
     follow(
         &place,

@@ -144,12 +144,12 @@ fn no_set_uid_file_can_be_made() {
 #[test]
 fn a_folder_keeps_its_set_gid_bit() {
     let skill = Fixture::empty();
-    let data = skill.write("data/a/file", "").replace("/a/file", "");
-    fs::set_permissions(skill.path("data/a"), Permissions::from_mode(0o2775)).unwrap();
-    let script = format!("cd {data}; chmod 750 a && cp -a a b && stat -c %a a b");
+    let data = skill.write("data/file", "").replace("/file", "");
+    let script =
+        format!("cd {data}; mkdir a; chmod 2775 a && chmod g-w a && cp -a a b && stat -c %a a b");
     assert_eq!(
         skill.lines(&script, &["--allow-write", "data"]),
-        ["2750"; 2]
+        ["2755"; 2]
     );
 }
 

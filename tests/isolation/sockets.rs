@@ -436,6 +436,23 @@ fn an_upload_arrives_whole_after_its_program_has_exited_or_else_is_reset() {
 
 #[test]
 #[ignore = "needs python3"]
+fn a_servers_reset_reaches_the_program_after_its_answer() {
+    needs!("namespaces_or_landlock");
+    let (tcp, _, port) = listeners();
+    thread::spawn(move || {
+        for mut stream in tcp.incoming().flatten() {
+            // Closing with a byte unread resets the connection.
+            stream.peek(&mut [0]).unwrap();
+            stream.write_all(b"early").unwrap();
+        }
+    });
+    python(&["cut_off", &port.to_string()])
+        .exec(&words(&grants("127.0.0.1", port)))
+        .payload();
+}
+
+#[test]
+#[ignore = "needs python3"]
 fn a_listener_cannot_get_the_port_that_a_waiting_connection_gave_up() {
     needs!("landlock");
     let (tcp, _, port) = listeners();

@@ -44,8 +44,8 @@ fn a_crash_is_explained_with_its_log_and_what_was_denied() {
     let lines = [
         "sandbox: EXECUTION_CRASHED",
         "  | setarch: ",
-        "Denied: syscall personality.",
-        "See --allow-syscall",
+        "Denied: syscall personality (--allow-syscall personality).",
+        "add: --allow-syscall personality",
     ];
     assert_holds(on_terminal(&skill, &["exec", "./skill"]), &lines);
 }

@@ -429,6 +429,17 @@ static int block(void) {
     return report(syscall(SYS_sendfile, 1, pair[0], 0L, 1L));
 }
 
+/* overfill: stops itself. It then fills 4 MB, writes a small file, frees the 4 MB, and prints the small file's size. */
+static int overfill(void) {
+    static char zeros[1000000];
+    if (chdir(getenv("TMPDIR"))) return 1;
+    int big = creat("big", 0600), small = creat("small", 0600);
+    raise(SIGSTOP);
+    for (int i = 0; i < 4; i++) write(big, zeros, sizeof zeros);
+    write(small, zeros, 50000);
+    return ftruncate(big, 0) || printf("%ld", (long)lseek(small, 0, SEEK_END)) < 0;
+}
+
 static void ignore(int unused) { (void)unused; }
 
 /* ticking FOLDER: changes files there, and unmaps, under a fast timer whose signal restarts no system call. */
@@ -465,7 +476,7 @@ int main(int argc, char **argv) {
         {"ioctl", control}, {"send", send_to},     {"talk", talk},       {"sneak", sneak},
         {"hangup", hangup}, {"maps", maps},         {"remap", remap},     {"store", store},
         {"burn", burn_alone}, {"block", block}, {"ticking", ticking},
-        {"ask", ask}, {"lookups", lookups}, {"race", race}, {"together", together},
+        {"ask", ask}, {"overfill", overfill}, {"lookups", lookups}, {"race", race}, {"together", together},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

@@ -3,7 +3,7 @@
 use libc::{EACCES, ENOSYS, EOPNOTSUPP};
 
 use super::common::{DENY, changing_mode};
-use super::tree::Word::Low;
+use super::tree::Word::{High, Low};
 use super::tree::{Answer, Event, Question, Tree};
 use crate::landlock::{GUARDS_SIGNALS, GUARDS_TRUNCATION};
 
@@ -28,11 +28,11 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
         "truncate" if landlock < GUARDS_TRUNCATION => DENY.into(),
         "open" => opening(1, usual, landlock),
         "openat" => opening(2, usual, landlock),
-        // libc makes and removes a semaphore with these, by its absolute path.
-        "link" => Answer::Note(Event::Link(0, 1)).into(),
-        "linkat" => by_path(Event::Link(1, 3)),
-        "unlink" => Answer::Note(Event::Unlink(0)).into(),
-        "unlinkat" => by_path(Event::Unlink(1)),
+        // libc makes and removes a semaphore with these.
+        "link" => if_on_a_stack(0, Event::Link(0, 1)),
+        "linkat" => if_on_a_stack(1, Event::Link(1, 3)),
+        "unlink" => if_on_a_stack(0, Event::Unlink(0)),
+        "unlinkat" => if_on_a_stack(1, Event::Unlink(1)),
 
         // The host's queues, semaphores and shared memory.
         "msgctl" | "msgget" | "msgrcv" | "msgsnd" | "semctl" | "semget" | "semop"
@@ -60,10 +60,16 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
     }
 }
 
-/// Tells init of a system call whose first argument is not an open folder.
-fn by_path(event: Event) -> Tree {
-    let here = (libc::AT_FDCWD as u32, Answer::Note(event));
-    Tree::one_of(Low(0), [here], Answer::Allow)
+/// Tells init of a system call whose `path` argument could be on a stack, where libc builds a
+/// semaphore's path. Others are spared the wait for init, which a signal can interrupt. Stacks and
+/// mappings lie in the top quarter of the address space, and a program's data and heap below it.
+fn if_on_a_stack(path: usize, event: Event) -> Tree {
+    let top = (std::ptr::from_ref(&event).addr() >> 32) as u32;
+    let rule = Tree::at_least(High(path), top / 4 * 3, Answer::Note(event), Answer::Allow);
+    match path {
+        0 => rule,
+        _ => Tree::one_of(Low(0), [(libc::AT_FDCWD as u32, rule)], Answer::Allow),
+    }
 }
 
 fn own_process(pid: usize) -> Tree {

@@ -141,7 +141,10 @@ pub async fn run(
         argv: &[],
         cwd: None,
     };
-    let traffic = egress.close(&outcome.ending).await;
+    let stop = interrupt
+        .cancel
+        .run_until_cancelled(clock::until(deadline.or(interrupt.deadline)));
+    let traffic = egress.close(&outcome.ending, stop).await;
 
     let exit_code = verdict::judge(
         skill,

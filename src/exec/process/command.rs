@@ -158,8 +158,8 @@ impl Command {
         &self.egress.mask
     }
 
-    pub async fn traffic(&self, ending: &Ending) -> Option<Traffic> {
-        self.egress.close(ending).await
+    pub async fn traffic(&self, ending: &Ending, stop: impl Future) -> Option<Traffic> {
+        self.egress.close(ending, stop).await
     }
 
     /// What shows why the command failed. `log` is the end of its output, unless that went to a terminal.

@@ -133,10 +133,8 @@ fn a_refused_reservation_in_scratch_space_is_the_disk_limit() {
 fn scratch_space_that_fills_between_two_samples_cuts_no_file() {
     let skill = Fixture::empty();
     let marker = skill.text_path("marker");
-    let script = "kill -STOP $$; cd $TMPDIR; \
-                  for n in 1 2 3 4; do head -c 1000000 /dev/zero >big$n; done; \
-                  head -c 50000 /dev/zero >small; rm big?; wc -c <small";
-    skill.set(&["sh", "-c", script, &marker], "limits.disk = '1MiB'");
+    // It opens nothing while init is stopped, as without namespaces it would wait for init.
+    skill.set_probe(&format!("overfill {marker}"), "limits.disk = '1MiB'");
     let call = skill.exec_command(&[]).spawn().unwrap();
     let is_in = |process: &_, state: &str| {
         status(process, "State")

@@ -87,6 +87,19 @@ def upload(port, size):
     socket.create_connection(("127.0.0.1", int(port))).sendall(bytes(int(size)))
 
 
+def cut_off(port):
+    """The server answers at once and resets the connection, directly and through the proxy."""
+    proxy = int(os.environ["HTTP_PROXY"].rsplit(":", 1)[1])
+    for first in [int(port), proxy]:
+        with socket.create_connection(("127.0.0.1", first)) as client:
+            if first == proxy:
+                client.sendall(f"CONNECT 127.0.0.1:{port} HTTP/1.1\r\n\r\n".encode())
+                assert client.recv(999).endswith(b"\r\n\r\n")
+            client.sendall(b"x")
+            assert client.recv(9) == b"early"
+            fails([errno.ECONNRESET], client.recv, 9)
+
+
 def closed(port):
     """Nothing listens on this port, by TCP or UDP."""
     address = ("127.0.0.1", int(port))

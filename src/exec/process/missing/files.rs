@@ -18,6 +18,7 @@ use crate::exec::process::reserved::overlapped_by;
 use crate::exec::process::view::Layout;
 use crate::manifest::grant::GrantKind;
 use crate::policy::granted::Granted;
+use crate::policy::path::GrantedPath;
 use crate::result::Denied;
 
 /// The kind of a [`Denied`] that tells of the host's files, which only an admin may see.
@@ -92,7 +93,17 @@ impl Facts<'_> {
         }
         // A program that could not write may not say where.
         let written = self.opened.iter().filter(|opened| opened.is_for_writing);
-        let paths = wanted.into_iter().map(|wanted| wanted.path);
+        // The host has temporary folders too, where a file may simply be missing.
+        let is_meant = |wanted: &Wanted| {
+            wanted.may_be_for_writing
+                || !["/tmp", "/var/tmp"]
+                    .iter()
+                    .any(|top| wanted.path.starts_with(top))
+        };
+        let paths = wanted
+            .into_iter()
+            .filter(is_meant)
+            .map(|wanted| wanted.path);
         paths.chain(written.map(|opened| opened.path.clone().into())).find_map(|path| {
             let (folder, instead) = PRIVATE.iter().find(|(folder, _)| path.starts_with(folder))?;
             let is_hosts = path != Path::new(folder) && path.exists();
@@ -206,18 +217,30 @@ impl Facts<'_> {
             return None;
         }
         if let Some(repository) = real.ancestors().find(|folder| folder.ends_with(".git")) {
-            let mut worktrees = self.granted.paths.iter().filter(|grant| {
-                linked_repository(&grant.canonical)
-                    .is_some_and(|its| resolve(&its).starts_with(repository))
-            });
-            return Some((worktrees.next()?.access, repository.into()));
+            // Any folder can claim a repository. Only git's own link back shows a worktree of it.
+            let access = |grant: &GrantedPath| {
+                let its = resolve(&linked_repository(&grant.canonical)?);
+                let back = read_small(&its.join("gitdir")).unwrap_or_default();
+                let is_worktree = resolve(&its.join(back.trim())) == grant.canonical.join(".git");
+                its.starts_with(repository).then_some(if is_worktree {
+                    grant.access
+                } else {
+                    Access::Read
+                })
+            };
+            return Some((
+                self.granted.paths.iter().find_map(access)?,
+                repository.into(),
+            ));
         }
         let is_link_in_view = |link: &Path| {
             link.is_symlink() && link.parent().is_some_and(|folder| shows(&resolve(folder)))
         };
         let to_grant = match self.cwd {
             // The program starts in the current folder only if that is granted.
-            Some(cwd) if wanted.path.is_relative() && !shows(cwd) => cwd,
+            Some(cwd) if wanted.path.is_relative() && !shows(cwd) => {
+                cwd.ancestors().find(|folder| real.starts_with(folder))?
+            }
             _ if path.ancestors().any(is_link_in_view) => &real,
             _ => path,
         };
@@ -256,17 +279,11 @@ impl Facts<'_> {
 
 /// Where git's files are, if `folder` is a worktree or a submodule.
 fn linked_repository(folder: &Path) -> Option<PathBuf> {
-    let link = folder.join(".git");
-    let status = link.symlink_metadata().ok()?;
-    if !status.is_file() || status.len() > 4096 {
-        return None;
-    }
-    Some(
-        folder.join(
-            fs::read_to_string(link)
-                .ok()?
-                .strip_prefix("gitdir:")?
-                .trim(),
-        ),
-    )
+    let link = read_small(&folder.join(".git"))?;
+    Some(folder.join(link.strip_prefix("gitdir:")?.trim()))
+}
+
+fn read_small(path: &Path) -> Option<String> {
+    let status = path.symlink_metadata().ok()?;
+    (status.is_file() && status.len() <= 4096).then(|| fs::read_to_string(path).ok())?
 }
