@@ -221,7 +221,9 @@ def pools():
 
 
 def own_proc():
-    child = subprocess.run(["cat", "/proc/self/comm", f"/proc/{os.getpid()}/comm"], check=True, capture_output=True)
+    child = subprocess.run(
+        ["cat", "/proc/self/comm", f"/proc/{os.getpid()}/comm"], check=True, capture_output=True
+    )
     assert child.stdout.split() == [b"cat", b"python3"]
     proc = os.open("/proc", os.O_RDONLY)
     assert os.read(os.open("self/comm", os.O_RDONLY, dir_fd=proc), 99) == b"python3\n"
