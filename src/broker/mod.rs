@@ -63,7 +63,8 @@ impl Egress {
         }
     }
 
-    /// Closes the connections of a program that has ended. `stop` ends a wait for its uploads. Returns `None` if it had no egress port.
+    /// Closes the connections of a program that has ended. `stop` ends a wait for its uploads. Returns `None` if it
+    /// had no egress port.
     pub async fn close(&self, ending: &Ending, stop: impl Future) -> Option<Traffic> {
         let has_succeeded = *ending == Ending::Exited(0);
         Some(self.session.as_ref()?.close(has_succeeded, stop).await)

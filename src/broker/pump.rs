@@ -27,7 +27,8 @@ pub async fn pump(context: &CallContext, mut program: Counted, early: &[u8], ser
     let copied = match server {
         Upstream::Tunnel(stream) => copy_both(context, ends, split(stream), |_| ()).await,
         Upstream::Direct(mut stream) => {
-            // Until all of the program's bytes have gone, closing resets the connection, even if this process is killed.
+            // Until all of the program's bytes have gone, closing resets the connection, even if this process is
+            // killed.
             let _ = set_socket_linger(&stream, Some(Duration::ZERO));
             copy_both(context, ends, stream.split(), |to_server| {
                 _ = set_socket_linger(to_server.as_ref(), None)

@@ -8,7 +8,8 @@ use nix::libc;
 
 use crate::result::Denied;
 
-/// An error from the supervisor itself. The skill gets it as an HTTP response or an errno, and the caller sees it in the result.
+/// An error from the supervisor itself. The skill gets it as an HTTP response or an errno, and the caller sees it in
+/// the result.
 #[derive(Clone, Debug)]
 pub struct Refusal {
     pub status: StatusCode,

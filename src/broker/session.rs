@@ -1,4 +1,5 @@
-//! Admits one call's connections, up to its limit, and passes each to its host or to the service behind its egress port.
+//! Admits one call's connections, up to its limit, and passes each to its host or to the service behind its egress
+//! port.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -140,8 +140,8 @@ impl Databases {
 }
 
 impl ReadLocks {
-    /// Whether a database has changed all the same, as it can if it had no index to lock. It has one now, which stays for
-    /// as long as these locks do.
+    /// Whether a database has changed all the same, as it can if it had no index to lock. It has one now, which stays
+    /// for as long as these locks do.
     pub fn missed_a_write(&self) -> bool {
         self.modified.iter().any(|(path, then)| {
             let now = path.metadata().and_then(|status| status.modified());
@@ -209,8 +209,8 @@ fn open_database(path: &Path) -> Option<File> {
     (header == *HEADER).then_some(file)
 }
 
-/// The lock belongs to `file`, so another descriptor of this process that closes does not drop it. Where the file system
-/// has no locks, writers have none either, and only init's check is left.
+/// The lock belongs to `file`, so another descriptor of this process that closes does not drop it. Where the file
+/// system has no locks, writers have none either, and only init's check is left.
 fn lock(file: &File, range: Range) -> io::Result<()> {
     let is_free = || {
         let locked = fcntl(file, FcntlArg::F_OFD_SETLK(&request(libc::F_RDLCK, range)));

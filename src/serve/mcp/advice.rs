@@ -18,7 +18,8 @@ use crate::result::{CallResult, Code, Failure, Source};
 /// How much of the end of each stream is searched.
 const SEARCHED_BYTES: usize = 4096;
 const MAX_ITEMS: usize = 5;
-/// What programs say when they have no network. On a host with no seccomp listener, nothing records which host they wanted.
+/// What programs say when they have no network. On a host with no seccomp listener, nothing records which host they
+/// wanted.
 const NO_NETWORK: [&str; 9] = [
     "failure in name resolution",
     "Name or service not known",

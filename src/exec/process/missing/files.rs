@@ -1,6 +1,7 @@
 //! Finds the host's files that a failed program wanted: those that it complains of, and that exist outside its view.
 //!
-//! The program chooses its complaints. So no flag is offered for what could be a key, an account or a whole home folder.
+//! The program chooses its complaints. So no flag is offered for what could be a key, an account or a whole home
+//! folder.
 
 use std::cell::LazyCell;
 use std::ffi::OsString;
