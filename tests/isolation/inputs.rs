@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, assert_holds, host, needs, without_call_folder};
+use crate::support::{Fixture, assert_holds, has, host, needs, without_call_folder};
 
 const TAKES_FILES: &str =
     "input.files = ['f']\noutput.format = 'text'\nexit_codes.other = 'FAILED'";
@@ -92,7 +92,12 @@ fn input_files_that_are_too_large_to_copy_cannot_be_changed() {
     let reply = skill.exec(&["--file", "f=a", "--disk", "1MiB"]);
     assert_eq!(reply.text(), "control\nlock\n");
     let reply = skill.exec(&["--file", "f=a", "--file", "f=d", "--disk", "1MiB"]);
-    assert_eq!(reply.text().replace("lock\n", ""), "control\n");
+    // Only Landlock guards a FIFO in a read-only mount.
+    let written = match has("landlock") {
+        true => "control\n",
+        false => "control\nfifo\n",
+    };
+    assert_eq!(reply.text().replace("lock\n", ""), written);
     for file in files {
         assert_eq!(fs::metadata(&file).unwrap().mode() & 0o111, 0);
         assert!(fs::read_to_string(file).unwrap() == content);

@@ -225,11 +225,20 @@ fn a_socket_in_the_skills_own_folder_cannot_be_reached_without_landlock() {
     let skill = Fixture::empty().lacking("landlock");
     fs::create_dir(skill.path("skill/run")).unwrap();
     let socket = skill.path("skill/run/service");
-    let _service = UnixListener::bind(&socket).unwrap();
+    let service = UnixListener::bind(&socket).unwrap();
+    // Where root cannot have an idmapped mount, the skill gets a copy of its folder, which has no sockets.
+    skill.set(&["sh", "-c", "ls run"], "output.format = 'text'");
+    let refusal = match skill.exec(&[]).text().is_empty() {
+        true => libc::ENOENT,
+        false => libc::EACCES,
+    };
     skill.set_probe("connect run/service", "");
     let outside = skill.outside(&format!("connect {}", socket.display()));
     assert_eq!(outside["errno"], 0);
-    assert_eq!(skill.exec(&[]).errno(), libc::EACCES);
+    service.accept().unwrap();
+    assert_eq!(skill.exec(&[]).errno(), refusal);
+    service.set_nonblocking(true).unwrap();
+    assert!(service.accept().is_err());
     // The skill can still use sockets of its own.
     skill.set_probe("together", "");
     assert_eq!(skill.exec(&[]).errno(), 0);
