@@ -15,7 +15,7 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::{Pid, getpid, test_kill_process};
 
 use crate::error::{Fault, Step};
-use crate::view::new_mount;
+use crate::view::mounts::new_mount;
 
 /// How many times to walk up a process's ancestors, when one of them exits during the walk.
 const TRIES: usize = 8;

@@ -10,7 +10,8 @@ use std::path::Path;
 use rustix::mount::MountAttrFlags;
 
 use super::copier::Copier;
-use super::{Owner, clone_tree, new_tmpfs, open_path};
+use super::mounts::{clone_tree, new_tmpfs};
+use super::{Owner, open_path};
 use crate::identity::IdMaps;
 use crate::sys::{MountAttributes, set_mount_attributes};
 

@@ -16,7 +16,8 @@ use rustix::mount::{self, FsPickFlags, UnmountFlags};
 use walkdir::WalkDir;
 
 use super::copier::{Copier, Room};
-use super::{Access, Node, join_under, make_read_only, open_parent, open_path, used_space};
+use super::mounts::{make_read_only, used_space};
+use super::{Access, Node, join_under, open_parent, open_path};
 use crate::call_sandbox::CallSandbox;
 use crate::landlock;
 use crate::limits::Limits;

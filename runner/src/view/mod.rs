@@ -7,25 +7,21 @@ pub(crate) mod copier;
 pub(crate) mod idmap;
 mod input_copies;
 pub(crate) mod inputs;
+pub(crate) mod mounts;
 mod protect;
 pub(crate) mod root;
 pub(crate) mod stage;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-use rustix::mount::{
-    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags,
-};
 use serde::{Deserialize, Serialize};
-
-use crate::sys::{MountAttributes, set_mount_attributes};
 
 /// The files of `/proc` that describe the machine and not a process. A program gets these when it
 /// cannot have a `/proc` of its own.
@@ -348,73 +344,6 @@ impl From<Vec<(OsString, Node)>> for View {
 pub(crate) fn reaches(top: &Path, path: &Path, hidden: &[PathBuf]) -> bool {
     let is_between = |hidden: &PathBuf| hidden.starts_with(top) && path.starts_with(hidden);
     path.starts_with(top) && !hidden.iter().any(is_between)
-}
-
-/// A new file system, not yet attached anywhere.
-pub(crate) fn new_mount(
-    kind: &CStr,
-    options: &[(&str, &str)],
-    attributes: MountAttrFlags,
-) -> io::Result<OwnedFd> {
-    let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    for (key, value) in options {
-        mount::fsconfig_set_string(&context, *key, *value)?;
-    }
-    mount::fsconfig_create(&context)?;
-    let attributes = attributes | MountAttrFlags::MOUNT_ATTR_NOSUID;
-    Ok(mount::fsmount(
-        &context,
-        FsMountFlags::FSMOUNT_CLOEXEC,
-        attributes,
-    )?)
-}
-
-fn new_tmpfs(options: &[(&str, &str)]) -> io::Result<OwnedFd> {
-    let options = [options, &[("mode", "755")]].concat();
-    new_mount(c"tmpfs", &options, MountAttrFlags::MOUNT_ATTR_NODEV)
-}
-
-/// The bytes and the files that a tmpfs holds.
-pub(crate) fn used_space(tmpfs: impl AsFd) -> io::Result<(u64, u64)> {
-    let status = rustix::fs::fstatvfs(tmpfs)?;
-    let bytes = (status.f_blocks - status.f_bfree) * status.f_frsize;
-    Ok((bytes, status.f_files - status.f_ffree))
-}
-
-/// A detached copy of `source` and the mounts below it.
-fn clone_tree(source: impl AsFd, set: MountAttrFlags) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let flags = flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH;
-    let tree = mount::open_tree(source, "", flags)?;
-    set_mount_attributes(
-        tree.as_fd(),
-        MountAttributes {
-            set,
-            id_map: None,
-            recursive: true,
-        },
-    )?;
-    Ok(tree)
-}
-
-/// Makes `mount` read-only, but not the mounts below it.
-fn make_read_only(mount: impl AsFd) -> io::Result<()> {
-    let read_only = MountAttributes {
-        set: MountAttrFlags::MOUNT_ATTR_RDONLY,
-        id_map: None,
-        recursive: false,
-    };
-    set_mount_attributes(mount.as_fd(), read_only)
-}
-
-/// Attaches `mount` at `path`.
-fn attach(mount: impl AsFd, path: &Path) -> io::Result<()> {
-    mount_on(mount, &open_path(path)?)
-}
-
-fn mount_on(mount: impl AsFd, target: &OwnedFd) -> io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(mount::move_mount(mount, "", target, "", flags)?)
 }
 
 /// Opens `path` with `O_PATH`, following no symlink. Host folders can change at any time, and a

@@ -12,7 +12,8 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
 use rustix::io::Errno;
 use rustix::mount::MountAttrFlags;
 
-use super::{View, attach, clone_tree, mount_on, new_mount, open_path};
+use super::mounts::{attach, clone_tree, mount_on, new_mount};
+use super::{View, open_path};
 
 /// A file that nobody may open, which is mounted over files to hide them.
 const CLOSED_FILE: &str = "/closed";

@@ -10,11 +10,9 @@ use std::{fs, io};
 use rustix::fs::CWD;
 use rustix::mount::{self, MoveMountFlags, OpenTreeFlags};
 
+use super::mounts::{attach, make_read_only, new_mount, new_tmpfs, used_space};
 use super::stage::{EMPTY_FILE, STAGING_FOLDER, Stage};
-use super::{
-    MACHINE_INFO_FILES, Node, attach, create, join_under, make_read_only, new_mount, new_tmpfs,
-    used_space,
-};
+use super::{MACHINE_INFO_FILES, Node, create, join_under};
 use crate::error::{Error, Fault, Step};
 use crate::limits::Limits;
 use crate::procfs::Procfs;

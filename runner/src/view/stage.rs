@@ -10,10 +10,8 @@ use std::{fs, io};
 use rustix::fs::{FileType, StatVfsMountFlags};
 use rustix::mount::{self, MountAttrFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
 
-use super::{
-    Access, Node, Owner, View, attach, clone_tree, create, idmap, join_under, make_read_only,
-    new_mount, new_tmpfs, open_path, protect,
-};
+use super::mounts::{attach, clone_tree, make_read_only, new_mount, new_tmpfs};
+use super::{Access, Node, Owner, View, create, idmap, join_under, open_path, protect};
 use crate::error::{Error, Fault, Step};
 use crate::identity::IdMaps;
 

@@ -8,7 +8,8 @@ use std::time::Instant;
 use crate::call_sandbox::CallSandbox;
 use crate::no_namespaces::disk::DiskUsage;
 use crate::slot_config::SlotConfig;
-use crate::view::{join_under, open_path, used_space};
+use crate::view::mounts::used_space;
+use crate::view::{join_under, open_path};
 
 /// Roughly the kernel memory that one file in a tmpfs uses.
 const INODE_BYTES: u64 = 1024;
