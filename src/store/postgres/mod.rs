@@ -42,7 +42,8 @@ pub struct Postgres {
     pub node: String,
     sessions: Connections<Arc<Session>>,
     leases: Leases,
-    attempts: Mutex<Attempts>,
+    /// Shared by all of this process's connections, so that none repeats a failure once another has got through.
+    attempts: Arc<Mutex<Attempts>>,
 }
 
 impl Postgres {
@@ -66,7 +67,10 @@ impl Postgres {
     }
 
     pub fn with_new_connections(&self) -> Self {
-        Self::unconnected(self.address.clone(), self.node.clone())
+        Self {
+            attempts: Arc::clone(&self.attempts),
+            ..Self::unconnected(self.address.clone(), self.node.clone())
+        }
     }
 
     fn unconnected(address: Address, node: String) -> Self {
@@ -75,7 +79,7 @@ impl Postgres {
             node,
             sessions: Connections::new(),
             leases: Leases::default(),
-            attempts: Mutex::default(),
+            attempts: Arc::default(),
         }
     }
 
@@ -217,4 +221,22 @@ fn default_node_name(folder: &Path) -> io::Result<String> {
         let _ = draft.persist_noclobber(folder.join(NODE_FILE));
     }
     Ok(fs::read_to_string(folder.join(NODE_FILE))?.trim().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn new_connections_repeat_no_failure_once_the_first_ones_have_got_through() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = Postgres::new("postgres://127.0.0.1/test", None, folder.path()).unwrap();
+        let second = first.with_new_connections();
+        let now = Instant::now();
+        let failure = Code::STORE_UNAVAILABLE.because("it is starting up");
+        lock(&second.attempts).failed(now, now, &failure);
+        assert!(lock(&second.attempts).recent_failure(now).is_some());
+        lock(&first.attempts).succeeded(now);
+        assert!(lock(&second.attempts).recent_failure(now).is_none());
+    }
 }
