@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::{Arc, Mutex};
 
-use sandbox_runner::{Ending, Pipes, egress_address};
+use sandbox_runner::{Pipes, egress_address};
 use tokio::sync::mpsc;
 
 use crate::base::mask::Mask;
@@ -63,10 +63,9 @@ impl Egress {
         }
     }
 
-    /// Closes the connections of a program that has ended. `stop` ends a wait for its uploads. Returns `None` if it
-    /// had no egress port.
-    pub async fn close(&self, ending: &Ending, stop: impl Future) -> Option<Traffic> {
-        let has_succeeded = *ending == Ending::Exited(0);
+    /// Closes the connections of a program that has ended. If it `has_succeeded`, this waits for its uploads, or until
+    /// `stop`. Returns `None` if it had no egress port.
+    pub async fn close(&self, has_succeeded: bool, stop: impl Future) -> Option<Traffic> {
         Some(self.session.as_ref()?.close(has_succeeded, stop).await)
     }
 }

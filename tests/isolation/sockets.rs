@@ -402,7 +402,10 @@ fn an_upload_arrives_whole_after_its_program_has_exited_or_else_is_reset() {
     needs!("namespaces_or_landlock");
     let (tcp, _, port) = listeners();
     let size = 6 << 20;
-    let skill = python(&["upload", &port.to_string(), &size.to_string()]);
+    let script = format!("python3 tries.py upload {port} {size}; exit 1");
+    let skill = python(&[]);
+    let manifest = "output.format = 'text'\nlimits.timeout = '60s'\nexit_codes.1 = 'success'";
+    skill.set(&["sh", "-c", &script], manifest);
     let flags = grants("127.0.0.1", port);
     let received = |pause: Duration| {
         let (mut stream, _) = tcp.accept().unwrap();
@@ -453,6 +456,23 @@ fn a_servers_reset_reaches_the_program_after_its_answer() {
 
 #[test]
 #[ignore = "needs python3"]
+fn a_servers_reset_reaches_a_program_that_is_blocked_in_sending() {
+    needs!("namespaces_or_landlock");
+    let (tcp, _, port) = listeners();
+    thread::spawn(move || {
+        let (mut stream, _) = tcp.accept().unwrap();
+        stream.peek(&mut [0]).unwrap();
+        let pause = Duration::from_millis(200);
+        stream.set_write_timeout(Some(pause)).unwrap();
+        stream.write_all(&vec![0; 64 << 20]).unwrap_err();
+    });
+    python(&["refused_upload", &port.to_string()])
+        .exec(&words(&grants("127.0.0.1", port)))
+        .payload();
+}
+
+#[test]
+#[ignore = "needs python3"]
 fn a_listener_cannot_get_the_port_that_a_waiting_connection_gave_up() {
     needs!("landlock");
     let (tcp, _, port) = listeners();
@@ -487,7 +507,13 @@ fn a_shell_finds_its_files_while_its_children_end() {
 #[test]
 #[ignore = "needs python3"]
 fn pythons_pools_and_local_sockets_work_beside_a_granted_folder() {
-    for function in ["among_themselves", "many", "pools", "own_proc"] {
+    for function in [
+        "among_themselves",
+        "many",
+        "pools",
+        "large_stack",
+        "own_proc",
+    ] {
         let skill = python(&[function]);
         skill.write("data/file", "");
         let reply = skill.exec(&["--allow-read", "data"]);

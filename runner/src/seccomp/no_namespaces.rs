@@ -61,11 +61,15 @@ pub fn rule(name: &str, usual: Tree, landlock: u32) -> Tree {
 }
 
 /// Tells init of a system call whose `path` argument could be on a stack, where libc builds a
-/// semaphore's path. Others are spared the wait for init, which a signal can interrupt. Stacks and
-/// mappings lie in the top quarter of the address space, and a program's data and heap below it.
+/// semaphore's path. Others are spared the wait for init, which a signal can interrupt. A program's
+/// data and heap lie at the bottom of the address space, or at two thirds of it. Stacks lie above
+/// that, but those of threads lie between the two if the stack's size is unlimited.
 fn if_on_a_stack(path: usize, event: Event) -> Tree {
     let top = (std::ptr::from_ref(&event).addr() >> 32) as u32;
-    let rule = Tree::at_least(High(path), top / 4 * 3, Answer::Note(event), Answer::Allow);
+    let note = Answer::Note(event);
+    let upper = Tree::at_least(High(path), top / 4 * 3, note, Answer::Allow);
+    let above_bottom = Tree::at_least(High(path), top / 8 * 5, upper, note);
+    let rule = Tree::at_least(High(path), top / 32, above_bottom, Answer::Allow);
     match path {
         0 => rule,
         _ => Tree::one_of(Low(0), [(libc::AT_FDCWD as u32, rule)], Answer::Allow),

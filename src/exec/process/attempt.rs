@@ -141,17 +141,16 @@ pub async fn run(
         argv: &[],
         cwd: None,
     };
-    let stop = interrupt
-        .cancel
-        .run_until_cancelled(clock::until(deadline.or(interrupt.deadline)));
-    let traffic = egress.close(&outcome.ending, stop).await;
-
     let exit_code = verdict::judge(
         skill,
         &outcome,
         || egress.mask.document(&stdout),
         &observed.stderr,
     );
+    let stop = interrupt
+        .cancel
+        .run_until_cancelled(clock::until(deadline.or(interrupt.deadline)));
+    let traffic = egress.close(exit_code.is_ok(), stop).await;
     observed.denied = evidence.denied(exit_code.is_err());
     observed.denied.extend(nested.denied);
     note_usage(&outcome, traffic, observed);

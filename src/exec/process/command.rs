@@ -159,7 +159,7 @@ impl Command {
     }
 
     pub async fn traffic(&self, ending: &Ending, stop: impl Future) -> Option<Traffic> {
-        self.egress.close(ending, stop).await
+        self.egress.close(*ending == Ending::Exited(0), stop).await
     }
 
     /// What shows why the command failed. `log` is the end of its output, unless that went to a terminal.

@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import resource
 import select
 import signal
 import socket
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import shared_memory
 
 
@@ -98,6 +100,12 @@ def cut_off(port):
             client.sendall(b"x")
             assert client.recv(9) == b"early"
             fails([errno.ECONNRESET], client.recv, 9)
+
+
+def refused_upload(port):
+    """The server sends more than any buffers hold, reads nothing, and resets the connection."""
+    with socket.create_connection(("127.0.0.1", int(port))) as client:
+        fails([errno.ECONNRESET, errno.EPIPE], client.sendall, bytes(64 << 20))
 
 
 def closed(port):
@@ -218,6 +226,18 @@ def pools():
     assert memory.buf[0] == 7
     memory.unlink()
     fails([errno.ENOENT], shared_memory.SharedMemory, memory.name)
+
+
+def semaphore_in_a_thread():
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(multiprocessing.Lock).result().acquire()
+
+
+def large_stack():
+    """With an unlimited stack, the next program's threads have their stacks elsewhere."""
+    _, most = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (most, most))
+    subprocess.run([sys.executable, __file__, "semaphore_in_a_thread"], check=True)
 
 
 def own_proc():
