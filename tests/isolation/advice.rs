@@ -78,6 +78,33 @@ fn a_file_outside_the_view_is_named_with_a_flag_that_works() {
 }
 
 #[test]
+fn a_relative_path_asks_for_no_folder_above_those_that_it_names() {
+    needs!("namespaces_or_landlock");
+    let place = Fixture::empty();
+    for file in ["work/project/.env", "work/shared/a.txt"] {
+        place.write(file, "");
+    }
+    symlink("../shared", place.path("work/project/data")).unwrap();
+    let complaint = |path| {
+        let mut command = place.sandbox(&["run", "--", "cat", path]);
+        let output = command.current_dir(place.path("work/project")).output();
+        String::from_utf8(output.unwrap().stderr).unwrap()
+    };
+    for (path, folder) in [
+        ("data/a.txt", "work/project"),
+        ("./../shared/a.txt", "work"),
+    ] {
+        let flag = format!("(--allow-read {})", place.text_path(folder));
+        assert_holds(complaint(path), &[&flag]);
+    }
+    let hidden = complaint(".env");
+    assert!(
+        hidden.contains(".env") && !hidden.contains("--allow-read"),
+        "{hidden}"
+    );
+}
+
+#[test]
 fn a_file_is_named_when_stderr_is_a_terminal_too() {
     needs!("namespaces_or_landlock");
     let place = Fixture::empty();

@@ -5,9 +5,8 @@
 
 use std::cell::LazyCell;
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use sandbox_runner::{Access, Opened};
 
@@ -17,6 +16,7 @@ use crate::exec::files::paths::resolve;
 use crate::exec::process::hints::{NO_NAMESPACES, REFUSED};
 use crate::exec::process::reserved::overlapped_by;
 use crate::exec::process::view::Layout;
+use crate::manifest::folder::Folder;
 use crate::manifest::grant::GrantKind;
 use crate::policy::granted::Granted;
 use crate::policy::path::GrantedPath;
@@ -170,7 +170,12 @@ impl Facts<'_> {
             true => wanted.path.clone(),
             false => self.cwd?.join(&wanted.path),
         };
-        let (access, to_grant) = match shows(&resolve(&path)) {
+        let real = resolve(&path);
+        // A grant of a folder above it would leave it hidden.
+        if self.granted.protected.hides(Path::new("/"), &real) {
+            return None;
+        }
+        let (access, to_grant) = match shows(&real) {
             true => (Access::Write, self.to_write(wanted, &path)?),
             false => self.to_show(wanted, &path, shows)?,
         };
@@ -221,7 +226,7 @@ impl Facts<'_> {
             // Any folder can claim a repository. Only git's own link back shows a worktree of it.
             let access = |grant: &GrantedPath| {
                 let its = resolve(&linked_repository(&grant.canonical)?);
-                let back = read_small(&its.join("gitdir")).unwrap_or_default();
+                let back = read_link_file(&its, "gitdir").unwrap_or_default();
                 let is_worktree = resolve(&its.join(back.trim())) == grant.canonical.join(".git");
                 its.starts_with(repository).then_some(if is_worktree {
                     grant.access
@@ -240,7 +245,10 @@ impl Facts<'_> {
         let to_grant = match self.cwd {
             // The program starts in the current folder only if that is granted.
             Some(cwd) if wanted.path.is_relative() && !shows(cwd) => {
-                cwd.ancestors().find(|folder| real.starts_with(folder))?
+                let parts = wanted.path.components();
+                let parts = parts.filter(|part| *part != Component::CurDir);
+                let climbs = parts.take_while(|part| *part == Component::ParentDir);
+                cwd.ancestors().nth(climbs.count())?
             }
             _ if path.ancestors().any(is_link_in_view) => &real,
             _ => path,
@@ -280,11 +288,12 @@ impl Facts<'_> {
 
 /// Where git's files are, if `folder` is a worktree or a submodule.
 fn linked_repository(folder: &Path) -> Option<PathBuf> {
-    let link = read_small(&folder.join(".git"))?;
+    let link = read_link_file(folder, ".git")?;
     Some(folder.join(link.strip_prefix("gitdir:")?.trim()))
 }
 
-fn read_small(path: &Path) -> Option<String> {
-    let status = path.symlink_metadata().ok()?;
-    (status.is_file() && status.len() <= 4096).then(|| fs::read_to_string(path).ok())?
+/// The text of a file in which git notes a path. A skill may have put anything in its place.
+fn read_link_file(folder: &Path, name: &str) -> Option<String> {
+    let path = resolve(folder);
+    String::from_utf8(Folder { path }.read(name.as_ref()).ok()?).ok()
 }
