@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::output_advice::advice;
 use super::request::Request;
 use crate::base::json::{self, Flaw, Json, JsonRef, Refusal};
 use crate::base::limits::Limit;
@@ -15,7 +14,7 @@ use crate::base::mask::Mask;
 use crate::base::sync::offload_if_large;
 use crate::base::text;
 use crate::base::units::Unit;
-use crate::exec::{Definition, Input, Output};
+use crate::exec::{Definition, Input, Output, output_advice};
 use crate::manifest::skill_toml::Format;
 use crate::registry::Skill;
 use crate::result::{Code, Failure};
@@ -200,6 +199,6 @@ fn json_output(
             let failure = Code::INVALID_OUTPUT
                 .because(message)
                 .detail("output_start", start);
-            failure.suggest(advice(flaw))
+            failure.suggest(output_advice(flaw))
         })
 }

@@ -20,7 +20,6 @@ pub mod job;
 mod limiter;
 pub mod memory;
 mod nesting;
-mod output_advice;
 mod permit;
 mod pins;
 mod record;

@@ -220,6 +220,52 @@ fn the_advice_on_an_output_that_is_not_json_fits_its_flaw() {
 }
 
 #[test]
+fn a_crash_says_what_is_wrong_with_an_error_object() {
+    let run =
+        |printed: &str| Fixture::sh(&format!("cat <<END\n{printed}\nEND\nexit 3"), "").exec(&[]);
+    let cases = [
+        (
+            r#"{"error": {"code": "X", "details": NaN}}"#,
+            "its error object is not",
+            "null",
+        ),
+        (
+            "{'error': {'code': 'X'}}",
+            "its error object is not",
+            "json.dumps",
+        ),
+        (
+            "Starting\n{\"error\": {\"code\": \"X\"}}",
+            "its error object is not",
+            "banners",
+        ),
+        (
+            r#"{"error": "no such city"}"#,
+            "has no valid code",
+            r#"{"code": "#,
+        ),
+        (
+            r#"{"error": null}"#,
+            "printed no error object",
+            "[exit_codes]",
+        ),
+        ("[NaN]", "printed no error object", "[exit_codes]"),
+        (
+            "bad key 'error': 3",
+            "printed no error object",
+            "[exit_codes]",
+        ),
+    ];
+    for (printed, message, advice) in cases {
+        let reply = run(printed);
+        let error = reply.fails("EXECUTION_CRASHED", message);
+        assert_holds(error["suggestion"].as_str().unwrap(), &[advice]);
+        assert_eq!(error["details"]["exit_code"], 3);
+    }
+    run(r#"{"error": {"code": "X", "details": null}}"#).fails("X", "");
+}
+
+#[test]
 #[ignore = "needs python3 and Node 20"]
 fn the_code_in_advice_on_output_works() {
     let python = [

@@ -5,11 +5,12 @@ use nix::sys::signal::Signal;
 use sandbox_runner::{Action, Ending, Error, Outcome, Resource, StartError};
 
 use super::hints;
-use crate::base::json::{JsonRef, Kind};
+use crate::base::json::{Flaw, JsonRef, Kind, Refusal};
 use crate::base::limits::{Limit, Limits};
 use crate::base::text;
 use crate::base::units::Unit;
 use crate::exec::definition::Definition;
+use crate::exec::output_advice;
 use crate::manifest::exit_codes::{ExitOutcome, is_error_code};
 use crate::manifest::skill_toml::{Format, Manifest};
 use crate::policy::granted::Granted;
@@ -53,9 +54,13 @@ pub fn judge(
             return Err(failure);
         }
     }
-    let failure =
-        stopped(&outcome.ending, &skill.granted).or_else(|| missing_device(&skill.granted));
-    let failure = failure.unwrap_or_else(|| crashed(outcome, log));
+    let failure = stopped(&outcome.ending, &skill.granted)
+        .or_else(|| missing_device(&skill.granted))
+        .or_else(|| match outcome.ending {
+            Ending::Exited(exit) => malformed_error(skill, exit, &stdout()),
+            _ => None,
+        })
+        .unwrap_or_else(|| crashed(outcome, log));
     Err(with_starvation(failure, outcome, limits))
 }
 
@@ -190,6 +195,33 @@ fn missing_device(granted: &Granted) -> Option<Failure> {
         "the device {} went away during the call",
         gone.display()
     )))
+}
+
+/// The crash, if the program tried to print an error object and what it printed is not one.
+fn malformed_error(skill: &Definition, exit: i32, stdout: &[u8]) -> Option<Failure> {
+    if skill.source.manifest.output.format != Format::Json {
+        return None;
+    }
+    let (problem, advice) = match skill.parse_output(stdout) {
+        Ok(output) => {
+            if output.root().get("error")?.is_null() {
+                return None;
+            }
+            let advice = r#"Have it print {"error": {"code": "SOME_CODE", "message": "..."}}."#;
+            ("has no valid code".into(), advice)
+        }
+        Err(Refusal { flaw, reason }) => {
+            let text = String::from_utf8_lossy(stdout);
+            let has_key = text.contains(r#""error":"#) || text.contains("'error':");
+            if flaw == Flaw::PlainText || !has_key {
+                return None;
+            }
+            (reason, output_advice(flaw))
+        }
+    };
+    let message = format!("the program exited with {exit}, and its error object {problem}");
+    let failure = Code::EXECUTION_CRASHED.because(message);
+    Some(failure.suggest(advice).detail("exit_code", exit))
 }
 
 fn crashed(outcome: &Outcome, log: &str) -> Failure {

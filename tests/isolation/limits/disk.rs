@@ -164,7 +164,7 @@ fn a_grant_that_is_too_large_to_walk_is_limited_by_what_its_disk_loses() {
 }
 
 #[test]
-fn a_signal_interrupts_no_change_to_a_file() {
+fn the_disk_limit_lets_no_signal_interrupt_a_change_to_a_file() {
     let skill = Fixture::empty();
     fs::create_dir(skill.path("data")).unwrap();
     skill.set_probe(&format!("ticking {}", skill.text_path("data")), "");

@@ -2,7 +2,7 @@
 
 use crate::base::json::Flaw;
 
-pub fn advice(flaw: Flaw) -> &'static str {
+pub fn output_advice(flaw: Flaw) -> &'static str {
     match flaw {
         Flaw::Blank => {
             "Have it print one JSON document on stdout, even if that is only {}. For a program that prints none, set \
