@@ -97,6 +97,8 @@ pub struct Running {
     /// ended.
     pub failed_prestart: Option<Ending>,
     timeout: Option<Duration>,
+    /// Counted from just before the call is sent, as the supervisor may be stopped before it begins to wait.
+    stalls: Stalls,
     /// When the final report is due, once init has sent `Report::Closing`.
     teardown_deadline: Option<Instant>,
     info: SlotInfo,
@@ -246,6 +248,7 @@ impl Slot {
             start_kind: StartKind::Cold,
             failed_prestart: None,
             timeout: None,
+            stalls: Stalls::new(),
             teardown_deadline: None,
             info,
             runner,
@@ -320,6 +323,7 @@ impl Ready {
             if running.info.takes_inputs {
                 inputs::send(&running.socket, files).await?;
             }
+            running.stalls = Stalls::new();
             wire::send_async(&running.socket, &start, &fds).await
         };
         match sent.await {
@@ -359,6 +363,7 @@ impl Running {
         input: Option<OwnedFd>,
     ) -> Result<(), Option<Ending>> {
         let input = input.as_ref().map(AsFd::as_fd);
+        self.stalls = Stalls::new();
         let _ = wire::send_async(&self.socket, &files, input.as_slice()).await;
         match self.report(Some(Instant::now() + GRACE)).await {
             Ok(Some((Report::Activated, _))) => Ok(()),
@@ -376,7 +381,7 @@ impl Running {
             .and_then(|timeout| Instant::now().checked_add(timeout.checked_add(GRACE)?));
         let mut stopped = None;
         let needs_supervisor = self.info.has_egress_ports && deadline.is_some();
-        let mut stalls = Stalls::new();
+        let mut stalls = self.stalls;
         let report = tokio::select! {
             biased;
             report = self.report(deadline) => report,

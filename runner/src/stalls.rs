@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 const TICK: Duration = Duration::from_millis(100);
 
+#[derive(Clone, Copy)]
 pub struct Stalls {
     last_tick: Instant,
     until_then: Duration,
@@ -25,12 +26,18 @@ impl Stalls {
     pub async fn watch(&mut self) -> Infallible {
         loop {
             sleep(TICK).await;
-            self.until_then = self.total();
-            self.last_tick = Instant::now();
+            self.tick();
         }
     }
 
-    pub fn total(&self) -> Duration {
-        self.until_then + self.last_tick.elapsed().saturating_sub(TICK)
+    pub fn total(mut self) -> Duration {
+        self.tick();
+        self.until_then
+    }
+
+    fn tick(&mut self) {
+        let now = Instant::now();
+        self.until_then += (now - self.last_tick).saturating_sub(TICK);
+        self.last_tick = now;
     }
 }
