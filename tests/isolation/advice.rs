@@ -85,19 +85,28 @@ fn a_relative_path_asks_for_no_folder_above_those_that_it_names() {
         place.write(file, "");
     }
     symlink("../shared", place.path("work/project/data")).unwrap();
-    let complaint = |path| {
-        let mut command = place.sandbox(&["run", "--", "cat", path]);
+    let cat = |path, granted: &[&str]| {
+        let mut command = place.sandbox(&["run"]);
+        for grant in granted {
+            command.args(["--allow-read", &place.text_path(grant)]);
+        }
+        command.args(["--", "cat", path]);
         let output = command.current_dir(place.path("work/project")).output();
-        String::from_utf8(output.unwrap().stderr).unwrap()
+        output.unwrap()
     };
-    for (path, folder) in [
-        ("data/a.txt", "work/project"),
-        ("./../shared/a.txt", "work"),
+    let complaint = |path, granted| String::from_utf8(cat(path, granted).stderr).unwrap();
+    for (path, hints) in [
+        ("data/a.txt", &["work/project", "work/shared/a.txt"][..]),
+        ("./../shared/a.txt", &["work"]),
     ] {
-        let flag = format!("(--allow-read {})", place.text_path(folder));
-        assert_holds(complaint(path), &[&flag]);
+        for (followed, hint) in hints.iter().enumerate() {
+            let flag = format!("(--allow-read {})", place.text_path(hint));
+            assert_holds(complaint(path, &hints[..followed]), &[&flag]);
+        }
+        let granted = cat(path, hints);
+        assert!(granted.status.success(), "{granted:?}");
     }
-    let hidden = complaint(".env");
+    let hidden = complaint(".env", &[]);
     assert!(
         hidden.contains(".env") && !hidden.contains("--allow-read"),
         "{hidden}"
@@ -170,6 +179,28 @@ fn no_flag_is_offered_for_what_is_missing_or_protected() {
     let denied =
         json!([{"kind": "file", "name": ordinary, "flag": format!("--allow-read {ordinary}")}]);
     assert_eq!(place.exec(&[]).json["denied"], denied);
+}
+
+#[test]
+fn a_path_longer_than_the_kernel_takes_is_not_looked_for() {
+    needs!("namespaces_or_landlock");
+    let place = Fixture::empty();
+    place.write("data/a.txt", "");
+    let head = place.write("main/.git/HEAD", "");
+    let is_named = |path: &str| {
+        let script = format!("echo '{path}: No such file or directory' >&2; exit 1");
+        let said = place.says(
+            &["run", "--allow-read", "tree", "--", "sh", "-c", &script],
+            1,
+        );
+        said.contains("(--allow-read ")
+    };
+    for (detours, is_looked_for) in [(1, true), (600, false)] {
+        let top = place.text_path("") + &"/data/..".repeat(detours);
+        place.write("tree/.git", format!("gitdir: {top}/main/.git"));
+        assert_eq!(is_named(&format!("{top}/data/a.txt")), is_looked_for);
+        assert_eq!(is_named(&head), is_looked_for);
+    }
 }
 
 #[test]

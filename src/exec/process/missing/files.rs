@@ -7,10 +7,12 @@ use std::cell::LazyCell;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use sandbox_runner::{Access, Opened};
 
 use super::complaints::{Wanted, complaints};
+use crate::base::links::is_too_long;
 use crate::base::text;
 use crate::exec::files::paths::resolve;
 use crate::exec::process::hints::{NO_NAMESPACES, REFUSED};
@@ -27,6 +29,8 @@ pub const FILE: &str = "file";
 const MAX_FILES: usize = 3;
 /// The most paths that are looked for on the host.
 const MAX_CANDIDATES: usize = 100;
+/// No further path is looked for after this long. Chains of symlinks can make each slow, and the call's timeout is over.
+const SEARCH_TIME: Duration = Duration::from_secs(2);
 /// Runtimes try many files in these, and do without them.
 const PROBED: [&str; 6] = ["/etc", "/proc", "/run", "/sys", "/usr", "/var/lib"];
 /// The folders that a program has at these paths only with namespaces, and what it can use in their place.
@@ -54,11 +58,16 @@ pub struct Facts<'a> {
 impl Facts<'_> {
     pub fn denied(&self) -> Vec<Denied> {
         let mut all = Vec::new();
-        let shows = LazyCell::new(|| self.layout.shown());
-        for denied in self
-            .wanted()
+        let wanted = self.wanted();
+        if wanted.is_empty() {
+            return all;
+        }
+        let shows = self.layout.shown();
+        let began = Instant::now();
+        for denied in wanted
             .iter()
-            .filter_map(|wanted| self.check(wanted, &*shows))
+            .take_while(|_| began.elapsed() < SEARCH_TIME)
+            .filter_map(|wanted| self.check(wanted, &shows))
         {
             if all.len() < MAX_FILES
                 && !all
@@ -161,6 +170,7 @@ impl Facts<'_> {
                 }));
             }
         }
+        wanted.retain(|wanted| !is_too_long(&wanted.path));
         wanted.truncate(MAX_CANDIDATES);
         wanted
     }
@@ -295,5 +305,6 @@ fn linked_repository(folder: &Path) -> Option<PathBuf> {
 /// The text of a file in which git notes a path. A skill may have put anything in its place.
 fn read_link_file(folder: &Path, name: &str) -> Option<String> {
     let path = resolve(folder);
-    String::from_utf8(Folder { path }.read(name.as_ref()).ok()?).ok()
+    let text = String::from_utf8(Folder { path }.read(name.as_ref()).ok()?).ok()?;
+    (!is_too_long(text.as_ref())).then_some(text)
 }
