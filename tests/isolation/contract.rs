@@ -263,6 +263,11 @@ fn a_crash_says_what_is_wrong_with_an_error_object() {
         assert_eq!(error["details"]["exit_code"], 3);
     }
     run(r#"{"error": {"code": "X", "details": null}}"#).fails("X", "");
+
+    let script = r#"echo "No module named 'x'" >&2; echo '{"error": "failed"}'; exit 1"#;
+    let reply = Fixture::sh(script, "").exec(&[]);
+    let error = reply.fails("EXECUTION_CRASHED", "has no valid code");
+    assert_holds(&error["suggestion"], &["--runtime"]);
 }
 
 #[test]

@@ -404,7 +404,7 @@ fn an_upload_arrives_whole_after_its_program_has_exited_or_else_is_reset() {
     let size = 6 << 20;
     let script = format!("python3 tries.py upload {port} {size}; exit 1");
     let skill = python(&[]);
-    let manifest = "output.format = 'text'\nlimits.timeout = '60s'\nexit_codes.1 = 'success'";
+    let manifest = "output.format = 'text'\nlimits = { timeout = '60s', cpu = '60s' }\nexit_codes.1 = 'success'";
     skill.set(&["sh", "-c", &script], manifest);
     let flags = grants("127.0.0.1", port);
     let received = |pause: Duration| {
@@ -421,6 +421,12 @@ fn an_upload_arrives_whole_after_its_program_has_exited_or_else_is_reset() {
     thread::scope(|scope| {
         let server = scope.spawn(|| received(Duration::from_millis(300)));
         assert_eq!(skill.exec(&words(&flags)).json.get("warnings"), None);
+        assert_eq!(server.join().unwrap().unwrap(), size);
+
+        let server = scope.spawn(|| received(Duration::from_millis(300)));
+        let arguments = ["upload", &port.to_string(), &size.to_string()];
+        let (mut run, _) = start(&skill, port, &arguments);
+        assert!(run.wait().unwrap().success());
         assert_eq!(server.join().unwrap().unwrap(), size);
     });
 

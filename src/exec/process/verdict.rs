@@ -57,7 +57,7 @@ pub fn judge(
     let failure = stopped(&outcome.ending, &skill.granted)
         .or_else(|| missing_device(&skill.granted))
         .or_else(|| match outcome.ending {
-            Ending::Exited(exit) => malformed_error(skill, exit, &stdout()),
+            Ending::Exited(exit) => malformed_error(skill, exit, &stdout(), log),
             _ => None,
         })
         .unwrap_or_else(|| crashed(outcome, log));
@@ -198,7 +198,7 @@ fn missing_device(granted: &Granted) -> Option<Failure> {
 }
 
 /// The crash, if the program tried to print an error object and what it printed is not one.
-fn malformed_error(skill: &Definition, exit: i32, stdout: &[u8]) -> Option<Failure> {
+fn malformed_error(skill: &Definition, exit: i32, stdout: &[u8], log: &str) -> Option<Failure> {
     if skill.source.manifest.output.format != Format::Json {
         return None;
     }
@@ -207,7 +207,8 @@ fn malformed_error(skill: &Definition, exit: i32, stdout: &[u8]) -> Option<Failu
             if output.root().get("error")?.is_null() {
                 return None;
             }
-            let advice = r#"Have it print {"error": {"code": "SOME_CODE", "message": "..."}}."#;
+            let advice = "Have it print {\"error\": {\"code\": \"SOME_CODE\", \"message\": \"...\"}}, or give that exit \
+                          a meaning under [exit_codes] in its manifest.";
             ("has no valid code".into(), advice)
         }
         Err(Refusal { flaw, reason }) => {
@@ -221,6 +222,8 @@ fn malformed_error(skill: &Definition, exit: i32, stdout: &[u8]) -> Option<Failu
     };
     let message = format!("the program exited with {exit}, and its error object {problem}");
     let failure = Code::EXECUTION_CRASHED.because(message);
+    // What made it fail matters more than how it said so.
+    let advice = hints::from_log(log).unwrap_or(advice);
     Some(failure.suggest(advice).detail("exit_code", exit))
 }
 
