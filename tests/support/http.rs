@@ -61,7 +61,7 @@ impl Served {
         panic!("it never listened")
     }
 
-    /// The lines of its log with this `event`.
+    /// The lines of its log with this `event`. A call's line may be written after its answer, so wait for it.
     pub fn logged(&self, event: &str) -> Vec<Value> {
         let log = fs::read_to_string(&self.log).unwrap();
         log.lines()

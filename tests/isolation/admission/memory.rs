@@ -157,7 +157,7 @@ fn unread_answers_are_counted_on_each_route_and_leave_room_for_another_caller() 
                 scope.spawn(move || reader.0.read_exact(&mut vec![0; 1_000_000]).unwrap());
             }
         });
-        assert_eq!(answered(), 41);
+        eventually(|| answered() == 41);
         assert!(peak(&server) - before < 32 << 20);
     }
 }

@@ -83,7 +83,7 @@ fn one_callers_stalled_uploads_leave_memory_for_another() {
             scope.spawn(move || stream.write_all(body.as_bytes()));
         }
     });
-    assert!(server.logged("call").len() >= 8);
+    eventually(|| server.logged("call").len() >= 8);
     let input = json!(["now", " ".repeat(5_500_000)]);
     assert_eq!(
         server.call("nap", input, &[&other]).outcome(),
