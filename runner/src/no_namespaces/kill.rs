@@ -10,7 +10,7 @@ use rustix::process::{
     kill_process_group, pidfd_open, pidfd_send_signal, waitid,
 };
 
-use crate::procfs::Procfs;
+use crate::procfs::{Procfs, unless_gone};
 
 /// How many times to list another process's descendants, which may fork meanwhile.
 const LISTINGS: usize = 8;
@@ -38,9 +38,10 @@ pub fn kill_processes_below(init: i32, handle: BorrowedFd) {
 /// Kills and reaps every descendant of this process, which must be a subreaper with one thread.
 ///
 /// A process can fork faster than its children can be listed, but a signal to its process group
-/// also reaches a child that is being forked. No process can leave its group meanwhile, because
-/// that needs init to answer a seccomp notification. No outside process is hit: each group is in a
-/// session that the call started, and an unreaped child keeps its pid from being reused.
+/// also reaches a child that is being forked. To leave its group, a process needs init to answer a
+/// seccomp notification, so only one that has its answer already still can. No outside process is
+/// hit: each group is in a session that the call started, and an unreaped child keeps its pid from
+/// being reused.
 pub fn kill_descendants() -> io::Result<()> {
     // `__WALL` includes a child that asked not to signal its parent.
     let any_exit = WaitIdOptions::EXITED | WaitIdOptions::from_bits_retain(libc::__WALL as u32);
@@ -51,15 +52,25 @@ pub fn kill_descendants() -> io::Result<()> {
             .split_whitespace()
             .filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
         for child in children.clone() {
-            kill_process(child, Signal::KILL)?;
-            let group = getpgid(Some(child))?;
-            if group != getpgrp() && !group.is_init() {
-                kill_process_group(group, Signal::KILL)?;
-            }
+            // A group is gone if the child, its last member, has just left it.
+            unless_gone(kill_with_group(child))?;
         }
         for child in children {
-            waitid(WaitId::Pid(child), any_exit)?;
+            match waitid(WaitId::Pid(child), any_exit) {
+                // A parent that ignores `SIGCHLD` can hand on a child that is already being reaped.
+                Ok(_) | Err(Errno::CHILD) => {}
+                Err(errno) => return Err(errno.into()),
+            }
         }
+    }
+    Ok(())
+}
+
+fn kill_with_group(child: Pid) -> io::Result<()> {
+    kill_process(child, Signal::KILL)?;
+    let group = getpgid(Some(child))?;
+    if group != getpgrp() && !group.is_init() {
+        kill_process_group(group, Signal::KILL)?;
     }
     Ok(())
 }
