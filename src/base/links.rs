@@ -14,15 +14,28 @@ pub struct Followed {
     pub links: Vec<PathBuf>,
 }
 
-/// The work grows only with the number of parts, as a skill can choose them.
 pub fn follow(path: &Path) -> Followed {
+    walk(path, usize::MAX).0
+}
+
+/// Where `path` leads, unless the way there has too many links, or more than `max_parts` parts with those of the links'
+/// targets. Each part costs a lookup from the root, and 40 links can hold 80,000 parts.
+pub fn end_within(path: &Path, max_parts: usize) -> Option<PathBuf> {
+    let (Followed { end, .. }, has_arrived) = walk(path, max_parts);
+    has_arrived.then_some(end)
+}
+
+/// Also returns whether it reached the end.
+fn walk(path: &Path, mut parts_left: usize) -> (Followed, bool) {
     let last_to_first = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
     let mut rest = last_to_first(&std::path::absolute(path).unwrap_or_default());
     let mut end = PathBuf::new();
     let mut links = Vec::new();
     while links.len() <= MAX_LINKS
+        && parts_left > 0
         && let Some(part) = rest.pop()
     {
+        parts_left -= 1;
         if part == ".." {
             end.pop();
         } else if part != "." {
@@ -36,7 +49,8 @@ pub fn follow(path: &Path) -> Followed {
             }
         }
     }
-    Followed { end, links }
+    let has_arrived = rest.is_empty() && links.len() <= MAX_LINKS;
+    (Followed { end, links }, has_arrived)
 }
 
 /// Whether the kernel would refuse `path` for its length.
@@ -81,5 +95,10 @@ mod tests {
         assert_eq!(end, top.join("none/a/b"));
         assert_eq!(links, [top.join("first"), top.join("second")]);
         assert_eq!(follow(&top.join("loop")).links.len(), MAX_LINKS + 1);
+        assert_eq!(end_within(&top.join("loop"), usize::MAX), None);
+
+        let parts = top.join("first/b").iter().count() + ["second", "a", "none"].len();
+        assert_eq!(end_within(&top.join("first/b"), parts), Some(end));
+        assert_eq!(end_within(&top.join("first/b"), parts - 1), None);
     }
 }

@@ -114,6 +114,29 @@ fn a_relative_path_asks_for_no_folder_above_those_that_it_names() {
 }
 
 #[test]
+fn what_could_hold_a_key_is_not_named_by_a_way_through_the_current_folder() {
+    needs!("namespaces_or_landlock");
+    let mut place = Fixture::empty();
+    place.env.insert("HOME", place.text_path("user"));
+    for file in ["user/project/src/a.txt", "user/.tool/token", "home/file"] {
+        place.write(file, "");
+    }
+    symlink("../.tool", place.path("user/project/link")).unwrap();
+    for (path, is_named) in [
+        ("src/../src/a.txt", true),
+        ("src/../../.tool/token", false),
+        ("link/token", false),
+        ("src/../../", false),
+        ("src/../../../home/file", false),
+    ] {
+        let mut command = place.sandbox(&["run", "--", "cat", path]);
+        let output = command.current_dir(place.path("user/project")).output();
+        let said = String::from_utf8(output.unwrap().stderr).unwrap();
+        assert_eq!(said.contains("Denied: file"), is_named, "{said}");
+    }
+}
+
+#[test]
 fn a_file_is_named_when_stderr_is_a_terminal_too() {
     needs!("namespaces_or_landlock");
     let place = Fixture::empty();
@@ -182,7 +205,7 @@ fn no_flag_is_offered_for_what_is_missing_or_protected() {
 }
 
 #[test]
-fn a_path_longer_than_the_kernel_takes_is_not_looked_for() {
+fn a_path_with_a_long_way_to_it_is_not_looked_for() {
     needs!("namespaces_or_landlock");
     let place = Fixture::empty();
     place.write("data/a.txt", "");
@@ -195,11 +218,16 @@ fn a_path_longer_than_the_kernel_takes_is_not_looked_for() {
         );
         said.contains("(--allow-read ")
     };
-    for (detours, is_looked_for) in [(1, true), (600, false)] {
+    for (detours, is_looked_for) in [(1, true), (64, false), (600, false)] {
         let top = place.text_path("") + &"/data/..".repeat(detours);
         place.write("tree/.git", format!("gitdir: {top}/main/.git"));
         assert_eq!(is_named(&format!("{top}/data/a.txt")), is_looked_for);
         assert_eq!(is_named(&head), is_looked_for);
+    }
+    for (detours, is_looked_for) in [(1, true), (64, false)] {
+        let link = place.text_path(&format!("link-{detours}"));
+        symlink("data/../".repeat(detours) + "data", &link).unwrap();
+        assert_eq!(is_named(&format!("{link}/a.txt")), is_looked_for);
     }
 }
 

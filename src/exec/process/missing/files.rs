@@ -7,12 +7,11 @@ use std::cell::LazyCell;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use sandbox_runner::{Access, Opened};
 
 use super::complaints::{Wanted, complaints};
-use crate::base::links::is_too_long;
+use crate::base::links::{end_within, is_too_long};
 use crate::base::text;
 use crate::exec::files::paths::resolve;
 use crate::exec::process::hints::{NO_NAMESPACES, REFUSED};
@@ -29,8 +28,8 @@ pub const FILE: &str = "file";
 const MAX_FILES: usize = 3;
 /// The most paths that are looked for on the host.
 const MAX_CANDIDATES: usize = 100;
-/// No further path is looked for after this long. Chains of symlinks can make each slow, and the call's timeout is over.
-const SEARCH_TIME: Duration = Duration::from_secs(2);
+/// The most parts on the way to a path that is looked for. The program chooses them, and its timeout is over.
+const MAX_PARTS: usize = 128;
 /// Runtimes try many files in these, and do without them.
 const PROBED: [&str; 6] = ["/etc", "/proc", "/run", "/sys", "/usr", "/var/lib"];
 /// The folders that a program has at these paths only with namespaces, and what it can use in their place.
@@ -63,10 +62,8 @@ impl Facts<'_> {
             return all;
         }
         let shows = self.layout.shown();
-        let began = Instant::now();
         for denied in wanted
             .iter()
-            .take_while(|_| began.elapsed() < SEARCH_TIME)
             .filter_map(|wanted| self.check(wanted, &shows))
         {
             if all.len() < MAX_FILES
@@ -180,31 +177,28 @@ impl Facts<'_> {
             true => wanted.path.clone(),
             false => self.cwd?.join(&wanted.path),
         };
-        let real = resolve(&path);
-        // A grant of a folder above it would leave it hidden.
-        if self.granted.protected.hides(Path::new("/"), &real) {
-            return None;
-        }
+        let real = follow(&path).filter(|real| self.may_name(real))?;
         let (access, to_grant) = match shows(&real) {
-            true => (Access::Write, self.to_write(wanted, &path)?),
-            false => self.to_show(wanted, &path, shows)?,
+            true => (Access::Write, self.to_write(wanted, real)?),
+            false => self.to_show(wanted, &path, &real, shows)?,
         };
         let kind = if access == Access::Write {
             GrantKind::Write
         } else {
             GrantKind::Read
         };
-        self.may_suggest(&resolve(&to_grant), access)
-            .then_some(Denied {
-                kind: FILE.into(),
-                name: path.to_str()?.into(),
-                flag: Some(kind.flag(to_grant.to_str()?)),
-            })
+        let granted = follow(&to_grant)?;
+        let stays_frozen =
+            access == Access::Write && self.granted.protected.freezes(Path::new("/"), &granted);
+        (granted.exists() && self.may_name(&granted) && !stays_frozen).then_some(Denied {
+            kind: FILE.into(),
+            name: path.to_str()?.into(),
+            flag: Some(kind.flag(to_grant.to_str()?)),
+        })
     }
 
-    /// What to grant for a `path` that the program can only read.
-    fn to_write(&self, wanted: &Wanted, path: &Path) -> Option<PathBuf> {
-        let real = resolve(path);
+    /// What to grant for the canonical path `real`, which the program can only read.
+    fn to_write(&self, wanted: &Wanted, real: PathBuf) -> Option<PathBuf> {
         let is_read_only =
             self.granted.covers(&real, Access::Read) && !self.granted.covers(&real, Access::Write);
         if !wanted.may_be_for_writing || !is_read_only {
@@ -217,15 +211,15 @@ impl Facts<'_> {
         }
     }
 
-    /// What to grant for a `path` that the program cannot see.
+    /// What to grant for a `path` that the program cannot see, and that leads to `real`.
     fn to_show(
         &self,
         wanted: &Wanted,
         path: &Path,
+        real: &Path,
         shows: &impl Fn(&Path) -> bool,
     ) -> Option<(Access, PathBuf)> {
-        let real = resolve(path);
-        let status = real.metadata().ok()?;
+        let status = path.metadata().ok()?;
         let is_typed_here =
             wanted.path.is_relative() && self.cwd.is_some_and(|cwd| real.starts_with(cwd));
         let is_private = status.mode() & 0o004 == 0 && !is_typed_here;
@@ -235,9 +229,10 @@ impl Facts<'_> {
         if let Some(repository) = real.ancestors().find(|folder| folder.ends_with(".git")) {
             // Any folder can claim a repository. Only git's own link back shows a worktree of it.
             let access = |grant: &GrantedPath| {
-                let its = resolve(&linked_repository(&grant.canonical)?);
+                let its = follow(&linked_repository(&grant.canonical)?)?;
                 let back = read_link_file(&its, "gitdir").unwrap_or_default();
-                let is_worktree = resolve(&its.join(back.trim())) == grant.canonical.join(".git");
+                let is_worktree =
+                    follow(&its.join(back.trim())) == Some(grant.canonical.join(".git"));
                 its.starts_with(repository).then_some(if is_worktree {
                     grant.access
                 } else {
@@ -250,7 +245,11 @@ impl Facts<'_> {
             ));
         }
         let is_link_in_view = |link: &Path| {
-            link.is_symlink() && link.parent().is_some_and(|folder| shows(&resolve(folder)))
+            link.is_symlink()
+                && link
+                    .parent()
+                    .and_then(follow)
+                    .is_some_and(|folder| shows(&folder))
         };
         let to_grant = match self.cwd {
             // The program starts in the current folder only if that is granted.
@@ -260,15 +259,14 @@ impl Facts<'_> {
                 let climbs = parts.take_while(|part| *part == Component::ParentDir);
                 cwd.ancestors().nth(climbs.count())?
             }
-            _ if path.ancestors().any(is_link_in_view) => &real,
+            _ if path.ancestors().any(is_link_in_view) => real,
             _ => path,
         };
         Some((Access::Read, to_grant.into()))
     }
 
-    fn may_suggest(&self, path: &Path, access: Access) -> bool {
-        let root = Path::new("/");
-        let protected = &self.granted.protected;
+    /// Whether the canonical `path` may be named, as what the program wanted or as what to grant.
+    fn may_name(&self, path: &Path) -> bool {
         let own_home = std::env::home_dir().map(|home| resolve(&home));
         let is_home = |folder: &Path| {
             Some(folder) == own_home.as_deref()
@@ -286,14 +284,17 @@ impl Facts<'_> {
                 && path
                     .parent()
                     .is_none_or(|parent| parent == "/" || parent == "/var"));
-        path.exists()
-            && !is_wide
+        !is_wide
             && !path.ancestors().any(is_settings)
             && overlapped_by(path).is_none()
             && !self.layout.is_supervisors(path)
-            && !protected.hides(root, path)
-            && !(access == Access::Write && protected.freezes(root, path))
+            && !self.granted.protected.hides(Path::new("/"), path)
     }
+}
+
+/// The canonical form of a path that the program may have chosen, unless that is costly to find.
+fn follow(path: &Path) -> Option<PathBuf> {
+    end_within(path, MAX_PARTS)
 }
 
 /// Where git's files are, if `folder` is a worktree or a submodule.
@@ -304,7 +305,7 @@ fn linked_repository(folder: &Path) -> Option<PathBuf> {
 
 /// The text of a file in which git notes a path. A skill may have put anything in its place.
 fn read_link_file(folder: &Path, name: &str) -> Option<String> {
-    let path = resolve(folder);
+    let path = follow(folder)?;
     let text = String::from_utf8(Folder { path }.read(name.as_ref()).ok()?).ok()?;
     (!is_too_long(text.as_ref())).then_some(text)
 }
