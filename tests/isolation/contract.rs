@@ -251,6 +251,11 @@ fn a_crash_says_what_is_wrong_with_an_error_object() {
         ),
         ("[NaN]", "printed no error object", "[exit_codes]"),
         (
+            r#"[{"error": null, "value": NaN}]"#,
+            "printed no error object",
+            "[exit_codes]",
+        ),
+        (
             "bad key 'error': 3",
             "printed no error object",
             "[exit_codes]",

@@ -213,8 +213,11 @@ fn malformed_error(skill: &Definition, exit: i32, stdout: &[u8], log: &str) -> O
         }
         Err(Refusal { flaw, reason }) => {
             let text = String::from_utf8_lossy(stdout);
-            let has_key = text.contains(r#""error":"#) || text.contains("'error':");
-            if flaw == Flaw::PlainText || !has_key {
+            let has_object = [r#""error":"#, "'error':"]
+                .iter()
+                .flat_map(|key| text.split(key).skip(1))
+                .any(|value| value.trim_start().starts_with('{'));
+            if flaw == Flaw::PlainText || !has_object {
                 return None;
             }
             (reason, output_advice(flaw))
