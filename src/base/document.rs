@@ -130,6 +130,15 @@ pub fn read_small(file: File) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The text of a small file. An error does not name the file.
+pub fn read_text(path: &std::path::Path) -> Result<String, String> {
+    let bytes = File::open(path)
+        .and_then(read_small)
+        .map_err(|error| error.to_string())?;
+    let text = text::decode(&bytes).map_err(|reason| format!("it {reason}"))?;
+    Ok(text.into())
+}
+
 /// Converts a TOML value to JSON. An error completes a sentence that begins with the value's name.
 pub fn to_json(written: &toml::Value) -> Result<Value, String> {
     use toml::Value as Toml;

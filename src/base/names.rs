@@ -124,3 +124,35 @@ impl fmt::Display for ClientName {
         formatter.write_str(&self.0)
     }
 }
+
+/// The name of a schedule, a trigger or an output. It is safe as a part of an MQTT topic.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Label(String);
+
+impl Label {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Label {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let allowed = |character: char| character.is_alphanumeric() || "-_.".contains(character);
+        if (1..=64).contains(&name.len()) && name.chars().all(allowed) {
+            return Ok(Self(name));
+        }
+        Err(format!(
+            "{:?} is not a name: use up to 64 letters, digits, dots, _ and -",
+            text::shorten(&name, 40)
+        ))
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}

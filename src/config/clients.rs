@@ -135,20 +135,10 @@ impl TryFrom<Written> for Client {
                 "has the path {path:?}; each begins with /, and only its end can be *"
             ));
         }
-        let header = |(name, value): (String, _)| {
-            Ok((
-                name.parse()
-                    .map_err(|_| "has a header whose name is not valid")?,
-                value,
-            ))
-        };
         let breaker = breaker.unwrap_or_default();
         Ok(Self::Http(Box::new(Http {
             url,
-            headers: headers
-                .into_iter()
-                .map(header)
-                .collect::<Result<_, String>>()?,
+            headers: parse_headers(headers)?,
             query,
             oauth,
             ca,
@@ -162,6 +152,17 @@ impl TryFrom<Written> for Client {
             },
         })))
     }
+}
+
+/// An error completes a sentence that begins with the name of what has the headers.
+pub(super) fn parse_headers(
+    written: BTreeMap<String, WithSecrets>,
+) -> Result<Vec<(HeaderName, WithSecrets)>, String> {
+    let headers = written.into_iter().map(|(name, value)| match name.parse() {
+        Ok(name) => Ok((name, value)),
+        Err(_) => Err("has a header whose name is not valid".into()),
+    });
+    headers.collect()
 }
 
 impl Client {

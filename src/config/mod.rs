@@ -5,18 +5,23 @@ pub mod clients;
 pub mod connect;
 pub mod edit;
 pub mod home;
+pub mod outputs;
+pub mod remote;
 pub mod retention;
 pub mod roles;
 pub mod rules;
+pub mod schedules;
 pub mod search;
 pub mod secrets;
 pub mod serve;
 pub mod stored_secrets;
+pub mod triggers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::mem::take;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::Deserialize;
 use toml::Spanned;
@@ -24,19 +29,23 @@ use toml::Spanned;
 use crate::base::document::{Document, read_small};
 use crate::base::id::SkillId;
 use crate::base::mask::Mask;
-use crate::base::names::{ClientName, HostPath};
+use crate::base::names::{ClientName, HostPath, Label};
+use crate::base::text;
 use crate::manifest::Source;
 use crate::policy::settings::SkillSettings;
 use crate::policy::{Grants, share};
 use crate::result::{Code, Failure};
 use clients::Client;
+use outputs::Output;
 use retention::{Audit, Results};
 use roles::Roles;
 use rules::Rule;
+use schedules::Schedule;
 use search::Search;
 use secrets::{Secrets, WithSecrets};
 use serve::Serve;
 use stored_secrets::StoredSecrets;
+use triggers::Trigger;
 
 pub const FILE: &str = "config.toml";
 
@@ -62,7 +71,19 @@ pub struct Config {
     /// Settings for published skills, and for the skill at each one's `path`.
     #[serde(skip)]
     pub skills: BTreeMap<SkillId, SkillSettings>,
-    /// `clients` and `skills` as the file has them. [`Self::read`] validates them and leaves these empty.
+    #[serde(skip)]
+    pub outputs: BTreeMap<Label, Arc<Output>>,
+    #[serde(skip)]
+    pub schedules: BTreeMap<Label, Arc<Schedule>>,
+    #[serde(skip)]
+    pub triggers: BTreeMap<Label, Arc<Trigger>>,
+    /// The fields that are skipped above, as the file has them. [`Self::read`] validates them and leaves these empty.
+    #[serde(rename = "outputs")]
+    written_outputs: BTreeMap<Label, Spanned<outputs::Written>>,
+    #[serde(rename = "schedule")]
+    written_schedules: Vec<Spanned<schedules::Written>>,
+    #[serde(rename = "trigger")]
+    written_triggers: Vec<Spanned<triggers::Written>>,
     #[serde(rename = "clients")]
     written_clients: BTreeMap<ClientName, Spanned<clients::Written>>,
     #[serde(rename = "skills")]
@@ -90,7 +111,35 @@ impl Config {
         config.secrets.stored = Some(StoredSecrets::new(folder));
         config.clients = validate_clients(take(&mut config.written_clients), &document)?;
         config.skills = validate_skills(take(&mut config.written_skills), &document)?;
+        config.outputs = outputs::validate(take(&mut config.written_outputs), &document)?;
+        config.schedules =
+            schedules::validate(take(&mut config.written_schedules), &config, &document)?;
+        config.triggers =
+            triggers::validate(take(&mut config.written_triggers), &config, &document)?;
         Ok(config)
+    }
+
+    /// The files with a secret or a private key that this configuration names. No skill may see them.
+    pub fn secret_files(&self) -> impl Iterator<Item = &Path> {
+        let of_outputs = self.outputs.values().filter_map(|output| output.tls());
+        let of_triggers = self.triggers.values().map(|trigger| &trigger.broker.tls);
+        let identities = of_outputs.chain(of_triggers).flat_map(|tls| &tls.identity);
+        let keys = identities.map(|identity| identity.key.0.as_path());
+        self.secrets.files().chain(keys)
+    }
+
+    /// Checks what a schedule and a trigger both have. An error completes a sentence that begins with `name`.
+    fn check_name_and_outputs(&self, name: &Label, to: &BTreeSet<Label>) -> Result<(), String> {
+        if self.schedules.contains_key(name) {
+            return Err("has the name of a schedule".into());
+        }
+        let Some(unknown) = to.iter().find(|name| !self.outputs.contains_key(name)) else {
+            return Ok(());
+        };
+        let hint = text::did_you_mean(unknown.as_str(), self.outputs.keys().map(Label::as_str));
+        Err(format!(
+            "sends to {unknown}, and there is no [outputs.{unknown}]{hint}"
+        ))
     }
 
     /// What a skill that is loaded from a path gets under these flags. Any manifest can claim any id, so the settings

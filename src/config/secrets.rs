@@ -36,11 +36,11 @@ enum Location {
 }
 
 /// Text from `config.toml`, in which `{{NAME}}` stands for a secret.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct WithSecrets(Vec<Segment>);
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 enum Segment {
     Text(String),
     Secret(Variable),
@@ -95,7 +95,7 @@ impl Secrets {
     }
 
     /// The files that `[secrets]` names.
-    pub fn files(&self) -> impl Iterator<Item = &Path> {
+    pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
         self.listed.values().filter_map(|location| match location {
             Location::File(HostPath(path)) => Some(path.as_path()),
             _ => None,
@@ -133,6 +133,15 @@ impl WithSecrets {
             Segment::Secret(name) => Some(name),
             Segment::Text(_) => None,
         })
+    }
+
+    /// The text before the first secret, unless it begins with one.
+    pub fn leading_text(&self) -> Option<&str> {
+        match self.0.first() {
+            Some(Segment::Secret(_)) => None,
+            Some(Segment::Text(text)) => Some(text),
+            None => Some(""),
+        }
     }
 
     /// The text with its secrets filled in. Each of them is added to `mask`.

@@ -82,8 +82,8 @@ fn allowed_target(skill: &Definition, name: String) -> (Target, Option<Denied>) 
     (refused(failure), Some(denied))
 }
 
-/// Leaves out what only an admin may see. A skill is no admin, whoever its caller is.
-fn without_admin_details(mut result: CallResult) -> CallResult {
+/// Leaves out what only an admin may see. A skill is no admin, whoever its caller is, and nor is an output.
+pub fn without_admin_details(mut result: CallResult) -> CallResult {
     result.stderr.clear();
     result.warnings.clear();
     result.denied.retain(|denied| denied.kind != missing::FILE);

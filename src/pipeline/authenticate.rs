@@ -57,7 +57,6 @@ pub fn authenticate_blocking(
         Credential::Known(caller) => Authenticated::accepted(caller.clone()),
         Credential::Operator => Authenticated::accepted(Caller::admin("operator")),
         Credential::Token(secret) => check_token(&access::hash(secret), database, roles),
-        #[cfg(feature = "redis")]
         Credential::Shown(hash) => check_token(hash, database, roles),
     }
 }

@@ -96,7 +96,7 @@ pub async fn claim(
     let config = call.supervisor.host.config()?;
     let id = call.execution_id.clone();
     if !is_deduplicated(skill, call.request) {
-        if config.audit.record == Recorded::Failures {
+        if config.audit.record == Recorded::Failures || call.request.nesting.repeats.is_some() {
             return Ok(Claimed::Unrecorded { warning: None });
         }
         let begin = store.on_writer(move |database| {

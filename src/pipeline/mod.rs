@@ -15,7 +15,6 @@ mod fallback;
 mod flow_run;
 mod health;
 mod health_record;
-#[cfg(feature = "redis")]
 pub mod job;
 mod limiter;
 pub mod memory;
@@ -23,6 +22,7 @@ mod nesting;
 mod permit;
 mod pins;
 mod record;
+mod repeats;
 mod report;
 mod request;
 mod resolve;
@@ -35,8 +35,11 @@ mod supervisor;
 mod trial;
 mod undo_time;
 
+pub use api::without_admin_details;
 pub use authenticate::{Authenticated, authenticate, authenticate_blocking};
 pub use capacity::Capacity;
+pub use contract::parse_input;
+pub use repeats::Repeats;
 pub use report::Report;
 pub(crate) use request::Purpose;
 pub use request::{Request, Target};

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::limiter::PermitId;
+use super::repeats::Repeats;
 use crate::exec::Definition;
 use crate::manifest::recovery::Retry;
 use crate::registry::Skill;
@@ -32,6 +33,8 @@ pub struct Nesting {
     pub is_undo: bool,
     /// Whether this call, or a parent, is one tick of a series.
     pub is_tick: bool,
+    /// Counts the series' repeated outcomes, if they get no records of their own.
+    pub repeats: Option<Arc<Repeats>>,
     pub deadline: Option<Instant>,
     /// The concurrency permit of the nearest parent call that has one.
     pub parent_permit: Option<PermitId>,
@@ -66,6 +69,7 @@ impl Nesting {
             counts: Some(counts),
             is_undo: self.is_undo,
             is_tick: self.is_tick,
+            repeats: self.repeats.clone(),
             deadline: self.deadline,
             parent_permit: permit.or(self.parent_permit),
             workspace: self.workspace.clone(),

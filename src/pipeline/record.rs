@@ -4,9 +4,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::fallback;
+use super::repeats::Seen;
 use super::report::Report;
 use super::supervisor::Supervisor;
+use super::{fallback, rules};
 use crate::config::Config;
 use crate::config::retention::Recorded;
 use crate::exec::Definition;
@@ -25,7 +26,9 @@ pub struct Recording {
     pub config: Option<Arc<Config>>,
     /// The call's skill, if its claims and health are kept.
     pub skill: Option<Arc<Definition>>,
-    /// Whether the call is a success that is counted, and gets no record of its own.
+    /// How the call compares with the one before it, if it belongs to a series whose repeats are counted.
+    pub seen: Option<Seen>,
+    /// Whether the call is counted, and gets no record of its own.
     pub is_counted: bool,
     /// Whether to write only the record, and nothing that may be large.
     pub is_record_only: bool,
@@ -35,7 +38,12 @@ pub struct Recording {
 type Commit = fn(&Tx, &Report, &Recording) -> Result<Option<Alert>, Failure>;
 
 impl Recording {
-    pub fn new(supervisor: &Supervisor, skill: Option<&Arc<Definition>>, report: &Report) -> Self {
+    pub fn new(
+        supervisor: &Supervisor,
+        skill: Option<&Arc<Definition>>,
+        report: &Report,
+        seen: Option<Seen>,
+    ) -> Self {
         let config = supervisor.host.config().ok();
         let records_only_failures = config
             .as_ref()
@@ -45,22 +53,28 @@ impl Recording {
             skill: skill
                 .filter(|skill| matches!(supervisor.store_of(skill), Ok(Some(_))))
                 .cloned(),
-            is_counted: records_only_failures && report.result.status == Status::Success,
+            is_counted: match &seen {
+                Some(seen) => matches!(seen, Seen::Repeat),
+                None => records_only_failures && report.result.status == Status::Success,
+            },
+            seen,
             is_record_only: false,
         }
     }
 
     pub fn is_success_to_count(&self) -> bool {
-        self.is_counted && self.skill.is_some()
+        self.is_counted && self.seen.is_none() && self.skill.is_some()
     }
 
-    /// A success that is only counted needs no transaction, unless it has a claim, a job, a canary or a cache to
+    /// A call that is only counted needs no transaction, unless it has a claim, a job, a canary, a cache or a rule to
     /// update.
     fn is_needed(&self, report: &Report) -> bool {
         let Some(skill) = &self.skill else {
-            return true;
+            return !report.is_repeat;
         };
+        let mut all_rules = self.config.iter().flat_map(|config| &config.rules);
         !self.is_counted
+            || all_rules.any(|rule| rules::applies(rule, skill, &report.result))
             || report.lease.is_some()
             || report.job.is_some()
             || report.choice.comparison.is_some()

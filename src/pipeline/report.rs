@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use sandbox_runner::StartKind;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::request::{Purpose, Request};
-use crate::base::clock;
 use crate::base::json::Json;
 use crate::base::limits::Limit;
 use crate::exec::process::missing;
@@ -24,8 +23,6 @@ pub struct Report {
     pub result: CallResult,
     pub caller: Caller,
     pub began: Instant,
-    /// The same moment by the wall clock.
-    time: i64,
     /// A call or a probe.
     pub kind: Kind,
     /// The span of whatever made the call.
@@ -33,9 +30,13 @@ pub struct Report {
     /// Whether a flow or a skill made the call.
     pub(super) is_nested: bool,
     /// The id of the flow's step that this call is, or undoes.
-    step: Option<String>,
+    pub(super) step: Option<String>,
     /// The id of the job that this call is.
     pub(super) job: Option<String>,
+    /// What caused the call, for its record's `details`.
+    cause: Value,
+    /// Whether the call is a tick that ended like the one before it, and so was only counted.
+    pub is_repeat: bool,
     pub(super) choice: Choice,
     /// The fields of the input that go into the audit log.
     pub(super) audit_fields: BTreeMap<String, String>,
@@ -112,7 +113,6 @@ impl Report {
             result,
             caller: Caller::unknown(),
             began: Instant::now(),
-            time: clock::now(),
             kind: if request.purpose == Purpose::Probe {
                 Kind::Probe
             } else {
@@ -122,6 +122,8 @@ impl Report {
             is_nested: request.nesting.counts.is_some(),
             step: request.nesting.step.clone(),
             job: request.job.clone(),
+            cause: request.cause.clone(),
+            is_repeat: false,
             choice: Choice::default(),
             audit_fields: BTreeMap::new(),
             lease: None,
@@ -223,7 +225,7 @@ impl Report {
         }
     }
 
-    /// For a call whose end could not be written. `is_counted` is for a success that gets no record of its own.
+    /// For a call whose end could not be written. `is_counted` is for a call that gets no record of its own.
     pub(super) fn set_unrecorded(&mut self, failure: Failure, is_counted: bool) {
         let result = &mut self.result;
         if result.is_any(&[Code::STORE_UNAVAILABLE]) {
@@ -261,7 +263,7 @@ impl Report {
     pub(super) fn to_record(&self, alert: Option<Alert>) -> Record {
         let result = &self.result;
         Record {
-            time: clock::timestamp(self.time),
+            time: result.time.clone(),
             kind: self.kind,
             caller: self.caller.name.clone(),
             user_id: self.caller.user.clone(),
@@ -287,6 +289,7 @@ impl Report {
             standby_for: result.standby_for.clone(),
             step: self.step.clone(),
             alert,
+            details: self.cause.clone(),
             ..Record::default()
         }
     }

@@ -58,6 +58,8 @@ pub struct Request {
     pub(crate) nesting: Nesting,
     /// The job's id, if a worker makes this call for a job.
     pub(crate) job: Option<String>,
+    /// What caused the call, beside its caller, such as a message's topic. It goes into the call's record.
+    pub(crate) cause: Value,
     /// What the call holds of a server's memory budget.
     pub(crate) memory: Reservation,
     /// Gets the streams of the call's own program. The calls that it makes have none.

@@ -81,6 +81,15 @@ pub async fn precheck(
     Ok(None)
 }
 
+/// Whether `rule` counts this result.
+pub fn applies(rule: &Rule, skill: &Definition, result: &CallResult) -> bool {
+    let has_code = |failure: &Failure| failure.code == rule.code;
+    rule.skill.as_str() == skill.id()
+        && result.error.as_ref().is_some_and(has_code)
+        && !result.deduplicated
+        && result.precheck.is_none()
+}
+
 /// Counts the call's error, and records each rule that it fires.
 pub fn count_error(
     tx: &Tx,
@@ -88,16 +97,7 @@ pub fn count_error(
     result: &CallResult,
     rules: &[Rule],
 ) -> Result<(), Failure> {
-    let Some(failure) = &result.error else {
-        return Ok(());
-    };
-    if result.deduplicated || result.precheck.is_some() {
-        return Ok(());
-    }
-    for rule in rules
-        .iter()
-        .filter(|rule| rule.skill.as_str() == skill.id() && rule.code == failure.code)
-    {
+    for rule in rules.iter().filter(|rule| applies(rule, skill, result)) {
         let key = streak_key(rule, skill);
         let now = tx.now()?;
         let mut streak = tx.rule_state(&key)?;

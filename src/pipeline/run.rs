@@ -14,6 +14,7 @@ use super::authenticate::{Authenticated, authenticate_request};
 use super::call::Call;
 use super::claim::{self, Claimed};
 use super::record::{self, Recording};
+use super::repeats::Seen;
 use super::report::Report;
 use super::request::{Request, Target};
 use super::resolve::{self, Resolved};
@@ -47,7 +48,7 @@ pub async fn run(
         Ok(resolved) => resolved,
         Err(refusal) => {
             report.result.conclude(Err(refusal));
-            return finish(supervisor, None, report).await;
+            return finish(&call, None, report).await;
         }
     };
     let skill = &resolved.skill.definition;
@@ -65,7 +66,7 @@ pub async fn run(
         report.result.warnings.extend(fell_back.warning);
         report.must_not_repeat |= fell_back.must_not_repeat;
     }
-    finish(supervisor, Some(skill), report).await
+    finish(&call, Some(skill), report).await
 }
 
 /// Like [`run`]. If `cancel` completes first, the call is cancelled, and still recorded.
@@ -235,20 +236,27 @@ fn prestart(supervisor: &Supervisor, skill: &Skill, result: &CallResult) {
 
 /// The end of every call, refused ones too. Its record is written before its answer is given.
 async fn finish(
-    supervisor: &Supervisor,
+    call: &Call<'_>,
     skill: Option<&Arc<Definition>>,
     mut report: Report,
 ) -> CallResult {
+    let supervisor = call.supervisor;
     report.result.duration_ms = clock::precise_millis(report.began.elapsed());
 
-    let recording = Recording::new(supervisor, skill, &report);
+    let repeats = call.request.nesting.repeats.as_deref();
+    let seen = repeats.map(|repeats| repeats.observe(&report.result, report.step.as_deref()));
+    report.is_repeat = matches!(seen, Some(Seen::Repeat));
+    let recording = Recording::new(supervisor, skill, &report, seen);
     if recording.is_success_to_count() {
         supervisor.count_success(&report.result).await;
     }
     let (mut report, written) = record::write(supervisor, &recording, report, commit).await;
     match written {
         Ok(alert) => report.set_alert(alert),
-        Err(failure) => report.set_unrecorded(failure, recording.is_counted),
+        Err(failure) => {
+            repeats.inspect(|repeats| repeats.record_next());
+            report.set_unrecorded(failure, recording.is_counted);
+        }
     }
 
     if let Some(server) = &supervisor.server {
@@ -277,6 +285,11 @@ async fn finish(
 fn commit(tx: &Tx, report: &Report, recording: &Recording) -> Result<Option<Alert>, Failure> {
     let alert = record::alert(tx, &report.result)?;
     tx.mark_ended(&report.result.execution_id)?;
+    if let Some(Seen::Change { counts }) = &recording.seen {
+        counts
+            .iter()
+            .try_for_each(|count| tx.append(count.clone()))?;
+    }
     if !recording.is_counted && !report.is_waiting_job() {
         tx.append_call(report.to_record(alert.clone()), &report.attempts)?;
     }
@@ -284,7 +297,6 @@ fn commit(tx: &Tx, report: &Report, recording: &Recording) -> Result<Option<Aler
         return Ok(alert);
     };
     if !recording.is_record_only {
-        #[cfg(feature = "redis")]
         super::job::end(tx, report, &config.results)?;
         if let Some(skill) = &recording.skill {
             rules::count_error(tx, skill, &report.result, &config.rules)?;

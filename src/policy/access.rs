@@ -27,7 +27,6 @@ pub enum Credential {
     Operator,
     Token(String),
     /// The hash of a token that was presented earlier, and may have expired or been revoked since.
-    #[cfg(feature = "redis")]
     Shown(String),
     /// A caller whom a front end has already authenticated.
     Known(Caller),
@@ -83,7 +82,6 @@ impl Caller {
     }
 
     /// The credential with which to authenticate this caller again, as a job does when it starts.
-    #[cfg(feature = "redis")]
     pub fn again(self) -> Credential {
         self.token
             .clone()
@@ -153,9 +151,7 @@ impl fmt::Debug for Credential {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(match self {
             Self::Operator => "the operator",
-            Self::Token(_) => "a token",
-            #[cfg(feature = "redis")]
-            Self::Shown(_) => "a token",
+            Self::Token(_) | Self::Shown(_) => "a token",
             Self::Known(caller) => &caller.name,
         })
     }

@@ -10,7 +10,7 @@ use super::changes::Changes;
 use super::effect::Effect;
 use super::failure::{Code, Failure, Level};
 use super::step::StepResult;
-use crate::base::clock::precise_millis;
+use crate::base::clock::{self, precise_millis};
 use crate::base::digest::sha256;
 use crate::base::json::{self, Json};
 use crate::base::limits::Limits;
@@ -41,6 +41,9 @@ pub struct CallResult {
     /// The skill's health after this call, if the call got as far as the health check.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
+    /// When the call began, as RFC 3339 in UTC. Only a job's result that an earlier release stored has none.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub time: String,
     /// This call's own id.
     pub execution_id: String,
     /// The id of the trace that the call belongs to, as in W3C Trace Context.
@@ -322,6 +325,7 @@ impl CallResult {
             skill_id: None,
             version: None,
             health: None,
+            time: clock::timestamp(clock::now()),
             execution_id: Uuid::now_v7().to_string(),
             trace_id: Uuid::new_v4().simple().to_string(),
             attempts: 0,

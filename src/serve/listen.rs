@@ -16,9 +16,6 @@ use hyper::Request;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::time::{sleep, timeout};
@@ -30,10 +27,10 @@ use tracing::{info, warn};
 
 use super::auth::{self, Auth};
 use super::connections::{Connection, Connections};
-use super::http;
 use super::mcp::ToolMode;
 use super::server::Server;
 use super::slow_readers::Paced;
+use super::{http, jobs, systemd, tls, triggers};
 use crate::base::sync::offload;
 use crate::result::{Code, Failure};
 
@@ -81,8 +78,9 @@ pub async fn serve(server: Arc<Server>, options: Options) -> Result<(), Failure>
     let tls = options
         .tls
         .as_ref()
-        .map(|(chain, key)| tls_acceptor(chain, key))
-        .transpose()?;
+        .map(|(chain, key)| tls::acceptor(chain, key))
+        .transpose()
+        .map_err(|message| Code::INVALID_CONFIG.because(message))?;
     let listener = Listener::bind(&options.address).await;
     let (listener, address) = listener.map_err(|error| {
         Code::INVALID_CONFIG.because(format!("cannot listen on {}: {error}", options.address))
@@ -105,8 +103,11 @@ pub async fn serve(server: Arc<Server>, options: Options) -> Result<(), Failure>
 
     let checks_host = matches!(listener, Listener::Tcp(_));
     let router = http::router(&server, auth, checks_host, scheme, options.tool_mode);
+    let triggers = tokio::spawn(triggers::run(Arc::clone(&server)));
+    tokio::spawn(jobs::work_without_redis(Arc::clone(&server)));
+    tokio::spawn(systemd::notify(Arc::clone(&server)));
     let connections = accept_until_closing(&server, listener, tls, router).await;
-    server.drain().await;
+    server.drain(async { _ = triggers.await }).await;
     let _ = timeout(LINGER, connections.wait()).await;
     Ok(())
 }
@@ -260,24 +261,6 @@ impl Drop for Listener {
             let _ = fs::remove_file(path);
         }
     }
-}
-
-fn tls_acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, Failure> {
-    let invalid = |path: &Path, error: &dyn Display| {
-        Code::INVALID_CONFIG.because(format!("cannot use {} for TLS: {error}", path.display()))
-    };
-    let certificates = CertificateDer::pem_file_iter(chain)
-        .and_then(Iterator::collect)
-        .map_err(|error| invalid(chain, &error))?;
-    let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| invalid(key, &error))?;
-    let builder = ServerConfig::builder_with_provider(crate::base::tls::provider().into())
-        .with_safe_default_protocol_versions();
-    let config = builder.and_then(|builder| {
-        builder
-            .with_no_client_auth()
-            .with_single_cert(certificates, secret)
-    });
-    Ok(Arc::new(config.map_err(|error| invalid(chain, &error))?).into())
 }
 
 impl FromStr for Address {

@@ -13,6 +13,9 @@
 //!    `pipeline::run` with a way to cancel it.
 //! 5. The pipeline reports the ended call to [`telemetry`], and its result is the response.
 //!
+//! `sandbox serve` also makes calls by itself: [`triggers`] runs the schedules and the MQTT triggers, and [`outputs`]
+//! delivers their results.
+//!
 //! Between calls, [`maintenance`] reloads edited skills and configuration, runs probes and sends alerts.
 //!
 //! Nothing here may block an async thread. Code that reads the store or a skill's files runs in
@@ -20,23 +23,30 @@
 
 mod auth;
 mod connections;
+mod error_log;
 mod event;
 #[cfg(feature = "redis")]
 pub mod fleet;
 mod folders;
 mod http;
+mod jobs;
 mod jwt;
 pub mod listen;
 pub mod log;
 mod maintenance;
 pub mod mcp;
 mod memory;
+mod mqtt;
+mod outputs;
 mod search;
 mod server;
 mod slow_readers;
 mod start;
 mod suggestions;
+mod systemd;
 mod telemetry;
+mod tls;
+mod triggers;
 
 pub use folders::{manifests_under, skill_places};
 pub use server::Server;

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use indicatif::ProgressBar;
 use sandbox_runner::Runner;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::info;
@@ -40,8 +40,10 @@ pub struct Server {
     workspace: OnceLock<Workspace>,
     #[cfg(feature = "redis")]
     pub(super) redis: Option<Redis>,
+    /// Wakes the worker that a server without Redis has.
+    pub(super) job_added: Notify,
     pub(super) telemetry: Arc<Telemetry>,
-    /// Goes up each time that the set of skills may have changed.
+    /// Goes up each time that the set of skills or the configuration may have changed.
     pub(super) skills_generation: watch::Sender<u64>,
     pub(super) searcher: Searcher,
     /// A search takes a thread, and with a model every core that it can get.
@@ -91,6 +93,7 @@ impl Server {
             supervisor,
             #[cfg(feature = "redis")]
             redis: Redis::new(&config)?,
+            job_added: Notify::new(),
             telemetry,
             skills_generation: Default::default(),
             searcher: Searcher::new(ProgressBar::hidden()),
@@ -244,14 +247,14 @@ impl Server {
     pub(super) fn required_redis(&self) -> Result<&Redis, Failure> {
         self.redis.as_ref().ok_or_else(|| {
             Code::INVALID_CONFIG
-                .because("jobs need Redis")
+                .because("a worker needs Redis; without it, `sandbox serve` runs its own jobs")
                 .suggest("Set SANDBOX_REDIS, or `redis` in config.toml.")
         })
     }
 
-    /// Takes no new call, waits up to `serve.drain` for the running ones and cancels the rest. Then it flushes the
-    /// counts, the traces and the log.
-    pub(super) async fn drain(&self) {
+    /// Takes no new call, waits up to `serve.drain` for the running ones and cancels the rest. Then it awaits
+    /// `results`, which sees to those calls' results, and flushes the counts, the traces and the log.
+    pub(super) async fn drain(&self, results: impl Future<Output = ()>) {
         self.closing.cancel();
         self.calls.close();
         info!(
@@ -266,6 +269,7 @@ impl Server {
         let _ = tokio::time::timeout(timeout, self.calls.wait()).await;
         self.abort.cancel();
         self.calls.wait().await;
+        results.await;
         self.supervisor.save_counts().await;
         self.telemetry.flush().await;
         log::flush().await;

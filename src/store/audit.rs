@@ -264,7 +264,11 @@ impl Tx<'_> {
 
     fn prune_chain(&self, chain: &str, bounds: &Audit) -> Result<(), Failure> {
         let max_age = clock::millis(bounds.max_age);
-        let max_size = bounds.max_size as i64;
+        let max_size = match self.nearly_full_disk()? {
+            // A log that takes less than half of the disk is not what fills it, and no other file may push it out.
+            Some(disk) => bounds.max_size.min(disk / 2),
+            None => bounds.max_size,
+        } as i64;
         let now = self.now()?;
         let last_prunable = |count: i64, size: i64, age: i64| {
             // A record from format 1 has only its time by the wall clock, so both clocks must find it old.

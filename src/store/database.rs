@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 
 use super::checked_folders::CheckedFolders;
 use super::error::folder_error;
+use super::exclusive::{ExclusiveLock, Held};
 #[cfg(feature = "postgres")]
 use super::postgres;
 use super::sqlite;
 use super::time::{Clocks, read_clocks};
 use super::tx::{Mode, Tx};
 use crate::config::Config;
+use crate::config::retention::Audit;
 use crate::result::Failure;
 
 /// The store as blocking code uses it: a command, or one of a server's own threads. Async code uses [`super::Store`].
@@ -37,16 +39,21 @@ impl Database {
     /// The database that `config` names, or else SQLite in the state folder. Nothing is opened yet.
     pub fn configured(folder: PathBuf, config: &Config) -> Result<Self, Failure> {
         let Some(url) = config.env_or("SANDBOX_STORE", config.store.as_ref())? else {
-            return Ok(Self::sqlite(folder));
+            return Ok(Self::bounded_sqlite(folder, &config.audit));
         };
         let node = config.env_or("SANDBOX_NODE", None)?;
         Self::postgres(folder, &url, node.or(config.node.clone()))
     }
 
-    /// The SQLite store in the state folder. Nothing is opened yet.
+    /// The SQLite store in the state folder, whatever is configured. Nothing is opened yet.
+    #[cfg(any(test, feature = "postgres"))]
     pub fn sqlite(folder: PathBuf) -> Self {
+        Self::bounded_sqlite(folder, &Audit::default())
+    }
+
+    fn bounded_sqlite(folder: PathBuf, audit: &Audit) -> Self {
         Self {
-            backend: Backend::Sqlite(sqlite::Sqlite::new(&folder).into()),
+            backend: Backend::Sqlite(sqlite::Sqlite::new(&folder, audit.max_size).into()),
             folder,
             clocks: read_clocks,
             checked: CheckedFolders::default(),
@@ -75,7 +82,9 @@ impl Database {
     /// The same store, with connections of its own.
     pub fn with_new_connections(&self) -> Self {
         let backend = match &self.backend {
-            Backend::Sqlite(_) => Backend::Sqlite(sqlite::Sqlite::new(&self.folder).into()),
+            Backend::Sqlite(old) => {
+                Backend::Sqlite(sqlite::Sqlite::new(&self.folder, old.max_audit_bytes).into())
+            }
             #[cfg(feature = "postgres")]
             Backend::Postgres(postgres) => {
                 Backend::Postgres(postgres.with_new_connections().into())
@@ -162,6 +171,18 @@ impl Database {
             Backend::Postgres(postgres) => Box::new(postgres.lease(execution_id)?),
         };
         Ok(Lease { _lock: lock })
+    }
+
+    /// `None` if the lock `name` is held, by this process or another.
+    pub fn try_lock(&self, name: &str) -> Result<Option<ExclusiveLock>, Failure> {
+        let held = match &self.backend {
+            Backend::Sqlite(_) => sqlite::lease::Held::try_take(&self.folder, name)
+                .map_err(|error| self.folder_error(error))?
+                .map(|held| Held::Sqlite(held, self.folder.clone())),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(postgres) => postgres.try_lease(name)?.map(Held::Postgres),
+        };
+        Ok(held.map(ExclusiveLock))
     }
 
     pub fn check_disk_space(&self) -> Result<(), Failure> {

@@ -12,15 +12,17 @@ mod claims;
 mod connections;
 mod counts;
 mod database;
+mod disk;
 mod error;
+mod exclusive;
 mod filter;
 mod follower;
 mod health;
 mod integrity;
-#[cfg(feature = "redis")]
 mod jobs;
 mod key;
 mod once;
+mod outbox;
 pub mod package;
 #[cfg(feature = "postgres")]
 mod postgres;
@@ -46,12 +48,13 @@ pub use checked_folders::FolderId;
 pub use claims::Claim;
 pub use database::{Database, Lease};
 pub use error::no_state_folder;
+pub use exclusive::ExclusiveLock;
 pub use filter::Filter;
 pub use follower::LogFollower;
 pub use health::{FailedInput, HealthRecord, HealthState, Outage, Suspect, Trial};
-#[cfg(feature = "redis")]
 pub use jobs::Job;
 pub use key::key_of;
+pub use outbox::{Message, Position};
 pub use record::{Alert, Attempt, Kind, Record};
 pub use registry::{Aliases, Canary, LatencySample, Release, Withdrawn};
 pub use release_folders::ReleaseFolders;

@@ -2,8 +2,12 @@
 
 use std::time::Duration;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::Tx;
-use crate::base::clock;
+use super::row::body;
+use crate::base::{clock, json};
 use crate::result::Failure;
 
 impl Tx<'_> {
@@ -14,6 +18,18 @@ impl Tx<'_> {
         let is_reserved = self.run(sql, &[&key, &(now + clock::millis(lifetime)), &now])? > 0;
         self.sweep("done", "key", "expires <= ?", &[&now])?;
         Ok(is_reserved)
+    }
+
+    /// The value that was chosen for `key`. If none has been, that is `proposed` from now on.
+    pub fn choose_once<T: Serialize + DeserializeOwned>(
+        &self,
+        key: &str,
+        proposed: T,
+    ) -> Result<T, Failure> {
+        let sql = "INSERT INTO choices VALUES (?, ?) ON CONFLICT (key) DO NOTHING";
+        self.run(sql, &[&key, &json::to_string(&proposed)])?;
+        let chosen = self.one("SELECT body FROM choices WHERE key = ?", &[&key], body)?;
+        Ok(chosen.unwrap_or(proposed))
     }
 
     /// Ends a reservation after `delay`, so that the task can be tried again.

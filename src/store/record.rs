@@ -53,6 +53,8 @@ pub enum Kind {
     TokenRevoke,
     #[serde(rename = "refusal")]
     Refusal,
+    #[serde(rename = "messages_dropped")]
+    MessagesDropped,
     #[serde(rename = "prune")]
     Prune,
 }

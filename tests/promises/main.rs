@@ -18,15 +18,18 @@ mod flow_files;
 mod flow_recovery;
 mod flows;
 mod health;
+mod jobs;
 mod locked_store;
 mod mcp;
 #[cfg(feature = "model")]
 mod models;
+mod outputs;
 mod peers;
 mod permissions;
 mod publishing;
 mod retries;
 mod rules;
+mod schedules;
 mod search;
 mod security_page;
 mod served_folders;
@@ -35,5 +38,6 @@ mod signals;
 #[path = "../support/mod.rs"]
 mod support;
 mod tool_schemas;
+mod triggers;
 mod versions;
 mod watching;

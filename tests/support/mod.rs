@@ -9,6 +9,7 @@
 
 pub mod collection;
 pub mod flow;
+pub mod gateway;
 pub mod http;
 pub mod layers;
 pub mod mcp;

@@ -61,7 +61,7 @@ impl Databases {
     pub fn new(protected: &Protected, host: &Host) -> Self {
         let mut own = host.private_folders();
         if let Ok(config) = host.config() {
-            own.extend(config.secrets.files().map(PathBuf::from));
+            own.extend(config.secret_files().map(PathBuf::from));
         }
         Self {
             protected: protected.clone(),

@@ -66,7 +66,7 @@ impl Layout {
         host: &Host,
         workspace: Option<Mount>,
     ) -> Result<Self, Failure> {
-        let secret_files = host.config()?.secrets.files().map(resolve).collect();
+        let secret_files = host.config()?.secret_files().map(resolve).collect();
         let layout = Self::build(
             granted,
             folder,

@@ -61,7 +61,7 @@ pub async fn check_out(
     let slot = claim(workspace, state_folder, timeout).await?;
 
     let mut secret = own_folders.clone();
-    secret.extend(host.config()?.secrets.files().map(resolve));
+    secret.extend(host.config()?.secret_files().map(resolve));
     let protected = granted.protected.clone();
     let grants = granted.paths.clone();
     let served = Arc::clone(&workspace.served);

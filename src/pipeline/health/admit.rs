@@ -78,5 +78,7 @@ fn longest_wait<'a>(
         .chain(callers)
         .chain(everyones)
         .filter(|(_, outage)| outage.is_in_force(now))
+        // Otherwise the dead devices that one skill polls could keep it from a device that has come back.
+        .filter(|(scope, _)| *scope == Scope::Input || !applicant.is_tick)
         .max_by_key(|(_, outage)| outage.next_trial)
 }

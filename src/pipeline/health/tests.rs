@@ -189,6 +189,21 @@ fn a_tick_runs_until_three_in_a_row_have_failed_whatever_other_ticks_do() {
 }
 
 #[test]
+fn a_tick_that_has_failed_waits_for_its_own_input_only() {
+    let mut skill = Skill::default();
+    while skill.now < 600_000 {
+        skill.now += 1000;
+        for absent in ["a", "b", "c", "d"] {
+            let refusal = skill.call(tick(absent), crash());
+            assert!(matches!(refusal, None | Some(Scope::Input)), "{refusal:?}");
+        }
+        if skill.now == 100_000 {
+            assert_eq!(skill.call(operator("e"), crash()), Some(Scope::Everyone));
+        }
+    }
+}
+
+#[test]
 fn calls_wait_for_a_trial_unless_it_is_that_of_another_caller_who_has_failed() {
     let mut skill = Skill::default();
     skill.call(user("mallory", "bad"), crash());

@@ -47,7 +47,7 @@ impl Redis {
         }
     }
 
-    pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Failure> {
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Failure> {
         let is_reused = lock(&self.connection).is_some();
         match command.query_async(&mut self.connect().await?).await {
             // Redis may have restarted since the connection was last used. All our commands are safe to send twice.

@@ -7,10 +7,10 @@ use redis::streams::{StreamRangeReply, StreamReadReply};
 use redis::{cmd, pipe};
 
 use super::connection::{BLOCK_MS, Redis};
-use super::error_log::ErrorLog;
 use crate::base::json;
 use crate::policy::access::Caller;
 use crate::result::Failure;
+use crate::serve::error_log::ErrorLog;
 use crate::serve::event::Event;
 use crate::serve::server::Server;
 use crate::store::{Cursor, Database, Filter};
@@ -26,14 +26,17 @@ pub async fn relay_events(server: Arc<Server>, mut last_cursor: Cursor) {
     let Some(redis) = server.redis.as_ref().map(Redis::separate_connection) else {
         return;
     };
-    let mut errors = ErrorLog::new("relay");
+    let mut errors = ErrorLog::new("relay", None);
     while server
         .abort
         .run_until_cancelled(tokio::time::sleep(POLL_INTERVAL))
         .await
         .is_some()
     {
-        errors.observe(relay_batch(&server, &redis, &mut last_cursor).await);
+        match relay_batch(&server, &redis, &mut last_cursor).await {
+            Ok(()) => errors.succeeded(),
+            Err(failure) => _ = errors.failed(failure.message),
+        }
     }
 }
 

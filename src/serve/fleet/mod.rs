@@ -2,9 +2,7 @@
 //! store is the source of truth for both, so whatever Redis loses or misses can be sent again.
 
 mod connection;
-mod error_log;
 mod events;
-pub mod jobs;
 pub mod worker;
 
 pub use connection::Redis;

@@ -12,15 +12,16 @@ use tokio_util::task::TaskTracker;
 use tracing::info;
 
 use super::connection::{BLOCK_MS, Redis};
-use super::error_log::ErrorLog;
-use super::jobs::{STREAM, enqueue};
 use crate::base::clock;
 use crate::base::sync::lock;
-use crate::pipeline::{Request, job};
 use crate::policy::access::Caller;
 use crate::result::Failure;
+use crate::serve::error_log::ErrorLog;
+use crate::serve::jobs;
 use crate::serve::server::Server;
 
+/// The queue. Each entry has a job's `id`, and stays until that job has ended.
+const STREAM: &str = "sandbox:jobs";
 const GROUP: &str = "workers";
 /// An entry that no worker has touched for this long is taken over. If its worker is still alive, the job's claim
 /// keeps it from running twice.
@@ -51,6 +52,13 @@ struct Worker {
     held: Mutex<BTreeSet<String>>,
 }
 
+pub async fn enqueue(redis: &Redis, id: &str) -> Result<(), Failure> {
+    let added = redis
+        .query::<String>(cmd("XADD").arg(&[STREAM, "*", "id", id]))
+        .await;
+    added.map(drop)
+}
+
 /// Returns when a signal has come and the running jobs have ended.
 pub async fn work(server: Arc<Server>, max_jobs: usize) -> Result<(), Failure> {
     let reader = server.required_redis()?.separate_connection();
@@ -64,7 +72,7 @@ pub async fn work(server: Arc<Server>, max_jobs: usize) -> Result<(), Failure> {
     tokio::spawn(Arc::clone(&worker).send_heartbeats());
     let permits = Arc::new(Semaphore::new(max_jobs));
     let tasks = TaskTracker::new();
-    let mut errors = ErrorLog::new("queue");
+    let mut errors = ErrorLog::new("queue", None);
     let mut state = PollState::default();
     while let Some(Ok(permit)) = server
         .closing
@@ -80,18 +88,19 @@ pub async fn work(server: Arc<Server>, max_jobs: usize) -> Result<(), Failure> {
                         drop(permit);
                     });
                 }
-                errors.observe(Ok(()));
+                errors.succeeded();
             }
             Err(failure) => {
                 state = PollState::default();
                 sleep(HEARTBEAT / 4).await;
-                errors.observe(Err(failure));
+                errors.failed(failure.message);
             }
         }
     }
     tasks.close();
-    server.drain().await;
-    let _ = tokio::time::timeout(HEARTBEAT, tasks.wait()).await;
+    server
+        .drain(async { _ = tokio::time::timeout(HEARTBEAT, tasks.wait()).await })
+        .await;
     Ok(())
 }
 
@@ -184,13 +193,9 @@ impl Worker {
         let server = &self.server;
         let id = entry.get::<String>("id").unwrap_or_default();
         lock(&self.held).insert(entry.id.clone());
-        let mut open = self.open(&id).await;
-        if let Some(Some((name, request))) = open {
-            server.call(name, request, &server.abort).await;
-            open = self.open(&id).await;
-        }
-        // The job has ended. If removing its entry fails, the worker that takes it over finds nothing to do.
-        if let (Some(None), Ok(redis)) = (open, server.required_redis()) {
+        let has_ended = jobs::attempt(server, &id).await;
+        // If removing its entry fails, the worker that takes it over finds nothing to do.
+        if has_ended && let Ok(redis) = server.required_redis() {
             for command in [
                 cmd("XDEL").arg(&[STREAM, &entry.id]),
                 cmd("XACK").arg(&[STREAM, GROUP, &entry.id]),
@@ -199,26 +204,6 @@ impl Worker {
             }
         }
         lock(&self.held).remove(&entry.id);
-    }
-
-    /// The job's call, or `Some(None)` if the job is not open. Retries until the store answers, and returns `None` if
-    /// the worker closes first.
-    async fn open(&self, id: &str) -> Option<Option<(String, Request)>> {
-        loop {
-            let id = id.to_owned();
-            let open = self
-                .server
-                .with_session(Caller::ourselves(), move |session| {
-                    session.store.read(|tx| job::open(tx, &id))
-                });
-            if let Ok(open) = open.await {
-                return Some(open);
-            }
-            self.server
-                .closing
-                .run_until_cancelled(sleep(HEARTBEAT / 2))
-                .await?;
-        }
     }
 
     /// Touches this worker's entries, so that they do not look abandoned.

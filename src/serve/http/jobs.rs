@@ -13,7 +13,7 @@ use super::state::State;
 use crate::base::memory::Reservation;
 use crate::pipeline::memory::{for_answer, read_stored};
 use crate::policy::access::Caller;
-use crate::serve::fleet::jobs::{self, JobState};
+use crate::serve::jobs::{self, JobState};
 
 pub async fn submit(
     app: State,

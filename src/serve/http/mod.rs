@@ -12,7 +12,6 @@ mod body;
 mod catalog;
 mod dispatch;
 mod events;
-#[cfg(feature = "redis")]
 mod jobs;
 mod middleware;
 mod monitoring;

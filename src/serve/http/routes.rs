@@ -8,6 +8,7 @@ use axum::{Extension, Router};
 use hyper::header::CONTENT_TYPE;
 use schemars::SchemaGenerator;
 
+use super::jobs;
 use super::response::{ErrorResponse, json_response};
 use super::route::{ResponseBody, Route};
 use super::state::AppState;
@@ -18,13 +19,9 @@ use crate::result::{CallResult, Code};
 use crate::search::Hit;
 use crate::serve::auth::Auth;
 use crate::serve::event::Event;
+use crate::serve::jobs::{JobState, Ticket};
 use crate::serve::mcp::{Sessions, ToolMode};
 use crate::serve::server::Server;
-#[cfg(feature = "redis")]
-use {
-    super::jobs,
-    crate::serve::fleet::jobs::{JobState, Ticket},
-};
 
 fn routes() -> Vec<Route> {
     let route = |path, summary, response_body, handler| Route {
@@ -52,19 +49,17 @@ fn routes() -> Vec<Route> {
         ("header", "traceparent", "W3C Trace Context"),
     ];
     vec![
-        #[cfg(feature = "redis")]
         Route {
             method: "post",
             request_body: Some(SchemaGenerator::subschema_for::<Dispatch>),
             parameters: call_headers,
             ..route(
                 "/jobs",
-                "Have a worker call a skill",
+                "Call a skill in the background",
                 ResponseBody::json::<Ticket>(),
                 post(jobs::submit),
             )
         },
-        #[cfg(feature = "redis")]
         Route {
             parameters: &[("path", "id", "Its job_id")],
             ..route(

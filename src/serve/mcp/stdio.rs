@@ -47,7 +47,7 @@ pub async fn over_stdio(
     tokio::spawn(cancel_calls_on(hangup, Arc::clone(&server)));
 
     server.closing.cancelled().await;
-    server.drain().await;
+    server.drain(async {}).await;
     // The session sends the last answers before it ends, and waits a bounded time for them.
     stop.cancel();
     let _ = session.await;

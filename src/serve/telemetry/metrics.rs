@@ -1,5 +1,5 @@
-//! Prometheus metrics. Each label's value is the id of a skill that exists, or comes from a fixed set, so no caller can
-//! make the number of series grow.
+//! Prometheus metrics. Each label's value is the id of a skill that exists, a name in `config.toml`, or one of a fixed
+//! set, so no caller can make the number of series grow.
 
 use std::collections::HashSet;
 
@@ -11,6 +11,7 @@ use prometheus::{
 use sandbox_runner::StartKind;
 
 use crate::admin::catalog::Listing;
+use crate::base::names::Label;
 use crate::exec::Definition;
 use crate::pipeline::Report;
 use crate::result::Health;
@@ -24,6 +25,9 @@ pub struct Metrics {
     fallbacks: IntCounterVec,
     pool: IntCounterVec,
     refusals: IntCounterVec,
+    ticks: IntCounterVec,
+    dropped: IntCounterVec,
+    outbox: IntGaugeVec,
 }
 
 impl Metrics {
@@ -64,7 +68,44 @@ impl Metrics {
                 "Calls that were refused before they had a skill.",
                 &["code"],
             )?,
+            ticks: counter(
+                "sandbox_schedule_ticks_total",
+                "A schedule's ticks, by whether they ran or were skipped.",
+                &["schedule", "outcome"],
+            )?,
+            dropped: counter(
+                "sandbox_output_dropped_total",
+                "Messages that an output will never get.",
+                &["output"],
+            )?,
+            outbox: IntGaugeVec::new(
+                Opts::new(
+                    "sandbox_outbox_bytes",
+                    "What waits for an output in the store.",
+                ),
+                &["output"],
+            )?,
         })
+    }
+
+    pub fn add_ticks(&self, schedule: &Label, ran: u64, skipped: u64) {
+        for (outcome, count) in [("ran", ran), ("skipped", skipped)] {
+            self.ticks
+                .with_label_values(&[schedule.as_str(), outcome])
+                .inc_by(count);
+        }
+    }
+
+    pub fn add_dropped(&self, output: &Label, messages: usize) {
+        self.dropped
+            .with_label_values(&[output.as_str()])
+            .inc_by(messages as u64);
+    }
+
+    pub fn set_outbox_size(&self, output: &Label, bytes: u64) {
+        self.outbox
+            .with_label_values(&[output.as_str()])
+            .set(bytes as i64);
     }
 
     pub fn observe(&self, report: &Report, skill: Option<&Definition>) {
@@ -138,9 +179,12 @@ impl Metrics {
             &self.fallbacks,
             &self.pool,
             &self.refusals,
+            &self.ticks,
+            &self.dropped,
         ]
         .map(|counter| Box::new(counter.clone()) as Box<dyn Collector>);
-        let others: [Box<dyn Collector>; 3] = [
+        let others: [Box<dyn Collector>; 4] = [
+            Box::new(self.outbox.clone()),
             Box::new(self.duration.clone()),
             Box::new(healthy),
             Box::new(in_progress),

@@ -37,7 +37,9 @@ impl Telemetry {
     /// The pipeline calls this at the end of every call, on an async thread, so it must be quick.
     pub fn observe(&self, report: &Report, skill: Option<&Definition>) {
         let is_command = skill.is_some_and(|skill| skill.manifest().is_callers_code);
-        log_call(report, is_command);
+        if !report.is_repeat {
+            log_call(report, is_command);
+        }
         if report.kind != Kind::Probe {
             self.metrics.observe(report, skill);
             if let Some(skill) = skill

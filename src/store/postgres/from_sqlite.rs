@@ -11,7 +11,7 @@ use crate::store::row::{Param, first};
 use crate::store::{Database, Tx};
 
 /// Each table, its columns, and an `ORDER BY` clause if the order of its rows matters.
-const TABLES: [(&str, &str, &str); 12] = [
+const TABLES: [(&str, &str, &str); 14] = [
     ("releases", "skill_id, version, digest, body", ""),
     ("aliases", "skill_id, body", ""),
     ("health", "skill, body", ""),
@@ -20,6 +20,8 @@ const TABLES: [(&str, &str, &str); 12] = [
     ("kept", "key, position, time, expires, body", ""),
     ("done", "key, expires", ""),
     ("jobs", "id, time, expires, size, body, input", ""),
+    ("outbox", "output, position, id, name, body", ""),
+    ("choices", "key, body", ""),
     ("streaks", "rule, body", ""),
     ("tallies", "skill_id, version, since, count", ""),
     ("vectors", "model, text, vector", ""),
@@ -97,7 +99,7 @@ impl Database {
                 to.run("UPDATE clock SET body = ?", &[&clock])?;
                 to.bump_catalog_revision()?;
                 // A server that was left running would go on with a history of its own.
-                for table in ["audit", "running", "claims", "jobs"] {
+                for table in ["audit", "running", "claims", "jobs", "outbox"] {
                     from.run(&format!("CREATE TRIGGER IF NOT EXISTS moved_{table} BEFORE INSERT ON {table} BEGIN SELECT RAISE(ABORT, 'its store has moved to PostgreSQL'); END"), &[])?;
                 }
                 check(to).map(|()| counts)

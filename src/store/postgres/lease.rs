@@ -10,6 +10,8 @@ use super::session::Session;
 use crate::base::sync::lock;
 use crate::result::Failure;
 
+const UNLOCK: &str = "SELECT pg_advisory_unlock(hashtextextended(?, 0))";
+
 /// The execution ids whose leases were taken here. The server cannot be asked about these, because an advisory lock
 /// does not conflict with the session that holds it.
 #[derive(Clone, Default)]
@@ -24,24 +26,48 @@ pub struct Lease {
 
 impl Leases {
     pub fn take(&self, session: &Arc<Session>, execution_id: &str) -> Result<Lease, Failure> {
-        // Prepared now, because a lease may be dropped on a thread that cannot block.
-        let unlock = session.prepare("SELECT pg_advisory_unlock(hashtextextended(?, 0))")?;
+        let unlock = session.prepare(UNLOCK)?;
         session.rows(
             "SELECT pg_advisory_lock(hashtextextended(?, 0))",
             &[&execution_id],
             &mut |_| Ok(()),
         )?;
-        lock(&self.0).insert(execution_id.into());
-        Ok(Lease {
+        Ok(self.add(session, unlock, execution_id))
+    }
+
+    /// `None` if this node or another has the lock.
+    pub fn try_take(&self, session: &Arc<Session>, name: &str) -> Result<Option<Lease>, Failure> {
+        let unlock = session.prepare(UNLOCK)?;
+        let mut is_taken = false;
+        if !self.holds(name) {
+            let sql = "SELECT pg_try_advisory_lock(hashtextextended(?, 0))";
+            session.rows(sql, &[&name], &mut |row| {
+                is_taken = row.get(0).unwrap_or(false);
+                Ok(())
+            })?;
+        }
+        Ok(is_taken.then(|| self.add(session, unlock, name)))
+    }
+
+    /// `unlock` is prepared already, because a lease may be dropped on a thread that cannot block.
+    fn add(&self, session: &Arc<Session>, unlock: Statement, name: &str) -> Lease {
+        lock(&self.0).insert(name.into());
+        Lease {
             session: Arc::clone(session),
             unlock,
-            execution_id: execution_id.into(),
+            execution_id: name.into(),
             leases: self.clone(),
-        })
+        }
     }
 
     pub fn holds(&self, execution_id: &str) -> bool {
         lock(&self.0).contains(execution_id)
+    }
+}
+
+impl Lease {
+    pub fn is_lost(&self) -> bool {
+        self.session.is_closed()
     }
 }
 

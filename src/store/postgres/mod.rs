@@ -27,13 +27,16 @@ use crate::base::folders;
 use crate::base::sync::lock;
 use crate::result::{Code, Failure};
 use address::Address;
-use lease::Lease;
-pub use lease::Leases;
+pub use lease::{Lease, Leases};
 use reconnect::Attempts;
 pub use session::Session;
 
 /// Entry `n` takes the store from format `n` to format `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] = &[include_str!("format-1.sql"), include_str!("format-2.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("format-1.sql"),
+    include_str!("format-2.sql"),
+    include_str!("format-3.sql"),
+];
 /// The file in the state folder that holds this node's default name.
 const NODE_FILE: &str = "node";
 
@@ -120,6 +123,12 @@ impl Postgres {
     pub fn lease(&self, execution_id: &str) -> Result<Lease, Failure> {
         self.with_session(self.sessions.for_writing(), |session| {
             self.leases.take(session, execution_id)
+        })
+    }
+
+    pub fn try_lease(&self, name: &str) -> Result<Option<Lease>, Failure> {
+        self.with_session(self.sessions.for_writing(), |session| {
+            self.leases.try_take(session, name)
         })
     }
 

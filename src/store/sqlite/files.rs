@@ -26,7 +26,7 @@ pub struct Files {
     shared_memory: Option<Identity>,
     /// The database's size and change time. A checkpoint changes them, and so does a copy over the file.
     pub written: (u64, i64, i64),
-    wal_size: u64,
+    pub wal_size: u64,
 }
 
 impl Files {

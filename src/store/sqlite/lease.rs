@@ -21,7 +21,8 @@ pub struct Lease {
     execution_id: String,
 }
 
-struct Held {
+/// The lock on one name's byte.
+pub struct Held {
     _file: File,
     identity: Identity,
 }
@@ -39,17 +40,27 @@ impl Leases {
     /// Takes each lease again if its file has been replaced or deleted, so that its call is not taken for lost.
     pub fn renew(&self, folder: &Path) -> io::Result<()> {
         let mut leases = lock(&self.0);
-        if leases.is_empty() {
-            return Ok(());
-        }
-        let current = fs::metadata(folder.join(FILE)).ok();
-        let current = current.as_ref().map(Identity::of);
         for (execution_id, held) in leases.iter_mut() {
-            if Some(held.identity) != current {
+            if !held.is_in(folder) {
                 *held = hold(folder, execution_id)?;
             }
         }
         Ok(())
+    }
+}
+
+impl Held {
+    /// `None` if another descriptor has the lock.
+    pub fn try_take(folder: &Path, name: &str) -> io::Result<Option<Self>> {
+        match hold(folder, name) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            held => held.map(Some),
+        }
+    }
+
+    /// Whether the locked file is still the one in `folder`.
+    pub fn is_in(&self, folder: &Path) -> bool {
+        fs::metadata(folder.join(FILE)).is_ok_and(|file| Identity::of(&file) == self.identity)
     }
 }
 

@@ -7,11 +7,13 @@ mod machine_lock;
 mod open;
 mod pool;
 pub mod statement;
+mod wal;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use super::connections::Connections;
+use super::disk::Disk;
 use super::error::folder_error;
 use super::time::Clocks;
 use super::tx::{self, Mode, Tx};
@@ -23,13 +25,16 @@ pub struct Sqlite {
     pool: Arc<Pool>,
     /// The right to take a connection from the pool. So writers queue here, and not in SQLite's busy handler.
     turns: Connections<()>,
+    /// `audit.max_size`, by which the write-ahead log is sized.
+    pub max_audit_bytes: u64,
 }
 
 impl Sqlite {
-    pub fn new(folder: &Path) -> Self {
+    pub fn new(folder: &Path, max_audit_bytes: u64) -> Self {
         Self {
             pool: Pool::of(folder),
             turns: Connections::new(),
+            max_audit_bytes,
         }
     }
 
@@ -45,7 +50,7 @@ impl Sqlite {
             Mode::Write | Mode::Durable => (self.turns.for_writing(), "BEGIN IMMEDIATE"),
         };
         let failed = |error| folder_error(folder, error);
-        let taken = self.pool.take().map_err(failed)?;
+        let taken = self.pool.take(self.max_audit_bytes).map_err(failed)?;
         let connection = &taken.connection;
         let tx = Tx::new(tx::Connection::Sqlite(connection), folder, mode, clocks);
         let set_synchronous = |level| match mode {
@@ -92,10 +97,8 @@ pub fn exists(folder: &Path) -> bool {
 }
 
 pub fn check_disk_space(folder: &Path) -> Result<(), Failure> {
-    const MIN_FREE_BYTES: u64 = 256 << 10;
-    let disk = rustix::fs::statvfs(folder).map_err(|error| folder_error(folder, error))?;
-    // A file system with no size limit reports that it has no blocks.
-    if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES {
+    let disk = Disk::of(folder).map_err(|error| folder_error(folder, error))?;
+    if disk.is_full() {
         return Err(folder_error(folder, "its disk is full"));
     }
     Ok(())

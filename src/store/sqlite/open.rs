@@ -1,6 +1,6 @@
 //! Opens the database, and brings it to this version's format.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -11,15 +11,18 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 
 use super::files::{DATABASE, WAL};
+use super::wal;
 
 /// "sbox", in SQLite's header, so that another program's database is never taken for ours.
 const APPLICATION_ID: i32 = 0x7362_6f78;
 /// Entry `n` takes the store from format `n` to format `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] = &[include_str!("format-1.sql"), include_str!("format-2.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("format-1.sql"),
+    include_str!("format-2.sql"),
+    include_str!("format-3.sql"),
+];
 /// How long to wait for other processes' writes.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
-/// A longer write-ahead log is truncated, because the first process to open the store reads all of it.
-const MAX_WAL_AT_OPEN: u64 = 512 << 10;
+pub const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -45,7 +48,7 @@ pub enum Error {
     OtherMachine,
 }
 
-pub fn open(folder: &Path) -> Result<Connection, Error> {
+pub fn open(folder: &Path, wal_bound: u64) -> Result<Connection, Error> {
     let path = folder.join(DATABASE);
     access(folder, AccessFlags::W_OK).map_err(io::Error::from)?;
     // SQLite would create it readable by all. An existing file is never opened here: closing it
@@ -74,18 +77,9 @@ pub fn open(folder: &Path) -> Result<Connection, Error> {
         connection.pragma_update(None, "journal_mode", "WAL")?;
         migrate(&mut connection)?;
     }
-    connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 8388608")?;
+    connection.pragma_update(None, "synchronous", "NORMAL")?;
+    wal::configure(&connection, wal_bound)?;
     Ok(connection)
-}
-
-pub fn truncate_long_wal(folder: &Path, connection: &Connection) -> Result<(), Error> {
-    if fs::metadata(folder.join(WAL)).is_ok_and(|wal| wal.len() > MAX_WAL_AT_OPEN) {
-        connection.busy_timeout(Duration::ZERO)?;
-        // If another process is using the store, or the disk is full, a later process will truncate the log.
-        let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
-        connection.busy_timeout(BUSY_TIMEOUT)?;
-    }
-    Ok(())
 }
 
 /// A store with nothing in it, in memory.
@@ -126,7 +120,7 @@ mod tests {
     #[test]
     fn a_statement_is_compiled_once_whatever_its_values() {
         let folder = tempfile::tempdir().unwrap();
-        let connection = super::open(folder.path()).unwrap();
+        let connection = super::open(folder.path(), 1 << 20).unwrap();
         let mut statement = connection.prepare("SELECT seq FROM audit LIMIT ?").unwrap();
         for limit in 1..4 {
             assert!(!statement.exists([limit]).unwrap());

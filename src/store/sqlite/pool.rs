@@ -13,6 +13,7 @@ use super::files::{Files, WAL};
 use super::lease::Leases;
 use super::machine_lock;
 use super::open::{self, Error};
+use super::wal;
 use crate::base::folders;
 use crate::base::sync::lock;
 use crate::manifest::folder::Folder;
@@ -46,6 +47,7 @@ struct State {
     generation: u64,
     /// A commit of this process is under way, and may checkpoint.
     commits: usize,
+    wal_bound: u64,
 }
 
 /// A connection in use. It is closed when this is dropped, which rolls back, unless it is [kept](Self::keep).
@@ -77,19 +79,22 @@ impl Pool {
         })
     }
 
-    pub fn take(&self) -> Result<Taken<'_>, Error> {
+    /// `max_audit_bytes` counts only when the database is opened.
+    pub fn take(&self, max_audit_bytes: u64) -> Result<Taken<'_>, Error> {
         let mut state = self.follow_files(lock(&self.state))?;
         if state.files.is_none() {
             folders::create_private(&self.folder)?;
             state.machine_lock =
                 Some(machine_lock::take(&self.folder)?.ok_or(Error::OtherMachine)?);
+            state.wal_bound = wal::bound(&self.folder, max_audit_bytes)?;
         }
         let connection = match state.idle.pop() {
             Some(connection) => connection,
-            None => open::open(&self.folder)?,
+            None => open::open(&self.folder, state.wal_bound)?,
         };
         if state.files.is_none() {
-            open::truncate_long_wal(&self.folder, &connection)?;
+            let longest = state.wal_bound.min(wal::MAX_AT_OPEN);
+            wal::truncate_if_over(longest, &self.folder, &connection, Duration::ZERO)?;
             state.files = Some(Files::look(&self.folder));
         }
         self.leases.renew(&self.folder)?;
@@ -182,12 +187,25 @@ impl Taken<'_> {
     pub fn commit(&self) -> Result<(), Error> {
         let pool = self.loan.pool;
         let before = Files::look(&pool.folder);
-        lock(&pool.state).commits += 1;
+        let wal_bound = {
+            let mut state = lock(&pool.state);
+            state.commits += 1;
+            state.wal_bound
+        };
         let committed = self
             .connection
             .prepare_cached("COMMIT")
             .and_then(|mut commit| commit.execute([]));
-        let after = Files::look(&pool.folder);
+        let mut after = Files::look(&pool.folder);
+        if committed.is_ok() && after.wal_size > wal_bound {
+            let _ = wal::truncate_if_over(
+                wal_bound,
+                &pool.folder,
+                &self.connection,
+                wal::READERS_TIMEOUT,
+            );
+            after = Files::look(&pool.folder);
+        }
         let mut state = lock(&pool.state);
         state.commits -= 1;
         committed?;

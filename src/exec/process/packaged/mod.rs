@@ -37,7 +37,7 @@ impl Packaged {
             return None;
         }
         let mut own = host.private_folders();
-        own.extend(host.config().ok()?.secrets.files().map(PathBuf::from));
+        own.extend(host.config().ok()?.secret_files().map(PathBuf::from));
         let denied = granted.protected.denied.iter().cloned();
         Some(Self {
             root: "/".into(),

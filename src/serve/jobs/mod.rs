@@ -1,21 +1,24 @@
-//! A server's side of jobs: submitting one, and reading its state.
+//! Jobs: submitting one, reading its state, and making its call. With Redis, `sandbox worker` makes the calls. Without it,
+//! the server does.
+
+mod own_worker;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use redis::cmd;
 use schemars::JsonSchema;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::connection::Redis;
 use crate::admin::AdminSession;
 use crate::pipeline::{Request, job};
 use crate::policy::access::{self, Caller};
 use crate::result::{CallResult, Code, Failure};
 use crate::serve::server::Server;
+pub use own_worker::work_without_redis;
 
-/// The queue. Each entry has a job's `id`, and stays until that job has ended.
-pub(super) const STREAM: &str = "sandbox:jobs";
+/// How soon to ask a store that has failed again.
+const STORE_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// A job that has not ended.
 #[derive(Serialize, JsonSchema)]
@@ -45,13 +48,6 @@ impl Ticket {
     }
 }
 
-pub(super) async fn enqueue(redis: &Redis, id: &str) -> Result<(), Failure> {
-    redis
-        .query::<String>(cmd("XADD").arg(&[STREAM, "*", "id", id]))
-        .await
-        .map(drop)
-}
-
 /// Stores a job that calls the skill `name`, and queues it for the workers.
 pub async fn submit(
     server: &Arc<Server>,
@@ -59,9 +55,11 @@ pub async fn submit(
     name: String,
     request: Request,
 ) -> Result<Ticket, Failure> {
-    let redis = server.required_redis()?;
     let id = Uuid::now_v7().to_string();
-    redis.query::<String>(&cmd("PING")).await?;
+    #[cfg(feature = "redis")]
+    if let Some(redis) = &server.redis {
+        redis.query::<String>(&redis::cmd("PING")).await?;
+    }
     let job_id = id.clone();
     let stored = server.with_session(caller, move |session| {
         check(session, &name, &request)?;
@@ -75,8 +73,12 @@ pub async fn submit(
         })
     });
     stored.await?;
-    // The job is in the store now. If Redis misses it, a worker queues it again.
-    let _ = enqueue(redis, &id).await;
+    #[cfg(feature = "redis")]
+    if let Some(redis) = &server.redis {
+        // The job is in the store now. If Redis misses it, a worker queues it again.
+        let _ = super::fleet::worker::enqueue(redis, &id).await;
+    }
+    server.job_added.notify_one();
     Ok(Ticket::new(id))
 }
 
@@ -120,4 +122,30 @@ pub async fn state(server: &Arc<Server>, caller: Caller, id: String) -> Result<J
         })
     });
     state.await
+}
+
+/// Makes the job's call once. Returns whether the job has ended.
+pub async fn attempt(server: &Arc<Server>, id: &str) -> bool {
+    let mut call = open(server, id).await;
+    if let Some(Some((name, request))) = call {
+        server.call(name, request, &server.abort).await;
+        call = open(server, id).await;
+    }
+    matches!(call, Some(None))
+}
+
+/// The job's call, or `Some(None)` if the job is not open. Retries until the store answers, and returns `None` if the
+/// server closes first.
+async fn open(server: &Arc<Server>, id: &str) -> Option<Option<(String, Request)>> {
+    loop {
+        let id = id.to_owned();
+        let open = server.with_session(Caller::ourselves(), move |session| {
+            session.store.read(|tx| job::open(tx, &id))
+        });
+        if let Ok(open) = open.await {
+            return Some(open);
+        }
+        let delay = tokio::time::sleep(STORE_RETRY_DELAY);
+        server.closing.run_until_cancelled(delay).await?;
+    }
 }

@@ -1,0 +1,235 @@
+//! Runs one schedule. Of the servers that share a store, the one that holds the schedule's lock makes its calls.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::Context;
+use super::timetable::{Moment, Timetable};
+use crate::base::clock;
+use crate::config::schedules::{RecordedTicks, Schedule, Timing};
+use crate::pipeline::{Repeats, Request};
+use crate::policy::access::{Caller, Credential};
+use crate::result::{Code, Failure};
+use crate::serve::error_log::ErrorLog;
+use crate::store::ExclusiveLock;
+
+/// The longest sleep, after which the clocks are read again. A sleep notices neither a jump nor a suspension.
+const MAX_SLEEP_MS: i64 = 1000;
+/// A new interval's first tick is at a random time within this, so that many schedules do not all run at once.
+const MAX_FIRST_DELAY_MS: i64 = 1000;
+/// For how long the store remembers that a cron's time has had its tick.
+const TICK_MEMORY: Duration = Duration::from_secs(2 * 24 * 3600);
+
+struct Ticker {
+    context: Context,
+    schedule: Arc<Schedule>,
+    caller: String,
+    repeats: Arc<Repeats>,
+    counted_since: Instant,
+    lock: Option<ExclusiveLock>,
+    has_warned_of_skips: bool,
+    errors: ErrorLog,
+}
+
+pub(super) async fn run(context: Context, schedule: Arc<Schedule>) {
+    let caller = format!("schedule:{}", context.name);
+    let mut ticker = Ticker {
+        repeats: Arc::new(Repeats::new(caller.clone())),
+        errors: ErrorLog::new("schedule", Some(context.name.as_str())),
+        counted_since: Instant::now(),
+        lock: None,
+        has_warned_of_skips: false,
+        context,
+        schedule,
+        caller,
+    };
+    ticker.tick_until_stopped().await;
+    ticker.save_counts().await;
+}
+
+impl Ticker {
+    /// Returns `None` when it has been stopped.
+    async fn tick_until_stopped(&mut self) -> Option<()> {
+        let stop = self.context.stop.clone();
+        let mut timetable = loop {
+            match self.timetable().await {
+                Ok(timetable) => break timetable,
+                Err(failure) => {
+                    stop.run_until_cancelled(sleep(self.errors.failed(failure.message)))
+                        .await?
+                }
+            }
+        };
+        self.log_start(&timetable);
+        loop {
+            let wait = timetable
+                .time_to_next(Moment::now())
+                .unwrap_or(MAX_SLEEP_MS);
+            let wait = Duration::from_millis(wait.clamp(0, MAX_SLEEP_MS) as u64);
+            stop.run_until_cancelled(sleep(wait)).await?;
+            self.run_due(&mut timetable).await;
+            let count_every = self
+                .context
+                .server
+                .config()
+                .map(|config| config.audit.count_every);
+            if count_every.is_ok_and(|period| self.counted_since.elapsed() >= period) {
+                self.save_counts().await;
+            }
+        }
+    }
+
+    /// An interval's phase is in the store, so that it is the same after a restart and on every server.
+    async fn timetable(&self) -> Result<Timetable, Failure> {
+        let now = Moment::now();
+        let period = match &self.schedule.timing {
+            Timing::Cron(calendar) => return Ok(Timetable::cron((**calendar).clone(), now)),
+            Timing::Every(period) => clock::millis(*period),
+        };
+        let delay = i64::from(getrandom::u32().unwrap_or(0)) % period.min(MAX_FIRST_DELAY_MS);
+        let key = format!("phase {} {period}", self.context.name);
+        let store = self.context.server.supervisor.required_store()?;
+        let anchor = store
+            .write(move |tx| tx.choose_once(&key, now.wall + delay))
+            .await?;
+        Ok(Timetable::interval(period, anchor, now))
+    }
+
+    fn log_start(&self, timetable: &Timetable) {
+        let now = Moment::now();
+        let name = self.context.name.as_str();
+        let skill = &self.schedule.skill;
+        match timetable.time_to_next(now) {
+            Some(wait) => {
+                let next = clock::timestamp(now.wall + wait);
+                info!(
+                    event = "scheduled",
+                    name, next, "{name}: the next call of {skill} is at {next}"
+                );
+            }
+            None => warn!(
+                event = "scheduled",
+                name, "{name}: all of its times have passed"
+            ),
+        }
+    }
+
+    async fn run_due(&mut self, timetable: &mut Timetable) {
+        let due = timetable.advance(Moment::now());
+        if due.count == 0 {
+            return;
+        }
+        let has_run = match self.is_ours(due.runnable).await {
+            Ok(false) => return,
+            Ok(true) => {
+                self.errors.succeeded();
+                due.runnable.is_some() && self.call().await
+            }
+            Err(failure) => {
+                self.errors.failed(failure.message);
+                false
+            }
+        };
+        let overrun = if has_run {
+            timetable.advance(Moment::now()).count
+        } else {
+            0
+        };
+        self.count(has_run, due.count - u64::from(has_run) + overrun);
+    }
+
+    /// Whether this server runs the schedule, and no server has run the tick at `time`. A cron's time can come twice:
+    /// on two machines whose clocks differ, or after a clock is set back.
+    async fn is_ours(&mut self, time: Option<i64>) -> Result<bool, Failure> {
+        let store = self.context.server.supervisor.required_store()?;
+        let name = &self.context.name;
+        self.lock.take_if(|lock| lock.is_lost());
+        if self.lock.is_none() {
+            let key = format!("schedule {name}");
+            self.lock = store
+                .on_writer(move |database| database.try_lock(&key))
+                .await?;
+        }
+        match (&self.lock, &self.schedule.timing, time) {
+            (Some(_), Timing::Cron(_), Some(time)) => {
+                let key = format!("tick {name} {time}");
+                let reserve = store.on_writer(move |database| {
+                    database.write_durably(|tx| tx.reserve_task(&key, TICK_MEMORY))
+                });
+                reserve.await
+            }
+            (lock, ..) => Ok(lock.is_some()),
+        }
+    }
+
+    /// Returns false if the server refused the call because it is closing.
+    async fn call(&self) -> bool {
+        let Context {
+            server,
+            outputs,
+            name,
+            ..
+        } = &self.context;
+        let schedule = &self.schedule;
+        let mut request = Request {
+            credential: Credential::Known(Caller::admin(&self.caller)),
+            confirm: schedule.confirm,
+            ..Request::from_json(&*schedule.input).tick()
+        };
+        if schedule.record == RecordedTicks::Changes {
+            request.nesting.repeats = Some(Arc::clone(&self.repeats));
+        }
+        let result = server
+            .call(schedule.skill.to_string(), request, &server.abort)
+            .await;
+        if server.closing.is_cancelled() && result.is_any(&[Code::BUSY]) {
+            return false;
+        }
+        drop(outputs.send(name, &schedule.to, result));
+        true
+    }
+
+    fn count(&mut self, has_run: bool, skipped: u64) {
+        let Context { server, name, .. } = &self.context;
+        server
+            .telemetry
+            .metrics
+            .add_ticks(name, has_run.into(), skipped);
+        if skipped == 0 {
+            return;
+        }
+        self.repeats
+            .add_skipped(self.schedule.skill.id.as_str(), skipped);
+        if !std::mem::replace(&mut self.has_warned_of_skips, true) {
+            warn!(
+                event = "ticks_skipped",
+                name = name.as_str(),
+                "{name}: a tick could not run at its time and was skipped; the audit log counts such ticks"
+            );
+        }
+    }
+
+    async fn save_counts(&mut self) {
+        self.counted_since = Instant::now();
+        self.has_warned_of_skips = false;
+        let counts = self.repeats.take_counts();
+        if counts.is_empty() {
+            return;
+        }
+        let server = &self.context.server;
+        let saved = async {
+            let config = server.config()?;
+            let write = server.supervisor.required_store()?.write(move |tx| {
+                counts.into_iter().try_for_each(|count| tx.append(count))?;
+                tx.prune(&config.audit)
+            });
+            write.await
+        };
+        if let Err(failure) = saved.await {
+            self.errors.failed(failure.message);
+        }
+    }
+}
