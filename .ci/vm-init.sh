@@ -5,12 +5,15 @@
 #   tests     filters for tests/isolation, between commas, and the word "library" for tests/library.rs
 #   lacks     the layers that the machine is meant to lack
 #   as        "user", to run them as an ordinary user
+#   board     on a machine that .ci/vm-board has made
 #   delegate  to run them in a cgroup that is marked as systemd marks a delegated one
 set -e
 [ $$ = 1 ]
 
 /bin/busybox --install -s /bin
 export PATH=/bin
+# A board has stock tools, some of which busybox has too.
+[ -z "$board" ] || PATH=/usr/sbin:/usr/bin:$PATH
 mkdir -p /dev /etc /proc /sys /tmp
 mount -t tmpfs none /tmp
 mount -t proc none /proc
@@ -60,7 +63,7 @@ library=true
 for word in $(echo "$tests" | tr , ' '); do
     if [ "$word" = library ]; then library=library; else filters="$filters $word"; fi
 done
-run="isolation --list | check-filters $filters || exit"
+run="export PATH=$PATH; isolation --list | check-filters $filters || exit"
 run="$run; isolation --include-ignored --test-threads 1 --show-output $filters >/tmp/log; status=\$?"
 run="$run; grep -v '^    \\|^$\\|^successes' /tmp/log; [ \$status = 0 ] && $library"
 if su "${as:-root}" -c "$run" 2>&1; then echo ALL PASSED; fi

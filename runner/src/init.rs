@@ -84,7 +84,13 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
     // The pipes must reach end-of-file when the program's processes close them, so init replaces
     // its own copies.
     internal(set_stdio(sandbox.scratch.as_fd()), "close pipes")?;
-    let sockets = Sockets::new(config, &sandbox, ends.egress_channel, listeners);
+    let sockets = Sockets::new(
+        config,
+        &sandbox,
+        &program.devices,
+        ends.egress_channel,
+        listeners,
+    );
     let mut sockets = internal(sockets, "open the egress ports")?;
     let mut streams = ends.streams;
     let mut watched = watchdog::run(

@@ -71,7 +71,7 @@ mod writers;
 
 pub use capture::{Capture, Captured, Stdout};
 pub use cgroup::Cgroup;
-pub use device::MAX_DEVICES;
+pub use device::{MAX_DEVICES, can_interface, device_exists};
 pub use egress::{Destination, Dial, EgressPorts, Flow, Request, egress_address};
 pub use error::{Error, Fault, StartError};
 pub use host::{AllowedHost, Host, NAME_SERVER, Protocol, RefusedHost};

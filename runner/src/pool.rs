@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::capture::Capture;
-use crate::device::{self, Device};
+use crate::device::{self, Device, sysfs};
 use crate::error::{Error, internal};
 use crate::idle::{Cost, IdleQueue};
 use crate::outcome::Ending;
@@ -90,7 +90,8 @@ impl Pool {
     ) -> Result<(Running, Pipes), Error> {
         let devices = device::acquire(&self.spec.devices, options.device_timeout).await?;
         let needs_own_slot = options.view.is_some();
-        let sources = self.spec.view.source_inodes();
+        let view = self.view_now(options.view, &devices);
+        let sources = view.source_inodes();
         let mut failed_prestart = None;
         if !needs_own_slot
             && let Some(started) = self
@@ -98,12 +99,6 @@ impl Pool {
                 .await?
         {
             return Ok(started);
-        }
-        let mut view = options
-            .view
-            .map_or(Cow::Borrowed(&self.spec.view), Cow::Owned);
-        for device in &devices {
-            device.add_to_view(view.to_mut());
         }
         let mut idle = (!needs_own_slot)
             .then(|| self.idle.take(|slot| slot.is_current(&devices, &sources)))
@@ -168,9 +163,10 @@ impl Pool {
         if !can_wait || !self.runner.has_budget || self.runner.idle.free_bytes() < cost.bytes {
             return;
         }
-        let sources = self.spec.view.source_inodes();
+        let view = self.view_now(None, &[]);
+        let sources = view.source_inodes();
         let idle = self.idle.take(|slot| slot.is_current(&[], &sources));
-        let Ok(ready) = self.ready(idle, &self.spec.view, &[]).await else {
+        let Ok(ready) = self.ready(idle, &view, &[]).await else {
             return;
         };
         let root = ready.root().to_owned();
@@ -246,10 +242,21 @@ impl Pool {
         }
     }
 
+    /// A call's `own` view or else the spec's, with the devices that the host has now.
+    fn view_now(&self, own: Option<View>, devices: &[Device]) -> Cow<'_, View> {
+        let mut view = own.map_or(Cow::Borrowed(&self.spec.view), Cow::Owned);
+        sysfs::follow_links(&mut view);
+        for device in devices {
+            device.add_to_view(view.to_mut());
+        }
+        sysfs::remove_unused_covers(&mut view);
+        view
+    }
+
     fn open_spare(&self) {
         if self.idle.len() == 0
             && self.spec.devices.is_empty()
-            && let Ok(slot) = Slot::open(&self.runner, &self.spec, &self.spec.view, &[])
+            && let Ok(slot) = Slot::open(&self.runner, &self.spec, &self.view_now(None, &[]), &[])
         {
             self.idle.push(slot, SLOT);
         }

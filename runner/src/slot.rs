@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::capture::Captured;
 use crate::cgroup::CallCgroup;
 use crate::descriptors::next_fd;
-use crate::device::{Device, DeviceId, DeviceLock};
+use crate::device::{Device, DeviceId, DeviceLock, Opener};
 use crate::error::{Error, Fault, StartError, Step, internal};
 use crate::level::{Isolation, Level};
 use crate::live_stderr::LiveStderr;
@@ -91,6 +91,7 @@ pub struct Running {
     isolation: Isolation,
     cgroup: Option<CallCgroup>,
     device_locks: Vec<DeviceLock>,
+    openers: Vec<Opener>,
     /// How much of the sandbox already existed when the call arrived.
     pub start_kind: StartKind,
     /// If a program that was prestarted for this call was killed before the call arrived, how it
@@ -115,6 +116,8 @@ pub struct Finished {
     pub scratch: Scratch,
     /// What the program wrote, if the call had a [`Capture`](crate::Capture).
     pub captured: Captured,
+    /// Why a CAN frame that the program has written did not reach the bus, if one did not.
+    pub lost_frame: Option<io::Error>,
     /// The slot, if it can serve another call.
     pub slot: Option<Slot>,
 }
@@ -190,7 +193,7 @@ impl Slot {
             lifetime,
             takes_inputs: view.takes_inputs(),
             has_egress_ports: spec.egress_ports > 0,
-            devices: devices.iter().map(Device::id).collect(),
+            devices: devices.iter().map(|device| device.id.clone()).collect(),
             sources,
         };
         Ok(Self {
@@ -207,8 +210,8 @@ impl Slot {
     /// Whether the slot was built with these same devices and host files. A device that was plugged
     /// in again, or a path that was replaced, is a different file.
     pub(crate) fn is_current(&self, devices: &[Device], sources: &SourceInodes) -> bool {
-        let ids = devices.iter().map(Device::id);
-        ids.eq(self.info.devices.iter().cloned()) && self.info.sources == *sources
+        let ids = devices.iter().map(|device| &device.id);
+        ids.eq(&self.info.devices) && self.info.sources == *sources
     }
 
     /// Whether [`Self::ready`] would not have to wait.
@@ -245,6 +248,7 @@ impl Slot {
             isolation,
             cgroup: None,
             device_locks: Vec::new(),
+            openers: Vec::new(),
             start_kind: StartKind::Cold,
             failed_prestart: None,
             timeout: None,
@@ -309,15 +313,20 @@ impl Ready {
             call: Cow::Borrowed(call),
             delivery: internal(delivery.transpose(), "pass the input")?,
             cgroup: controllers,
-            devices: devices.iter().map(Device::names).collect(),
+            devices: devices.iter().map(Device::describe).collect(),
             other_tasks: other_tasks.transpose().map_err(Error::isolation)?,
             prestarted,
         };
+        let handed_over = devices
+            .iter()
+            .map(Device::hand_over)
+            .collect::<io::Result<(Vec<_>, Vec<_>)>>();
+        let (device_fds, openers) = internal(handed_over, "pass the devices")?;
         let fds = streams
             .iter()
             .chain(handles.iter().flatten())
             .map(AsFd::as_fd);
-        let fds: Vec<_> = fds.chain(devices.iter().map(AsFd::as_fd)).collect();
+        let fds: Vec<_> = fds.chain(device_fds.iter().map(AsFd::as_fd)).collect();
 
         let sent = async {
             if running.info.takes_inputs {
@@ -340,7 +349,11 @@ impl Ready {
         running.isolation.memory_cgroup = controllers.is_some_and(|controllers| controllers.memory);
         running.cgroup = call_cgroup;
         running.timeout = call.timeout;
-        running.device_locks = devices.iter().map(|device| device.lock.clone()).collect();
+        running.device_locks = devices
+            .iter()
+            .flat_map(|device| device.lock.clone())
+            .collect();
+        running.openers = openers.into_iter().flatten().collect();
         Ok((running, pipes))
     }
 }
@@ -409,6 +422,10 @@ impl Running {
         if needs_supervisor {
             outcome.starved = outcome.starved.max(stalls.total());
         }
+        let mut lost_frame = None;
+        for opener in std::mem::take(&mut self.openers) {
+            lost_frame = opener.finish().await.or(lost_frame);
+        }
         let Self {
             runner,
             socket,
@@ -432,6 +449,7 @@ impl Running {
             isolation,
             scratch,
             captured,
+            lost_frame,
             slot,
         })
     }

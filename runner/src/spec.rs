@@ -29,7 +29,8 @@ pub struct Spec {
     /// Whether its calls may have a [`Call::capture`]. Their programs then cannot use `splice` or
     /// `sendfile`.
     pub allows_capture: bool,
-    /// Serial ports and GPIO chips, by absolute paths that are resolved for each call.
+    /// Device files by their absolute paths, and CAN interfaces as `can:NAME`. Each is looked up for
+    /// each call.
     pub devices: Vec<PathBuf>,
     /// The number of egress ports: loopback addresses that lead from the program to the supervisor.
     /// If there are any, a level that cannot confine the program to them is refused.

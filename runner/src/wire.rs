@@ -18,7 +18,7 @@ use tokio::net::UnixStream;
 
 use crate::capture::{Delivery, Kept};
 use crate::cgroup::{Controllers, MAX_HANDLES};
-use crate::device::MAX_DEVICES;
+use crate::device::{Described, MAX_DEVICES};
 use crate::error::Error;
 use crate::host::AllowedHost;
 use crate::level::Isolation;
@@ -62,8 +62,7 @@ pub struct Start<'a> {
     /// How the input arrives, if the call has a capture.
     pub delivery: Option<Delivery>,
     pub cgroup: Option<Controllers>,
-    /// The canonical and the granted path of each device.
-    pub devices: Vec<[OsString; 2]>,
+    pub devices: Vec<Described>,
     /// Without a user namespace, the most tasks that the program's user can have outside the call.
     pub other_tasks: Option<u64>,
     /// Whether the program starts ahead of its call. Its timeout then starts with [`Activate`].

@@ -178,6 +178,10 @@ impl Job<'_> {
             let closed = command.traffic(&outcome.ending, signals.wait()).await;
             traffic = closed.unwrap_or_default();
             traffic.warnings.extend(protection.take_back().await);
+            let lost_frame = finished.lost_frame.map(verdict::lost_frame);
+            traffic
+                .warnings
+                .extend(lost_frame.map(|failure| failure.message));
             if outcome.ending != Ending::Exited(0) {
                 traffic.denied.extend(protection.withheld(""));
                 traffic.denied.extend(command.withheld());

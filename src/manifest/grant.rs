@@ -80,7 +80,7 @@ impl GrantKind {
                 setting: "allow_device",
                 flag: "allow-device",
                 value: ValueType::Path,
-                help: "Give it a serial port or GPIO chip, one call at a time",
+                help: "Give it a serial port, a GPIO chip, an I2C, SPI, V4L2 or IIO device, or can:INTERFACE",
                 asks_to: "use the devices",
             },
             Self::Env => Syntax {
@@ -140,6 +140,13 @@ impl GrantKind {
                 asks_to: "keep a private folder between calls",
             },
         }
+    }
+
+    /// Whether `value` is a path on the host, as a grant of this kind.
+    pub fn is_path(self, value: &OsStr) -> bool {
+        let is_bus =
+            self == Self::Device && sandbox_runner::can_interface(value.as_ref()).is_some();
+        self.syntax().value == ValueType::Path && !is_bus
     }
 
     /// The grant of this kind for `value`. A path is taken as it is, and a switch ignores its value.

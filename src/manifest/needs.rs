@@ -172,10 +172,11 @@ impl<'de> DeserializeSeed<'de> for Item {
     type Value = Grant;
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Grant, D::Error> {
-        let value: OsString = if self.0.syntax().value == ValueType::Path {
-            HostPath::deserialize(from)?.0.into()
+        let written = String::deserialize(from)?;
+        let value: OsString = if self.0.is_path(written.as_ref()) {
+            HostPath::try_from(written).map_err(Error::custom)?.0.into()
         } else {
-            String::deserialize(from)?.into()
+            written.into()
         };
         self.0.parse(&value).map_err(Error::custom)
     }

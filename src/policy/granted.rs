@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use sandbox_runner::{Access, Action, Level, Syscalls};
+use sandbox_runner::{Access, Action, Level, Syscalls, can_interface};
 
 use super::file::{HealthRules, Policy, RecoveryCaps};
 use super::hosts::Hosts;
@@ -111,6 +111,7 @@ impl Granted {
         match grant {
             Grant::Read(path) => self.paths.push(resolve(path, Access::Read)?),
             Grant::Write(path) => self.paths.push(resolve(path, Access::Write)?),
+            Grant::Device(name) if can_interface(&name).is_some() => _ = self.devices.insert(name),
             Grant::Device(path) => {
                 let path = std::path::absolute(path)
                     .map_err(|error| format!("--allow-device: {error}"))?;

@@ -135,9 +135,7 @@ impl SkillSettings {
 
     /// Every host path that the skill is given.
     pub fn granted_paths(&self) -> impl Iterator<Item = &Path> {
-        let paths = self
-            .written()
-            .filter(|(kind, _)| kind.syntax().value == ValueType::Path);
+        let paths = self.written().filter(|(kind, value)| kind.is_path(value));
         let runtimes = self.runtime.iter().map(PathBuf::as_path);
         runtimes.chain(paths.map(|(_, path)| Path::new(path)))
     }
@@ -167,10 +165,8 @@ impl SkillSettings {
             *path = change(path)?;
         }
         for (kind, values) in &mut self.allowed {
-            if kind.syntax().value == ValueType::Path {
-                for path in values {
-                    *path = change(Path::new(path))?.into();
-                }
+            for path in values.iter_mut().filter(|value| kind.is_path(value)) {
+                *path = change(Path::new(path))?.into();
             }
         }
         Ok(())

@@ -18,15 +18,15 @@ use crate::support::{Fixture, Reply, assert_holds, layers, needs};
 const ASK: &str =
     r#"exec 3<>"$0"; stty 9600 <&3; echo '?' >&3; read -r answer <&3; echo "$answer""#;
 
-struct Port {
-    far_end: BufReader<PtyMaster>,
-    path: String,
+pub struct Port {
+    pub far_end: BufReader<PtyMaster>,
+    pub path: String,
     /// Unless this end is held open, the far end reads only errors.
     _near_end: File,
 }
 
 impl Port {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let master = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
         unlockpt(&master).unwrap();
         let path = ptsname_r(&master).unwrap();
@@ -133,12 +133,12 @@ fn a_port_brings_its_ioctls_and_nothing_else() {
 }
 
 #[test]
-fn only_a_serial_port_or_a_gpio_chip_can_be_granted() {
+fn only_the_listed_kinds_of_device_can_be_granted() {
     let skill = Fixture::sh("echo 1", "");
     for path in ["/dev/null", "skill/skill.toml", "skill"] {
         skill
             .exec(&["--allow-device", path])
-            .fails("START_FAILED", "neither a serial port nor a GPIO chip");
+            .fails("START_FAILED", "not a serial port");
     }
 }
 
@@ -218,4 +218,40 @@ fn calls_take_turns_on_a_device() {
             wanted
         );
     }
+}
+
+#[test]
+fn a_granted_class_brings_the_folders_that_its_links_lead_to() {
+    needs!("namespaces_or_landlock");
+    let skill = Fixture::empty();
+    let read = |flags: &[&str]| {
+        let script = "for file in mem/null/dev mem/zero/dev net/lo/type; do cat /sys/class/$file 2>/dev/null || echo no; done";
+        skill.lines(script, flags)
+    };
+    let grant = ["--allow-read", "/sys/class/mem"];
+    assert_eq!(read(&[]), ["no"; 3]);
+    assert_eq!(read(&grant), ["1:3", "1:5", "no"]);
+    assert_eq!(
+        read(&[&grant[..], &["--deny", "/sys/class/mem/zero"]].concat()),
+        ["1:3", "no", "no"]
+    );
+}
+
+#[test]
+fn a_can_interface_that_is_absent_or_of_another_kind_is_refused() {
+    let skill = Fixture::sh("echo 1", "needs.devices = ['can:absent0']");
+    skill
+        .exec(&[])
+        .fails("GRANT_REQUIRED", "--allow-device can:absent0");
+    skill
+        .exec(&["--allow-device", "can:absent0"])
+        .fails("DEVICE_UNAVAILABLE", "can:absent0");
+    skill.says(&["publish", "./skill", "--allow-device", "can:absent0"], 0);
+    skill
+        .dispatch("test.skill", &[])
+        .fails("DEVICE_UNAVAILABLE", "device can:absent0");
+    skill.set(&["echo", "1"], "");
+    skill
+        .exec(&["--allow-device", "can:lo"])
+        .fails("START_FAILED", "not a CAN interface");
 }

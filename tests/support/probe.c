@@ -3,7 +3,10 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/can.h>
 #include <linux/filter.h>
+#include <linux/i2c-dev.h>
+#include <linux/i2c.h>
 #include <linux/seccomp.h>
 #include <netinet/in.h>
 #include <poll.h>
@@ -14,6 +17,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -464,6 +468,29 @@ static int hangup(void) {
     return report(write(log, ", closed", 8));
 }
 
+/* can INDEX: binds to that interface if it can, and sends a frame to it either way. */
+static int can(void) {
+    struct sockaddr_can address = {.can_family = AF_CAN, .can_ifindex = number(0)};
+    struct can_frame frame = {.can_id = 0x126};
+    int fd = socket(AF_CAN, SOCK_RAW, CAN_RAW);
+    bind(fd, (struct sockaddr *)&address, sizeof address);
+    return report(sendto(fd, &frame, sizeof frame, 0, (struct sockaddr *)&address, sizeof address));
+}
+
+/* chips BUS: opens the bus for each of the addresses 0x50 and 0x51, and then prints the register 1 of each. */
+static int chips(void) {
+    int fds[2];
+    for (int i = 0; i < 2; i++)
+        if (ioctl(fds[i] = open(args[0], O_RDWR), I2C_SLAVE, 0x50 + i)) return 1;
+    for (int i = 0; i < 2; i++) {
+        union i2c_smbus_data data;
+        if (ioctl(fds[i], I2C_SMBUS, &(struct i2c_smbus_ioctl_data){I2C_SMBUS_READ, 1, I2C_SMBUS_BYTE_DATA, &data}))
+            return 1;
+        printf("%d ", data.byte);
+    }
+    return 0;
+}
+
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
@@ -477,6 +504,7 @@ int main(int argc, char **argv) {
         {"hangup", hangup}, {"maps", maps},         {"remap", remap},     {"store", store},
         {"burn", burn_alone}, {"block", block}, {"ticking", ticking},
         {"ask", ask}, {"overfill", overfill}, {"lookups", lookups}, {"race", race}, {"together", together},
+        {"can", can},     {"chips", chips},
     };
     args = argv + 2;
     for (size_t i = 0; argc > 1 && i < sizeof tries / sizeof *tries; i++)

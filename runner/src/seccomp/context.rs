@@ -1,5 +1,7 @@
 //! The facts about a slot that its seccomp rules depend on.
 
+use crate::device::DeviceKind;
+
 /// What the rules need to know about one slot.
 pub struct RuleContext {
     /// A random number that lets the runner's own `execve` and `openat` through. The program never
@@ -19,14 +21,17 @@ pub struct RuleContext {
     pub has_egress_ports: bool,
     pub has_hosts: bool,
     pub has_udp_hosts: bool,
-    pub has_serial_port: bool,
-    pub has_gpio_chip: bool,
+    pub devices: Vec<DeviceKind>,
     /// Whether init is told of each `open`. It can then provide a file, such as a device that the
     /// program's user has no permission to open, and can say which paths a failed program wanted.
     pub init_sees_opens: bool,
 }
 
 impl RuleContext {
+    pub fn has(&self, kind: DeviceKind) -> bool {
+        self.devices.contains(&kind)
+    }
+
     /// Whether init binds and connects the program's Unix sockets.
     pub fn init_names_sockets(&self) -> bool {
         self.host_sockets_exposed || self.no_namespaces.is_some()
@@ -34,6 +39,6 @@ impl RuleContext {
 
     /// Whether a process of the host may be using a terminal that the program holds.
     pub fn shares_terminal(&self) -> bool {
-        self.has_terminal || self.has_serial_port
+        self.has_terminal || self.has(DeviceKind::Serial)
     }
 }

@@ -1,15 +1,31 @@
 //! Which ioctls a program may make. The numbers are the same on both architectures.
 
+use std::collections::BTreeMap;
+
 use libc::*;
 
 use super::common::DENY;
 use super::context::RuleContext;
 use super::tree::Word::Low;
-use super::tree::{Answer, Tree};
+use super::tree::{Answer, Question, SocketCall, Tree};
+use crate::device::DeviceKind::{self, Can, Gpio, I2c, Iio, Serial, Spi, Video};
 
-/// The bits of a request that name its driver, and their value for GPIO chips and lines.
+/// The bits of a request that name its driver, and those that say which way its data goes.
 const DRIVER: u32 = 0xff00;
-const GPIO: u32 = 0xb400;
+const DIRECTION: u32 = 0xc000_0000;
+/// The devices that get all of their driver's requests that carry data. A console's requests have the
+/// same letter as V4L2's, and carry none.
+const DRIVERS: [(DeviceKind, u32); 3] = [(Gpio, 0xb400), (Spi, 0x6b00), (Video, 0x5600)];
+
+/// `I2C_SLAVE` to `I2C_PEC`, and `I2C_SMBUS`.
+const I2C: [u32; 7] = [0x703, 0x704, 0x705, 0x706, 0x707, 0x708, 0x720];
+/// `I2C_RETRIES` and `I2C_TIMEOUT` would change the bus for all of its users, for good. They return zero
+/// and do nothing.
+const I2C_IGNORED: [u32; 2] = [0x701, 0x702];
+/// The requests for the descriptors of an IIO device's events and buffers.
+const IIO: [u32; 2] = [0x8004_6990, 0xc004_6991];
+/// How a program finds a CAN interface.
+const CAN: [c_ulong; 4] = [SIOCGIFINDEX, SIOCGIFNAME, SIOCGIFMTU, SIOCGIFFLAGS];
 
 /// Modem lines, breaks, exclusive use and RS-485. Not line disciplines, which load kernel modules.
 const SERIAL: [Ioctl; 17] = [
@@ -68,12 +84,7 @@ pub fn rule(context: &RuleContext) -> Tree {
     } else {
         &[]
     };
-    let serial = if context.has_serial_port {
-        &SERIAL[..]
-    } else {
-        &[]
-    };
-    let allowed = [&descriptors[..], &settings, &terminals, &sessions, serial].concat();
+    let allowed = [&descriptors[..], &settings, &terminals, &sessions].concat();
     let allowed = allowed.into_iter().map(|request| request as u32);
     let allowed = allowed.chain(interfaces.iter().map(|request| *request as u32));
     // These two can inject input into the operator's shell.
@@ -85,7 +96,29 @@ pub fn rule(context: &RuleContext) -> Tree {
             _ => (request, Answer::Allow),
         })
         .chain(forbidden);
-    let gpio = context.has_gpio_chip.then_some((GPIO, Answer::Allow));
-    let others = Tree::masked(Low(1), DRIVER, gpio, Answer::Fail(ENOTTY));
+    let mut cases = BTreeMap::from_iter(cases);
+    cases.extend(context.devices.iter().flat_map(|kind| listed_for(*kind)));
+
+    let drivers = DRIVERS.into_iter().filter(|(kind, _)| context.has(*kind));
+    let drivers =
+        drivers.flat_map(|(_, driver)| [1, 2, 3].map(|way| (way << 30 | driver, Answer::Allow)));
+    let others = Tree::masked(Low(1), DIRECTION | DRIVER, drivers, Answer::Fail(ENOTTY));
     Tree::one_of(Low(1), cases, others)
+}
+
+/// The single requests that come with a kind of device.
+fn listed_for(kind: DeviceKind) -> Vec<(u32, Answer)> {
+    let all = |requests: &[u32], answer| {
+        Vec::from_iter(requests.iter().map(|request| (*request, answer)))
+    };
+    match kind {
+        Serial => all(&SERIAL.map(|request| request as u32), Answer::Allow),
+        I2c => [all(&I2C, Answer::Allow), all(&I2C_IGNORED, Answer::Fail(0))].concat(),
+        Iio => all(&IIO, Answer::Allow),
+        Can => all(
+            &CAN.map(|request| request as u32),
+            Answer::Ask(Question::Socket(SocketCall::Interface)),
+        ),
+        Gpio | Spi | Video => Vec::new(),
+    }
 }

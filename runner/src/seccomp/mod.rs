@@ -23,7 +23,7 @@ use std::os::fd::OwnedFd;
 use nix::sched::CloneFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{Device, DeviceKind};
+use crate::device::Device;
 use crate::host::Protocol;
 use crate::landlock;
 use crate::level::Level;
@@ -57,7 +57,6 @@ impl Filter {
         }
         let mut token = [0; 8];
         rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())?;
-        let has = |kind| devices.iter().any(|device| device.kind == kind);
         let abi = landlock::landlock_abi();
         let landlock = if level == Level::Weak { None } else { abi };
         let context = RuleContext {
@@ -69,8 +68,7 @@ impl Filter {
             has_egress_ports: spec.egress_ports > 0,
             has_hosts: !spec.hosts.is_empty(),
             has_udp_hosts: spec.hosts.iter().any(|host| host.protocol == Protocol::Udp),
-            has_serial_port: has(DeviceKind::Serial),
-            has_gpio_chip: has(DeviceKind::Gpio),
+            devices: devices.iter().map(Device::kind).collect(),
             // The supervisor cannot read what a program tells a terminal of a path that it lacks.
             init_sees_opens: level != Level::Full
                 || spec.stdio[1..] == [Stream::Terminal, Stream::Stdout]

@@ -10,6 +10,7 @@ use super::common::{DENY, by_size};
 use super::context::RuleContext;
 use super::tree::Word::Low;
 use super::tree::{Answer, Event, MessageForm, Question, SocketCall, Tree};
+use crate::device::DeviceKind;
 use crate::wire::OWN_RECEIVE;
 
 /// The bits of a socket's type that are not flags.
@@ -25,6 +26,7 @@ pub fn rule(name: &str, context: &RuleContext) -> Option<Tree> {
 
     let is_on_host = context.no_namespaces.is_some();
     let names_sockets = context.init_names_sockets();
+    let has_can = context.has(DeviceKind::Can);
     let note = |call| Tree::from(Answer::Note(Event::Socket(call)));
     let ask = |call| Tree::from(Answer::Ask(Question::Socket(call)));
     // With no address in its fifth argument, only a refused datagram needs init.
@@ -41,6 +43,24 @@ pub fn rule(name: &str, context: &RuleContext) -> Option<Tree> {
     Some(match name {
         "socket" => socket(context),
         "socketpair" => socket_pair(context),
+        "setsockopt" if has_can => {
+            let others = if is_on_host {
+                options()
+            } else {
+                Answer::Allow.into()
+            };
+            let times = among(
+                2,
+                &[SO_TIMESTAMP, SO_TIMESTAMPNS],
+                Answer::Allow,
+                others.clone(),
+            );
+            let levels = [
+                (SOL_CAN_RAW as u32, ask(SocketCall::SetCanOption)),
+                (SOL_SOCKET as u32, times),
+            ];
+            Tree::one_of(Low(1), levels, others)
+        }
         "setsockopt" if is_on_host => options(),
         "getsockopt" if is_on_host => {
             let note = Answer::Note(Event::Socket(SocketCall::Option));
@@ -51,7 +71,7 @@ pub fn rule(name: &str, context: &RuleContext) -> Option<Tree> {
         "bind" if is_on_host => ask(Bind),
         "listen" if is_on_host => ask(Listen),
         "connect" if is_on_host => ask(Connect),
-        "bind" if names_sockets => note(Bind),
+        "bind" if names_sockets || has_can => note(Bind),
         "listen" => note(Listen),
         "connect" => note(Connect),
         "getsockname" if names_sockets => note(LocalAddress),
@@ -68,8 +88,8 @@ pub fn rule(name: &str, context: &RuleContext) -> Option<Tree> {
     })
 }
 
-/// Allows only Unix, IP and routing sockets. Other families reach past a network namespace (vsock),
-/// or make the kernel load a module.
+/// Allows only Unix, IP and routing sockets, and raw CAN sockets with a granted bus. Other families
+/// reach past a network namespace (vsock), or make the kernel load a module.
 fn socket(context: &RuleContext) -> Tree {
     let network = match context.no_namespaces {
         Some(_) => CREATE,
@@ -92,7 +112,12 @@ fn socket(context: &RuleContext) -> Tree {
         (AF_INET6 as u32, ip),
         (AF_NETLINK as u32, netlink),
     ];
-    Tree::one_of(Low(0), families, refused)
+    let can = context.has(DeviceKind::Can).then(|| {
+        let create = Answer::Ask(Question::Socket(SocketCall::CreateCan));
+        let raw = among(2, &[CAN_RAW], create, Answer::Deny(EPROTONOSUPPORT));
+        (AF_CAN as u32, raw)
+    });
+    Tree::one_of(Low(0), families.into_iter().chain(can), refused)
 }
 
 fn socket_pair(context: &RuleContext) -> Tree {

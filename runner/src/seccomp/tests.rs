@@ -21,8 +21,7 @@ const CONTEXT: RuleContext = RuleContext {
     has_egress_ports: false,
     has_hosts: false,
     has_udp_hosts: false,
-    has_serial_port: false,
-    has_gpio_chip: false,
+    devices: Vec::new(),
     init_sees_opens: false,
 };
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
@@ -396,5 +395,58 @@ fn check(policy: &Syscalls, context: &RuleContext, cases: &[(&str, &[i64], Answe
                 bpf::return_value(*answer)
             );
         }
+    }
+}
+
+#[test]
+fn each_kind_of_device_brings_its_own_requests_and_no_others() {
+    use crate::device::DeviceKind::*;
+    let requests = [
+        (Serial, libc::TIOCMGET as u32),
+        (Gpio, 0x8044_b401),  // GPIO_GET_CHIPINFO_IOCTL
+        (I2c, 0x0707),        // I2C_RDWR
+        (Spi, 0x4020_6b00),   // SPI_IOC_MESSAGE(1)
+        (Video, 0x8068_5600), // VIDIOC_QUERYCAP
+        (Iio, 0x8004_6990),   // IIO_GET_EVENT_FD_IOCTL
+    ];
+    // VT_ACTIVATE shares V4L2's letter, and UVCIOC_CTRL_QUERY can rewrite a camera's firmware.
+    let never = [0x5606, 0xc010_7521];
+    let refused = Answer::Fail(libc::ENOTTY);
+    for granted in [Serial, Gpio, I2c, Spi, Video, Iio, Can] {
+        let context = RuleContext {
+            devices: vec![granted],
+            ..CONTEXT
+        };
+        let policy = policy(&[Action::Allow]);
+        let expect = |name, arguments: &[i64], answer| {
+            check(&policy, &context, &[(name, arguments, answer)])
+        };
+        for (kind, request) in requests {
+            expect(
+                "ioctl",
+                &[0, request.into()],
+                if kind == granted {
+                    Answer::Allow
+                } else {
+                    refused
+                },
+            );
+        }
+        for request in never {
+            expect("ioctl", &[0, request], refused);
+        }
+        let can = |kind: i32, protocol: i32| [libc::AF_CAN, kind, protocol].map(i64::from);
+        let (raw, other) = match granted {
+            Can => (
+                Answer::Ask(Question::Socket(SocketCall::CreateCan)),
+                Answer::Deny(libc::EPROTONOSUPPORT),
+            ),
+            _ => (
+                Answer::Deny(libc::EAFNOSUPPORT),
+                Answer::Deny(libc::EAFNOSUPPORT),
+            ),
+        };
+        expect("socket", &can(libc::SOCK_RAW, libc::CAN_RAW), raw);
+        expect("socket", &can(libc::SOCK_DGRAM, libc::CAN_BCM), other);
     }
 }

@@ -64,6 +64,10 @@ pub enum Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SocketCall {
     Create,
+    CreateCan,
+    SetCanOption,
+    /// An `ioctl` that asks about a network interface.
+    Interface,
     Bind,
     Listen,
     Connect,

@@ -3,12 +3,14 @@
 //! A program looks up an allowed host and connects to it as it would anywhere. Init answers the
 //! lookup with a stand-in address (`dns`, `routes`), and leads what the program sends to that
 //! address to the supervisor (`tcp`, `udp`). Where the kernel cannot keep a program from the host's
-//! socket files, init also binds and connects its Unix sockets (`unix`).
+//! socket files, init also binds and connects its Unix sockets (`unix`). It does the same for CAN
+//! sockets (`can`).
 //!
 //! Init reads an address from the program's memory once, and acts on its own copy of the socket.
 //! It lets the kernel run a system call only where any other socket or address would be safe too.
 
 mod address;
+mod can;
 mod datagrams;
 mod dial;
 mod dns;
@@ -33,6 +35,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::call_sandbox::CallSandbox;
 use crate::calling_thread::CallingThread;
+use crate::device::ReceivedDevice;
 use crate::egress::{Message, egress_address};
 use crate::host::{NAME_SERVER, RefusedHost};
 use crate::seccomp::SocketCall;
@@ -54,6 +57,7 @@ const SECOND_IPV6: Ipv6Addr = Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 1);
 
 pub struct Sockets<'a> {
     network: Network<'a>,
+    devices: &'a [ReceivedDevice],
     /// The egress ports, if the call has a network namespace. The program reaches these only if init
     /// does not hear of its `connect`.
     listeners: Vec<TcpListener>,
@@ -79,6 +83,7 @@ impl<'a> Sockets<'a> {
     pub fn new(
         config: &'a SlotConfig,
         sandbox: &'a CallSandbox,
+        devices: &'a [ReceivedDevice],
         channel: Option<OwnedFd>,
         listeners: Vec<TcpListener>,
     ) -> io::Result<Self> {
@@ -88,6 +93,7 @@ impl<'a> Sockets<'a> {
         }
         Ok(Self {
             network,
+            devices,
             listeners,
             name_server: None,
             wants_interfaces: false,
@@ -163,7 +169,13 @@ impl<'a> Sockets<'a> {
         let syscall = Syscall { thread, waited };
         let answered = match call {
             SocketCall::Create => self.create(syscall),
-            SocketCall::Bind => bind(network, syscall),
+            SocketCall::CreateCan => can::create(network, self.devices, syscall),
+            SocketCall::SetCanOption => can::set_option(network, syscall),
+            SocketCall::Interface => can::tell_interface(network, self.devices, syscall),
+            SocketCall::Bind => match can::real_socket(network, syscall) {
+                Some(real) => can::bind(real, self.devices, syscall),
+                None => bind(network, syscall),
+            },
             SocketCall::Listen => listen(network, syscall),
             SocketCall::Connect => connect(network, syscall),
             SocketCall::LocalAddress | SocketCall::PeerAddress => {
@@ -228,6 +240,9 @@ impl<'a> Sockets<'a> {
 }
 
 fn bind(network: &mut Network, syscall: Syscall) -> Answered {
+    if network.has_namespace && !network.names_sockets {
+        return Ok(Some(Reply::Continue));
+    }
     match Address::parse(&syscall.address()?) {
         Some(Address::Unix(name)) => unix::bind(network, syscall, name),
         _ if network.has_namespace => Ok(Some(Reply::Continue)),

@@ -38,6 +38,8 @@ pub enum Role {
     Dialed(Result<(), Errno>, Option<Gate>),
     Connected,
     Udp(Endpoint),
+    /// It stands for this real CAN socket.
+    Can(OwnedFd),
     /// A Unix socket with a name.
     Bound {
         /// Opened with `O_PATH`: the file that the socket is really bound to, which has no name.
@@ -86,7 +88,7 @@ impl Table {
                 Role::Dialing(_) => 5,
                 Role::Dialed(..) => 3,
                 Role::Udp(endpoint) => 1 + endpoint.flows.len(),
-                Role::Bound { .. } => 1,
+                Role::Can(_) | Role::Bound { .. } => 1,
             };
             of_role + usize::from(known.copy.is_some())
         });

@@ -21,4 +21,6 @@ pub use seccomp::{
     Instruction, Notification, Reply, check_waiting, is_filtered, load_filter,
     load_listening_filter, receive_notification, reply, wake_on_same_core,
 };
-pub use socket::{add_loopback_ipv4, add_loopback_ipv6, bring_up_loopback, connect, set_min_ttl};
+pub use socket::{
+    add_loopback_ipv4, add_loopback_ipv6, bind, bring_up_loopback, connect, set_min_ttl, set_option,
+};

@@ -15,13 +15,24 @@ pub fn connect(socket: BorrowedFd, address: &[u8]) -> io::Result<()> {
     check(unsafe { libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), length) }).map(drop)
 }
 
+/// Binds `socket` to the `sockaddr` that `address` holds, of any family.
+pub fn bind(socket: BorrowedFd, address: &[u8]) -> io::Result<()> {
+    let length = address.len() as libc::socklen_t;
+    // SAFETY: the kernel copies `length` bytes, and needs no alignment to do so.
+    check(unsafe { libc::bind(socket.as_raw_fd(), address.as_ptr().cast(), length) }).map(drop)
+}
+
+/// Sets an option whose value holds no pointer.
+pub fn set_option(socket: BorrowedFd, level: i32, name: i32, value: &[u8]) -> io::Result<()> {
+    let fd = socket.as_raw_fd();
+    let size = value.len() as libc::socklen_t;
+    // SAFETY: the kernel copies `size` bytes, and writes none of this process's memory.
+    check(unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), size) }).map(drop)
+}
+
 /// Has the kernel drop, without an answer, each packet for `socket` whose time to live is lower.
 pub fn set_min_ttl(socket: BorrowedFd, ttl: libc::c_int) -> io::Result<()> {
-    let fd = socket.as_raw_fd();
-    let value = (&raw const ttl).cast();
-    let size = size_of_val(&ttl) as libc::socklen_t;
-    // SAFETY: the kernel copies the one integer.
-    check(unsafe { libc::setsockopt(fd, libc::SOL_IP, libc::IP_MINTTL, value, size) }).map(drop)
+    set_option(socket, libc::SOL_IP, libc::IP_MINTTL, &ttl.to_ne_bytes())
 }
 
 /// Brings up this network namespace's loopback interface.

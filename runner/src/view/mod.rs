@@ -23,6 +23,8 @@ use std::time::SystemTime;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::device::sysfs;
+
 /// The files of `/proc` that describe the machine and not a process. A program gets these when it
 /// cannot have a `/proc` of its own.
 pub(crate) const MACHINE_INFO_FILES: [&str; 7] = [
@@ -144,6 +146,18 @@ impl View {
         self.0.insert(path, node);
     }
 
+    /// Adds a link to `target`, unless `path` holds `..`, or the view has something at it or below it,
+    /// or a link above it.
+    pub fn link_if_free(&mut self, path: &Path, target: &Path) {
+        let clashes = |(other, node): (&Path, &Node)| {
+            other.starts_with(path) || (path.starts_with(other) && matches!(node, Node::Link(_)))
+        };
+        let plain = path.components().all(|part| part != Component::ParentDir);
+        if plain && !self.iter().any(clashes) {
+            self.insert(path, Node::Link(target.into()));
+        }
+    }
+
     /// Like [`Self::insert`], and also removes the nodes below `path`.
     pub fn replace(&mut self, path: &Path, node: Node) {
         self.0.retain(|other, _| !other.starts_with(path));
@@ -163,8 +177,10 @@ impl View {
             ))
         };
         let mut inodes = SourceInodes::new();
-        for (_, source, ..) in self.binds().filter(|(.., owner)| *owner != Owner::System) {
-            inodes.push(identify(source, false));
+        for (_, source, _, owner) in self.binds() {
+            if owner != Owner::System || sysfs::is_device_folder(source) {
+                inodes.push(identify(source, false));
+            }
         }
         // A file that is removed loses the mounts on it, and its inode's number can be used again.
         for path in self.covered(|node| matches!(node, Node::Hidden | Node::Frozen)) {

@@ -67,7 +67,7 @@ impl<'a> Paths<'a> {
         let flags = OFlags::from_bits_retain(bits as u32);
         let is_for_writing = flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::CREATE);
         let provided = if let Some(device) = self.devices.iter().find(|its| its.is_at(&path)) {
-            Some(device.open(bits).and_then(|fd| fd.try_clone_to_owned()))
+            Some(device.open(bits))
         } else if self.sandbox.allowed_paths.is_none() {
             None
         } else if let Some(name) = shared_memory::name(&path) {

@@ -112,6 +112,7 @@ pub async fn run(
         isolation,
         scratch,
         captured: Captured { stdout, stderr },
+        lost_frame,
         ..
     } = finished;
     footprint.make_room_for_stdout(stdout.len()).await;
@@ -147,6 +148,8 @@ pub async fn run(
         || egress.mask.document(&stdout),
         &observed.stderr,
     );
+    let exit_code =
+        exit_code.and_then(|code| lost_frame.map(verdict::lost_frame).map_or(Ok(code), Err));
     let stop = interrupt
         .cancel
         .run_until_cancelled(clock::until(deadline.or(interrupt.deadline)));

@@ -188,9 +188,17 @@ pub fn limit_exceeded(
         .detail("limit", amount)
 }
 
+/// The failure of a program that was told that a frame had been sent, when the bus then refused it.
+pub fn lost_frame(cause: std::io::Error) -> Failure {
+    Code::DEVICE_UNAVAILABLE.because(format!("a CAN frame could not be sent: {cause}"))
+}
+
 /// The failure if a granted device has disappeared. Few programs survive that, and the crash is not their fault.
 fn missing_device(granted: &Granted) -> Option<Failure> {
-    let gone = granted.devices.iter().find(|path| !path.exists())?;
+    let gone = granted
+        .devices
+        .iter()
+        .find(|name| !sandbox_runner::device_exists(name))?;
     Some(Code::DEVICE_UNAVAILABLE.because(format!(
         "the device {} went away during the call",
         gone.display()

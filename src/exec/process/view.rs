@@ -5,7 +5,7 @@ use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use sandbox_runner::{Access, Node, Owner, View};
 
@@ -169,6 +169,13 @@ impl Layout {
                 Access::Read,
                 Owner::Operator,
             );
+        }
+        // A device, or a granted list of devices, brings folders from here that no grant names.
+        for path in denied
+            .iter()
+            .filter(|path| path.starts_with("/sys/devices"))
+        {
+            layout.view.insert(path, Node::Hidden);
         }
         layout.hide_secrets()?;
         Ok(layout)
@@ -366,13 +373,8 @@ impl Layout {
         links.extend(renamed.map(|grant| (&grant.named, grant.canonical.clone())));
         links.sort();
         for (path, target) in links {
-            let clashes = |(other, node): (&Path, &Node)| {
-                other.starts_with(path)
-                    || (path.starts_with(other) && matches!(node, Node::Link(_)))
-            };
-            let plain = path.components().all(|part| part != Component::ParentDir);
-            if plain && check_not_reserved(path).is_ok() && !self.view.iter().any(clashes) {
-                self.view.insert(path, Node::Link(target.into()));
+            if check_not_reserved(path).is_ok() {
+                self.view.link_if_free(path, &target);
             }
         }
     }
