@@ -25,6 +25,7 @@ mod admin;
 mod author;
 mod base;
 mod broker;
+mod bundle;
 #[doc(hidden)]
 pub mod cli;
 mod config;

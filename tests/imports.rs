@@ -13,7 +13,7 @@ use syn::visit::{self, Visit};
 use syn::{Attribute, Item, UseTree};
 
 /// The modules of `src/`, lowest first. docs/architecture.md says what each is for.
-const LAYERS: [&str; 21] = [
+const LAYERS: [&str; 22] = [
     "base",
     "result",
     "schema",
@@ -29,6 +29,7 @@ const LAYERS: [&str; 21] = [
     "registry",
     "pipeline",
     "author",
+    "bundle",
     "admin",
     "search",
     "oci",

@@ -39,6 +39,9 @@ pub struct Listing {
     pub latest: Option<Version>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub canary: Option<CanaryShare>,
+    /// Whether the stable version is on trial.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub on_trial: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub withdrawn: Option<Withdrawn>,
     #[schemars(with = "Vec<String>")]
@@ -297,6 +300,7 @@ fn published_listing(
             percent: canary.percent,
             ramp: canary.ramp.is_some(),
         }),
+        on_trial: aliases.trial.is_some(),
         withdrawn: aliases.withdrawn,
         versions: versions(false).collect(),
         deprecated_versions: if with_deprecated {
@@ -327,6 +331,7 @@ fn served_listing(tx: &Tx, skill: Skill) -> Result<Listing, Failure> {
         stable: version.clone(),
         latest: Some(version.clone()),
         canary: None,
+        on_trial: false,
         withdrawn: None,
         versions: vec![version.clone()],
         deprecated_versions: Vec::new(),

@@ -5,12 +5,14 @@ pub mod catalog;
 mod compatibility;
 mod grant;
 mod inspect;
+mod offer;
 mod publish;
 mod run;
 mod session;
 #[cfg(feature = "snapshots")]
 mod snapshots;
 mod tokens;
+mod trial;
 pub mod verify;
 mod versions;
 

@@ -9,12 +9,12 @@ use serde_json::json;
 use uuid::Uuid;
 
 use super::compatibility::breaking_changes;
+use super::offer::Offer;
 use super::session::AdminSession;
 use crate::author::asks;
 use crate::base::clock;
-use crate::exec;
+use crate::bundle::signature::{self, Verified};
 use crate::manifest::Source;
-use crate::manifest::folder::find_manifests;
 use crate::manifest::search_metadata::SearchMetadata;
 use crate::manifest::template::Field;
 use crate::policy::{Grants, Terms};
@@ -62,15 +62,19 @@ struct ExistingReleases {
 }
 
 impl AdminSession<'_> {
-    /// Publishes each manifest at `path`. One that fails does not stop the others.
+    /// Publishes each manifest at `path`, which may be a bundle. One that fails does not stop the others.
     pub fn publish(
         &self,
         path: &Path,
         publication: &Publication,
     ) -> Result<Vec<Result<Published, Failure>>, Failure> {
         self.require_admin(ACTION)?;
-        let manifests = self.record_refusal(ACTION, None, find_manifests(path))?;
         let release_folders = self.store.lock_release_folders()?;
+        let opened = self.open_offer(path, &release_folders);
+        let Offer {
+            manifests,
+            verified,
+        } = self.record_refusal(ACTION, None, opened)?;
         let mut copy = None;
         let mut publish = |manifest: &PathBuf| {
             let source = self.record_refusal(ACTION, None, Source::read(manifest))?;
@@ -78,7 +82,13 @@ impl AdminSession<'_> {
             self.record_refusal(
                 ACTION,
                 Some(&id),
-                self.publish_source(source, publication, &release_folders, &mut copy),
+                self.publish_source(
+                    source,
+                    verified.as_ref(),
+                    publication,
+                    &release_folders,
+                    &mut copy,
+                ),
             )
         };
         Ok(manifests.iter().map(&mut publish).collect())
@@ -88,6 +98,7 @@ impl AdminSession<'_> {
     fn publish_source(
         &self,
         source: Source,
+        verified: Option<&Verified>,
         publication: &Publication,
         release_folders: &ReleaseFolders,
         copy: &mut Option<Result<StoredFolder, Failure>>,
@@ -131,6 +142,14 @@ impl AdminSession<'_> {
                 Code::CHANGE_REFUSED.because("the manifest changed while it was being copied")
             );
         }
+        if let Some(verified) = verified
+            && (copy.digest != verified.contents.digest()
+                || !verified.names.contains(&signature::name_of(original)))
+        {
+            return Err(Code::CHANGE_REFUSED
+                .because(format!("{name} is not what the folder's signature is for")));
+        }
+        let signer = verified.map(|verified| verified.signer.as_str());
         let release = new_release(&skill, &copy.digest, name, terms, existing.same.as_ref());
         let breaks = match &existing.same {
             Some(same) => {
@@ -140,6 +159,7 @@ impl AdminSession<'_> {
             None => self.check_callers(&skill, &existing, publication.force)?,
         };
         let mut notes = Vec::from_iter(new_requests);
+        notes.extend(signer.map(|signer| format!("It is signed by the key {signer}.")));
         for broken in &breaks {
             notes.push(format!("It breaks callers: {broken}."));
         }
@@ -170,7 +190,7 @@ impl AdminSession<'_> {
             tx.upload_folder(&release.digest)?;
             if is_new {
                 tx.set_release(&release)?;
-                tx.append(self.publish_record(&release, &breaks))?;
+                tx.append(self.publish_record(&release, &breaks, signer))?;
             }
             self.update_aliases(tx, &release, publication.promote)
         })?;
@@ -203,15 +223,11 @@ impl AdminSession<'_> {
     }
 
     fn copy_folder(&self, source: &Source, path: PathBuf) -> Result<StoredFolder, Failure> {
-        let private: Vec<_> = self
-            .supervisor
-            .host
-            .private_folders()
-            .iter()
-            .map(|path| exec::resolve(path))
-            .collect();
+        // A version has the same digest whoever has signed it.
+        let mut skip = self.private_folders();
+        skip.push(source.folder.path.join(signature::FILE));
         let copied =
-            Snapshot::scan(&source.folder, &private).and_then(|snapshot| snapshot.copy(&path));
+            Snapshot::scan(&source.folder, &skip).and_then(|snapshot| snapshot.copy(&path));
         let copied = copied.and_then(|()| {
             Ok(StoredFolder {
                 digest: snapshot::digest(&path)?,
@@ -283,15 +299,18 @@ impl AdminSession<'_> {
         )))
     }
 
-    fn publish_record(&self, release: &Release, breaks: &[String]) -> Record {
+    fn publish_record(&self, release: &Release, breaks: &[String], signer: Option<&str>) -> Record {
         let terms = &release.terms;
-        let details = json!({
+        let mut details = json!({
             "grants": terms.grants.flags(),
             "permissions": release.permissions,
             "audit_fields": terms.audit_fields,
             "share_duplicates": terms.share_duplicates,
             "forced": !breaks.is_empty(),
         });
+        if let Some(signer) = signer {
+            details["signer"] = signer.into();
+        }
         Record {
             digest: Some(release.digest.clone()),
             ..self
@@ -316,6 +335,7 @@ impl AdminSession<'_> {
             stable: version.clone(),
             former: Vec::new(),
             canary: None,
+            trial: None,
             withdrawn: None,
         };
         let mut aliases = tx.aliases(id)?.unwrap_or_else(first);

@@ -11,8 +11,10 @@ use super::session::AdminSession;
 use crate::base::clock;
 use crate::base::id::{SkillId, SkillName, VersionSelector};
 use crate::config::retention::Recorded;
+use crate::policy::access::SCHEDULE;
+use crate::registry::trial;
 use crate::result::{Code, Failure};
-use crate::store::{Aliases, Canary, Filter, Kind, LatencySample, Record, Release, Tx, Withdrawn};
+use crate::store::{Aliases, Canary, Filter, Kind, LatencySample, Record, Release, Tx};
 
 /// How many steps back `rollback` can go.
 const MAX_FORMER: usize = 50;
@@ -21,27 +23,7 @@ impl AdminSession<'_> {
     /// Makes a version stable. An id with no version means the canary, or else the latest version.
     pub fn promote(&self, name: &SkillName) -> Result<String, Failure> {
         self.change_aliases("promote a version", &name.id, |tx, aliases| {
-            let which = match &aliases.canary {
-                _ if !name.is_unversioned() => name.selector.clone(),
-                Some(_) => VersionSelector::Canary,
-                None => VersionSelector::Highest(None),
-            };
-            let release = tx.find_release(&name.with_selector(which), aliases)?;
-            if let Some(withdrawn) = aliases
-                .withdrawn
-                .as_ref()
-                .filter(|withdrawn| name.is_unversioned() && withdrawn.version == release.version)
-            {
-                let failure = Code::CHANGE_REFUSED.because(format!(
-                    "{} was withdrawn, as {}",
-                    release.name(),
-                    withdrawn.reason
-                ));
-                return Err(failure.suggest(format!(
-                    "To promote it all the same: sandbox promote {} {}",
-                    name.id, release.version
-                )));
-            }
+            let release = to_promote(tx, name, aliases)?;
             self.make_stable(tx, aliases, &release)
         })
     }
@@ -52,7 +34,17 @@ impl AdminSession<'_> {
         aliases: &mut Aliases,
         release: &Release,
     ) -> Result<String, Failure> {
-        if aliases.stable == release.version {
+        let was_on_trial = aliases.trial.take().is_some();
+        if aliases.stable == release.version && was_on_trial {
+            tx.append(
+                self.record(Kind::TrialPassed)
+                    .about(&release.skill_id, &release.version),
+            )?;
+            return Ok(format!(
+                "{} is stable, and no longer on trial",
+                release.name()
+            ));
+        } else if aliases.stable == release.version {
             return Ok(format!("{} is stable already", release.name()));
         }
         require_not_deprecated(release)?;
@@ -62,7 +54,10 @@ impl AdminSession<'_> {
                 .about(&release.skill_id, &release.version)
                 .with(json!({"from": former})),
         )?;
-        aliases.former.push(former.clone());
+        // A version that has not passed its trial is none to go back to.
+        if !was_on_trial {
+            aliases.former.push(former.clone());
+        }
         aliases
             .former
             .drain(..aliases.former.len().saturating_sub(MAX_FORMER));
@@ -99,25 +94,14 @@ impl AdminSession<'_> {
                     aliases.stable
                 ));
             }
-            while let Some(version) = aliases.former.pop() {
-                if version != aliases.stable
-                    && tx
-                        .release(id.as_str(), &version)?
-                        .is_some_and(|release| !release.deprecated)
-                {
-                    let undone = std::mem::replace(&mut aliases.stable, version.clone());
-                    tx.append(
-                        self.record(Kind::Rollback)
-                            .about(id.as_str(), &version)
-                            .with(json!({"from": undone})),
-                    )?;
-                    let message = format!("{id}@{version} is stable again, in place of {undone}");
-                    aliases.withdrawn = Some(Withdrawn {
-                        version: undone,
-                        reason: "it was rolled back".into(),
-                    });
-                    return Ok(message);
-                }
+            let reason = "it was rolled back".into();
+            if let Some(undone) =
+                trial::go_back(tx, id.as_str(), aliases, &self.caller.name, reason)?
+            {
+                return Ok(format!(
+                    "{id}@{} is stable again, in place of {undone}",
+                    aliases.stable
+                ));
             }
             let failure = Code::CHANGE_REFUSED
                 .because(format!("{id} has no earlier stable version to go back to"));
@@ -172,9 +156,7 @@ impl AdminSession<'_> {
                     canary.own = same.own;
                     canary.stable = same.stable;
                 }
-                // A log of failures alone would make `stable` look worse than it is.
-                None if self.supervisor.host.config()?.audit.record == Recorded::Failures => {}
-                None => canary.stable = recent_samples(tx, &name.id, &aliases.stable)?,
+                None => canary.stable = self.recent_samples(tx, &name.id, &aliases.stable)?,
             }
             if aliases.canary.is_some() {
                 tx.append(aliases.withdraw(
@@ -246,6 +228,20 @@ impl AdminSession<'_> {
                 if aliases.is_canary(&release.version) {
                     tx.append(aliases.withdraw(id, &self.caller.name, "it was removed".into()))?;
                 }
+                if aliases.trial.is_some()
+                    && !name.is_unversioned()
+                    && aliases.former.last() == Some(&release.version)
+                {
+                    return Err(Code::CHANGE_REFUSED
+                        .because(format!(
+                            "{} is what the version on trial would go back to",
+                            release.name()
+                        ))
+                        .suggest(format!(
+                            "To end the trial: sandbox promote {id} {}",
+                            aliases.stable
+                        )));
+                }
                 aliases.former.retain(|former| *former != release.version);
                 aliases
                     .withdrawn
@@ -296,7 +292,38 @@ impl AdminSession<'_> {
         Ok(())
     }
 
-    fn change_aliases(
+    /// Samples of a version's latest calls, from the audit log. They give a canary or a trial a baseline. Where only some
+    /// calls are recorded they would make the version look worse than it is, so those are left out.
+    pub(super) fn recent_samples(
+        &self,
+        tx: &Tx,
+        id: &SkillId,
+        version: &Version,
+    ) -> Result<VecDeque<LatencySample>, Failure> {
+        if self.supervisor.host.config()?.audit.record == Recorded::Failures {
+            return Ok(VecDeque::new());
+        }
+        let filter = Filter {
+            skill: Some(id.to_string()),
+            version: Some(version.to_string()),
+            kind: Some(Kind::Call),
+            limit: Some(Canary::WINDOW as u32),
+            ..Filter::default()
+        };
+        let mut records = tx.records(&filter)?;
+        records.retain(|record| {
+            record.digest.is_some()
+                && record.attempts > Some(0)
+                && !record.caller.starts_with(SCHEDULE)
+        });
+        let sample = |record: Record| match record.code {
+            None => record.duration_ms.map(|millis| millis as u32),
+            Some(_) => None,
+        };
+        Ok(records.into_iter().map(sample).collect())
+    }
+
+    pub(super) fn change_aliases(
         &self,
         action: &str,
         id: &SkillId,
@@ -308,6 +335,30 @@ impl AdminSession<'_> {
             tx.set_aliases(id.as_str(), &aliases)?;
             Ok(message)
         })
+    }
+}
+
+/// The version that `promote` makes stable for `name`.
+pub(super) fn to_promote(tx: &Tx, name: &SkillName, aliases: &Aliases) -> Result<Release, Failure> {
+    let which = match &aliases.canary {
+        _ if !name.is_unversioned() => name.selector.clone(),
+        Some(_) => VersionSelector::Canary,
+        None => VersionSelector::Highest(None),
+    };
+    let release = tx.find_release(&name.with_selector(which), aliases)?;
+    match &aliases.withdrawn {
+        Some(withdrawn) if name.is_unversioned() && withdrawn.version == release.version => {
+            let failure = Code::CHANGE_REFUSED.because(format!(
+                "{} was withdrawn, as {}",
+                release.name(),
+                withdrawn.reason
+            ));
+            Err(failure.suggest(format!(
+                "To promote it all the same: sandbox promote {} {}",
+                name.id, release.version
+            )))
+        }
+        _ => Ok(release),
     }
 }
 
@@ -332,29 +383,4 @@ fn require_not_deprecated(release: &Release) -> Result<(), Failure> {
         )));
     }
     Ok(())
-}
-
-/// Samples of the stable version's latest calls, from the audit log. They give a new canary a baseline, however few
-/// calls it leaves to the stable version.
-fn recent_samples(
-    tx: &Tx,
-    id: &SkillId,
-    stable: &Version,
-) -> Result<VecDeque<LatencySample>, Failure> {
-    let filter = Filter {
-        skill: Some(id.to_string()),
-        version: Some(stable.to_string()),
-        kind: Some(Kind::Call),
-        limit: Some(Canary::WINDOW as u32),
-        ..Filter::default()
-    };
-    let ran = tx
-        .records(&filter)?
-        .into_iter()
-        .filter(|record| record.digest.is_some() && record.attempts > Some(0));
-    let sample = |record: Record| match record.code {
-        None => record.duration_ms.map(|millis| millis as u32),
-        Some(_) => None,
-    };
-    Ok(ran.map(sample).collect())
 }

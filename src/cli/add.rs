@@ -30,7 +30,7 @@ It runs none of a skill's code, and grants only what you pass.";
 #[derive(Args)]
 #[command(after_help = ADD_EXAMPLES)]
 pub struct Add {
-    /// A folder, a git URL, OWNER/REPO[/PATH] on GitHub, or an OCI reference; #REF picks a branch, tag or commit
+    /// A folder, a bundle, a git URL, OWNER/REPO[/PATH] on GitHub, or an OCI reference; #REF picks a branch, tag or commit
     source: String,
     /// Add only this skill; may be repeated
     #[arg(long, value_name = "NAME")]

@@ -166,7 +166,14 @@ impl Show {
                     .suggested_timeout_ms
                     .map(|time| format!("{}, from its recorded calls", Unit::Time.show(time))),
             ),
-            ("Stable", Some(listing.stable.to_string())),
+            (
+                "Stable",
+                Some(format!(
+                    "{}{}",
+                    listing.stable,
+                    if listing.on_trial { ", on trial" } else { "" }
+                )),
+            ),
             ("Canary", canary(listing)),
             (
                 "Withdrawn",

@@ -17,8 +17,8 @@ use crate::base::clock::{self, timestamp};
 use crate::manifest::Source;
 use crate::manifest::folder::{Folder, find_manifest};
 use crate::pipeline::run_until;
-use crate::pipeline::{Purpose, Request, Target};
-use crate::policy::{Grants, access};
+use crate::pipeline::{Request, Target};
+use crate::policy::Grants;
 use crate::registry::{Skill, open_release};
 use crate::result::{Code, Failure};
 use crate::store::{HealthRecord, HealthState};
@@ -213,11 +213,9 @@ impl Probe {
         // Returns `None` if the manifest has no probe.
         let mut probe = |source: &Source, target| {
             let request = Request {
-                credential: access::Credential::Known(session.caller.clone()),
-                purpose: Purpose::Probe,
                 force: true,
                 confirm: self.confirm,
-                ..Request::from_json(source.manifest.health.probe.as_ref()?.0.clone())
+                ..Request::probe(&source.manifest, session.caller.clone())?
             };
             let result = runtime.block_on(run_until(
                 session.supervisor,

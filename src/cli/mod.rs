@@ -21,6 +21,7 @@ mod lock;
 #[cfg(feature = "oci")]
 mod oci;
 mod output;
+mod pack;
 mod period;
 mod prompt;
 mod publish;
@@ -117,6 +118,8 @@ enum Command {
     Test(test::Test),
     /// Store a version of a skill, with its grants, to be called by its id
     Publish(publish::Publish),
+    /// Write a skill to one signed file, which `publish` and `add` take
+    Pack(pack::Pack),
     /// Put a skill in an OCI registry
     #[cfg(feature = "oci")]
     Push(oci::Push),
@@ -225,6 +228,7 @@ impl Command {
             Self::Check(check) => check.main(),
             Self::Test(test) => test.main(),
             Self::Publish(publish) => publish.main(),
+            Self::Pack(pack) => pack.main().map(|()| 0),
             #[cfg(feature = "oci")]
             Self::Push(push) => push.main().map(|()| 0),
             #[cfg(feature = "oci")]

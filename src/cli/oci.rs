@@ -6,11 +6,12 @@ use clap::Args;
 use sandbox_runner::Runner;
 
 use super::output::{eprint_line, print_line};
+use super::pack;
 use super::runtime::runtime;
 use super::target::{self, TokenFlag};
 use crate::base::text;
+use crate::bundle::signature;
 use crate::config::home::Home;
-use crate::exec;
 use crate::exec::Host;
 use crate::oci::Registry;
 use crate::policy::Grants;
@@ -28,6 +29,9 @@ pub struct Push {
     /// REGISTRY/NAME[:TAG]; the tag is the skill's version if there is none
     #[arg(value_name = "REF")]
     reference: String,
+    /// Sign it with this private SSH key
+    #[arg(long, value_name = "SSH_KEY")]
+    key: Option<PathBuf>,
     #[command(flatten)]
     token: TokenFlag,
 }
@@ -57,13 +61,9 @@ impl Push {
             .swap_remove(0);
         let registry =
             Registry::new(&self.reference)?.tagged(&self.reference, &source.manifest.version.0)?;
-        let private = Vec::from_iter(
-            Host::new(Runner::new(), Home::find())
-                .private_folders()
-                .iter()
-                .map(|path| exec::resolve(path)),
-        );
-        print_line(&runtime()?.block_on(registry.push(&source.folder, &private))?);
+        let key = self.key.as_deref().map(pack::signing_key).transpose()?;
+        let private = pack::private_folders();
+        print_line(&runtime()?.block_on(registry.push(&source.folder, &private, key.as_ref()))?);
         Ok(())
     }
 }
@@ -72,7 +72,10 @@ impl Pull {
     pub fn main(self) -> Result<(), Failure> {
         let registry = Registry::new(&self.reference)?;
         let folder = PathBuf::from(".").join(self.folder.unwrap_or_else(|| registry.name().into()));
-        print_line(&runtime()?.block_on(registry.pull(&folder))?);
+        let config = Host::new(Runner::new(), Home::find()).config()?;
+        let check =
+            |pulled: &_| signature::verify(pulled, &[], &config.trust, &self.reference).map(drop);
+        print_line(&runtime()?.block_on(registry.pull(&folder, check))?);
         let folder = PathBuf::from_iter(folder.components());
         eprint_line(&format!(
             "It is in {0}. To see what it asks for: sandbox check {0}",

@@ -24,7 +24,7 @@ the stable version and of the one before it.";
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Publish {
-    /// A manifest, or a folder of them
+    /// A manifest, a folder of them, or a bundle from `sandbox pack`
     path: PathBuf,
     /// Make it the stable version at once
     #[arg(long)]

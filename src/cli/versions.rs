@@ -5,23 +5,35 @@ use std::time::Duration;
 use clap::Args;
 
 use super::output::{eprint_line, print_line};
+use super::period::period;
+use super::runtime::runtime;
+use super::signals::Signals;
 use super::target::{self, TokenFlag};
 use crate::admin::AdminSession;
 use crate::base::id::{SkillId, SkillName};
 use crate::base::units::Unit;
 use crate::install;
+use crate::manifest::Source;
+use crate::pipeline::{Request, Target, run_until};
 use crate::result::{Code, Failure};
 
+const PROMOTE_EXAMPLES: &str = "\
+Examples:
+  sandbox promote weather.forecast
+  sandbox promote weather.forecast 1.3.0
+  sandbox promote meter.rtu 1.1.0 --trial 10m";
+
 #[derive(Args)]
-#[command(
-    after_help = "Examples:\n  sandbox promote weather.forecast\n  sandbox promote weather.forecast 1.3.0"
-)]
+#[command(after_help = PROMOTE_EXAMPLES)]
 pub struct Promote {
     /// A published skill
     #[arg(value_parser = target::name)]
     id: SkillName,
     /// [default: the canary, or else the latest version]
     version: Option<String>,
+    /// Run its probe first, and go back to the version before it if it proves worse within this time
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    trial: Option<Duration>,
     #[command(flatten)]
     token: TokenFlag,
 }
@@ -93,9 +105,40 @@ pub struct Remove {
 
 impl Promote {
     pub fn main(self) -> Result<(), Failure> {
-        change(&self.token, |session| {
-            session.promote(&with_version(self.id, self.version)?)
+        let name = with_version(self.id, self.version)?;
+        change(&self.token, |session| match self.trial {
+            None => session.promote(&name),
+            Some(time) => session.promote_on_trial(&name, time, |name, source| {
+                pass_probe(session, name, source)
+            }),
         })
+    }
+}
+
+fn pass_probe(session: &AdminSession, name: &SkillName, source: &Source) -> Result<(), Failure> {
+    let Some(request) = Request::probe(&source.manifest, session.caller.clone()) else {
+        eprint_line(&format!(
+            "{name} has no probe under [health], so only its calls will try it."
+        ));
+        return Ok(());
+    };
+    let runtime = runtime()?;
+    let _entered = runtime.enter();
+    let signals = Signals::catch().map_err(|error| Code::INTERNAL.because(error.to_string()))?;
+    let target = Target::name(name.to_string());
+    let result = runtime.block_on(run_until(
+        session.supervisor,
+        target,
+        &request.force(),
+        signals.wait(),
+    ));
+    match result.error {
+        None => Ok(()),
+        Some(failure) => Err(Code::CHANGE_REFUSED
+            .because(format!(
+                "{name} failed its probe, and was not promoted: {failure}"
+            ))
+            .suggest(format!("For its log: sandbox logs {}", result.execution_id))),
     }
 }
 

@@ -68,6 +68,7 @@ pub struct Config {
     pub serve: Serve,
     pub rules: Vec<Rule>,
     pub search: Option<Search>,
+    pub trust: Trust,
     /// Settings for published skills, and for the skill at each one's `path`.
     #[serde(skip)]
     pub skills: BTreeMap<SkillId, SkillSettings>,
@@ -88,6 +89,14 @@ pub struct Config {
     written_clients: BTreeMap<ClientName, Spanned<clients::Written>>,
     #[serde(rename = "skills")]
     written_skills: BTreeMap<SkillId, Spanned<SkillSettings>>,
+}
+
+/// `[trust]`
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Trust {
+    /// Files of SSH public keys. If there is any, only a skill that one of the keys has signed is taken in.
+    pub keys: Vec<HostPath>,
 }
 
 impl Config {

@@ -7,6 +7,7 @@ use regex::Regex;
 use url::Url;
 
 use crate::base::text;
+use crate::bundle;
 use crate::manifest::folder::is_main_manifest;
 use crate::store::Origin;
 
@@ -15,7 +16,8 @@ const GITHUB: &str = "github.com";
 const GIT_HOSTS: [&str; 4] = [GITHUB, "gitlab.com", "bitbucket.org", "codeberg.org"];
 pub const GIT_SCHEMES: [&str; 5] = ["https", "http", "ssh", "git", "file"];
 const OCI: &str = "oci://";
-const FORMS: &str = "it can be a folder, a git URL, OWNER/REPO[/PATH] or an OCI reference";
+const FORMS: &str =
+    "it can be a folder, a bundle, a git URL, OWNER/REPO[/PATH] or an OCI reference";
 
 /// Git's short form of an SSH address.
 static SSH_ADDRESS: LazyLock<Regex> = LazyLock::new(|| regex(r"^\w[\w.-]*@\w[\w.-]*:[^-:\s]\S*$"));
@@ -130,7 +132,7 @@ fn local(path: &Path) -> Result<Origin, String> {
     let is_skill_file = is_main_manifest(path) || path.ends_with("SKILL.md");
     if !path.is_dir() && is_skill_file {
         return local(&Path::new(".").join(path).with_file_name(""));
-    } else if !path.is_dir() {
+    } else if !path.is_dir() && !bundle::is_bundle(path) {
         return Err(format!(
             "{} is a file, and a source is not: {FORMS}",
             path.display()

@@ -14,6 +14,8 @@ use crate::author::id::id_segment;
 use crate::author::import::{AgentSkill, Scripts, is_generated, script_manifest, summary};
 use crate::base::id::SkillId;
 use crate::base::text;
+use crate::bundle::signature;
+use crate::config::Trust;
 use crate::exec::process::view::FOLDER;
 use crate::manifest::Source;
 use crate::manifest::folder::{Folder, NAMES, find_manifests};
@@ -89,13 +91,21 @@ impl Named {
     }
 
     /// `with` has the packages that the operator named.
-    pub fn read_rest(self, with: &[String], exclusions: &Exclusions) -> Result<Candidate, Failure> {
+    pub fn read_rest(
+        self,
+        with: &[String],
+        exclusions: &Exclusions,
+        trust: &Trust,
+    ) -> Result<Candidate, Failure> {
         let unreadable = |error: io::Error| Code::INVALID_MANIFEST.because(error.to_string());
         let (folder, instructions) = match &self.form {
             Form::Agent(skill) => (skill.folder.clone(), skill.file.body.as_str()),
             Form::Manifest(source) => (source.folder.clone(), ""),
         };
-        let mut notes = Vec::new();
+        let verified = signature::verify(&folder, &exclusions.private, trust, self.id.as_str())?;
+        let mut notes = Vec::from_iter(
+            verified.map(|verified| format!("It is signed by the key {}", verified.signer)),
+        );
         let files = scan(&folder, exclusions, &mut notes).map_err(unreadable)?;
         let scripts = Scripts::find(&folder, instructions, &mut notes).map_err(unreadable)?;
         let needs = Needs::read(&scripts, instructions);

@@ -12,6 +12,7 @@ use super::{address, changes};
 use crate::admin::AdminSession;
 use crate::base::id::SkillId;
 use crate::base::text;
+use crate::bundle;
 use crate::exec;
 use crate::packages::{self, Lock};
 use crate::policy::Grants;
@@ -234,7 +235,9 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn list(&self, origin: &Origin, commit: Option<&str>) -> Result<Listed, Failure> {
-        let verb = if origin.source.starts_with('/') {
+        let verb = if bundle::is_bundle(origin.source.as_ref()) {
+            "Unpacking"
+        } else if origin.source.starts_with('/') {
             "Reading the folder"
         } else {
             "Fetching"
@@ -260,7 +263,8 @@ impl<'a> Planner<'a> {
     ) -> Result<Step, Failure> {
         let before = self.added(&skill.id);
         let with = selection.packages_after(before.map_or(&[], |added| &added.with))?;
-        let candidate = skill.read_rest(&with, &self.exclusions)?;
+        let config = self.session.supervisor.host.config()?;
+        let candidate = skill.read_rest(&with, &self.exclusions, &config.trust)?;
         let added = Added {
             name: candidate.id.to_string(),
             origin: origin.clone(),
@@ -271,7 +275,6 @@ impl<'a> Planner<'a> {
             with,
             packages: None,
         };
-        let config = self.session.supervisor.host.config()?;
         let current =
             self.taken
                 .claim(&added, plan.steps.iter().map(|step| &step.added), &config)?;

@@ -1,18 +1,15 @@
-//! A skill's folder as an OCI artifact: a manifest with one layer, which is a gzipped tar archive. A registry is as
+//! A skill's folder as an OCI artifact: a manifest with one layer, which is a [`bundle`]. A registry is as
 //! hostile as a skill, so everything that it sends is bounded and checked against its digest.
 
 mod registry;
 
 use std::fs::{self, File};
 use std::future::poll_fn;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::task::Poll;
 
-use flate2::Compression;
-use flate2::read::GzDecoder;
-use flate2::write::GzEncoder;
 use futures_util::{StreamExt, stream};
 use hyper::body::Bytes;
 use hyper::header::HeaderValue;
@@ -23,55 +20,30 @@ use serde_json::json;
 
 use crate::base::digest::{Hasher, sha256};
 use crate::base::{progress, text};
+use crate::bundle::{self, MAX_ARCHIVE_BYTES, SigningKey};
 use crate::manifest::folder::{Folder, find_manifests};
-use crate::policy::Grants;
 use crate::result::{Code, Failure};
-use crate::store::package::archive::{self, Modes};
-use crate::store::package::snapshot::{MAX_BYTES, Snapshot};
 pub use registry::Registry;
 
 const ARTIFACT_TYPE: &str = "application/vnd.sandbox.skill.v1";
 const CONFIG_TYPE: &str = "application/vnd.sandbox.skill.config.v1+json";
 const LAYER_TYPE: &str = "application/vnd.sandbox.skill.layer.v1.tar+gzip";
-/// Room for the largest folder that a skill may have, and for its tar headers.
-const MAX_LAYER_BYTES: u64 = MAX_BYTES + (64 << 20);
 /// How much this process's peak memory may grow during a transfer.
 const MAX_GROWTH_KIB: std::ffi::c_long = 32 << 10;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// Keeps what the default policy would hide from a skill, such as a `.env`, from leaving the machine. A package's files
-/// are public already.
-fn refuse_keys(snapshot: &Snapshot) -> Result<(), Failure> {
-    let hidden = Grants::new().decide_without_manifest()?.protected.hidden;
-    let mut own = snapshot
-        .paths()
-        .filter(|path| !path.iter().any(|name| name == "node_modules"));
-    match own.find(|path| hidden.matches(&Path::new("/").join(path))) {
-        None => Ok(()),
-        Some(path) => Err(Code::CHANGE_REFUSED
-            .because(format!(
-                "the skill's folder has {path:?}, which may hold a key, so nothing was pushed"
-            ))
-            .suggest(
-                "Move that out of the folder, or give it another name if it is meant to be public.",
-            )),
-    }
-}
-
 impl Registry {
     /// Pushes `folder`, without the canonical paths in `skip`. Returns a reference that is pinned to the artifact's
     /// digest.
-    pub async fn push(&self, folder: &Folder, skip: &[PathBuf]) -> Result<String, Failure> {
-        let cannot_pack = |error| {
-            Code::INVALID_MANIFEST
-                .because(format!("cannot pack {}: {error}", folder.path.display()))
-        };
-        let snapshot = Snapshot::scan(folder, skip).map_err(cannot_pack)?;
-        refuse_keys(&snapshot)?;
-        let mut packed = GzEncoder::new(Vec::new(), Compression::default());
-        let layer = archive::pack(&snapshot, &mut packed).and_then(|()| packed.finish());
-        let layer = layer.map_err(cannot_pack)?;
+    pub async fn push(
+        &self,
+        folder: &Folder,
+        skip: &[PathBuf],
+        key: Option<&SigningKey>,
+    ) -> Result<String, Failure> {
+        let mut layer = Vec::new();
+        bundle::pack(folder, skip, key, &mut layer)?;
         with_memory_limit(self.upload(layer.into()))
             .await
             .map_err(|error| self.failed("push", &*error))
@@ -116,8 +88,13 @@ impl Registry {
         Ok(self.pinned(&digest(&manifest)))
     }
 
-    /// Pulls the artifact into the folder `to`, whole or not at all. Returns a reference that is pinned to its digest.
-    pub async fn pull(&self, to: &Path) -> Result<String, Failure> {
+    /// Pulls the artifact into the folder `to`, whole or not at all, and only if it passes `check`. Returns a reference
+    /// that is pinned to its digest.
+    pub async fn pull(
+        &self,
+        to: &Path,
+        check: impl FnOnce(&Folder) -> Result<(), Failure>,
+    ) -> Result<String, Failure> {
         let unusable = |error: io::Error| {
             Code::INVALID_CONFIG.because(format!("cannot make {}: {error}", to.display()))
         };
@@ -143,15 +120,11 @@ impl Registry {
         let folder = draft.path().join("skill");
         let refused =
             |why: String| Code::INVALID_MANIFEST.because(format!("cannot unpack {pinned}: {why}"));
-        archive::unpack(
-            GzDecoder::new(file).take(MAX_LAYER_BYTES),
-            &folder,
-            Modes::Writable,
-        )
-        .map_err(|error| refused(error.to_string()))?;
+        bundle::unpack(file, &folder).map_err(|error| refused(error.to_string()))?;
         if !folder.join("SKILL.md").exists() {
             find_manifests(&folder).map_err(|_| refused("it holds no manifest".into()))?;
         }
+        check(&Folder::open(&folder).map_err(unusable)?)?;
         fs::rename(folder, to).map_err(unusable)?;
         Ok(pinned)
     }
@@ -185,7 +158,7 @@ impl Registry {
         };
         let size = u64::try_from(layer.size)
             .ok()
-            .filter(|size| *size <= MAX_LAYER_BYTES)
+            .filter(|size| *size <= MAX_ARCHIVE_BYTES)
             .ok_or(BadResponse("it is larger than a skill can be"))?;
         // The layer is fetched by its digest alone, because a descriptor can name other hosts to fetch it from.
         let mut chunks = self

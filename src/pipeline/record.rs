@@ -11,7 +11,8 @@ use super::{fallback, rules};
 use crate::config::Config;
 use crate::config::retention::Recorded;
 use crate::exec::Definition;
-use crate::registry::{Comparison, canary};
+use crate::policy::access::SCHEDULE;
+use crate::registry::{Comparison, canary, trial};
 use crate::result::{CallResult, Code, Failure, Fallback, Health, Status};
 use crate::store::{Alert, Filter, Kind, Tx};
 
@@ -66,11 +67,11 @@ impl Recording {
         self.is_counted && self.seen.is_none() && self.skill.is_some()
     }
 
-    /// A call that is only counted needs no transaction, unless it has a claim, a job, a canary, a cache or a rule to
-    /// update.
+    /// A call that is only counted needs no transaction, unless it has a claim, a job, a canary, a trial, a cache or a
+    /// rule to update.
     fn is_needed(&self, report: &Report) -> bool {
         let Some(skill) = &self.skill else {
-            return !report.is_repeat;
+            return !report.is_repeat || report.choice.on_trial.is_some();
         };
         let mut all_rules = self.config.iter().flat_map(|config| &config.rules);
         !self.is_counted
@@ -78,6 +79,7 @@ impl Recording {
             || report.lease.is_some()
             || report.job.is_some()
             || report.choice.comparison.is_some()
+            || report.choice.on_trial.is_some()
             || fallback::cache_entry(skill, report).is_some()
     }
 }
@@ -183,4 +185,39 @@ pub fn update_canary(tx: &Tx, skill: &Definition, report: &Report) -> Result<(),
     }
     let sample = (result.status == Status::Success).then_some(result.duration_ms as u32);
     canary::add_sample(tx, skill.id(), skill.version(), sample)
+}
+
+/// Adds the call to its version's trial, if that has one and the call shows anything. `has_loaded` says whether the
+/// version could be loaded.
+pub fn update_trial(tx: &Tx, report: &Report, has_loaded: bool) -> Result<(), Failure> {
+    let result = &report.result;
+    let (Some(id), Some(version)) = (&report.choice.on_trial, &result.version) else {
+        return Ok(());
+    };
+    let caller = report.caller.name.as_str();
+    let schedule = caller.starts_with(SCHEDULE).then_some(caller);
+    let would_not_load =
+        !has_loaded && !result.is_any(&[Code::PERMISSION_DENIED, Code::SKILL_NOT_FOUND]);
+    // A schedule's calls are always the same, so one that is refused now shows the version too.
+    let shows_the_version = schedule.is_some()
+        || would_not_load
+        || result.effect.has_started()
+        || result.is_any(&[Code::START_FAILED]);
+    let is_hosts_doing = report.hit_inherited_limit
+        || result.is_any(&[Code::BUSY, Code::CANCELLED, Code::STORE_UNAVAILABLE]);
+    if !shows_the_version || is_hosts_doing || result.deduplicated {
+        return Ok(());
+    }
+    let is_bad = result.status == Status::Catastrophic
+        || result.is_any(&[Code::TIMEOUT])
+        || report.kind == Kind::Probe;
+    let outcome = trial::Outcome {
+        schedule,
+        sample: (result.status == Status::Success).then_some(result.duration_ms as u32),
+        code: result.error.as_ref().map(|failure| failure.code.as_str()),
+        is_broken: would_not_load
+            || result.is_any(&[Code::START_FAILED])
+            || (result.error.is_some() && is_bad && result.health == Some(Health::Unhealthy)),
+    };
+    trial::observe(tx, id, version, &outcome)
 }

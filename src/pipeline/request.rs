@@ -11,8 +11,9 @@ use crate::base::json;
 use crate::base::memory::Reservation;
 use crate::exec::Transcript;
 use crate::manifest::SkillLabel;
+use crate::manifest::skill_toml::Manifest;
 use crate::policy::Grants;
-use crate::policy::access::Credential;
+use crate::policy::access::{Caller, Credential};
 use crate::registry::Skill;
 use crate::result::Failure;
 use crate::workspace::Workspace;
@@ -86,6 +87,15 @@ impl Request {
             input: Bytes::from(text.into()),
             ..Self::default()
         }
+    }
+
+    /// A call of the manifest's probe, if it has one.
+    pub(crate) fn probe(manifest: &Manifest, caller: Caller) -> Option<Self> {
+        Some(Self {
+            credential: Credential::Known(caller),
+            purpose: Purpose::Probe,
+            ..Self::from_json(manifest.health.probe.as_ref()?.0.clone())
+        })
     }
 
     /// Adds a host file or folder to one of the skill's file fields, read-only and without a copy.

@@ -304,6 +304,7 @@ fn commit(tx: &Tx, report: &Report, recording: &Recording) -> Result<Option<Aler
             fallback::cache_payload(tx, skill, report, &config.results)?;
             record::update_canary(tx, skill, report)?;
         }
+        record::update_trial(tx, report, recording.skill.is_some())?;
     }
     tx.prune(&config.audit)?;
     Ok(alert)

@@ -15,6 +15,8 @@ pub const ADMIN: &str = "admin";
 pub const RUN_CODE: &str = "run_code";
 /// The caller's name for what the supervisor does by itself.
 pub const OURSELVES: &str = "sandbox";
+/// How the name of a schedule begins, as a caller.
+pub const SCHEDULE: &str = "schedule:";
 /// The permission that lets a token make a call for another user.
 const ACT_AS: &str = "act_as";
 const MAX_NAME: usize = 256;

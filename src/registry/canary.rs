@@ -86,15 +86,8 @@ enum Verdict {
 }
 
 fn judge(canary: &Canary, now: i64) -> Verdict {
-    if canary.own.len() < MIN_SAMPLES {
+    let Some((score, reason)) = compare(&canary.own, &canary.stable) else {
         return Verdict::Stay;
-    }
-    let errors = error_score(&canary.own, &canary.stable);
-    let slowness = slowness_score(&canary.own, &canary.stable);
-    let (score, reason) = if errors.0 >= slowness.0 {
-        errors
-    } else {
-        slowness
     };
     let is_due = canary.calls >= RAMP_CALLS
         && canary
@@ -107,6 +100,32 @@ fn judge(canary: &Canary, now: i64) -> Verdict {
         }
         _ => Verdict::Stay,
     }
+}
+
+/// Why a version whose calls were `own` is clearly worse than one whose calls were `stable`, if it is.
+pub(super) fn why_clearly_worse(
+    own: &VecDeque<LatencySample>,
+    stable: &VecDeque<LatencySample>,
+) -> Option<String> {
+    let (score, reason) = compare(own, stable)?;
+    (score >= WITHDRAW_SCORE).then_some(reason)
+}
+
+/// The worse of the two scores below. `None` while `own` has too few calls.
+fn compare(
+    own: &VecDeque<LatencySample>,
+    stable: &VecDeque<LatencySample>,
+) -> Option<(f64, String)> {
+    if own.len() < MIN_SAMPLES {
+        return None;
+    }
+    let errors = error_score(own, stable);
+    let slowness = slowness_score(own, stable);
+    Some(if errors.0 >= slowness.0 {
+        errors
+    } else {
+        slowness
+    })
 }
 
 /// By how many standard errors the canary fails more often than `stable`, and the reason to give if it is withdrawn for

@@ -9,6 +9,7 @@ mod resolve;
 mod served;
 mod skill;
 pub mod tool;
+pub mod trial;
 
 pub use release::{open_release, read_release, with_packages};
 pub use resolve::{Choice, Comparison, Lookup, Registry, Resolution};

@@ -58,6 +58,8 @@ pub struct Choice {
     pub path: Option<String>,
     /// Set if there is a canary, and this call counts in its comparison with `stable`.
     pub comparison: Option<Comparison>,
+    /// If the stable version is on trial, the id that the registry has it under.
+    pub on_trial: Option<String>,
     /// The versions of `stable` and of the canary at that moment.
     aliases: Option<(Version, Option<Version>)>,
 }
@@ -145,6 +147,9 @@ impl Registry {
             canary,
         } = store.read(move |tx| candidates(tx, &shared)).await?;
         choice.aliases = Some(aliases.in_use());
+        if aliases.trial.is_some() && named.version == aliases.stable {
+            choice.on_trial = Some(named.owner().into());
+        }
         choice.comparison = match lookup.name.selector {
             _ if aliases.canary.is_none() => None,
             VersionSelector::Stable if !lookup.wants_canary => Some(Comparison::Assigned),

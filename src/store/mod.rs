@@ -56,7 +56,7 @@ pub use jobs::Job;
 pub use key::key_of;
 pub use outbox::{Message, Position};
 pub use record::{Alert, Attempt, Kind, Record};
-pub use registry::{Aliases, Canary, LatencySample, Release, Withdrawn};
+pub use registry::{Aliases, Canary, LatencySample, Release, VersionTrial, Withdrawn};
 pub use release_folders::ReleaseFolders;
 pub use rules::RuleState;
 pub use threads::Store;

@@ -27,6 +27,8 @@ pub enum Kind {
     Grant,
     #[serde(rename = "promote")]
     Promote,
+    #[serde(rename = "trial_passed")]
+    TrialPassed,
     #[serde(rename = "rollback")]
     Rollback,
     #[serde(rename = "canary")]

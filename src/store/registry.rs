@@ -1,6 +1,6 @@
 //! Releases, and the aliases that point to them.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use semver::Version;
@@ -62,8 +62,33 @@ pub struct Aliases {
     pub former: Vec<Version>,
     #[serde(rename = "canary")]
     pub canary: Option<Canary>,
+    /// Present while the stable version is on trial.
+    #[serde(rename = "trial", default, skip_serializing_if = "Option::is_none")]
+    pub trial: Option<VersionTrial>,
     #[serde(rename = "withdrawn")]
     pub withdrawn: Option<Withdrawn>,
+}
+
+/// What is known so far of a version on trial. A schedule is named as a caller.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct VersionTrial {
+    /// When its time is over, on the store's clock.
+    #[serde(rename = "until")]
+    pub until: i64,
+    /// The version's most recent calls, and the last calls of the version before it.
+    #[serde(rename = "own")]
+    pub own: VecDeque<LatencySample>,
+    #[serde(rename = "before")]
+    pub before: VecDeque<LatencySample>,
+    /// The schedules that were failing when it began.
+    #[serde(rename = "failed_before")]
+    pub failed_before: BTreeSet<String>,
+    /// How many ticks in a row have failed, for each schedule whose last tick did.
+    #[serde(rename = "streaks")]
+    pub streaks: BTreeMap<String, u32>,
+    /// How many ticks have left the version unhealthy.
+    #[serde(rename = "crashes")]
+    pub crashes: u32,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -92,7 +117,7 @@ pub struct Canary {
 /// How many milliseconds a call took to succeed, or `None` if it failed.
 pub type LatencySample = Option<u32>;
 
-/// The last canary, if it did not become `stable`.
+/// The last canary, if it did not become `stable`, or the last version that was rolled back.
 #[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
 pub struct Withdrawn {
     #[schemars(with = "String")]

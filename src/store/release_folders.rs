@@ -13,6 +13,7 @@ const REGISTRY: &str = "registry";
 /// The folder with the stamp of each large release that was found whole.
 pub(super) const CHECKED: &str = "checked";
 const DRAFT: &str = "draft";
+const UNPACKED: &str = "unpacked";
 
 /// A lock on `registry/`, with which one process at a time adds and removes releases' folders.
 pub struct ReleaseFolders<'a> {
@@ -43,8 +44,9 @@ impl Database {
             folders::create_private(&folder)?;
             let lock = File::open(&folder)?;
             lock.lock()?;
-            // A process that was killed may have left a draft.
+            // A process that was killed may have left these.
             remove(&folder.join(DRAFT))?;
+            remove(&folder.join(UNPACKED))?;
             Ok(lock)
         };
         let lock = acquire().map_err(|error| self.folder_error(error))?;
@@ -84,6 +86,11 @@ impl ReleaseFolders<'_> {
         self.folder.join(DRAFT)
     }
 
+    /// Where to unpack a bundle. It is removed with this lock.
+    pub fn unpacked(&self) -> PathBuf {
+        self.folder.join(UNPACKED)
+    }
+
     /// Moves the draft to the folder of `digest`, and returns that path. An existing folder is replaced only if it is
     /// damaged.
     pub fn commit_draft(&self, digest: &str) -> Result<PathBuf, Failure> {
@@ -108,6 +115,7 @@ impl ReleaseFolders<'_> {
 impl Drop for ReleaseFolders<'_> {
     fn drop(&mut self) {
         let _ = remove(&self.draft());
+        let _ = remove(&self.unpacked());
     }
 }
 

@@ -212,7 +212,7 @@ fn a_folder_with_a_key_in_it_is_not_pushed() {
     let place = Fixture::sh("echo 1", "");
     let push = ["push", "./skill", &format!("{}/a", server.address())];
     place.write("skill/config/.env", "KEY=1");
-    assert_holds(place.says(&push, 2), &["config/.env", "nothing was pushed"]);
+    assert_holds(place.says(&push, 2), &["config/.env", "nothing was packed"]);
     assert!(server.requests().is_empty());
 
     host(&place.path("skill/config"), "mv .env .env.example");
@@ -244,4 +244,31 @@ fn a_pushed_skill_is_added_and_locked_by_its_digest() {
     place.says(&["remove", "test.skill", "--all"], 0);
     place.says(&["sync", &file], 0);
     assert_eq!(place.dispatch("test.skill", &[]).payload(), 1);
+}
+
+#[test]
+#[ignore = "needs docker-registry"]
+fn with_trusted_keys_only_a_signed_artifact_is_pulled_or_added() {
+    let (_service, place, address) = registry();
+    place.set(&["echo", "1"], "version = '1.2.0'");
+    place.ssh_key("stranger");
+    place.trust("vendor");
+    let [unsigned, foreign, signed] =
+        ["unsigned", "foreign", "signed"].map(|tag| format!("{address}/meter:{tag}"));
+    place.says(&["push", "./skill", &unsigned], 0);
+    place.says(&["push", "./skill", &foreign, "--key", "stranger"], 0);
+    place.says(&["push", "./skill", &signed, "--key", "vendor"], 0);
+    for (reference, words) in [(&unsigned, "is not signed"), (&foreign, "not in [trust]")] {
+        assert_holds(place.says(&["pull", reference, "got"], 2), &[words]);
+        assert_holds(
+            place.says(&["add", &format!("oci://{reference}")], 1),
+            &[words],
+        );
+        assert!(!place.path("got").exists());
+        assert_eq!(place.json(&["list"]), json!([]));
+    }
+    place.says(&["add", &format!("oci://{signed}")], 0);
+    place.says(&["remove", "test.skill", "--all"], 0);
+    place.says(&["pull", &signed, "got"], 0);
+    assert_holds(place.says(&["publish", "./got"], 0), &["signed by the key"]);
 }

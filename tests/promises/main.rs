@@ -35,9 +35,11 @@ mod security_page;
 mod served_folders;
 mod serving;
 mod signals;
+mod signatures;
 #[path = "../support/mod.rs"]
 mod support;
 mod tool_schemas;
+mod trials;
 mod triggers;
 mod versions;
 mod watching;

@@ -149,3 +149,24 @@ impl Fixture {
         )
     }
 }
+
+impl Fixture {
+    /// Writes the SSH keys `name` and `name.pub`, and returns the path of the public one.
+    pub fn ssh_key(&self, name: &str) -> String {
+        let seed = std::array::from_fn(|index| name.as_bytes()[index % name.len()]);
+        let key = ssh_key::PrivateKey::from(ssh_key::private::Ed25519Keypair::from_seed(&seed));
+        self.write(name, key.to_openssh(ssh_key::LineEnding::LF).unwrap());
+        self.write(
+            &format!("{name}.pub"),
+            key.public_key().to_openssh().unwrap() + " vendor@example.com\n",
+        )
+    }
+
+    /// Takes in only the skills that the key `name` has signed.
+    pub fn trust(&self, name: &str) {
+        self.write(
+            "home/config.toml",
+            format!("trust.keys = ['{}']", self.ssh_key(name)),
+        );
+    }
+}

@@ -12,8 +12,6 @@ use super::kind::DeviceKind;
 use crate::view::{Access, Node, Owner, View};
 
 const DEVICES: &str = "/sys/devices";
-/// SPI libraries read the largest transfer from here.
-const SPI_PARAMETERS: &str = "/sys/module/spidev/parameters";
 
 /// The link to the folder of the character device `number`.
 pub(super) fn by_number(number: u64) -> PathBuf {
@@ -35,12 +33,28 @@ pub(super) fn add_device(view: &mut View, kind: DeviceKind, number: u64) {
     else {
         return;
     };
+    for needed in needed_by_library(kind)
+        .iter()
+        .map(Path::new)
+        .filter(|path| path.exists())
+    {
+        add_folder(view, needed);
+        linked_folders(needed).for_each(|folder| add_folder(view, &folder));
+    }
     let name = folder.file_name().unwrap_or_default();
     add_entry(view, &entry);
     add_entry(view, &subsystem.join(name));
     add_entry(view, &subsystem.join("devices").join(name));
-    if kind == DeviceKind::Spi && Path::new(SPI_PARAMETERS).exists() {
-        add_folder(view, Path::new(SPI_PARAMETERS));
+}
+
+/// The folders beyond a device's own that its usual library reads.
+fn needed_by_library(kind: DeviceKind) -> &'static [&'static str] {
+    match kind {
+        // The size of the largest transfer is there.
+        DeviceKind::Spi => &["/sys/module/spidev/parameters"],
+        // libiio fails unless it can read every sensor that it finds.
+        DeviceKind::Iio => &["/sys/bus/iio/devices", "/sys/class/hwmon"],
+        _ => &[],
     }
 }
 
@@ -60,10 +74,7 @@ pub fn follow_links(view: &mut Cow<View>) {
     let granted = view
         .binds()
         .filter(|(_, source, _, owner)| *owner == Owner::Operator && is_list(source));
-    let entries =
-        granted.flat_map(|(_, source, ..)| fs::read_dir(source).into_iter().flatten().flatten());
-    let folders = Vec::from_iter(entries.filter_map(|entry| device_folder(&entry.path())));
-    for folder in folders {
+    for folder in Vec::from_iter(granted.flat_map(|(_, list, ..)| linked_folders(list))) {
         add_folder(view.to_mut(), &folder);
     }
 }
@@ -83,6 +94,11 @@ fn is_list(path: &Path) -> bool {
     let is_in = |path: &Path, folder: &str| path.parent() == Some(Path::new(folder));
     is_in(path, "/sys/class")
         || (path.ends_with("devices") && path.parent().is_some_and(|bus| is_in(bus, "/sys/bus")))
+}
+
+fn linked_folders(list: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(list).into_iter().flatten().flatten();
+    entries.filter_map(|entry| device_folder(&entry.path()))
 }
 
 fn device_folder(entry: &Path) -> Option<PathBuf> {

@@ -41,13 +41,7 @@ pub fn real_socket<'a>(network: &'a mut Network, syscall: Syscall) -> Option<&'a
 
 pub fn bind(real: &OwnedFd, devices: &[ReceivedDevice], syscall: Syscall) -> Answered {
     let wanted = number_at(&syscall.address()?, 4).ok_or(Errno::INVAL)?;
-    let granted = Vec::from_iter(interfaces(devices).map(|interface| interface.index));
-    let index = match granted[..] {
-        // Zero means every interface.
-        [only] if wanted == 0 => only,
-        _ if granted.contains(&wanted) => wanted,
-        _ => return Err(Errno::NODEV.into()),
-    };
+    let index = by_index(devices, wanted).ok_or(Errno::NODEV)?.index;
     let mut address = [0; ADDRESS_SIZE];
     address[..2].copy_from_slice(&(libc::AF_CAN as u16).to_ne_bytes());
     address[4..8].copy_from_slice(&index.to_ne_bytes());
@@ -78,10 +72,12 @@ pub fn tell_interface(network: &Network, devices: &[ReceivedDevice], syscall: Sy
     let mut asked = [0; REQUEST_SIZE];
     syscall.thread.fill(place, &mut asked)?;
     let name = asked[..libc::IFNAMSIZ].split(|byte| *byte == 0).next();
-    let found = interfaces(devices).find(|interface| match request {
-        libc::SIOCGIFNAME => number_at(&asked, libc::IFNAMSIZ) == Some(interface.index),
-        _ => name == Some(interface.name.as_bytes()),
-    });
+    let found = match request {
+        libc::SIOCGIFNAME => {
+            number_at(&asked, libc::IFNAMSIZ).and_then(|index| by_index(devices, index))
+        }
+        _ => interfaces(devices).find(|interface| name == Some(interface.name.as_bytes())),
+    };
     let Some(interface) = found else {
         // Without a network namespace, the kernel would tell of the host's interfaces.
         return match network.has_namespace {
@@ -99,6 +95,12 @@ pub fn tell_interface(network: &Network, devices: &[ReceivedDevice], syscall: Sy
     answer[libc::IFNAMSIZ..].copy_from_slice(&number.to_ne_bytes());
     syscall.thread.write(&[(place, &answer)])?;
     Ok(Some(Reply::DONE))
+}
+
+/// Zero means every interface, which is the granted one if there is only one.
+fn by_index(devices: &[ReceivedDevice], index: i32) -> Option<&Interface> {
+    let is_only = interfaces(devices).count() == 1;
+    interfaces(devices).find(|interface| interface.index == index || (index == 0 && is_only))
 }
 
 fn interfaces(devices: &[ReceivedDevice]) -> impl Iterator<Item = &Interface> {

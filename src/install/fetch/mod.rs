@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use super::address::{self, Kind};
 use crate::base::folders;
+use crate::bundle;
 use crate::result::{Code, Failure};
 use crate::store::Origin;
 pub use limits::MAX_ENTRIES;
@@ -72,6 +73,7 @@ impl Downloads {
             .unwrap_or("skill".as_ref());
         let top = work.join("files").join(name);
         let fetched = match kind {
+            Kind::Folder if bundle::is_bundle(origin.source.as_ref()) => unpack(&origin, top),
             Kind::Folder => local(&origin),
             Kind::Git => {
                 git::fetch(&origin, &work.join("git"), &top).map(|(commit, notes)| Fetched {
@@ -113,6 +115,16 @@ fn local(origin: &Origin) -> io::Result<Fetched> {
     })
 }
 
+fn unpack(origin: &Origin, top: PathBuf) -> io::Result<Fetched> {
+    fs::create_dir_all(top.with_file_name(""))?;
+    bundle::unpack(File::open(&origin.source)?, &top)?;
+    Ok(Fetched {
+        top,
+        commit: None,
+        notes: Vec::new(),
+    })
+}
+
 #[cfg(feature = "oci")]
 fn oci(origin: &Origin, top: PathBuf) -> Result<Fetched, Failure> {
     let version = match &origin.reference {
@@ -123,7 +135,8 @@ fn oci(origin: &Origin, top: PathBuf) -> Result<Fetched, Failure> {
     let registry = crate::oci::Registry::new(&format!("{}{version}", origin.source))?;
     let runtime = crate::base::sync::background();
     let runtime = runtime.map_err(|error| Code::INTERNAL.because(error.to_string()))?;
-    let pinned = runtime.block_on(registry.pull(&top))?;
+    // Each skill's signature is checked later, whatever its source.
+    let pinned = runtime.block_on(registry.pull(&top, |_| Ok(())))?;
     Ok(Fetched {
         top,
         commit: pinned.rsplit('@').next().map(String::from),

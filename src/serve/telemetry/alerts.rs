@@ -97,6 +97,10 @@ fn describe(record: &Record) -> Option<(&'static str, String)> {
             "sla_restored",
             format!("{name} is no longer in breach of its SLA"),
         ),
+        (Kind::Rollback, ..) if record.caller == Record::OURSELVES => (
+            "trial_failed",
+            format!("{name} is stable again, as the version on trial proved worse: {reason}"),
+        ),
         (Kind::CanaryWithdrawn, ..) if record.caller == Record::OURSELVES => (
             "canary_withdrawn",
             format!("The canary {name} was withdrawn: {reason}"),

@@ -11,7 +11,7 @@ use super::timetable::{Moment, Timetable};
 use crate::base::clock;
 use crate::config::schedules::{RecordedTicks, Schedule, Timing};
 use crate::pipeline::{Repeats, Request};
-use crate::policy::access::{Caller, Credential};
+use crate::policy::access::{Caller, Credential, SCHEDULE};
 use crate::result::{Code, Failure};
 use crate::serve::error_log::ErrorLog;
 use crate::store::ExclusiveLock;
@@ -35,7 +35,7 @@ struct Ticker {
 }
 
 pub(super) async fn run(context: Context, schedule: Arc<Schedule>) {
-    let caller = format!("schedule:{}", context.name);
+    let caller = format!("{SCHEDULE}{}", context.name);
     let mut ticker = Ticker {
         repeats: Arc::new(Repeats::new(caller.clone())),
         errors: ErrorLog::new("schedule", Some(context.name.as_str())),

@@ -22,13 +22,17 @@ const MAX_HEADER_BYTES: u64 = 16 << 10;
 pub enum Modes {
     #[cfg(feature = "postgres")]
     ReadOnly = 0o555,
-    #[cfg(feature = "oci")]
     Writable = 0o755,
 }
 
-/// The archive has no times and no owners, so the same files always give the same bytes.
-pub fn pack(snapshot: &Snapshot, to: impl Write) -> io::Result<()> {
+/// The archive has no times and no owners, so the same files always give the same bytes. `extra` is the name and
+/// the content of one more file.
+pub fn pack(snapshot: &Snapshot, extra: Option<(&str, &[u8])>, to: impl Write) -> io::Result<()> {
     let mut archive = Builder::new(to);
+    if let Some((name, content)) = extra {
+        let mut header = header(EntryType::Regular, 0o644, content.len() as u64);
+        archive.append_data(&mut header, name, content)?;
+    }
     for (path, kind) in &snapshot.entries {
         let (entry, mode, size) = match kind {
             Kind::Folder => (EntryType::Directory, 0o755, 0),
@@ -39,13 +43,7 @@ pub fn pack(snapshot: &Snapshot, to: impl Write) -> io::Result<()> {
                 *size,
             ),
         };
-        let mut header = Header::new_gnu();
-        header.set_entry_type(entry);
-        header.set_mode(mode);
-        header.set_size(size);
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_mtime(0);
+        let mut header = header(entry, mode, size);
         match kind {
             Kind::Folder => archive.append_data(&mut header, path, io::empty())?,
             // The `tar` crate would normalize a target given as a path, which would change the folder's digest.
@@ -65,10 +63,22 @@ pub fn pack(snapshot: &Snapshot, to: impl Write) -> io::Result<()> {
     archive.into_inner().map(drop)
 }
 
+fn header(entry: EntryType, mode: u32, size: u64) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(entry);
+    header.set_mode(mode);
+    header.set_size(size);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
+}
+
 #[cfg(feature = "postgres")]
 pub fn pack_folder(path: &Path, to: impl Write) -> io::Result<()> {
     pack(
         &Snapshot::scan(&crate::manifest::folder::Folder::open(path)?, &[])?,
+        None,
         to,
     )
 }
@@ -162,7 +172,7 @@ impl<R: Read> Read for LimitedReader<'_, R> {
     }
 }
 
-#[cfg(all(test, feature = "oci", feature = "postgres"))]
+#[cfg(all(test, feature = "postgres"))]
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;

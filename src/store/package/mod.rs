@@ -1,5 +1,4 @@
 //! A skill's folder in the forms in which it is stored and sent: a copy with a digest, and an archive.
 
-#[cfg(any(feature = "postgres", feature = "oci"))]
 pub mod archive;
 pub mod snapshot;

@@ -135,7 +135,6 @@ impl Snapshot {
     }
 
     /// The entries' paths within the folder.
-    #[cfg(feature = "oci")]
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.entries.iter().map(|(path, _)| &**path)
     }
