@@ -3,6 +3,7 @@
 mod contest;
 mod crowd;
 mod flows;
+mod gateway;
 #[path = "../../tests/support/http.rs"]
 mod http;
 mod postgres;
@@ -48,7 +49,7 @@ const BWRAP: &str = "bwrap, like mounts";
 const LIBRARY: &str = "library, reused slot";
 const BY_ID: &str = "exec by id";
 
-/// With no argument, all but `search`, which downloads a model, and `postgres`, which needs `BENCH_STORE`.
+/// With no argument, all but `gateway`, which needs mosquitto, `search`, which downloads a model, and `postgres`, which needs `BENCH_STORE`.
 fn main() {
     let scratch = tempfile::tempdir().unwrap();
     let scratch = scratch.path();
@@ -63,9 +64,12 @@ fn main() {
         Some("calls") => calls(scratch, &echo),
         Some("flows") => flows::compare(scratch, ROUNDS / 2, SETTLE),
         Some("workspace") => workspace::compare(scratch, ROUNDS / 5, SETTLE),
+        Some("gateway") => gateway::compare(scratch),
         Some("search") => search::measure(scratch, ROUNDS),
         Some("postgres") => postgres::compare(scratch, ROUNDS, SETTLE),
-        Some(other) => panic!("{other:?} is none of calls, flows, workspace, search and postgres"),
+        Some(other) => {
+            panic!("{other:?} is none of calls, flows, workspace, gateway, search and postgres")
+        }
     }
 }
 

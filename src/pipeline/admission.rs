@@ -30,6 +30,8 @@ struct Watched<'a> {
     stored: StoredHealth<'a>,
     applicant: Arc<Applicant>,
     checked: Checked,
+    /// Whether the call belongs to a schedule whose repeats are only counted.
+    is_counted: bool,
 }
 
 pub struct Refusal {
@@ -58,7 +60,8 @@ pub async fn admit<'a>(
         });
     };
     let applicant = Arc::new(applicant(call, skill, input_hash));
-    let mut stored = StoredHealth::read(store, Arc::clone(skill)).await?;
+    let unsaved = Arc::clone(&call.supervisor.unsaved_health);
+    let mut stored = StoredHealth::read(store, unsaved, Arc::clone(skill)).await?;
     let checked = trial::check(call, &mut stored, &applicant).await?;
     if let Admission::Refused(scope, outage) = &checked.admission {
         let health = stored.health();
@@ -82,6 +85,7 @@ pub async fn admit<'a>(
             stored,
             applicant,
             checked,
+            is_counted: call.request.nesting.repeats.is_some(),
         }),
         has_failed_before,
     })
@@ -132,6 +136,7 @@ impl Ticket<'_> {
             mut stored,
             applicant,
             checked,
+            is_counted,
         }) = self.watched
         else {
             return Ok(None);
@@ -155,7 +160,11 @@ impl Ticket<'_> {
         };
         if !is_good || stored.answer_if_unaffected(&observe).is_none() {
             stored.read_again().await?;
-            stored.update(observe).await?;
+            if is_counted {
+                stored.update_sparingly(observe).await?;
+            } else {
+                stored.update(observe).await?;
+            }
         }
         // Only now may the calls that wait for a trial decide again.
         drop(checked.lease);

@@ -6,6 +6,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use super::unsaved_health::UnsavedHealth;
 use crate::base::sync::offload;
 use crate::exec::Definition;
 use crate::result::{Failure, Health};
@@ -16,6 +17,9 @@ pub struct StoredHealth<'a> {
     subject: Arc<Subject>,
     /// As it was last read or written. It may be about other content, or other grants.
     record: Option<HealthRecord>,
+    /// The same without what is only in memory.
+    stored: Option<HealthRecord>,
+    unsaved: Arc<UnsavedHealth>,
 }
 
 struct Subject {
@@ -32,7 +36,11 @@ struct Digests {
 }
 
 impl<'a> StoredHealth<'a> {
-    pub async fn read(store: &'a Store, skill: Arc<Definition>) -> Result<Self, Failure> {
+    pub async fn read(
+        store: &'a Store,
+        unsaved: Arc<UnsavedHealth>,
+        skill: Arc<Definition>,
+    ) -> Result<Self, Failure> {
         let subject = Subject {
             skill,
             state_folder: store.folder().into(),
@@ -42,6 +50,8 @@ impl<'a> StoredHealth<'a> {
             store,
             subject: subject.into(),
             record: None,
+            stored: None,
+            unsaved,
         };
         stored.read_again().await?;
         Ok(stored)
@@ -52,7 +62,10 @@ impl<'a> StoredHealth<'a> {
         let read = self
             .store
             .read(move |tx| tx.health(subject.skill.health_key()));
-        self.record = read.await?;
+        self.stored = read.await?;
+        self.record = self
+            .unsaved
+            .latest(self.skill().health_key(), self.stored.clone());
         Ok(())
     }
 
@@ -124,15 +137,38 @@ impl<'a> StoredHealth<'a> {
             return Ok(answer);
         }
         let subject = Arc::clone(&self.subject);
+        let unsaved = Arc::clone(&self.unsaved);
         let write = self.store.write(move |tx| {
             let key = subject.skill.health_key();
-            let (new, answer) = subject.apply(tx.health(key)?.as_ref(), &change);
+            let (new, answer) =
+                subject.apply(unsaved.latest(key, tx.health(key)?).as_ref(), &change);
             tx.set_health(key, &new)?;
             Ok((new, answer))
         });
         let (new, answer) = write.await?;
+        self.stored = Some(new.clone());
         self.record = Some(new);
         Ok(answer)
+    }
+
+    /// Like [`Self::update`], but a change that only goes on with known failures is not written.
+    pub async fn update_sparingly(
+        &mut self,
+        change: impl Fn(&mut HealthState) + Send + Sync + 'static,
+    ) -> Result<(), Failure> {
+        // This computes the digests on a thread that may block.
+        self.preview(&change).await;
+        let apply = |latest: &HealthRecord| self.subject.apply(Some(latest), &change).0;
+        let key = self.skill().health_key();
+        match self
+            .stored
+            .as_ref()
+            .and_then(|stored| self.unsaved.keep(key, stored, apply))
+        {
+            Some(kept) => self.record = Some(kept),
+            None => self.update(change).await?,
+        }
+        Ok(())
     }
 }
 

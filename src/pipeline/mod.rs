@@ -34,6 +34,7 @@ mod steps;
 mod supervisor;
 mod trial;
 mod undo_time;
+mod unsaved_health;
 
 pub use api::without_admin_details;
 pub use authenticate::{Authenticated, authenticate, authenticate_blocking};

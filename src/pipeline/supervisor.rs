@@ -8,6 +8,7 @@ use super::capacity::Capacity;
 use super::counts::SuccessCounts;
 use super::limiter::ConcurrencyLimiter;
 use super::report::Report;
+use super::unsaved_health::UnsavedHealth;
 use crate::base::caller_limiter::{CallerLimiter, Permits};
 use crate::config::home::Home;
 use crate::exec::{Definition, Host};
@@ -29,6 +30,7 @@ pub struct Supervisor {
     storage: Storage,
     store: OnceLock<Result<Store, Failure>>,
     counts: SuccessCounts,
+    pub(super) unsaved_health: Arc<UnsavedHealth>,
 }
 
 /// What a server adds to the pipeline.
@@ -80,6 +82,7 @@ impl Supervisor {
             storage,
             store: OnceLock::new(),
             counts: SuccessCounts::default(),
+            unsaved_health: Arc::default(),
         }
     }
 

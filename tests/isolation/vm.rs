@@ -5,9 +5,11 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use crate::support::gateway::schedule;
 use crate::support::{BINARY, Fixture, Reply, eventually, has, host, needs, processes};
 
 const USER: u32 = 1234;
@@ -171,4 +173,38 @@ fn memory_is_controlled() -> bool {
     fs::read_to_string("/sys/fs/cgroup/cgroup.controllers")
         .unwrap()
         .contains("memory")
+}
+
+#[test]
+#[ignore = "needs a virtual machine"]
+fn on_a_small_gateway_twenty_schedules_run_in_one_server() {
+    needs!("vm");
+    let place = Fixture::empty();
+    // An emulated processor can take longer than edge allows.
+    place.publish(
+        "1.0.0",
+        "cat",
+        "",
+        &["--policy", "edge", "--timeout", "60s", "--cpu", "60s"],
+    );
+    let names = Vec::from_iter((0..20).map(|unit| format!("unit-{unit}")));
+    let schedules = names.iter().map(|name| {
+        schedule(
+            name,
+            &format!("every = '1s'\ninput.name = '{name}'\nto = ['log']"),
+        )
+    });
+    place.configure(&String::from_iter(schedules));
+    let _server = place.serve(&[]);
+    let began = Instant::now();
+    while names.iter().any(|name| place.messages(name).len() < 3) {
+        assert!(began.elapsed() < Duration::from_secs(180));
+        std::thread::sleep(Duration::from_secs(2));
+    }
+    for name in names {
+        for message in place.messages(&name) {
+            assert_eq!(message["payload"]["name"], name, "{message}");
+        }
+    }
+    assert!(!host(Path::new("/"), "dmesg").contains("global_oom"));
 }

@@ -111,26 +111,50 @@ fn changes_are_recorded_and_repeats_are_counted_failures_too() {
 }
 
 #[test]
-fn a_steady_poll_writes_nothing_to_the_store() {
+fn a_steady_poll_writes_nothing_to_the_store_and_nor_does_a_dead_device() {
     needs!("sqlite");
     let place = Fixture::empty();
-    place.publish("1.0.0", "grep -q 1 && date +1%N", NO_ANSWER, &[]);
-    let good = schedule("good", &format!("{OFTEN}\ninput = {{ unit = 1 }}"));
-    place.configure(&(good + &schedule("bad", OFTEN)));
+    place.write(
+        "quick.toml",
+        "extends = 'default'
+health = { wait = '150ms', max_wait = '150ms' }",
+    );
+    let script = "case $(cat) in *good*) date +1%N;; *bad*) exit 1;; *) exit 2;; esac";
+    place.publish("1.0.0", script, NO_ANSWER, &["--policy", "quick.toml"]);
+    let names = ["good", "bad", "dead"];
+    place.configure(
+        &names
+            .map(|name| {
+                schedule(
+                    name,
+                    &format!(
+                        "{OFTEN}
+input.is = '{name}'"
+                    ),
+                )
+            })
+            .concat(),
+    );
     let _server = place.serve(&[]);
     let written = || {
         ["state.db", "state.db-wal"].map(|name| fs::read(place.path("home").join(name)).unwrap())
     };
-    for name in ["good", "bad"] {
-        wait_for_more(&place, name, 3);
+    for name in names {
+        wait_for_more(&place, name, 4);
     }
     let before = written();
-    for name in ["good", "bad"] {
-        wait_for_more(&place, name, 10);
-    }
+    let earlier = place.messages("dead").len();
+    let has_had = |code: &str| {
+        place.messages("dead")[earlier..]
+            .iter()
+            .filter(|message| message["error"]["code"] == code)
+            .count()
+            >= 3
+    };
+    eventually(|| has_had("EXECUTION_CRASHED") && has_had("SKILL_UNHEALTHY"));
     assert!(written() == before);
     assert_eq!(place.messages("good")[5]["status"], "success");
-    assert_eq!(place.messages("bad")[5]["status"], "perm_failure");
+    assert_eq!(place.messages("bad")[5]["error"]["code"], "NO_ANSWER");
 }
 
 #[test]
@@ -368,4 +392,24 @@ fn a_mistake_in_a_schedule_a_trigger_or_an_output_is_named_with_its_line() {
         assert_holds(&said, &["config.toml:", words]);
         assert!(!said.contains("hunter2"), "{said}");
     }
+}
+
+#[test]
+fn a_skill_that_a_schedule_polls_is_not_probed_as_well() {
+    let place = Fixture::empty();
+    place.write(
+        "quick.toml",
+        "extends = 'default'\nrecovery.min_probe_every = '100ms'",
+    );
+    for id in ["other", "test.skill"] {
+        let probed = format!("id = {id}\nhealth = {{ probe = {{}}, every = '100ms' }}");
+        place.publish("1.0.0", "echo 1", &probed, &["--policy", "quick.toml"]);
+    }
+    place.configure(&schedule("a", OFTEN));
+    let server = place.serve(&[]);
+    eventually(|| server.logged("probe").len() >= 4);
+    assert_eq!(
+        each(&server.logged("probe")[..4], "skill_id"),
+        json!(["other", "other", "other", "other"])
+    );
 }

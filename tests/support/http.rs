@@ -119,28 +119,32 @@ impl Served {
         self.connect().ask(&self.dispatch(id, input, headers))
     }
 
-    /// The folder in /proc of the server, and of each process below it.
     pub fn tree(&self) -> Vec<PathBuf> {
-        let mut all = Vec::new();
-        let mut next = vec![self.child.id().to_string()];
-        while let Some(pid) = next.pop() {
-            let folder = Path::new("/proc").join(pid);
-            for task in fs::read_dir(folder.join("task"))
-                .into_iter()
-                .flatten()
-                .flatten()
-            {
-                next.extend(
-                    fs::read_to_string(task.path().join("children"))
-                        .unwrap_or_default()
-                        .split_whitespace()
-                        .map(String::from),
-                );
-            }
-            all.push(folder);
-        }
-        all
+        tree(self.child.id())
     }
+}
+
+/// The folder in /proc of the process `root`, and of each process below it.
+pub fn tree(root: u32) -> Vec<PathBuf> {
+    let mut all = Vec::new();
+    let mut next = vec![root.to_string()];
+    while let Some(pid) = next.pop() {
+        let folder = Path::new("/proc").join(pid);
+        for task in fs::read_dir(folder.join("task"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            next.extend(
+                fs::read_to_string(task.path().join("children"))
+                    .unwrap_or_default()
+                    .split_whitespace()
+                    .map(String::from),
+            );
+        }
+        all.push(folder);
+    }
+    all
 }
 
 impl Drop for Served {

@@ -9,7 +9,9 @@ use tokio::task::JoinHandle;
 
 use crate::admin::catalog::Origin;
 use crate::base::clock;
-use crate::base::id::SkillName;
+use crate::base::id::{SkillName, VersionSelector};
+use crate::config::Config;
+use crate::config::schedules::Timing;
 use crate::manifest::Source;
 use crate::pipeline::{Purpose, Request};
 use crate::policy::Grants;
@@ -32,6 +34,8 @@ pub struct Probes {
 
 struct Probe {
     name: String,
+    /// The skill's id, if this is the version that the id alone names.
+    stable_of: Option<String>,
     health_key: PathBuf,
     input: String,
     interval: Duration,
@@ -48,7 +52,8 @@ impl Probes {
             Some(planned) => planned,
             None => self.planned.insert(plan(server)?),
         };
-        for probe in planned {
+        let config = server.config()?;
+        for probe in planned.iter().filter(|probe| !probe.is_polled(&config)) {
             let (started, call) = self
                 .last
                 .entry(probe.name.clone())
@@ -91,8 +96,22 @@ impl Probe {
         elapsed >= interval && !waits.any(|outage| outage.is_in_force(now))
     }
 
+    /// Whether a schedule calls this version at least as often. Its ticks then show as much, and write less to the disk.
+    fn is_polled(&self, config: &Config) -> bool {
+        config.schedules.values().any(|schedule| {
+            schedule.skill.selector == VersionSelector::Stable
+                && self.stable_of.as_deref() == Some(schedule.skill.id.as_str())
+                && matches!(schedule.timing, Timing::Every(period) if period <= self.interval)
+        })
+    }
+
     /// `None` if the skill has no probe, or needs confirmation: nobody is there to confirm a probe.
-    fn new(source: &Source, health_key: PathBuf, caps: RecoveryCaps) -> Option<Self> {
+    fn new(
+        source: &Source,
+        is_stable: bool,
+        health_key: PathBuf,
+        caps: RecoveryCaps,
+    ) -> Option<Self> {
         let manifest = &source.manifest;
         if manifest.confirm {
             return None;
@@ -101,6 +120,7 @@ impl Probe {
         let interval = manifest.health.every.unwrap_or(DEFAULT_INTERVAL);
         Some(Self {
             name: format!("{}@{}", manifest.id, manifest.version.0),
+            stable_of: is_stable.then(|| manifest.id.to_string()),
             health_key,
             input,
             interval: interval.max(caps.min_probe_every),
@@ -121,6 +141,7 @@ fn plan(server: &Server) -> Result<Vec<Probe>, Failure> {
             Origin::Served(skill) => {
                 planned.extend(Probe::new(
                     &skill.definition.source,
+                    true,
                     skill.definition.health_key().to_owned(),
                     skill.definition.granted.recovery,
                 ));
@@ -144,7 +165,12 @@ fn plan(server: &Server) -> Result<Vec<Probe>, Failure> {
             let caps = grants
                 .decide_without_manifest()
                 .map_or_else(|_| RecoveryCaps::default(), |granted| granted.recovery);
-            planned.extend(Probe::new(&source, release.health_key(), caps));
+            planned.extend(Probe::new(
+                &source,
+                release.version == listing.stable,
+                release.health_key(),
+                caps,
+            ));
         }
     }
     Ok(planned)
