@@ -82,8 +82,8 @@ impl Grants {
         self.allow(GrantKind::Syscall, name.into())
     }
 
-    /// Gives a serial port or GPIO chip, at its own path. The path is resolved for each call, and
-    /// calls take turns on the device.
+    /// Gives a device file at its own path, or a CAN interface as `can:NAME`. The path is resolved for each call, and
+    /// calls take turns on the file.
     pub fn allow_device(self, path: impl Into<PathBuf>) -> Self {
         self.allow(GrantKind::Device, path.into())
     }
