@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # build-static.sh [x86_64|aarch64]...: builds target/dist/sandbox-ARCH, which needs no shared library and has no
 # optional feature. With no argument it builds both. CARGO_ARGS, such as --features=oci, are added to `cargo build`.
+# For the smallest binaries, add --config=deploy/small.toml.
 #
 # It takes Rust's standard library for ARCH-unknown-linux-gnu, and ARCH-linux-gnu-gcc with a static
 # libc. On Debian, for the other architecture: gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
@@ -13,8 +14,10 @@ read -ra more <<<"${CARGO_ARGS:-}"
 mkdir -p "$out/dist"
 for arch; do
     target=$arch-unknown-linux-gnu
-    env "CC_${target//-/_}=$arch-linux-gnu-gcc" RUSTFLAGS="-C target-feature=+crt-static -C linker=$arch-linux-gnu-gcc" \
-        cargo build --profile dist --locked --no-default-features --target "$target" --bin sandbox "${more[@]}"
+    # Cargo joins these flags with those of any other --config. RUSTFLAGS would replace both.
+    flags="build.rustflags = ['-Ctarget-feature=+crt-static', '-Clinker=$arch-linux-gnu-gcc']"
+    env -u RUSTFLAGS "CC_${target//-/_}=$arch-linux-gnu-gcc" cargo build --config "$flags" \
+        --profile dist --locked --no-default-features --target "$target" --bin sandbox "${more[@]}"
     cp "$out/$target/dist/sandbox" "$out/dist/sandbox-$arch"
     if readelf --program-headers "$out/dist/sandbox-$arch" | grep INTERP; then
         echo "$out/dist/sandbox-$arch is not static" >&2

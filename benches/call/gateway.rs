@@ -13,7 +13,7 @@ use crate::{BINARY, MANIFEST};
 
 const POLLS: usize = 20;
 /// The state folder has taken its first records by then.
-const WARM_UP: Duration = Duration::from_secs(5);
+const WARM_UP: Duration = Duration::from_secs(10);
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(730);
 const PEER_TIME: Duration = Duration::from_secs(30);
 

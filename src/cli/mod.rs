@@ -49,7 +49,6 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use sandbox_runner::Runner;
 
-use crate::config::build::{IS_GATEWAY, left_out};
 use crate::result::Failure;
 
 const EXAMPLES: &str = "\
@@ -208,18 +207,8 @@ pub fn main() -> ExitCode {
 impl Command {
     /// Returns the exit code.
     fn run(self, runner: Runner) -> Result<u8, Failure> {
-        if !IS_GATEWAY {
-            workspace::recover();
-        }
+        workspace::recover();
         match self {
-            Self::Add(_) | Self::Update(_) | Self::Lock(_) | Self::Sync(_) if IS_GATEWAY => {
-                Err(left_out("added skills")
-                    .suggest("`sandbox publish` takes a folder or a bundle."))
-            }
-            Self::Diff(_) | Self::Apply(_) | Self::Undo(_) if IS_GATEWAY => {
-                Err(left_out("workspaces"))
-            }
-            Self::Mcp(_) | Self::Connect(_) if IS_GATEWAY => Err(left_out("MCP")),
             Self::Exec(exec) => Ok(exec.main(runner)),
             Self::Run(run) => Ok(run.main(runner)),
             Self::Serve(serve) => serve.main().map(|()| 0),

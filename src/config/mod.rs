@@ -1,6 +1,5 @@
 //! `config.toml`: the operator's settings for this machine.
 
-pub mod build;
 pub mod client_edits;
 pub mod clients;
 pub mod connect;

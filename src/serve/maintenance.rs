@@ -16,6 +16,8 @@ use crate::result::Failure;
 use crate::store::{Entry, Filter, Kind, LogFollower};
 
 const TICK: Duration = Duration::from_millis(200);
+/// By then each schedule that runs often has loaded its skill, and made its connections.
+const LOADING_TIME: Duration = Duration::from_secs(5);
 const MAX_AUDIT_INTERVAL: Duration = Duration::from_secs(60);
 /// The kinds of record after which the set of skills may have changed.
 const REGISTRY_CHANGES: [Kind; 8] = [
@@ -33,6 +35,8 @@ struct Maintenance {
     server: Arc<Server>,
     folders: Folders,
     last_shrink: Instant,
+    /// When the server started or its skills changed, until the code that this took has been released.
+    loaded: Option<Instant>,
     log: LogFollower,
     probes: Probes,
     alerts: Alerts,
@@ -45,6 +49,7 @@ pub fn start(server: &Arc<Server>, folders: Folders) -> Result<(), Failure> {
         server: Arc::clone(server),
         folders,
         last_shrink: Instant::now(),
+        loaded: Some(Instant::now()),
         probes: Probes::default(),
         alerts: Alerts::default(),
     };
@@ -135,6 +140,14 @@ impl Maintenance {
                 .skills_generation
                 .send_modify(|generation| *generation += 1);
             self.probes.invalidate();
+            self.loaded = Some(Instant::now());
+        }
+        if self
+            .loaded
+            .take_if(|loaded| loaded.elapsed() >= LOADING_TIME)
+            .is_some()
+        {
+            sandbox_runner::release_code_pages();
         }
         // An error ends the tick only now. Changes to the files must still be announced, and a standby must still end.
         let probed = news.and_then(|_| self.probes.run_due(server));

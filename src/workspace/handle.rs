@@ -4,7 +4,6 @@ use std::fs;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
-use crate::config::build::{IS_GATEWAY, left_out};
 use crate::result::{Code, Failure};
 
 /// A folder in which skills start and work. A call's changes reach it only if the call succeeds.
@@ -21,9 +20,6 @@ pub struct Workspace {
 impl Workspace {
     /// Finds the folder. This is a grant, so `folder` must not come from an untrusted caller.
     pub fn new(folder: impl AsRef<Path>) -> Result<Self, Failure> {
-        if IS_GATEWAY {
-            return Err(left_out("workspaces"));
-        }
         let folder = folder.as_ref();
         let refusal = |reason: &dyn std::fmt::Display| {
             Code::INVALID_CONFIG.because(format!(

@@ -5,7 +5,6 @@ use super::program::Program;
 use super::{attempt, hints, workspace};
 use crate::base::limits::Limit;
 use crate::base::sync::offload;
-use crate::config::build::IS_GATEWAY;
 use crate::exec::attempt::{Attempt, Attempted, Observed, Output, Warmup};
 use crate::exec::definition::Definition;
 use crate::exec::host::Host;
@@ -39,13 +38,11 @@ impl Process {
     pub async fn attempt(&self, host: &Host, attempt: Attempt<'_>) -> Attempted {
         let mut observed = Observed::default();
         let (ran, changes) = match attempt.workspace {
-            Some(workspace) if !IS_GATEWAY => {
-                Box::pin(run_in(workspace, host, &attempt, &mut observed)).await
-            }
-            _ => (
+            None => (
                 attempt::run(&self.0, host, &attempt, &mut observed).await,
                 None,
             ),
+            Some(workspace) => Box::pin(run_in(workspace, host, &attempt, &mut observed)).await,
         };
         let (effect, output) = match ran {
             Ok(output) => (Effect::of_started(output.as_ref().err()), output),

@@ -14,7 +14,6 @@ use super::route::{ResponseBody, Route};
 use super::state::AppState;
 use super::{body, catalog, dispatch, events, middleware, monitoring, openapi, sign_in};
 use crate::admin::catalog::{Details, Listing};
-use crate::config::build::{IS_GATEWAY, left_out};
 use crate::pipeline::dispatch::Dispatch;
 use crate::result::{CallResult, Code};
 use crate::search::Hit;
@@ -197,13 +196,11 @@ pub fn router(
         scheme,
         unauthenticated_records: Mutex::default(),
     });
-    let mcp = if IS_GATEWAY {
-        any(async || ErrorResponse(left_out("MCP")))
-    } else {
-        let sessions = Arc::new(Sessions::new(server, tool_mode, body::MAX_BODY_BYTES));
-        any(async move |Extension(caller), request| sessions.handle(caller, request).await)
-    };
-    let mut private = Router::new().route("/mcp", mcp);
+    let mcp = Arc::new(Sessions::new(server, tool_mode, body::MAX_BODY_BYTES));
+    let mut private = Router::new().route(
+        "/mcp",
+        any(async move |Extension(caller), request| mcp.handle(caller, request).await),
+    );
     let mut public = Router::new()
         .route(sign_in::PATH, get(sign_in::metadata))
         .route(sign_in::MCP_PATH, get(sign_in::metadata))

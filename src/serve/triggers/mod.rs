@@ -8,15 +8,20 @@ mod timetable;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::outputs::Outputs;
 use super::server::Server;
 use crate::base::names::Label;
+
+/// How soon a task that has panicked is started again.
+const RESTART_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What the task of a schedule or a trigger is given.
 #[derive(Clone)]
@@ -69,7 +74,7 @@ pub async fn run(server: Arc<Server>) {
         }
         if server
             .closing
-            .run_until_cancelled(changes.changed())
+            .run_until_cancelled(timeout(RESTART_INTERVAL, changes.changed()))
             .await
             .is_none()
         {
