@@ -9,6 +9,7 @@ use serde_json::json;
 use crate::support::gateway::{Broker, schedule};
 use crate::support::http::Served;
 use crate::support::registry::each;
+use crate::support::server::{authority, certificate};
 use crate::support::{Fixture, assert_holds, eventually, host};
 
 const ECHO: &str = r#"input=$(cat); echo "$input" >>"$RUNS"; echo "$input""#;
@@ -220,18 +221,10 @@ fn a_broker_is_reached_by_tls_with_a_client_certificate_and_a_password() {
         "cafile ca.pem\ncertfile server.pem\nkeyfile server.key\nrequire_certificate true\nallow_anonymous false\npassword_file passwords",
     );
     let folder = broker.0.folder.path().to_owned();
-    let mut params = rcgen::CertificateParams::default();
-    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
-    params
-        .distinguished_name
-        .push(rcgen::DnType::CommonName, "Test authority");
-    let authority =
-        rcgen::CertifiedIssuer::self_signed(params, rcgen::KeyPair::generate().unwrap()).unwrap();
+    let authority = authority();
     std::fs::write(folder.join("ca.pem"), authority.pem()).unwrap();
     for name in ["server", "client"] {
-        let key = rcgen::KeyPair::generate().unwrap();
-        let params = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
-        let certificate = params.signed_by(&key, &authority).unwrap();
+        let (certificate, key) = certificate(&authority);
         std::fs::write(folder.join(format!("{name}.pem")), certificate.pem()).unwrap();
         std::fs::write(folder.join(format!("{name}.key")), key.serialize_pem()).unwrap();
     }

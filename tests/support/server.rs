@@ -32,19 +32,8 @@ impl Server {
 
     /// As `localhost`.
     pub fn secure() -> Self {
-        let mut params = rcgen::CertificateParams::default();
-        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
-        params
-            .distinguished_name
-            .push(rcgen::DnType::CommonName, "Test authority");
-        let authority =
-            rcgen::CertifiedIssuer::self_signed(params, rcgen::KeyPair::generate().unwrap())
-                .unwrap();
-        let key = rcgen::KeyPair::generate().unwrap();
-        let own = rcgen::CertificateParams::new(["localhost".into()])
-            .unwrap()
-            .signed_by(&key, &authority)
-            .unwrap();
+        let authority = authority();
+        let (own, key) = certificate(&authority);
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
@@ -144,4 +133,22 @@ pub fn request(line: &str, headers: &[&str]) -> String {
         .map(|header| format!("{header}\r\n"))
         .collect();
     format!("{line} HTTP/1.1\r\n{headers}\r\n")
+}
+
+pub type Authority = rcgen::CertifiedIssuer<'static, rcgen::KeyPair>;
+
+pub fn authority() -> Authority {
+    let mut params = rcgen::CertificateParams::default();
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    params
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, "Test authority");
+    Authority::self_signed(params, rcgen::KeyPair::generate().unwrap()).unwrap()
+}
+
+/// A certificate for `localhost`, and its key.
+pub fn certificate(authority: &Authority) -> (rcgen::Certificate, rcgen::KeyPair) {
+    let key = rcgen::KeyPair::generate().unwrap();
+    let params = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
+    (params.signed_by(&key, authority).unwrap(), key)
 }

@@ -76,7 +76,11 @@ fn why_ignored(trigger: &Trigger, topic: &str, message: &Publish) -> Option<&'st
 fn passing_refusal(result: &CallResult) -> Option<&Failure> {
     let is_passing = result.is_any(&[Code::BUSY, Code::STORE_UNAVAILABLE, Code::CANCELLED]);
     let may_be_done = result.effect.has_started() || result.deduplicated || result.must_not_repeat;
-    result.error.as_ref().filter(|_| is_passing && !may_be_done)
+    if is_passing && !may_be_done {
+        result.error.as_ref()
+    } else {
+        None
+    }
 }
 
 async fn call(
