@@ -9,6 +9,7 @@ use std::{env, fs};
 const ONLY_LLD: &str = "-Wl,--no-warn-symbol-ordering";
 /// In place of libgcc_s, which is one more library to load. LLD then sees that nothing needs that.
 const OWN_UNWINDER: &str = "-Wl,--push-state,--whole-archive,-lgcc_eh,--pop-state";
+const SCRIPT: &str = "SANDBOX_LINKER_SCRIPT";
 const TRIAL: &str = r#"fn main() {
     #[cfg(panic = "unwind")]
     std::panic::catch_unwind(|| std::panic::resume_unwind(Box::new(()))).unwrap_err();
@@ -19,13 +20,25 @@ fn main() {
     if setting("PROFILE") != "release" {
         return;
     }
-    let options: [&[&str]; 2] = [&[ONLY_LLD, OWN_UNWINDER], &["-Wl,-z,pack-relative-relocs"]];
-    for word in options.into_iter().filter(|words| works(words)).flatten() {
-        println!("cargo::rustc-link-arg-bins={word}");
+    link_with(&[ONLY_LLD, OWN_UNWINDER], "unwind");
+    link_with(&["-Wl,-z,pack-relative-relocs"], "unwind");
+    // deploy/small.toml sets this. Its script is only for its profile, in which nothing unwinds.
+    println!("cargo::rerun-if-env-changed={SCRIPT}");
+    if let (Ok(script), "z") = (env::var(SCRIPT), &*setting("OPT_LEVEL")) {
+        println!("cargo::rerun-if-changed={script}");
+        link_with(&[&format!("-T{script}"), "-Wl,--no-eh-frame-hdr"], "abort");
     }
 }
 
-fn works(words: &[&str]) -> bool {
+fn link_with(words: &[&str], panic: &str) {
+    if works(words, panic) {
+        words
+            .iter()
+            .for_each(|word| println!("cargo::rustc-link-arg-bins={word}"));
+    }
+}
+
+fn works(words: &[&str], panic: &str) -> bool {
     let program = PathBuf::from(setting("OUT_DIR")).join("trial");
     let source = program.with_extension("rs");
     let mut rustc = Command::new(setting("RUSTC"));
@@ -33,6 +46,7 @@ fn works(words: &[&str]) -> bool {
         .args(setting("CARGO_ENCODED_RUSTFLAGS").split_terminator('\x1f'))
         .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
         .args(words.iter().map(|word| format!("-Clink-arg={word}")))
+        .arg(format!("-Cpanic={panic}"))
         .args(["--target", &setting("TARGET"), "-o"])
         .args([&program, &source]);
     fs::write(source, TRIAL).is_ok() && succeeds(rustc) && succeeds(Command::new(program))
