@@ -43,6 +43,14 @@ impl AdminSession<'_> {
             }
             let message = self.make_stable(tx, aliases, &release)?;
             let before = aliases.former.last().unwrap_or(&release.version).clone();
+            if tx
+                .release(id.as_str(), &before)?
+                .is_none_or(|before| before.deprecated)
+            {
+                return Err(Code::CHANGE_REFUSED.because(format!(
+                    "a trial could not go back to {before}, which is deprecated"
+                )));
+            }
             aliases.trial = Some(VersionTrial {
                 until: tx.now()?.latest + clock::millis(time),
                 before: self.recent_samples(tx, id, &before)?,

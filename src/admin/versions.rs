@@ -192,6 +192,9 @@ impl AdminSession<'_> {
                 .into_iter()
                 .filter(|release| release.deprecated != deprecated)
             {
+                if deprecated && !name.is_unversioned() {
+                    require_not_way_back(aliases, &release)?;
+                }
                 if aliases.is_canary(&release.version) {
                     tx.append(aliases.withdraw(
                         name.id.as_str(),
@@ -228,19 +231,8 @@ impl AdminSession<'_> {
                 if aliases.is_canary(&release.version) {
                     tx.append(aliases.withdraw(id, &self.caller.name, "it was removed".into()))?;
                 }
-                if aliases.trial.is_some()
-                    && !name.is_unversioned()
-                    && aliases.former.last() == Some(&release.version)
-                {
-                    return Err(Code::CHANGE_REFUSED
-                        .because(format!(
-                            "{} is what the version on trial would go back to",
-                            release.name()
-                        ))
-                        .suggest(format!(
-                            "To end the trial: sandbox promote {id} {}",
-                            aliases.stable
-                        )));
+                if !name.is_unversioned() {
+                    require_not_way_back(&aliases, release)?;
                 }
                 aliases.former.retain(|former| *former != release.version);
                 aliases
@@ -381,6 +373,21 @@ fn require_not_deprecated(release: &Release) -> Result<(), Failure> {
             "To take that back: sandbox deprecate --undo {}",
             release.name()
         )));
+    }
+    Ok(())
+}
+
+fn require_not_way_back(aliases: &Aliases, release: &Release) -> Result<(), Failure> {
+    if aliases.trial.is_some() && aliases.former.last() == Some(&release.version) {
+        return Err(Code::CHANGE_REFUSED
+            .because(format!(
+                "{} is what the version on trial would go back to",
+                release.name()
+            ))
+            .suggest(format!(
+                "To end the trial: sandbox promote {} {}",
+                release.skill_id, aliases.stable
+            )));
     }
     Ok(())
 }

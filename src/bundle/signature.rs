@@ -31,6 +31,14 @@ pub struct Verified {
     pub contents: Contents,
 }
 
+impl Verified {
+    /// Whether each file of `contents`, which was read again later, is one that was signed.
+    pub fn covers(&self, contents: &Contents) -> bool {
+        let mut files = contents.files().filter(|path| *path != FILE);
+        files.all(|path| contents.get(path) == self.contents.get(path))
+    }
+}
+
 /// The text of [`FILE`] for `folder`, whose other files have `digest`.
 pub(super) fn sign(folder: &Folder, digest: &str, key: &SigningKey) -> Result<String, Failure> {
     let statement = statement(&names_in(folder)?, digest);
@@ -143,9 +151,20 @@ pub fn names_in(folder: &Folder) -> Result<Vec<String>, Failure> {
         .iter()
         .any(|name| folder.path.join(name).exists())
     {
-        // One that has no name takes its folder's, which is no part of what is signed.
         let skill = AgentSkill::open(&folder.path, &folder.path, &mut Vec::new())?;
-        names.extend(skill.file.name.as_deref().map(id_segment));
+        // It would take its folder's name, which anyone can change.
+        if skill
+            .file
+            .name
+            .as_deref()
+            .is_none_or(|name| id_segment(name).is_empty())
+        {
+            return Err(Code::INVALID_MANIFEST.because(format!(
+                "a signed skill needs a `name` in its {}",
+                skill.file_name
+            )));
+        }
+        names.push(skill.name);
         if manifests.is_err() {
             return Ok(names);
         }

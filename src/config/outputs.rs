@@ -69,14 +69,20 @@ pub(super) fn validate(
     written: BTreeMap<Label, Spanned<Written>>,
     document: &Document,
 ) -> Result<BTreeMap<Label, Arc<Output>>, String> {
-    let outputs = written.into_iter().map(|(name, written)| {
+    let mut outputs = BTreeMap::<_, Arc<Output>>::new();
+    for (name, written) in written {
         let span = written.span();
-        match Output::new(written.into_inner()) {
-            Ok(output) => Ok((name, Arc::new(output))),
-            Err(reason) => Err(document.at(span, &format!("the output {name} {reason}"))),
+        let refuse =
+            |reason: String| document.at(span.clone(), &format!("the output {name} {reason}"));
+        let output = Output::new(written.into_inner()).map_err(refuse)?;
+        if let Some(broker) = output.broker() {
+            broker
+                .check_client_id(outputs.values().filter_map(|other| other.broker()))
+                .map_err(refuse)?;
         }
-    });
-    outputs.collect()
+        outputs.insert(name, Arc::new(output));
+    }
+    Ok(outputs)
 }
 
 impl Output {
@@ -119,6 +125,13 @@ impl Output {
             destination,
             max_size: written.max_size.unwrap_or(DEFAULT_MAX_SIZE),
         })
+    }
+
+    pub(super) fn broker(&self) -> Option<&MqttBroker> {
+        match &self.destination {
+            Destination::Mqtt { broker, .. } => Some(broker),
+            _ => None,
+        }
     }
 
     pub(super) fn tls(&self) -> Option<&TlsFiles> {

@@ -64,9 +64,19 @@ impl MqttBroker {
         })
     }
 
-    /// Whether a connection of the one would end the other's.
-    pub(super) fn is_same_client(&self, other: &Self) -> bool {
-        self.url == other.url && self.client_id.is_some() && self.client_id == other.client_id
+    pub(super) fn check_client_id<'a>(
+        &self,
+        mut others: impl Iterator<Item = &'a Self>,
+    ) -> Result<(), String> {
+        if self.client_id.is_some()
+            && others.any(|other| other.url == self.url && other.client_id == self.client_id)
+        {
+            return Err(
+                "has a client_id that is in use, and a broker allows one connection for each"
+                    .into(),
+            );
+        }
+        Ok(())
     }
 }
 

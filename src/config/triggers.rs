@@ -59,31 +59,16 @@ pub(super) fn validate(
     config: &Config,
     document: &Document,
 ) -> Result<BTreeMap<Label, Arc<Trigger>>, String> {
-    let mut triggers = BTreeMap::new();
-    let of_outputs = config
-        .outputs
-        .values()
-        .filter_map(|output| match &output.destination {
-            Destination::Mqtt { broker, .. } => Some(broker.clone()),
-            _ => None,
-        });
-    let mut brokers = Vec::from_iter(of_outputs);
+    let mut triggers = BTreeMap::<_, Arc<Trigger>>::new();
     for written in written {
         let span = written.span();
         let name = written.get_ref().name.clone();
         let refuse =
             |reason: String| document.at(span.clone(), &format!("the trigger {name} {reason}"));
         let trigger = Trigger::new(written.into_inner(), config).map_err(refuse)?;
-        if brokers
-            .iter()
-            .any(|other| other.is_same_client(&trigger.broker))
-        {
-            return Err(refuse(
-                "has a client_id that is in use, and a broker allows one connection for each"
-                    .into(),
-            ));
-        }
-        brokers.push(trigger.broker.clone());
+        let of_outputs = config.outputs.values().filter_map(|output| output.broker());
+        let others = of_outputs.chain(triggers.values().map(|other| &other.broker));
+        trigger.broker.check_client_id(others).map_err(refuse)?;
         if triggers.insert(name.clone(), Arc::new(trigger)).is_some() {
             return Err(refuse("is there twice".into()));
         }

@@ -103,15 +103,22 @@ impl Named {
             Form::Manifest(source) => (source.folder.clone(), ""),
         };
         let verified = signature::verify(&folder, &exclusions.private, trust, self.id.as_str())?;
-        let mut notes = Vec::from_iter(
-            verified.map(|verified| format!("It is signed by the key {}", verified.signer)),
-        );
+        let mut notes = Vec::new();
         let files = scan(&folder, exclusions, &mut notes).map_err(unreadable)?;
         let scripts = Scripts::find(&folder, instructions, &mut notes).map_err(unreadable)?;
         let needs = Needs::read(&scripts, instructions);
         let packages = requirements::find(&folder, instructions, &scripts, with);
+        let contents = files.contents().map_err(unreadable)?;
+        if let Some(verified) = verified {
+            if !verified.covers(&contents) {
+                return Err(
+                    Code::CHANGE_REFUSED.because("its files changed while they were being read")
+                );
+            }
+            notes.push(format!("It is signed by the key {}", verified.signer));
+        }
         let mut candidate = Candidate {
-            contents: files.contents().map_err(unreadable)?,
+            contents,
             manifest: Manifest::blank(self.id.clone()),
             manifest_path: String::new(),
             scripts: BTreeMap::new(),

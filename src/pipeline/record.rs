@@ -215,6 +215,7 @@ pub fn update_trial(tx: &Tx, report: &Report, has_loaded: bool) -> Result<(), Fa
         schedule,
         sample: (result.status == Status::Success).then_some(result.duration_ms as u32),
         code: result.error.as_ref().map(|failure| failure.code.as_str()),
+        lacks_device: result.is_any(&[Code::DEVICE_UNAVAILABLE]),
         is_broken: would_not_load
             || result.is_any(&[Code::START_FAILED])
             || (result.error.is_some() && is_bad && result.health == Some(Health::Unhealthy)),

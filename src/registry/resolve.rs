@@ -147,7 +147,9 @@ impl Registry {
             canary,
         } = store.read(move |tx| candidates(tx, &shared)).await?;
         choice.aliases = Some(aliases.in_use());
-        if aliases.trial.is_some() && named.version == aliases.stable {
+        // A call with its own flags or its own command can fail for those.
+        let is_as_published = lookup.flags == Grants::new() && !lookup.is_command;
+        if aliases.trial.is_some() && named.version == aliases.stable && is_as_published {
             choice.on_trial = Some(named.owner().into());
         }
         choice.comparison = match lookup.name.selector {

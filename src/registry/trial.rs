@@ -20,6 +20,7 @@ pub struct Outcome<'a> {
     pub code: Option<&'a str>,
     /// Whether the version would not load, or the call left it unhealthy.
     pub is_broken: bool,
+    pub lacks_device: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -91,6 +92,8 @@ fn judge(trial: &mut VersionTrial, outcome: &Outcome, now: i64) -> Verdict {
     match (outcome.schedule, outcome.code) {
         // Its device was dead under the old version too.
         (Some(name), Some(_)) if trial.failed_before.contains(name) => return Verdict::GoOn,
+        // A device can be late after a boot. But the version may also name the wrong one.
+        (_, Some(_)) if outcome.lacks_device && trial.has_succeeded => return Verdict::GoOn,
         (Some(name), Some(_)) => {
             let streak = trial.streaks.entry(name.into()).or_default();
             *streak += 1;
@@ -103,13 +106,17 @@ fn judge(trial: &mut VersionTrial, outcome: &Outcome, now: i64) -> Verdict {
                 ));
             }
         }
-        (Some(name), None) => _ = trial.streaks.remove(name),
+        (Some(name), None) => {
+            trial.streaks.remove(name);
+            trial.failed_before.remove(name);
+        }
         (None, _) if outcome.is_broken => {
             return Verdict::Failed(format!("a call of it gave {code}"));
         }
-        (None, _) => {}
+        // The log has too few of the old version's ticks to compare with.
+        (None, _) => Canary::add_sample(&mut trial.own, outcome.sample),
     }
-    Canary::add_sample(&mut trial.own, outcome.sample);
+    trial.has_succeeded |= outcome.code.is_none();
     if let Some(reason) = canary::why_clearly_worse(&trial.own, &trial.before) {
         Verdict::Failed(reason)
     } else if now >= trial.until && outcome.code.is_none() && trial.streaks.is_empty() {
@@ -123,7 +130,8 @@ fn judge(trial: &mut VersionTrial, outcome: &Outcome, now: i64) -> Verdict {
 mod tests {
     use super::*;
 
-    /// Each word is a call: its schedule's letter or `-`, and then `+` for a success, `e` for an error or `c` for a crash.
+    /// Each word is a call: its schedule's letter or `-`, and then `+` for a success, `e` for an error, `c` for a crash
+    /// or `u` for a device that is unavailable.
     /// The trial's time is over from the call with the index `until`. The schedule `d` failed before it began.
     fn verdict(calls: &str, until: i64) -> Option<(usize, bool)> {
         let mut trial = VersionTrial {
@@ -141,6 +149,7 @@ mod tests {
                     sample: (end == "+").then_some(5),
                     code: (end != "+").then_some("CODE"),
                     is_broken: end == "c",
+                    lacks_device: end == "u",
                 };
                 let verdict = judge(&mut trial, &outcome, index as i64);
                 (verdict != Verdict::GoOn).then_some((index, verdict == Verdict::Passed))
@@ -154,6 +163,10 @@ mod tests {
         assert_eq!(verdict("ae ae a+ ae ae a+", 99), None);
         assert_eq!(verdict("ac a+ ac a+ ac", 99), Some((4, false)));
         assert_eq!(verdict(&"dc a+ ".repeat(40), 99), None);
+        assert_eq!(verdict("dc d+ dc dc dc", 99), Some((4, false)));
+        assert_eq!(verdict(&"ae a+ ".repeat(40), 99), None);
+        assert_eq!(verdict("au au au", 99), Some((2, false)));
+        assert_eq!(verdict("a+ au au au au", 99), None);
         assert_eq!(verdict(&"-e ".repeat(40), 99), Some((19, false)));
     }
 

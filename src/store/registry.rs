@@ -75,17 +75,19 @@ pub struct VersionTrial {
     /// When its time is over, on the store's clock.
     #[serde(rename = "until")]
     pub until: i64,
-    /// The version's most recent calls, and the last calls of the version before it.
+    /// The version's most recent calls, and the last calls of the version before it. Neither has a schedule's.
     #[serde(rename = "own")]
     pub own: VecDeque<LatencySample>,
     #[serde(rename = "before")]
     pub before: VecDeque<LatencySample>,
-    /// The schedules that were failing when it began.
+    /// The schedules that were failing when it began, and have not succeeded since.
     #[serde(rename = "failed_before")]
     pub failed_before: BTreeSet<String>,
     /// How many ticks in a row have failed, for each schedule whose last tick did.
     #[serde(rename = "streaks")]
     pub streaks: BTreeMap<String, u32>,
+    #[serde(rename = "has_succeeded")]
+    pub has_succeeded: bool,
     /// How many ticks have left the version unhealthy.
     #[serde(rename = "crashes")]
     pub crashes: u32,

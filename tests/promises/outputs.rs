@@ -71,7 +71,7 @@ const WAITING: &str = r#"sandbox_outbox_bytes{output="up"}"#;
 
 #[test]
 fn what_an_output_could_not_take_arrives_in_order_after_a_restart() {
-    for trouble in ["503 Unavailable", "401 Unauthorized", "slow"] {
+    for trouble in ["503 Unavailable", "400 Bad Request", "slow"] {
         let collector = Collector::new("200 OK", 0);
         let place = collector.place("");
         let server = place.serve(&[]);

@@ -121,27 +121,21 @@ health = { wait = '150ms', max_wait = '150ms' }",
     );
     let script = "case $(cat) in *good*) date +1%N;; *bad*) exit 1;; *) exit 2;; esac";
     place.publish("1.0.0", script, NO_ANSWER, &["--policy", "quick.toml"]);
-    let names = ["good", "bad", "dead"];
-    place.configure(
-        &names
-            .map(|name| {
-                schedule(
-                    name,
-                    &format!(
-                        "{OFTEN}
-input.is = '{name}'"
-                    ),
-                )
-            })
-            .concat(),
-    );
+    let names = ["good", "bad", "dead", "cron"];
+    let table = |name| match name {
+        "cron" => schedule(
+            name,
+            "cron = '* * * * * *'\nto = ['log']\ninput.is = 'good'",
+        ),
+        _ => schedule(name, &format!("{OFTEN}\ninput.is = '{name}'")),
+    };
+    place.configure(&names.map(table).concat());
     let _server = place.serve(&[]);
     let written = || {
         ["state.db", "state.db-wal"].map(|name| fs::read(place.path("home").join(name)).unwrap())
     };
-    for name in names {
-        wait_for_more(&place, name, 4);
-    }
+    wait_for_more(&place, "cron", 1);
+    wait_for_more(&place, "dead", 4);
     let before = written();
     let earlier = place.messages("dead").len();
     let has_had = |code: &str| {
@@ -152,6 +146,7 @@ input.is = '{name}'"
             >= 3
     };
     eventually(|| has_had("EXECUTION_CRASHED") && has_had("SKILL_UNHEALTHY"));
+    wait_for_more(&place, "cron", 1);
     assert!(written() == before);
     assert_eq!(place.messages("good")[5]["status"], "success");
     assert_eq!(place.messages("bad")[5]["error"]["code"], "NO_ANSWER");
@@ -266,16 +261,14 @@ fn a_cron_time_that_has_had_its_tick_does_not_get_another() {
     place.configure(&schedule("a", "cron = '* * * * * *'\nto = ['log']"));
     // As a server whose clock is ahead leaves them, or this one before its clock was set back.
     let now = jiff::Timestamp::now().as_second();
-    for second in (now..now + 60).filter(|second| second % 3 != 0) {
-        place.sql(&format!(
-            "INSERT INTO done VALUES ('tick a {second}000', {})",
-            i64::MAX
-        ));
-    }
+    let past = format!("[[{}, {}]]", now * 1000, (now + 3) * 1000);
+    place.sql(&format!(
+        "INSERT INTO kept VALUES ('schedule a', 0, 0, {}, '{past}')",
+        i64::MAX
+    ));
     let _server = place.serve(&[]);
-    wait_for_more(&place, "a", 2);
-    let times = Vec::from_iter(place.messages("a").iter().map(time_of));
-    assert!(times[1] - times[0] > 1500, "{times:?}");
+    wait_for_more(&place, "a", 1);
+    assert!(time_of(&place.messages("a")[0]) >= (now + 4) * 1000);
 }
 
 #[test]
@@ -364,6 +357,12 @@ fn a_mistake_in_a_schedule_a_trigger_or_an_output_is_named_with_its_line() {
         ),
         (
             trigger("topic = 'a'\nclient_id = 'x'") + &output(&format!("{mqtt}\nclient_id = 'x'")),
+            "in use",
+        ),
+        (
+            output(&format!(
+                "{mqtt}\nclient_id = 'x'\n[outputs.two]\n{mqtt}\nclient_id = 'x'"
+            )),
             "in use",
         ),
         (output(""), "exactly one of mqtt, url and file"),

@@ -94,6 +94,17 @@ fn a_signed_bundle_is_published_and_added_with_the_digest_that_was_signed() {
         each(place.json(&["list"]).as_array().unwrap(), "skill_id"),
         json!(["meter", "notes"])
     );
+    place.write(
+        "nameless/SKILL.md",
+        "---\ndescription: Takes any name.\n---\nWrite.",
+    );
+    assert_holds(
+        place.says(
+            &["pack", "nameless", "--key", "vendor", "--out", "x.skill"],
+            2,
+        ),
+        &["needs a `name`"],
+    );
     place.ssh_key("stranger");
     place.write("notes/more.md", "more");
     place.says(

@@ -44,9 +44,16 @@ fn a_version_that_fails_its_probe_is_not_promoted() {
 fn a_version_that_crashes_on_trial_is_taken_back_with_no_process_watching() {
     let place = on_trial("kill -SEGV $$", "10m");
     assert_eq!(state(&place), (json!("1.1.0"), true));
-    assert_holds(
-        place.says(&["remove", "test.skill@1.0.0"], 2),
-        &["would go back to"],
+    for command in ["remove", "deprecate"] {
+        assert_holds(
+            place.says(&[command, "test.skill@1.0.0"], 2),
+            &["would go back to"],
+        );
+    }
+    // The operator's own mistake says nothing of the version.
+    assert_eq!(
+        place.dispatch(ID, &["--allow-read", "absent"]).code(),
+        "INVALID_CONFIG"
     );
     assert_eq!(place.dispatch(ID, &[]).code(), "EXECUTION_CRASHED");
     assert_eq!(place.dispatch(ID, &[]).payload(), "1.0.0");

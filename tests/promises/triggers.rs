@@ -33,6 +33,10 @@ const DUPLICATE: u8 = 0x08;
 
 impl Script {
     fn accept(listener: &TcpListener) -> Self {
+        Self::accept_with(listener, true)
+    }
+
+    fn accept_with(listener: &TcpListener, has_session: bool) -> Self {
         let mut script = Self(listener.accept().unwrap().0);
         script
             .0
@@ -40,7 +44,10 @@ impl Script {
             .unwrap();
         let connect = script.read();
         assert_eq!(connect[9] & 2, 0, "it asks for a clean session");
-        script.0.write_all(&[0x20, 2, 1, 0]).unwrap();
+        script
+            .0
+            .write_all(&[0x20, 2, has_session.into(), 0])
+            .unwrap();
         let subscribe = script.read();
         script
             .0
@@ -106,6 +113,11 @@ fn a_redelivered_message_acts_once_even_with_no_key_and_a_new_one_acts_again() {
         each(&place.messages("set"), "deduplicated"),
         json!([null, true, null, null])
     );
+
+    // A broker that has lost the session cannot be delivering an old message.
+    drop(broker);
+    Script::accept_with(&listener, false).deliver(DUPLICATE, "2");
+    assert_eq!(place.runs(), ["1", "1", "2", "2"]);
 }
 
 #[test]
@@ -194,7 +206,7 @@ fn a_retained_message_acts_once_and_one_sent_while_the_server_is_away_is_not_los
 
 #[test]
 #[ignore = "needs mosquitto"]
-fn a_message_that_is_too_large_does_not_block_its_trigger() {
+fn a_message_that_is_too_large_is_refused_and_holds_up_no_other() {
     let broker = Broker::start();
     let place = Fixture::empty();
     place.publish("1.0.0", ECHO, "", &[]);
@@ -202,15 +214,20 @@ fn a_message_that_is_too_large_does_not_block_its_trigger() {
     let server = subscribed(&place);
     broker.publish(
         "cmd/a",
-        &["-f", &place.write("large", vec![b' '; 17 << 20])],
+        &["-r", "-f", &place.write("large", vec![b'1'; 17 << 20])],
     );
-    eventually(|| server.logged("subscribed").len() == 2);
+    broker.publish("cmd/b", &["-m", "1"]);
+    eventually(|| place.messages("set").len() == 2);
     assert_holds(
-        &server.logged("trigger")[0],
-        &["larger than an input", "dropped"],
+        &place.messages("set")[0]["error"],
+        &["INVALID_INPUT", "larger than"],
     );
-    broker.publish("cmd/a", &["-m", "1"]);
-    eventually(|| place.runs() == ["1"]);
+    server.stop();
+
+    // It is retained, so it comes again.
+    let _server = subscribed(&place);
+    broker.publish("cmd/b", &["-m", "2"]);
+    eventually(|| place.runs() == ["1", "2"]);
 }
 
 #[test]

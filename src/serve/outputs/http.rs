@@ -17,9 +17,9 @@ use crate::config::outputs::Endpoint;
 use crate::serve::tls;
 use crate::store::Message;
 
-/// The answers that are about the message, and not about the server, its address or the credentials.
-const REJECTIONS: [StatusCode; 3] = [
-    StatusCode::BAD_REQUEST,
+/// The answers that are about the message, and not about the server, its address or the credentials. A 400
+/// is not one: nginx gives that for a client certificate that has expired.
+const REJECTIONS: [StatusCode; 2] = [
     StatusCode::PAYLOAD_TOO_LARGE,
     StatusCode::UNPROCESSABLE_ENTITY,
 ];

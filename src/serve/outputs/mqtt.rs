@@ -10,7 +10,7 @@ use super::sink::{Sent, TIMEOUT, Undelivered};
 use crate::config::Config;
 use crate::config::outputs::Topic;
 use crate::config::remote::MqttBroker;
-use crate::serve::mqtt::{self, Session};
+use crate::serve::mqtt::{self, Connected, Session};
 use crate::store::Message;
 
 #[derive(Default)]
@@ -60,7 +60,9 @@ impl Connection {
             .client_id
             .clone()
             .unwrap_or_else(mqtt::random_client_id);
-        let (client, mut events) = mqtt::connect(broker, config, &id, Session::Clean).await?;
+        let Connected {
+            client, mut events, ..
+        } = mqtt::connect(broker, config, &id, Session::Clean).await?;
         let driver = tokio::spawn(async move {
             loop {
                 if let Err(error) = events.poll().await {

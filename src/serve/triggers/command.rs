@@ -7,12 +7,10 @@ use rumqttc::{Publish, QoS};
 use serde_json::json;
 use tokio::time::sleep;
 use tracing::warn;
-use uuid::Uuid;
 
-use super::Context;
-use crate::base::digest::sha256;
+use super::{Context, deliveries};
 use crate::base::sync::offload_if_large;
-use crate::base::{clock, text};
+use crate::base::text;
 use crate::config::triggers::{self, Trigger};
 use crate::manifest::json_template::{self, Absent};
 use crate::manifest::template::Field;
@@ -20,7 +18,6 @@ use crate::pipeline::{Request, Target, parse_input};
 use crate::policy::access::{Caller, Credential};
 use crate::result::{CallResult, Code, Failure};
 use crate::serve::error_log::ErrorLog;
-use crate::store::key_of;
 
 /// How much of a topic goes into a record or the log.
 const MAX_SHOWN_TOPIC: usize = 256;
@@ -108,7 +105,9 @@ async fn call(
         Some(_) => written_key(Arc::clone(trigger), message.payload.clone())
             .await
             .map(Some),
-        None => delivery_key(context, message).await,
+        // A broker never delivers these again.
+        None if message.qos == QoS::AtMostOnce => Ok(None),
+        None => deliveries::key(context, message.clone()).await.map(Some),
     };
     match key {
         Ok(key) => {
@@ -138,31 +137,4 @@ async fn written_key(trigger: Arc<Trigger>, payload: Bytes) -> Result<String, Fa
         filled.map_err(|reason| Code::INVALID_INPUT.because(format!("the trigger's key {reason}")))
     })
     .await
-}
-
-/// A key that is new for each message, and the same for its redeliveries. A broker marks those, and gives them the
-/// packet id that the message had. It never redelivers at QoS 0.
-async fn delivery_key(context: &Context, message: &Publish) -> Result<Option<String>, Failure> {
-    if message.qos == QoS::AtMostOnce {
-        return Ok(None);
-    }
-    let config = context.server.config()?;
-    let name = context.name.clone();
-    let message = message.clone();
-    let store = context.server.supervisor.required_store()?;
-    // The call's claim, which follows, makes this write durable too.
-    let key = store.write(move |tx| {
-        let content = (sha256(&message.topic), sha256(&message.payload));
-        let delivery = key_of(&("delivery", name.as_str(), message.pkid, content));
-        if message.dup
-            && let Some(key) = tx.kept(&delivery)?
-        {
-            return Ok(key);
-        }
-        let key = Uuid::now_v7().to_string();
-        let expires = tx.now()?.latest + clock::millis(config.results.key_age);
-        tx.keep(&delivery, &key, expires, config.results.max_size)?;
-        Ok(key)
-    });
-    key.await.map(Some)
 }

@@ -2,6 +2,8 @@
 //! schedule, trigger and output has a task, which is replaced when its part of the configuration changes.
 
 mod command;
+mod deliveries;
+mod past_ticks;
 mod schedule;
 mod subscription;
 mod timetable;

@@ -7,21 +7,20 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::Context;
-use super::timetable::{Moment, Timetable};
+use super::past_ticks::{self, PastTicks};
+use super::timetable::{Due, Moment, Timetable};
 use crate::base::clock;
 use crate::config::schedules::{RecordedTicks, Schedule, Timing};
 use crate::pipeline::{Repeats, Request};
 use crate::policy::access::{Caller, Credential, SCHEDULE};
 use crate::result::{Code, Failure};
 use crate::serve::error_log::ErrorLog;
-use crate::store::ExclusiveLock;
+use crate::store::{ExclusiveLock, Record, Tx};
 
 /// The longest sleep, after which the clocks are read again. A sleep notices neither a jump nor a suspension.
 const MAX_SLEEP_MS: i64 = 1000;
 /// A new interval's first tick is at a random time within this, so that many schedules do not all run at once.
 const MAX_FIRST_DELAY_MS: i64 = 1000;
-/// For how long the store remembers that a cron's time has had its tick.
-const TICK_MEMORY: Duration = Duration::from_secs(2 * 24 * 3600);
 
 struct Ticker {
     context: Context,
@@ -30,6 +29,10 @@ struct Ticker {
     repeats: Arc<Repeats>,
     counted_since: Instant,
     lock: Option<ExclusiveLock>,
+    /// For a cron. While it polls, this is stored only with the counts.
+    past: PastTicks,
+    /// The time of the cron's last tick, unless one has been skipped since.
+    previous: Option<i64>,
     has_warned_of_skips: bool,
     errors: ErrorLog,
 }
@@ -41,6 +44,8 @@ pub(super) async fn run(context: Context, schedule: Arc<Schedule>) {
         errors: ErrorLog::new("schedule", Some(context.name.as_str())),
         counted_since: Instant::now(),
         lock: None,
+        past: PastTicks::default(),
+        previous: None,
         has_warned_of_skips: false,
         context,
         schedule,
@@ -122,7 +127,7 @@ impl Ticker {
         if due.count == 0 {
             return;
         }
-        let has_run = match self.is_ours(due.runnable).await {
+        let has_run = match self.is_ours(&due).await {
             Ok(false) => return,
             Ok(true) => {
                 self.errors.succeeded();
@@ -141,28 +146,41 @@ impl Ticker {
         self.count(has_run, due.count - u64::from(has_run) + overrun);
     }
 
-    /// Whether this server runs the schedule, and no server has run the tick at `time`. A cron's time can come twice:
-    /// on two machines whose clocks differ, or after a clock is set back.
-    async fn is_ours(&mut self, time: Option<i64>) -> Result<bool, Failure> {
+    /// Whether this server runs the schedule, and no server has run this tick.
+    async fn is_ours(&mut self, due: &Due) -> Result<bool, Failure> {
         let store = self.context.server.supervisor.required_store()?;
-        let name = &self.context.name;
         self.lock.take_if(|lock| lock.is_lost());
         if self.lock.is_none() {
-            let key = format!("schedule {name}");
-            self.lock = store
-                .on_writer(move |database| database.try_lock(&key))
-                .await?;
+            let key = self.key();
+            let taken = store.on_writer(move |database| {
+                let lock = database.try_lock(&key)?;
+                Ok::<_, Failure>((lock, database.read(|tx| tx.kept(&key))?.unwrap_or_default()))
+            });
+            (self.lock, self.past) = taken.await?;
         }
-        match (&self.lock, &self.schedule.timing, time) {
-            (Some(_), Timing::Cron(_), Some(time)) => {
-                let key = format!("tick {name} {time}");
-                let reserve = store.on_writer(move |database| {
-                    database.write_durably(|tx| tx.reserve_task(&key, TICK_MEMORY))
-                });
-                reserve.await
-            }
-            (lock, ..) => Ok(lock.is_some()),
+        let previous = self.previous.take();
+        let (Some(_), Timing::Cron(_), Some(time)) =
+            (&self.lock, &self.schedule.timing, due.runnable)
+        else {
+            return Ok(self.lock.is_some());
+        };
+        if self.past.contains(time) {
+            return Ok(false);
         }
+        // Another node can take over at any moment, and a database has no card to spare.
+        let must_store = store.database().is_shared() || !self.past.is_polling(time);
+        self.past
+            .add(time, if due.count == 1 { previous } else { None });
+        self.previous = Some(time);
+        if must_store {
+            self.save(Vec::new()).await?;
+        }
+        Ok(true)
+    }
+
+    /// The name of the schedule's lock, and of its past ticks in the store.
+    fn key(&self) -> String {
+        format!("schedule {}", self.context.name)
     }
 
     /// Returns false if the server refused the call because it is closing.
@@ -216,20 +234,36 @@ impl Ticker {
         self.counted_since = Instant::now();
         self.has_warned_of_skips = false;
         let counts = self.repeats.take_counts();
-        if counts.is_empty() {
-            return;
-        }
-        let server = &self.context.server;
-        let saved = async {
-            let config = server.config()?;
-            let write = server.supervisor.required_store()?.write(move |tx| {
-                counts.into_iter().try_for_each(|count| tx.append(count))?;
-                tx.prune(&config.audit)
-            });
-            write.await
-        };
-        if let Err(failure) = saved.await {
+        if (!counts.is_empty() || self.previous.is_some())
+            && let Err(failure) = self.save(counts).await
+        {
             self.errors.failed(failure.message);
         }
+    }
+
+    /// Writes `records`, and a cron's past ticks if this server runs it.
+    async fn save(&self, records: Vec<Record>) -> Result<(), Failure> {
+        let server = &self.context.server;
+        let config = server.config()?;
+        let key = self.key();
+        let past = self.previous.is_some().then(|| self.past.clone());
+        let write = move |tx: &Tx| {
+            if let Some(past) = past {
+                tx.keep(
+                    &key,
+                    &past,
+                    tx.now()?.latest + past_ticks::MEMORY,
+                    config.results.max_size,
+                )?;
+            }
+            records
+                .into_iter()
+                .try_for_each(|record| tx.append(record))?;
+            tx.prune(&config.audit)
+        };
+        let store = server.supervisor.required_store()?;
+        store
+            .on_writer(|database| database.write_durably(write))
+            .await
     }
 }

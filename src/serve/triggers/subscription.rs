@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rumqttc::{
-    AsyncClient, ConnectionError, Event, EventLoop, Packet, Publish, QoS, StateError,
+    AsyncClient, ConnectionError, Event, EventLoop, Outgoing, Packet, Publish, QoS,
     SubscribeReasonCode,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -14,25 +14,30 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
-use super::{Context, command};
+use super::{Context, command, deliveries};
 use crate::base::names::Label;
 use crate::config::triggers::Trigger;
 use crate::result::Failure;
 use crate::serve::error_log::ErrorLog;
-use crate::serve::mqtt::{self, MAX_INCOMING_BYTES, Session};
+use crate::serve::mqtt::{self, Connected, MAX_INCOMING_BYTES, Session};
 use crate::store::ExclusiveLock;
 
 /// How often a server asks for the lock, or looks whether it still has it.
 const LOCK_INTERVAL: Duration = Duration::from_secs(1);
 /// What a waiting message counts beside its payload and its topic.
 const MESSAGE_OVERHEAD: usize = 1024;
-/// How long the last acknowledgement has to go out.
-const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long an acknowledgement has to go out.
+const SEND_TIME: Duration = Duration::from_secs(1);
 /// A connection that ends sooner than this does not shorten the wait before the next.
 const STEADY_AFTER: Duration = Duration::from_secs(2);
 
-/// A message, and its share of the memory for those that wait.
-type Received = (Publish, OwnedSemaphorePermit);
+/// What the reader of a connection passes on.
+enum Received {
+    /// With its share of the memory for those that wait.
+    Message(Publish, OwnedSemaphorePermit),
+    /// The broker has answered a ping that was sent at this time, so it has all that was sent before.
+    Pong(Instant),
+}
 
 struct Subscriber {
     context: Context,
@@ -67,10 +72,19 @@ impl Subscriber {
         }
         let Some(lock) = lock else { return Ok(()) };
         let id = self.client_id().await.map_err(|failure| failure.message)?;
-        let Some((client, events)) = self.connect(&id, Session::Persistent).await? else {
+        let Some(Connected {
+            client,
+            events,
+            is_resumed,
+        }) = self.connect(&id).await?
+        else {
             return Ok(());
         };
-        let opened = Instant::now();
+        if !is_resumed {
+            deliveries::forget_all_but(&self.context, 0)
+                .await
+                .map_err(|failure| failure.message)?;
+        }
         let (sender, mut messages) = mpsc::unbounded_channel();
         let reader = read(events, self.context.name.clone(), sender);
         let reader = AbortOnDropHandle::new(tokio::spawn(reader));
@@ -78,14 +92,49 @@ impl Subscriber {
         let _ = client
             .subscribe(self.trigger.filter.as_str(), QoS::AtLeastOnce)
             .await;
+        if self
+            .take_messages(&client, &mut messages, lock)
+            .await
+            .is_none()
+        {
+            let url = &self.trigger.broker.url;
+            return Err(match reader.await {
+                Ok(End::Refused) => {
+                    format!("{url} refuses the subscription to {}", self.trigger.filter)
+                }
+                Ok(End::Lost(error)) => mqtt::lost(url, &error),
+                Err(error) => error.to_string(),
+            });
+        }
+        // The broker sends the unacknowledged messages again.
+        drop(messages);
+        let _ = timeout(SEND_TIME, async {
+            (client.disconnect().await, reader.await)
+        })
+        .await;
+        Ok(())
+    }
 
+    /// Returns when the trigger is stopped or has lost its lock, or with `None` when the connection has ended.
+    async fn take_messages(
+        &mut self,
+        client: &AsyncClient,
+        messages: &mut mpsc::UnboundedReceiver<Received>,
+        lock: &ExclusiveLock,
+    ) -> Option<()> {
+        let opened = Instant::now();
+        // When each acknowledgement was sent that the broker may not have yet.
+        let mut unconfirmed = Vec::new();
         while !self.context.stop.is_cancelled() && !lock.is_lost() {
             if opened.elapsed() > STEADY_AFTER {
                 self.errors.succeeded();
             }
             let next = timeout(LOCK_INTERVAL, messages.recv());
-            match self.context.stop.run_until_cancelled(next).await {
-                Some(Ok(Some((message, _memory)))) => {
+            let Some(Ok(received)) = self.context.stop.run_until_cancelled(next).await else {
+                continue;
+            };
+            match received? {
+                Received::Message(message, _memory) => {
                     if command::handle(&self.context, &self.trigger, &message)
                         .await
                         .is_none()
@@ -93,18 +142,16 @@ impl Subscriber {
                         break;
                     }
                     let _ = client.ack(&message).await;
+                    unconfirmed.push(Instant::now() + SEND_TIME);
                 }
-                Some(Ok(None)) => return Err(self.why_ended(reader, &id).await),
-                Some(Err(_)) | None => {}
+                Received::Pong(pinged) => {
+                    unconfirmed.retain(|sent| *sent > pinged);
+                    // If the store fails, the next pong does it.
+                    let _ = deliveries::forget_all_but(&self.context, unconfirmed.len()).await;
+                }
             }
         }
-        // The broker sends the unacknowledged messages again.
-        drop(messages);
-        let _ = timeout(DISCONNECT_TIMEOUT, async {
-            (client.disconnect().await, reader.await)
-        })
-        .await;
-        Ok(())
+        Some(())
     }
 
     async fn try_lock(&self) -> Result<Option<ExclusiveLock>, Failure> {
@@ -129,40 +176,18 @@ impl Subscriber {
     }
 
     /// `None` if the trigger was stopped first.
-    async fn connect(
-        &self,
-        id: &str,
-        session: Session,
-    ) -> Result<Option<(AsyncClient, EventLoop)>, String> {
+    async fn connect(&self, id: &str) -> Result<Option<Connected>, String> {
         let config = self
             .context
             .server
             .config()
             .map_err(|failure| failure.message)?;
-        let connect = mqtt::connect(&self.trigger.broker, config, id, session);
+        let connect = mqtt::connect(&self.trigger.broker, config, id, Session::Persistent);
         self.context
             .stop
             .run_until_cancelled(connect)
             .await
             .transpose()
-    }
-
-    async fn why_ended(&self, reader: AbortOnDropHandle<End>, id: &str) -> String {
-        let url = &self.trigger.broker.url;
-        match reader.await {
-            Ok(End::Refused) => {
-                format!("{url} refuses the subscription to {}", self.trigger.filter)
-            }
-            Ok(End::Lost(error)) if is_too_large(&error) => {
-                // It cannot be acknowledged without being read, and the broker would send it on every connection.
-                if let Err(reason) = self.connect(id, Session::Clean).await {
-                    return reason;
-                }
-                "a message is larger than an input can be; it was dropped, with any that waited behind it".into()
-            }
-            Ok(End::Lost(error)) => mqtt::lost(url, &error),
-            Err(error) => error.to_string(),
-        }
     }
 }
 
@@ -179,12 +204,15 @@ async fn read(
     messages: mpsc::UnboundedSender<Received>,
 ) -> End {
     let memory = Arc::new(Semaphore::new(MAX_INCOMING_BYTES + MESSAGE_OVERHEAD));
+    let mut pinged = Instant::now();
     loop {
         match events.poll().await {
+            Ok(Event::Outgoing(Outgoing::PingReq)) => pinged = Instant::now(),
+            Ok(Event::Incoming(Packet::PingResp)) => _ = messages.send(Received::Pong(pinged)),
             Ok(Event::Incoming(Packet::Publish(message))) => {
                 let bytes = message.topic.len() + message.payload.len() + MESSAGE_OVERHEAD;
                 if let Ok(share) = Arc::clone(&memory).acquire_many_owned(bytes as u32).await {
-                    let _ = messages.send((message, share));
+                    let _ = messages.send(Received::Message(message, share));
                 }
             }
             Ok(Event::Incoming(Packet::SubAck(answer))) => {
@@ -201,12 +229,4 @@ async fn read(
             Err(error) => return End::Lost(error),
         }
     }
-}
-
-fn is_too_large(error: &ConnectionError) -> bool {
-    use rumqttc::Error::PayloadSizeLimitExceeded;
-    matches!(
-        error,
-        ConnectionError::MqttState(StateError::Deserialization(PayloadSizeLimitExceeded(_)))
-    )
 }

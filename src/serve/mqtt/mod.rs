@@ -1,16 +1,18 @@
 //! A connection to an MQTT broker, for an output or a trigger. Each reconnection is a new one of these, so that nothing
 //! which was meant for one connection is sent on the next.
 
+mod truncate;
+
 use std::io;
 use std::sync::Arc;
 
 use rumqttc::{
-    AckMode, AsyncClient, Broker, ConnectionError, EventLoop, MqttOptions, NetworkOptions,
-    default_socket_connect,
+    AckMode, AsyncClient, Broker, ConnectionError, Event, EventLoop, MqttOptions, NetworkOptions,
+    Packet, default_socket_connect,
 };
-use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio_rustls::TlsConnector;
+use tokio_util::either::Either;
 use url::Host;
 use uuid::Uuid;
 
@@ -21,14 +23,15 @@ use crate::base::text;
 use crate::config::Config;
 use crate::config::remote::{MqttBroker, MqttUrl};
 use crate::pipeline::Request;
+use truncate::truncated;
 
 const KEEP_ALIVE_SECONDS: u16 = 30;
 /// For connecting, and for each write.
 const TIMEOUT_SECONDS: u64 = 30;
-/// An input, with room for its topic.
+/// More than an input, with room for the longest topic.
 pub const MAX_INCOMING_BYTES: usize = Request::MAX_INPUT + (128 << 10);
 /// The protocol's own limit.
-pub const MAX_OUTGOING_BYTES: usize = (256 << 20) - 1;
+const MAX_OUTGOING_BYTES: usize = (256 << 20) - 1;
 /// How many packets may wait to be written.
 const QUEUE: usize = 16;
 
@@ -37,6 +40,13 @@ const QUEUE: usize = 16;
 pub enum Session {
     Clean,
     Persistent,
+}
+
+pub struct Connected {
+    pub client: AsyncClient,
+    pub events: EventLoop,
+    /// Whether the broker still had the client's session.
+    pub is_resumed: bool,
 }
 
 /// A client id that no other has. Every broker must take 23 letters and digits.
@@ -51,7 +61,7 @@ pub async fn connect(
     config: Arc<Config>,
     client_id: &str,
     session: Session,
-) -> Result<(AsyncClient, EventLoop), String> {
+) -> Result<Connected, String> {
     let address = Broker::tcp(broker.url.host.to_string(), broker.url.port);
     let mut options = MqttOptions::new(client_id, address);
     options
@@ -69,7 +79,11 @@ pub async fn connect(
         .set_tcp_nodelay(true);
     events.set_network_options(network);
     match events.poll().await {
-        Ok(_) => Ok((client, events)),
+        Ok(event) => Ok(Connected {
+            client,
+            events,
+            is_resumed: matches!(event, Event::Incoming(Packet::ConnAck(answer)) if answer.session_present),
+        }),
         Err(error) => Err(format!(
             "cannot connect to {}: {}",
             broker.url,
@@ -105,32 +119,29 @@ fn with_credentials(
             None => options.set_username(username),
         };
     }
-    if broker.url.is_tls {
-        use_tls(
-            &mut options,
-            &broker.url.host,
-            tls::client_config(&broker.tls)?,
-        )?;
-    }
+    let tls = broker.url.is_tls.then(|| tls_for(broker)).transpose()?;
+    options.set_socket_connector(move |address, network| {
+        let tls = tls.clone();
+        async move {
+            let socket = default_socket_connect(address, network).await?;
+            let socket = match tls {
+                Some((connector, name)) => Either::Left(connector.connect(name, socket).await?),
+                None => Either::Right(socket),
+            };
+            let (from, to) = tokio::io::split(socket);
+            io::Result::Ok(tokio::io::join(truncated(from, MAX_INCOMING_BYTES), to))
+        }
+    });
     Ok(options)
 }
 
-fn use_tls(options: &mut MqttOptions, host: &Host, tls: ClientConfig) -> Result<(), String> {
-    let name: ServerName = match host {
+fn tls_for(broker: &MqttBroker) -> Result<(TlsConnector, ServerName<'static>), String> {
+    let name = match &broker.url.host {
         Host::Domain(name) => {
             ServerName::try_from(name.clone()).map_err(|error| format!("{name}: {error}"))?
         }
         Host::Ipv4(address) => (*address).into(),
         Host::Ipv6(address) => (*address).into(),
     };
-    let connector = TlsConnector::from(Arc::new(tls));
-    options.set_socket_connector(move |address, network| {
-        let connector = connector.clone();
-        let name = name.clone();
-        async move {
-            let socket = default_socket_connect(address, network).await?;
-            io::Result::Ok(connector.connect(name, socket).await?)
-        }
-    });
-    Ok(())
+    Ok((Arc::new(tls::client_config(&broker.tls)?).into(), name))
 }
