@@ -17,7 +17,7 @@ pub mod serve;
 pub mod stored_secrets;
 pub mod triggers;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::mem::take;
 use std::path::Path;
@@ -30,13 +30,12 @@ use crate::base::document::{Document, read_small};
 use crate::base::id::SkillId;
 use crate::base::mask::Mask;
 use crate::base::names::{ClientName, HostPath, Label};
-use crate::base::text;
 use crate::manifest::Source;
 use crate::policy::settings::SkillSettings;
 use crate::policy::{Grants, share};
 use crate::result::{Code, Failure};
 use clients::Client;
-use outputs::Output;
+use outputs::Outputs;
 use retention::{Audit, Results};
 use roles::Roles;
 use rules::Rule;
@@ -73,7 +72,7 @@ pub struct Config {
     #[serde(skip)]
     pub skills: BTreeMap<SkillId, SkillSettings>,
     #[serde(skip)]
-    pub outputs: BTreeMap<Label, Arc<Output>>,
+    pub outputs: Outputs,
     #[serde(skip)]
     pub schedules: BTreeMap<Label, Arc<Schedule>>,
     #[serde(skip)]
@@ -121,10 +120,17 @@ impl Config {
         config.clients = validate_clients(take(&mut config.written_clients), &document)?;
         config.skills = validate_skills(take(&mut config.written_skills), &document)?;
         config.outputs = outputs::validate(take(&mut config.written_outputs), &document)?;
-        config.schedules =
-            schedules::validate(take(&mut config.written_schedules), &config, &document)?;
-        config.triggers =
-            triggers::validate(take(&mut config.written_triggers), &config, &document)?;
+        config.schedules = schedules::validate(
+            take(&mut config.written_schedules),
+            &config.outputs,
+            &document,
+        )?;
+        config.triggers = triggers::validate(
+            take(&mut config.written_triggers),
+            &config.outputs,
+            &config.schedules,
+            &document,
+        )?;
         Ok(config)
     }
 
@@ -135,20 +141,6 @@ impl Config {
         let identities = of_outputs.chain(of_triggers).flat_map(|tls| &tls.identity);
         let keys = identities.map(|identity| identity.key.0.as_path());
         self.secrets.files().chain(keys)
-    }
-
-    /// Checks what a schedule and a trigger both have. An error completes a sentence that begins with `name`.
-    fn check_name_and_outputs(&self, name: &Label, to: &BTreeSet<Label>) -> Result<(), String> {
-        if self.schedules.contains_key(name) {
-            return Err("has the name of a schedule".into());
-        }
-        let Some(unknown) = to.iter().find(|name| !self.outputs.contains_key(name)) else {
-            return Ok(());
-        };
-        let hint = text::did_you_mean(unknown.as_str(), self.outputs.keys().map(Label::as_str));
-        Err(format!(
-            "sends to {unknown}, and there is no [outputs.{unknown}]{hint}"
-        ))
     }
 
     /// What a skill that is loaded from a path gets under these flags. Any manifest can claim any id, so the settings

@@ -1,6 +1,6 @@
 //! `[outputs.NAME]`: where the results of schedules and triggers go.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use hyper::header::HeaderName;
@@ -19,6 +19,8 @@ use crate::manifest::template::{Piece, Template};
 const DEFAULT_MAX_SIZE: u64 = 64_000_000;
 /// MQTT allows 65,535 bytes, and a name is added.
 pub(super) const MAX_TOPIC_BYTES: usize = 1024;
+
+pub type Outputs = BTreeMap<Label, Arc<Output>>;
 
 #[derive(PartialEq)]
 pub struct Output {
@@ -68,7 +70,7 @@ pub(super) struct Written {
 pub(super) fn validate(
     written: BTreeMap<Label, Spanned<Written>>,
     document: &Document,
-) -> Result<BTreeMap<Label, Arc<Output>>, String> {
+) -> Result<Outputs, String> {
     let mut outputs = BTreeMap::<_, Arc<Output>>::new();
     for (name, written) in written {
         let span = written.span();
@@ -189,4 +191,15 @@ impl TryFrom<String> for Topic {
         }
         Ok(topic)
     }
+}
+
+/// Checks the `to` of a schedule or a trigger. An error completes a sentence that begins with its name.
+pub(super) fn check_exist(to: &BTreeSet<Label>, outputs: &Outputs) -> Result<(), String> {
+    let Some(unknown) = to.iter().find(|name| !outputs.contains_key(name)) else {
+        return Ok(());
+    };
+    let hint = text::did_you_mean(unknown.as_str(), outputs.keys().map(Label::as_str));
+    Err(format!(
+        "sends to {unknown}, and there is no [outputs.{unknown}]{hint}"
+    ))
 }

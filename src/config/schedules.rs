@@ -11,7 +11,7 @@ use jiff::tz::TimeZone;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::Config;
+use super::outputs::{self, Outputs};
 use crate::base::document::{Document, to_json};
 use crate::base::id::SkillName;
 use crate::base::names::Label;
@@ -75,7 +75,7 @@ pub(super) struct Written {
 
 pub(super) fn validate(
     written: Vec<Spanned<Written>>,
-    config: &Config,
+    outputs: &Outputs,
     document: &Document,
 ) -> Result<BTreeMap<Label, Arc<Schedule>>, String> {
     let mut schedules = BTreeMap::new();
@@ -84,7 +84,7 @@ pub(super) fn validate(
         let name = written.get_ref().name.clone();
         let refuse =
             |reason: String| document.at(span.clone(), &format!("the schedule {name} {reason}"));
-        let schedule = Schedule::new(written.into_inner(), config).map_err(refuse)?;
+        let schedule = Schedule::new(written.into_inner(), outputs).map_err(refuse)?;
         if schedules.insert(name.clone(), Arc::new(schedule)).is_some() {
             return Err(refuse("is there twice".into()));
         }
@@ -94,8 +94,8 @@ pub(super) fn validate(
 
 impl Schedule {
     /// An error completes a sentence that begins with the schedule's name.
-    fn new(written: Written, config: &Config) -> Result<Self, String> {
-        config.check_name_and_outputs(&written.name, &written.to)?;
+    fn new(written: Written, outputs: &Outputs) -> Result<Self, String> {
+        outputs::check_exist(&written.to, outputs)?;
         let timing = match (written.every, written.cron, written.zone) {
             (Some(every), None, None) if every >= MIN_INTERVAL => Timing::Every(every),
             (Some(_), None, None) => {

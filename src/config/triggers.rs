@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::Config;
-use super::outputs::{Destination, MAX_TOPIC_BYTES};
+use super::outputs::{self, Destination, MAX_TOPIC_BYTES, Outputs};
 use super::remote::{MqttBroker, MqttUrl, TlsFiles};
+use super::schedules::Schedule;
 use super::secrets::WithSecrets;
 use crate::base::document::Document;
 use crate::base::id::SkillName;
@@ -56,7 +56,8 @@ pub(super) struct Written {
 
 pub(super) fn validate(
     written: Vec<Spanned<Written>>,
-    config: &Config,
+    outputs: &Outputs,
+    schedules: &BTreeMap<Label, Arc<Schedule>>,
     document: &Document,
 ) -> Result<BTreeMap<Label, Arc<Trigger>>, String> {
     let mut triggers = BTreeMap::<_, Arc<Trigger>>::new();
@@ -65,8 +66,11 @@ pub(super) fn validate(
         let name = written.get_ref().name.clone();
         let refuse =
             |reason: String| document.at(span.clone(), &format!("the trigger {name} {reason}"));
-        let trigger = Trigger::new(written.into_inner(), config).map_err(refuse)?;
-        let of_outputs = config.outputs.values().filter_map(|output| output.broker());
+        if schedules.contains_key(&name) {
+            return Err(refuse("has the name of a schedule".into()));
+        }
+        let trigger = Trigger::new(written.into_inner(), outputs).map_err(refuse)?;
+        let of_outputs = outputs.values().filter_map(|output| output.broker());
         let others = of_outputs.chain(triggers.values().map(|other| &other.broker));
         trigger.broker.check_client_id(others).map_err(refuse)?;
         if triggers.insert(name.clone(), Arc::new(trigger)).is_some() {
@@ -78,8 +82,8 @@ pub(super) fn validate(
 
 impl Trigger {
     /// An error completes a sentence that begins with the trigger's name.
-    fn new(written: Written, config: &Config) -> Result<Self, String> {
-        config.check_name_and_outputs(&written.name, &written.to)?;
+    fn new(written: Written, outputs: &Outputs) -> Result<Self, String> {
+        outputs::check_exist(&written.to, outputs)?;
         let filter = written.topic;
         if !rumqttc::valid_filter(&filter)
             || filter.len() > MAX_TOPIC_BYTES
@@ -105,7 +109,7 @@ impl Trigger {
             );
         }
         for name in &written.to {
-            if let Destination::Mqtt { broker, topic } = &config.outputs[name].destination
+            if let Destination::Mqtt { broker, topic } = &outputs[name].destination
                 && broker.url == written.mqtt
                 && matches(&topic.of(written.name.as_str()), &filter)
             {

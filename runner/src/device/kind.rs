@@ -2,10 +2,9 @@
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::PathBuf;
 
 use rustix::fs::{major, minor};
-
-use super::sysfs;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeviceKind {
@@ -29,7 +28,7 @@ impl DeviceKind {
             (4, ..64) | (5, _) => return None,
             _ => {}
         }
-        let subsystem = fs::read_link(sysfs::by_number(status.rdev()).join("subsystem")).ok()?;
+        let subsystem = fs::read_link(sysfs_entry(status.rdev()).join("subsystem")).ok()?;
         match subsystem.file_name()?.to_str()? {
             "tty" => Some(Self::Serial),
             "gpio" => Some(Self::Gpio),
@@ -40,4 +39,9 @@ impl DeviceKind {
             _ => None,
         }
     }
+}
+
+/// The link to the folder of the character device `number`.
+pub(super) fn sysfs_entry(number: u64) -> PathBuf {
+    format!("/sys/dev/char/{}:{}", major(number), minor(number)).into()
 }

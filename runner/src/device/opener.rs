@@ -9,7 +9,8 @@ use tokio::net::UnixStream;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tokio::time::timeout;
 
-use super::{DeviceId, can};
+use super::can;
+use super::id::DeviceId;
 use crate::wire::{self, MessageReader};
 
 /// The most CAN sockets that a program can have at once.

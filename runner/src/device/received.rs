@@ -1,6 +1,5 @@
 //! Init's side of a call's devices.
 
-use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
@@ -11,27 +10,15 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{Shutdown, shutdown};
 use rustix::termios::{Action, ioctl_tiocnxcl, tcflow};
-use serde::{Deserialize, Serialize};
 
 use super::can::Interface;
+use super::id::Described;
 use super::opener::Opened;
 use crate::descriptors::next_fd;
 use crate::wire;
 
 /// How long init waits for the supervisor to open a device. It watches nothing meanwhile.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// What init is told of a device. One descriptor comes with it.
-#[derive(Serialize, Deserialize)]
-pub enum Described {
-    File {
-        /// The canonical and the granted path.
-        names: [OsString; 2],
-        /// Whether the descriptor is the device's own, and not a channel to its opener.
-        is_open: bool,
-    },
-    Can(Interface),
-}
 
 /// A device that init received with a call. Init closes it last, because closing can wait for a
 /// slow line to drain.

@@ -6,28 +6,13 @@ use std::borrow::Cow;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{major, minor};
-
-use super::kind::DeviceKind;
-use crate::view::{Access, Node, Owner, View};
-
-const DEVICES: &str = "/sys/devices";
-
-/// The link to the folder of the character device `number`.
-pub(super) fn by_number(number: u64) -> PathBuf {
-    format!("/sys/dev/char/{}:{}", major(number), minor(number)).into()
-}
-
-/// Whether `path` is the folder of a device that can be unplugged.
-pub fn is_device_folder(path: &Path) -> bool {
-    let within = path.strip_prefix(DEVICES);
-    within.is_ok_and(|within| !within.starts_with("system"))
-}
+use super::kind::{DeviceKind, sysfs_entry};
+use crate::view::{Access, Node, Owner, SYS_DEVICES, View};
 
 /// Adds a character device's folder, with the links to it by its number and in its class or on its
 /// bus.
 pub(super) fn add_device(view: &mut View, kind: DeviceKind, number: u64) {
-    let entry = by_number(number);
+    let entry = sysfs_entry(number);
     let (Ok(folder), Ok(subsystem)) =
         (entry.canonicalize(), entry.join("subsystem").canonicalize())
     else {
@@ -82,7 +67,7 @@ pub fn follow_links(view: &mut Cow<View>) {
 /// A view may hide a device's folder in case a link brings it. This removes those that none has.
 pub fn remove_unused_covers(view: &mut Cow<View>) {
     let unused = view.nested().filter(|(path, node, enclosing)| {
-        matches!(node, Node::Hidden) && enclosing.is_none() && path.starts_with(DEVICES)
+        matches!(node, Node::Hidden) && enclosing.is_none() && path.starts_with(SYS_DEVICES)
     });
     for path in Vec::from_iter(unused.map(|(path, ..)| path.to_owned())) {
         view.to_mut().remove(&path);
@@ -105,7 +90,7 @@ fn device_folder(entry: &Path) -> Option<PathBuf> {
     entry
         .canonicalize()
         .ok()
-        .filter(|folder| folder.starts_with(DEVICES))
+        .filter(|folder| folder.starts_with(SYS_DEVICES))
 }
 
 /// Adds `folder`, read-only, unless the view already has it or hides it.

@@ -23,7 +23,8 @@ use std::time::SystemTime;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::device::sysfs;
+/// Each of the host's devices has a folder under this.
+pub const SYS_DEVICES: &str = "/sys/devices";
 
 /// The files of `/proc` that describe the machine and not a process. A program gets these when it
 /// cannot have a `/proc` of its own.
@@ -178,7 +179,7 @@ impl View {
         };
         let mut inodes = SourceInodes::new();
         for (_, source, _, owner) in self.binds() {
-            if owner != Owner::System || sysfs::is_device_folder(source) {
+            if owner != Owner::System || is_device_folder(source) {
                 inodes.push(identify(source, false));
             }
         }
@@ -419,6 +420,12 @@ pub(crate) fn join_under(base: &str, path: &Path) -> PathBuf {
     let mut joined = OsString::from(base);
     joined.push(path);
     joined.into()
+}
+
+/// Whether `path` is the folder of a device that can be unplugged.
+fn is_device_folder(path: &Path) -> bool {
+    let within = path.strip_prefix(SYS_DEVICES);
+    within.is_ok_and(|within| !within.starts_with("system"))
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use crate::base::sync::lock;
 use crate::policy::access::Caller;
 use crate::result::Failure;
 use crate::serve::error_log::ErrorLog;
-use crate::serve::jobs;
+use crate::serve::jobs::attempt;
 use crate::serve::server::Server;
 
 /// The queue. Each entry has a job's `id`, and stays until that job has ended.
@@ -193,7 +193,7 @@ impl Worker {
         let server = &self.server;
         let id = entry.get::<String>("id").unwrap_or_default();
         lock(&self.held).insert(entry.id.clone());
-        let has_ended = jobs::attempt(server, &id).await;
+        let has_ended = attempt(server, &id).await;
         // If removing its entry fails, the worker that takes it over finds nothing to do.
         if has_ended && let Ok(redis) = server.required_redis() {
             for command in [

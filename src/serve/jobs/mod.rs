@@ -1,10 +1,10 @@
 //! Jobs: submitting one, reading its state, and making its call. With Redis, `sandbox worker` makes the calls. Without it,
 //! the server does.
 
+mod attempt;
 mod own_worker;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -15,10 +15,9 @@ use crate::pipeline::{Request, job};
 use crate::policy::access::{self, Caller};
 use crate::result::{CallResult, Code, Failure};
 use crate::serve::server::Server;
+#[cfg(feature = "redis")]
+pub use attempt::attempt;
 pub use own_worker::work_without_redis;
-
-/// How soon to ask a store that has failed again.
-const STORE_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// A job that has not ended.
 #[derive(Serialize, JsonSchema)]
@@ -122,30 +121,4 @@ pub async fn state(server: &Arc<Server>, caller: Caller, id: String) -> Result<J
         })
     });
     state.await
-}
-
-/// Makes the job's call once. Returns whether the job has ended.
-pub async fn attempt(server: &Arc<Server>, id: &str) -> bool {
-    let mut call = open(server, id).await;
-    if let Some(Some((name, request))) = call {
-        server.call(name, request, &server.abort).await;
-        call = open(server, id).await;
-    }
-    matches!(call, Some(None))
-}
-
-/// The job's call, or `Some(None)` if the job is not open. Retries until the store answers, and returns `None` if the
-/// server closes first.
-async fn open(server: &Arc<Server>, id: &str) -> Option<Option<(String, Request)>> {
-    loop {
-        let id = id.to_owned();
-        let open = server.with_session(Caller::ourselves(), move |session| {
-            session.store.read(|tx| job::open(tx, &id))
-        });
-        if let Ok(open) = open.await {
-            return Some(open);
-        }
-        let delay = tokio::time::sleep(STORE_RETRY_DELAY);
-        server.closing.run_until_cancelled(delay).await?;
-    }
 }

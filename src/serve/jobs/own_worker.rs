@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::attempt::attempt;
 use crate::serve::server::Server;
 
 const MAX_JOBS: usize = 8;
@@ -67,6 +68,6 @@ async fn run(server: Arc<Server>, id: String) -> (String, bool) {
         }
         Err(failure) => Err(failure),
     };
-    let has_ended = matches!(lock, Ok(Some(_))) && super::attempt(&server, &id).await;
+    let has_ended = matches!(lock, Ok(Some(_))) && attempt(&server, &id).await;
     (id, has_ended)
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 
-use super::sink::{Sent, Undelivered};
+use super::delivery::{Sent, Undelivered};
 use crate::store::Message;
 
 /// The file is opened each time, so it can be rotated. With `must_sync`, the lines are on the disk when this returns.

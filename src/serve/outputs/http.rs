@@ -7,7 +7,7 @@ use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::Client;
 use url::Url;
 
-use super::sink::{Sent, TIMEOUT, Undelivered};
+use super::delivery::{Sent, TIMEOUT, Undelivered};
 use crate::base::http::{client_builder, read_body};
 use crate::base::mask::Mask;
 use crate::base::sync::offload;

@@ -1,6 +1,7 @@
 //! Outputs: where the results of schedules and triggers go. Each has a task, [`queue`], which delivers its messages in
 //! order through a [`sink`], and keeps in the store those that have to wait.
 
+mod delivery;
 mod file;
 mod http;
 mod mqtt;

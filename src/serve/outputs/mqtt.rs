@@ -6,7 +6,7 @@ use rumqttc::{AsyncClient, ConnectionError, PublishOptions};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::sink::{Sent, TIMEOUT, Undelivered};
+use super::delivery::{Sent, TIMEOUT, Undelivered};
 use crate::config::Config;
 use crate::config::outputs::Topic;
 use crate::config::remote::MqttBroker;

@@ -13,7 +13,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::sink::{Sink, Undelivered};
+use super::delivery::Undelivered;
+use super::sink::Sink;
 use crate::base::clock;
 use crate::base::names::Label;
 use crate::config::outputs::Output;

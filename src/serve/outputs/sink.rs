@@ -1,8 +1,8 @@
 //! Hands messages to an output's destination.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use super::delivery::Sent;
 use super::file;
 use super::http::Poster;
 use super::mqtt::Publisher;
@@ -11,26 +11,12 @@ use crate::config::Config;
 use crate::config::outputs::Destination;
 use crate::store::Message;
 
-/// How long a destination has to take one message.
-pub const TIMEOUT: Duration = Duration::from_secs(60);
-
 /// What is kept open from one message to the next.
 #[derive(Default)]
 pub struct Sink {
     publisher: Publisher,
     poster: Poster,
 }
-
-/// Why a message was not delivered.
-pub enum Undelivered {
-    /// It may be, later.
-    Failed(String),
-    /// The destination will never take this message. It may take the next.
-    Rejected(String),
-}
-
-/// The first message that was not delivered, by its index. Those after it count as not delivered either.
-pub type Sent = Result<(), (usize, Undelivered)>;
 
 impl Sink {
     /// `were_stored` says that the store has the messages, and will drop them once they are delivered.

@@ -8,7 +8,8 @@ use serde_json::json;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::{Context, deliveries};
+use super::context::Context;
+use super::deliveries;
 use crate::base::sync::offload_if_large;
 use crate::base::text;
 use crate::config::triggers::{self, Trigger};

@@ -7,7 +7,7 @@ use rumqttc::Publish;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Context;
+use super::context::Context;
 use crate::base::clock;
 use crate::base::digest::sha256;
 use crate::result::Failure;

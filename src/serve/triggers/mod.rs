@@ -2,6 +2,7 @@
 //! schedule, trigger and output has a task, which is replaced when its part of the configuration changes.
 
 mod command;
+mod context;
 mod deliveries;
 mod past_ticks;
 mod schedule;
@@ -21,19 +22,10 @@ use tokio_util::sync::CancellationToken;
 use super::outputs::Outputs;
 use super::server::Server;
 use crate::base::names::Label;
+use context::Context;
 
 /// How soon a task that has panicked is started again.
 const RESTART_INTERVAL: Duration = Duration::from_secs(10);
-
-/// What the task of a schedule or a trigger is given.
-#[derive(Clone)]
-struct Context {
-    server: Arc<Server>,
-    outputs: Arc<Outputs>,
-    name: Label,
-    /// Once this is cancelled the task begins no call, and ends when its running call has.
-    stop: CancellationToken,
-}
 
 /// A task for each entry in one part of the configuration.
 struct Tasks<T>(BTreeMap<Label, Task<T>>);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::Context;
+use super::context::Context;
 use super::past_ticks::{self, PastTicks};
 use super::timetable::{Due, Moment, Timetable};
 use crate::base::clock;
@@ -19,7 +19,7 @@ use crate::store::{ExclusiveLock, Record, Tx};
 
 /// The longest sleep, after which the clocks are read again. A sleep notices neither a jump nor a suspension.
 const MAX_SLEEP_MS: i64 = 1000;
-/// A new interval's first tick is at a random time within this, so that many schedules do not all run at once.
+/// New intervals have their first ticks evenly spread over this. Calls that do not overlap share one warm sandbox.
 const MAX_FIRST_DELAY_MS: i64 = 1000;
 
 struct Ticker {
@@ -94,7 +94,9 @@ impl Ticker {
             Timing::Cron(calendar) => return Ok(Timetable::cron((**calendar).clone(), now)),
             Timing::Every(period) => clock::millis(*period),
         };
-        let delay = i64::from(getrandom::u32().unwrap_or(0)) % period.min(MAX_FIRST_DELAY_MS);
+        let all = &self.context.server.config()?.schedules;
+        let before = all.range(..&self.context.name).count() as i64;
+        let delay = period.min(MAX_FIRST_DELAY_MS) * before / all.len().max(1) as i64;
         let key = format!("phase {} {period}", self.context.name);
         let store = self.context.server.supervisor.required_store()?;
         let anchor = store

@@ -14,7 +14,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
-use super::{Context, command, deliveries};
+use super::context::Context;
+use super::{command, deliveries};
 use crate::base::names::Label;
 use crate::config::triggers::Trigger;
 use crate::result::Failure;

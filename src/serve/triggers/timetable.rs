@@ -20,7 +20,7 @@ pub enum Timetable {
     Interval { period: i64, next: i64 },
     /// It follows the wall clock. `seen` is the last time that it was shown.
     Cron {
-        calendar: Calendar,
+        calendar: Box<Calendar>,
         next: Option<i64>,
         seen: i64,
     },
@@ -54,7 +54,7 @@ impl Timetable {
         Self::Cron {
             next: calendar.next_after(now.wall),
             seen: now.wall,
-            calendar,
+            calendar: Box::new(calendar),
         }
     }
 

@@ -22,7 +22,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("format-3.sql"),
 ];
 /// How long to wait for other processes' writes.
-pub const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
