@@ -9,7 +9,7 @@ use std::{env, fs};
 const ONLY_LLD: &str = "-Wl,--no-warn-symbol-ordering";
 /// In place of libgcc_s, which is one more library to load. LLD then sees that nothing needs that.
 const OWN_UNWINDER: &str = "-Wl,--push-state,--whole-archive,-lgcc_eh,--pop-state";
-const SCRIPT: &str = "SANDBOX_LINKER_SCRIPT";
+const SCRIPTS: &str = "SANDBOX_LINKER_SCRIPTS";
 const TRIAL: &str = r#"fn main() {
     #[cfg(panic = "unwind")]
     std::panic::catch_unwind(|| std::panic::resume_unwind(Box::new(()))).unwrap_err();
@@ -22,11 +22,13 @@ fn main() {
     }
     link_with(&[ONLY_LLD, OWN_UNWINDER], "unwind");
     link_with(&["-Wl,-z,pack-relative-relocs"], "unwind");
-    // deploy/small.toml sets this. Its script is only for its profile, in which nothing unwinds.
-    println!("cargo::rerun-if-env-changed={SCRIPT}");
-    if let (Ok(script), "z") = (env::var(SCRIPT), &*setting("OPT_LEVEL")) {
-        println!("cargo::rerun-if-changed={script}");
-        link_with(&[&format!("-T{script}"), "-Wl,--no-eh-frame-hdr"], "abort");
+    // deploy/small.toml sets this. Its scripts are only for its profile, in which nothing unwinds.
+    println!("cargo::rerun-if-env-changed={SCRIPTS}");
+    if let (Ok(folder), "z") = (env::var(SCRIPTS), &*setting("OPT_LEVEL")) {
+        println!("cargo::rerun-if-changed={folder}");
+        let no_unwinding = format!("-T{folder}/no_unwinding.ld");
+        link_with(&[&no_unwinding, "-Wl,--no-eh-frame-hdr"], "abort");
+        link_with(&[&format!("-T{folder}/hot_code.ld")], "abort");
     }
 }
 
