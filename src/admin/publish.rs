@@ -163,7 +163,12 @@ impl AdminSession<'_> {
         for broken in &breaks {
             notes.push(format!("It breaks callers: {broken}."));
         }
-        notes.extend(stable.and_then(|stable| policy_change_note(stable, &release)));
+        // A policy in `config.toml` holds for every version.
+        let config = self.supervisor.host.config()?;
+        let configured = config.settings_of_release(&original.manifest.id);
+        if configured.is_none_or(|settings| settings.policy.is_none()) {
+            notes.extend(stable.and_then(|stable| policy_change_note(stable, &release)));
+        }
         if skill.definition.granted.state && self.store.is_shared() {
             notes.push("Each node has its own $SKILL_STATE.".into());
         }

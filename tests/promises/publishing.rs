@@ -75,6 +75,21 @@ fn a_new_version_shows_what_more_it_asks_for_and_inherits_no_grant() {
 }
 
 #[test]
+fn a_new_version_says_if_its_policy_is_another() {
+    let place = Fixture::empty();
+    place.publish("1.0.0", "echo 1", "", &["--policy", "edge"]);
+    let said = place.publish("1.1.0", "echo 2", "", &[]);
+    assert!(
+        said.contains("Its policy is default, where that of 1.0.0 is edge."),
+        "{said}"
+    );
+
+    place.configure("[skills.'test.skill']\npolicy = 'edge'");
+    let said = place.publish("1.2.0", "echo 3", "", &[]);
+    assert!(!said.contains("Its policy"), "{said}");
+}
+
+#[test]
 fn a_version_that_would_break_callers_is_refused_unless_forced_or_major() {
     let schemas = |input: &str, output: &str| {
         format!("input.schema = {{ {input} }}\noutput.schema = {{ properties = {{ {output} }} }}")
