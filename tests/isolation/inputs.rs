@@ -154,7 +154,10 @@ fn a_file_that_grows_beside_one_with_a_longer_name_is_copied() {
     skill.write("app.log-1", "");
     let mut log = fs::File::options().append(true).open(log).unwrap();
     std::thread::scope(|scope| {
-        let call = scope.spawn(|| skill.exec(&["--file", "f=app.log", "--file", "f=app.log-1"]));
+        // An emulated processor can take more than the default timeout to hash the log.
+        let flags = ["--file=f=app.log", "--file=f=app.log-1", "--timeout=60s"];
+        let skill = &skill;
+        let call = scope.spawn(move || skill.exec(&flags));
         while !call.is_finished() {
             log.write_all(b"x").unwrap();
         }
