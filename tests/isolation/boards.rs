@@ -145,6 +145,11 @@ fn x86_can_utils_talk_on_the_granted_bus_and_on_no_other() {
         &format!("{listen}; cansend can0 123#CAFE"),
         "can0 321#07",
     );
+    exec_each_way(
+        "candump -L -n 20 can0,321:7FF can1,321:7FF | cut -d' ' -f2- | sort -u",
+        &["--allow-device=can:can0", "--allow-device=can:can1"],
+        |reply| assert_eq!(reply.text().trim(), "can0 321#07\ncan1 321#09"),
+    );
     let grant = ["--allow-device", "can:can0"];
     exec_each_way(
         "cangen can0 -g 0 -n 100 -I 124 -L 1 -D i",

@@ -4,6 +4,7 @@
 //! It holds one end of a Unix pair, and frames are copied between the other end and the real socket.
 //! Init binds that socket and sets its options (`sockets::can`).
 
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -71,9 +72,9 @@ fn entry_of(name: &str) -> PathBuf {
     Path::new("/sys/class/net").join(name)
 }
 
-/// The program's socket and the real one, which is not bound, and the relay between them. The relay
-/// ends when the program has closed its socket, or with an error at the first frame that cannot be sent.
-pub(super) fn open() -> io::Result<([OwnedFd; 2], impl Future<Output = io::Result<()>>)> {
+/// The program's socket, the real one, which is not bound, and the relay's end of the program's; and the
+/// relay. It ends when the program has closed its socket, or with an error at the first frame that cannot be sent.
+pub(super) fn open() -> io::Result<([OwnedFd; 3], impl Future<Output = io::Result<()>>)> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let raw = std::num::NonZero::new(libc::CAN_RAW as u32).map(Protocol::from_raw);
     let bus = socket_with(AddressFamily::CAN, SocketType::RAW, flags, raw)?;
@@ -88,7 +89,7 @@ pub(super) fn open() -> io::Result<([OwnedFd; 2], impl Future<Output = io::Resul
     ioctl_fionbio(&ours, true)?;
     // The program's writes wait for the bus too, so that little is left to send when it exits.
     set_socket_send_buffer_size(&programs, 0)?;
-    let fds = [programs, bus.try_clone()?];
+    let fds = [programs, bus.try_clone()?, ours.try_clone()?];
     // Its `send` and `recv` suit any socket that keeps messages apart.
     let ours = UnixDatagram::from_std(ours.into())?;
     let bus = UnixDatagram::from_std(bus.into())?;
@@ -97,10 +98,13 @@ pub(super) fn open() -> io::Result<([OwnedFd; 2], impl Future<Output = io::Resul
             let _ = copy(&bus, &ours).await;
             std::future::pending().await
         };
-        tokio::select! {
+        let sent = tokio::select! {
             sent = copy(&ours, &bus) => sent,
             never = inward => never,
-        }
+        };
+        // Init may have a copy of this end, so to close it would not tell the program.
+        let _ = ours.shutdown(Shutdown::Both);
+        sent
     };
     Ok((fds, relay))
 }

@@ -1,9 +1,11 @@
 //! Init's side of a program's CAN sockets. Each stands for a real one, which `device::can` relays for.
 //! Init binds the real socket, only ever to a granted interface, and sets its options.
 
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::io::{Errno, ioctl_fionbio};
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::network::Network;
 use super::syscall::{Answered, Syscall};
@@ -18,6 +20,19 @@ const REQUEST_SIZE: usize = libc::IFNAMSIZ + size_of::<i32>();
 /// The kernel allows 512 filters.
 const MAX_OPTION_SIZE: usize = 512 * size_of::<libc::can_filter>();
 
+/// What init holds for one of the program's sockets.
+pub struct CanSocket {
+    real: OwnedFd,
+    binding: Binding,
+}
+
+enum Binding {
+    /// Not bound yet. This is the relay's end of the program's socket.
+    Unbound(OwnedFd),
+    /// The index of its interface.
+    Bound(i32),
+}
+
 pub fn create(network: &mut Network, devices: &[ReceivedDevice], syscall: Syscall) -> Answered {
     let device = devices.iter().find(|device| device.interface().is_some());
     network.forget_closed(syscall, |known| matches!(known.role, Role::Can(_)))?;
@@ -25,33 +40,56 @@ pub fn create(network: &mut Network, devices: &[ReceivedDevice], syscall: Syscal
     let mut fds = device.ok_or(Errno::AFNOSUPPORT)?.ask_opener()?;
     let socket = next_fd(&mut fds)?;
     let inode = rustix::fs::fstat(&socket)?.st_ino;
-    network.table.entry(inode).role = Role::Can(next_fd(&mut fds)?);
+    network.table.entry(inode).role = Role::Can(CanSocket {
+        real: next_fd(&mut fds)?,
+        binding: Binding::Unbound(next_fd(&mut fds)?),
+    });
     let flags = syscall.thread.args[1] as i32;
     ioctl_fionbio(&socket, flags & libc::SOCK_NONBLOCK != 0)?;
     Ok(Some(Reply::AddFd(socket, flags)))
 }
 
-/// The real socket, if `syscall` is on a CAN socket.
-pub fn real_socket<'a>(network: &'a mut Network, syscall: Syscall) -> Option<&'a OwnedFd> {
-    match &network.find(syscall)?.1.role {
-        Role::Can(real) => Some(real),
+/// The socket of `syscall`, if that is a CAN socket.
+pub fn find<'a>(network: &'a mut Network, syscall: Syscall) -> Option<&'a mut CanSocket> {
+    match &mut network.find(syscall)?.1.role {
+        Role::Can(socket) => Some(socket),
         _ => None,
     }
 }
 
-pub fn bind(real: &OwnedFd, devices: &[ReceivedDevice], syscall: Syscall) -> Answered {
+pub fn bind(socket: &mut CanSocket, devices: &[ReceivedDevice], syscall: Syscall) -> Answered {
     let wanted = number_at(&syscall.address()?, 4).ok_or(Errno::INVAL)?;
     let index = by_index(devices, wanted).ok_or(Errno::NODEV)?.index;
-    let mut address = [0; ADDRESS_SIZE];
-    address[..2].copy_from_slice(&(libc::AF_CAN as u16).to_ne_bytes());
-    address[4..8].copy_from_slice(&index.to_ne_bytes());
-    sys::bind(real.as_fd(), &address)?;
+    match &socket.binding {
+        Binding::Unbound(relays_end) => name_after_interface(relays_end, index)?,
+        Binding::Bound(bound) if *bound == index => {}
+        // A Unix socket keeps its name, so frames would seem to come from the first interface.
+        Binding::Bound(_) => return Err(Errno::INVAL.into()),
+    }
+    socket.binding = Binding::Bound(index);
+    sys::bind(socket.real.as_fd(), &address(libc::AF_CAN, index))?;
     Ok(Some(Reply::DONE))
+}
+
+/// The program gets this socket's name as the source of each frame, and reads it as a `sockaddr_can`.
+/// So it is given an abstract name that has the interface's index in the same place.
+fn name_after_interface(socket: &OwnedFd, index: i32) -> io::Result<()> {
+    let mut name = address(libc::AF_UNIX, index);
+    // No two sockets can have one name.
+    getrandom(&mut name[8..], GetRandomFlags::empty())?;
+    sys::bind(socket.as_fd(), &name)
+}
+
+fn address(family: i32, index: i32) -> [u8; ADDRESS_SIZE] {
+    let mut address = [0; ADDRESS_SIZE];
+    address[..2].copy_from_slice(&(family as u16).to_ne_bytes());
+    address[4..8].copy_from_slice(&index.to_ne_bytes());
+    address
 }
 
 /// Answers a `setsockopt` at the level `SOL_CAN_RAW`.
 pub fn set_option(network: &mut Network, syscall: Syscall) -> Answered {
-    let real = real_socket(network, syscall).ok_or(Errno::NOPROTOOPT)?;
+    let real = &find(network, syscall).ok_or(Errno::NOPROTOOPT)?.real;
     let [_, _, name, place, size, _] = syscall.thread.args;
     let size = size as u32 as usize;
     if size > MAX_OPTION_SIZE {

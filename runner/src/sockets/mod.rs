@@ -172,8 +172,8 @@ impl<'a> Sockets<'a> {
             SocketCall::CreateCan => can::create(network, self.devices, syscall),
             SocketCall::SetCanOption => can::set_option(network, syscall),
             SocketCall::Interface => can::tell_interface(network, self.devices, syscall),
-            SocketCall::Bind => match can::real_socket(network, syscall) {
-                Some(real) => can::bind(real, self.devices, syscall),
+            SocketCall::Bind => match can::find(network, syscall) {
+                Some(socket) => can::bind(socket, self.devices, syscall),
                 None => bind(network, syscall),
             },
             SocketCall::Listen => listen(network, syscall),

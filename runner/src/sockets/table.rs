@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use rustix::io::Errno;
 
 use super::address::Address;
+use super::can::CanSocket;
 use super::dial::{Dial, Gate};
 use super::endpoint::Endpoint;
 
@@ -38,8 +39,7 @@ pub enum Role {
     Dialed(Result<(), Errno>, Option<Gate>),
     Connected,
     Udp(Endpoint),
-    /// It stands for this real CAN socket.
-    Can(OwnedFd),
+    Can(CanSocket),
     /// A Unix socket with a name.
     Bound {
         /// Opened with `O_PATH`: the file that the socket is really bound to, which has no name.
@@ -88,7 +88,8 @@ impl Table {
                 Role::Dialing(_) => 5,
                 Role::Dialed(..) => 3,
                 Role::Udp(endpoint) => 1 + endpoint.flows.len(),
-                Role::Can(_) | Role::Bound { .. } => 1,
+                Role::Can(_) => 2,
+                Role::Bound { .. } => 1,
             };
             of_role + usize::from(known.copy.is_some())
         });
