@@ -9,7 +9,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::network::Network;
 use super::syscall::{Answered, Syscall};
-use super::table::Role;
+use super::table::{CanBinding, CanSocket, Role};
 use crate::descriptors::next_fd;
 use crate::device::{Interface, ReceivedDevice};
 use crate::sys::{self, Reply};
@@ -20,19 +20,6 @@ const REQUEST_SIZE: usize = libc::IFNAMSIZ + size_of::<i32>();
 /// The kernel allows 512 filters.
 const MAX_OPTION_SIZE: usize = 512 * size_of::<libc::can_filter>();
 
-/// What init holds for one of the program's sockets.
-pub struct CanSocket {
-    real: OwnedFd,
-    binding: Binding,
-}
-
-enum Binding {
-    /// Not bound yet. This is the relay's end of the program's socket.
-    Unbound(OwnedFd),
-    /// The index of its interface.
-    Bound(i32),
-}
-
 pub fn create(network: &mut Network, devices: &[ReceivedDevice], syscall: Syscall) -> Answered {
     let device = devices.iter().find(|device| device.interface().is_some());
     network.forget_closed(syscall, |known| matches!(known.role, Role::Can(_)))?;
@@ -42,7 +29,7 @@ pub fn create(network: &mut Network, devices: &[ReceivedDevice], syscall: Syscal
     let inode = rustix::fs::fstat(&socket)?.st_ino;
     network.table.entry(inode).role = Role::Can(CanSocket {
         real: next_fd(&mut fds)?,
-        binding: Binding::Unbound(next_fd(&mut fds)?),
+        binding: CanBinding::Unbound(next_fd(&mut fds)?),
     });
     let flags = syscall.thread.args[1] as i32;
     ioctl_fionbio(&socket, flags & libc::SOCK_NONBLOCK != 0)?;
@@ -61,12 +48,12 @@ pub fn bind(socket: &mut CanSocket, devices: &[ReceivedDevice], syscall: Syscall
     let wanted = number_at(&syscall.address()?, 4).ok_or(Errno::INVAL)?;
     let index = by_index(devices, wanted).ok_or(Errno::NODEV)?.index;
     match &socket.binding {
-        Binding::Unbound(relays_end) => name_after_interface(relays_end, index)?,
-        Binding::Bound(bound) if *bound == index => {}
+        CanBinding::Unbound(relays_end) => name_after_interface(relays_end, index)?,
+        CanBinding::Bound(bound) if *bound == index => {}
         // A Unix socket keeps its name, so frames would seem to come from the first interface.
-        Binding::Bound(_) => return Err(Errno::INVAL.into()),
+        CanBinding::Bound(_) => return Err(Errno::INVAL.into()),
     }
-    socket.binding = Binding::Bound(index);
+    socket.binding = CanBinding::Bound(index);
     sys::bind(socket.real.as_fd(), &address(libc::AF_CAN, index))?;
     Ok(Some(Reply::DONE))
 }

@@ -8,7 +8,6 @@ use std::os::fd::OwnedFd;
 use rustix::io::Errno;
 
 use super::address::Address;
-use super::can::CanSocket;
 use super::dial::{Dial, Gate};
 use super::endpoint::Endpoint;
 
@@ -47,6 +46,19 @@ pub enum Role {
         /// The device and inode of the file that stands for it at the program's path, if any does.
         marker: Option<(u64, u64)>,
     },
+}
+
+pub struct CanSocket {
+    /// The socket that the program's stands for.
+    pub real: OwnedFd,
+    pub binding: CanBinding,
+}
+
+pub enum CanBinding {
+    /// With the relay's end of the program's socket, which has no name yet.
+    Unbound(OwnedFd),
+    /// With the index of the interface.
+    Bound(i32),
 }
 
 impl Table {
