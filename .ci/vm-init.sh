@@ -6,6 +6,7 @@
 #   lacks     the layers that the machine is meant to lack
 #   as        "user", to run them as an ordinary user
 #   board     on a machine that .ci/vm-board has made
+#   gateway   to test the gateway's build, which is optimised and so takes a third less time, and not the static one
 #   delegate  to run them in a cgroup that is marked as systemd marks a delegated one
 set -e
 [ $$ = 1 ]
@@ -14,6 +15,7 @@ set -e
 export PATH=/bin
 # A board has stock tools, some of which busybox has too.
 [ -z "$board" ] || PATH=/usr/sbin:/usr/bin:$PATH
+[ -z "$gateway" ] || mv /gateway "$(find / -xdev -path '*/dist/sandbox')"
 mkdir -p /dev /etc /proc /sys /tmp
 mount -t tmpfs none /tmp
 mount -t proc none /proc
