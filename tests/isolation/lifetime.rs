@@ -23,6 +23,14 @@ fn signal(child: &Child, signal: Signal) {
     kill(Pid::from_raw(child.id() as i32), signal).unwrap();
 }
 
+fn is_asleep(child: &Child) -> bool {
+    let mut threads = fs::read_dir(format!("/proc/{}/task", child.id())).unwrap();
+    threads.all(|thread| {
+        let status = fs::read_to_string(thread.unwrap().path().join("status"));
+        status.is_ok_and(|status| status.contains("State:\tS"))
+    })
+}
+
 #[test]
 fn the_timeout_ends_a_skill_that_ignores_signals_stops_itself_or_detaches() {
     for how in ["ignore", "stop", "detach"] {
@@ -178,6 +186,8 @@ fn a_stopped_supervisor_keeps_no_skill_waiting_on_its_pipes() {
     let flags = ["--input", "@input.json", "--allow-write", "data"];
     let supervisor = skill.exec_command(&flags).spawn().unwrap();
     eventually(|| fs::read(skill.path("data/started")).unwrap() == b"\n");
+    // The skill can start before the supervisor is back from sending the pipes, and has closed its copies.
+    eventually(|| is_asleep(&supervisor));
     signal(&supervisor, Signal::SIGSTOP);
     skill.write("data/go", "");
     let ended = std::panic::catch_unwind(|| eventually(|| processes(&marker).is_empty()));
