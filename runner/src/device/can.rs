@@ -72,8 +72,9 @@ fn entry_of(name: &str) -> PathBuf {
     Path::new("/sys/class/net").join(name)
 }
 
-/// The program's socket, the real one, which is not bound, and the relay's end of the program's; and the
-/// relay. It ends when the program has closed its socket, or with an error at the first frame that cannot be sent.
+/// Returns three descriptors for init, and the relay. They are the program's end of the pair, the
+/// real socket, which is not bound, and the relay's end of the pair. The relay ends when the program
+/// has closed its socket, or with an error at the first frame that cannot be sent.
 pub(super) fn open() -> io::Result<([OwnedFd; 3], impl Future<Output = io::Result<()>>)> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let raw = std::num::NonZero::new(libc::CAN_RAW as u32).map(Protocol::from_raw);
