@@ -7,6 +7,7 @@ use landlock::RulesetCreated;
 
 use crate::no_namespaces::allowed_paths::AllowedPaths;
 use crate::procfs::Procfs;
+use crate::view::cover::Cover;
 
 /// One call's sandbox.
 pub struct CallSandbox {
@@ -15,6 +16,8 @@ pub struct CallSandbox {
     pub root: String,
     /// The root folder of scratch space.
     pub scratch: OwnedFd,
+    /// What lies over the spec's late bind, if the program is prestarted.
+    pub cover: Option<Cover>,
     pub ruleset: Option<RulesetCreated>,
     /// Without namespaces, the host paths that the program may use.
     pub allowed_paths: Option<AllowedPaths>,

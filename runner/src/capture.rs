@@ -34,7 +34,7 @@ pub struct Capture {
     /// Only this much of the end of its stderr is kept.
     pub stderr: u64,
     /// With this, the supervisor can read so much of the end of stderr at any time, through
-    /// [`Pipes::live_stderr`](crate::Pipes::live_stderr). A prestarted program does not get it.
+    /// [`Pipes::live_stderr`](crate::Pipes::live_stderr).
     pub live_stderr: Option<u64>,
 }
 

@@ -68,6 +68,11 @@ impl EgressPorts {
         })
     }
 
+    /// Whether the program has made a request that nobody has read.
+    pub(crate) fn has_request(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.channel).is_ok_and(|bytes| bytes > 0)
+    }
+
     /// The program's next request. `None` once the call is over.
     pub async fn next(&mut self) -> Option<Request> {
         loop {

@@ -19,6 +19,7 @@ use crate::no_namespaces::kill::kill_descendants;
 use crate::outcome::Ending;
 use crate::slot_config::{Backend, SlotConfig};
 use crate::sockets::{self, Sockets};
+use crate::view::cover::Cover;
 use crate::wire::{self, Report};
 use crate::{launch, namespaces, no_namespaces, sys, view, watchdog};
 
@@ -65,6 +66,14 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
             return Ok(InitResult::default());
         }
     }
+    let mut covered = None;
+    if let Some(path) = &config.late_bind {
+        match wire::receive(&config.socket) {
+            Ok((true, _)) => covered = Some(path.as_path()),
+            Ok((false, _)) => {}
+            Err(_) => return Ok(InitResult::default()),
+        }
+    }
     // The grants are measured when the call arrives, which may be long after now.
     if config
         .view
@@ -75,9 +84,10 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
         internal(poll(call, PollTimeout::NONE), "wait for a call")?;
     }
     let baseline = internal(
-        watchdog::Baseline::new(config, &sandbox),
+        watchdog::Baseline::new(config, &sandbox, covered),
         "measure the inputs",
     )?;
+    sandbox.cover = internal(covered.map(Cover::new).transpose(), "cover a folder")?;
     let Some((program, ends)) = launch::launch(config, &mut sandbox, stack)? else {
         return Ok(InitResult::default());
     };

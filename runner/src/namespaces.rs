@@ -93,6 +93,7 @@ pub fn build_sandbox(config: &SlotConfig, stage: &Stage) -> Result<CallSandbox, 
             .then(rules)
             .transpose()
             .map_err(Error::view)?,
+        cover: None,
         allowed_paths: None,
         scratch,
         procfs,

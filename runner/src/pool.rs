@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::capture::Capture;
 use crate::device::{self, Device, sysfs};
+use crate::egress::EgressPorts;
 use crate::error::{Error, internal};
 use crate::idle::{Cost, IdleQueue};
 use crate::outcome::Ending;
@@ -13,7 +14,7 @@ use crate::pipes::Pipes;
 use crate::runner::Runner;
 use crate::slot::{Ready, Running, Slot, StartKind};
 use crate::spec::{Call, Input, Spec};
-use crate::view::{SourceInodes, View};
+use crate::view::{SourceInodes, View, inputs};
 use crate::wire::Activate;
 
 /// Without a memory budget, the most idle slots that a pool keeps. Further slots close after their
@@ -54,6 +55,10 @@ pub struct CallOptions<'a> {
     pub inputs: &'a [Input],
     /// How long to wait for the locks on the devices. `None` waits forever.
     pub device_timeout: Option<Duration>,
+    /// For a pool whose prestarted programs only stand in for the call's own: rewrites the call, given
+    /// its root path, as such a program takes it. One that has asked for the network while it waited
+    /// is not used, as the call's own program would have had its answer at once.
+    pub for_stand_in: Option<fn(Call, &str) -> Option<Call>>,
 }
 
 impl Pool {
@@ -78,24 +83,24 @@ impl Pool {
     }
 
     /// Sends a call to a prestarted program, an idle slot, or a new slot. If this fails, no program
-    /// has received any part of the call.
+    /// has received the call.
     ///
     /// `call` is given the sandbox's root path. Without namespaces, the program finds under that
     /// path each private folder of its view, and each bind that is not at its host path. With
     /// namespaces the root path is empty.
     pub async fn start(
         &self,
-        options: CallOptions<'_>,
+        mut options: CallOptions<'_>,
         mut call: impl FnMut(&str) -> Result<Call, Error>,
     ) -> Result<(Running, Pipes), Error> {
         let devices = device::acquire(&self.spec.devices, options.device_timeout).await?;
         let needs_own_slot = options.view.is_some();
-        let view = self.view_now(options.view, &devices);
+        let view = self.view_now(options.view.take(), &devices);
         let sources = view.source_inodes();
         let mut failed_prestart = None;
         if !needs_own_slot
             && let Some(started) = self
-                .take_prestarted(&sources, &mut call, &mut failed_prestart)
+                .take_prestarted(&sources, &options, &mut call, &mut failed_prestart)
                 .await?
         {
             return Ok(started);
@@ -152,13 +157,11 @@ impl Pool {
     /// call that equals `call`, apart from its stdin and from having more files. Errors are ignored:
     /// the later call meets them again and reports them. If `call` gives `None`, nothing is started.
     pub async fn prestart(&self, call: impl FnOnce(&str) -> Option<Call>) {
-        let can_wait = self.spec.devices.is_empty()
-            && !self.spec.view.takes_inputs()
-            && !self.misbehaved.load(Ordering::Relaxed);
-        // It also holds a pidfd, and the channel of its egress ports.
+        let can_wait = self.spec.devices.is_empty() && !self.misbehaved.load(Ordering::Relaxed);
+        // It also holds a pidfd, the file of its stderr, and the channel of its egress ports.
         let cost = Cost {
             bytes: SLOT.bytes.saturating_add(self.spec.limits.memory),
-            descriptors: SLOT.descriptors + 2,
+            descriptors: SLOT.descriptors + 3,
         };
         if !can_wait || !self.runner.has_budget || self.runner.idle.free_bytes() < cost.bytes {
             return;
@@ -170,6 +173,9 @@ impl Pool {
             return;
         };
         let root = ready.root().to_owned();
+        if self.spec.late_bind.is_some() && !root.is_empty() {
+            return;
+        }
         let Some(call) = call(ready.root()) else {
             return;
         };
@@ -194,6 +200,7 @@ impl Pool {
     async fn take_prestarted(
         &self,
         sources: &SourceInodes,
+        options: &CallOptions<'_>,
         call: &mut impl FnMut(&str) -> Result<Call, Error>,
         failed_prestart: &mut Option<Ending>,
     ) -> Result<Option<(Running, Pipes)>, Error> {
@@ -204,6 +211,15 @@ impl Pool {
             else {
                 return Ok(None);
             };
+            let mut call = call(&prestarted.root)?;
+            if let Some(rewrite) = options.for_stand_in {
+                let egress_ports = prestarted.pipes.egress_ports.as_ref();
+                let has_waited = egress_ports.is_some_and(EgressPorts::has_request);
+                match rewrite(call, &prestarted.root) {
+                    Some(rewritten) if !has_waited => call = rewritten,
+                    _ => continue,
+                }
+            }
             let Call {
                 argv,
                 env,
@@ -211,7 +227,7 @@ impl Pool {
                 mut files,
                 timeout,
                 capture,
-            } = call(&prestarted.root)?;
+            } = call;
             let started_with = &prestarted.call;
             files.retain(|file| !started_with.files.contains(file));
             let bounds = |capture: &Capture| (capture.stdout, capture.stderr);
@@ -226,9 +242,15 @@ impl Pool {
             {
                 continue;
             }
-            let input = capture.as_ref().map(Capture::input_file).transpose();
-            let input = internal(input, "pass the input")?;
-            match prestarted.running.activate(Activate(files), input).await {
+            let contents = (!options.inputs.is_empty()).then(|| inputs::contents(options.inputs));
+            let stdin = capture.as_ref().map(Capture::input_file);
+            let fds = contents.into_iter().chain(stdin).collect();
+            let fds: Vec<_> = internal(fds, "pass the input")?;
+            let message = Activate {
+                files,
+                inputs: options.inputs.iter().map(Input::header).collect(),
+            };
+            match prestarted.running.activate(message, &fds).await {
                 Ok(()) => {
                     prestarted.running.start_kind = StartKind::Prestarted;
                     return Ok(Some((prestarted.running, prestarted.pipes)));

@@ -177,6 +177,7 @@ impl Slot {
         let sources = view.source_inodes();
         let request = SlotRequest {
             view: Cow::Borrowed(view),
+            late_bind: spec.late_bind.clone().map(Into::into),
             limits: spec.limits,
             stdio: spec.stdio,
             egress_ports: spec.egress_ports,
@@ -332,6 +333,9 @@ impl Ready {
             if running.info.takes_inputs {
                 inputs::send(&running.socket, files).await?;
             }
+            if spec.late_bind.is_some() {
+                wire::send_async(&running.socket, &prestarted, &[]).await?;
+            }
             running.stalls = Stalls::new();
             wire::send_async(&running.socket, &start, &fds).await
         };
@@ -368,16 +372,19 @@ impl Running {
         self.info.sources == *sources
     }
 
-    /// Gives a prestarted program its call. After an error the program has received no part of the
-    /// call, and the error says how the program ended, if that is known.
+    /// Gives a prestarted program its call. After an error the program has not received the call's
+    /// stdin, and the error says how the program ended, if that is known.
     pub(crate) async fn activate(
         &mut self,
-        files: Activate,
-        input: Option<OwnedFd>,
+        message: Activate,
+        fds: &[OwnedFd],
     ) -> Result<(), Option<Ending>> {
-        let input = input.as_ref().map(AsFd::as_fd);
+        let fds = Vec::from_iter(fds.iter().map(AsFd::as_fd));
         self.stalls = Stalls::new();
-        let _ = wire::send_async(&self.socket, &files, input.as_slice()).await;
+        let sent = wire::send_async(&self.socket, &message, &fds).await;
+        if sent.is_err_and(|error| error.kind() == io::ErrorKind::ArgumentListTooLong) {
+            return Err(None);
+        }
         match self.report(Some(Instant::now() + GRACE)).await {
             Ok(Some((Report::Activated, _))) => Ok(()),
             Ok(Some((Report::Ended(outcome), _))) => Err(Some(outcome.ending)),

@@ -20,6 +20,9 @@ use crate::view::View;
 pub struct Spec {
     /// The files that the program sees.
     pub view: View,
+    /// A bind of the view that a prestarted program finds empty until its call comes. Without
+    /// namespaces, no program is prestarted then.
+    pub late_bind: Option<PathBuf>,
     /// The system calls that the program may make.
     pub syscalls: Syscalls,
     /// What the program's whole process tree may use.
@@ -85,4 +88,25 @@ pub struct Input {
     pub executable: bool,
     /// A file's modification time. `None` means the time at which it is written.
     pub modified: Option<SystemTime>,
+}
+
+/// An [`Input`] without its content.
+#[derive(Serialize, Deserialize)]
+pub struct InputHeader {
+    pub path: OsString,
+    /// `None` for a folder.
+    pub size: Option<u64>,
+    pub executable: bool,
+    pub modified: Option<SystemTime>,
+}
+
+impl Input {
+    pub(crate) fn header(&self) -> InputHeader {
+        InputHeader {
+            path: self.path.clone().into(),
+            size: self.content.as_ref().map(|content| content.len() as u64),
+            executable: self.executable,
+            modified: self.modified,
+        }
+    }
 }

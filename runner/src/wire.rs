@@ -24,7 +24,7 @@ use crate::host::AllowedHost;
 use crate::level::Isolation;
 use crate::limits::Limits;
 use crate::outcome::Outcome;
-use crate::spec::{Call, Stream};
+use crate::spec::{Call, InputHeader, Stream};
 use crate::view::View;
 
 /// More than the kernel accepts as one program's arguments and environment by default.
@@ -39,10 +39,12 @@ const MAX_FDS: usize = MAX_STREAM_FDS + MAX_HANDLES + MAX_DEVICES;
 
 /// The supervisor's first message to a keeper: the spec, except for its system calls, which follow
 /// as a `Filter`. After that, the supervisor answers each `Ready` with the input files, if the view
-/// has a place for them, and then a `Start`. To stop a call, it shuts down its side of the socket.
+/// has a place for them; with whether the program is prestarted, if there is a late bind; and then
+/// with a `Start`. To stop a call, it shuts down its side of the socket.
 #[derive(Serialize, Deserialize)]
 pub struct SlotRequest<'a> {
     pub view: Cow<'a, View>,
+    pub late_bind: Option<OsString>,
     pub limits: Limits,
     pub stdio: [Stream; 3],
     pub egress_ports: u8,
@@ -69,10 +71,15 @@ pub struct Start<'a> {
     pub prestarted: bool,
 }
 
-/// Gives a prestarted program its call, with the files that the program still lacks. It is sent with
-/// the input of a capture. Init answers with `Activated`, unless the program has ended.
+/// Gives a prestarted program its call. It is sent with a file that has the contents of `inputs`, if
+/// there are any, and with the input of a capture. Init answers with `Activated`, unless the program
+/// has ended.
 #[derive(Serialize, Deserialize)]
-pub struct Activate(pub Vec<(OsString, Vec<u8>)>);
+pub struct Activate {
+    /// The call's files that the program still lacks.
+    pub files: Vec<(OsString, Vec<u8>)>,
+    pub inputs: Vec<InputHeader>,
+}
 
 /// What a slot tells the supervisor.
 #[derive(Debug, Serialize, Deserialize)]

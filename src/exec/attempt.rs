@@ -6,12 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use sandbox_runner::StartKind;
 use serde::Serialize;
 
 use super::api::AnswerApi;
 use super::definition::Definition;
 use super::footprint::Footprint;
+use super::host::Host;
 use super::input::Input;
 use super::interrupt::Interrupt;
 use super::transcript::Transcript;
@@ -86,6 +88,9 @@ pub struct Output {
 /// Makes an attempt's changes last. It returns a warning if it cannot, because the caller must still get the answer.
 pub type Commit = Box<dyn FnOnce() -> Option<String> + Send>;
 
+/// Starts the skill ahead of another call like the one that has ended. Only a server runs this.
+pub type Prestart = Box<dyn FnOnce(Arc<Host>) -> BoxFuture<'static, ()> + Send + Sync>;
+
 /// What an executor saw of an attempt, whether or not it succeeded.
 #[derive(Default)]
 pub struct Observed {
@@ -104,6 +109,7 @@ pub struct Observed {
     pub mask: Mask,
     /// How ready the sandbox was, for each attempt that got one.
     pub start_kinds: Vec<StartKind>,
+    pub prestart: Option<Prestart>,
     /// Whether the attempt used up the time, or the number of calls, that a parent call left it, or the host had no
     /// core or no disk space for it. That is not the skill's fault.
     pub hit_inherited_limit: bool,
@@ -134,6 +140,7 @@ impl Observed {
         self.warnings.extend(later.warnings);
         self.mask = later.mask;
         self.start_kinds.extend(later.start_kinds);
+        self.prestart = later.prestart;
         self.hit_inherited_limit = later.hit_inherited_limit;
     }
 

@@ -49,13 +49,6 @@ impl Executor {
         }
     }
 
-    /// Starts the skill ahead of its next call, for a manifest with `prestart = true`.
-    pub async fn prestart(&self, host: &Host, skill: &Definition) {
-        match self {
-            Self::Process(process) => process.prestart(host, skill).await,
-        }
-    }
-
     /// Frees what no call has needed since the last time. Returns whether anything is still kept ready.
     pub fn shrink(&self) -> bool {
         match self {

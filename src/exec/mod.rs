@@ -18,7 +18,7 @@ mod transcript;
 
 pub use activity::Activity;
 pub use api::NestedCall;
-pub use attempt::{Attempt, Attempted, Context, Observed, Output, Warmup};
+pub use attempt::{Attempt, Attempted, Context, Observed, Output, Prestart, Warmup};
 pub use definition::{Definition, Published};
 pub use executor::Executor;
 pub use files::out_folder::{Delivered, OutFolder};

@@ -30,7 +30,6 @@ pub struct Transcript {
 pub struct Streams {
     /// Only of an attempt that failed. Otherwise it is the payload.
     pub stdout: Vec<u8>,
-    /// Empty for a prestarted program, whose result has the end of its stderr.
     pub stderr: Vec<u8>,
     /// How many bytes of stderr came before those.
     pub stderr_lost: u64,

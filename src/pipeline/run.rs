@@ -16,7 +16,7 @@ use super::claim::{self, Claimed};
 use super::record::{self, Recording};
 use super::repeats::Seen;
 use super::report::Report;
-use super::request::{Request, Target};
+use super::request::{Purpose, Request, Target};
 use super::resolve::{self, Resolved};
 use super::retry::Attempts;
 use super::supervisor::Supervisor;
@@ -25,8 +25,8 @@ use crate::base::clock;
 use crate::base::json::Json;
 use crate::base::sync::with_enough_stack;
 use crate::exec::process::missing;
-use crate::exec::{Definition, OutFolder, recover};
-use crate::registry::{Skill, Work};
+use crate::exec::{Definition, OutFolder, Prestart, recover};
+use crate::registry::Work;
 use crate::result::{CallResult, Failure, Health, Source};
 use crate::store::{Alert, Tx};
 
@@ -56,10 +56,6 @@ pub async fn run(
 
     let answer = answer(&call, &resolved, &mut report).await;
     report.result.conclude(answer);
-    // A program cannot be started ahead in a workspace, whose files it would see as they were.
-    if request.program_workspace().is_none() {
-        prestart(supervisor, &resolved.skill, &report.result);
-    }
 
     if let Some(fell_back) = fallback::fall_back(&call, &resolved, &report).await {
         report.result.fallback = fell_back.fallback;
@@ -167,7 +163,7 @@ async fn answer(
         }
     };
 
-    let ran = match &*resolved.skill.work {
+    let mut ran = match &*resolved.skill.work {
         Work::Leaf(executor) => {
             let attempts = Attempts {
                 call,
@@ -182,6 +178,7 @@ async fn answer(
         }
         Work::Flow(_) => Box::pin(flow_run::run(call, resolved, &input, &ticket, report)).await,
     };
+    let next = ran.observed.prestart.take();
     let answer = report.add_run(ran);
     if out.is_some() && claim::is_deduplicated(resolved.requested(), call.request) {
         report.keep_files_for_duplicates();
@@ -198,6 +195,9 @@ async fn answer(
             .result
             .warnings
             .push(format!("health was not recorded: {}", failure.message)),
+    }
+    if let Some(next) = next {
+        prestart(call, skill, &report.result, next);
     }
     answer
 }
@@ -220,17 +220,13 @@ async fn save_files(out: Option<OutFolder>, answer: &Result<Json, Failure>, repo
     }
 }
 
-/// In a server, starts the skill for its next call, unless this one went badly.
-fn prestart(supervisor: &Supervisor, skill: &Skill, result: &CallResult) {
+/// In a server, starts the skill for its next call, unless this one went badly. Nobody waits for a tick or a probe, so
+/// after those it takes a manifest that asks for it.
+fn prestart(call: &Call, skill: &Definition, result: &CallResult, next: Prestart) {
     let went_well = result.effect.has_started() && result.health != Some(Health::Unhealthy);
-    if went_well && skill.definition.manifest().prestart && supervisor.server.is_some() {
-        let host = Arc::clone(&supervisor.host);
-        let skill = skill.clone();
-        tokio::spawn(async move {
-            if let Work::Leaf(executor) = &*skill.work {
-                executor.prestart(&host, &skill.definition).await;
-            }
-        });
+    let is_awaited = !call.request.nesting.is_tick && call.request.purpose != Purpose::Probe;
+    if went_well && (is_awaited || skill.manifest().prestart) && call.supervisor.server.is_some() {
+        tokio::spawn(next(Arc::clone(&call.supervisor.host)));
     }
 }
 

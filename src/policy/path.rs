@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use sandbox_runner::Access;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct GrantedPath {
     /// The path as it was named, made absolute.
     pub named: PathBuf,

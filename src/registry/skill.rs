@@ -22,7 +22,6 @@ pub struct Skill {
 }
 
 /// What a call of a skill does. A flow's steps go through the pipeline again, so a flow is not an executor.
-#[expect(clippy::large_enum_variant, reason = "most skills are not flows")]
 pub enum Work {
     Leaf(Executor),
     Flow(Flow),

@@ -43,5 +43,6 @@ mod support;
 mod syscalls;
 mod templates;
 mod vm;
+mod warm_scripts;
 mod workspace;
 mod world;

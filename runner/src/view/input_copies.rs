@@ -108,7 +108,7 @@ pub fn make_writable(
     if !can_be_writable {
         return make_read_only(tmpfs);
     }
-    bound_growth(&tmpfs, &config.limits)?;
+    bound_growth(&tmpfs, &config.limits, (0, 0))?;
     match &mut sandbox.ruleset {
         Some(ruleset) => landlock::allow(ruleset, tmpfs, Access::Write),
         None => Ok(()),
@@ -173,16 +173,16 @@ fn discard(copy: &Path) -> io::Result<()> {
     }
 }
 
-/// Gives the inputs' tmpfs as much free room as scratch space has. The watchdog ends a call before
-/// that is used up.
-fn bound_growth(tmpfs: impl AsFd, limits: &Limits) -> io::Result<()> {
+/// Gives the inputs' tmpfs as much free room as scratch space has, beyond the `coming` bytes and
+/// files of inputs that are still to be written. The watchdog ends a call before that is used up.
+pub fn bound_growth(tmpfs: impl AsFd, limits: &Limits, coming: (u64, u64)) -> io::Result<()> {
     let (bytes, files) = used_space(&tmpfs)?;
     let (more_bytes, more_files) = limits.scratch_capacity();
     let flags = FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC;
     let context = mount::fspick(tmpfs, "", flags)?;
     for (key, used, more) in [
-        ("size", bytes, more_bytes),
-        ("nr_inodes", files, more_files),
+        ("size", bytes + coming.0, more_bytes),
+        ("nr_inodes", files + coming.1, more_files),
     ] {
         mount::fsconfig_set_string(&context, key, used.saturating_add(more).to_string())?;
     }

@@ -4,8 +4,9 @@
 //! a staging namespace (`stage`), and each init moves its own copy of those mounts in (`root`).
 
 pub(crate) mod copier;
+pub(crate) mod cover;
 pub(crate) mod idmap;
-mod input_copies;
+pub(crate) mod input_copies;
 pub(crate) mod inputs;
 pub(crate) mod mounts;
 mod protect;

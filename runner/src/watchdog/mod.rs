@@ -2,6 +2,7 @@
 //! the pipes, and measures the process tree against its limits. Whatever ends the call is recorded
 //! here, as it happens.
 
+mod activation;
 mod cpu;
 mod disk;
 mod listener;
@@ -14,9 +15,8 @@ mod shells;
 mod starvation;
 
 use std::cell::OnceCell;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
 use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -27,15 +27,14 @@ use rustix::process::{WaitOptions, WaitStatus, wait};
 
 use crate::call_sandbox::CallSandbox;
 use crate::capture::Streams;
-use crate::descriptors::next_fd;
 use crate::error::{Fault, Step};
 use crate::launch::Launched;
 use crate::outcome::{Ending, Outcome, Resource};
 use crate::procfs::LazyProcfs;
-use crate::scratch;
 use crate::slot_config::{Backend, SlotConfig};
 use crate::sockets::Sockets;
-use crate::wire::{self, Activate, Report};
+use crate::wire::{self, Report};
+use activation::activate;
 pub use disk::Baseline;
 use listener::Listener;
 use sampler::Sampler;
@@ -140,7 +139,7 @@ pub fn run(
         let now = Instant::now();
         if supervisor_readable
             && prestarted
-            && activate(config, sandbox, streams.as_deref_mut()).is_ok()
+            && activate(config, sandbox, &mut sampler.disk, streams.as_deref_mut()).is_ok()
         {
             prestarted = false;
             deadline = from_now();
@@ -195,28 +194,6 @@ pub fn run(
         used_network: listener.used_network,
         prestarted,
     })
-}
-
-/// Receives the call of a prestarted program, and writes the call's files. The program has already
-/// had access to its scratch space, so a path there may be a symlink or already exist. That file is
-/// then not written, which harms only the program.
-fn activate(
-    config: &SlotConfig,
-    sandbox: &CallSandbox,
-    streams: Option<&mut Streams>,
-) -> io::Result<()> {
-    let (Activate(files), fds) = wire::receive(&config.socket)?;
-    for (path, content) in files {
-        let path = Path::new(&path)
-            .strip_prefix(&sandbox.root)
-            .map_err(io::Error::other)?;
-        let _ =
-            scratch::create(&sandbox.scratch, path).and_then(|mut file| file.write_all(&content));
-    }
-    if let Some(streams) = streams {
-        streams.set_input(next_fd(&mut fds.into_iter())?);
-    }
-    wire::send(&config.socket, &Report::Activated, &[])
 }
 
 fn reading(source: BorrowedFd) -> PollFd {

@@ -41,7 +41,7 @@ pub struct Sampler<'a> {
     unsampled_peak: Option<u64>,
     cpu: CpuCounter,
     rest: Rest,
-    disk: Disk<'a>,
+    pub disk: Disk<'a>,
     /// `None` while no timeout is running.
     starvation: Option<Starvation>,
     /// The processes of the last sample, and their total number of threads.

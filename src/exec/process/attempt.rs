@@ -20,7 +20,7 @@ use super::missing::Evidence;
 use super::program::{MAX_STDERR, Program};
 use super::sandboxes::Protection;
 use super::state::State;
-use super::{outputs, verdict, view};
+use super::{outputs, verdict, view, warm};
 use crate::base::json::{self, Json};
 use crate::base::limits::Limit;
 use crate::base::mask::Mask;
@@ -246,6 +246,7 @@ async fn start(
             .map_err(|message| Code::INVALID_INPUT.because(message))?,
         inputs: &inputs,
         device_timeout: attempt.lock_timeout,
+        for_stand_in: (!program.is_prestarted).then_some(warm::stand_in),
     };
     let context = json::to_string(&ContextFile {
         call: &attempt.context,

@@ -1,6 +1,9 @@
 //! The executor operations for a local program.
 
+use std::sync::Arc;
+
 use super::invocation::Invocation;
+use super::prestart::{self, WorkspacePrograms};
 use super::program::Program;
 use super::{attempt, hints, workspace};
 use crate::base::limits::Limit;
@@ -14,7 +17,10 @@ use crate::policy::granted::Granted;
 use crate::result::{Code, Effect, Failure};
 use crate::workspace::{Pending, Workspace};
 
-pub struct Process(Program);
+pub struct Process {
+    program: Arc<Program>,
+    in_workspaces: Arc<WorkspacePrograms>,
+}
 
 impl Process {
     pub fn load(
@@ -28,7 +34,10 @@ impl Process {
         if warmup == Warmup::Now && source.manifest.input.files.is_empty() {
             program.pool.warm();
         }
-        Ok(Self(program))
+        Ok(Self {
+            program: program.into(),
+            in_workspaces: Arc::default(),
+        })
     }
 
     pub fn check_input(skill: &Definition, input: &Input) -> Result<(), Failure> {
@@ -38,11 +47,15 @@ impl Process {
     pub async fn attempt(&self, host: &Host, attempt: Attempt<'_>) -> Attempted {
         let mut observed = Observed::default();
         let (ran, changes) = match attempt.workspace {
-            None => (
-                attempt::run(&self.0, host, &attempt, &mut observed).await,
-                None,
-            ),
-            Some(workspace) => Box::pin(run_in(workspace, host, &attempt, &mut observed)).await,
+            None => {
+                let ran = attempt::run(&self.program, host, &attempt, &mut observed).await;
+                observed.prestart = prestart::after(&attempt, Arc::clone(&self.program), None);
+                (ran, None)
+            }
+            Some(workspace) => {
+                let kept = &self.in_workspaces;
+                Box::pin(run_in(workspace, kept, host, &attempt, &mut observed)).await
+            }
         };
         let (effect, output) = match ran {
             Ok(output) => (Effect::of_started(output.as_ref().err()), output),
@@ -56,28 +69,15 @@ impl Process {
         }
     }
 
-    /// Only a command that takes nothing from the input can be started ahead, and the manifest has been checked for
-    /// that.
-    pub async fn prestart(&self, host: &Host, skill: &Definition) {
-        // The next call reports a secret or a client that is missing.
-        let Ok(egress) = attempt::egress(host, skill) else {
-            return;
-        };
-        let call = |root: &str| {
-            let arguments = Invocation::constant_arguments(skill, root);
-            self.0.call(skill, &arguments, &egress, root)
-        };
-        self.0.pool.prestart(call).await;
-    }
-
     pub fn shrink(&self) -> bool {
-        self.0.pool.shrink()
+        self.program.pool.shrink() | self.in_workspaces.shrink()
     }
 }
 
-/// Like [`attempt::run`], in a copy of the workspace. Its sandbox is for this call alone, as the copy is.
+/// Like [`attempt::run`], in a copy of the workspace.
 async fn run_in(
     workspace: &Workspace,
+    kept: &Arc<WorkspacePrograms>,
     host: &Host,
     attempt: &Attempt<'_>,
     observed: &mut Observed,
@@ -95,8 +95,16 @@ async fn run_in(
         Ok(checked_out) => checked_out,
         Err(failure) => return (Err(failure), None),
     };
-    let mut ran = match Program::new(&skill.source, granted, host, Some(mount.clone())) {
-        Ok(program) => attempt::run(&program, host, attempt, observed).await,
+    let program = match kept.find(attempt, &mount) {
+        Some(program) => Ok(program),
+        None => Program::new(&skill.source, granted, host, Some(mount.clone())).map(Arc::new),
+    };
+    let mut ran = match program {
+        Ok(program) => {
+            let ran = attempt::run(&program, host, attempt, observed).await;
+            observed.prestart = prestart::after(attempt, program, Some(Arc::clone(kept)));
+            ran
+        }
         Err(failure) => Err(failure),
     };
     // Nothing shows that the program is gone, so the copy is given up.

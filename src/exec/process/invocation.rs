@@ -30,12 +30,21 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    /// The arguments of a command that has no placeholder. An error is ignored here: if they are too long, the next
-    /// call reports it.
-    pub fn constant_arguments(skill: &Definition, root: &str) -> Vec<Unaddressed> {
+    /// The command's arguments before the first that depends on the input. An error is ignored here: if they are too
+    /// long, the next call reports it.
+    pub fn leading_arguments<'a>(
+        skill: &'a Definition,
+        root: &'a str,
+        own_files: Option<OwnFiles<'a>>,
+    ) -> Vec<Unaddressed> {
         let nothing = Json::default();
-        let mut filler = Filler::new(skill, &nothing, root);
-        let _ = filler.words(&skill.source.manifest.command.words);
+        let mut filler = Filler {
+            own_files,
+            ..Filler::new(skill, &nothing, root)
+        };
+        let words = &skill.manifest().command.words;
+        let leading = words.iter().take_while(|word| word.fields().is_empty());
+        let _ = filler.words(&words[..leading.count()]);
         filler.arguments
     }
 

@@ -11,6 +11,7 @@ pub mod missing;
 mod outputs;
 mod own_files;
 pub mod packaged;
+mod prestart;
 pub mod program;
 mod reserved;
 pub mod sandboxes;
@@ -19,6 +20,7 @@ mod state;
 mod system_files;
 pub mod verdict;
 pub mod view;
+mod warm;
 mod workspace;
 
 pub use executor::Process;

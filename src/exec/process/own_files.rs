@@ -14,6 +14,11 @@ const PYTHON_PATH: &str =
 const PYTHON_MODULE: &str =
     "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)";
 
+/// Whether `code` is what stands in for `-m`. The skill's folder and the module's name are the next two words.
+pub fn runs_module(code: &str) -> bool {
+    code.strip_prefix(PYTHON_PATH) == Some(PYTHON_MODULE)
+}
+
 pub struct OwnFiles<'a> {
     folder: &'a Path,
     /// The skill's folder as the program sees it.

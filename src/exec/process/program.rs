@@ -29,6 +29,8 @@ pub struct Program {
     /// The first words of its command line: its interpreter, if it needs one, and its path.
     pub start: Result<Vec<String>, StartError>,
     pub layout: Layout,
+    /// Whether a server starts the program itself ahead of a call, as its manifest asks.
+    pub is_prestarted: bool,
     pub pool: Sandboxes,
 }
 
@@ -61,6 +63,8 @@ impl Program {
             pool: pool(granted, host, layout.view.clone(), None)?
                 .with_workspace(&layout, granted, host),
             start: script::start(&manifest.command.program, &source.folder),
+            // It may read its workspace or its state before its stdin, and would find them empty.
+            is_prestarted: manifest.prestart && layout.workspace.is_none() && !granted.state,
             layout,
         })
     }
@@ -202,6 +206,7 @@ pub fn pool(
     };
     let spec = Spec {
         view,
+        late_bind: None,
         syscalls: syscalls.clone(),
         limits,
         stdio: stdio.unwrap_or([Stream::Pipe; 3]),

@@ -194,14 +194,14 @@ impl Sandboxes {
     }
 
     /// Like [`Pool::prestart`].
-    pub async fn prestart(&self, call: impl FnOnce(&str) -> Call) {
+    pub async fn prestart(&self, call: impl FnOnce(&str) -> Option<Call>) {
         let Ok(marks) = self.marks(Vec::new()).await.map(Arc::new) else {
             return;
         };
         let pool = self.pool(&marks);
         let mut take_back = None;
         let call = |root: &str| {
-            let call = call(root);
+            let call = call(root)?;
             if marks.can_write() {
                 // The program may wait for longer than its timeout.
                 take_back = Some(self.prepare(&marks, root.is_empty(), None).ok()?);
@@ -280,6 +280,7 @@ impl Sandboxes {
     fn new_pool(&self, view: View, etc: Option<EtcCopy>, marks: &Marks) -> Arc<ViewPool> {
         let spec = Spec {
             view: view.clone(),
+            late_bind: self.workspace.as_ref().map(|(path, _)| path.clone()),
             min_level: self.spec.min_level.max(marks.min_level()),
             ..self.spec.clone()
         };

@@ -30,7 +30,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_WITHHELD: usize = 16;
 
 /// A workspace, and the copy that one program gets.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Mount {
     pub workspace: GrantedPath,
     pub copy: PathBuf,

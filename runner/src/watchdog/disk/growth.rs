@@ -39,8 +39,8 @@ pub struct Growth<'a> {
 }
 
 impl<'a> Growth<'a> {
-    /// Call this before the program starts.
-    pub fn new(config: &'a SlotConfig) -> Self {
+    /// Call this before the program starts. The grant that is to be `covered` counts as empty.
+    pub fn new(config: &'a SlotConfig, covered: Option<&Path>) -> Self {
         let scratch = config.slot_folder().map(|folder| Path::new(&folder.root));
         let binds = config.view.binds();
         let writable = binds.filter(|(_, _, access, _)| *access == Access::Write);
@@ -52,8 +52,14 @@ impl<'a> Growth<'a> {
             gained: None,
             due: Instant::now(),
         };
-        growth.size_before = growth.size(MAX_ENTRIES_BEFORE, Vec::new());
+        let shown = growth.grants().filter(|grant| Some(*grant) != covered);
+        growth.size_before = growth.size(shown, MAX_ENTRIES_BEFORE, Vec::new());
         growth
+    }
+
+    pub fn add_to_size_before(&mut self, grant: &Path) {
+        let size = self.size([grant].into_iter(), MAX_ENTRIES_BEFORE, Vec::new());
+        self.size_before = self.size_before.zip(size).map(|(rest, size)| rest + size);
     }
 
     pub fn grants(&self) -> impl Iterator<Item = &'a Path> {
@@ -76,7 +82,8 @@ impl<'a> Growth<'a> {
         let before = self.size_before?;
         let began = Instant::now();
         if began >= self.due {
-            let size = self.size(MAX_ENTRIES_DURING, self.deleted_files(procfs, pids));
+            let deleted = self.deleted_files(procfs, pids);
+            let size = self.size(self.grants(), MAX_ENTRIES_DURING, deleted);
             self.gained = size.map(|size| size.saturating_sub(before));
             self.due = Instant::now() + began.elapsed() * WALK_PAUSE_FACTOR;
         }
@@ -96,14 +103,19 @@ impl<'a> Growth<'a> {
         links.filter_map(deleted).collect()
     }
 
-    /// The bytes in the grants' files and in `more`. `None` if there are over `max_entries`.
-    fn size(&self, max_entries: usize, more: Vec<Metadata>) -> Option<u64> {
+    /// The bytes in the files of `grants` and in `more`. `None` if there are over `max_entries`.
+    fn size<'b>(
+        &self,
+        grants: impl Iterator<Item = &'b Path>,
+        max_entries: usize,
+        more: Vec<Metadata>,
+    ) -> Option<u64> {
         let walk = |grant| {
             let entries = WalkDir::new(grant).into_iter();
             entries.filter_entry(|entry| Some(entry.path()) != self.scratch)
         };
         // Listing is far cheaper than `stat`, so a large grant is given up before any `stat`.
-        let entries = self.grants().flat_map(walk).take(max_entries + 1);
+        let entries = grants.flat_map(walk).take(max_entries + 1);
         let entries: Vec<_> = entries.collect();
         if entries.len() > max_entries {
             return None;

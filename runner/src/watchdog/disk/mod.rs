@@ -16,6 +16,7 @@ use crate::limits::Limits;
 use crate::outcome::Resource;
 use crate::procfs::Procfs;
 use crate::slot_config::SlotConfig;
+use crate::spec::InputHeader;
 use crate::sys::Notification;
 use free_space::FreeSpace;
 use growth::Growth;
@@ -42,8 +43,13 @@ pub struct Disk<'a> {
 }
 
 impl<'a> Baseline<'a> {
-    pub fn new(config: &'a SlotConfig, sandbox: &CallSandbox) -> io::Result<Self> {
-        let growth = Growth::new(config);
+    /// `covered` is a write grant that the program is not to see yet.
+    pub fn new(
+        config: &'a SlotConfig,
+        sandbox: &CallSandbox,
+        covered: Option<&Path>,
+    ) -> io::Result<Self> {
+        let growth = Growth::new(config, covered);
         let host_scratch = config.slot_folder().map(|folder| folder.root.as_ref());
         let has_no_device = |grant: &Path| {
             let status = grant.metadata();
@@ -72,6 +78,17 @@ impl<'a> Disk<'a> {
             allocated: 0,
             added: 0,
         }
+    }
+
+    /// Makes room for inputs that come after the program has started, and does not charge it for
+    /// them.
+    pub fn expect_inputs(&mut self, inputs: &[InputHeader]) -> io::Result<()> {
+        self.scratch.expect_inputs(inputs)
+    }
+
+    /// Takes note of a write grant that was covered until now.
+    pub fn note_uncovered(&mut self, grant: &Path) {
+        self.host.growth.add_to_size_before(grant);
     }
 
     /// The memory that scratch files count for.

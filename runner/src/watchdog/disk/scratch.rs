@@ -3,11 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::time::Instant;
 
 use crate::call_sandbox::CallSandbox;
 use crate::no_namespaces::disk::DiskUsage;
 use crate::slot_config::SlotConfig;
+use crate::spec::InputHeader;
+use crate::view::input_copies::bound_growth;
 use crate::view::mounts::used_space;
 use crate::view::{join_under, open_path};
 
@@ -69,6 +72,27 @@ impl<'a> ScratchUsage<'a> {
             bytes: 0,
             files: 0,
             due: Instant::now(),
+        }
+    }
+
+    /// See [`super::Disk::expect_inputs`].
+    pub fn expect_inputs(&mut self, inputs: &[InputHeader]) -> io::Result<()> {
+        let Some(folder) = self.config.view.inputs() else {
+            return Ok(());
+        };
+        let page = rustix::param::page_size() as u64;
+        let mut coming = (0, 0);
+        for input in inputs {
+            if Path::new(&input.path).starts_with(folder) {
+                coming.0 += input.size.unwrap_or(0).next_multiple_of(page);
+                coming.1 += 1;
+            }
+        }
+        self.inputs.bytes += coming.0;
+        self.inputs.files += coming.1;
+        match &self.inputs.tmpfs {
+            Some(tmpfs) => bound_growth(tmpfs, &self.config.limits, coming),
+            None => Ok(()),
         }
     }
 
