@@ -9,6 +9,8 @@ use std::{env, fs};
 const ONLY_LLD: &str = "-Wl,--no-warn-symbol-ordering";
 /// In place of libgcc_s, which is one more library to load. LLD then sees that nothing needs that.
 const OWN_UNWINDER: &str = "-Wl,--push-state,--whole-archive,-lgcc_eh,--pop-state";
+/// Puts the functions that a call runs side by side, so that fewer pages are faulted in.
+const CALLS_LIST: &str = "deploy/link/calls.ld";
 const SCRIPTS: &str = "SANDBOX_LINKER_SCRIPTS";
 const TRIAL: &str = r#"fn main() {
     #[cfg(panic = "unwind")]
@@ -28,7 +30,12 @@ fn main() {
         println!("cargo::rerun-if-changed={folder}");
         let no_unwinding = format!("-T{folder}/no_unwinding.ld");
         link_with(&[&no_unwinding, "-Wl,--no-eh-frame-hdr"], "abort");
-        link_with(&[&format!("-T{folder}/hot_code.ld")], "abort");
+        link_with(&[&format!("-T{folder}/gateway.ld")], "abort");
+    } else {
+        // GNU ld would take minutes over this list.
+        let list = format!("{}/{CALLS_LIST}", setting("CARGO_MANIFEST_DIR"));
+        println!("cargo::rerun-if-changed={list}");
+        link_with(&[ONLY_LLD, &format!("-T{list}")], "unwind");
     }
 }
 

@@ -10,18 +10,21 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use sandbox::{Request, Sandbox, Skill};
+use serde_json::Value;
 use tokio::runtime::Runtime;
 
+use crate::http::Served;
+
 pub const INPUT: &str = r#"{"city":"Oslo","days":3}"#;
-const WARM_UP: usize = 20;
 
 /// Returns what the program echoed, or a result that holds it.
 pub type Call<'a> = Box<dyn FnMut() -> String + 'a>;
 
 pub struct Contender<'a> {
     name: &'static str,
-    /// The peer, and the most that this may take as a multiple of it.
-    target: Option<(&'static str, f64)>,
+    peer: Option<&'static str>,
+    /// The most that this may take, as a multiple of its peer.
+    most: Option<f64>,
     call: Call<'a>,
     times: Vec<Duration>,
 }
@@ -30,9 +33,18 @@ impl<'a> Contender<'a> {
     pub fn new(name: &'static str, target: Option<(&'static str, f64)>, call: Call<'a>) -> Self {
         Self {
             name,
-            target,
+            peer: target.map(|(peer, _)| peer),
+            most: target.map(|(_, most)| most),
             call,
             times: Vec::new(),
+        }
+    }
+
+    /// Gives it a peer, with no target.
+    pub fn beside(self, peer: &'static str) -> Self {
+        Self {
+            peer: Some(peer),
+            ..self
         }
     }
 
@@ -46,20 +58,21 @@ fn measure(call: &mut Call) -> Duration {
     let began = Instant::now();
     let output = call();
     let took = began.elapsed();
-    assert!(output.contains(INPUT), "{output:?}");
+    assert!(output.contains(INPUT), "{output:.2000}");
     took
 }
 
 /// `settle` passes after each call, so that none pays for the clean-up that another has left.
 pub fn interleave(contenders: &mut [Contender], rounds: usize, settle: Duration) {
     let mut chance = SmallRng::seed_from_u64(1);
-    for round in 0..WARM_UP + rounds {
+    let warm_up = rounds.div_ceil(25).max(2);
+    for round in 0..warm_up + rounds {
         // What ran just before leaves the caches warm or cold, so nobody may always follow the same one.
         let mut order = Vec::from_iter(&mut *contenders);
         order.shuffle(&mut chance);
         for contender in order {
             let took = measure(&mut contender.call);
-            contender.times.extend((round >= WARM_UP).then_some(took));
+            contender.times.extend((round >= warm_up).then_some(took));
             thread::sleep(settle);
         }
     }
@@ -114,7 +127,7 @@ fn report(contenders: &mut [Contender], judged: bool) {
             "  {:22} median {median:6.2} ms   p95 {p95:6.2}   p99 {p99:6.2}",
             contender.name
         );
-        if let Some((peer, most)) = contender.target {
+        if let Some(peer) = contender.peer {
             let ratio = median
                 / contenders
                     .iter()
@@ -122,7 +135,7 @@ fn report(contenders: &mut [Contender], judged: bool) {
                     .unwrap()
                     .percentile(50);
             print!("   {ratio:.2} x {peer}");
-            if judged {
+            if judged && let Some(most) = contender.most {
                 print!(
                     " ({} {most:.2})",
                     if ratio <= most { "within" } else { "OVER" }
@@ -154,6 +167,16 @@ pub fn command(home: &Path, words: &[&str]) -> Call<'static> {
         let output = child.wait_with_output().unwrap();
         assert!(output.status.success(), "{command:?}: {output:?}");
         String::from_utf8(output.stdout).unwrap()
+    })
+}
+
+/// A call on a connection that stays open.
+pub fn over_http(server: &Served, id: &str, input: Value) -> Call<'static> {
+    let mut connection = server.connect();
+    let request = server.dispatch(id, input, &[]);
+    Box::new(move || {
+        connection.send(&request);
+        connection.unparsed_answer().text
     })
 }
 

@@ -6,7 +6,9 @@ mod flows;
 mod gateway;
 #[path = "../../tests/support/http.rs"]
 mod http;
+mod large;
 mod postgres;
+mod scripts;
 mod search;
 mod workspace;
 
@@ -15,7 +17,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use contest::{Call, Contender, INPUT, command};
+use contest::{Contender, INPUT, command};
 use http::Served;
 use sandbox::{Grants, Sandbox};
 
@@ -45,11 +47,12 @@ const SCHEMA: &str = r#"{
 }"#;
 
 const BARE: &str = "bare spawn";
-const BWRAP: &str = "bwrap, like mounts";
+const BWRAP: &str = "bubblewrap";
 const LIBRARY: &str = "library, reused slot";
 const BY_ID: &str = "exec by id";
 
-/// With no argument, all but `gateway`, which needs mosquitto, `search`, which downloads a model, and `postgres`, which needs `BENCH_STORE`.
+/// With no argument, all but those that need more: `scripts` needs `BENCH_VENV`, `gateway` needs mosquitto, `search`
+/// downloads a model, and `postgres` needs `BENCH_STORE`.
 fn main() {
     let scratch = tempfile::tempdir().unwrap();
     let scratch = scratch.path();
@@ -58,24 +61,39 @@ fn main() {
     match wanted.as_deref() {
         None => {
             calls(scratch, &echo);
+            large::compare(scratch, ROUNDS / 10, SETTLE);
             flows::compare(scratch, ROUNDS / 2, SETTLE);
             workspace::compare(scratch, ROUNDS / 5, SETTLE);
         }
         Some("calls") => calls(scratch, &echo),
+        Some("large") => large::compare(scratch, ROUNDS / 10, SETTLE),
+        Some("scripts") => scripts::compare(scratch, ROUNDS / 20),
         Some("flows") => flows::compare(scratch, ROUNDS / 2, SETTLE),
         Some("workspace") => workspace::compare(scratch, ROUNDS / 5, SETTLE),
         Some("gateway") => gateway::compare(scratch),
         Some("search") => search::measure(scratch, ROUNDS),
         Some("postgres") => postgres::compare(scratch, ROUNDS, SETTLE),
         Some(other) => {
-            panic!("{other:?} is none of calls, flows, workspace, gateway, search and postgres")
+            panic!(
+                "{other:?} is none of calls, large, scripts, flows, workspace, gateway, search and postgres"
+            )
         }
     }
 }
 
 fn calls(scratch: &Path, echo: &str) {
     // Each has a store of its own: one that another process holds open is quicker to open.
-    let [folder, python, own, networked, home, small, large, served] = [
+    let [
+        folder,
+        python,
+        own,
+        networked,
+        home,
+        small,
+        large,
+        served,
+        plain,
+    ] = [
         "skill",
         "python",
         "library",
@@ -84,6 +102,7 @@ fn calls(scratch: &Path, echo: &str) {
         "small",
         "large",
         "served",
+        "landlock",
     ]
     .map(|name| scratch.join(name));
     fs::create_dir(&python).unwrap();
@@ -93,7 +112,7 @@ fn calls(scratch: &Path, echo: &str) {
     )
     .unwrap();
     let [folder, python] = [&folder, &python].map(|path| path.to_str().unwrap());
-    for home in [&small, &large, &served] {
+    for home in [&small, &large, &served, &plain] {
         command(home, &[BINARY, "publish", folder])();
         command(home, &[BINARY, "exec", "bench.echo"])();
     }
@@ -124,28 +143,32 @@ fn calls(scratch: &Path, echo: &str) {
             .env("SANDBOX_HOME", &served),
         &served.join("log"),
     );
-    let over_http = |id| -> Call {
-        let mut connection = server.connect();
-        let request = server.dispatch(id, INPUT.parse().unwrap(), &[]);
-        Box::new(move || connection.ask(&request).text)
-    };
+    // A launcher with a seccomp filter that refuses namespaces, as a container's does.
+    let launcher = compile("tests/support/without.c", &scratch.join("without"));
+    let at_landlock =
+        |words: &[&str]| command(&home, &[&[&launcher, "namespaces", BINARY], words].concat());
+    let landlock_server = Served::start(
+        Command::new(&launcher)
+            .args(["namespaces", BINARY, "serve", "--listen", "0"])
+            .env("SANDBOX_HOME", &plain),
+        &plain.join("log"),
+    );
+    let result = landlock_server.call("bench.echo", INPUT.parse().unwrap(), &[]);
+    assert_eq!(result.json["isolation"]["level"], "landlock");
+    let over_http = |id| contest::over_http(&server, id, INPUT.parse().unwrap());
+    let landlock_http =
+        || contest::over_http(&landlock_server, "bench.echo", INPUT.parse().unwrap());
 
-    let system = system_mounts(&home);
-    let bwrap = |wanted: fn(&str) -> bool| {
-        let mut words = Vec::from_iter("bwrap --unshare-all --die-with-parent --new-session --proc /proc --dev /dev --tmpfs /tmp".split(' '));
-        words.extend(
-            system
-                .iter()
-                .filter(|path| wanted(path))
-                .flat_map(|path| ["--ro-bind", path, path]),
-        );
+    let bwrap = || {
+        let usual = "bwrap --unshare-all --die-with-parent --new-session --ro-bind /usr /usr --proc /proc --dev /dev --tmpfs /tmp";
+        let mut words = Vec::from_iter(usual.split(' '));
         words.extend(["--ro-bind", folder, "/skill", "/skill/echo"]);
         command(&home, &words)
     };
 
     let mut contenders = [
         Contender::new(BARE, None, command(&home, &[echo])),
-        Contender::new("over HTTP", Some((BARE, 2.0)), over_http("bench.echo")),
+        Contender::new("over HTTP", Some((BARE, 1.5)), over_http("bench.echo")),
         Contender::new(LIBRARY, Some((BARE, 1.8)), library(&sandbox, &skill)),
         Contender::new(
             "beside a broker",
@@ -153,8 +176,7 @@ fn calls(scratch: &Path, echo: &str) {
             library(&brokering, &offline),
         ),
         Contender::new("with a host and client", None, library(&brokering, &online)),
-        Contender::new(BWRAP, None, bwrap(|_| true)),
-        Contender::new("bwrap, /usr only", None, bwrap(|path| path == "/usr")),
+        Contender::new(BWRAP, None, bwrap()),
         Contender::new(
             "sandbox run",
             Some((BWRAP, 0.8)),
@@ -175,6 +197,9 @@ fn calls(scratch: &Path, echo: &str) {
             Some((BY_ID, 1.1)),
             command(&large, &[BINARY, "exec", "bench.echo"]),
         ),
+        Contender::new("landlock: over HTTP", None, landlock_http()).beside(BARE),
+        Contender::new("landlock: run", None, at_landlock(&["run", "--", echo])).beside(BWRAP),
+        Contender::new("landlock: exec", None, at_landlock(&["exec", folder])).beside(BWRAP),
     ];
     contest::interleave(&mut contenders, ROUNDS, SETTLE);
     contest::back_to_back(&mut contenders[..3], ROUNDS);
@@ -190,13 +215,15 @@ fn calls(scratch: &Path, echo: &str) {
     contest::interleave(pythons, ROUNDS / 2, PYTHON_SETTLE);
 
     println!("\nWith {CALLERS} callers for {SATURATION:?}:");
-    let theirs = contest::saturate(BWRAP, CALLERS, SATURATION, || bwrap(|_| true));
+    let theirs = contest::saturate(BWRAP, CALLERS, SATURATION, bwrap);
     let ours = contest::saturate("over HTTP", CALLERS, SATURATION, || over_http("bench.echo"));
-    println!("  {:.2} x {BWRAP} (at least 3)", ours / theirs);
+    println!("  {:.2} x {BWRAP} (at least 4)", ours / theirs);
     memory(&server, "with its pools full");
+    let ours = contest::saturate("landlock: over HTTP", CALLERS, SATURATION, landlock_http);
+    println!("  {:.2} x {BWRAP}", ours / theirs);
     queries(&large);
-    std::thread::sleep(Duration::from_secs(11));
-    memory(&server, "idle (at most 25)");
+    std::thread::sleep(Duration::from_secs(16));
+    memory(&server, "idle (at most 12)");
 }
 
 fn memory(server: &Served, when: &str) {
@@ -240,28 +267,16 @@ fn build_skill(folder: &Path) -> String {
     fs::create_dir(folder).unwrap();
     fs::write(folder.join("skill.toml"), MANIFEST).unwrap();
     fs::write(folder.join("schema.json"), SCHEMA).unwrap();
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/echo.c");
-    let echo = folder.join("echo");
-    assert!(
-        Command::new("cc")
-            .args(["-O2", "-static", source, "-o"])
-            .arg(&echo)
-            .status()
-            .unwrap()
-            .success()
-    );
-    echo.to_str().unwrap().into()
+    compile("benches/echo.c", &folder.join("echo"))
 }
 
-/// The host paths that the default policy really mounts on this machine.
-fn system_mounts(home: &Path) -> Vec<String> {
-    let mounts = command(
-        home,
-        &[BINARY, "run", "--", "cat", "-", "/proc/self/mounts"],
-    )();
-    let paths = mounts.lines().filter_map(|line| line.split(' ').nth(1));
-    let ours = |path: &&str| {
-        ["/", "/etc"].contains(path) || path.starts_with("/dev") || path.starts_with("/proc")
-    };
-    paths.filter(|path| !ours(path)).map(String::from).collect()
+/// Builds a static program from one of the project's C files, and returns its path.
+fn compile(source: &str, program: &Path) -> String {
+    let built = Command::new("cc")
+        .args(["-O2", "-static", "-o"])
+        .arg(program)
+        .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(source))
+        .status();
+    assert!(built.unwrap().success());
+    program.to_str().unwrap().into()
 }

@@ -1,12 +1,13 @@
-"""Updates hot_code.ld, the list of the functions that a gateway runs all day.
+"""Updates a linker script that lists the functions which run, so that they lie side by side.
 
-    python3 deploy/link/hot_code.py BINARY serve --listen 0
+    python3 deploy/link/hot_code.py deploy/link/gateway.ld BINARY serve --listen 0
+    python3 deploy/link/hot_code.py deploy/link/calls.ld BINARY exec ./skill
 
-BINARY is the gateway's build with its symbols, for x86-64. Run this as root, with a SANDBOX_HOME
-that has schedules. It lets the server start, puts a breakpoint on every function, and adds those
-that are hit to the list: one group for the helper processes, and one for the server. It removes
-only the entries that match no function any more, so runs with different schedules add up. To begin
-again, empty the list and run the plainest schedules first. docs/performance.md says what it is for.
+BINARY is a build with its symbols, for x86-64. Run this as root. It puts a breakpoint on every
+function, and adds those that are hit to the list: one group for the helper processes, and one for
+the command itself. A server is first given time to start. It removes only the entries that match no
+function any more, so runs add up. To begin again, empty the list and run the plainest case first.
+docs/performance.md says what each list is for, and which runs it is made from.
 """
 
 import contextlib
@@ -20,16 +21,15 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-SCRIPT = Path(__file__).with_suffix(".ld")
 HEAD = "/* Written by hot_code.py. */\nSECTIONS { .text.hot : {\n"
 TAIL = "} } INSERT BEFORE .text;\n"
 # A longer prefix matches less code that never runs, but the list is longer and sooner out of date.
-PREFIX_LENGTH = 32
+PREFIX_LENGTHS = {"gateway.ld": 32, "calls.ld": 64}
 START_SECONDS = 8
 # More than a minute, to see MQTT's pings and the server's housekeeping.
 TRACE_SECONDS = 70
 
-PEEKUSER, POKEUSER, CONT, DETACH, SEIZE = 3, 6, 7, 17, 0x4206
+TRACEME, PEEKUSER, POKEUSER, CONT, DETACH, SETOPTIONS, SEIZE = 0, 3, 6, 7, 17, 0x4200, 0x4206
 # Trace forks, vforks, clones and execs, and kill the tracees if this program ends.
 OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x100000
 EXEC_EVENT = 4
@@ -42,21 +42,21 @@ libc.ptrace.argtypes = [ctypes.c_long] * 4
 libc.ptrace.restype = ctypes.c_long
 
 
-def patterns_by_address(binary: Path) -> dict[int, set[str]]:
+def patterns_by_address(binary: Path, length: int) -> dict[int, set[str]]:
     """What matches each function, by its address. Functions that have the same code share one."""
     patterns = defaultdict(set)
     symbols = subprocess.check_output(["nm", "--defined-only", "--print-size", binary], text=True)
     for line in symbols.splitlines():
         match line.split():
             case [address, _, "t" | "T" | "W", symbol]:
-                patterns[int(address, 16)].add(pattern(symbol))
+                patterns[int(address, 16)].add(pattern(symbol, length))
     return patterns
 
 
-def pattern(symbol: str) -> str:
+def pattern(symbol: str, length: int) -> str:
     """Matches the section of the function `symbol` in any build, as it leaves out the hashes."""
     stable = re.sub(r"17h[0-9a-f]{16}E.*|(?<=OUTLINED_FUNCTION).*", "", symbol)
-    return ".text*." + re.sub(r"Cs\w+?_", "Cs*_", stable)[:PREFIX_LENGTH] + "*"
+    return ".text*." + re.sub(r"Cs\w+?_", "Cs*_", stable)[:length] + "*"
 
 
 def with_descendants(pid: int) -> list[int]:
@@ -92,47 +92,65 @@ def attach(server: int, binary: Path) -> set[int]:
     return traced
 
 
-def trace(server: int, binary: Path, addresses: set[int]) -> tuple[set[int], set[int]]:
-    """Those of `addresses` that the server's helpers reach, and those that it reaches itself."""
-    with open(f"/proc/{server}/mem", "rb", buffering=0) as memory:
-        original = os.pread(memory.fileno(), max(addresses) + 1, base_of(server))
+def start(command: list[str]) -> tuple[int, set[int]]:
+    """Returns the id of the command's process, and those of all that are traced."""
+    if command[1] == "serve":
+        server = subprocess.Popen(command).pid
+        time.sleep(START_SECONDS)
+        return server, attach(server, Path(command[0]))
+    if not (pid := os.fork()):
+        libc.ptrace(TRACEME, 0, 0, 0)
+        os.execv(command[0], command)
+    # It stops once it has executed the binary, and is left for `trace` to continue.
+    os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOWAIT)
+    libc.ptrace(SETOPTIONS, pid, 0, OPTIONS)
+    return pid, {pid}
+
+
+def trace(command: list[str], addresses: set[int]) -> tuple[set[int], set[int]]:
+    """Those of `addresses` that the command's helpers reach, and those that it reaches itself."""
+    process, traced = start(command)
+    with open(f"/proc/{process}/mem", "rb", buffering=0) as memory:
+        original = os.pread(memory.fileno(), max(addresses) + 1, base_of(process))
     marked = bytearray(original)
     for address in addresses:
         marked[address] = BREAKPOINT
-    for pid in attach(server, binary):
+    for pid in traced:
         with contextlib.suppress(OSError, ValueError):
             write(pid, base_of(pid) + min(addresses), bytes(marked[min(addresses) :]))
 
     by_helpers: set[int] = set()
-    by_server: set[int] = set()
+    by_itself: set[int] = set()
     end = time.monotonic() + TRACE_SECONDS
     while time.monotonic() < end:
         pid, status = os.waitpid(-1, WAIT_ALL)
         if not os.WIFSTOPPED(status):
+            if pid == process:
+                break
             continue
         event = status >> 16
-        passed_signal = 0 if event else os.WSTOPSIG(status)
+        passed_signal = 0 if event or os.WSTOPSIG(status) == signal.SIGSTOP else os.WSTOPSIG(status)
         if passed_signal == signal.SIGTRAP:
             with contextlib.suppress(OSError, ValueError):
                 base = base_of(pid)
                 address = libc.ptrace(PEEKUSER, pid, RIP_OFFSET, 0) - 1 - base
-                is_server = Path(f"/proc/{server}/task/{pid}").exists()
-                (by_server if is_server else by_helpers).add(address)
-                write(pid, base + address, original[address : address + 1])
-                libc.ptrace(POKEUSER, pid, RIP_OFFSET, base + address)
+                if address in addresses:
+                    is_itself = Path(f"/proc/{process}/task/{pid}").exists()
+                    (by_itself if is_itself else by_helpers).add(address)
+                    write(pid, base + address, original[address : address + 1])
+                    libc.ptrace(POKEUSER, pid, RIP_OFFSET, base + address)
             passed_signal = 0
         libc.ptrace(DETACH if event == EXEC_EVENT else CONT, pid, 0, passed_signal)
-    return by_helpers & addresses, by_server & addresses
+    return by_helpers, by_itself
 
 
 def main() -> None:
-    binary = Path(sys.argv[1])
-    patterns = patterns_by_address(binary)
-    server = subprocess.Popen(sys.argv[1:])
-    time.sleep(START_SECONDS)
-    reached = trace(server.pid, binary, set(patterns))
+    script = Path(sys.argv[1])
+    command = sys.argv[2:]
+    patterns = patterns_by_address(Path(command[0]), PREFIX_LENGTHS[script.name])
+    reached = trace(command, set(patterns))
 
-    groups = [set(group.split()) for group in re.findall(r"\*\(([^)]*)", SCRIPT.read_text())]
+    groups = [set(group.split()) for group in re.findall(r"\*\(([^)]*)", script.read_text())]
     groups += [{name for address in group for name in patterns[address]} for group in reached]
     unlisted = {name for names in patterns.values() for name in names}
     text = HEAD
@@ -140,7 +158,7 @@ def main() -> None:
         if names := group & unlisted:
             text += "\n".join(["*(", *sorted(names), ")\n"])
             unlisted -= names
-    SCRIPT.write_text(text + TAIL)
+    script.write_text(text + TAIL)
 
 
 if __name__ == "__main__":

@@ -92,6 +92,9 @@ pub use seccomp::needs_namespaces;
 pub use seccomp::policy::{Action, Syscalls};
 pub use slot::{Finished, Running, Slot, StartKind};
 pub use spec::{Call, Input, Spec, Stream};
-pub use sys::{release_code_pages, release_large_buffers_when_freed};
+pub use sys::{
+    HugePageAllocator, catch_signals, has_default_action, release_idle_memory,
+    release_large_buffers_when_freed,
+};
 pub use view::{Access, Node, Owner, View};
 pub use writers::is_open_for_writing;

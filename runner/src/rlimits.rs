@@ -49,15 +49,17 @@ pub fn apply(limits: &Limits, other_tasks: Option<u64>) -> Result<(), Fault> {
     set(Resource::STACK, STACK, rlimit::INFINITY)
 }
 
-/// Sets one rlimit, but never above the current hard limit, which only a privileged process could
-/// raise.
+/// Sets one rlimit, but never above the current hard limit, which this process has no capability
+/// to raise.
 fn set(resource: Resource, soft: u64, hard: u64) -> Result<(), Fault> {
-    let mut old_soft = 0;
-    let mut ceiling = 0;
-    rlimit::prlimit(0, resource, None, Some((&mut old_soft, &mut ceiling)))
-        .and_then(|()| {
-            let new = (soft.min(ceiling), hard.min(ceiling));
-            rlimit::prlimit(0, resource, Some(new), None)
-        })
+    let set = |soft, hard| rlimit::prlimit(0, resource, Some((soft, hard)), None);
+    let set_below_ceiling = |_| {
+        let mut old_soft = 0;
+        let mut ceiling = 0;
+        rlimit::prlimit(0, resource, None, Some((&mut old_soft, &mut ceiling)))?;
+        set(soft.min(ceiling), hard.min(ceiling))
+    };
+    set(soft, hard)
+        .or_else(set_below_ceiling)
         .step(format_args!("set {}", resource.as_name()))
 }

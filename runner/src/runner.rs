@@ -66,6 +66,7 @@ impl Runner {
             Ok(keeper)
         };
         helpers.spare = helpers.start(fork).ok();
+        sys::prepare_heap_for_one_call();
         Self {
             helpers: Arc::new(Mutex::new(helpers)),
             ..Self::default()

@@ -1,10 +1,11 @@
 //! The signals that ask this process to stop.
 
 use std::ffi::c_int;
-use std::{fs, io, thread};
+use std::io::{self, BufReader, Read};
+use std::thread;
 
 use nix::libc;
-use signal_hook::iterator::Signals;
+use sandbox_runner::{catch_signals, has_default_action};
 
 /// These are caught even if they were ignored. A shell ignores SIGINT in each background job, and scripts still stop
 /// such a job with it.
@@ -31,25 +32,16 @@ const FATAL: [c_int; 13] = [
 /// Catches each signal that would end this process, and calls `stop` with its number, on a thread of its own. A signal
 /// that is ignored, as SIGHUP is under `nohup`, stays so.
 pub fn on_fatal(stop: impl FnMut(c_int) + Send + 'static) -> io::Result<()> {
-    let harmless = ignored_or_handled();
     let fatal = FATAL
         .into_iter()
         .chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
-        .filter(|signal| harmless & (1 << (signal - 1)) == 0);
-    let mut signals = Signals::new(fatal.chain(ALWAYS))?;
-    thread::Builder::new().spawn(move || signals.forever().for_each(stop))?;
+        .filter(|signal| has_default_action(*signal));
+    let numbers = BufReader::with_capacity(1, catch_signals(fatal.chain(ALWAYS))?).bytes();
+    thread::Builder::new().spawn(move || {
+        numbers
+            .map_while(Result::ok)
+            .map(c_int::from)
+            .for_each(stop)
+    })?;
     Ok(())
-}
-
-/// A mask in which signal 1 is the lowest bit.
-fn ignored_or_handled() -> u128 {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    status
-        .lines()
-        .filter_map(|line| {
-            line.strip_prefix("SigIgn:")
-                .or(line.strip_prefix("SigCgt:"))
-        })
-        .filter_map(|mask| u128::from_str_radix(mask.trim(), 16).ok())
-        .fold(0, |all, mask| all | mask)
 }

@@ -7,7 +7,7 @@ use super::supervisor::Supervisor;
 use crate::config::roles::Roles;
 use crate::policy::access::{self, Caller, Credential};
 use crate::result::{Code, Failure};
-use crate::store::{Database, Lapse};
+use crate::store::{Database, Lapse, Token, Tx};
 
 pub struct Authenticated {
     /// A refused caller has no permissions. Their name, if it is known, is only for the record.
@@ -36,7 +36,11 @@ pub async fn authenticate(supervisor: &Supervisor, credential: &Credential) -> A
         (None, _) | (_, Credential::Operator | Credential::Known(_)) => {
             authenticate_blocking(credential, None, &config.roles)
         }
-        (Some(store), _) => {
+        (Some(store), Credential::Token(_) | Credential::Shown(_)) => {
+            let hash = token_hash(credential);
+            if let Ok(found) = store.database().try_read(|tx| find_token(tx, &hash)) {
+                return judge_token(found, &config.roles);
+            }
             let token = credential.clone();
             store
                 .on_reader(move |database| {
@@ -56,24 +60,42 @@ pub fn authenticate_blocking(
     match credential {
         Credential::Known(caller) => Authenticated::accepted(caller.clone()),
         Credential::Operator => Authenticated::accepted(Caller::admin("operator")),
-        Credential::Token(secret) => check_token(&access::hash(secret), database, roles),
-        Credential::Shown(hash) => check_token(hash, database, roles),
+        Credential::Token(_) | Credential::Shown(_) => {
+            let Some(database) = database else {
+                return Authenticated::refused(refusal("cannot be checked without a state folder"));
+            };
+            let hash = token_hash(credential);
+            judge_token(database.read_or_empty(|tx| find_token(tx, &hash)), roles)
+        }
     }
 }
 
-fn check_token(hash: &str, database: Option<&Database>, roles: &Roles) -> Authenticated {
-    let refusal = |why: &str| {
-        Code::UNAUTHENTICATED
-            .because(format!("the token {why}"))
-            .suggest("An admin can make one with `sandbox token create`.")
-    };
-    let Some(database) = database else {
-        return Authenticated::refused(refusal("cannot be checked without a state folder"));
-    };
-    let found = database.read_or_empty(|tx| match tx.token(hash)? {
+/// Empty for a credential that is not a token.
+fn token_hash(credential: &Credential) -> String {
+    match credential {
+        Credential::Token(secret) => access::hash(secret),
+        Credential::Shown(hash) => hash.clone(),
+        Credential::Known(_) | Credential::Operator => String::new(),
+    }
+}
+
+/// A token, and why it no longer counts if it does not.
+type Found = Option<(Option<Lapse>, Token)>;
+
+fn find_token(tx: &Tx, hash: &str) -> Result<Found, Failure> {
+    match tx.token(hash)? {
         Some(token) => Ok(Some((tx.lapse(&token)?, token))),
         None => Ok(None),
-    });
+    }
+}
+
+fn refusal(why: &str) -> Failure {
+    Code::UNAUTHENTICATED
+        .because(format!("the token {why}"))
+        .suggest("An admin can make one with `sandbox token create`.")
+}
+
+fn judge_token(found: Result<Found, Failure>, roles: &Roles) -> Authenticated {
     let (lapse, token) = match found {
         Ok(Some(found)) => found,
         Ok(None) => return Authenticated::refused(refusal("is not known")),

@@ -100,10 +100,9 @@ pub async fn claim(
             return Ok(Claimed::Unrecorded { warning: None });
         }
         let begin = store.on_writer(move |database| {
-            let lease = lease(database, &id)?;
-            database.write(|tx| {
-                tx.record_lost_calls()
-                    .and_then(|()| tx.mark_running(&id, &if_lost))
+            let lease = database.write_with_lease(&id, |tx| {
+                tx.record_lost_calls()?;
+                tx.mark_running(&id, &if_lost)
             })?;
             Ok(Claimed::Ours {
                 lease,

@@ -7,20 +7,24 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::memory::result_length;
 use super::request::Request;
-use crate::base::{json, text};
+use crate::base::text;
 use crate::policy::access;
 use crate::result::{CallResult, Code, Failure};
 
+/// Enough for the parts of a result that are never large.
+const USUAL_RESULT_BYTES: usize = 2048;
+
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Dispatch {
+pub struct Dispatch<'a> {
     /// An id, alone or with @1.3.0, @1, @stable, @canary or @latest. A server also takes a tool's name from the catalog.
     skill_id: String,
     /// The skill's input. The default is {}.
-    #[serde(default, deserialize_with = "present")]
+    #[serde(default, borrow, deserialize_with = "present")]
     #[schemars(with = "Value")]
-    input_data: Option<Box<RawValue>>,
+    input_data: Option<&'a RawValue>,
     context: Option<Context>,
 }
 
@@ -36,8 +40,8 @@ struct Context {
 }
 
 /// Keeps an explicit `null` as the input, which serde would otherwise treat as a missing field.
-fn present<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Box<RawValue>>, D::Error> {
-    Box::deserialize(from).map(Some)
+fn present<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<&'de RawValue>, D::Error> {
+    <&RawValue>::deserialize(from).map(Some)
 }
 
 /// Parses the skill's name and the request. The caller must still set the request's credential.
@@ -79,7 +83,7 @@ fn parse(headers: &HeaderMap, body: &[u8]) -> Result<(String, Request), String> 
         key: header("idempotency-key")?.map(String::from),
         canary: header("x-skill-canary")?.is_some_and(|value| value.eq_ignore_ascii_case("true")),
         parent: header("traceparent").ok().flatten().and_then(trace_parent),
-        ..Request::from_json(input_data.as_deref().map_or("", RawValue::get))
+        ..Request::from_json(input_data.map_or("", RawValue::get))
     };
     Ok((skill_id, request))
 }
@@ -91,7 +95,10 @@ pub fn response(result: &CallResult) -> Response<String> {
         .fallback
         .as_ref()
         .is_some_and(|fallback| fallback.skill_id.is_some());
-    let mut response = Response::new(json::to_string(result));
+    // With room for all of it, a large answer is written once and not moved.
+    let mut body = Vec::with_capacity(result_length(result) + USUAL_RESULT_BYTES);
+    serde_json::to_writer(&mut body, result).expect("every key is a string");
+    let mut response = Response::new(String::from_utf8(body).expect("JSON is UTF-8"));
     response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));

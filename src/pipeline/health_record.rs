@@ -61,7 +61,7 @@ impl<'a> StoredHealth<'a> {
         let subject = Arc::clone(&self.subject);
         let read = self
             .store
-            .read(move |tx| tx.health(subject.skill.health_key()));
+            .look_up(move |tx| tx.health(subject.skill.health_key()));
         self.stored = read.await?;
         self.record = self
             .unsaved

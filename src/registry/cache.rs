@@ -43,14 +43,18 @@ impl Cache {
 
     /// The skill that was loaded in this way. If there is none, one caller runs `load` and the others
     /// wait for it. A failure is not cached.
-    pub async fn get_or_load(
+    pub async fn get_or_load<F: Future<Output = Result<Skill, Failure>>>(
         &self,
         name: String,
         loaded_as: LoadedAs,
-        load: impl Future<Output = Result<Skill, Failure>>,
+        load: impl FnOnce() -> F,
     ) -> Result<Skill, Failure> {
         let entry = self.entry(name, loaded_as);
-        entry.skill.get_or_try_init(|| load).await.cloned()
+        if let Some(skill) = entry.skill.get() {
+            return Ok(skill.clone());
+        }
+        // Boxed, as this future is large, and would be part of every call's.
+        Box::pin(entry.skill.get_or_try_init(load)).await.cloned()
     }
 
     fn entry(&self, name: String, loaded_as: LoadedAs) -> Arc<Entry> {
@@ -86,8 +90,8 @@ impl Cache {
     }
 
     /// Closes the sandboxes that no call has needed since the last time, and unloads the idle skills that then have
-    /// none.
-    pub fn shrink(&self) {
+    /// none. Returns whether any skill is still loaded.
+    pub fn shrink(&self) -> bool {
         let entries = lock(&self.entries).clone();
         for (name, entry) in entries {
             if entry.skill.get().is_some_and(Skill::shrink) {
@@ -101,6 +105,7 @@ impl Cache {
                 drop(unloaded);
             }
         }
+        !lock(&self.entries).is_empty()
     }
 
     /// A load that is under way finishes for the calls that wait for it, and is not cached.
@@ -164,7 +169,7 @@ mod tests {
             published,
             folder: FolderId::default(),
         };
-        cache.get_or_load(name.into(), loaded_as, load).await
+        cache.get_or_load(name.into(), loaded_as, || load).await
     }
 
     #[tokio::test]

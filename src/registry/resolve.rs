@@ -16,7 +16,7 @@ use crate::manifest::SkillLabel;
 use crate::policy::Grants;
 use crate::policy::access::Caller;
 use crate::result::{Code, Failure};
-use crate::store::{Aliases, Release, Store, Tx};
+use crate::store::{Aliases, FolderId, Release, Store, Tx};
 
 pub struct Registry {
     host: Arc<Host>,
@@ -119,7 +119,7 @@ impl Registry {
         {
             let id = name.id.clone();
             if store
-                .read(move |tx| tx.aliases(id.as_str()))
+                .look_up(move |tx| tx.aliases(id.as_str()))
                 .await?
                 .is_none()
             {
@@ -145,7 +145,7 @@ impl Registry {
             aliases,
             named,
             canary,
-        } = store.read(move |tx| candidates(tx, &shared)).await?;
+        } = store.look_up(move |tx| candidates(tx, &shared)).await?;
         choice.aliases = Some(aliases.in_use());
         // A call with its own flags or its own command can fail for those.
         let is_as_published = lookup.flags == Grants::new() && !lookup.is_command;
@@ -195,7 +195,7 @@ impl Registry {
             manifest: release.manifest.clone(),
             terms: release.terms.clone(),
         };
-        let load = async {
+        let load = || async {
             let host = Arc::clone(&self.host);
             let folder = store.database().release_folder(&release);
             let release = release.clone();
@@ -218,10 +218,7 @@ impl Registry {
             })
             .await
         };
-        // On PostgreSQL the check may download the files, which must not take a connection that other calls need.
-        let database = store.database().with_new_connections();
-        let checked = release.clone();
-        let loaded = match offload(move || database.check_files(&checked)).await {
+        let loaded = match check_files(store, &release).await {
             Ok(folder) => {
                 let loaded_as = LoadedAs {
                     flags: lookup.flags.clone(),
@@ -280,12 +277,13 @@ impl Registry {
     }
 
     /// Closes the sandboxes that no call has needed since the last time, and unloads the published skills that then
-    /// have none.
-    pub fn shrink(&self) {
-        self.cache.shrink();
+    /// have none. Returns whether any skill is still in use.
+    pub fn shrink(&self) -> bool {
+        let mut is_in_use = self.cache.shrink();
         for skill in self.served.all() {
-            skill.shrink();
+            is_in_use |= skill.shrink();
         }
+        is_in_use
     }
 
     /// After a reload of `config.toml`, drop every cached version: its grants may have changed.
@@ -303,6 +301,16 @@ impl Choice {
             ..Self::default()
         }
     }
+}
+
+async fn check_files(store: &Store, release: &Release) -> Result<FolderId, Failure> {
+    if let Some(folder) = store.database().check_few_files(release) {
+        return Ok(folder);
+    }
+    // On PostgreSQL the check may download the files, which must not take a connection that other calls need.
+    let database = store.database().with_new_connections();
+    let release = release.clone();
+    offload(move || database.check_files(&release)).await
 }
 
 fn candidates(tx: &Tx, lookup: &Lookup) -> Result<Candidates, Failure> {

@@ -118,7 +118,10 @@ impl Maintenance {
         let config = server.config()?;
         if self.last_shrink.elapsed() >= config.serve.pool_idle {
             self.last_shrink = Instant::now();
-            server.supervisor.registry.shrink();
+            if !server.supervisor.registry.shrink() {
+                server.database.release_memory();
+                sandbox_runner::release_idle_memory();
+            }
         }
         // The audit log also tells what other processes have done.
         let filter = Filter {
@@ -147,7 +150,7 @@ impl Maintenance {
             .take_if(|loaded| loaded.elapsed() >= LOADING_TIME)
             .is_some()
         {
-            sandbox_runner::release_code_pages();
+            sandbox_runner::release_idle_memory();
         }
         // An error ends the tick only now. Changes to the files must still be announced, and a standby must still end.
         let probed = news.and_then(|_| self.probes.run_due(server));

@@ -136,6 +136,18 @@ impl Database {
         self.transact(Mode::Read, work)
     }
 
+    /// Like [`Self::read`] if that needs no wait, for a lock or for the network. Otherwise it gives `work` back.
+    pub fn try_read<T, W: FnOnce(&Tx) -> Result<T, Failure>>(
+        &self,
+        work: W,
+    ) -> Result<Result<T, Failure>, W> {
+        match &self.backend {
+            Backend::Sqlite(sqlite) => sqlite.try_read(&self.folder, self.clocks, work),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(_) => Err(work),
+        }
+    }
+
     /// Like [`Self::read`], but a store that does not exist counts as empty, and is not created.
     pub fn read_or_empty<T>(
         &self,
@@ -173,6 +185,23 @@ impl Database {
         Ok(Lease { _lock: lock })
     }
 
+    /// Like [`Self::lease`] and then [`Self::write`].
+    pub fn write_with_lease(
+        &self,
+        execution_id: &str,
+        work: impl FnOnce(&Tx) -> Result<(), Failure>,
+    ) -> Result<Lease, Failure> {
+        if self.is_shared() {
+            let lease = self.lease(execution_id)?;
+            return self.write(work).map(|()| lease);
+        }
+        // SQLite's leases are in the state folder, which the transaction has created and checked.
+        self.write(|tx| {
+            let lease = self.lease(execution_id)?;
+            work(tx).map(|()| lease)
+        })
+    }
+
     /// `None` if the lock `name` is held, by this process or another.
     pub fn try_lock(&self, name: &str) -> Result<Option<ExclusiveLock>, Failure> {
         let held = match &self.backend {
@@ -190,6 +219,15 @@ impl Database {
             Ok(())
         } else {
             sqlite::check_disk_space(&self.folder)
+        }
+    }
+
+    /// Empties the caches of the SQLite connections that are not in use.
+    pub fn release_memory(&self) {
+        match &self.backend {
+            Backend::Sqlite(sqlite) => sqlite.release_memory(),
+            #[cfg(feature = "postgres")]
+            Backend::Postgres(_) => {}
         }
     }
 

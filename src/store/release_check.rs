@@ -31,6 +31,16 @@ impl Database {
         found.ok_or_else(|| damaged(release, &path))
     }
 
+    /// Like [`Self::check_files`], for an async thread. `None` unless a look at a few files shows that they are as this
+    /// process last found them.
+    pub fn check_few_files(&self, release: &Release) -> Option<FolderId> {
+        let known = self.checked.of(&release.digest);
+        let known = known.try_lock().ok()?;
+        known
+            .as_ref()?
+            .confirm(&release_folder(self.folder(), &release.digest))
+    }
+
     /// Like [`Self::check_files`], but reads every file. On PostgreSQL it checks the database's copy too.
     pub fn verify_files(&self, release: &Release) -> Result<(), Failure> {
         let path = release_folder(self.folder(), &release.digest);

@@ -51,6 +51,25 @@ impl Store {
         self.on_reader(|database| database.read(work)).await
     }
 
+    /// Like [`Self::read`], for a few small rows that are found by their keys. Where it needs no wait, that is done on
+    /// this thread, as it takes less time than waking another.
+    pub async fn look_up<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Tx) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        match self.database.try_read(work) {
+            Ok(found) => found,
+            Err(work) => self.read(work).await,
+        }
+    }
+
+    /// Begins to open a local store, for a call that is about to come. That call reports any error.
+    pub fn warm(&self) {
+        if !self.database.is_shared() {
+            self.submit(&self.reader, Database::check, drop);
+        }
+    }
+
     /// See [`Database::write`].
     pub async fn write<T: Send + 'static>(
         &self,

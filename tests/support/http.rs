@@ -165,6 +165,13 @@ impl<S: Read + Write> Connection<S> {
 
     /// Of a stream, only the head.
     pub fn answer(&mut self) -> Answer {
+        let mut answer = self.unparsed_answer();
+        answer.json = answer.text.parse().unwrap_or_default();
+        answer
+    }
+
+    /// Its `json` is null.
+    pub fn unparsed_answer(&mut self) -> Answer {
         let head = self.until("\r\n\r\n").to_lowercase();
         let length = head
             .lines()
@@ -178,7 +185,7 @@ impl<S: Read + Write> Connection<S> {
         Answer {
             status: head[9..12].parse().unwrap(),
             head,
-            json: text.parse().unwrap_or_default(),
+            json: Value::Null,
             text,
         }
     }

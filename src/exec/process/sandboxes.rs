@@ -101,10 +101,29 @@ impl Sandboxes {
 
     /// Starts building a sandbox for a call that is about to come. That call reports any error.
     pub fn warm(&self) {
-        if !self.search.has_work() {
-            self.pool(&Marks::default()).pool.warm();
-        } else if let Ok(marks) = Marks::find(&self.search, &[]) {
-            self.pool(&marks).pool.warm();
+        let marks = match self.search.has_work() {
+            true => Marks::find(&self.search, &[]),
+            false => Ok(Marks::default()),
+        };
+        let Ok(marks) = marks else {
+            return;
+        };
+        let marked = self.complete(&self.spec.view, &marks);
+        let mut view = marked.clone();
+        let packaged = self.packaged.as_ref();
+        let Some((etc, unchecked)) = packaged.and_then(|files| files.add_unchecked(&mut view))
+        else {
+            return self.pool(&marks).pool.warm();
+        };
+        let checked = Instant::now();
+        let pool = self.new_pool(view, Some(etc), &marks);
+        pool.pool.warm();
+        if unchecked.holds() {
+            *lock(&self.latest) = Some(Latest {
+                pool,
+                marked: self.search.has_work().then_some(marked),
+                checked,
+            });
         }
     }
 

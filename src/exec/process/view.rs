@@ -1,6 +1,6 @@
 //! The files that a program sees: the system's, its own, its private folders and its grants.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -133,6 +133,7 @@ impl Layout {
         }
         add_devices(&mut layout.view);
         add_etc(&mut layout.view, layout.home);
+        let mut real_folders = HashMap::new();
         for path in expand(&granted.system) {
             let is_granted = grants
                 .iter()
@@ -142,7 +143,7 @@ impl Layout {
                     .iter()
                     .any(|denied| resolve(&path).starts_with(denied))
             {
-                layout.add_system(&path)?;
+                layout.add_system(&path, &mut real_folders)?;
             }
         }
         if let Some(folder) = folder {
@@ -326,13 +327,24 @@ impl Layout {
     }
 
     /// Adds a system path. A symlink is added as a symlink, as `/bin` is with a merged `/usr`. A path that the host
-    /// lacks is skipped.
-    fn add_system(&mut self, path: &Path) -> Result<(), String> {
+    /// lacks is skipped. `real_folders` has the canonical path of each folder that has been resolved.
+    fn add_system(
+        &mut self,
+        path: &Path,
+        real_folders: &mut HashMap<PathBuf, PathBuf>,
+    ) -> Result<(), String> {
         check_not_reserved(path)?;
         match fs::read_link(path) {
             Ok(target) => self.view.insert(path, Node::Link(target.into())),
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
-                self.bind(path, &resolve(path), Access::Read, Owner::System)
+                let real = match path.parent().zip(path.file_name()) {
+                    Some((folder, name)) => {
+                        let known = real_folders.entry(folder.into());
+                        known.or_insert_with(|| resolve(folder)).join(name)
+                    }
+                    None => resolve(path),
+                };
+                self.bind(path, &real, Access::Read, Owner::System)
             }
             Err(_) => {}
         }

@@ -19,13 +19,21 @@ impl Identity {
     }
 }
 
+/// The database's size and change time. A checkpoint changes them, and so does a copy over the file.
+type Written = (u64, i64, i64);
+
+fn written(database: Option<Metadata>) -> Written {
+    database.map_or((0, 0, 0), |file| {
+        (file.len(), file.ctime(), file.ctime_nsec())
+    })
+}
+
 #[derive(Clone, Copy)]
 pub struct Files {
     database: Option<Identity>,
     wal: Option<Identity>,
     shared_memory: Option<Identity>,
-    /// The database's size and change time. A checkpoint changes them, and so does a copy over the file.
-    pub written: (u64, i64, i64),
+    pub written: Written,
     pub wal_size: u64,
 }
 
@@ -37,11 +45,14 @@ impl Files {
             database: database.as_ref().map(Identity::of),
             wal: wal.as_ref().map(Identity::of),
             shared_memory: shared_memory.as_ref().map(Identity::of),
-            written: database.map_or((0, 0, 0), |file| {
-                (file.len(), file.ctime(), file.ctime_nsec())
-            }),
+            written: written(database),
             wal_size: wal.map_or(0, |file| file.len()),
         }
+    }
+
+    /// The field of that name alone.
+    pub fn written(folder: &Path) -> Written {
+        written(fs::metadata(folder.join(DATABASE)).ok())
     }
 
     pub fn are_same(&self, other: &Self) -> bool {

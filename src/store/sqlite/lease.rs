@@ -1,5 +1,6 @@
 //! Leases, which show whether a call is still running in any process. Each running call locks one byte of a file.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
@@ -40,8 +41,9 @@ impl Leases {
     /// Takes each lease again if its file has been replaced or deleted, so that its call is not taken for lost.
     pub fn renew(&self, folder: &Path) -> io::Result<()> {
         let mut leases = lock(&self.0);
+        let current = LazyCell::new(|| identity_in(folder));
         for (execution_id, held) in leases.iter_mut() {
-            if !held.is_in(folder) {
+            if *current != Some(held.identity) {
                 *held = hold(folder, execution_id)?;
             }
         }
@@ -60,8 +62,12 @@ impl Held {
 
     /// Whether the locked file is still the one in `folder`.
     pub fn is_in(&self, folder: &Path) -> bool {
-        fs::metadata(folder.join(FILE)).is_ok_and(|file| Identity::of(&file) == self.identity)
+        identity_in(folder) == Some(self.identity)
     }
+}
+
+fn identity_in(folder: &Path) -> Option<Identity> {
+    Some(Identity::of(&fs::metadata(folder.join(FILE)).ok()?))
 }
 
 impl Drop for Lease {

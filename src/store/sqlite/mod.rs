@@ -19,7 +19,7 @@ use super::time::Clocks;
 use super::tx::{self, Mode, Tx};
 use crate::result::{Code, Failure};
 use lease::Lease;
-use pool::Pool;
+use pool::{Pool, Taken};
 
 pub struct Sqlite {
     pool: Arc<Pool>,
@@ -45,12 +45,40 @@ impl Sqlite {
         clocks: Clocks,
         work: impl FnOnce(&Tx) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let (_turn, begin) = match mode {
-            Mode::Read => (self.turns.for_reading(), "BEGIN"),
-            Mode::Write | Mode::Durable => (self.turns.for_writing(), "BEGIN IMMEDIATE"),
+        let _turn = match mode {
+            Mode::Read => self.turns.for_reading(),
+            Mode::Write | Mode::Durable => self.turns.for_writing(),
         };
+        let taken = self.pool.take(self.max_audit_bytes);
+        let taken = taken.map_err(|error| folder_error(folder, error))?;
+        Self::transact_on(taken, folder, mode, clocks, work)
+    }
+
+    /// Reads with a connection that is free now. If there is none, it gives `work` back.
+    pub(super) fn try_read<T, W: FnOnce(&Tx) -> Result<T, Failure>>(
+        &self,
+        folder: &Path,
+        clocks: Clocks,
+        work: W,
+    ) -> Result<Result<T, Failure>, W> {
+        match self.pool.try_take() {
+            Some(taken) => Ok(Self::transact_on(taken, folder, Mode::Read, clocks, work)),
+            None => Err(work),
+        }
+    }
+
+    fn transact_on<T>(
+        taken: Taken,
+        folder: &Path,
+        mode: Mode,
+        clocks: Clocks,
+        work: impl FnOnce(&Tx) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let failed = |error| folder_error(folder, error);
-        let taken = self.pool.take(self.max_audit_bytes).map_err(failed)?;
+        let begin = match mode {
+            Mode::Read => "BEGIN",
+            Mode::Write | Mode::Durable => "BEGIN IMMEDIATE",
+        };
         let connection = &taken.connection;
         let tx = Tx::new(tx::Connection::Sqlite(connection), folder, mode, clocks);
         let set_synchronous = |level| match mode {
@@ -73,6 +101,10 @@ impl Sqlite {
             taken.keep();
         }
         result
+    }
+
+    pub fn release_memory(&self) {
+        self.pool.release_memory();
     }
 
     pub fn lease(&self, folder: &Path, execution_id: &str) -> Result<Lease, Failure> {

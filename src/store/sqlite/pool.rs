@@ -98,12 +98,34 @@ impl Pool {
             state.files = Some(Files::look(&self.folder));
         }
         self.leases.renew(&self.folder)?;
+        Ok(self.lend(connection, &mut state))
+    }
+
+    /// An idle connection, if there is one that needs no wait and no more than a check.
+    pub fn try_take(&self) -> Option<Taken<'_>> {
+        let found = Files::look(&self.folder);
+        let mut state = self.state.try_lock().ok()?;
+        let known = state.files?;
+        if !found.are_same(&known) || found.written != known.written {
+            return None;
+        }
+        let connection = state.idle.pop()?;
+        Some(self.lend(connection, &mut state))
+    }
+
+    pub fn release_memory(&self) {
+        for connection in &lock(&self.state).idle {
+            let _ = connection.release_memory();
+        }
+    }
+
+    fn lend(&self, connection: Connection, state: &mut State) -> Taken<'_> {
         state.taken += 1;
         let loan = Loan {
             pool: self,
             generation: state.generation,
         };
-        Ok(Taken { connection, loan })
+        Taken { connection, loan }
     }
 
     /// Closes the connections that no longer show what is in the folder.
@@ -186,7 +208,7 @@ impl Taken<'_> {
     /// Commits a write. It fails if the files were replaced meanwhile, as the write is then in none that counts.
     pub fn commit(&self) -> Result<(), Error> {
         let pool = self.loan.pool;
-        let before = Files::look(&pool.folder);
+        let written_before = Files::written(&pool.folder);
         let wal_bound = {
             let mut state = lock(&pool.state);
             state.commits += 1;
@@ -212,7 +234,7 @@ impl Taken<'_> {
         match &mut state.files {
             Some(known) if known.are_same(&after) => {
                 // A change during the commit is its own checkpoint.
-                if known.written == before.written {
+                if known.written == written_before {
                     known.written = after.written;
                 }
                 Ok(())
@@ -237,8 +259,12 @@ impl Taken<'_> {
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        lock(&self.pool.state).taken -= 1;
-        self.pool.returned.notify_all();
+        let mut state = lock(&self.pool.state);
+        state.taken -= 1;
+        // Only the last connection of an earlier generation is waited for.
+        if state.generation != self.generation {
+            self.pool.returned.notify_all();
+        }
     }
 }
 

@@ -62,13 +62,24 @@ impl Cache {
         Ok(Self(folder))
     }
 
+    /// It may be out of date.
+    pub fn last_survey(&self) -> Option<Survey> {
+        Survey::parse(&fs::read(self.0.join(SURVEY)).ok()?)
+    }
+
+    /// It may be incomplete.
+    pub fn last_copy(&self, etc: &Etc, survey_id: &str) -> Option<EtcCopy> {
+        hold(&self.copy_folder(etc, survey_id).ok()?).ok()
+    }
+
+    fn copy_folder(&self, etc: &Etc, survey_id: &str) -> io::Result<PathBuf> {
+        Ok(self.0.join(format!("{COPY_PREFIX}{}", etc.key(survey_id)?)))
+    }
+
     /// The survey of `root` as that is now.
     pub fn survey(&self, root: &Path) -> io::Result<Survey> {
         let path = self.0.join(SURVEY);
-        let find = || {
-            let survey = Survey::parse(&fs::read(&path).ok()?)?;
-            survey.is_current(root).then_some(survey)
-        };
+        let find = || self.last_survey().filter(|survey| survey.is_current(root));
         self.find_or_make(find, || {
             let survey = Survey::take(root)?;
             let bytes = postcard::to_stdvec(&survey).map_err(io::Error::other)?;
@@ -81,8 +92,12 @@ impl Cache {
 
     /// The copy of `etc`, which is made or completed if need be.
     pub fn copy(&self, etc: &Etc, survey_id: &str) -> io::Result<EtcCopy> {
-        let path = self.0.join(format!("{COPY_PREFIX}{}", etc.key(survey_id)?));
-        let find = || hold(&path).ok().filter(|copy| etc.is_complete(&copy.path));
+        let path = self.copy_folder(etc, survey_id)?;
+        let find = || {
+            hold(&path)
+                .ok()
+                .filter(|copy| etc.contents.are_in(&copy.path))
+        };
         self.find_or_make(find, || {
             folders::create_private(&path)?;
             fs::set_permissions(&path, Permissions::from_mode(0o711))?;

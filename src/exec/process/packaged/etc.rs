@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, statat};
 use sandbox_runner::{Access, Node, Owner, View};
 use serde::Serialize;
 use tempfile::NamedTempFile;
@@ -19,15 +20,30 @@ const MAX_LISTED_BYTES: u64 = 1 << 20;
 
 pub struct Etc<'a> {
     root: &'a Path,
+    pub contents: Contents,
+    /// The stamps of the copied files that only the policy lists.
+    listed: Vec<(PathBuf, Stamp)>,
+    withheld: Vec<&'a Path>,
+    /// The view's binds that the copy makes needless.
+    replaced: Vec<PathBuf>,
+}
+
+pub struct Contents {
     /// The host's files that it has copies of.
     copied: Vec<Entry>,
     /// What the view has there besides, by paths that begin with `/etc`.
     own: Vec<(PathBuf, Own)>,
-    /// The stamps of the files in `copied` that only the policy lists.
-    listed: Vec<(PathBuf, Stamp)>,
-    withheld: Vec<&'a Path>,
-    /// The view's binds that the copy makes needless.
-    pub replaced: Vec<PathBuf>,
+}
+
+impl Contents {
+    /// Whether the copy at `top` has each entry. A cleaner of `/dev/shm` may have removed some.
+    pub fn are_in(&self, top: &Path) -> bool {
+        File::open(top).is_ok_and(|top| {
+            let mut own = self.own.iter();
+            has_all(&self.copied, &top, &mut PathBuf::new())
+                && own.all(|(path, _)| has(&top, &in_copy("".as_ref(), path)))
+        })
+    }
 }
 
 #[derive(Serialize)]
@@ -51,8 +67,10 @@ impl<'a> Etc<'a> {
         let withheld = withheld.iter().map(PathBuf::as_path);
         let mut etc = Self {
             root,
-            copied: surveyed,
-            own: Vec::new(),
+            contents: Contents {
+                copied: surveyed,
+                own: Vec::new(),
+            },
             listed: Vec::new(),
             withheld: withheld
                 .filter(|path| path.starts_with(ETC) || path.parent().is_none())
@@ -78,11 +96,11 @@ impl<'a> Etc<'a> {
                 Node::Link(target) if !has_inner => Own::Link(target.clone()),
                 _ => return None,
             };
-            etc.own.push((path.into(), own));
+            etc.contents.own.push((path.into(), own));
         }
-        let own = etc.own.iter().map(|(path, _)| path.as_path());
+        let own = etc.contents.own.iter().map(|(path, _)| path.as_path());
         let taken = Vec::from_iter(own.chain(etc.withheld.iter().copied()));
-        leave_out(&mut etc.copied, ETC.as_ref(), &taken);
+        leave_out(&mut etc.contents.copied, ETC.as_ref(), &taken);
         Some(etc)
     }
 
@@ -100,7 +118,7 @@ impl<'a> Etc<'a> {
             return false;
         }
         let is_whole = |entry: &Entry| entry.name == name && entry.is_whole();
-        if !self.copied.iter().any(is_whole) {
+        if !self.contents.copied.iter().any(is_whole) {
             let Ok(status) = self.on_host(path).symlink_metadata() else {
                 return false;
             };
@@ -110,7 +128,7 @@ impl<'a> Etc<'a> {
             }
             let stamp = Stamp::of(&status);
             self.listed.push((path.into(), stamp));
-            self.copied.push(Entry {
+            self.contents.copied.push(Entry {
                 name: name.into(),
                 kind: Kind::File(stamp),
             });
@@ -121,17 +139,24 @@ impl<'a> Etc<'a> {
 
     /// A name that differs whenever the content does.
     pub fn key(&self, survey_id: &str) -> io::Result<String> {
-        let parts = (survey_id, &self.own, &self.listed, &self.withheld);
+        let parts = (survey_id, &self.contents.own, &self.listed, &self.withheld);
         Ok(sha256(
             postcard::to_stdvec(&parts).map_err(io::Error::other)?,
         ))
     }
 
-    /// The node for `/etc`, whose copy is at `source`.
-    pub fn node(&self, source: &Path) -> Node {
+    /// Makes the copy at `source` the `/etc` of `view`.
+    pub fn put_in(&self, view: &mut View, source: &Path) {
+        for path in &self.replaced {
+            view.remove(path);
+        }
+        view.insert(ETC, self.node(source));
+    }
+
+    fn node(&self, source: &Path) -> Node {
         let mut originals = Vec::new();
         let mut listable = Vec::new();
-        let mut pending = vec![(PathBuf::from(ETC), &self.copied)];
+        let mut pending = vec![(PathBuf::from(ETC), &self.contents.copied)];
         while let Some((folder, entries)) = pending.pop() {
             for entry in entries {
                 let path = folder.join(&entry.name);
@@ -159,16 +184,10 @@ impl<'a> Etc<'a> {
         }
     }
 
-    /// Whether the copy at `top` has each of its entries. A cleaner of `/dev/shm` may have removed some.
-    pub fn is_complete(&self, top: &Path) -> bool {
-        let mut own = self.own.iter();
-        has_all(&self.copied, top) && own.all(|(path, _)| exists(&in_copy(top, path)))
-    }
-
     /// Writes what the copy at `top` lacks.
     pub fn write(&self, top: &Path) -> io::Result<()> {
-        write_copies(&self.copied, &self.on_host(ETC.as_ref()), top)?;
-        for (path, own) in &self.own {
+        write_copies(&self.contents.copied, &self.on_host(ETC.as_ref()), top)?;
+        for (path, own) in &self.contents.own {
             let path = in_copy(top, path);
             make_folder(path.parent().unwrap_or(top))?;
             match own {
@@ -213,10 +232,20 @@ fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
-fn has_all(entries: &[Entry], folder: &Path) -> bool {
-    entries.iter().all(|Entry { name, kind }| match kind {
-        Kind::Folder { entries, .. } if !entries.is_empty() => has_all(entries, &folder.join(name)),
-        _ => exists(&folder.join(name)),
+fn has(top: &File, path: &Path) -> bool {
+    statat(top, path, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+}
+
+/// `folder` is relative to `top`.
+fn has_all(entries: &[Entry], top: &File, folder: &mut PathBuf) -> bool {
+    entries.iter().all(|Entry { name, kind }| {
+        folder.push(name);
+        let is_there = match kind {
+            Kind::Folder { entries, .. } if !entries.is_empty() => has_all(entries, top, folder),
+            _ => has(top, folder),
+        };
+        folder.pop();
+        is_there
     })
 }
 

@@ -18,7 +18,8 @@ use crate::exec::host::Host;
 use crate::policy::granted::Granted;
 use cache::Cache;
 pub use cache::EtcCopy;
-use etc::{ETC, Etc};
+use etc::{Contents, ETC, Etc};
+use survey::Survey;
 
 #[derive(Clone)]
 pub struct Packaged {
@@ -28,6 +29,20 @@ pub struct Packaged {
     shared_folder: PathBuf,
     /// What the program must not see, whatever the rule says.
     withheld: Vec<PathBuf>,
+}
+
+/// What [`Packaged::add_unchecked`] has relied on.
+pub struct Unchecked {
+    root: PathBuf,
+    survey: Survey,
+    copy: PathBuf,
+    contents: Contents,
+}
+
+impl Unchecked {
+    pub fn holds(&self) -> bool {
+        self.survey.is_current(&self.root) && self.contents.are_in(&self.copy)
+    }
 }
 
 impl Packaged {
@@ -66,6 +81,23 @@ impl Packaged {
         })
     }
 
+    /// Like [`Self::add_to`], but takes the cache at its word, so that a sandbox can be built while it is checked.
+    /// `None` if the cache has nothing for this view.
+    pub fn add_unchecked(&self, view: &mut View) -> Option<(EtcCopy, Unchecked)> {
+        let cache = Cache::open(&self.shared_folder).ok()?;
+        let mut survey = cache.last_survey()?;
+        let etc = self.etc_of(view, &mut survey)?;
+        let copy = cache.last_copy(&etc, &survey.id)?;
+        etc.put_in(view, &copy.path);
+        let unchecked = Unchecked {
+            root: self.root.clone(),
+            survey,
+            copy: copy.path.clone(),
+            contents: etc.contents,
+        };
+        Some((copy, unchecked))
+    }
+
     /// Applies the rule to this host as a call would. Returns where the cache is, or why calls go without these files.
     pub fn check() -> io::Result<PathBuf> {
         let packaged = Self {
@@ -88,19 +120,22 @@ impl Packaged {
 
     fn try_adding(&self, view: &mut View) -> io::Result<Option<EtcCopy>> {
         let cache = Cache::open(&self.shared_folder)?;
-        let survey = cache.survey(&self.root)?;
-        for folder in &survey.data_folders {
-            self.add_data_folder(view, &Path::new("/").join(folder));
-        }
-        let Some(etc) = Etc::new(view, &self.root, survey.etc, &self.withheld) else {
+        let mut survey = cache.survey(&self.root)?;
+        let Some(etc) = self.etc_of(view, &mut survey) else {
             return Ok(None);
         };
         let copy = cache.copy(&etc, &survey.id)?;
-        for path in &etc.replaced {
-            view.remove(path);
-        }
-        view.insert(ETC, etc.node(&copy.path));
+        etc.put_in(view, &copy.path);
         Ok(Some(copy))
+    }
+
+    /// Adds the survey's data folders to `view`, and takes its entries for the view's `/etc`.
+    fn etc_of(&self, view: &mut View, survey: &mut Survey) -> Option<Etc<'_>> {
+        for folder in &survey.data_folders {
+            self.add_data_folder(view, &Path::new("/").join(folder));
+        }
+        let entries = std::mem::take(&mut survey.etc);
+        Etc::new(view, &self.root, entries, &self.withheld)
     }
 
     fn add_data_folder(&self, view: &mut View, folder: &Path) {
