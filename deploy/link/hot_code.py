@@ -24,7 +24,7 @@ from pathlib import Path
 HEAD = "/* Written by hot_code.py. */\nSECTIONS { .text.hot : {\n"
 TAIL = "} } INSERT BEFORE .text;\n"
 # A longer prefix matches less code that never runs, but the list is longer and sooner out of date.
-PREFIX_LENGTHS = {"gateway.ld": 32, "calls.ld": 64}
+PREFIX_LENGTHS = {"gateway.ld": 32, "calls.ld": 80}
 START_SECONDS = 8
 # More than a minute, to see MQTT's pings and the server's housekeeping.
 TRACE_SECONDS = 70

@@ -66,7 +66,6 @@ impl Runner {
             Ok(keeper)
         };
         helpers.spare = helpers.start(fork).ok();
-        sys::prepare_heap_for_one_call();
         Self {
             helpers: Arc::new(Mutex::new(helpers)),
             ..Self::default()

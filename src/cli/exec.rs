@@ -98,9 +98,6 @@ impl Exec {
     /// Returns the exit code.
     fn call(self, supervisor: &Supervisor) -> Result<u8, Failure> {
         let signals = Signals::catch().map_err(internal)?;
-        if let Ok(Some(store)) = supervisor.store() {
-            store.warm();
-        }
         let flags = self.grants.into();
         let mut callee = match self.every {
             None => Callee::for_one_call(supervisor, self.skill, flags),

@@ -1,5 +1,6 @@
-//! The store as async code uses it. A transaction can wait for seconds, for another process or for the network, so each
-//! runs on one of the store's own two threads while its caller awaits the answer.
+//! The store as async code uses it. A transaction can wait for seconds, for another process or for the network, so it
+//! runs on one of the store's own two threads while its caller awaits the answer. Only a small read that needs no wait
+//! runs on the caller's.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
@@ -60,13 +61,6 @@ impl Store {
         match self.database.try_read(work) {
             Ok(found) => found,
             Err(work) => self.read(work).await,
-        }
-    }
-
-    /// Begins to open a local store, for a call that is about to come. That call reports any error.
-    pub fn warm(&self) {
-        if !self.database.is_shared() {
-            self.submit(&self.reader, Database::check, drop);
         }
     }
 

@@ -188,10 +188,18 @@ fn a_package_is_imported_ahead_only_with_the_settings_that_it_would_have() {
             "optional",
             "try:\n  import absent\nexcept ImportError:\n  absent = None\nimport package",
         ),
+        (
+            "inserted",
+            "import sys\nfrom pathlib import Path\nsys.path.insert(0, str(Path(__file__).parent / 'lib'))\nimport package, os",
+        ),
         ("indirect", "import helper\nimport package"),
         (
             "argument",
             "import os, sys\nos.environ['SETTING'] = sys.argv[1]\nimport package",
+        ),
+        (
+            "library",
+            "import sys\nsys.path.append('lib')\nimport first\nimport package",
         ),
         ("own", "import settings\nimport package"),
         (
@@ -200,6 +208,7 @@ fn a_package_is_imported_ahead_only_with_the_settings_that_it_would_have() {
         ),
     ];
     let own_modules = [
+        ("lib/first.py", "import os\nos.environ['SETTING'] = 'b'"),
         ("helper.py", "import package, sys\nprint(sys.argv)"),
         (
             "settings.py",
@@ -213,9 +222,9 @@ fn a_package_is_imported_ahead_only_with_the_settings_that_it_would_have() {
     let results = cold_and_warm(&place, &scripts.map(|(id, _)| id));
     assert_eq!(
         were_early(&results),
-        [true, true, true, true, false, false, false]
+        [true, true, true, true, true, false, false, false, false]
     );
-    let printed = [0, 4, 5].map(|index| &results[index]["payload"]["text"]);
+    let printed = [0, 5, 7].map(|index| &results[index]["payload"]["text"]);
     assert_eq!(json!(printed), json!(["a\n", "word\n", "word\n"]));
 }
 

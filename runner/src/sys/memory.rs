@@ -1,4 +1,4 @@
-//! Tuning the allocator, and giving back memory that a server does not need.
+//! Giving back memory that a server does not need.
 
 /// Makes each large buffer a mapping of its own, which goes back to the kernel when it is freed.
 ///
@@ -34,30 +34,4 @@ pub fn release_idle_memory() {
     // SAFETY: the range has only the program's read-only segments, which no relocation changes. So
     // each page is read again from the file with the content that it has now.
     unsafe { libc::madvise(start.cast_mut().cast(), length, libc::MADV_DONTNEED) };
-}
-
-/// Gives all threads one heap, and has the kernel fill the part of it that a command is sure to use.
-/// One system call does that in less time than a fault for each page.
-pub fn prepare_heap_for_one_call() {
-    #[cfg(target_env = "gnu")]
-    {
-        const FILLED: usize = 640 << 10;
-        const ROOM: std::ffi::c_int = 2 << 20;
-        let settings = [
-            (libc::M_ARENA_MAX, 1),
-            (libc::M_TOP_PAD, ROOM),
-            (libc::M_MMAP_THRESHOLD, ROOM),
-        ];
-        for (setting, value) in settings {
-            // SAFETY: `mallopt` takes no pointer, and locks the allocator while it changes the setting.
-            unsafe { libc::mallopt(setting, value) };
-        }
-        let mut block = Vec::<u8>::with_capacity(FILLED);
-        let page = rustix::param::page_size();
-        let start = block
-            .as_mut_ptr()
-            .map_addr(|address| address.next_multiple_of(page));
-        // SAFETY: the range is inside `block`, and this advice changes no content.
-        unsafe { libc::madvise(start.cast(), FILLED - page, libc::MADV_POPULATE_WRITE) };
-    }
 }

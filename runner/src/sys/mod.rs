@@ -18,9 +18,7 @@ pub use kernel::{
     MountAttributes, create_file, keep_capabilities, landlock_version, same_memory,
     set_mount_attributes, try_read_lease,
 };
-pub use memory::{
-    prepare_heap_for_one_call, release_idle_memory, release_large_buffers_when_freed,
-};
+pub use memory::{release_idle_memory, release_large_buffers_when_freed};
 pub use process::{Argv, Stack, execve, fork, fork_sharing, ignore_children, reset_signals, vfork};
 pub use seccomp::{
     Instruction, Notification, Reply, check_waiting, is_filtered, load_filter,

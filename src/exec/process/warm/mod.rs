@@ -1,6 +1,6 @@
 //! Warm scripts: an interpreter that is started ahead, and stands in for a script's own command line.
 //!
-//! The interpreter runs `python.py` or `node.cjs`, which waits on stdin. There it gets the script's arguments, before
+//! The interpreter runs `warm.py` or `warm.cjs`, which waits on stdin. There it gets the script's arguments, before
 //! the call's own stdin: their length in ten digits, and then each with a NUL after it.
 
 mod shell;
@@ -15,8 +15,15 @@ use crate::manifest::folder::Folder;
 
 /// How `registry/command.toml` runs a caller's command.
 const SHELL: [&str; 3] = ["bash", "-c", "--"];
-/// The options that change nothing of what `python.py` does.
+/// The options that change nothing of what `warm.py` does.
 const PYTHON_OPTIONS: [&str; 2] = ["-u", "-B"];
+/// What each interpreter runs, by name.
+const PYTHON_FILES: &[(&str, &str)] = &[
+    ("warm.py", include_str!("warm.py")),
+    ("warm_preamble.py", include_str!("warm_preamble.py")),
+    ("warm_watch.py", include_str!("warm_watch.py")),
+];
+const NODE_FILES: &[(&str, &str)] = &[("warm.cjs", include_str!("warm.cjs"))];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Interpreter {
@@ -109,7 +116,8 @@ pub fn stand_in(mut call: Call, root: &str) -> Option<Call> {
     };
 
     argv.extend_from_slice(script.launcher);
-    let (path, content) = match script.interpreter {
+    let path = |name: &str| format!("{root}/run/skill/{name}");
+    let files = match script.interpreter {
         // Outside a venv, this may be Python 2.
         Interpreter::Python
             if words[0].ends_with("python") && variable("VIRTUAL_ENV").is_none() =>
@@ -117,18 +125,16 @@ pub fn stand_in(mut call: Call, root: &str) -> Option<Call> {
             return None;
         }
         Interpreter::Python => {
-            let path = format!("{root}/run/skill/warm.py");
-            argv.push(path.clone());
+            argv.push(path(PYTHON_FILES[0].0));
             argv.extend_from_slice(script.launcher);
-            (path, include_str!("python.py"))
+            PYTHON_FILES
         }
         Interpreter::Node => {
-            let path = format!("{root}/run/skill/warm.cjs");
             // `--import` changes how Node loads the script. But where it is used anyway, it waits for those before it.
             let has_imports = variable("NODE_OPTIONS").is_some_and(|all| all.contains("--import"));
             let option = if has_imports { "import" } else { "require" };
-            argv.push(format!("--{option}={path}"));
-            (path, include_str!("node.cjs"))
+            argv.push(format!("--{option}={}", path(NODE_FILES[0].0)));
+            NODE_FILES
         }
     };
     argv.extend_from_slice(script.target);
@@ -140,7 +146,10 @@ pub fn stand_in(mut call: Call, root: &str) -> Option<Call> {
         .as_mut()?
         .stdin
         .splice(..0, header.into_bytes());
-    call.files.push((path.into(), content.into()));
+    for (name, content) in files {
+        call.files
+            .push((path(name).into(), content.as_bytes().into()));
+    }
     call.argv = argv.into_iter().map(Into::into).collect();
     Some(call)
 }
