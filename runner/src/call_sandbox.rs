@@ -7,7 +7,7 @@ use landlock::RulesetCreated;
 
 use crate::no_namespaces::allowed_paths::AllowedPaths;
 use crate::procfs::Procfs;
-use crate::view::cover::Cover;
+use crate::view::cover::Covers;
 
 /// One call's sandbox.
 pub struct CallSandbox {
@@ -16,8 +16,8 @@ pub struct CallSandbox {
     pub root: String,
     /// The root folder of scratch space.
     pub scratch: OwnedFd,
-    /// What lies over the spec's late bind, if the program is prestarted.
-    pub cover: Option<Cover>,
+    /// What lies over the writable binds, if the program is a stand-in.
+    pub covers: Covers,
     pub ruleset: Option<RulesetCreated>,
     /// Without namespaces, the host paths that the program may use.
     pub allowed_paths: Option<AllowedPaths>,

@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 use std::{io, thread};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd;
 
 use crate::call_sandbox::CallSandbox;
@@ -19,7 +18,7 @@ use crate::no_namespaces::kill::kill_descendants;
 use crate::outcome::Ending;
 use crate::slot_config::{Backend, SlotConfig};
 use crate::sockets::{self, Sockets};
-use crate::view::cover::Cover;
+use crate::view::cover::Covers;
 use crate::wire::{self, Report};
 use crate::{launch, namespaces, no_namespaces, sys, view, watchdog};
 
@@ -66,28 +65,25 @@ fn serve(config: &SlotConfig, stack: &mut sys::Stack) -> Result<InitResult, Erro
             return Ok(InitResult::default());
         }
     }
-    let mut covered = None;
-    if let Some(path) = &config.late_bind {
+    // The grants are measured when the call arrives, which may be long after now.
+    let mut covers = false;
+    if config.view.writable_binds().next().is_some() {
         match wire::receive(&config.socket) {
-            Ok((true, _)) => covered = Some(path.as_path()),
-            Ok((false, _)) => {}
+            Ok((wanted, _)) => covers = wanted,
             Err(_) => return Ok(InitResult::default()),
         }
     }
-    // The grants are measured when the call arrives, which may be long after now.
-    if config
-        .view
-        .binds()
-        .any(|(_, _, access, _)| access == view::Access::Write)
-    {
-        let call = &mut [PollFd::new(config.socket.as_fd(), PollFlags::POLLIN)];
-        internal(poll(call, PollTimeout::NONE), "wait for a call")?;
-    }
     let baseline = internal(
-        watchdog::Baseline::new(config, &sandbox, covered),
+        watchdog::Baseline::new(config, &sandbox),
         "measure the inputs",
     )?;
-    sandbox.cover = internal(covered.map(Cover::new).transpose(), "cover a folder")?;
+    if covers {
+        assert!(
+            sandbox.root.is_empty(),
+            "only a mount namespace of its own can be covered"
+        );
+        sandbox.covers = internal(Covers::new(&config.view), "cover the writable folders")?;
+    }
     let Some((program, ends)) = launch::launch(config, &mut sandbox, stack)? else {
         return Ok(InitResult::default());
     };

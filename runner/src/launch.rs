@@ -27,7 +27,7 @@ use crate::error::{Error, Fault, StartError, Step};
 use crate::level::Gap;
 use crate::program::Program;
 use crate::slot_config::SlotConfig;
-use crate::spec::Call;
+use crate::spec::{Call, Prestart};
 use crate::wire::{self, Start};
 use crate::{no_namespaces, pipes, rlimits, sys};
 
@@ -36,7 +36,7 @@ pub struct Launched {
     pub pid: Pid,
     pub listener: Option<OwnedFd>,
     pub call: Call,
-    pub prestarted: bool,
+    pub prestart: Option<Prestart>,
     pub cgroup: Option<CgroupHandles>,
     pub devices: Vec<ReceivedDevice>,
     /// Keeps alive the Landlock rules for the program's own files in `/proc`.
@@ -57,7 +57,7 @@ struct Shared {
     own_files: Vec<OwnedFd>,
     listener: Option<OwnedFd>,
     call: Option<Call>,
-    prestarted: bool,
+    prestart: Option<Prestart>,
     cgroup: Option<CgroupHandles>,
     devices: Vec<ReceivedDevice>,
     ends: Ends,
@@ -97,7 +97,7 @@ pub fn launch(
             let launched = Launched {
                 pid,
                 call,
-                prestarted: shared.prestarted,
+                prestart: shared.prestart,
                 listener: shared.listener,
                 cgroup: shared.cgroup,
                 devices: shared.devices,
@@ -152,7 +152,7 @@ fn become_program(
             .collect();
     }
 
-    shared.prestarted = start.prestarted;
+    shared.prestart = start.prestart;
     let call = shared.call.insert(start.call.into_owned());
     let prepared = write_files_and_chdir(call, config.filter.exec_token)
         .map_err(|fault| StartError::Other(fault.to_string()));

@@ -83,7 +83,7 @@ pub use live_stderr::LiveStderr;
 pub use no_namespaces::slot_folder::{SCRATCH_PREFIX, remove as remove_folder, scratch_bases};
 pub use outcome::{Ending, Opened, Outcome, Resource, Usage};
 pub use pipes::Pipes;
-pub use pool::{CallOptions, Pool};
+pub use pool::{CallOptions, Pool, StandIn};
 pub use process_tree::ProcessTree;
 pub use program::foreign_architecture;
 pub use runner::Runner;
@@ -91,7 +91,7 @@ pub use scratch::{Entry, Scratch};
 pub use seccomp::needs_namespaces;
 pub use seccomp::policy::{Action, Syscalls};
 pub use slot::{Finished, Running, Slot, StartKind};
-pub use spec::{Call, Input, Spec, Stream};
+pub use spec::{Call, Input, Prestart, Spec, Stream};
 pub use sys::{
     HugePageAllocator, catch_signals, has_default_action, release_idle_memory,
     release_large_buffers_when_freed,

@@ -93,7 +93,7 @@ pub fn build_sandbox(config: &SlotConfig, stage: &Stage) -> Result<CallSandbox, 
             .then(rules)
             .transpose()
             .map_err(Error::view)?,
-        cover: None,
+        covers: Default::default(),
         allowed_paths: None,
         scratch,
         procfs,

@@ -9,11 +9,12 @@ use crate::device::{self, Device, sysfs};
 use crate::egress::EgressPorts;
 use crate::error::{Error, internal};
 use crate::idle::{Cost, IdleQueue};
+use crate::level::Level;
 use crate::outcome::Ending;
 use crate::pipes::Pipes;
 use crate::runner::Runner;
 use crate::slot::{Ready, Running, Slot, StartKind};
-use crate::spec::{Call, Input, Spec};
+use crate::spec::{Call, Input, Prestart, Spec};
 use crate::view::{SourceInodes, View, inputs};
 use crate::wire::Activate;
 
@@ -30,8 +31,8 @@ const SLOT: Cost = Cost {
 pub struct Pool {
     idle: IdleQueue<Slot>,
     prestarted: IdleQueue<Prestarted>,
-    /// Whether a prestarted program was killed while it waited for its call. If so, no more are
-    /// prestarted.
+    /// Whether a prestarted program was killed while it waited for its call, or was unfit for it. If
+    /// so, no more are prestarted.
     misbehaved: AtomicBool,
     spec: Spec,
     runner: Runner,
@@ -55,10 +56,18 @@ pub struct CallOptions<'a> {
     pub inputs: &'a [Input],
     /// How long to wait for the locks on the devices. `None` waits forever.
     pub device_timeout: Option<Duration>,
-    /// For a pool whose prestarted programs only stand in for the call's own: rewrites the call, given
-    /// its root path, as such a program takes it. One that has asked for the network while it waited
-    /// is not used, as the call's own program would have had its answer at once.
-    pub for_stand_in: Option<fn(Call, &str) -> Option<Call>>,
+    /// How to give the call to a [`Prestart::StandIn`], if those are what the pool has.
+    pub stand_in: Option<StandIn>,
+}
+
+/// How a call is given to a [`Prestart::StandIn`].
+#[derive(Clone, Copy)]
+pub struct StandIn {
+    /// Rewrites a call, given its root path, as a stand-in takes it.
+    pub rewrite: fn(Call, &str) -> Option<Call>,
+    /// A file that a stand-in makes in its scratch space if it finds that it cannot serve. It is then
+    /// given no call, and no other is prestarted.
+    pub unfit_marker: &'static str,
 }
 
 impl Pool {
@@ -127,7 +136,7 @@ impl Pool {
                 };
                 let call = call(ready.root())?;
                 ready
-                    .start(&self.spec, &call, options.inputs, &devices, false)
+                    .start(&self.spec, &call, options.inputs, &devices, None)
                     .await
             };
             match started.await {
@@ -153,41 +162,57 @@ impl Pool {
     }
 
     /// Starts a program for a later call, if the budget has room for all the memory that the
-    /// program may use. Its limits apply from now, except for its timeout. It is given only to a
-    /// call that equals `call`, apart from its stdin and from having more files. Errors are ignored:
-    /// the later call meets them again and reports them. If `call` gives `None`, nothing is started.
-    pub async fn prestart(&self, call: impl FnOnce(&str) -> Option<Call>) {
+    /// program may use while it waits, and returns whether it did. Its limits apply from now, except for its
+    /// timeout. It is given only to a call that equals `call`, or for a stand-in is rewritten to,
+    /// apart from its stdin, its inputs and having more files. Errors are ignored: the later call
+    /// meets them again and reports them. If `call` gives `None`, nothing is started.
+    pub async fn prestart(&self, kind: Prestart, call: impl FnOnce(&str) -> Option<Call>) -> bool {
         let can_wait = self.spec.devices.is_empty() && !self.misbehaved.load(Ordering::Relaxed);
         // It also holds a pidfd, the file of its stderr, and the channel of its egress ports.
         let cost = Cost {
-            bytes: SLOT.bytes.saturating_add(self.spec.limits.memory),
+            bytes: SLOT.bytes.saturating_add(kind.memory(&self.spec.limits)),
             descriptors: SLOT.descriptors + 3,
         };
-        if !can_wait || !self.runner.has_budget || self.runner.idle.free_bytes() < cost.bytes {
-            return;
-        }
+        let has_room = self.runner.has_budget && self.runner.idle.free_bytes() >= cost.bytes;
         let view = self.view_now(None, &[]);
+        let can_cover = |has_mounts: bool| {
+            let mut writable = view.writable_binds();
+            kind == Prestart::Program || writable.all(|(_, source)| has_mounts && source.is_dir())
+        };
+        let level = self.runner.probe().level;
+        if !can_wait || !has_room || !can_cover(level == Level::Full) {
+            return false;
+        }
         let sources = view.source_inodes();
         let idle = self.idle.take(|slot| slot.is_current(&[], &sources));
         let Ok(ready) = self.ready(idle, &view, &[]).await else {
-            return;
+            return false;
         };
         let root = ready.root().to_owned();
-        if self.spec.late_bind.is_some() && !root.is_empty() {
-            return;
+        // The host may have refused namespaces only now.
+        if !can_cover(root.is_empty()) {
+            return false;
         }
-        let Some(call) = call(ready.root()) else {
-            return;
+        let Some(call) = call(&root) else {
+            return false;
         };
-        if let Ok((running, pipes)) = ready.start(&self.spec, &call, &[], &[], true).await {
-            let prestarted = Prestarted {
-                running,
-                pipes,
-                call,
-                root,
-            };
-            self.prestarted.push(prestarted, cost);
-        }
+        let Ok((running, pipes)) = ready.start(&self.spec, &call, &[], &[], Some(kind)).await
+        else {
+            return false;
+        };
+        let prestarted = Prestarted {
+            running,
+            pipes,
+            call,
+            root,
+        };
+        self.prestarted.push(prestarted, cost);
+        true
+    }
+
+    /// From now on no program is prestarted.
+    pub fn stop_prestarting(&self) {
+        self.misbehaved.store(true, Ordering::Relaxed);
     }
 
     /// Closes the idle slots and prestarted programs that were not needed since the previous
@@ -212,13 +237,17 @@ impl Pool {
                 return Ok(None);
             };
             let mut call = call(&prestarted.root)?;
-            if let Some(rewrite) = options.for_stand_in {
+            if let Some(stand_in) = options.stand_in {
+                // The call's own program would have had an answer from the network at once.
                 let egress_ports = prestarted.pipes.egress_ports.as_ref();
-                let has_waited = egress_ports.is_some_and(EgressPorts::has_request);
-                match rewrite(call, &prestarted.root) {
-                    Some(rewritten) if !has_waited => call = rewritten,
-                    _ => continue,
+                if egress_ports.is_some_and(EgressPorts::has_request) {
+                    self.stop_prestarting();
+                    continue;
                 }
+                let Some(rewritten) = (stand_in.rewrite)(call, &prestarted.root) else {
+                    continue;
+                };
+                call = rewritten;
             }
             let Call {
                 argv,
@@ -249,6 +278,9 @@ impl Pool {
             let message = Activate {
                 files,
                 inputs: options.inputs.iter().map(Input::header).collect(),
+                unless: options
+                    .stand_in
+                    .map(|stand_in| stand_in.unfit_marker.into()),
             };
             match prestarted.running.activate(message, &fds).await {
                 Ok(()) => {
@@ -257,8 +289,11 @@ impl Pool {
                 }
                 Err(None | Some(Ending::Exited(_))) => {}
                 Err(ending) => {
-                    self.misbehaved.store(true, Ordering::Relaxed);
-                    *failed_prestart = ending;
+                    self.stop_prestarting();
+                    // Nobody has asked for a stand-in, so nobody is told.
+                    if options.stand_in.is_none() {
+                        *failed_prestart = ending;
+                    }
                 }
             }
         }

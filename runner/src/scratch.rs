@@ -54,6 +54,11 @@ impl Scratch {
         Ok(file)
     }
 
+    /// Whether anything is at `path`.
+    pub fn has(&self, path: &Path) -> bool {
+        self.0.as_ref().is_some_and(|root| has(root, path))
+    }
+
     /// The entries of the folder at `path`, sorted by name. The disk limit bounds their number.
     pub fn list(&self, path: &Path) -> io::Result<Vec<(OsString, Entry)>> {
         let mut entries = Vec::new();
@@ -84,4 +89,9 @@ impl Scratch {
 pub(crate) fn create(scratch: &OwnedFd, path: &Path) -> io::Result<File> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     Ok(openat2(scratch, path, flags, 0o444.into(), WITHIN)?.into())
+}
+
+pub(crate) fn has(scratch: &OwnedFd, path: &Path) -> bool {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    openat2(scratch, path, flags, Mode::empty(), WITHIN).is_ok()
 }

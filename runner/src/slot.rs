@@ -27,7 +27,7 @@ use crate::process_tree::ProcessTree;
 use crate::runner::{KeeperHandle, Runner};
 use crate::scratch::Scratch;
 use crate::seccomp::Filter;
-use crate::spec::{Call, Input, Spec, Stream};
+use crate::spec::{Call, Input, Prestart, Spec, Stream};
 use crate::stalls::Stalls;
 use crate::view::{SourceInodes, View, inputs};
 use crate::wire::{self, Activate, Lifetime, MessageReader, Received, Report, SlotRequest, Start};
@@ -56,6 +56,7 @@ struct SlotInfo {
     level: Level,
     lifetime: Lifetime,
     takes_inputs: bool,
+    has_writable_binds: bool,
     has_egress_ports: bool,
     devices: Vec<DeviceId>,
     sources: SourceInodes,
@@ -177,7 +178,6 @@ impl Slot {
         let sources = view.source_inodes();
         let request = SlotRequest {
             view: Cow::Borrowed(view),
-            late_bind: spec.late_bind.clone().map(Into::into),
             limits: spec.limits,
             stdio: spec.stdio,
             egress_ports: spec.egress_ports,
@@ -193,6 +193,7 @@ impl Slot {
             level,
             lifetime,
             takes_inputs: view.takes_inputs(),
+            has_writable_binds: view.writable_binds().next().is_some(),
             has_egress_ports: spec.egress_ports > 0,
             devices: devices.iter().map(|device| device.id.clone()).collect(),
             sources,
@@ -284,7 +285,7 @@ impl Ready {
         call: &Call,
         files: &[Input],
         devices: &[Device],
-        prestarted: bool,
+        prestart: Option<Prestart>,
     ) -> Result<(Running, Pipes), Error> {
         assert!(
             spec.allows_capture || call.capture.is_none(),
@@ -302,7 +303,7 @@ impl Ready {
         let (mut pipes, mut streams) = internal(Pipes::new(spec, self.init), "make pipes")?;
         let delivery = call.capture.as_ref().map(|capture| {
             let ends = [&mut pipes.stdin, &mut pipes.stdout, &mut pipes.stderr].map(Option::take);
-            capture.hand_over(ends, prestarted, &mut streams)
+            capture.hand_over(ends, prestart.is_some(), &mut streams)
         });
         let window = call
             .capture
@@ -316,7 +317,7 @@ impl Ready {
             cgroup: controllers,
             devices: devices.iter().map(Device::describe).collect(),
             other_tasks: other_tasks.transpose().map_err(Error::isolation)?,
-            prestarted,
+            prestart,
         };
         let handed_over = devices
             .iter()
@@ -333,8 +334,9 @@ impl Ready {
             if running.info.takes_inputs {
                 inputs::send(&running.socket, files).await?;
             }
-            if spec.late_bind.is_some() {
-                wire::send_async(&running.socket, &prestarted, &[]).await?;
+            if running.info.has_writable_binds {
+                let covers = prestart == Some(Prestart::StandIn);
+                wire::send_async(&running.socket, &covers, &[]).await?;
             }
             running.stalls = Stalls::new();
             wire::send_async(&running.socket, &start, &fds).await

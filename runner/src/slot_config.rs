@@ -3,7 +3,6 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
 
 use crate::affinity::CpuAffinity;
 use crate::error::{Error, Fault, internal};
@@ -20,7 +19,6 @@ use crate::wire::{self, SlotRequest};
 /// Everything that is fixed before a slot's first call.
 pub struct SlotConfig {
     pub view: View,
-    pub late_bind: Option<PathBuf>,
     pub limits: Limits,
     pub stdio: [Stream; 3],
     /// How many egress ports each call has.
@@ -81,7 +79,6 @@ impl SlotConfig {
         }
         Ok(Self {
             view: request.view.into_owned(),
-            late_bind: request.late_bind.map(PathBuf::from),
             limits: request.limits,
             stdio: request.stdio,
             egress_ports: request.egress_ports,

@@ -15,14 +15,14 @@ use crate::limits::Limits;
 use crate::seccomp::policy::Syscalls;
 use crate::view::View;
 
+/// So that a few stand-ins with high limits do not take a whole budget.
+const MAX_STAND_IN_MEMORY: u64 = 256 << 20;
+
 /// Everything that a slot's calls have in common.
 #[derive(Clone, Debug)]
 pub struct Spec {
     /// The files that the program sees.
     pub view: View,
-    /// A bind of the view that a prestarted program finds empty until its call comes. Without
-    /// namespaces, no program is prestarted then.
-    pub late_bind: Option<PathBuf>,
     /// The system calls that the program may make.
     pub syscalls: Syscalls,
     /// What the program's whole process tree may use.
@@ -75,6 +75,26 @@ pub struct Call {
     /// The program's input, and the bounds on its output. Without this, the supervisor gets the
     /// pipes.
     pub capture: Option<Capture>,
+}
+
+/// What is started ahead of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Prestart {
+    /// The call's own program.
+    Program,
+    /// A program that stands in for that one, and must leave no trace until the call comes. So it
+    /// finds each writable bind empty until then. That takes namespaces, and binds that are folders.
+    StandIn,
+}
+
+impl Prestart {
+    /// The most memory that such a program may use until its call comes.
+    pub(crate) fn memory(self, limits: &Limits) -> u64 {
+        match self {
+            Self::Program => limits.memory,
+            Self::StandIn => limits.memory.min(MAX_STAND_IN_MEMORY),
+        }
+    }
 }
 
 /// A file or folder that comes with a call.

@@ -24,7 +24,7 @@ use crate::host::AllowedHost;
 use crate::level::Isolation;
 use crate::limits::Limits;
 use crate::outcome::Outcome;
-use crate::spec::{Call, InputHeader, Stream};
+use crate::spec::{Call, InputHeader, Prestart, Stream};
 use crate::view::View;
 
 /// More than the kernel accepts as one program's arguments and environment by default.
@@ -39,12 +39,11 @@ const MAX_FDS: usize = MAX_STREAM_FDS + MAX_HANDLES + MAX_DEVICES;
 
 /// The supervisor's first message to a keeper: the spec, except for its system calls, which follow
 /// as a `Filter`. After that, the supervisor answers each `Ready` with the input files, if the view
-/// has a place for them; with whether the program is prestarted, if there is a late bind; and then
-/// with a `Start`. To stop a call, it shuts down its side of the socket.
+/// has a place for them; with whether to cover the writable binds, if there are any; and then with
+/// a `Start`. To stop a call, it shuts down its side of the socket.
 #[derive(Serialize, Deserialize)]
 pub struct SlotRequest<'a> {
     pub view: Cow<'a, View>,
-    pub late_bind: Option<OsString>,
     pub limits: Limits,
     pub stdio: [Stream; 3],
     pub egress_ports: u8,
@@ -67,8 +66,8 @@ pub struct Start<'a> {
     pub devices: Vec<Described>,
     /// Without a user namespace, the most tasks that the program's user can have outside the call.
     pub other_tasks: Option<u64>,
-    /// Whether the program starts ahead of its call. Its timeout then starts with [`Activate`].
-    pub prestarted: bool,
+    /// Set if the program starts ahead of its call. Its timeout then starts with [`Activate`].
+    pub prestart: Option<Prestart>,
 }
 
 /// Gives a prestarted program its call. It is sent with a file that has the contents of `inputs`, if
@@ -79,6 +78,8 @@ pub struct Activate {
     /// The call's files that the program still lacks.
     pub files: Vec<(OsString, Vec<u8>)>,
     pub inputs: Vec<InputHeader>,
+    /// If the program has made this file in its scratch space, it is ended and not given the call.
+    pub unless: Option<OsString>,
 }
 
 /// What a slot tells the supervisor.

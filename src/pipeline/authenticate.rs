@@ -32,23 +32,14 @@ pub async fn authenticate(supervisor: &Supervisor, credential: &Credential) -> A
         (Ok(store), Ok(config)) => (store, config),
         (Err(failure), _) | (_, Err(failure)) => return Authenticated::refused(failure),
     };
-    match (store, credential) {
-        (None, _) | (_, Credential::Operator | Credential::Known(_)) => {
-            authenticate_blocking(credential, None, &config.roles)
-        }
-        (Some(store), Credential::Token(_) | Credential::Shown(_)) => {
-            let hash = token_hash(credential);
-            if let Ok(found) = store.database().try_read(|tx| find_token(tx, &hash)) {
-                return judge_token(found, &config.roles);
-            }
-            let token = credential.clone();
-            store
-                .on_reader(move |database| {
-                    authenticate_blocking(&token, Some(database), &config.roles)
-                })
-                .await
-        }
+    let Some((store, hash)) = store.zip(token_hash(credential)) else {
+        return authenticate_blocking(credential, None, &config.roles);
+    };
+    if let Ok(found) = store.database().try_read(|tx| find_token(tx, &hash)) {
+        return judge_token(found, &config.roles);
     }
+    let find = move |database: &Database| database.read_or_empty(|tx| find_token(tx, &hash));
+    judge_token(store.on_reader(find).await, &config.roles)
 }
 
 /// For a thread that may block. Only a token needs the `database`.
@@ -57,25 +48,21 @@ pub fn authenticate_blocking(
     database: Option<&Database>,
     roles: &Roles,
 ) -> Authenticated {
-    match credential {
-        Credential::Known(caller) => Authenticated::accepted(caller.clone()),
-        Credential::Operator => Authenticated::accepted(Caller::admin("operator")),
-        Credential::Token(_) | Credential::Shown(_) => {
-            let Some(database) = database else {
-                return Authenticated::refused(refusal("cannot be checked without a state folder"));
-            };
-            let hash = token_hash(credential);
+    match (credential, token_hash(credential).zip(database)) {
+        (Credential::Known(caller), _) => Authenticated::accepted(caller.clone()),
+        (Credential::Operator, _) => Authenticated::accepted(Caller::admin("operator")),
+        (_, Some((hash, database))) => {
             judge_token(database.read_or_empty(|tx| find_token(tx, &hash)), roles)
         }
+        (_, None) => Authenticated::refused(refusal("cannot be checked without a state folder")),
     }
 }
 
-/// Empty for a credential that is not a token.
-fn token_hash(credential: &Credential) -> String {
+fn token_hash(credential: &Credential) -> Option<String> {
     match credential {
-        Credential::Token(secret) => access::hash(secret),
-        Credential::Shown(hash) => hash.clone(),
-        Credential::Known(_) | Credential::Operator => String::new(),
+        Credential::Token(secret) => Some(access::hash(secret)),
+        Credential::Shown(hash) => Some(hash.clone()),
+        Credential::Known(_) | Credential::Operator => None,
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::support::http::{Served, tree};
+use crate::support::layers::has;
 use crate::support::mcp::Session;
 use crate::support::{Fixture, assert_holds, eventually, needs, status, without_call_folder};
 
@@ -81,7 +82,8 @@ fn seen(result: &Value) -> String {
     without_call_folder(&seen.to_string())
 }
 
-/// Calls each skill cold and then warm, asserts that both give the same, and returns the warm results.
+/// Calls each skill twice, the second time with an interpreter waiting. Asserts that both give the same, and returns
+/// the second results.
 fn cold_and_warm(place: &Fixture, ids: &[&str]) -> Vec<Value> {
     let server = place.serve(&["skills"]);
     let call = |id: &&str| server.call(id, input("word"), &[]).json;
@@ -90,7 +92,6 @@ fn cold_and_warm(place: &Fixture, ids: &[&str]) -> Vec<Value> {
     let warm = Vec::from_iter(ids.iter().map(call));
     for ((id, cold), warm) in ids.iter().zip(&cold).zip(&warm) {
         assert_eq!(seen(warm), seen(cold), "{id}");
-        assert_eq!(prestarts(&server, id), "1", "{id}");
     }
     warm
 }
@@ -173,6 +174,30 @@ threading.Timer(0.05, print, ['from a thread']).start()
 }
 
 #[test]
+fn a_file_that_a_warm_script_leaves_open_is_closed_whatever_refers_to_it() {
+    let place = Fixture::empty();
+    let scripts = [
+        (
+            "hinted",
+            "class Row:\n  def method(self): pass\ntyping.List[Row]\nfile = open('left', 'w')\nfile.write('kept')",
+        ),
+        ("own", "import helper"),
+        (
+            "lent",
+            "json.JSONEncoder.file = open('left', 'w')\njson.JSONEncoder.file.write('kept')",
+        ),
+    ];
+    let helper = "import json\njson.JSONEncoder.default = lambda *_: 0\nfile = open('left', 'w')\nfile.write('kept')";
+    for (id, code) in scripts {
+        let code = format!("import json, package, typing\n{code}");
+        write_python(&place, id, &code, &[("helper.py", helper)]);
+    }
+    let results = cold_and_warm(&place, &scripts.map(|(id, _)| id));
+    assert_eq!(were_early(&results), [true; 3]);
+    assert!(results.iter().all(|result| result["files"][0]["size"] == 4));
+}
+
+#[test]
 fn a_package_is_imported_ahead_only_with_the_settings_that_it_would_have() {
     let place = Fixture::empty();
     let scripts = [
@@ -233,7 +258,8 @@ fn a_package_that_looks_at_the_call_when_it_is_imported_starts_cold() {
     let place = Fixture::empty();
     let packages = [
         ("arguments", "import sys\nprint(sys.argv[1:], flush=True)"),
-        ("stdin", "print(input())"),
+        ("added", "import sys\nprint([] + sys.argv)"),
+        ("stdin", "try: print(input())\nexcept Exception: pass"),
         (
             "files",
             "import os\nprint(os.listdir(os.environ['SKILL_OUT'][:-3] + 'in'))",
@@ -252,7 +278,62 @@ fn a_package_that_looks_at_the_call_when_it_is_imported_starts_cold() {
         write_python(&place, id, "import package, curious", &package);
     }
     let results = cold_and_warm(&place, &packages.map(|(id, _)| id));
-    assert_eq!(were_early(&results), [false; 5]);
+    assert_eq!(were_early(&results), [false; 6]);
+    assert!(results.iter().all(|result| result["status"] == "success"));
+}
+
+#[test]
+fn a_script_that_proves_unfit_gets_a_fresh_sandbox_and_is_not_started_ahead_again() {
+    let place = Fixture::empty();
+    let counting = "import os\nwith open(os.environ['TMPDIR'] + '/count', 'a') as file:\n  file.write('x'); print(file.tell())";
+    for (id, looks) in [
+        ("early", "import sys; sys.argv[1:]"),
+        ("late", "os.path.exists(os.environ['SKILL_CONTEXT'])"),
+    ] {
+        let package = format!("{counting}\n{looks}");
+        write_python(
+            &place,
+            id,
+            "import counting",
+            &[("site-packages/counting.py", &package)],
+        );
+    }
+    let server = place.serve(&["skills"]);
+    let call = |id| server.call(id, input(""), &[]).json["payload"]["text"].take();
+    assert_eq!([call("early"), call("late")], ["1\n", "1\n"]);
+    await_interpreters(server.child.id(), 2);
+    assert_eq!(call("early"), "1\n");
+    // This one learns it only in its call.
+    call("late");
+    assert_eq!([call("early"), call("late")], ["1\n", "1\n"]);
+    assert_eq!(
+        [prestarts(&server, "early"), prestarts(&server, "late")],
+        ["0", "1"]
+    );
+    await_interpreters(server.child.id(), 0);
+}
+
+#[test]
+fn a_waiting_interpreter_takes_less_memory_than_its_call_may() {
+    let place = Fixture::empty();
+    for (id, megabytes) in [("small", 1), ("large", 300)] {
+        let package = format!("import time\nheld = b'x' * {megabytes}_000_000\ntime.sleep(0.2)");
+        let files = [
+            ("main.py", "import package, holding"),
+            ("site-packages/holding.py", &package),
+        ];
+        write_skill(&place, id, &["./main.py"], &files, "limits.memory = '1GiB'");
+    }
+    place.write("home/config.toml", "serve.pool_memory = '600MiB'");
+    let server = place.serve(&["skills"]);
+    let call = |id| server.call(id, input(""), &[]).json;
+    call("large");
+    eventually(|| !interpreters(server.child.id()).is_empty());
+    await_interpreters(server.child.id(), 0);
+    call("small");
+    await_interpreters(server.child.id(), 1);
+    let results = [call("small"), call("large")];
+    assert_eq!(were_early(&results), [true, false]);
     assert!(results.iter().all(|result| result["status"] == "success"));
 }
 
@@ -295,7 +376,7 @@ open(os.environ['SKILL_OUT'][:-3] + 'in/more', 'w').write('x' * int(sys.argv[1])
 
 #[test]
 fn a_waiting_package_cannot_lead_an_input_to_another_file() {
-    needs!("namespaces_or_landlock");
+    needs!("namespaces");
     let place = Fixture::empty();
     let shared = place.write("shared/.keep", "").replace("/.keep", "");
     let planting = format!(
@@ -311,8 +392,86 @@ fn a_waiting_package_cannot_lead_an_input_to_another_file() {
     server.call("planter", input("word"), &[]);
     await_interpreters(server.child.id(), 1);
     let result = server.call("planter", input("word"), &[]).json;
-    assert_holds(&result, &["success", "prestart is off"]);
+    assert_eq!(result["status"], "success");
+    assert_eq!(prestarts(&server, "planter"), "0");
     assert!(!place.path("shared/target").exists());
+}
+
+#[test]
+fn what_the_user_does_in_a_write_grant_while_a_script_waits_is_not_the_scripts_doing() {
+    let place = Fixture::empty();
+    let large = place.write("shared/large", vec![1; 5 << 20]);
+    let shared = large.replace("/large", "");
+    let code = format!(
+        "import package, sys\nfor _ in range(4):\n  with open('{shared}/made', 'w') as file: file.write('x' * int(sys.argv[1]))"
+    );
+    let rest = format!("needs.write = ['{shared}']");
+    write_skill(
+        &place,
+        "writer",
+        &["./main.py"],
+        &[("main.py", &code)],
+        &rest,
+    );
+    place.write(
+        "policy.toml",
+        "extends = 'default'\nlimits.disk_growth = '1MiB'",
+    );
+    let server = place.serve(&[
+        "skills",
+        "--allow-write",
+        "shared",
+        "--policy",
+        "policy.toml",
+    ]);
+    let call = |bytes: u64| server.call("writer", json!({"args": [bytes], "stdin": ""}), &[]);
+    let waiting = usize::from(has("namespaces"));
+    assert_eq!(call(1).json["status"], "success");
+    await_interpreters(server.child.id(), waiting);
+
+    place.write("shared/larger", vec![1; 5 << 20]);
+    let warm = call(500_000).json;
+    assert_eq!(warm["status"], "success", "{warm}");
+    assert_eq!(warm["metadata"]["early"], waiting);
+    await_interpreters(server.child.id(), waiting);
+
+    let frozen = place.write("shared/.vscode/settings.json", "");
+    assert_eq!(call(1).json["status"], "success");
+    assert!(fs::exists(frozen).unwrap());
+    await_interpreters(server.child.id(), waiting);
+
+    fs::remove_file(large).unwrap();
+    assert_eq!(call(3 << 20).outcome().1, "DISK_LIMIT");
+}
+
+#[test]
+fn an_interpreter_in_the_workspace_is_not_passed_over_for_another() {
+    let place = Fixture::empty();
+    place.write("project/tools/bin/python3", "");
+    place.install(
+        "project/tools/bin/python3",
+        b"#!/bin/sh\nOWN=own exec /usr/bin/python3 \"$@\"",
+    );
+    write_python(
+        &place,
+        "own",
+        "import os\nprint(os.environ.get('OWN'))",
+        &[],
+    );
+    let server = place.serve(&[
+        "skills",
+        "--workspace",
+        "project",
+        "--runtime",
+        "project/tools",
+    ]);
+    for _ in 0..2 {
+        assert_eq!(
+            server.call("own", input(""), &[]).json["payload"]["text"],
+            "own\n"
+        );
+        std::thread::sleep(Duration::from_millis(300));
+    }
 }
 
 #[test]
@@ -343,7 +502,9 @@ fn a_warm_node_script_gets_what_a_cold_one_gets() {
     let place = Fixture::empty();
     let common = "const { isMainThread, Worker } = require('worker_threads');
 console.log(process.argv, process.execArgv, require.main === module, Object.keys(require.cache));
-if (isMainThread) { console.log(require('fs').readFileSync(0, 'utf8')); new Worker(__filename); }";
+if (isMainThread) { console.log(require('fs').readFileSync(0, 'utf8')); new Worker(__filename); }
+const line = require('fs').readFileSync('/proc/self/cmdline', 'utf8');
+require('fs').writeFileSync(process.env.SKILL_METADATA, JSON.stringify({ line }));";
     write_skill(&place, "common", &["./main.js"], &[("main.js", common)], "");
     let module = "console.log(process.argv, import.meta.url); process.exitCode = 3;";
     write_skill(
@@ -354,6 +515,7 @@ if (isMainThread) { console.log(require('fs').readFileSync(0, 'utf8')); new Work
         "",
     );
     let results = cold_and_warm(&place, &["common", "module"]);
+    assert_holds(&results[0]["metadata"], &["/skill/warm.cjs"]);
     assert_holds(
         &results[0]["payload"]["text"],
         &["'é -x'", "true", "\\nword\\n"],
@@ -408,6 +570,23 @@ open('made.txt', 'w').write(open('notes.txt').read())";
 }
 
 #[test]
+fn a_caller_cannot_make_any_number_of_interpreters_wait() {
+    needs!("namespaces");
+    let place = Fixture::empty();
+    let mut session = agent_with(&place, &[("scripts/a.py", "print(1)")]);
+    for count in 0..10 {
+        let command = format!("python3 {}$SKILL_DIR/scripts/a.py", "-u ".repeat(count));
+        assert_eq!(run_command(&mut session, &command)["stdout"], "1\n");
+    }
+    let has_last = |process: &PathBuf| {
+        fs::read_to_string(process.join("cmdline"))
+            .is_ok_and(|line| line.contains(&"-u\0".repeat(9)))
+    };
+    eventually(|| interpreters(session.child.id()).iter().any(has_last));
+    await_interpreters(session.child.id(), 8);
+}
+
+#[test]
 fn a_waiting_package_cannot_reach_the_workspace() {
     let place = Fixture::empty();
     // While it waits, it tries the workspace by its path. In a call it finds the workspace.
@@ -427,7 +606,7 @@ if not posix.access(os.environ['SKILL_CONTEXT'], os.F_OK):
     let server = place.serve(&["skills", "--workspace", "project"]);
     let found = || server.call("pry", input(""), &[]).json["payload"]["text"].take();
     assert_eq!(found(), "['notes.txt']\n");
-    if crate::support::layers::has("namespaces") {
+    if has("namespaces") {
         await_interpreters(server.child.id(), 1);
         assert_eq!(found(), "[]\n");
     } else {
@@ -453,13 +632,12 @@ fn a_package_that_reads_its_settings_from_the_workspace_finds_them() {
     let server = place.serve(&["skills", "--workspace", "project"]);
     let call = || {
         let result = server.call("style", input(""), &[]).json;
-        await_interpreters(server.child.id(), 1);
         json!([result["payload"]["text"], result["metadata"]["early"]])
     };
-    assert_eq!(
-        json!([call(), call()]),
-        json!([["False\n", 0], ["False\n", 1]])
-    );
+    for early in [0, 1] {
+        assert_eq!(call(), json!(["False\n", early]));
+        await_interpreters(server.child.id(), 1);
+    }
     place.write("project/stylerc", "");
     assert_eq!(call(), json!(["True\n", 0]));
 }

@@ -76,7 +76,7 @@ pub fn build_sandbox(config: &SlotConfig, slot_folder: &SlotFolder) -> Result<Ca
         .landlock
         .then(|| allowed_paths.rules(&config.terminals));
     Ok(CallSandbox {
-        cover: None,
+        covers: Default::default(),
         root: slot_folder.root.clone(),
         scratch,
         ruleset: ruleset.transpose().map_err(Error::view)?,

@@ -273,6 +273,12 @@ impl View {
         })
     }
 
+    /// Each writable bind's path in the view, and its source.
+    pub(crate) fn writable_binds(&self) -> impl Iterator<Item = (&Path, &Path)> {
+        let writable = self.binds().filter(|bind| bind.2 == Access::Write);
+        writable.map(|(at, source, ..)| (at, source))
+    }
+
     /// The host paths that a [`Node::ReadOnlyFolder`] or a [`Node::Hidden`] hides, and those that
     /// a writable bind of another folder lies over.
     pub(crate) fn hidden_host_paths(&self) -> Vec<PathBuf> {

@@ -24,7 +24,17 @@ pub fn activate(
     disk: &mut Disk,
     streams: Option<&mut Streams>,
 ) -> io::Result<()> {
-    let (Activate { files, inputs }, fds) = wire::receive(&config.socket)?;
+    let (
+        Activate {
+            files,
+            inputs,
+            unless,
+        },
+        fds,
+    ) = wire::receive(&config.socket)?;
+    if unless.is_some_and(|path| scratch::has(&sandbox.scratch, path.as_ref())) {
+        return Err(io::Error::other("the program has declined the call"));
+    }
     let mut fds = fds.into_iter();
     if !inputs.is_empty() {
         let contents = File::from(next_fd(&mut fds)?);
@@ -40,9 +50,9 @@ pub fn activate(
         let _ =
             scratch::create(&sandbox.scratch, path).and_then(|mut file| file.write_all(&content));
     }
-    if let Some((cover, path)) = sandbox.cover.as_ref().zip(config.late_bind.as_ref()) {
-        cover.remove()?;
-        disk.note_uncovered(path);
+    if !sandbox.covers.is_empty() {
+        sandbox.covers.remove()?;
+        disk.restart();
     }
     if let Some(streams) = streams {
         streams.set_input(next_fd(&mut fds)?);

@@ -33,6 +33,7 @@ use crate::outcome::{Ending, Outcome, Resource};
 use crate::procfs::LazyProcfs;
 use crate::slot_config::{Backend, SlotConfig};
 use crate::sockets::Sockets;
+use crate::spec::Prestart;
 use crate::wire::{self, Report};
 use activation::activate;
 pub use disk::Baseline;
@@ -68,7 +69,7 @@ pub fn run(
             .timeout
             .and_then(|timeout| Instant::now().checked_add(timeout))
     };
-    let mut prestarted = program.prestarted;
+    let mut prestarted = program.prestart.is_some();
     let mut deadline = from_now();
     if prestarted {
         // The timeout starts when the call arrives.
@@ -154,6 +155,11 @@ pub fn run(
             && let Some(resource) = sampler.sample_if_changed().step("measure the processes")?
         {
             break Ending::Exceeded(resource);
+        }
+        let is_too_large =
+            |kind: Prestart| sampler.usage().peak_memory > kind.memory(&config.limits);
+        if prestarted && program.prestart.is_some_and(is_too_large) {
+            break Ending::Exceeded(Resource::Memory);
         }
     };
 

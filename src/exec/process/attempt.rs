@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use sandbox_runner::{
     CallOptions, Captured, Ending, Error, Finished, Outcome, Pipes, Resource, Running, Scratch,
-    StartError,
+    StartError, StartKind,
 };
 use serde::Serialize;
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -95,6 +95,10 @@ pub async fn run(
         Err(error @ Error::Internal(_)) => return Ok(Err(verdict::from_runner_error(error))),
         Err(error) => return Err(verdict::from_runner_error(error)),
     };
+    let was_prestarted = observed.start_kinds.contains(&StartKind::Prestarted);
+    if was_prestarted && finished.scratch.has(warm::STAND_IN.unfit_marker.as_ref()) {
+        protection.stop_prestarting();
+    }
     let is_slot_reused = finished.slot.is_some();
     if let Some(slot) = finished.slot.take() {
         protection.release(slot);
@@ -246,7 +250,7 @@ async fn start(
             .map_err(|message| Code::INVALID_INPUT.because(message))?,
         inputs: &inputs,
         device_timeout: attempt.lock_timeout,
-        for_stand_in: (!program.is_prestarted).then_some(warm::stand_in),
+        stand_in: (!program.is_prestarted).then_some(warm::STAND_IN),
     };
     let context = json::to_string(&ContextFile {
         call: &attempt.context,

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use sandbox_runner::{Action, Call};
+use sandbox_runner::{Access, Action, Call};
 
 use super::attempt::egress;
 use super::invocation::Invocation;
@@ -15,6 +15,9 @@ use crate::broker::Egress;
 use crate::exec::attempt::{Attempt, Prestart};
 use crate::exec::definition::Definition;
 use crate::exec::transcript::STDERR_WINDOW;
+
+/// For each skill. A caller can spell one script's command in any number of ways.
+const MAX_WORKSPACE_PROGRAMS: usize = 8;
 
 /// The programs that have an interpreter waiting for a workspace, each with its [`script_command`].
 #[derive(Default)]
@@ -32,9 +35,13 @@ impl WorkspacePrograms {
 
     fn keep(&self, command: Option<String>, program: &Arc<Program>) {
         let mut programs = lock(&self.0);
-        if !programs.iter().any(|(_, kept)| Arc::ptr_eq(kept, program)) {
-            programs.push((command, Arc::clone(program)));
-        }
+        programs.retain(|(_, kept)| !Arc::ptr_eq(kept, program));
+        programs.push((command, Arc::clone(program)));
+        let surplus = programs.len().saturating_sub(MAX_WORKSPACE_PROGRAMS);
+        let oldest = Vec::from_iter(programs.drain(..surplus));
+        // Closing a sandbox can block.
+        drop(programs);
+        drop(oldest);
     }
 
     /// Drops the programs that no call has needed since the last time. Returns whether any is left.
@@ -75,14 +82,17 @@ pub fn after(
                 return;
             };
             let call = |root: &str| call(&program, &skill, &egress, command.as_deref(), root);
-            // This is known before a warm sandbox is taken for it.
-            if call("").is_none() {
-                return;
+            let kind = match program.is_prestarted {
+                true => sandbox_runner::Prestart::Program,
+                false => sandbox_runner::Prestart::StandIn,
+            };
+            // Whether there is a call is known before a warm sandbox is taken for it.
+            if call("").is_some()
+                && program.pool.prestart(kind, call).await
+                && let Some(kept) = kept
+            {
+                kept.keep(command, &program);
             }
-            if let Some(kept) = kept {
-                kept.keep(command.clone(), &program);
-            }
-            program.pool.prestart(call).await;
         })
     }))
 }
@@ -96,7 +106,7 @@ fn script_command(attempt: &Attempt) -> Option<String> {
     warm::script_command(&command, &attempt.skill.source.folder)
 }
 
-/// The runner's call for what is started ahead. `None` if the command turns out not to be a script's.
+/// The runner's call for what is started ahead. `None` if the command turns out not to be a script that can wait.
 fn call(
     program: &Program,
     skill: &Definition,
@@ -109,8 +119,32 @@ fn call(
     let mut call = program.call(skill, &arguments, egress, root);
     call.capture.as_mut()?.live_stderr = Some(STDERR_WINDOW);
     if program.is_prestarted {
-        Some(call)
-    } else {
-        warm::stand_in(call, root)
+        return Some(call);
     }
+    let granted = &skill.granted;
+    let workspace = program
+        .layout
+        .workspace
+        .iter()
+        .map(|mount| &mount.workspace);
+    let writable = granted
+        .paths
+        .iter()
+        .chain(workspace)
+        .filter(|path| path.access == Access::Write);
+    let covered = Vec::from_iter(writable.flat_map(|path| [&*path.named, &*path.canonical]));
+    let interpreters = granted
+        .packages
+        .iter()
+        .flat_map(|packages| &packages.interpreters);
+    let runtimes = granted
+        .paths
+        .iter()
+        .filter(|path| path.is_runtime)
+        .chain(interpreters);
+    let runtimes = Vec::from_iter(runtimes.map(|path| &*path.canonical));
+    if !warm::starts_without(&call, &covered, &runtimes) {
+        return None;
+    }
+    warm::stand_in(call, root)
 }

@@ -206,7 +206,6 @@ pub fn pool(
     };
     let spec = Spec {
         view,
-        late_bind: None,
         syscalls: syscalls.clone(),
         limits,
         stdio: stdio.unwrap_or([Stream::Pipe; 3]),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use sandbox_runner::{
-    Call, CallOptions, Error, Node, Pipes, Pool, Runner, Running, Slot, Spec, StartError,
+    Call, CallOptions, Error, Node, Pipes, Pool, Prestart, Runner, Running, Slot, Spec, StartError,
     StartKind, View,
 };
 
@@ -213,22 +213,23 @@ impl Sandboxes {
     }
 
     /// Like [`Pool::prestart`].
-    pub async fn prestart(&self, call: impl FnOnce(&str) -> Option<Call>) {
+    pub async fn prestart(&self, kind: Prestart, call: impl FnOnce(&str) -> Option<Call>) -> bool {
         let Ok(marks) = self.marks(Vec::new()).await.map(Arc::new) else {
-            return;
+            return false;
         };
         let pool = self.pool(&marks);
         let mut take_back = None;
         let call = |root: &str| {
             let call = call(root)?;
-            if marks.can_write() {
+            if kind == Prestart::Program && marks.can_write() {
                 // The program may wait for longer than its timeout.
                 take_back = Some(self.prepare(&marks, root.is_empty(), None).ok()?);
             }
             Some(call)
         };
-        pool.pool.prestart(call).await;
+        let is_started = pool.pool.prestart(kind, call).await;
         lock(&pool.waiting).extend(take_back);
+        is_started
     }
 
     /// Like [`Pool::shrink`].
@@ -299,7 +300,6 @@ impl Sandboxes {
     fn new_pool(&self, view: View, etc: Option<EtcCopy>, marks: &Marks) -> Arc<ViewPool> {
         let spec = Spec {
             view: view.clone(),
-            late_bind: self.workspace.as_ref().map(|(path, _)| path.clone()),
             min_level: self.spec.min_level.max(marks.min_level()),
             ..self.spec.clone()
         };
@@ -324,6 +324,11 @@ impl Protection {
     /// Keeps the call's slot for another call.
     pub fn release(&self, slot: Slot) {
         self.pool.pool.release(slot);
+    }
+
+    /// See [`Pool::stop_prestarting`].
+    pub fn stop_prestarting(&self) {
+        self.pool.pool.stop_prestarting();
     }
 
     /// Takes back what the program, which has ended, did to frozen paths. Returns a warning for each change, and for

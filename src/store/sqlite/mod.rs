@@ -51,10 +51,17 @@ impl Sqlite {
         };
         let taken = self.pool.take(self.max_audit_bytes);
         let taken = taken.map_err(|error| folder_error(folder, error))?;
-        Self::transact_on(taken, folder, mode, clocks, work)
+        let begin = match mode {
+            Mode::Read => "BEGIN",
+            Mode::Write | Mode::Durable => "BEGIN IMMEDIATE",
+        };
+        // Closing the connection, as each early return does, rolls back.
+        set_synchronous(&taken, mode, "FULL").map_err(|error| folder_error(folder, error))?;
+        statement::run(folder, &taken.connection, begin, &[])?;
+        finish(taken, folder, mode, clocks, work)
     }
 
-    /// Reads with a connection that is free now. If there is none, it gives `work` back.
+    /// Reads with a connection that is free now. If there is none, or the database is locked, it gives `work` back.
     pub(super) fn try_read<T, W: FnOnce(&Tx) -> Result<T, Failure>>(
         &self,
         folder: &Path,
@@ -62,45 +69,11 @@ impl Sqlite {
         work: W,
     ) -> Result<Result<T, Failure>, W> {
         match self.pool.try_take() {
-            Some(taken) => Ok(Self::transact_on(taken, folder, Mode::Read, clocks, work)),
-            None => Err(work),
+            Some(taken) if open::begin_read_at_once(&taken.connection).is_ok() => {
+                Ok(finish(taken, folder, Mode::Read, clocks, work))
+            }
+            _ => Err(work),
         }
-    }
-
-    fn transact_on<T>(
-        taken: Taken,
-        folder: &Path,
-        mode: Mode,
-        clocks: Clocks,
-        work: impl FnOnce(&Tx) -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
-        let failed = |error| folder_error(folder, error);
-        let begin = match mode {
-            Mode::Read => "BEGIN",
-            Mode::Write | Mode::Durable => "BEGIN IMMEDIATE",
-        };
-        let connection = &taken.connection;
-        let tx = Tx::new(tx::Connection::Sqlite(connection), folder, mode, clocks);
-        let set_synchronous = |level| match mode {
-            Mode::Durable => connection
-                .pragma_update(None, "synchronous", level)
-                .map_err(|error| folder_error(folder, error)),
-            Mode::Read | Mode::Write => Ok(()),
-        };
-        // Closing the connection, as each early return does, rolls back.
-        set_synchronous("FULL")?;
-        tx.run(begin, &[])?;
-        let result = work(&tx);
-        match &result {
-            // After an error of the store's own, the next transaction opens a new connection.
-            Err(failure) if failure.is(Code::STORE_UNAVAILABLE) => return result,
-            Ok(_) if mode != Mode::Read => taken.commit().map_err(failed)?,
-            _ => _ = tx.run("ROLLBACK", &[])?,
-        }
-        if set_synchronous("NORMAL").is_ok() {
-            taken.keep();
-        }
-        result
     }
 
     pub fn release_memory(&self) {
@@ -110,6 +83,43 @@ impl Sqlite {
     pub fn lease(&self, folder: &Path, execution_id: &str) -> Result<Lease, Failure> {
         let lease = self.pool.leases.take(folder, execution_id);
         lease.map_err(|error| folder_error(folder, error))
+    }
+}
+
+/// Runs `work` in the transaction that `taken` has begun, and ends that.
+fn finish<T>(
+    taken: Taken,
+    folder: &Path,
+    mode: Mode,
+    clocks: Clocks,
+    work: impl FnOnce(&Tx) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let tx = Tx::new(
+        tx::Connection::Sqlite(&taken.connection),
+        folder,
+        mode,
+        clocks,
+    );
+    let result = work(&tx);
+    match &result {
+        // After an error of the store's own, the next transaction opens a new connection.
+        Err(failure) if failure.is(Code::STORE_UNAVAILABLE) => return result,
+        Ok(_) if mode != Mode::Read => taken
+            .commit()
+            .map_err(|error| folder_error(folder, error))?,
+        _ => _ = tx.run("ROLLBACK", &[])?,
+    }
+    if set_synchronous(&taken, mode, "NORMAL").is_ok() {
+        taken.keep();
+    }
+    result
+}
+
+/// Only a durable transaction changes that setting.
+fn set_synchronous(taken: &Taken, mode: Mode, level: &str) -> rusqlite::Result<()> {
+    match mode {
+        Mode::Durable => taken.connection.pragma_update(None, "synchronous", level),
+        Mode::Read | Mode::Write => Ok(()),
     }
 }
 

@@ -82,6 +82,16 @@ pub fn open(folder: &Path, wal_bound: u64) -> Result<Connection, Error> {
     Ok(connection)
 }
 
+/// Begins a transaction that has its snapshot, and so waits for no lock later. It fails where that would have to wait.
+pub fn begin_read_at_once(connection: &Connection) -> rusqlite::Result<()> {
+    connection.busy_timeout(Duration::ZERO)?;
+    connection.prepare_cached("BEGIN")?.execute([])?;
+    connection
+        .prepare_cached("SELECT 1 FROM edition")?
+        .exists([])?;
+    connection.busy_timeout(BUSY_TIMEOUT)
+}
+
 /// A store with nothing in it, in memory.
 pub fn empty() -> Result<Connection, Error> {
     let mut connection = Connection::open_in_memory()?;

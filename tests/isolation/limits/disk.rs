@@ -170,3 +170,12 @@ fn the_disk_limit_lets_no_signal_interrupt_a_change_to_a_file() {
     skill.set_probe(&format!("ticking {}", skill.text_path("data")), "");
     assert_eq!(skill.exec(&GRANT).errno(), 0);
 }
+
+#[test]
+fn renaming_a_private_folder_above_a_grant_hides_no_growth() {
+    needs!("root", "namespaces");
+    let skill = writer("mv ${PWD%/*} ${PWD%/*}.moved; head -c 3000000 /dev/zero >new");
+    on_small_disk(&skill, "true", &["--disk-growth", "4MiB"]).payload();
+    let reply = on_small_disk(&skill, "true", &["--disk-growth", "2MiB"]);
+    reply.fails("DISK_LIMIT", "more than 2MiB to its write grants");
+}

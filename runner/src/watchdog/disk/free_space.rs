@@ -61,6 +61,14 @@ impl FreeSpace {
         }
     }
 
+    /// Makes now the start.
+    pub fn restart(&mut self) {
+        self.measure();
+        for disk in &mut self.0 {
+            disk.free_at_start = disk.now.free;
+        }
+    }
+
     /// The free space that the disks have lost since the start, to anyone.
     pub fn lost(&self) -> u64 {
         self.0.iter().map(Watched::lost).sum()

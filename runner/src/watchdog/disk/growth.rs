@@ -20,7 +20,6 @@ use super::scratch::WALK_PAUSE_FACTOR;
 use crate::no_namespaces::disk::stored_bytes;
 use crate::procfs::Procfs;
 use crate::slot_config::SlotConfig;
-use crate::view::Access;
 
 /// The most entries that are walked before each call, and while one runs.
 const MAX_ENTRIES_BEFORE: usize = 1000;
@@ -29,6 +28,8 @@ const MAX_ENTRIES_DURING: usize = 20_000;
 pub struct Growth<'a> {
     /// The write grants, by the paths that init finds them at.
     grants: Vec<&'a Path>,
+    /// The device and inode at each of those paths before the program started.
+    identities: Vec<Option<(u64, u64)>>,
     /// Without namespaces, the host folder that is scratch space. A grant may contain it.
     scratch: Option<&'a Path>,
     size_before: Option<u64>,
@@ -39,27 +40,29 @@ pub struct Growth<'a> {
 }
 
 impl<'a> Growth<'a> {
-    /// Call this before the program starts. The grant that is to be `covered` counts as empty.
-    pub fn new(config: &'a SlotConfig, covered: Option<&Path>) -> Self {
+    /// Call this before the program starts.
+    pub fn new(config: &'a SlotConfig) -> Self {
         let scratch = config.slot_folder().map(|folder| Path::new(&folder.root));
-        let binds = config.view.binds();
-        let writable = binds.filter(|(_, _, access, _)| *access == Access::Write);
-        let grants = writable.map(|(at, source, ..)| if scratch.is_some() { source } else { at });
+        let writable = config.view.writable_binds();
+        let grants = writable.map(|(at, source)| if scratch.is_some() { source } else { at });
+        let grants = Vec::from_iter(grants);
         let mut growth = Self {
-            grants: grants.collect(),
+            identities: grants.iter().copied().map(identity).collect(),
+            grants,
             scratch,
             size_before: None,
             gained: None,
             due: Instant::now(),
         };
-        let shown = growth.grants().filter(|grant| Some(*grant) != covered);
-        growth.size_before = growth.size(shown, MAX_ENTRIES_BEFORE, Vec::new());
+        growth.restart();
         growth
     }
 
-    pub fn add_to_size_before(&mut self, grant: &Path) {
-        let size = self.size([grant].into_iter(), MAX_ENTRIES_BEFORE, Vec::new());
-        self.size_before = self.size_before.zip(size).map(|(rest, size)| rest + size);
+    /// Makes now the start.
+    pub fn restart(&mut self) {
+        self.size_before = self.size(MAX_ENTRIES_BEFORE, Vec::new());
+        self.gained = None;
+        self.due = Instant::now();
     }
 
     pub fn grants(&self) -> impl Iterator<Item = &'a Path> {
@@ -82,8 +85,7 @@ impl<'a> Growth<'a> {
         let before = self.size_before?;
         let began = Instant::now();
         if began >= self.due {
-            let deleted = self.deleted_files(procfs, pids);
-            let size = self.size(self.grants(), MAX_ENTRIES_DURING, deleted);
+            let size = self.size(MAX_ENTRIES_DURING, self.deleted_files(procfs, pids));
             self.gained = size.map(|size| size.saturating_sub(before));
             self.due = Instant::now() + began.elapsed() * WALK_PAUSE_FACTOR;
         }
@@ -103,19 +105,22 @@ impl<'a> Growth<'a> {
         links.filter_map(deleted).collect()
     }
 
-    /// The bytes in the files of `grants` and in `more`. `None` if there are over `max_entries`.
-    fn size<'b>(
-        &self,
-        grants: impl Iterator<Item = &'b Path>,
-        max_entries: usize,
-        more: Vec<Metadata>,
-    ) -> Option<u64> {
+    /// The bytes in the grants' files and in `more`. `None` if there are over `max_entries`, or if a
+    /// path no longer leads to its grant: the program can rename a private folder above that.
+    fn size(&self, max_entries: usize, more: Vec<Metadata>) -> Option<u64> {
+        if !self
+            .grants()
+            .map(identity)
+            .eq(self.identities.iter().copied())
+        {
+            return None;
+        }
         let walk = |grant| {
             let entries = WalkDir::new(grant).into_iter();
             entries.filter_entry(|entry| Some(entry.path()) != self.scratch)
         };
         // Listing is far cheaper than `stat`, so a large grant is given up before any `stat`.
-        let entries = grants.flat_map(walk).take(max_entries + 1);
+        let entries = self.grants().flat_map(walk).take(max_entries + 1);
         let entries: Vec<_> = entries.collect();
         if entries.len() > max_entries {
             return None;
@@ -130,4 +135,9 @@ impl<'a> Growth<'a> {
                 .sum(),
         )
     }
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    let status = path.metadata().ok()?;
+    Some((status.dev(), status.ino()))
 }

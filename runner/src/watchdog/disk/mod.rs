@@ -43,13 +43,8 @@ pub struct Disk<'a> {
 }
 
 impl<'a> Baseline<'a> {
-    /// `covered` is a write grant that the program is not to see yet.
-    pub fn new(
-        config: &'a SlotConfig,
-        sandbox: &CallSandbox,
-        covered: Option<&Path>,
-    ) -> io::Result<Self> {
-        let growth = Growth::new(config, covered);
+    pub fn new(config: &'a SlotConfig, sandbox: &CallSandbox) -> io::Result<Self> {
+        let growth = Growth::new(config);
         let host_scratch = config.slot_folder().map(|folder| folder.root.as_ref());
         let has_no_device = |grant: &Path| {
             let status = grant.metadata();
@@ -86,9 +81,10 @@ impl<'a> Disk<'a> {
         self.scratch.expect_inputs(inputs)
     }
 
-    /// Takes note of a write grant that was covered until now.
-    pub fn note_uncovered(&mut self, grant: &Path) {
-        self.host.growth.add_to_size_before(grant);
+    /// Measures the grants and their disks anew, for a program that could not reach them until now.
+    pub fn restart(&mut self) {
+        self.host.growth.restart();
+        self.host.free_space.restart();
     }
 
     /// The memory that scratch files count for.

@@ -7,19 +7,27 @@ mod shell;
 
 use std::path::Path;
 
-use sandbox_runner::Call;
+use sandbox_runner::{Call, StandIn};
 
 use super::own_files;
 use super::reserved::FOLDER;
 use crate::manifest::folder::Folder;
 
+pub const STAND_IN: StandIn = StandIn {
+    rewrite: stand_in,
+    unfit_marker: "/run/skill/warm_unfit",
+};
+
 /// How `registry/command.toml` runs a caller's command.
 const SHELL: [&str; 3] = ["bash", "-c", "--"];
 /// The options that change nothing of what `warm.py` does.
 const PYTHON_OPTIONS: [&str; 2] = ["-u", "-B"];
+/// How the names of the variables begin that decide what an interpreter loads as it starts.
+const STARTUP_VARIABLES: [&str; 6] = ["PATH", "PYTHON", "NODE", "LD_", "BASH_ENV", "OPENSSL"];
 /// What each interpreter runs, by name.
 const PYTHON_FILES: &[(&str, &str)] = &[
     ("warm.py", include_str!("warm.py")),
+    ("warm_exit.py", include_str!("warm_exit.py")),
     ("warm_preamble.py", include_str!("warm_preamble.py")),
     ("warm_watch.py", include_str!("warm_watch.py")),
 ];
@@ -89,6 +97,35 @@ pub fn script_command(command: &str, folder: &Folder) -> Option<String> {
     folder.head(path).ok()?;
     let start = script.launcher.iter().chain(script.target);
     shlex::try_join(start.map(String::as_str)).ok()
+}
+
+/// Whether the interpreter of `call` starts as it would in its call, while the `covered` folders look empty. It may
+/// not if it comes from one of them, or is told to look in one. `runtimes` are the granted interpreters' own files.
+pub fn starts_without(call: &Call, covered: &[&Path], runtimes: &[&Path]) -> bool {
+    let is_covered = |text: &str| {
+        let mentions = |folder: &&Path| text.contains(&*folder.to_string_lossy());
+        covered.iter().any(mentions)
+    };
+    let mut places = vec![call.argv[0].to_string_lossy()];
+    places.extend(runtimes.iter().map(|path| path.to_string_lossy()));
+    for (name, value) in &call.env {
+        let name = name.to_string_lossy();
+        let value = value.to_string_lossy();
+        let is_relative = |folder: &str| !folder.starts_with('/');
+        if name.ends_with("PATH")
+            && value.split(':').any(is_relative)
+            && is_covered(&call.cwd.to_string_lossy())
+        {
+            return false;
+        }
+        if STARTUP_VARIABLES
+            .iter()
+            .any(|start| name.starts_with(start))
+        {
+            places.push(value);
+        }
+    }
+    !places.iter().any(|place| is_covered(place))
 }
 
 /// `call` as an interpreter that waits for it is started, and then given it. `None` if the call is not a script's.

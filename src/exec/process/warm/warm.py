@@ -6,7 +6,7 @@ The words after this file's name are the start of the call's own command line. T
 first on stdin. The last form is how a module is run in a workspace.
 
 Only the script's preamble runs ahead. If that fails, or used something that the call changes, this
-process executes the call's command line instead, which is a cold start.
+process marks itself unfit. If it gets the call all the same, it executes the call's command line.
 
 Every module that these files import is built in or already loaded, so none can be the skill's. The
 syntax is that of Python 3.6, which must get as far as a cold start.
@@ -16,7 +16,6 @@ syntax is that of Python 3.6, which must get as far as a cold start.
 # Running a script, and taking whatever it raises, is the purpose of this file.
 
 import builtins
-import gc
 import os
 import sys
 
@@ -35,23 +34,12 @@ if TYPE_CHECKING:
 writes_no_bytecode = sys.dont_write_bytecode
 sys.dont_write_bytecode = True
 sys.path.insert(0, os.path.dirname(__file__))
+from warm_exit import QuickExit
 from warm_preamble import Preamble, read
 from warm_watch import HeldStreams, Watch
 
 del sys.path[0]
 sys.dont_write_bytecode = writes_no_bytecode
-
-
-def new_main(fields: "dict[str, object]") -> None:
-    """Replaces `__main__`, and leaves all that exists by now out of garbage collection.
-
-    Collecting the packages' objects would take most of a short call. The script's own objects
-    must be collected, so that its files are closed, and so `__main__` must be newer than that.
-    """
-    gc.collect()
-    gc.freeze()
-    sys.modules["__main__"] = type(sys)("__main__")
-    vars(sys.modules["__main__"]).update(fields)
 
 
 def prepare(words: "list[str]") -> "CodeType":
@@ -83,6 +71,7 @@ def prepare(words: "list[str]") -> "CodeType":
         fields.update(__file__=path, __loader__=type(globals()["__loader__"])("__main__", path))
 
     preamble = Preamble()
+    quick_exit = QuickExit(preamble.is_own)
     main = sys.modules["__main__"] = type(sys)("__main__")
     vars(main).update(fields)
     references = sys.getrefcount(main), sys.getrefcount(vars(main))
@@ -91,8 +80,9 @@ def prepare(words: "list[str]") -> "CodeType":
         preamble.look_into(module)
     if "argparse" in vars(main):
         preamble.import_leading(ARGPARSE_IMPORTS, "<string>")
+    # A package that has kept `__main__` must not be left with another than the script's.
     if references == (sys.getrefcount(main), sys.getrefcount(vars(main))):
-        new_main(vars(main))
+        quick_exit.freeze()
     return code
 
 
@@ -103,9 +93,23 @@ def read_exactly(length: int) -> bytes:
     return content
 
 
+def mark_unfit() -> None:
+    """Tells the server to start this script cold from now on, for this call too if there is time."""
+    os.close(os.open(os.path.join(os.path.dirname(__file__), "warm_unfit"), os.O_CREAT, 0o444))
+
+
+def restart_logging_clock() -> None:
+    """`%(relativeCreated)d` counts from the import of `logging`."""
+    logging = sys.modules.get("logging")
+    started = getattr(logging, "_startTime", None)
+    if started is not None:
+        time = sys.modules["time"]
+        vars(logging)["_startTime"] = time.time_ns() if isinstance(started, int) else time.time()
+
+
 def wait_for_call() -> "CodeType":
     """Returns the code to run as `__main__`, unless it starts the call cold."""
-    del sys.modules["warm_preamble"], sys.modules["warm_watch"]
+    del sys.modules["warm_exit"], sys.modules["warm_preamble"], sys.modules["warm_watch"]
     command = sys.argv[1:]
     environment = dict(os.environb)
     words = command[1:]
@@ -121,16 +125,21 @@ def wait_for_call() -> "CodeType":
         code = None
     watch.end()
     written = streams.end()
-    has_moved = os.getcwd() != watch.cwd
+    if written is None or watch.has_seen_use():
+        code = None
+    if code is None:
+        mark_unfit()
 
     *arguments, _ = map(os.fsdecode, read_exactly(int(read_exactly(LENGTH_DIGITS))).split(b"\0"))
     # A workspace is at this path only now.
     os.chdir(watch.cwd)
-    if code is None or written is None or has_moved or not watch.still_holds():
+    if code is None or written is None or not watch.still_holds():
+        mark_unfit()
         os.execve(sys.executable, command + arguments, environment)
-    for number, content in enumerate(written):
+    for number, content in enumerate(written, 1):
         if content:
             os.write(number, content)
+    restart_logging_clock()
     watch.arguments += arguments
     sys.argv += arguments
     if hasattr(sys, "orig_argv"):

@@ -7,11 +7,13 @@ They import packages, or set what an import reads: a variable, a backend, a filt
 # Running a script is the purpose of this file.
 
 import _ast
+import io
 import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import CodeType
     from typing import Any
 
@@ -47,6 +49,8 @@ def dotted(node: _ast.AST) -> str:
 
 def is_plain(node: "_ast.AST | None") -> bool:
     """Whether the expression only names things, or puts a path together."""
+    if node and dotted(node).endswith((".argv", ".orig_argv")):
+        return False
     if isinstance(node, (_ast.Tuple, _ast.List)):
         return all(map(is_plain, node.elts))
     if isinstance(node, _ast.Dict):
@@ -104,6 +108,16 @@ def compiled(statements: "list[_ast.stmt]", path: str) -> "CodeType":
     return compile(_ast.Module(statements, []), path, "exec", dont_inherit=True)
 
 
+def quietly(function: "Callable[[Any, str], Any]", code: object, path: str) -> "Any":
+    """Parses or compiles code whose warnings are printed another time."""
+    stderr = sys.stderr
+    sys.stderr = io.StringIO()
+    try:
+        return function(code, path)
+    finally:
+        sys.stderr = stderr
+
+
 def read(path: str) -> bytes:
     with open(path, "rb") as file:
         return file.read()
@@ -120,21 +134,27 @@ class Preamble:
     def run(self, source: "bytes | str", path: str, fields: "dict[str, object]") -> "CodeType":
         """Runs the preamble of `source` with the globals `fields`, and returns the rest of its code."""
         rest = parse(source, path)
-        done: list[_ast.stmt] = []
+        # The warnings and errors of the whole come first, as they would.
+        compiled(rest, path)
+        futures = [node for node in rest if imported(node) == ["__future__"]]
+        is_first = True
         while rest:
             statements = self.statements_for(rest[0])
             if statements is None:
                 self.look_into_first(rest[0])
                 break
-            # Only the first string is a docstring.
-            exec(
-                compiled([node for node in statements if not (done and is_inert(node))], path),
-                fields,
-            )
-            done.append(rest.pop(0))
-        # This fails, as the whole would, for a late import from `__future__`.
-        compiled(done, path)
-        return compiled([node for node in done if imported(node) == ["__future__"]] + rest, path)
+            # Any string but the first would be taken for the docstring.
+            statements = [node for node in statements if is_first or not is_inert(node)]
+            exec(quietly(compiled, statements, path), fields)
+            is_first = False
+            del rest[0]
+        code: CodeType = quietly(compiled, futures + rest, path)
+        return code
+
+    def is_own(self, path: str) -> bool:
+        if "/" not in path or "/site-packages/" in path:
+            return False
+        return os.path.realpath(path).startswith(self.own_folders)
 
     def find_own(self, name: str) -> "str | None":
         """The path of the top-level module `name`, without any `.py`, if that is the skill's."""
@@ -144,9 +164,7 @@ class Preamble:
             spec = finder.find_spec(name, None)
             if spec:
                 place = next(iter(spec.submodule_search_locations or [spec.origin or "/"]))
-                is_own = "/" in place and os.path.realpath(place).startswith(self.own_folders)
-                is_own &= "/site-packages/" not in place
-                return place.removesuffix(".py") if is_own else None
+                return place.removesuffix(".py") if self.is_own(place) else None
         return None
 
     def imports_packages(self, node: _ast.stmt) -> bool:
@@ -188,7 +206,7 @@ class Preamble:
 
     def import_leading(self, source: "bytes | str", path: str) -> bool:
         """Returns whether the source has nothing but imports of packages."""
-        for node in parse(source, path):
+        for node in quietly(parse, source, path):
             if self.imports_packages(node):
                 exec(compiled([node], path), {"__name__": path})
             elif not is_inert(node):

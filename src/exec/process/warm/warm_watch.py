@@ -6,6 +6,9 @@ import os
 import stat
 import sys
 
+# What the preamble finds on stdin, so that a read shows.
+BAIT = b"\n"
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -53,6 +56,9 @@ class WatchedArguments(list):  # type: ignore[type-arg]
 
     def __bool__(self) -> bool:
         return True
+
+    def __radd__(self, other: "list[str]") -> "list[str]":
+        return other + list(self)
 
 
 def noting_use(method: "Callable[..., Any]") -> "Callable[..., Any]":
@@ -110,8 +116,12 @@ class Watch:
                 if not os.fsdecode(path).startswith("/proc/"):
                     yield stamp(path, paths is self.listed)
 
+    def has_seen_use(self) -> bool:
+        """Whether the preamble has used the arguments, or has left the call's folder."""
+        return self.arguments.is_used or os.getcwd() != self.cwd
+
     def still_holds(self) -> bool:
-        return not self.arguments.is_used and self.stamps == list(self.take_stamps())
+        return self.stamps == list(self.take_stamps())
 
 
 class HeldStreams:
@@ -121,20 +131,22 @@ class HeldStreams:
         self.real = [os.dup(number) for number in range(3)]
         self.pipes = []
         for number in range(3):
-            pipe, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            os.dup2(writer, number)
+            reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            if number == 0:
+                os.write(writer, BAIT)
+            os.dup2(writer if number else reader, number)
             os.close(writer)
-            self.pipes.append(pipe)
+            self.pipes.append(reader)
 
     def end(self) -> "list[bytes] | None":
-        """What was written to each stream. `None` if something has kept one of the pipes."""
+        """What was written to stdout and stderr. `None` if one is still held, or stdin was read."""
         for number, real in enumerate(self.real):
             os.dup2(real, number)
             os.close(real)
-        written = []
-        is_kept = False
+        left = []
+        is_held = False
         for pipe in self.pipes:
             with open(pipe, "rb", buffering=0) as file:
-                written.append(file.read() or b"")
-                is_kept |= file.read() is None
-        return None if is_kept else written
+                left.append(file.read() or b"")
+                is_held |= file.read() is None
+        return None if is_held or left[0] != BAIT else left[1:]
