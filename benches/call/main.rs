@@ -216,11 +216,13 @@ fn calls(scratch: &Path, echo: &str) {
 
     println!("\nWith {CALLERS} callers for {SATURATION:?}:");
     let theirs = contest::saturate(BWRAP, CALLERS, SATURATION, bwrap);
+    let ours = contest::saturate("landlock: over HTTP", CALLERS, SATURATION, landlock_http);
+    println!("  {:.2} x {BWRAP}", ours / theirs);
+    // It would share the other server's pages, and so halve their PSS.
+    drop(landlock_server);
     let ours = contest::saturate("over HTTP", CALLERS, SATURATION, || over_http("bench.echo"));
     println!("  {:.2} x {BWRAP} (at least 4)", ours / theirs);
     memory(&server, "with its pools full");
-    let ours = contest::saturate("landlock: over HTTP", CALLERS, SATURATION, landlock_http);
-    println!("  {:.2} x {BWRAP}", ours / theirs);
     queries(&large);
     std::thread::sleep(Duration::from_secs(16));
     memory(&server, "idle (at most 12)");
