@@ -16,7 +16,7 @@ use crate::runner::Runner;
 use crate::slot::{Ready, Running, Slot, StartKind};
 use crate::spec::{Call, Input, Prestart, Spec};
 use crate::view::{SourceInodes, View, inputs};
-use crate::wire::Activate;
+use crate::wire::{Activate, Markers};
 
 /// Without a memory budget, the most idle slots that a pool keeps. Further slots close after their
 /// call.
@@ -68,6 +68,9 @@ pub struct StandIn {
     /// A file that a stand-in makes in its scratch space if it finds that it cannot serve. It is then
     /// given no call, and no other is prestarted.
     pub unfit_marker: &'static str,
+    /// A file that a stand-in makes there when it has nothing left to do but read its call. If its
+    /// writable binds are covered, an earlier call ends it and starts cold.
+    pub waiting_marker: &'static str,
 }
 
 impl Pool {
@@ -278,9 +281,10 @@ impl Pool {
             let message = Activate {
                 files,
                 inputs: options.inputs.iter().map(Input::header).collect(),
-                unless: options
-                    .stand_in
-                    .map(|stand_in| stand_in.unfit_marker.into()),
+                markers: options.stand_in.map(|stand_in| Markers {
+                    unfit: stand_in.unfit_marker.into(),
+                    waiting: stand_in.waiting_marker.into(),
+                }),
             };
             match prestarted.running.activate(message, &fds).await {
                 Ok(()) => {

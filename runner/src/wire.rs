@@ -78,8 +78,15 @@ pub struct Activate {
     /// The call's files that the program still lacks.
     pub files: Vec<(OsString, Vec<u8>)>,
     pub inputs: Vec<InputHeader>,
-    /// If the program has made this file in its scratch space, it is ended and not given the call.
-    pub unless: Option<OsString>,
+    /// `None` unless the program is a stand-in.
+    pub markers: Option<Markers>,
+}
+
+/// The paths of the files that [`StandIn`](crate::StandIn) describes.
+#[derive(Serialize, Deserialize)]
+pub struct Markers {
+    pub unfit: OsString,
+    pub waiting: OsString,
 }
 
 /// What a slot tells the supervisor.
@@ -90,6 +97,8 @@ pub enum Report {
     Ready { root: String, isolation: Isolation },
     /// A prestarted program has its files, and its timeout has started.
     Activated,
+    /// A stand-in was not yet waiting for its call, and is being ended through no fault of its own.
+    TooEarly,
     /// The call is over, but its processes are still to be measured and killed. This is sent with
     /// the root of scratch space, and the files that hold the captured stdout and stderr.
     Closing([Kept; 2]),

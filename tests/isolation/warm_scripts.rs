@@ -21,6 +21,13 @@ def note():
     with open(os.environ['SKILL_METADATA'], 'w') as file:
         file.write('{\"early\": %d}' % is_early)
 ";
+/// A package that takes half a second to import, and has the process's name say so meanwhile.
+const SLOW: &str = "
+import ctypes, time
+PR_SET_NAME = 15
+ctypes.CDLL(None).prctl(PR_SET_NAME, b'slow')
+time.sleep(0.5)
+";
 const MANIFEST: &str = "
 env.PYTHONPATH = '/skill/site-packages'
 input = { files = ['files'], stdin = '{{stdin}}' }
@@ -186,14 +193,17 @@ fn a_file_that_a_warm_script_leaves_open_is_closed_whatever_refers_to_it() {
             "lent",
             "json.JSONEncoder.file = open('left', 'w')\njson.JSONEncoder.file.write('kept')",
         ),
+        ("packaged", "import logger\nlogger.log('kept')"),
     ];
     let helper = "import json\njson.JSONEncoder.default = lambda *_: 0\nfile = open('left', 'w')\nfile.write('kept')";
+    let logger = "import os\nfile = open(os.environ['SKILL_OUT'] + '/left', 'w')\ndef log(text): file.write(text)";
     for (id, code) in scripts {
         let code = format!("import json, package, typing\n{code}");
-        write_python(&place, id, &code, &[("helper.py", helper)]);
+        let files = [("helper.py", helper), ("site-packages/logger.py", logger)];
+        write_python(&place, id, &code, &files);
     }
     let results = cold_and_warm(&place, &scripts.map(|(id, _)| id));
-    assert_eq!(were_early(&results), [true; 3]);
+    assert_eq!(were_early(&results), [true; 4]);
     assert!(results.iter().all(|result| result["files"][0]["size"] == 4));
 }
 
@@ -259,6 +269,7 @@ fn a_package_that_looks_at_the_call_when_it_is_imported_starts_cold() {
     let packages = [
         ("arguments", "import sys\nprint(sys.argv[1:], flush=True)"),
         ("added", "import sys\nprint([] + sys.argv)"),
+        ("original", "import sys\nprint(sys.orig_argv[1:])"),
         ("stdin", "try: print(input())\nexcept Exception: pass"),
         (
             "files",
@@ -278,7 +289,7 @@ fn a_package_that_looks_at_the_call_when_it_is_imported_starts_cold() {
         write_python(&place, id, "import package, curious", &package);
     }
     let results = cold_and_warm(&place, &packages.map(|(id, _)| id));
-    assert_eq!(were_early(&results), [false; 6]);
+    assert_eq!(were_early(&results), [false; 7]);
     assert!(results.iter().all(|result| result["status"] == "success"));
 }
 
@@ -340,15 +351,117 @@ fn a_waiting_interpreter_takes_less_memory_than_its_call_may() {
 #[test]
 fn a_script_that_was_edited_while_it_waited_runs_as_it_is_now() {
     let place = Fixture::empty();
-    write_python(&place, "edited", "print('old')", &[]);
-    let server = place.serve(&["skills"]);
-    server.call("edited", input(""), &[]);
-    await_interpreters(server.child.id(), 1);
-    place.write("skills/edited/main.py", "print('new')");
-    assert_eq!(
-        server.call("edited", input(""), &[]).json["payload"]["text"],
-        "new\n"
+    write_python(&place, "script", "print('old')", &[]);
+    let module = "site-packages/edited/__init__.py";
+    write_python(
+        &place,
+        "module",
+        "import edited",
+        &[(module, "print('old')")],
     );
+    let server = place.serve(&["skills"]);
+    let call = |id| server.call(id, input(""), &[]).json["payload"]["text"].take();
+    assert_eq!(["script", "module"].map(call), ["old\n"; 2]);
+    await_interpreters(server.child.id(), 2);
+    place.write("skills/script/main.py", "print('new')");
+    place.write(&format!("skills/module/{module}"), "print('new')");
+    assert_eq!(["script", "module"].map(call), ["new\n"; 2]);
+}
+
+/// Returns once an interpreter is in the middle of importing `SLOW`.
+fn await_slow_import(server: u32) {
+    let is_slow = |process: &PathBuf| status(process, "Name") == ["slow"];
+    eventually(|| interpreters(server).iter().any(is_slow));
+}
+
+#[test]
+fn a_call_that_comes_during_the_imports_gets_what_a_cold_one_gets() {
+    let place = Fixture::empty();
+    let looking = "import os\nprint(os.path.exists(os.environ['SKILL_CONTEXT']))";
+    let files = [
+        ("site-packages/looking.py", looking),
+        ("site-packages/slow.py", SLOW),
+    ];
+    write_python(&place, "looks", "import looking, slow", &files);
+    let server = place.serve(&["skills"]);
+    let call = || server.call("looks", input(""), &[]).json["payload"]["text"].take();
+    assert_eq!(call(), "True\n");
+    await_slow_import(server.child.id());
+    assert_eq!(call(), "True\n");
+}
+
+#[test]
+fn a_call_that_comes_during_the_imports_finds_its_workspace_and_the_next_is_warm() {
+    needs!("namespaces");
+    let place = Fixture::empty();
+    place.write("project/notes.txt", "");
+    let code = "import os, package, slow\nprint(os.listdir(os.getcwd()))";
+    write_python(&place, "early", code, &[("site-packages/slow.py", SLOW)]);
+    let server = place.serve(&["skills", "--workspace", "project"]);
+    let call = || {
+        let result = server.call("early", input(""), &[]).json;
+        assert_eq!(result["payload"]["text"], "['notes.txt']\n", "{result}");
+        result
+    };
+    call();
+    await_slow_import(server.child.id());
+    call();
+    let is_waiting = |process: &PathBuf| process.join("root/run/skill/warm_waiting").exists();
+    eventually(|| interpreters(server.child.id()).iter().any(is_waiting));
+    assert_eq!(were_early(&[call()]), [true]);
+}
+
+#[test]
+fn a_package_that_writes_to_a_grant_or_is_found_in_one_works_in_every_call() {
+    needs!("namespaces");
+    let place = Fixture::empty();
+    let shared = place
+        .write("shared/logs/.keep", "")
+        .replace("/logs/.keep", "");
+    let rest = format!("needs.write = ['{shared}']");
+    let attempts = [
+        (
+            "file",
+            format!("open('{shared}/log', 'w'); os.remove('{shared}/log')"),
+        ),
+        (
+            "nested",
+            format!("open('{shared}/logs/log', 'w'); os.remove('{shared}/logs/log')"),
+        ),
+        (
+            "folder",
+            format!("os.mkdir('{shared}/cache'); os.rmdir('{shared}/cache')"),
+        ),
+    ];
+    for (id, attempt) in &attempts {
+        let writing = format!("import os\ntry: {attempt}; print('written')\nexcept OSError: pass");
+        let files = [
+            ("main.py", "import writing"),
+            ("site-packages/writing.py", &writing),
+        ];
+        write_skill(&place, id, &["./main.py"], &files, &rest);
+    }
+    let installing = "import os, site
+folder = site.getusersitepackages()
+if not os.path.exists(folder):
+    os.makedirs(folder); open(folder + '/mine.py', 'w').write('print(\"written\")')
+else:
+    import mine";
+    let rest = format!("{rest}\nenv.HOME = '{shared}'");
+    write_skill(
+        &place,
+        "home",
+        &["./main.py"],
+        &[("main.py", installing)],
+        &rest,
+    );
+
+    let server = place.serve(&["skills", "--allow-write", "shared"]);
+    let call = |id| server.call(id, input(""), &[]).json["payload"]["text"].take();
+    let ids = ["home", "file", "nested", "folder"];
+    assert_eq!(ids.map(call), ["", "written\n", "written\n", "written\n"]);
+    await_interpreters(server.child.id(), 3);
+    assert_eq!(ids.map(call), ["written\n"; 4]);
 }
 
 #[test]

@@ -28,12 +28,19 @@ pub fn activate(
         Activate {
             files,
             inputs,
-            unless,
+            markers,
         },
         fds,
     ) = wire::receive(&config.socket)?;
-    if unless.is_some_and(|path| scratch::has(&sandbox.scratch, path.as_ref())) {
-        return Err(io::Error::other("the program has declined the call"));
+    if let Some(markers) = markers {
+        if scratch::has(&sandbox.scratch, markers.unfit.as_ref()) {
+            return Err(io::Error::other("the program has declined the call"));
+        }
+        // Its working folder may be a cover, and must not vanish while it is still starting.
+        if !sandbox.covers.is_empty() && !scratch::has(&sandbox.scratch, markers.waiting.as_ref()) {
+            wire::send(&config.socket, &Report::TooEarly, &[])?;
+            return Err(io::Error::other("the program is not waiting yet"));
+        }
     }
     let mut fds = fds.into_iter();
     if !inputs.is_empty() {

@@ -16,6 +16,7 @@ use crate::manifest::folder::Folder;
 pub const STAND_IN: StandIn = StandIn {
     rewrite: stand_in,
     unfit_marker: "/run/skill/warm_unfit",
+    waiting_marker: "/run/skill/warm_waiting",
 };
 
 /// How `registry/command.toml` runs a caller's command.
@@ -23,7 +24,9 @@ const SHELL: [&str; 3] = ["bash", "-c", "--"];
 /// The options that change nothing of what `warm.py` does.
 const PYTHON_OPTIONS: [&str; 2] = ["-u", "-B"];
 /// How the names of the variables begin that decide what an interpreter loads as it starts.
-const STARTUP_VARIABLES: [&str; 6] = ["PATH", "PYTHON", "NODE", "LD_", "BASH_ENV", "OPENSSL"];
+const STARTUP_VARIABLES: [&str; 7] = [
+    "PATH", "HOME", "PYTHON", "NODE", "LD_", "BASH_ENV", "OPENSSL",
+];
 /// What each interpreter runs, by name.
 const PYTHON_FILES: &[(&str, &str)] = &[
     ("warm.py", include_str!("warm.py")),

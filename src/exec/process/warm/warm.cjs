@@ -1,5 +1,5 @@
 // Waits for one call of a Node script, before Node loads that script. The script's arguments come first on stdin.
-const { readSync } = require("node:fs");
+const { readSync, writeFileSync } = require("node:fs");
 
 const LENGTH_DIGITS = 10;
 
@@ -14,6 +14,11 @@ function readExactly(length) {
 // A worker thread inherits the option that loads this file.
 if (require("node:worker_threads").isMainThread) {
   const cwd = process.cwd();
+  try {
+    writeFileSync(`${__dirname}/warm_waiting`, "");
+  } catch {
+    // Node's permission model can refuse this. A call in a workspace then starts cold.
+  }
   const words = readExactly(Number(readExactly(LENGTH_DIGITS))).split("\0");
   process.argv = process.argv.concat(words.slice(0, -1));
   // A workspace is at this path only now.

@@ -93,9 +93,9 @@ def read_exactly(length: int) -> bytes:
     return content
 
 
-def mark_unfit() -> None:
-    """Tells the server to start this script cold from now on, for this call too if there is time."""
-    os.close(os.open(os.path.join(os.path.dirname(__file__), "warm_unfit"), os.O_CREAT, 0o444))
+def mark(name: str) -> None:
+    """Tells the server something by making a file. `StandIn` in the runner says what each means."""
+    os.close(os.open(os.path.join(os.path.dirname(__file__), name), os.O_CREAT, 0o444))
 
 
 def restart_logging_clock() -> None:
@@ -116,6 +116,8 @@ def wait_for_call() -> "CodeType":
     while words[0] in {"-u", "-B"}:
         del words[0]
     sys.argv[:] = [words[0], *words[2:]]
+    if hasattr(sys, "orig_argv"):
+        sys.orig_argv[:] = command
 
     streams = HeldStreams()
     watch = Watch()
@@ -127,23 +129,19 @@ def wait_for_call() -> "CodeType":
     written = streams.end()
     if written is None or watch.has_seen_use():
         code = None
-    if code is None:
-        mark_unfit()
+    mark("warm_waiting" if code else "warm_unfit")
 
     *arguments, _ = map(os.fsdecode, read_exactly(int(read_exactly(LENGTH_DIGITS))).split(b"\0"))
     # A workspace is at this path only now.
     os.chdir(watch.cwd)
     if code is None or written is None or not watch.still_holds():
-        mark_unfit()
+        mark("warm_unfit")
         os.execve(sys.executable, command + arguments, environment)
     for number, content in enumerate(written, 1):
         if content:
             os.write(number, content)
     restart_logging_clock()
-    watch.arguments += arguments
-    sys.argv += arguments
-    if hasattr(sys, "orig_argv"):
-        sys.orig_argv[:] = command + arguments
+    watch.add_arguments(arguments)
     return code
 
 

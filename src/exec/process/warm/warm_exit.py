@@ -20,13 +20,17 @@ class QuickExit:
         """Call this before the preamble runs, so that its handler runs after all others."""
         self.is_own = is_own
         self.frozen_modules: set[str] = set()
+        self.standard_streams = unclosed()
         atexit.register(self.collect)
 
     def freeze(self) -> None:
-        """Freezes all that exists by now. `__main__` is replaced, so that it is not frozen."""
+        """Freezes all that exists by now, unless a package has something to close."""
+        gc.collect()
+        if unclosed().keys() - self.standard_streams.keys():
+            return
+        # `__main__` is replaced, so that it is not frozen.
         fields = vars(sys.modules.pop("__main__"))
         self.frozen_modules.update(sys.modules)
-        gc.collect()
         gc.freeze()
         sys.modules["__main__"] = type(sys)("__main__")
         vars(sys.modules["__main__"]).update(fields)
@@ -57,7 +61,11 @@ class QuickExit:
         return dropped
 
 
+def unclosed() -> "dict[int, object]":
+    return {id(value): value for value in gc.get_objects() if needs_closing(value)}
+
+
 def needs_closing(value: object) -> bool:
-    if not hasattr(type(value), "__del__"):
+    if not hasattr(type(value), "__del__") or type(value) in {io.BytesIO, io.StringIO}:
         return False
     return not (isinstance(value, io.IOBase) and value.closed)
